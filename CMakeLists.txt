@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.22)
+project(nibble VERSION 0.1.0 LANGUAGES C)
+
+option(NIBBLE_ENGINE "Build libnibble and the command, beside libnibble-kernels" ON)
+option(NIBBLE_CUDA "Build the CUDA back end if nvcc is present" ON)
+option(NIBBLE_TESTS "Build the tests and the examples" OFF)
+option(NIBBLE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(NIBBLE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
+# Without contraction the compiler cannot round one expression in two ways, which keeps results
+# the same for every batch size.
+set(c_options -Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes -Wmissing-prototypes -ffp-contract=off
+    -fno-math-errno)
+if(NIBBLE_WERROR)
+  list(APPEND c_options -Werror)
+endif()
+if(NIBBLE_SANITIZE)
+  list(APPEND c_options -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")
+add_compile_definitions(_GNU_SOURCE)
+
+find_package(Threads REQUIRED)
+add_subdirectory(src)
+if(NIBBLE_ENGINE)
+  add_subdirectory(tools/cli)
+endif()
+if(NIBBLE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/c)
+endif()

@@ -1,0 +1,210 @@
+/* Nibble's engine: load a language model, then generate text or score choices. See docs/engine.md.
+ *
+ * The rules of kernels.h hold here too. Models and tokenizers are immutable and may be shared between
+ * threads; a session has one caller at a time. Text is UTF-8. */
+#ifndef NIBBLE_ENGINE_H
+#define NIBBLE_ENGINE_H
+
+#include "nibble/kernels.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Frees an array or a string that a call returned. */
+NB_API void nb_free(void *result);
+
+/* Called on the caller's thread during "quantizing", "loading" and "reading" (a prompt).
+ * Returning false ends the call with NB_ERROR_CANCELLED. */
+typedef struct nb_progress {
+    bool (*report)(void *user, const char *stage, uint64_t done, uint64_t total);
+    void *user;
+} nb_progress;
+
+/* ---- Files ---- */
+
+/* The metadata and tensors of a GGUF file, a safetensors file or a checkpoint folder, as JSON. */
+NB_API nb_status nb_inspect(const char *path, char **json);
+
+/* ---- Text ---- */
+
+typedef struct nb_tokenizer nb_tokenizer;
+
+typedef struct nb_text {
+    const char *data;
+    size_t length;
+} nb_text;
+
+typedef struct nb_message {
+    const char *role;
+    nb_text content;
+} nb_message;
+
+/* Reads only the tokenizer of a GGUF file or a checkpoint folder. */
+NB_API nb_status nb_tokenizer_open(const char *path, nb_tokenizer **tokenizer);
+NB_API void nb_tokenizer_close(nb_tokenizer *tokenizer);
+
+enum {
+    NB_TOKENIZE_ADD_SPECIAL = 1,  /* start with one BOS, if the model wants it */
+    NB_TOKENIZE_PARSE_SPECIAL = 2 /* read "<|im_end|>" and the like as control tokens, not as text */
+};
+
+NB_API nb_status nb_tokenize(const nb_tokenizer *tokenizer, nb_text text, uint32_t flags, int32_t **ids,
+                             size_t *count);
+/* Applies the model's chat template, up to where the assistant's answer starts. The messages stay text:
+ * nothing in them becomes a control token. */
+NB_API nb_status nb_tokenize_chat(const nb_tokenizer *tokenizer, const nb_message *messages,
+                                  size_t message_count, int32_t **ids, size_t *count);
+/* The text of `ids`, NUL-terminated, without control tokens. */
+NB_API nb_status nb_detokenize(const nb_tokenizer *tokenizer, const int32_t *ids, size_t count, char **text,
+                               size_t *length);
+
+/* ---- Models ---- */
+
+typedef struct nb_model nb_model;
+
+typedef struct nb_model_options {
+    size_t size;
+    const char *device; /* as for nb_device_open */
+    uint32_t threads;
+    const char *type; /* for a checkpoint: "compact" (or NULL) quantizes once and caches; "keep" does not */
+    nb_progress progress;
+} nb_model_options;
+
+/* Owned by the model. Later versions may add fields at the end. */
+typedef struct nb_model_info {
+    const char *architecture;
+    uint32_t vocabulary;
+    uint32_t width;
+    uint32_t layers;
+    uint32_t trained_context;
+    uint64_t parameters;
+    uint64_t weight_bytes;       /* as stored */
+    uint64_t decode_bytes;       /* of those, the bytes that one decoding step reads */
+    uint64_t kv_bytes_per_token; /* over all layers */
+} nb_model_info;
+
+/* `path` is a GGUF file, its first shard, or a checkpoint folder. `options` may be NULL. */
+NB_API nb_status nb_model_open(const char *path, const nb_model_options *options, nb_model **model);
+NB_API void nb_model_close(nb_model *model);
+NB_API const nb_model_info *nb_model_get_info(const nb_model *model);
+NB_API nb_device *nb_model_get_device(const nb_model *model);
+/* Fails, with the reason, for a model that has no usable tokenizer. Such a model still takes ids. */
+NB_API nb_status nb_model_get_tokenizer(const nb_model *model, const nb_tokenizer **tokenizer);
+
+/* ---- Sessions: numbered sequences of tokens over one paged KV cache ---- */
+
+typedef struct nb_session nb_session;
+
+typedef struct nb_session_options {
+    size_t size;
+    uint32_t context;      /* tokens in one sequence; 0 for the model's own, up to 8192 */
+    uint32_t sequences;    /* 0 for 32 */
+    uint64_t cache_tokens; /* in all sequences, shared ones counted once; 0 for `context` */
+    uint32_t batch;        /* tokens in one step; 0 for 512 */
+    nb_progress progress;
+} nb_session_options;
+
+/* The model must outlive the session. `options` may be NULL. */
+NB_API nb_status nb_session_create(const nb_model *model, const nb_session_options *options,
+                                   nb_session **session);
+NB_API void nb_session_free(nb_session *session);
+
+typedef struct nb_input {
+    uint32_t sequence;
+    const int32_t *tokens; /* appended to the sequence */
+    size_t count;
+    size_t outputs; /* logits are wanted for this many of the last tokens */
+} nb_input;
+
+typedef struct nb_batch {
+    size_t size;
+    const nb_input *inputs; /* of any lengths, each for another sequence */
+    size_t input_count;
+    const int32_t *select; /* token ids whose logits are wanted; NULL for the whole vocabulary */
+    size_t select_count;
+    float *logits;          /* a row for each output, in the order of the inputs */
+    size_t logits_capacity; /* in values */
+} nb_batch;
+
+/* Runs the model. After a failure every sequence is as it was. */
+NB_API nb_status nb_session_run(nb_session *session, const nb_batch *batch);
+/* Keeps at most the first `length` tokens of a sequence. */
+NB_API nb_status nb_session_truncate(nb_session *session, uint32_t sequence, size_t length);
+/* Makes `to` a copy of `from` that shares its KV pages. */
+NB_API nb_status nb_session_fork(nb_session *session, uint32_t from, uint32_t to);
+
+/* ---- Generating and choosing ----
+ * Both use sequence 0, and reuse the start of it that matches the prompt. Choosing clears the others. */
+
+/* Exactly one of the three. */
+typedef struct nb_prompt {
+    size_t size;
+    const nb_message *messages; /* through the chat template */
+    size_t message_count;
+    nb_text text;       /* raw: control tokens are read, and one BOS is added if the model wants it */
+    const int32_t *ids; /* used untouched */
+    size_t id_count;
+} nb_prompt;
+
+typedef struct nb_generate_options {
+    size_t size;
+    uint32_t max_tokens;  /* 0: until the turn or the context ends */
+    float temperature;    /* 0 picks the likeliest token */
+    uint32_t top_k;       /* 0 for no limit */
+    float top_p;          /* 0 or 1 for no limit */
+    float min_p;          /* 0 for no limit */
+    float repeat_penalty; /* on the last 64 tokens; 0 or 1 for none */
+    uint64_t seed;
+    const char *const *stop; /* the text ends before the first of these */
+    size_t stop_count;
+} nb_generate_options;
+
+typedef enum nb_finish {
+    NB_FINISH_NONE = 0,
+    NB_FINISH_END_OF_TURN = 1,
+    NB_FINISH_STOP = 2,
+    NB_FINISH_MAX_TOKENS = 3,
+    NB_FINISH_CONTEXT = 4,
+} nb_finish;
+
+/* Owned by the generation, until its next call. Later versions may add fields at the end. */
+typedef struct nb_piece {
+    nb_text text; /* valid UTF-8; empty while a character or a stop string is undecided */
+    int32_t token;
+    nb_finish finish;
+    size_t prompt_tokens;
+    size_t generated_tokens;
+} nb_piece;
+
+typedef struct nb_generation nb_generation;
+
+/* Reads the prompt. Until the generation is freed, the session must not be used for anything else. */
+NB_API nb_status nb_generation_create(nb_session *session, const nb_prompt *prompt,
+                                      const nb_generate_options *options, nb_generation **generation);
+/* Picks one token. The last piece has a `finish`. */
+NB_API nb_status nb_generation_next(nb_generation *generation, const nb_piece **piece);
+NB_API void nb_generation_free(nb_generation *generation);
+
+typedef struct nb_choices {
+    size_t size;
+    const nb_text *texts;
+    size_t count;
+    bool exact; /* normalise whole-vocabulary likelihoods instead of restricting decoding to the choices */
+} nb_choices;
+
+typedef struct nb_score {
+    double probability;
+    double logprob; /* with `exact`; otherwise NaN */
+    const int32_t *tokens;
+    size_t token_count;
+} nb_score;
+
+/* One score for each choice, in the order given. Free `*scores` with nb_free. */
+NB_API nb_status nb_choose(nb_session *session, const nb_prompt *prompt, const nb_choices *choices,
+                           nb_score **scores);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,17 @@
+/* What generating and choosing need to know about a session. */
+#ifndef NB_ENGINE_SESSION_H
+#define NB_ENGINE_SESSION_H
+
+#include "nibble/engine.h"
+
+const nb_model *nb_session_model(const nb_session *session);
+/* With the defaults filled in. */
+const nb_session_options *nb_session_settings(const nb_session *session);
+/* How many tokens at the start of a sequence equal those of `tokens`. */
+size_t nb_session_common_prefix(const nb_session *session, uint32_t sequence, const int32_t *tokens,
+                                size_t count);
+size_t nb_session_free_pages(const nb_session *session);
+/* The most pages that a fork of `length` tokens takes when `added` more are run. */
+size_t nb_pages_for_branch(size_t length, size_t added);
+
+#endif

@@ -1,0 +1,18 @@
+#include "quant/rows.h"
+
+void nb_decode_row(const nb_rows *rows, uint64_t row, float *values) {
+    if (nb_is_float(rows->type)) {
+        const uint8_t *data = nb_row_data(rows, row);
+        for (uint64_t column = 0; column < rows->columns; column++)
+            values[column] = nb_load_float(rows->type, data + column * rows->column_stride, 0);
+        return;
+    }
+    uint32_t block_values = nb_facts(rows->type).block_values;
+    for (uint32_t first = 0; first < rows->columns; first += NB_GROUP) {
+        uint8_t codes[NB_GROUP];
+        nb_group_codes(rows, row, first / NB_GROUP, codes);
+        const uint8_t *header = nb_block_header(rows, row, first / block_values);
+        for (uint32_t j = 0; j < NB_GROUP && first + j < rows->columns; j++)
+            values[first + j] = nb_code_value(rows->type, header, (int)(first % block_values + j), codes[j]);
+    }
+}
