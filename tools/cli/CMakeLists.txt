@@ -1,0 +1,7 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(cli_dependencies REQUIRED IMPORTED_TARGET jansson libcurl libedit)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS *.c)
+add_executable(nibble-cli ${cli_sources})
+set_target_properties(nibble-cli PROPERTIES OUTPUT_NAME nibble)
+target_link_libraries(nibble-cli PRIVATE nibble PkgConfig::cli_dependencies m)

@@ -1,0 +1,83 @@
+"""Fixtures for the tests of the built command, the probes and the Python package."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("NIBBLE_BUILD_DIR", ROOT / "build")).resolve()
+
+os.environ["NIBBLE_CACHE"] = str(BUILD / "test-cache")
+sys.path.insert(0, str(BUILD / "python"))
+
+
+@pytest.fixture(scope="session")
+def build_dir():
+    return BUILD
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the command. `env` adds to the environment, and `prefix` is a program to run it under."""
+
+    def run(*args, input=None, env=None, prefix=()):
+        return subprocess.run(
+            [*map(str, prefix), BUILD / "nibble", *map(str, args)],
+            input=input or "",
+            env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+            capture_output=True,
+            encoding="utf-8",
+            timeout=300,
+            check=False,
+        )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shared_dir():
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("../shared, which holds the outside test data, is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of SmolLM2-135M-Instruct. NIBBLE_TEST_MODEL may name a local copy."""
+    if local := os.environ.get("NIBBLE_TEST_MODEL"):
+        return Path(local)
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "*.txt", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))
+
+
+def present(name):
+    """Returns a device's name, or skips the test if this machine or build lacks the device."""
+    from nibble import Device, Error
+
+    try:
+        Device(name).close()
+    except Error as error:
+        required = name == "cuda" and os.environ.get("NIBBLE_REQUIRE_CUDA") == "1"
+        if required or name in ("reference", "cpu", "cpu:portable"):
+            raise
+        pytest.skip(str(error))
+    return name
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    return present(request.param)
+
+
+@pytest.fixture(
+    scope="session", params=["reference", "cpu:portable", "cpu:avx2", "cpu:avx512", "cpu:avx512vnni", "cuda"]
+)
+def tier(request):
+    """Every implementation of the kernels."""
+    return present(request.param)

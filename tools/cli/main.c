@@ -1,0 +1,49 @@
+#include "cli.h"
+
+#include <signal.h>
+#include <string.h>
+
+static const command *const commands[] = {
+    NULL,
+};
+
+static void print_overview(FILE *to) {
+    fputs("Usage: nibble COMMAND [ARGUMENT...] [OPTION...]\n\nRuns 4-bit language models.\n\nCommands:\n",
+          to);
+    for (const command *const *entry = commands; *entry; entry++)
+        fprintf(to, "  %-10s %s\n", (*entry)->name, (*entry)->summary);
+    fputs("\nMODEL is a GGUF file, a checkpoint folder, or a hub name (owner/name or owner/name:file.gguf).\n"
+          "'nibble COMMAND --help' lists a command's options; 'nibble --version' prints the version.\n\n"
+          "Example:\n  nibble run HuggingFaceTB/SmolLM2-135M-Instruct 'What is the capital of France?'\n",
+          to);
+}
+
+static outcome dispatch(char **words, size_t count) {
+    if (count == 0) {
+        print_overview(stderr);
+        return WRONG_USAGE;
+    }
+    if (strcmp(words[0], "--help") == 0 || strcmp(words[0], "-h") == 0) {
+        print_overview(stdout);
+        return DONE;
+    }
+    if (strcmp(words[0], "--version") == 0) {
+        printf("nibble %s\n", nb_version());
+        return DONE;
+    }
+    for (const command *const *entry = commands; *entry; entry++)
+        if (strcmp(words[0], (*entry)->name) == 0)
+            return run_command(*entry, words + 1, count - 1);
+    return wrong_usage("unknown command '%s'; see 'nibble --help'", words[0]);
+}
+
+int main(int argc, char **argv) {
+    outcome result = dispatch(argv + 1, argc > 1 ? (size_t)argc - 1 : 0);
+    if (result == DONE && !flush_output())
+        result = FAILED;
+    if (interrupted()) { /* dying of the signal tells a calling shell to stop too */
+        catch_interrupt(false);
+        raise(SIGINT);
+    }
+    return (int)result;
+}

@@ -1,0 +1,130 @@
+#include "cli.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { TABLES = 3 };
+
+common_flags common;
+static bool wants_help;
+
+static const option model_options[] = {
+    {"--device NAME", OPTION_TEXT, &common.device, "auto (the default), cpu, cuda or cuda:N"},
+    {"-t, --threads N", OPTION_COUNT, &common.threads, "CPU threads (default: the usable cores)"},
+    {"-c, --ctx-size N", OPTION_COUNT, &common.context,
+     "context in tokens (default: the model's, up to 8192)"},
+    {"-b, --batch-size N", OPTION_COUNT, &common.batch, "prompt tokens in one step (default 512)"},
+    {"--type TYPE", OPTION_TEXT, &common.type, "for a checkpoint: compact (4 bits, the default) or keep"},
+    {0},
+};
+
+static const option general_options[] = {
+    {"--json", OPTION_SWITCH, &common.json, "print the result as JSON"},
+    {"-h, --help", OPTION_SWITCH, &wants_help, "print this help"},
+    {0},
+};
+
+static void print_help(const command *chosen, const option *const *tables) {
+    printf("Usage: nibble %s %s [OPTION...]\n\n%s.\n\nOptions:\n", chosen->name, chosen->arguments,
+           chosen->summary);
+    for (int i = 0; i < TABLES; i++)
+        for (const option *entry = tables[i]; entry && entry->spelling; entry++)
+            printf("  %-24s %s\n", entry->spelling, entry->help);
+    printf("\nExample:\n  %s\n", chosen->example);
+}
+
+static const option *find_option(const option *const *tables, const char *name, size_t length) {
+    for (int i = 0; i < TABLES; i++)
+        for (const option *entry = tables[i]; entry && entry->spelling; entry++)
+            for (const char *at = entry->spelling; *at == '-'; at += strspn(at, ", ")) {
+                size_t spelled = strcspn(at, ", ");
+                if (spelled == length && memcmp(at, name, length) == 0)
+                    return entry;
+                at += spelled;
+            }
+    return NULL;
+}
+
+/* Words such as "-1" and "- item" are arguments. */
+static bool is_option(const char *word) {
+    return word[0] == '-' && isalpha((unsigned char)word[word[1] == '-' ? 2 : 1]);
+}
+
+static outcome store_number(const option *entry, const char *name, const char *text) {
+    char *end;
+    double number = strtod(text, &end);
+    bool whole = entry->kind == OPTION_COUNT || entry->kind == OPTION_LIMIT;
+    double least = entry->kind == OPTION_LIMIT ? -1 : 0;
+    double most = entry->kind == OPTION_FRACTION ? 1 : UINT32_MAX;
+    if (end == text || *end || !(number >= least && number <= most) || (whole && number != floor(number)))
+        return wrong_usage("%s takes a %snumber from %.0f to %.0f, not '%s'", name, whole ? "whole " : "",
+                           least, most, text);
+    if (entry->kind == OPTION_COUNT)
+        *(uint32_t *)entry->value = (uint32_t)number;
+    else if (entry->kind == OPTION_LIMIT)
+        *(int64_t *)entry->value = (int64_t)number;
+    else
+        *(float *)entry->value = (float)number;
+    return DONE;
+}
+
+static outcome store(const option *entry, const char *name, const char *text) {
+    if (entry->kind == OPTION_SWITCH) {
+        *(bool *)entry->value = true;
+        return text ? wrong_usage("%s takes no value", name) : DONE;
+    }
+    if (!text)
+        return wrong_usage("%s needs a value", name);
+    if (entry->kind == OPTION_TEXT) {
+        *(const char **)entry->value = text;
+        return DONE;
+    }
+    if (entry->kind != OPTION_TEXTS)
+        return store_number(entry, name, text);
+    text_list *list = entry->value;
+    const char **items = reallocarray(list->items, list->count + 1, sizeof *items);
+    if (!items) {
+        fail("out of memory");
+        return FAILED;
+    }
+    items[list->count++] = text;
+    list->items = items;
+    return DONE;
+}
+
+outcome run_command(const command *chosen, char **words, size_t count) {
+    const option *tables[TABLES] = {chosen->options, chosen->runs_model ? model_options : NULL,
+                                    general_options};
+    size_t arguments = 0;
+    bool options_ended = false;
+    for (size_t i = 0; i < count; i++) {
+        char *word = words[i];
+        if (!options_ended && strcmp(word, "--") == 0) {
+            options_ended = true;
+        } else if (options_ended || !is_option(word)) {
+            words[arguments++] = word;
+        } else {
+            char *value = word;
+            const char *name = strsep(&value, "=");
+            const option *entry = find_option(tables, name, strlen(name));
+            if (!entry)
+                return wrong_usage("unknown option %s; see 'nibble %s --help'", name, chosen->name);
+            if (!value && entry->kind != OPTION_SWITCH && i + 1 < count)
+                value = words[++i];
+            outcome stored = store(entry, name, value);
+            if (stored != DONE)
+                return stored;
+        }
+    }
+    if (wants_help) {
+        print_help(chosen, tables);
+        return DONE;
+    }
+    if (arguments < chosen->least_arguments || arguments > chosen->most_arguments)
+        return wrong_usage("too %s arguments; usage: nibble %s %s",
+                           arguments < chosen->least_arguments ? "few" : "many", chosen->name,
+                           chosen->arguments);
+    return chosen->run(words, arguments);
+}

@@ -1,0 +1,49 @@
+#include "cli.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdarg.h>
+#include <string.h>
+
+__attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments) {
+    char line[2048] = "";
+    vsnprintf(line, sizeof line, format, arguments);
+    for (char *c = line; *c; c++)
+        if (iscntrl((unsigned char)*c))
+            *c = ' ';
+    clear_progress();
+    fprintf(stderr, "nibble: %s\n", line);
+}
+
+bool fail(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    complain(format, arguments);
+    va_end(arguments);
+    return false;
+}
+
+outcome wrong_usage(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    complain(format, arguments);
+    va_end(arguments);
+    return WRONG_USAGE;
+}
+
+bool check(nb_status status) {
+    return status == NB_OK || fail("%s", status == NB_ERROR_CANCELLED ? "interrupted" : nb_error_message());
+}
+
+bool flush_output(void) {
+    return (fflush(stdout) == 0 && !ferror(stdout)) || fail("cannot write the output: %s", strerror(errno));
+}
+
+bool print_json(json_t *value) {
+    if (!value)
+        return fail("cannot write the result as JSON");
+    json_dumpf(value, stdout, JSON_ENCODE_ANY);
+    json_decref(value);
+    putchar('\n');
+    return flush_output();
+}
