@@ -2,17 +2,18 @@
 #ifndef NB_FORMAT_STORE_H
 #define NB_FORMAT_STORE_H
 
+#include "base/mapping.h"
 #include "format/metadata.h"
 #include "quant/rows.h"
 
-enum { NB_MAX_RANK = 4 };
+enum { NB_MAX_RANK = 8, NB_MAX_TENSORS = 1 << 20, NB_MAX_FILES = 4096 };
 
 typedef struct nb_tensor {
     const char *name;
     const char *type_name;
     bool supported; /* false for a type that Nibble cannot compute with; `rows` is then not set */
     uint32_t rank;
-    uint64_t shape[NB_MAX_RANK]; /* the row length first */
+    uint64_t shape[NB_MAX_RANK]; /* the row length first; 1 from `rank` on */
     const uint8_t *data;
     uint64_t bytes;
     nb_rows rows; /* a vector is one row */
@@ -21,8 +22,10 @@ typedef struct nb_tensor {
 /* A zeroed nb_store is empty and ready. */
 typedef struct nb_store {
     nb_metadata metadata;
-    nb_buffer tensors;  /* of nb_tensor */
-    nb_buffer mappings; /* of nb_mapping */
+    nb_buffer tensors;         /* of nb_tensor */
+    nb_buffer mappings;        /* of nb_mapping */
+    const nb_tensor **by_name; /* sorted by nb_store_index */
+    size_t indexed;
 } nb_store;
 
 size_t nb_store_count(const nb_store *store);
@@ -31,6 +34,25 @@ const nb_tensor *nb_store_at(const nb_store *store, size_t index);
 const nb_tensor *nb_store_find(const nb_store *store, const char *name);
 /* Takes a tensor that has been copied out of resident memory. */
 void nb_store_release(const nb_store *store, const nb_tensor *tensor);
+/* The same for part of one. */
+void nb_store_release_bytes(const nb_store *store, const void *start, size_t bytes);
 void nb_store_close(nb_store *store);
+
+/* ---- For readers ---- */
+
+/* The mapping lasts as long as the store. */
+nb_status nb_store_map(nb_store *store, const char *path, nb_mapping *mapping);
+/* The name must last as long as the store. Nothing is found until nb_store_index is called again. */
+nb_status nb_store_add(nb_store *store, nb_tensor tensor);
+/* Fails if two tensors have one name. */
+nb_status nb_store_index(nb_store *store);
+
+/* The product of the dimensions after the first; it saturates. */
+uint64_t nb_tensor_row_count(const nb_tensor *tensor);
+/* Makes a tensor that has its shape and data a supported one. */
+nb_status nb_tensor_set_rows(nb_tensor *tensor, nb_type type, uint64_t row_stride);
+/* Points a tensor that has its size at `offset` in `region`, if it fits there. `*claimed` adds up the
+ * sizes, so that tensors laid over each other cannot make a small file a large model. */
+nb_status nb_tensor_place(nb_tensor *tensor, nb_mapping region, uint64_t offset, uint64_t *claimed);
 
 #endif

@@ -1,0 +1,10 @@
+#ifndef NIBBLE_CLI_HUB_H
+#define NIBBLE_CLI_HUB_H
+
+#include <stdbool.h>
+
+/* Turns a path or a hub name into a local path, from malloc, downloading what the Hugging Face cache
+ * lacks. Prints one line on failure. */
+bool resolve_model(const char *name, bool tokenizer_only, char **path);
+
+#endif
