@@ -1,0 +1,164 @@
+#include "engine/sampler.h"
+
+#include "base/error.h"
+#include "base/numbers.h"
+
+#include <float.h>
+#include <math.h>
+
+typedef struct nb_candidate {
+    int32_t token;
+    float logit;
+    float weight;
+} candidate;
+
+nb_status nb_sampler_init(nb_sampler *sampler, const nb_generate_options *settings, uint32_t vocabulary,
+                          nb_arena *arena) {
+    NB_REQUIRE(isfinite(settings->temperature) && settings->temperature >= 0,
+               "temperature must be 0 or more");
+    NB_REQUIRE(settings->top_p >= 0 && settings->top_p <= 1, "top_p must be from 0 to 1");
+    NB_REQUIRE(settings->min_p >= 0 && settings->min_p <= 1, "min_p must be from 0 to 1");
+    NB_REQUIRE(isfinite(settings->repeat_penalty) && settings->repeat_penalty >= 0,
+               "repeat_penalty must be 0 or more");
+    *sampler = (nb_sampler){.settings = *settings, .vocabulary = vocabulary, .random = settings->seed};
+    sampler->candidates = nb_arena_array(arena, vocabulary, sizeof(candidate));
+    return sampler->candidates ? NB_OK : NB_ERROR_MEMORY;
+}
+
+void nb_sampler_note(nb_sampler *sampler, int32_t token) {
+    sampler->recent[sampler->seen++ % NB_PENALTY_WINDOW] = token;
+}
+
+nb_status nb_likeliest(const float *logits, size_t count, int32_t *index) {
+    float highest = -INFINITY;
+    *index = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (logits[i] <= highest && logits[i] >= -FLT_MAX)
+            continue;
+        if (!isfinite(logits[i]))
+            return NB_FAIL(NB_ERROR_FORMAT,
+                           "the model gave a logit that is not finite; are its weights damaged?");
+        highest = logits[i];
+        *index = (int32_t)i;
+    }
+    return NB_OK;
+}
+
+static void penalise_repeats(const nb_sampler *sampler, float *logits) {
+    float penalty = sampler->settings.repeat_penalty;
+    if (penalty == 0 || penalty == 1)
+        return;
+    size_t count = NB_MIN(sampler->seen, NB_PENALTY_WINDOW);
+    float before[NB_PENALTY_WINDOW]; /* read first, so that a repeated token is penalised once */
+    for (size_t i = 0; i < count; i++)
+        before[i] = logits[sampler->recent[i]];
+    for (size_t i = 0; i < count; i++)
+        logits[sampler->recent[i]] = before[i] > 0 ? before[i] / penalty : before[i] * penalty;
+}
+
+static void swap(candidate *a, candidate *b) {
+    candidate held = *a;
+    *a = *b;
+    *b = held;
+}
+
+/* Moves to the front the fewest best candidates whose weights reach `wanted`, the worst of them last,
+ * and returns how many they are. It is quickselect by weight: linear, where a sort would not be. */
+static size_t keep_best(candidate *list, size_t count, double wanted) {
+    size_t first = 0, end = count;
+    while (first < end) {
+        swap(&list[first + (end - first) / 2], &list[end - 1]);
+        candidate pivot = list[end - 1];
+        size_t split = first;
+        double better = 0;
+        for (size_t i = first; i < end - 1; i++)
+            if (list[i].logit > pivot.logit ||
+                (list[i].logit == pivot.logit && list[i].token < pivot.token)) {
+                better += list[i].weight;
+                swap(&list[i], &list[split++]);
+            }
+        swap(&list[split], &list[end - 1]);
+        if (split > first && better >= wanted) {
+            end = split;
+        } else {
+            wanted -= better + pivot.weight;
+            first = split + 1;
+            if (wanted <= 0)
+                break;
+        }
+    }
+    return first;
+}
+
+/* Whenever twice `top_k` have gathered, the worse half goes and the bar rises, so that nearly every
+ * logit costs one comparison. */
+static size_t gather_top_k(const nb_sampler *sampler, const float *logits) {
+    size_t top_k = sampler->settings.top_k ? sampler->settings.top_k : sampler->vocabulary, count = 0;
+    candidate *list = sampler->candidates;
+    float bar = -INFINITY;
+    for (uint32_t token = 0; token < sampler->vocabulary; token++) {
+        if (logits[token] <= bar)
+            continue;
+        list[count++] = (candidate){(int32_t)token, logits[token], 1};
+        if (count == 2 * top_k) {
+            count = keep_best(list, count, (double)top_k);
+            bar = list[count - 1].logit;
+        }
+    }
+    return count > top_k ? keep_best(list, count, (double)top_k) : count;
+}
+
+/* Gives the best candidate weight 1, and returns the sum. */
+static double weigh(candidate *list, size_t count, float highest, float temperature) {
+    double total = 0;
+    for (size_t i = 0; i < count; i++) {
+        list[i].weight = expf((list[i].logit - highest) / temperature);
+        total += list[i].weight;
+    }
+    return total;
+}
+
+static size_t apply_top_p_and_min_p(const nb_sampler *sampler, size_t count, float highest) {
+    double top_p = sampler->settings.top_p == 0 ? 1 : sampler->settings.top_p;
+    if (top_p == 1 && sampler->settings.min_p == 0)
+        return count;
+    candidate *list = sampler->candidates;
+    double total = weigh(list, count, highest, 1);
+    /* Candidates below the second bound weigh too little, even all together, to be within top_p. */
+    double least = fmax(sampler->settings.min_p, (1 - top_p) * total / (double)count);
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++)
+        if (list[i].weight >= least)
+            list[kept++] = list[i];
+    return top_p < 1 ? keep_best(list, kept, top_p * total) : kept;
+}
+
+/* SplitMix64, as a number in [0, 1). */
+static double next_random(uint64_t *state) {
+    uint64_t bits = *state += 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
+}
+
+static int32_t draw(nb_sampler *sampler, const float *logits, int32_t likeliest) {
+    candidate *list = sampler->candidates;
+    size_t count = apply_top_p_and_min_p(sampler, gather_top_k(sampler, logits), logits[likeliest]);
+    double total = weigh(list, count, logits[likeliest], sampler->settings.temperature);
+    double left = total * next_random(&sampler->random);
+    for (size_t i = 0; i < count; i++) {
+        left -= list[i].weight;
+        if (left < 0)
+            return list[i].token;
+    }
+    return likeliest;
+}
+
+nb_status nb_sampler_pick(nb_sampler *sampler, float *logits, int32_t *token) {
+    penalise_repeats(sampler, logits);
+    NB_TRY(nb_likeliest(logits, sampler->vocabulary, token));
+    if (sampler->settings.temperature > 0)
+        *token = draw(sampler, logits, *token);
+    nb_sampler_note(sampler, *token);
+    return NB_OK;
+}
