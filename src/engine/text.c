@@ -1,0 +1,96 @@
+/* The public calls on tokenizers. */
+#include "base/error.h"
+#include "model/source.h"
+#include "text/tokenizer.h"
+#include "text/unicode.h"
+
+nb_status nb_tokenizer_open(const char *path, nb_tokenizer **tokenizer) {
+    NB_REQUIRE(path && tokenizer, "path or tokenizer is NULL");
+    *tokenizer = NULL;
+    nb_store store = {0};
+    nb_status status = nb_source_open_tokenizer(path, &store);
+    if (status == NB_OK) {
+        status = nb_tokenizer_create(&store.metadata, tokenizer);
+        if (status != NB_OK)
+            nb_prefix_error("%s", path);
+    }
+    nb_store_close(&store);
+    return status;
+}
+
+/* Encodes `marked` if `status` says that it was made, and frees it. */
+static nb_status finish_ids(nb_status status, const nb_tokenizer *tokenizer, nb_marked_text *marked,
+                            bool add_bos, int32_t **ids, size_t *count) {
+    nb_buffer result = {0};
+    if (status == NB_OK)
+        status = nb_buffer_reserve(&result, 0);
+    if (status == NB_OK)
+        status = nb_encode(tokenizer, marked, add_bos, &result);
+    if (status != NB_OK)
+        nb_buffer_free(&result);
+    nb_marked_text_free(marked);
+    *ids = (int32_t *)result.data;
+    *count = result.length / sizeof **ids;
+    return status;
+}
+
+nb_status nb_tokenize(const nb_tokenizer *tokenizer, nb_text text, uint32_t flags, int32_t **ids,
+                      size_t *count) {
+    NB_REQUIRE(tokenizer && ids && count && (text.data || !text.length),
+               "tokenizer, text, ids or count is NULL");
+    NB_REQUIRE(flags <= (NB_TOKENIZE_ADD_SPECIAL | NB_TOKENIZE_PARSE_SPECIAL), "unknown flags in %#x", flags);
+    nb_marked_text marked = {0};
+    nb_status status = nb_marked_text_append(&marked, text, !(flags & NB_TOKENIZE_PARSE_SPECIAL));
+    return finish_ids(status, tokenizer, &marked, flags & NB_TOKENIZE_ADD_SPECIAL, ids, count);
+}
+
+nb_status nb_tokenize_chat(const nb_tokenizer *tokenizer, const nb_message *messages, size_t message_count,
+                           int32_t **ids, size_t *count) {
+    NB_REQUIRE(tokenizer && ids && count, "tokenizer, ids or count is NULL");
+    nb_marked_text marked = {0};
+    nb_status status = nb_render_chat(tokenizer, messages, message_count, &marked);
+    return finish_ids(status, tokenizer, &marked, true, ids, count);
+}
+
+static nb_status join_tokens(const nb_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                             nb_buffer *bytes) {
+    for (size_t i = 0; i < count; i++) {
+        NB_REQUIRE((uint32_t)ids[i] < nb_tokenizer_size(tokenizer),
+                   "token %d is outside the vocabulary of %u", ids[i], nb_tokenizer_size(tokenizer));
+        nb_text piece = nb_token_bytes(tokenizer, ids[i]);
+        NB_TRY(nb_buffer_append(bytes, piece.data, piece.length));
+    }
+    return NB_OK;
+}
+
+/* Ids may start or end inside a character. Each stray byte becomes U+FFFD. */
+static nb_status append_repaired(nb_buffer *text, nb_text bytes) {
+    NB_TRY(nb_buffer_reserve(text, bytes.length));
+    for (size_t at = 0; at < bytes.length;) {
+        uint32_t code;
+        size_t length = nb_utf8_read(bytes, at, &code);
+        NB_TRY(length ? nb_buffer_append(text, bytes.data + at, length)
+                      : nb_buffer_append(text, "\uFFFD", 3));
+        at += length ? length : 1;
+    }
+    return NB_OK;
+}
+
+nb_status nb_detokenize(const nb_tokenizer *tokenizer, const int32_t *ids, size_t count, char **text,
+                        size_t *length) {
+    NB_REQUIRE(tokenizer && text && (ids || !count), "tokenizer, ids or text is NULL");
+    nb_buffer joined = {0};
+    nb_buffer result = {0};
+    nb_status status = join_tokens(tokenizer, ids, count, &joined);
+    nb_text bytes = nb_buffer_text(&joined);
+    bool added_space = nb_tokenizer_adds_space(tokenizer) && bytes.data[0] == ' ';
+    if (status == NB_OK)
+        status = append_repaired(&result, nb_text_part(bytes, added_space, bytes.length));
+    if (status != NB_OK)
+        nb_buffer_free(&result);
+    nb_buffer_free(&joined);
+    *text = result.data;
+    if (length)
+        *length = result.length;
+    return status;
+}

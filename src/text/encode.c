@@ -1,0 +1,110 @@
+/* Text to ids: find the special tokens, then normalise, split and merge what lies between them. */
+#include "base/error.h"
+#include "text/parts.h"
+#include "text/unicode.h"
+
+#include <string.h>
+
+/* Even after NFC has tripled it, a word's offsets fit 32 bits. */
+enum { MAX_TEXT_MB = 256 };
+
+typedef struct encoding {
+    const nb_tokenizer *tokenizer;
+    nb_merger merger;
+    nb_buffer normal; /* the stretch of text in hand, after a spare space */
+} encoding;
+
+nb_status nb_marked_text_append(nb_marked_text *marked, nb_text text, bool is_literal) {
+    if (text.length > ((size_t)MAX_TEXT_MB << 20) - marked->text.length)
+        return NB_FAIL(NB_ERROR_LIMIT, "the text is longer than %d MB", MAX_TEXT_MB);
+    nb_buffer *marks = &marked->is_literal;
+    NB_TRY(nb_buffer_reserve(marks, text.length));
+    NB_TRY(nb_buffer_append(&marked->text, text.data, text.length));
+    memset(marks->data + marks->length, is_literal, text.length);
+    marks->length += text.length;
+    return NB_OK;
+}
+
+void nb_marked_text_free(nb_marked_text *marked) {
+    nb_buffer_free(&marked->text);
+    nb_buffer_free(&marked->is_literal);
+}
+
+/* SentencePiece cannot tell its mark for a space from a space. */
+static void turn_marks_into_spaces(nb_buffer *text) {
+    size_t kept = 0;
+    for (size_t at = 0; at < text->length; kept++) {
+        bool is_mark = strncmp(text->data + at, NB_SPACE_MARK, strlen(NB_SPACE_MARK)) == 0;
+        text->data[kept] = (char)(is_mark ? ' ' : text->data[at]);
+        at += is_mark ? strlen(NB_SPACE_MARK) : 1;
+    }
+    text->length = kept;
+}
+
+static nb_status merge_word(void *merger, nb_text word) {
+    return nb_merge_word(merger, word);
+}
+
+static nb_status encode_plain(encoding *job, nb_text text, bool at_start) {
+    if (!text.length)
+        return NB_OK;
+    const nb_tokenizer *tokenizer = job->tokenizer;
+    nb_buffer *normal = &job->normal;
+    normal->length = 0;
+    NB_TRY(nb_buffer_append(normal, " ", 1));
+    NB_TRY(tokenizer->nfc ? nb_append_nfc(normal, text) : nb_buffer_append(normal, text.data, text.length));
+    if (!tokenizer->vocabulary.byte_level)
+        turn_marks_into_spaces(normal);
+    bool space = tokenizer->adds_space && (at_start || !tokenizer->space_at_start) &&
+                 !(tokenizer->space_if_missing && normal->data[1] == ' ');
+    return nb_split(&tokenizer->splitter, nb_text_part(nb_buffer_text(normal), !space, normal->length),
+                    merge_word, &job->merger);
+}
+
+static nb_status encode_marked(encoding *job, nb_text text, const char *is_literal) {
+    const nb_tokenizer *tokenizer = job->tokenizer;
+    size_t done = 0;
+    for (size_t at = 0; at < text.length;) {
+        size_t length = 0;
+        int32_t id = -1;
+        if (tokenizer->specials.starts[(uint8_t)text.data[at]])
+            id = nb_specials_match(&tokenizer->specials, &tokenizer->vocabulary,
+                                   nb_text_part(text, at, text.length), is_literal + at, &length);
+        if (id < 0) {
+            at++;
+            continue;
+        }
+        int strips = tokenizer->vocabulary.tokens[id].strips;
+        nb_text before = nb_text_part(text, done, at);
+        NB_TRY(encode_plain(job, strips & NB_STRIPS_LEFT ? nb_trim_end(before) : before, done == 0));
+        NB_TRY(nb_buffer_append(job->merger.ids, &id, sizeof id));
+        nb_text after = nb_text_part(text, at + length, text.length);
+        done = at = text.length - (strips & NB_STRIPS_RIGHT ? nb_trim_start(after) : after).length;
+    }
+    return encode_plain(job, nb_text_part(text, done, text.length), done == 0);
+}
+
+/* A template or a raw prompt may have written the BOS itself. */
+static nb_status start_with_bos(int32_t bos, nb_buffer *ids, size_t start) {
+    size_t bytes = ids->length - start;
+    if (bytes && memcmp(ids->data + start, &bos, sizeof bos) == 0)
+        return NB_OK;
+    NB_TRY(nb_buffer_append(ids, &bos, sizeof bos));
+    memmove(ids->data + start + sizeof bos, ids->data + start, bytes);
+    memcpy(ids->data + start, &bos, sizeof bos);
+    return NB_OK;
+}
+
+nb_status nb_encode(const nb_tokenizer *tokenizer, const nb_marked_text *marked, bool add_bos,
+                    nb_buffer *ids) {
+    nb_text text = nb_buffer_text(&marked->text);
+    NB_TRY(nb_utf8_check(text));
+    size_t start = ids->length;
+    encoding job = {.tokenizer = tokenizer,
+                    .merger = {.vocabulary = &tokenizer->vocabulary, .rules = tokenizer->rules, .ids = ids}};
+    nb_status status = encode_marked(&job, text, marked->is_literal.data);
+    nb_buffer_free(&job.merger.scratch);
+    nb_buffer_free(&job.normal);
+    NB_TRY(status);
+    return add_bos && tokenizer->adds_bos ? start_with_bos(tokenizer->bos, ids, start) : NB_OK;
+}

@@ -1,0 +1,29 @@
+/* What a tokenizer is made of, for the files of this folder. */
+#ifndef NB_TEXT_PARTS_H
+#define NB_TEXT_PARTS_H
+
+#include "text/merge.h"
+#include "text/specials.h"
+#include "text/splitter.h"
+#include "text/tokenizer.h"
+
+struct nb_tokenizer {
+    nb_arena arena;
+    nb_vocabulary vocabulary;
+    nb_specials specials;
+    nb_splitter splitter;
+    nb_merge_rules rules;
+    bool nfc;
+    bool adds_space;
+    bool space_if_missing;
+    bool space_at_start;
+    bool adds_bos;
+    int32_t bos; /* these five are -1 if the model has none */
+    int32_t eos;
+    int32_t unknown;
+    int32_t padding;
+    int32_t end_of_turn;
+    nb_text chat_template;
+};
+
+#endif

@@ -1,0 +1,180 @@
+#include "text/splitter.h"
+
+#include "base/error.h"
+#include "base/numbers.h"
+#include "text/keys.h"
+#include "text/unicode.h"
+
+#define ENDING "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+#define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
+#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define SYMBOLS " ?[^\\s\\p{L}\\p{N}]+"
+#define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
+typedef struct preset {
+    const char *names[4];
+    const char *patterns[5];
+    bool whole_words;
+    bool adds_bos;
+} preset;
+
+static const preset presets[] = {
+    {.names = {"gpt-2", "phi-2", "mpt", "olmo"}, .patterns = {NB_PATTERN_GPT2}},
+    {.names = {"smollm", "starcoder", "refact", "command-r"},
+     .patterns = {NB_PATTERN_DIGIT, NB_PATTERN_GPT2}},
+    {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3"},
+     .patterns = {ENDING "|" LEAD "\\p{L}+|\\p{N}{1,3}|" SYMBOLS "[\\r\\n]*|" SPACES},
+     .whole_words = true,
+     .adds_bos = true},
+    {.names = {"qwen2", "deepseek-r1-qwen", "stablelm2"},
+     .patterns = {ENDING "|" LEAD "\\p{L}+|\\p{N}|" SYMBOLS "[\\r\\n]*|" SPACES}},
+    {.names = {"gpt-4o", "llama4"},
+     .patterns = {LEAD UPPER "*" LOWER "+" ENDING "?|" LEAD UPPER "+" LOWER "*" ENDING
+                             "?|\\p{N}{1,3}|" SYMBOLS "[\\r\\n/]*|" SPACES}},
+    {.names = {"tekken"},
+     .patterns = {LEAD UPPER "*" LOWER "+|" LEAD UPPER "+" LOWER "*|\\p{N}|" SYMBOLS "[\\r\\n/]*|" SPACES},
+     .whole_words = true,
+     .adds_bos = true},
+    {.names = {"default"},
+     .patterns = {"[\\p{P}$+<=>^~|]+", NB_PATTERN_GPT2, NB_PATTERN_NUMBER, "[0-9][0-9][0-9]"}},
+};
+
+const char *nb_splitter_name(const nb_text *patterns, size_t count) {
+    for (const preset *known = presets; known < presets + NB_COUNT(presets); known++) {
+        size_t same = 0;
+        while (same < count && known->patterns[same] && nb_text_is(patterns[same], known->patterns[same]))
+            same++;
+        if (same == count && !known->patterns[same])
+            return known->names[0];
+    }
+    return NULL;
+}
+
+/* PCRE2's \s takes in U+180E, which is not white space in Unicode or in the patterns' own engine. */
+static nb_status spell_out_spaces(nb_text pattern, nb_buffer *spelled) {
+#define WHITE "\\t-\\r\\x{85}\\p{Z}"
+    bool in_class = false;
+    for (size_t at = 0, step; at < pattern.length; at += step) {
+        step = pattern.data[at] == '\\' && at + 1 < pattern.length ? 2 : 1;
+        nb_text part = nb_text_part(pattern, at, at + step);
+        if (nb_text_is(part, "[") || nb_text_is(part, "]"))
+            in_class = part.data[0] == '[';
+        else if (nb_text_is(part, "\\s"))
+            part = nb_text_of(in_class ? WHITE : "[" WHITE "]");
+        else if (nb_text_is(part, "\\S") && !in_class)
+            part = nb_text_of("[^" WHITE "]");
+        NB_TRY(nb_buffer_append(spelled, part.data, part.length));
+    }
+    return NB_OK;
+}
+
+static nb_status fail_with(nb_status status, const char *what, int error) {
+    PCRE2_UCHAR reason[128] = "";
+    pcre2_get_error_message(error, reason, sizeof reason);
+    return NB_FAIL(status, "%s: %s", what, (const char *)reason);
+}
+
+static nb_status compile(nb_splitter *splitter, nb_text pattern) {
+    int error;
+    PCRE2_SIZE offset;
+    /* \C could cut a character in two; ^ and $ mean lines in tokenizer.json. */
+    pcre2_code *code = pcre2_compile((PCRE2_SPTR)pattern.data, pattern.length,
+                                     PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C,
+                                     &error, &offset, NULL);
+    if (!code)
+        return fail_with(NB_ERROR_UNSUPPORTED, "a pre-tokenizer pattern is not supported", error);
+    pcre2_jit_compile(code, PCRE2_JIT_COMPLETE); /* where this fails, pcre2_match interprets */
+    splitter->patterns[splitter->count++] = code;
+    return NB_OK;
+}
+
+static nb_status add_pattern(nb_splitter *splitter, nb_text pattern) {
+    if (splitter->count == NB_MAX_PATTERNS)
+        return NB_FAIL(NB_ERROR_LIMIT, "the pre-tokenizer has more than %d patterns", NB_MAX_PATTERNS);
+    nb_buffer spelled = {0};
+    nb_status status = spell_out_spaces(pattern, &spelled);
+    if (status == NB_OK)
+        status = compile(splitter, nb_buffer_text(&spelled));
+    nb_buffer_free(&spelled);
+    return status;
+}
+
+static const preset *find_preset(nb_text name) {
+    for (const preset *known = presets; known < presets + NB_COUNT(presets); known++)
+        for (size_t i = 0; i < NB_COUNT(known->names) && known->names[i]; i++)
+            if (nb_text_is(name, known->names[i]))
+                return known;
+    return NULL;
+}
+
+nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata, bool byte_level) {
+    const nb_value *patterns = NULL;
+    NB_TRY(nb_metadata_get_array(metadata, NB_KEY_PATTERNS, NB_VALUE_STRING, &patterns));
+    for (size_t i = 0; patterns && i < patterns->count; i++)
+        NB_TRY(add_pattern(splitter, ((const nb_text *)patterns->items)[i]));
+    if (patterns || !byte_level)
+        return NB_OK;
+
+    nb_text name = {0};
+    NB_TRY(nb_metadata_get_text(metadata, NB_KEY_PRE_TOKENIZER, &name));
+    const preset *known = find_preset(name.length ? name : nb_text_of("default"));
+    if (!known)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "the pre-tokenizer '%.*s' is not supported", NB_QUOTED(name));
+    splitter->whole_words = known->whole_words;
+    splitter->adds_bos = known->adds_bos;
+    for (const char *const *pattern = known->patterns; *pattern; pattern++)
+        NB_TRY(add_pattern(splitter, nb_text_of(*pattern)));
+    return NB_OK;
+}
+
+void nb_splitter_free(nb_splitter *splitter) {
+    while (splitter->count)
+        pcre2_code_free(splitter->patterns[--splitter->count]);
+}
+
+typedef struct splitting {
+    const nb_splitter *splitter;
+    pcre2_match_data *match;
+    pcre2_match_context *limits;
+    nb_word_visitor *visit;
+    void *user;
+} splitting;
+
+static nb_status split_from(const splitting *job, size_t level, nb_text text) {
+    if (!text.length)
+        return NB_OK;
+    if (level == job->splitter->count)
+        return job->visit(job->user, text);
+    size_t done = 0;
+    while (done < text.length) {
+        int result = pcre2_match(job->splitter->patterns[level], (PCRE2_SPTR)text.data, text.length, done,
+                                 PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, job->match, job->limits);
+        if (result == PCRE2_ERROR_NOMATCH)
+            break;
+        if (result < 0)
+            return fail_with(NB_ERROR_LIMIT, "the pre-tokenizer cannot split this text", result);
+        size_t start = pcre2_get_ovector_pointer(job->match)[0];
+        size_t end = pcre2_get_ovector_pointer(job->match)[1];
+        NB_TRY(split_from(job, level + 1, nb_text_part(text, done, start)));
+        NB_TRY(split_from(job, level + 1, nb_text_part(text, start, end)));
+        done = end;
+    }
+    return split_from(job, level + 1, nb_text_part(text, done, text.length));
+}
+
+nb_status nb_split(const nb_splitter *splitter, nb_text text, nb_word_visitor *visit, void *user) {
+    splitting job = {splitter, pcre2_match_data_create(1, NULL), pcre2_match_context_create(NULL), visit,
+                     user};
+    nb_status status;
+    if (job.match && job.limits) {
+        /* The known patterns go back over a word a few times at most. */
+        pcre2_set_match_limit(job.limits, (uint32_t)NB_MIN(100000 + 16 * (uint64_t)text.length, UINT32_MAX));
+        status = split_from(&job, 0, text);
+    } else {
+        status = NB_FAIL_MEMORY();
+    }
+    pcre2_match_data_free(job.match);
+    pcre2_match_context_free(job.limits);
+    return status;
+}

@@ -1,0 +1,34 @@
+/* The pre-tokenizer: patterns that cut text into the words inside which tokens merge. */
+#ifndef NB_TEXT_SPLITTER_H
+#define NB_TEXT_SPLITTER_H
+
+#include "format/metadata.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#define NB_PATTERN_GPT2 "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+#define NB_PATTERN_DIGIT "\\p{N}"
+#define NB_PATTERN_NUMBER "\\p{N}+"
+
+enum { NB_MAX_PATTERNS = 8 };
+
+/* Each pattern cuts the pieces that the one before left. Matches and the gaps between them are pieces. */
+typedef struct nb_splitter {
+    pcre2_code *patterns[NB_MAX_PATTERNS];
+    size_t count;
+    bool whole_words; /* these two are the defaults that come with a GGUF name */
+    bool adds_bos;
+} nb_splitter;
+
+/* Free the splitter whether or not this succeeds. */
+nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata, bool byte_level);
+void nb_splitter_free(nb_splitter *splitter);
+/* GGUF's name for a list of patterns, or NULL. */
+const char *nb_splitter_name(const nb_text *patterns, size_t count);
+
+typedef nb_status nb_word_visitor(void *user, nb_text word);
+/* `text` is valid UTF-8. No word is empty. */
+nb_status nb_split(const nb_splitter *splitter, nb_text text, nb_word_visitor *visit, void *user);
+
+#endif

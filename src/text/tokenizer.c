@@ -1,0 +1,201 @@
+#include "base/error.h"
+#include "base/numbers.h"
+#include "text/parts.h"
+#include "text/unicode.h"
+
+#include <stdlib.h>
+
+/* Tokens that end a turn even where a file does not say so. The likeliest to end an answer are first. */
+static const char *const turn_enders[] = {
+    "<|eot_id|>", "<|im_end|>", "<|return|>", "<|end|>",       "<end_of_turn>",   "<turn|>",
+    "<|eot|>",    "<|eom_id|>", "<|call|>",   "<|endoftext|>", "<|end_of_text|>", "</s>",
+};
+
+static int32_t find_special(const nb_tokenizer *tokenizer, const char *name) {
+    size_t length = 0;
+    int32_t id =
+        nb_specials_match(&tokenizer->specials, &tokenizer->vocabulary, nb_text_of(name), NULL, &length);
+    return length == strlen(name) ? id : -1;
+}
+
+/* Files write "none" as -1 or as an id past the vocabulary. */
+static int32_t id_at(const nb_tokenizer *tokenizer, const nb_value *value, size_t index) {
+    double id = nb_value_number(value, index);
+    return id >= 0 && id < tokenizer->vocabulary.size ? (int32_t)id : -1;
+}
+
+static nb_status read_id(const nb_tokenizer *tokenizer, const nb_metadata *metadata, const char *key,
+                         int32_t *id) {
+    const nb_value *value = nb_metadata_find(metadata, key);
+    if (value && (value->is_array || value->type == NB_VALUE_STRING))
+        return NB_FAIL(NB_ERROR_FORMAT, "%s is not a token id", key);
+    if (value)
+        *id = id_at(tokenizer, value, 0);
+    return NB_OK;
+}
+
+static nb_status read_named_tokens(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
+    bool sentencepiece = !tokenizer->vocabulary.byte_level;
+    tokenizer->unknown = sentencepiece ? find_special(tokenizer, "<unk>") : -1;
+    tokenizer->bos = sentencepiece ? find_special(tokenizer, "<s>") : -1;
+    tokenizer->eos = sentencepiece ? find_special(tokenizer, "</s>") : -1;
+    tokenizer->padding = tokenizer->end_of_turn = -1;
+    NB_TRY(read_id(tokenizer, metadata, NB_KEY_UNKNOWN, &tokenizer->unknown));
+    NB_TRY(read_id(tokenizer, metadata, NB_KEY_BOS, &tokenizer->bos));
+    NB_TRY(read_id(tokenizer, metadata, NB_KEY_EOS, &tokenizer->eos));
+    NB_TRY(read_id(tokenizer, metadata, NB_KEY_PADDING, &tokenizer->padding));
+    return read_id(tokenizer, metadata, NB_KEY_EOT, &tokenizer->end_of_turn);
+}
+
+static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
+    bool byte_level = tokenizer->vocabulary.byte_level;
+    bool drop_unknown = byte_level;
+    const struct {
+        const char *key;
+        bool *setting;
+        bool usual;
+    } settings[] = {
+        {NB_KEY_ADD_BOS, &tokenizer->adds_bos, !byte_level || tokenizer->splitter.adds_bos},
+        {NB_KEY_ADD_SPACE, &tokenizer->adds_space, !byte_level},
+        {NB_KEY_SPACE_IF_MISSING, &tokenizer->space_if_missing, byte_level},
+        {NB_KEY_SPACE_AT_START, &tokenizer->space_at_start, false},
+        {NB_KEY_NFC, &tokenizer->nfc, false},
+        {NB_KEY_WHOLE_WORDS, &tokenizer->rules.whole_words, tokenizer->splitter.whole_words},
+        {NB_KEY_FUSE_UNKNOWN, &tokenizer->rules.fuse_unknown, true},
+        {NB_KEY_DROP_UNKNOWN, &drop_unknown, byte_level},
+    };
+    for (size_t i = 0; i < NB_COUNT(settings); i++) {
+        *settings[i].setting = settings[i].usual;
+        NB_TRY(nb_metadata_get_bool(metadata, settings[i].key, settings[i].setting));
+    }
+    tokenizer->adds_bos = tokenizer->adds_bos && tokenizer->bos >= 0;
+    tokenizer->rules.unknown = drop_unknown ? -1 : tokenizer->unknown;
+
+    nb_text source = {0};
+    NB_TRY(nb_metadata_get_text(metadata, NB_KEY_CHAT_TEMPLATE, &source));
+    tokenizer->chat_template =
+        (nb_text){nb_arena_string(&tokenizer->arena, source.data, source.length), source.length};
+    return tokenizer->chat_template.data ? NB_OK : NB_ERROR_MEMORY;
+}
+
+/* Some files call these tokens user-defined, which would let a message end its own turn. */
+static void mark_turn_ender(nb_tokenizer *tokenizer, int32_t id) {
+    if (id < 0)
+        return;
+    nb_token *token = &tokenizer->vocabulary.tokens[id];
+    token->ends_turn = true;
+    if (token->type == NB_TOKEN_USER_DEFINED)
+        token->type = NB_TOKEN_CONTROL;
+}
+
+static nb_status read_turn_enders(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
+    /* In the Harmony format <|end|> closes a channel, and the turn goes on. */
+    bool harmony = find_special(tokenizer, "<|return|>") >= 0 && find_special(tokenizer, "<|call|>") >= 0;
+    for (size_t i = 0; i < NB_COUNT(turn_enders); i++) {
+        int32_t id =
+            harmony && strcmp(turn_enders[i], "<|end|>") == 0 ? -1 : find_special(tokenizer, turn_enders[i]);
+        mark_turn_ender(tokenizer, id);
+        if (tokenizer->end_of_turn < 0 && strstr(tokenizer->chat_template.data, turn_enders[i]))
+            tokenizer->end_of_turn = id;
+    }
+    if (tokenizer->end_of_turn < 0)
+        tokenizer->end_of_turn = tokenizer->eos;
+    int32_t end_of_message = -1;
+    const nb_value *others = NULL;
+    NB_TRY(read_id(tokenizer, metadata, NB_KEY_EOM, &end_of_message));
+    NB_TRY(nb_metadata_get_array(metadata, NB_KEY_END_TOKENS, NB_VALUE_I32, &others));
+    mark_turn_ender(tokenizer, tokenizer->eos);
+    mark_turn_ender(tokenizer, tokenizer->end_of_turn);
+    mark_turn_ender(tokenizer, end_of_message);
+    for (size_t i = 0; others && i < others->count; i++)
+        mark_turn_ender(tokenizer, id_at(tokenizer, others, i));
+    return NB_OK;
+}
+
+static bool names_phi3(nb_text name) {
+    for (size_t at = 0; at + 4 <= name.length; at++) {
+        const char *part = name.data + at;
+        size_t digit = part[3] == '-' && at + 4 < name.length ? 4 : 3;
+        if ((part[0] | ' ') == 'p' && (part[1] | ' ') == 'h' && (part[2] | ' ') == 'i' && part[digit] == '3')
+            return true;
+    }
+    return false;
+}
+
+/* Phi-3's special tokens swallow the white space after them. GGUF has no key for it but the name. */
+static nb_status infer_strips(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
+    nb_text model = {0};
+    NB_TRY(nb_metadata_get_text(metadata, "general.name", &model));
+    nb_vocabulary *vocabulary = &tokenizer->vocabulary;
+    if (nb_metadata_find(metadata, NB_KEY_STRIPS) || !names_phi3(model))
+        return NB_OK;
+    for (int32_t id = 0; id < (int32_t)vocabulary->size; id++) {
+        nb_text name = nb_vocabulary_text(vocabulary, id);
+        if (!nb_text_is(name, "<unk>") && !nb_text_is(name, "<s>") && !nb_text_is(name, "<|endoftext|>"))
+            vocabulary->tokens[id].strips = NB_STRIPS_RIGHT;
+    }
+    return NB_OK;
+}
+
+static nb_status read_tokenizer(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
+    nb_text refusal = {0};
+    NB_TRY(nb_metadata_get_text(metadata, NB_KEY_REFUSAL, &refusal));
+    if (refusal.length)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "%.*s", NB_QUOTED(refusal));
+    NB_TRY(nb_vocabulary_read(&tokenizer->vocabulary, metadata, &tokenizer->arena));
+    NB_TRY(nb_splitter_read(&tokenizer->splitter, metadata, tokenizer->vocabulary.byte_level));
+    NB_TRY(nb_specials_create(&tokenizer->specials, &tokenizer->vocabulary,
+                              nb_metadata_find(metadata, NB_KEY_TOKENS)->items, &tokenizer->arena));
+    NB_TRY(read_named_tokens(tokenizer, metadata));
+    NB_TRY(read_settings(tokenizer, metadata));
+    NB_TRY(read_turn_enders(tokenizer, metadata));
+    return infer_strips(tokenizer, metadata);
+}
+
+nb_status nb_tokenizer_create(const nb_metadata *metadata, nb_tokenizer **tokenizer) {
+    *tokenizer = calloc(1, sizeof **tokenizer);
+    if (!*tokenizer)
+        return NB_FAIL_MEMORY();
+    nb_status status = read_tokenizer(*tokenizer, metadata);
+    if (status != NB_OK) {
+        nb_tokenizer_close(*tokenizer);
+        *tokenizer = NULL;
+    }
+    return status;
+}
+
+void nb_tokenizer_close(nb_tokenizer *tokenizer) {
+    if (!tokenizer)
+        return;
+    nb_splitter_free(&tokenizer->splitter);
+    nb_arena_free(&tokenizer->arena);
+    free(tokenizer);
+}
+
+uint32_t nb_tokenizer_size(const nb_tokenizer *tokenizer) {
+    return tokenizer->vocabulary.size;
+}
+
+nb_text nb_token_bytes(const nb_tokenizer *tokenizer, int32_t id) {
+    const nb_vocabulary *vocabulary = &tokenizer->vocabulary;
+    if ((uint32_t)id >= vocabulary->size || nb_token_is_control(vocabulary->tokens[id]) ||
+        vocabulary->tokens[id].type == NB_TOKEN_UNUSED)
+        return nb_text_of("");
+    return nb_vocabulary_text(vocabulary, id);
+}
+
+size_t nb_longest_token_bytes(const nb_tokenizer *tokenizer) {
+    return tokenizer->vocabulary.longest;
+}
+
+bool nb_token_ends_turn(const nb_tokenizer *tokenizer, int32_t id) {
+    return (uint32_t)id < tokenizer->vocabulary.size && tokenizer->vocabulary.tokens[id].ends_turn;
+}
+
+int32_t nb_end_of_turn_token(const nb_tokenizer *tokenizer) {
+    return tokenizer->end_of_turn;
+}
+
+bool nb_tokenizer_adds_space(const nb_tokenizer *tokenizer) {
+    return tokenizer->adds_space;
+}
