@@ -3,20 +3,23 @@
 #include "format/gguf.h"
 #include "format/identify.h"
 #include "model/checkpoint.h"
+#include "model/compact.h"
 #include "text/checkpoint_tokenizer.h"
 
 nb_status nb_source_open(const char *path, const nb_model_options *options, nb_store *store) {
     NB_REQUIRE(path, "path is NULL");
-    const char *type = options && options->type ? options->type : "compact";
+    static const nb_model_options defaults = {.size = sizeof defaults};
+    if (!options)
+        options = &defaults;
+    const char *type = options->type ? options->type : "compact";
     bool keep = strcmp(type, "keep") == 0;
     NB_REQUIRE(keep || strcmp(type, "compact") == 0, "unknown type \"%s\"; use compact or keep", type);
     if (!nb_is_folder(path))
         return nb_gguf_read(path, store);
-    return nb_checkpoint_read(path, store);
+    return keep ? nb_checkpoint_read(path, store) : nb_compact_open_cached(path, options, store);
 }
 
 nb_status nb_source_open_tokenizer(const char *path, nb_store *store) {
     NB_REQUIRE(path, "path is NULL");
-    return nb_is_folder(path) ? NB_OK
-                              : nb_gguf_read_metadata(path, store);
+    return nb_is_folder(path) ? NB_OK : nb_gguf_read_metadata(path, store);
 }
