@@ -56,7 +56,7 @@ typedef struct common_flags {
 extern common_flags common;
 
 /* Reads the words after the command's name, then runs it or prints its help. */
-outcome run_command(const command *chosen, char **words, size_t count);
+outcome execute(const command *chosen, char **words, size_t count);
 
 /* ---- Output (output.c) ---- */
 
@@ -79,6 +79,7 @@ void clear_progress(void);
 /* While caught, one Ctrl-C sets `interrupted` and cancels calls that were given `progress_bar`. */
 void catch_interrupt(bool caught);
 bool interrupted(void);
+void forget_interrupt(void);
 extern const nb_progress progress_bar;
 
 /* ---- Models (model.c). These report their own failures. ---- */

@@ -33,7 +33,7 @@ static outcome dispatch(char **words, size_t count) {
     }
     for (const command *const *entry = commands; *entry; entry++)
         if (strcmp(words[0], (*entry)->name) == 0)
-            return run_command(*entry, words + 1, count - 1);
+            return execute(*entry, words + 1, count - 1);
     return wrong_usage("unknown command '%s'; see 'nibble --help'", words[0]);
 }
 

@@ -94,7 +94,7 @@ static outcome store(const option *entry, const char *name, const char *text) {
     return DONE;
 }
 
-outcome run_command(const command *chosen, char **words, size_t count) {
+outcome execute(const command *chosen, char **words, size_t count) {
     const option *tables[TABLES] = {chosen->options, chosen->runs_model ? model_options : NULL,
                                     general_options};
     size_t arguments = 0;

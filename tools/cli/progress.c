@@ -50,13 +50,15 @@ static void note_interrupt(int number) {
 void catch_interrupt(bool caught) {
     struct sigaction action = {.sa_handler = caught ? note_interrupt : SIG_DFL,
                                .sa_flags = SA_RESETHAND | SA_RESTART};
-    if (caught)
-        interrupt_seen = 0;
     sigaction(SIGINT, &action, NULL);
 }
 
 bool interrupted(void) {
     return interrupt_seen;
+}
+
+void forget_interrupt(void) {
+    interrupt_seen = 0;
 }
 
 static bool report(void *user, const char *stage, uint64_t done, uint64_t total) {
