@@ -3,7 +3,11 @@
 #include <signal.h>
 #include <string.h>
 
+extern const command download_command, inspect_command;
+
 static const command *const commands[] = {
+    &inspect_command,
+    &download_command,
     NULL,
 };
 

@@ -1,0 +1,26 @@
+#include "cli.h"
+#include "hub.h"
+
+#include <stdlib.h>
+
+static outcome download(char **arguments, size_t count) {
+    (void)count;
+    char *path = NULL;
+    bool done = resolve_model(arguments[0], false, &path);
+    if (done && common.json)
+        done = print_json(json_pack("{s:s}", "path", path));
+    else if (done)
+        puts(path);
+    free(path);
+    return done ? DONE : FAILED;
+}
+
+const command download_command = {
+    .name = "download",
+    .arguments = "MODEL",
+    .least_arguments = 1,
+    .most_arguments = 1,
+    .summary = "Fetch a model into the Hugging Face cache, if it is not there, and print its path",
+    .example = "nibble download HuggingFaceTB/SmolLM2-135M-Instruct",
+    .run = download,
+};

@@ -1,0 +1,244 @@
+/* Tells hub names from paths, and picks the files that a model needs. */
+#include "hub.h"
+
+#include "hub_parts.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MAX_SHARDS = 4096, MAX_NAME_BYTES = 1024, LISTED_BYTES = 1600 };
+
+#define WEIGHTS "model.safetensors"
+#define INDEX "model.safetensors.index.json"
+
+/* Other programs leave partial snapshots, and do not always note which files a commit lacks. One counts as
+ * whole once it has the `telling` files, which is why those are fetched last. */
+static const struct {
+    const char *name;
+    bool telling;
+} small_files[] = {
+    {"chat_template.jinja", false},
+    {"chat_template.json", false},
+    {"generation_config.json", false},
+    {"special_tokens_map.json", false},
+    {"tokenizer_config.json", true},
+    {"tokenizer.json", true},
+    {"config.json", true},
+};
+
+enum { SMALL_FILES = sizeof small_files / sizeof small_files[0] };
+
+static bool ends_with(const char *text, const char *ending) {
+    size_t length = strlen(text);
+    return length >= strlen(ending) && strcmp(text + length - strlen(ending), ending) == 0;
+}
+
+static bool is_repository_id(const char *id) {
+    const char *slash = strchr(id, '/');
+    if (!slash || strchr(slash + 1, '/') || strchr("./-", id[0]) || strchr(".-", slash[1]) ||
+        strstr(id, "--") || strstr(id, ".."))
+        return false;
+    for (const char *c = id; *c; c++)
+        if (!isalnum((unsigned char)*c) && !strchr("/._-", *c))
+            return false;
+    return true;
+}
+
+/* A relative path that stays inside the snapshot. */
+static bool is_safe_name(const char *name) {
+    if (strlen(name) > MAX_NAME_BYTES)
+        return false;
+    for (const char *c = name; *c; c++)
+        if (iscntrl((unsigned char)*c))
+            return false;
+    const char *framed = hub_text("/%s/", name);
+    return !strstr(framed, "//") && !strstr(framed, "/./") && !strstr(framed, "/../");
+}
+
+static bool is_offline(void) {
+    const char *value = hub_setting("HF_HUB_OFFLINE");
+    return value && (strcmp(value, "1") == 0 || strcasecmp(value, "true") == 0 ||
+                     strcasecmp(value, "yes") == 0 || strcasecmp(value, "on") == 0);
+}
+
+static bool refuse_offline(const hub_repository *repository, const char *what) {
+    return fail("%s of %s is not in the cache at %s, and HF_HUB_OFFLINE is set", what, repository->id,
+                repository->cache);
+}
+
+/* ---- GGUF files ---- */
+
+/* The number of shards, if the name ends as in "-00001-of-00003.gguf"; otherwise 0. */
+static unsigned shard_count(const char *name) {
+    static const char pattern[] = "-#####-of-#####.gguf";
+    if (strlen(name) < strlen(pattern))
+        return 0;
+    const char *ending = name + strlen(name) - strlen(pattern);
+    for (size_t i = 0; pattern[i]; i++)
+        if (pattern[i] == '#' ? !isdigit((unsigned char)ending[i]) : ending[i] != pattern[i])
+            return 0;
+    return (unsigned)strtoul(ending + strlen("-#####-of-"), NULL, 10);
+}
+
+static const char *shard_name(const char *name, unsigned index) {
+    int stem = (int)strlen(name) - (int)strlen("#####-of-#####.gguf");
+    return shard_count(name) ? hub_text("%.*s%05u%s", stem, name, index + 1, name + stem + 5) : name;
+}
+
+static bool resolve_gguf(hub_repository *repository, const char *name, bool tokenizer_only,
+                         const char **path) {
+    if (!ends_with(name, ".gguf") || !is_safe_name(name) || shard_count(name) > MAX_SHARDS)
+        return fail("'%s' is not the name of a GGUF file; write %s:FILE.gguf", name, repository->id);
+    unsigned count = tokenizer_only || !shard_count(name) ? 1 : shard_count(name);
+    unsigned cached = 0;
+    while (cached < count && hub_is_cached(repository, shard_name(name, cached)))
+        cached++;
+    if (cached < count) {
+        if (is_offline())
+            return refuse_offline(repository, shard_name(name, cached));
+        repository->commit[0] = '\0';
+        for (unsigned i = 0; i < count; i++)
+            if (!hub_fetch(repository, shard_name(name, i)))
+                return false;
+        if (!hub_save_commit(repository))
+            return false;
+    }
+    *path = hub_snapshot_path(repository, shard_name(name, 0));
+    return true;
+}
+
+/* ---- Checkpoints ---- */
+
+/* An object with a key for each shard that the cached index names. NULL if one is no plain file name. */
+static json_t *indexed_shards(const hub_repository *repository) {
+    json_t *index = json_load_file(hub_snapshot_path(repository, INDEX), 0, NULL);
+    json_t *weight_map = json_object_get(index, "weight_map");
+    json_t *shards = json_object();
+    bool valid = json_object_size(weight_map) > 0;
+    const char *tensor;
+    json_t *value;
+    json_object_foreach (weight_map, tensor, value) {
+        const char *name = json_string_value(value);
+        if (valid && !json_object_get(shards, name))
+            valid = name && !strchr(name, '/') && is_safe_name(name) &&
+                    json_object_size(shards) < MAX_SHARDS &&
+                    json_object_set_new(shards, name, json_true()) == 0;
+    }
+    json_decref(index);
+    if (!valid)
+        json_decref(shards);
+    return valid ? shards : NULL;
+}
+
+static bool has_weights(const hub_repository *repository) {
+    if (hub_is_cached(repository, WEIGHTS))
+        return true;
+    json_t *shards = indexed_shards(repository);
+    bool all = shards != NULL;
+    const char *name;
+    json_t *value;
+    json_object_foreach (shards, name, value) {
+        all = all && hub_is_cached(repository, name);
+    }
+    json_decref(shards);
+    return all;
+}
+
+static bool has_small_files(const hub_repository *repository) {
+    for (size_t i = 0; i < SMALL_FILES; i++)
+        if (small_files[i].telling && !hub_is_cached(repository, small_files[i].name) &&
+            !hub_is_absent(repository, small_files[i].name))
+            return false;
+    return true;
+}
+
+static bool fetch_shards(hub_repository *repository) {
+    if (!hub_fetch(repository, INDEX))
+        return false;
+    json_t *shards = indexed_shards(repository);
+    bool done = shards || fail(INDEX " of %s does not name shards in its own folder", repository->id);
+    const char *name;
+    json_t *value;
+    json_object_foreach (shards, name, value) {
+        done = done && hub_fetch(repository, name);
+    }
+    json_decref(shards);
+    return done;
+}
+
+static bool explain_no_checkpoint(const hub_repository *repository, json_t *files, const char *missing) {
+    const char *listed = "";
+    const char *name;
+    json_t *value;
+    json_object_foreach (files, name, value) {
+        if (ends_with(name, ".gguf") && strlen(listed) < LISTED_BYTES &&
+            strcmp(name, shard_name(name, 0)) == 0)
+            listed = hub_text("%s%s%s", listed, *listed ? ", " : "", name);
+    }
+    if (*listed)
+        return fail("%s has GGUF files; pick one, as %s:FILE, from %s%s", repository->id, repository->id,
+                    listed, strlen(listed) < LISTED_BYTES ? "" : ", ...");
+    bool pickled =
+        json_object_get(files, "pytorch_model.bin") || json_object_get(files, "pytorch_model.bin.index.json");
+    return fail("%s has no %s%s", repository->id, missing,
+                pickled && strcmp(missing, WEIGHTS) == 0 ? "; its PyTorch pickles (.bin) are not read" : "");
+}
+
+static bool fetch_checkpoint(hub_repository *repository, json_t *files, bool tokenizer_only) {
+    bool single = json_object_get(files, WEIGHTS);
+    const char *needed = tokenizer_only ? "tokenizer.json" : "config.json";
+    if (!tokenizer_only && !single && !json_object_get(files, INDEX))
+        return explain_no_checkpoint(repository, files, WEIGHTS);
+    if (!json_object_get(files, needed))
+        return explain_no_checkpoint(repository, files, needed);
+    for (size_t i = 0; i < SMALL_FILES; i++) {
+        const char *name = small_files[i].name;
+        if (!(json_object_get(files, name) ? hub_fetch(repository, name) : hub_mark_absent(repository, name)))
+            return false;
+    }
+    return (tokenizer_only || (single ? hub_fetch(repository, WEIGHTS) : fetch_shards(repository))) &&
+           hub_save_commit(repository);
+}
+
+static bool resolve_checkpoint(hub_repository *repository, bool tokenizer_only, const char **path) {
+    bool usable = tokenizer_only ? hub_is_cached(repository, "tokenizer.json")
+                                 : hub_is_cached(repository, "config.json") && has_weights(repository);
+    if (is_offline() && !usable)
+        return refuse_offline(repository, tokenizer_only ? "the tokenizer" : "the checkpoint");
+    bool done = true;
+    if (!is_offline() && !(usable && has_small_files(repository))) {
+        json_t *files = NULL;
+        done = hub_list(repository, &files) && fetch_checkpoint(repository, files, tokenizer_only);
+        json_decref(files);
+    }
+    *path = hub_snapshot_path(repository, "");
+    return done;
+}
+
+static bool resolve(const char *name, bool tokenizer_only, const char **path) {
+    *path = name;
+    if (access(name, F_OK) == 0)
+        return true;
+    int reason = errno;
+    const char *colon = strchr(name, ':');
+    const char *id = hub_text("%.*s", (int)strcspn(name, ":"), name);
+    bool looks_like_file = !colon && (ends_with(name, ".gguf") || ends_with(name, ".safetensors"));
+    if (looks_like_file || !is_repository_id(id))
+        return fail("cannot open %s: %s", name, strerror(reason));
+    hub_repository repository;
+    return hub_open_cache(&repository, id) &&
+           (colon ? resolve_gguf(&repository, colon + 1, tokenizer_only, path)
+                  : resolve_checkpoint(&repository, tokenizer_only, path));
+}
+
+bool resolve_model(const char *name, bool tokenizer_only, char **path) {
+    const char *found;
+    *path = NULL;
+    if (resolve(name, tokenizer_only, &found) && !(*path = strdup(found)))
+        fail("out of memory");
+    hub_free_texts();
+    return *path != NULL;
+}

@@ -1,0 +1,59 @@
+/* What the files behind hub.h share. A call that returns false has printed why. */
+#ifndef NIBBLE_CLI_HUB_PARTS_H
+#define NIBBLE_CLI_HUB_PARTS_H
+
+#include "cli.h"
+
+enum { HASH_BYTES = 65 };
+
+/* What the hub says of a file. */
+typedef struct hub_file {
+    const char *name;
+    char commit[HASH_BYTES];
+    char blob[HASH_BYTES];
+    uint64_t bytes;
+} hub_file;
+
+typedef struct hub_repository {
+    const char *id;          /* owner/name */
+    const char *cache;       /* the root of the Hugging Face cache */
+    const char *folder;      /* models--owner--name, in that */
+    char commit[HASH_BYTES]; /* empty until known */
+} hub_repository;
+
+/* ---- Text and settings (hub_cache.c) ---- */
+
+/* The text lasts until hub_free_texts. If memory runs out, the command ends. */
+char *hub_text(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
+void hub_free_texts(void);
+/* NULL for a variable that is unset or empty. */
+const char *hub_setting(const char *variable);
+/* NULL if there is no home folder. */
+const char *hub_home(void);
+/* The start of a file's first line; empty if it cannot be read. */
+char *hub_first_line(const char *path);
+/* Copies `text` if it is safe as the name of a commit or a blob. */
+bool hub_copy_hash(const char *text, char hash[HASH_BYTES]);
+
+/* ---- The cache (hub_cache.c) ---- */
+
+/* Finds the repository's place, and the commit that its main branch was last seen at. */
+bool hub_open_cache(hub_repository *repository, const char *id);
+char *hub_snapshot_path(const hub_repository *repository, const char *name);
+bool hub_is_cached(const hub_repository *repository, const char *name);
+/* Whether the commit is known to have no such file. */
+bool hub_is_absent(const hub_repository *repository, const char *name);
+bool hub_mark_absent(const hub_repository *repository, const char *name);
+/* Puts a file in the snapshot. With no commit known, it takes that of the main branch. */
+bool hub_fetch(hub_repository *repository, const char *name);
+bool hub_save_commit(const hub_repository *repository);
+
+/* ---- The server (hub_client.c) ---- */
+
+/* Sets the commit, and gives an object with a key for each file in it. */
+bool hub_list(hub_repository *repository, json_t **files);
+bool hub_describe(const hub_repository *repository, hub_file *file);
+/* Completes the file at `path`, going on from what is there. */
+bool hub_download(const hub_repository *repository, const hub_file *file, const char *path);
+
+#endif
