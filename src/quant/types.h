@@ -38,6 +38,11 @@ NB_INLINE nb_type_facts nb_facts(nb_type type) {
 #undef FACTS
 }
 
+/* For a switch that gives each type its own compiled copy of a generic function. */
+#define NB_FOR_QUANTIZED_TYPES(CASE)                                                                         \
+    CASE(NB_Q4_0)                                                                                            \
+    CASE(NB_Q4_1) CASE(NB_Q5_0) CASE(NB_Q8_0) CASE(NB_Q4_K) CASE(NB_Q5_K) CASE(NB_Q6_K) CASE(NB_MXFP4)
+
 NB_INLINE bool nb_is_float(nb_type type) {
     return type == NB_F32 || type == NB_F16 || type == NB_BF16;
 }

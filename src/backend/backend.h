@@ -1,0 +1,46 @@
+/* A back end is this table. Its functions are called with the device's lock held. */
+#ifndef NB_BACKEND_BACKEND_H
+#define NB_BACKEND_BACKEND_H
+
+#include "backend/ops.h"
+
+enum { NB_DESCRIPTION_BYTES = 320, NB_DEVICE_ALIGNMENT = 256 };
+
+typedef struct nb_program {
+    const nb_op *ops;
+    size_t count;
+    void *workspace; /* the largest workspace_bytes of its operations */
+    bool repeats;    /* it will run many times, so recording it pays */
+    void *recording; /* the back end's own, freed by `forget` */
+} nb_program;
+
+typedef struct nb_backend {
+    const char *name;
+    bool uses_host_memory;
+    /* `variant` is what followed the colon in the device's name, or NULL. */
+    nb_status (*open)(const char *variant, uint32_t threads, void **state, char *description);
+    void (*close)(void *state);
+
+    nb_status (*allocate)(void *state, uint64_t bytes, void **memory); /* zeroed */
+    void (*free)(void *state, void *memory, uint64_t bytes);
+    /* Host memory at either end is free for reuse on return. */
+    nb_status (*copy)(void *state, void *to, const void *from, uint64_t bytes, bool to_host);
+    nb_status (*wait)(void *state);
+    /* Reads memory as fast as it can, to measure the bandwidth. */
+    nb_status (*scan)(void *state, const void *memory, uint64_t bytes);
+
+    uint64_t (*packed_bytes)(const nb_packed *matrix);
+    /* Fills matrix->data, which starts as zeros. */
+    nb_status (*pack)(void *state, const nb_rows *source, const nb_packed *matrix);
+
+    /* Enough for any number of rows up to `rows`. */
+    uint64_t (*workspace_bytes)(const nb_op *op, uint32_t rows);
+    nb_status (*run)(void *state, nb_program *program, const nb_step *step);
+    void (*forget)(void *state, nb_program *program); /* may be NULL */
+} nb_backend;
+
+extern const nb_backend nb_reference_backend;
+extern const nb_backend nb_cpu_backend;
+extern const nb_backend nb_cuda_backend;
+
+#endif

@@ -1,0 +1,62 @@
+/* The tier that runs anywhere: 128-bit vectors in the compiler's own terms, with no intrinsics. */
+#define LANES 4
+#include "backend/cpu/simd/vector.h"
+
+NB_INLINE floats multiply_add(floats a, floats b, floats c) {
+    return a * b + c;
+}
+
+NB_INLINE words load_shorts(const void *from) {
+    uint16_t items[LANES];
+    memcpy(items, from, sizeof items);
+    return (words){items[0], items[1], items[2], items[3]};
+}
+
+NB_INLINE floats load_halves(const void *from) {
+    words halves = load_shorts(from);
+    ints magnitude = (ints)(halves & 0x7fff);
+    ints normal = (magnitude << 13) + (112 << 23) + ((magnitude >= 0x7c00) & 112 << 23);
+    floats value = choose(magnitude < 0x400, to_floats(magnitude) * 0x1p-24F, (floats)normal);
+    return (floats)((words)value | (halves & 0x8000) << 16);
+}
+
+NB_INLINE words load_bytes(const void *from) {
+    const uint8_t *bytes = from;
+    return (words){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+NB_INLINE words load_nibbles(const void *from) {
+    const uint8_t *bytes = from;
+    return (words){bytes[0], bytes[0] >> 4, bytes[1], bytes[1] >> 4} & 15;
+}
+
+NB_INLINE void store_halves(void *to, floats values) {
+    for (int i = 0; i < LANES; i++)
+        ((uint16_t *)to)[i] = nb_float_to_half(values[i]);
+}
+
+NB_INLINE void store_shorts(void *to, words values) {
+    for (int i = 0; i < LANES; i++)
+        ((uint16_t *)to)[i] = (uint16_t)values[i];
+}
+
+NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+    uint8_t bytes[VECTOR_BYTES];
+    memcpy(bytes, &indices, sizeof bytes);
+    for (size_t i = 0; i < sizeof bytes; i++)
+        bytes[i] = table[bytes[i]];
+    return load_words(bytes);
+}
+
+NB_INLINE shorts multiply_byte_pairs(words unsigned_bytes, words signed_bytes) {
+    shorts even = (shorts)(signed_bytes << 8) >> 8, odd = (shorts)signed_bytes >> 8;
+    return ((shorts)unsigned_bytes & 255) * even + ((shorts)unsigned_bytes >> 8) * odd;
+}
+
+NB_INLINE ints add_short_pairs(shorts pairs) {
+    return ((ints)((words)pairs << 16) >> 16) + ((ints)pairs >> 16);
+}
+
+#include "backend/cpu/simd/kernels.h"
+
+const nb_cpu_tier nb_tier_portable = {"portable", TIER_KERNELS};

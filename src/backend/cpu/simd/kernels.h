@@ -1,0 +1,21 @@
+/* Every kernel of a tier. TIER_KERNELS fills the table. */
+#include "backend/cpu/simd/attend.h"
+#include "backend/cpu/simd/decode.h"
+#include "backend/cpu/simd/multiply.h"
+#include "backend/cpu/simd/prepare.h"
+
+/* Several streams keep more lines in flight than one. */
+static uint32_t scan(const uint8_t *memory, size_t bytes) {
+    enum { STREAMS = 4 };
+    words seen = {0};
+    for (size_t at = 0; at < bytes / STREAMS; at += NB_LINE_BYTES) {
+        UNROLL for (size_t stream = 0; stream < STREAMS; stream++) {
+            const uint8_t *line = memory + stream * (bytes / STREAMS) + at;
+            prefetch(line, NB_LINE_BYTES);
+            seen ^= load_words(line);
+        }
+    }
+    return seen[0];
+}
+
+#define TIER_KERNELS prepare, multiply, activate, attend, expand, gather, scan

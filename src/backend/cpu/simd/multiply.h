@@ -1,0 +1,220 @@
+/* One panel (see panel.h) times any number of inputs.
+ *
+ *   for each group:  unpack its 32 columns of LANES rows into 8 registers, once
+ *     for each input:  8 byte dot products against broadcast activations, then 4 float operations
+ *
+ * With one input this streams the weights at the speed of memory; with many, the unpacking is shared
+ * and the arithmetic is the limit. Either way a sum takes the same steps in the same order, so a result
+ * does not depend on the batch. */
+
+enum { PREFETCH_BYTES = 4096, MXFP4_ZERO_CODE = 12 };
+
+typedef struct group_weights {
+    words codes[NB_GROUP_WORDS];
+    floats scale;
+    floats second; /* the negated minimum, or Q6_K's scale for the group's second half */
+} group_weights;
+
+NB_INLINE void prefetch(const uint8_t *from, size_t bytes) {
+    UNROLL for (size_t at = 0; at < bytes; at += NB_LINE_BYTES) {
+        __builtin_prefetch(from + at + PREFETCH_BYTES, 0, 2);
+    }
+}
+
+NB_INLINE void unpack_codes(nb_type type, const uint8_t *lines, words *codes) {
+    static const uint8_t mxfp4_doubled[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    uint32_t bits = nb_facts(type).code_bits, extra = bits - 4;
+    UNROLL for (size_t i = 0; i < NB_GROUP_WORDS; i++) {
+        if (bits == 8) {
+            codes[i] = load_words(lines + i * NB_LINE_BYTES);
+            continue;
+        }
+        codes[i] = load_words(lines + i % 4 * NB_LINE_BYTES) >> i / 4 * 4 & 0x0f0f0f0f;
+        if (extra) {
+            words high = load_words(lines + (4 + i * extra / 8) * NB_LINE_BYTES);
+            size_t at = i * extra % 8;
+            codes[i] |= (at < 4 ? high << (4 - at) : high >> (at - 4)) & (2 * extra - 1) * 0x10101010;
+        }
+        if (type == NB_MXFP4)
+            codes[i] = look_up_bytes(mxfp4_doubled, codes[i]);
+    }
+}
+
+/* A block's scales for LANES rows. `bytes` holds the group scales, then the minimums, four to a word. */
+typedef struct block_scales {
+    floats scale;
+    floats second;
+    words bytes[4];
+} block_scales;
+
+NB_INLINE void unpack_header(nb_type type, const uint8_t *header, size_t lane, block_scales *block) {
+#define FIELD(offset, width) (header + (size_t)(offset)*NB_PANEL_ROWS + lane * (width))
+    if (type == NB_MXFP4) {
+        words exponent = load_bytes(FIELD(0, 1));
+        block->scale = choose(exponent == 255, splat(0), (floats)(exponent << 23));
+        return;
+    }
+    block->scale = load_halves(FIELD(type == NB_Q6_K ? 16 : 0, 2));
+    if (nb_has_minimums(type))
+        block->second = type == NB_Q4_1 ? load_halves(FIELD(2, 2)) : -load_halves(FIELD(2, 2));
+    if (type == NB_Q4_K || type == NB_Q5_K) {
+        words scales = load_words(FIELD(4, 4)), mins = load_words(FIELD(8, 4)),
+              rest = load_words(FIELD(12, 4));
+        block->bytes[0] = scales & 0x3f3f3f3f;
+        block->bytes[1] = (rest & 0x0f0f0f0f) | (scales >> 2 & 0x30303030);
+        block->bytes[2] = mins & 0x3f3f3f3f;
+        block->bytes[3] = (rest >> 4 & 0x0f0f0f0f) | (mins >> 2 & 0x30303030);
+    }
+    for (size_t i = 0; type == NB_Q6_K && i < 4; i++)
+        block->bytes[i] = load_words(FIELD(4 * i, 4));
+#undef FIELD
+}
+
+NB_INLINE floats header_byte(const block_scales *block, uint32_t index) {
+    return to_floats((ints)(block->bytes[index / 4] << (24 - index % 4 * 8)) >> 24);
+}
+
+NB_INLINE void unpack_scales(nb_type type, const block_scales *block, uint32_t group,
+                             group_weights *weights) {
+    weights->scale = block->scale;
+    weights->second = block->second;
+    if (type == NB_Q4_K || type == NB_Q5_K) {
+        weights->scale *= header_byte(block, group);
+        weights->second *= header_byte(block, NB_GROUPS_PER_SUPER_BLOCK + group);
+    } else if (type == NB_Q6_K) {
+        weights->scale *= header_byte(block, 2 * group);
+        weights->second = block->scale * header_byte(block, 2 * group + 1);
+    }
+}
+
+/* The exact dot products of `count` words of codes that have `bits` bits each. */
+NB_INLINE ints dot(const words *codes, const int8_t *activations, size_t count, uint32_t bits) {
+    ints sums = {0};
+#ifdef HAS_BYTE_DOT
+    (void)bits;
+    UNROLL for (size_t i = 0; i < count; i++) {
+        sums = add_byte_dots(sums, codes[i], splat_word(activations + 4 * i));
+    }
+#else
+    /* Sums stay in 16 bits for as long as they fit. Eight-bit codes go as two nibbles. */
+    size_t run = bits == 5 ? 4 : bits == 6 ? 2 : 8;
+    shorts low = {0}, high = {0};
+    UNROLL for (size_t i = 0; i < count; i++) {
+        words four = splat_word(activations + 4 * i);
+        low += multiply_byte_pairs(bits == 8 ? codes[i] & 0x0f0f0f0f : codes[i], four);
+        if (bits == 8)
+            high += multiply_byte_pairs(codes[i] >> 4 & 0x0f0f0f0f, four);
+        if ((i + 1) % run == 0 || i + 1 == count) {
+            sums += add_short_pairs(low);
+            low = (shorts){0};
+        }
+    }
+    if (bits == 8)
+        sums += add_short_pairs(high) * 16;
+#endif
+    return sums;
+}
+
+NB_INLINE floats add_group(nb_type type, const group_weights *weights, const nb_int8_group *input,
+                           floats sums) {
+    nb_type_facts facts = nb_facts(type);
+    floats zero = splat(type == NB_MXFP4 ? -(float)MXFP4_ZERO_CODE : -(float)facts.zero_code);
+    if (type == NB_Q6_K) {
+        floats first = to_floats(dot(weights->codes, input->codes, 4, 6));
+        floats second = to_floats(dot(weights->codes + 4, input->codes + 16, 4, 6));
+        first = multiply_add(zero, splat(input->half_sums[0]), first) * weights->scale;
+        second = multiply_add(zero, splat(input->half_sums[1]), second);
+        return multiply_add(multiply_add(second, weights->second, first), splat(input->scale), sums);
+    }
+    floats total = to_floats(dot(weights->codes, input->codes, 8, type == NB_MXFP4 ? 5 : facts.code_bits));
+    if (nb_has_minimums(type)) {
+        total = multiply_add(total, weights->scale, weights->second * input->sum);
+        return multiply_add(total, splat(input->scale), sums);
+    }
+    /* The weights' scale comes last: MXFP4's can be 2^127. */
+    total = multiply_add(zero, splat(input->sum), total);
+    return multiply_add(total * (type == NB_MXFP4 ? 0.5F * input->scale : input->scale), weights->scale,
+                        sums);
+}
+
+NB_INLINE void multiply_codes(nb_type type, const uint8_t *panel, uint32_t groups,
+                              const nb_int8_group *inputs, uint32_t count, nb_panel_sums *restrict sums) {
+    nb_type_facts facts = nb_facts(type);
+    uint32_t block_groups = facts.block_values / NB_GROUP;
+    size_t header_bytes = (size_t)facts.header_bytes * NB_PANEL_ROWS;
+    size_t group_bytes = (size_t)facts.code_bits * NB_LINE_BYTES;
+    for (uint32_t first = 0; first < groups; first += block_groups) {
+        uint32_t used = NB_MIN(block_groups, groups - first);
+        prefetch(panel, header_bytes);
+        for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
+            block_scales block = {0};
+            unpack_header(type, panel, lane, &block);
+            for (uint32_t group = 0; group < used; group++) {
+                const uint8_t *lines = panel + header_bytes + group * group_bytes;
+                if (lane == 0)
+                    prefetch(lines, group_bytes);
+                group_weights weights;
+                unpack_codes(type, lines + lane * 4, weights.codes);
+                unpack_scales(type, &block, group, &weights);
+                const nb_int8_group *input = inputs + (size_t)(first + group) * count;
+                for (size_t i = 0; i < count; i++)
+                    store_floats(sums[i] + lane,
+                                 add_group(type, &weights, input + i, load_floats(sums[i] + lane)));
+            }
+        }
+        panel += header_bytes + used * group_bytes;
+    }
+}
+
+NB_INLINE void multiply_floats(nb_type type, const uint8_t *panel, uint32_t groups,
+                               const nb_float_group *inputs, uint32_t count, nb_panel_sums *restrict sums) {
+    enum { RUN = 8 };
+    size_t column_bytes = (size_t)nb_facts(type).block_bytes * NB_PANEL_ROWS;
+    for (size_t column = 0; column < (size_t)groups * NB_GROUP; column += RUN) {
+        prefetch(panel + column * column_bytes, RUN * column_bytes);
+        for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
+            floats weights[RUN];
+            UNROLL for (size_t k = 0; k < RUN; k++) {
+                weights[k] = load_as_floats(type, panel, (column + k) * NB_PANEL_ROWS + lane);
+            }
+            for (size_t i = 0; i < count; i++) {
+                const float *values = inputs[column / NB_GROUP * count + i].values + column % NB_GROUP;
+                floats part = weights[0] * values[0];
+                UNROLL for (size_t k = 1; k < RUN; k++) {
+                    part = multiply_add(weights[k], splat(values[k]), part);
+                }
+                store_floats(sums[i] + lane, load_floats(sums[i] + lane) + part);
+            }
+        }
+    }
+}
+
+static void multiply(nb_type type, const uint8_t *panel, uint32_t groups, const void *inputs, uint32_t count,
+                     nb_panel_sums *sums) {
+    memset(sums, 0, count * sizeof *sums);
+    switch (type) {
+    case NB_F32: multiply_floats(NB_F32, panel, groups, inputs, count, sums); break;
+    case NB_F16: multiply_floats(NB_F16, panel, groups, inputs, count, sums); break;
+    case NB_BF16: multiply_floats(NB_BF16, panel, groups, inputs, count, sums); break;
+#define MULTIPLY(type)                                                                                       \
+    case type:                                                                                               \
+        if (count == 1)                                                                                      \
+            multiply_codes(type, panel, groups, inputs, 1, sums);                                            \
+        else                                                                                                 \
+            multiply_codes(type, panel, groups, inputs, count, sums);                                        \
+        break;
+        NB_FOR_QUANTIZED_TYPES(MULTIPLY)
+#undef MULTIPLY
+    }
+}
+
+static void activate(nb_panel_sums *gates, nb_panel_sums *ups, uint32_t count) {
+    for (size_t i = 0; i < count; i++) {
+        for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
+            floats gate = load_floats(gates[i] + lane);
+            floats decay = exponential((floats)((words)gate | 0x80000000));
+            floats sigmoid = choose(gate < 0, decay, splat(1)) / (1 + decay);
+            store_floats(gates[i] + lane, gate * sigmoid * load_floats(ups[i] + lane));
+        }
+    }
+}

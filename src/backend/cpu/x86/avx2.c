@@ -1,0 +1,51 @@
+/* AVX2 with FMA and F16C: half a panel at a time. */
+#define LANES 8
+#include "backend/cpu/simd/vector.h"
+
+#include <immintrin.h>
+
+NB_INLINE floats multiply_add(floats a, floats b, floats c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+NB_INLINE floats load_halves(const void *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+
+NB_INLINE words load_shorts(const void *from) {
+    return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
+
+NB_INLINE words load_bytes(const void *from) {
+    return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
+NB_INLINE words load_nibbles(const void *from) {
+    return splat_word(from) >> (words){0, 4, 8, 12, 16, 20, 24, 28} & 15;
+}
+
+NB_INLINE void store_halves(void *to, floats values) {
+    _mm_storeu_si128(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+NB_INLINE void store_shorts(void *to, words values) {
+    __m256i both = (__m256i)values;
+    _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+}
+
+NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+    __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (words)_mm256_shuffle_epi8(entries, (__m256i)indices);
+}
+
+NB_INLINE shorts multiply_byte_pairs(words unsigned_bytes, words signed_bytes) {
+    return (shorts)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
+}
+
+NB_INLINE ints add_short_pairs(shorts pairs) {
+    return (ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+}
+
+#include "backend/cpu/simd/kernels.h"
+
+const nb_cpu_tier nb_tier_avx2 = {"avx2", TIER_KERNELS};

@@ -1,0 +1,40 @@
+/* What the two AVX-512 tiers share: a whole panel in each vector. */
+#define LANES 16
+#include "backend/cpu/simd/vector.h"
+
+#include <immintrin.h>
+
+NB_INLINE floats multiply_add(floats a, floats b, floats c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+NB_INLINE floats load_halves(const void *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+NB_INLINE words load_shorts(const void *from) {
+    return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
+
+NB_INLINE words load_bytes(const void *from) {
+    return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
+NB_INLINE words load_nibbles(const void *from) {
+    words halves = (words)_mm512_mask_blend_epi32(0xff00, (__m512i)splat_word(from),
+                                                  (__m512i)splat_word((const uint8_t *)from + 4));
+    return halves >> (words){0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28} & 15;
+}
+
+NB_INLINE void store_halves(void *to, floats values) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+NB_INLINE void store_shorts(void *to, words values) {
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)values));
+}
+
+NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+    __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (words)_mm512_shuffle_epi8(entries, (__m512i)indices);
+}

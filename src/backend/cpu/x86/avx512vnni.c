@@ -1,0 +1,11 @@
+/* AVX-512 with VNNI: 64 multiply-adds an instruction. */
+#define HAS_BYTE_DOT
+#include "backend/cpu/x86/avx512.h"
+
+NB_INLINE ints add_byte_dots(ints sums, words unsigned_bytes, words signed_bytes) {
+    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
+}
+
+#include "backend/cpu/simd/kernels.h"
+
+const nb_cpu_tier nb_tier_avx512vnni = {"avx512vnni", TIER_KERNELS};

@@ -1,0 +1,172 @@
+/* Opens a back end by name, and makes its callers take turns. */
+#include "backend/device.h"
+
+#include "backend/call.h"
+#include "base/clock.h"
+#include "base/error.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static const nb_backend *const backends[] = {
+#ifdef NB_WITH_CUDA
+    &nb_cuda_backend,
+#endif
+    &nb_cpu_backend,
+    &nb_reference_backend,
+};
+
+static bool names(const char *name, const char *backend) {
+    size_t length = strcspn(name, ":");
+    return length == strlen(backend) && strncmp(name, backend, length) == 0;
+}
+
+static nb_status open_backend(nb_device *device, const char *name, uint32_t threads) {
+    bool automatic = !name || strcmp(name, "auto") == 0;
+    const char *colon = automatic ? NULL : strchr(name, ':');
+    for (size_t i = 0; i < NB_COUNT(backends); i++) {
+        if (!automatic && !names(name, backends[i]->name))
+            continue;
+        device->backend = backends[i];
+        nb_status status =
+            backends[i]->open(colon ? colon + 1 : NULL, threads, &device->state, device->description);
+        if (!automatic || status != NB_ERROR_DEVICE || backends[i] == &nb_cpu_backend)
+            return status;
+    }
+    if (name && names(name, "cuda"))
+        return NB_FAIL(NB_ERROR_DEVICE, "device cuda is not available: this build was made without nvcc");
+    if (name && names(name, "webgpu"))
+        return NB_FAIL(NB_ERROR_DEVICE, "device webgpu is not available: Nibble has no WebGPU back end yet");
+    return NB_FAIL(NB_ERROR_ARGUMENT, "unknown device \"%s\": use auto, cpu or cuda", name ? name : "auto");
+}
+
+nb_status nb_device_open(const char *name, uint32_t threads, nb_device **result) {
+    NB_REQUIRE(result, "device is NULL");
+    *result = NULL;
+    nb_device *device = calloc(1, sizeof *device);
+    if (!device)
+        return NB_FAIL_MEMORY();
+    nb_status status = open_backend(device, name, threads);
+    if (status != NB_OK) {
+        free(device);
+        return status;
+    }
+    pthread_mutex_init(&device->lock, NULL);
+    *result = device;
+    return NB_OK;
+}
+
+void nb_device_close(nb_device *device) {
+    if (!device)
+        return;
+    nb_device_free(device, device->workspace);
+    device->backend->close(device->state);
+    pthread_mutex_destroy(&device->lock);
+    free(device);
+}
+
+const char *nb_device_description(const nb_device *device) {
+    return device ? device->description : "";
+}
+
+nb_status nb_device_allocate(nb_device *device, uint64_t bytes, nb_memory *memory) {
+    NB_REQUIRE(device && memory, "device or memory is NULL");
+    *memory = (nb_memory){0};
+    nb_call call = nb_call_begin(device);
+    return nb_call_end(&call, nb_call_allocate(&call, bytes, memory));
+}
+
+void nb_device_free(nb_device *device, nb_memory memory) {
+    if (!device || !memory.data)
+        return;
+    nb_call call = nb_call_begin(device);
+    device->backend->free(device->state, memory.data, memory.bytes);
+    nb_call_end(&call, NB_OK);
+}
+
+nb_status nb_device_copy(nb_device *device, nb_memory to, nb_memory from) {
+    NB_REQUIRE(device, "device is NULL");
+    NB_TRY(nb_check_memory(from, from.bytes, 1, "the source"));
+    NB_TRY(nb_check_memory(to, from.bytes, 1, "the destination"));
+    if (!from.bytes)
+        return NB_OK;
+    nb_call call = nb_call_begin(device);
+    nb_status status = device->backend->copy(device->state, to.data, from.data, from.bytes, !to.on_device);
+    return nb_call_end(&call, status);
+}
+
+nb_status nb_device_wait(nb_device *device) {
+    NB_REQUIRE(device, "device is NULL");
+    nb_call call = nb_call_begin(device);
+    return nb_call_end(&call, device->backend->wait(device->state));
+}
+
+nb_status nb_device_pack(nb_device *device, const nb_rows *source, const nb_packed *matrix) {
+    nb_call call = nb_call_begin(device);
+    nb_rows rows = *source;
+    nb_status status = nb_call_upload_rows(&call, &rows);
+    if (status == NB_OK)
+        status = device->backend->pack(device->state, &rows, matrix);
+    return nb_call_end(&call, status);
+}
+
+uint64_t nb_program_workspace_bytes(const nb_device *device, const nb_program *program, uint32_t rows) {
+    uint64_t most = 0;
+    for (size_t i = 0; i < program->count; i++) {
+        uint64_t bytes = device->backend->workspace_bytes(&program->ops[i], rows);
+        most = NB_MAX(most, bytes);
+    }
+    return most;
+}
+
+nb_status nb_device_run(nb_device *device, nb_program *program, const nb_step *step) {
+    nb_call call = nb_call_begin(device);
+    return nb_call_end(&call, device->backend->run(device->state, program, step));
+}
+
+void nb_device_forget(nb_device *device, nb_program *program) {
+    nb_call call = nb_call_begin(device);
+    if (program->recording)
+        device->backend->forget(device->state, program);
+    nb_call_end(&call, NB_OK);
+}
+
+enum { BANDWIDTH_BYTES = 1 << 30, BANDWIDTH_ROUNDS = 5 };
+
+/* The best of several rounds: a limit should be hard to reach. */
+static nb_status measure(nb_device *device, char *memory, bool copy, double *rate) {
+    const nb_backend *backend = device->backend;
+    int passes = backend->uses_host_memory ? 1 : 16; /* enough that a launch costs nothing */
+    *rate = 0;
+    for (int round = 0; round < BANDWIDTH_ROUNDS; round++) {
+        double start = nb_seconds();
+        for (int pass = 0; pass < passes; pass++)
+            NB_TRY(copy ? backend->copy(device->state, memory + BANDWIDTH_BYTES / 2, memory,
+                                        BANDWIDTH_BYTES / 2, false)
+                        : backend->scan(device->state, memory, BANDWIDTH_BYTES));
+        NB_TRY(backend->wait(device->state));
+        *rate = fmax(*rate, (double)BANDWIDTH_BYTES * passes / (nb_seconds() - start));
+    }
+    return NB_OK;
+}
+
+static nb_status measure_both(nb_call *call, double *read, double *copy) {
+    nb_device *device = call->device;
+    char *memory;
+    NB_TRY(nb_call_scratch(call, BANDWIDTH_BYTES, (void **)&memory));
+    /* Untouched pages are all one page, and zeros may move faster than data. */
+    uint32_t noise[1024];
+    for (uint32_t i = 0; i < NB_COUNT(noise); i++)
+        noise[i] = (i + 1) * (i + 7) * 2654435761U;
+    NB_TRY(device->backend->copy(device->state, memory, noise, sizeof noise, false));
+    for (uint64_t filled = sizeof noise; filled < BANDWIDTH_BYTES; filled *= 2)
+        NB_TRY(device->backend->copy(device->state, memory + filled, memory, filled, false));
+    NB_TRY(measure(device, memory, false, read));
+    return measure(device, memory, true, copy);
+}
+
+nb_status nb_device_bandwidth(nb_device *device, double *read, double *copy) {
+    NB_REQUIRE(device && read && copy, "device, read or copy is NULL");
+    nb_call call = nb_call_begin(device);
+    return nb_call_end(&call, measure_both(&call, read, copy));
+}

@@ -1,0 +1,26 @@
+#ifndef NB_BACKEND_DEVICE_H
+#define NB_BACKEND_DEVICE_H
+
+#include "backend/backend.h"
+
+#include <pthread.h>
+
+struct nb_device {
+    const nb_backend *backend;
+    void *state;
+    pthread_mutex_t lock;
+    nb_memory workspace; /* kept between calls of the public kernels */
+    char description[NB_DESCRIPTION_BYTES];
+};
+
+static inline nb_memory nb_on_device(const void *data, uint64_t bytes) {
+    return (nb_memory){(void *)data, bytes, true};
+}
+
+/* Packs weights from host memory into matrix->data. */
+nb_status nb_device_pack(nb_device *device, const nb_rows *source, const nb_packed *matrix);
+uint64_t nb_program_workspace_bytes(const nb_device *device, const nb_program *program, uint32_t rows);
+nb_status nb_device_run(nb_device *device, nb_program *program, const nb_step *step);
+void nb_device_forget(nb_device *device, nb_program *program);
+
+#endif

@@ -1,0 +1,236 @@
+/* The operations that a back end runs. A model's forward pass is a flat list of them, and each public
+ * kernel is a list of one. All pointers are device memory, and all shapes have been checked. */
+#ifndef NB_BACKEND_OPS_H
+#define NB_BACKEND_OPS_H
+
+#include "quant/rows.h"
+
+enum {
+    NB_PAGE_TOKENS = 32,
+    NB_SPAN_TOKENS = 16,
+    NB_MAX_HEAD_SIZE = 256,
+    NB_MAX_PROJECTIONS = 3,
+};
+
+/* Weights in the back end's own layout. */
+typedef struct nb_packed {
+    nb_type type;
+    uint32_t rows;
+    uint32_t columns;
+    uint32_t experts;
+    void *data;
+} nb_packed;
+
+typedef struct nb_operand {
+    const void *data;
+    nb_type type;
+    const float *norm; /* if set, each row is RMS-normalised and multiplied by this */
+    float epsilon;
+    bool eight_bit;
+} nb_operand;
+
+typedef struct nb_projection {
+    nb_packed matrix;
+    const float *bias;
+    void *output;
+} nb_projection;
+
+/* output = cap(alpha * (matrix . input) + bias), for each projection of one input. */
+typedef struct nb_product_op {
+    nb_operand input;
+    nb_projection projections[NB_MAX_PROJECTIONS];
+    uint32_t projection_count;
+    nb_type output_type;
+    float alpha;
+    float softcap;
+    bool accumulate; /* add to the output: the residual connection */
+} nb_product_op;
+
+/* One projection, through the experts that each row is routed to. */
+typedef struct nb_experts_op {
+    nb_product_op product;
+    uint32_t slots;
+    const uint32_t *experts; /* [rows][slots] */
+    const float *weights;    /* if set, the slots are weighted and summed, in order */
+    bool input_per_slot;
+} nb_experts_op;
+
+typedef struct nb_expand_op {
+    nb_rows source; /* one expert */
+    bool ocp_scales;
+    nb_type output_type;
+    void *output;
+} nb_expand_op;
+
+typedef struct nb_gather_op {
+    const uint8_t *table;
+    uint32_t rows;
+    uint32_t width;
+    uint32_t flip; /* a value is (nibble ^ flip) - 8 */
+    float scale;   /* used when there are no `scales` */
+    const void *scales;
+    nb_type scale_type;
+    uint32_t scale_block;
+    const uint32_t *ids;
+    uint32_t first_column;
+    uint32_t columns;
+    nb_type output_type;
+    void *output;
+} nb_gather_op;
+
+typedef struct nb_embed_op {
+    nb_packed table;
+    float *output;
+} nb_embed_op;
+
+/* The cosine and sine of each token's position times each frequency, once for all layers. */
+typedef struct nb_angles_op {
+    const float *frequencies;
+    uint32_t pairs;
+    float *output; /* [tokens][pairs][2] */
+} nb_angles_op;
+
+/* A layer's part of a KV page is f16 [kv head][K, V][NB_PAGE_TOKENS * padded head size]. The order inside
+ * the last of these is the back end's own. */
+typedef struct nb_attention_op {
+    uint32_t heads;
+    uint32_t kv_heads;
+    uint32_t head_size;
+    uint32_t window; /* keys that a token sees, itself included; 0 for all */
+    float scale;
+    const float *angles;
+    float *queries;
+    const float *keys;
+    const float *values;
+    uint16_t *cache;      /* this layer's part of page 0 */
+    uint64_t page_stride; /* in values */
+    float *output;
+} nb_attention_op;
+
+typedef struct nb_pick_op {
+    const float *input;
+    float *output;
+    uint32_t width;
+} nb_pick_op;
+
+typedef enum nb_op_kind {
+    NB_OP_LINEAR,     /* product */
+    NB_OP_GLU,        /* product: silu(first) * second, left in the first output; the second is scratch */
+    NB_OP_LOGITS,     /* product: only the step's selected rows of the matrix, if it has any */
+    NB_OP_EXPERTS,    /* experts */
+    NB_OP_EXPAND,     /* expand */
+    NB_OP_GATHER,     /* gather */
+    NB_OP_EMBED,      /* embed */
+    NB_OP_ANGLES,     /* angles */
+    NB_OP_ROPE_STORE, /* attention: rotates adjacent pairs of queries and keys, and writes the cache */
+    NB_OP_ATTENTION,  /* attention */
+    NB_OP_PICK_ROWS,  /* pick: keeps the step's output rows */
+} nb_op_kind;
+
+typedef struct nb_op {
+    nb_op_kind kind;
+    bool outputs_only; /* runs on the step's outputs, not on all its tokens */
+    union {
+        nb_product_op product;
+        nb_experts_op experts;
+        nb_expand_op expand;
+        nb_gather_op gather;
+        nb_embed_op embed;
+        nb_angles_op angles;
+        nb_attention_op attention;
+        nb_pick_op pick;
+    };
+} nb_op;
+
+typedef struct nb_step_token {
+    uint32_t id;
+    uint32_t position;
+    uint32_t page;
+} nb_step_token;
+
+/* Up to NB_SPAN_TOKENS consecutive tokens of one sequence. */
+typedef struct nb_span {
+    uint32_t first_token;
+    uint32_t tokens;
+    uint32_t first_position;
+    uint32_t page_table; /* where the sequence's pages start in the step's `pages` */
+} nb_span;
+
+typedef struct nb_step_shape {
+    uint32_t tokens;
+    uint32_t outputs;
+    uint32_t spans;
+    uint32_t longest_span;
+    uint32_t selected;
+} nb_step_shape;
+
+/* What changes between runs. A program sees the same addresses every time, so a GPU can replay the
+ * launches that it recorded for an earlier step of the same shape. */
+typedef struct nb_step {
+    nb_step_shape shape;
+    const nb_step_token *tokens;
+    const nb_span *spans;
+    const uint32_t *pages;
+    const uint32_t *output_rows;
+    const uint32_t *selected;
+} nb_step;
+
+NB_INLINE nb_packed nb_packed_shape(const nb_rows *rows) {
+    nb_packed shape = {rows->type, rows->rows, rows->columns, rows->experts, NULL};
+    return shape;
+}
+
+NB_INLINE uint32_t nb_op_rows(const nb_op *op, const nb_step_shape *shape) {
+    return op->outputs_only ? shape->outputs : shape->tokens;
+}
+
+/* The product that gives each route's result: to `results` if they are then to be summed. */
+NB_INLINE nb_product_op nb_route_product(const nb_experts_op *op, float *results) {
+    nb_product_op product = op->product;
+    if (op->weights) {
+        product.projections[0].output = results;
+        product.output_type = NB_F32;
+    }
+    return product;
+}
+
+NB_INLINE void nb_sum_slots(const nb_experts_op *op, const float *results, uint64_t row, uint64_t column) {
+    const nb_projection *projection = &op->product.projections[0];
+    float sum = 0;
+    for (uint64_t route = row * op->slots; route < (row + 1) * op->slots; route++)
+        sum += op->weights[route] * results[route * projection->matrix.rows + column];
+    nb_store_float(op->product.output_type, projection->output, row * projection->matrix.rows + column, sum);
+}
+
+NB_INLINE uint32_t nb_padded_head_size(uint32_t head_size) {
+    return head_size <= 32 ? 32 : head_size <= 64 ? 64 : head_size <= 128 ? 128 : NB_MAX_HEAD_SIZE;
+}
+
+/* One head's keys in a page. Its values follow. */
+NB_INLINE uint16_t *nb_page_keys(const nb_attention_op *op, uint64_t page, uint32_t kv_head) {
+    return op->cache + page * op->page_stride +
+           (uint64_t)kv_head * 2 * NB_PAGE_TOKENS * nb_padded_head_size(op->head_size);
+}
+
+NB_INLINE uint32_t nb_first_key(const nb_attention_op *op, uint32_t position) {
+    return op->window && position >= op->window ? position + 1 - op->window : 0;
+}
+
+/* Finite values stay finite in the cache, and NaN stays NaN. */
+NB_INLINE float nb_clamp_to_half(float value) {
+    return value > NB_HALF_MAX ? NB_HALF_MAX : value < -NB_HALF_MAX ? -NB_HALF_MAX : value;
+}
+
+NB_INLINE float nb_gather_scale(const nb_gather_op *op, uint64_t row, uint32_t column) {
+    if (!op->scales)
+        return op->scale;
+    uint32_t blocks = (op->width + op->scale_block - 1) / op->scale_block;
+    return nb_load_float(op->scale_type, op->scales, row * blocks + column / op->scale_block);
+}
+
+NB_INLINE float nb_gather_value(const nb_gather_op *op, uint64_t row, uint32_t column) {
+    uint32_t nibble = op->table[row * ((op->width + 1) / 2) + column / 2] >> column % 2 * 4 & 15;
+    return (float)((int)(nibble ^ op->flip) - 8) * nb_gather_scale(op, row, column);
+}
+
+#endif

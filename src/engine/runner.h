@@ -1,0 +1,39 @@
+/* Runs a model's forward pass a step at a time. It owns the device memory of a session: the KV pages, the
+ * activations, and the step buffer, which it fills on the host and sends in one copy. */
+#ifndef NB_ENGINE_RUNNER_H
+#define NB_ENGINE_RUNNER_H
+
+#include "engine/pages.h"
+#include "model/model.h"
+
+typedef struct nb_runner {
+    const nb_model *model;
+    uint32_t batch;
+    uint64_t logit_capacity;
+    nb_memory cache, activations, logits, workspace, selected, step_buffer;
+    nb_program program;
+    nb_step step; /* its pointers lead into step_buffer */
+
+    /* The host's copy of step_buffer, in the same order. */
+    nb_step_token *tokens;
+    nb_span *spans;
+    uint32_t *output_rows;
+    uint32_t *pages;
+    size_t page_count;
+} nb_runner;
+
+/* Free the runner whether or not this succeeds. */
+nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *model,
+                           const nb_session_options *settings, uint32_t pages);
+void nb_runner_free(nb_runner *runner);
+
+nb_status nb_runner_copy_page(nb_runner *runner, nb_page_copy copy);
+/* Starts an empty step. Until the next call, logits are those of `ids`, or all of them if there are none. */
+nb_status nb_runner_select(nb_runner *runner, const int32_t *ids, size_t count);
+/* Adds as many tokens from position `first` on as fit, and returns how many. Positions from
+ * `first_output` on give logits. */
+uint32_t nb_runner_add(nb_runner *runner, const nb_sequence *sequence, uint32_t first, uint32_t first_output);
+/* Runs the step and starts another. Writes the step's logits at `*logits`, and advances it. */
+nb_status nb_runner_step(nb_runner *runner, float **logits);
+
+#endif

@@ -1,0 +1,240 @@
+/* Sessions: checks a ragged batch, gives it pages, and cuts it into steps. */
+#include "engine/session.h"
+
+#include "base/error.h"
+#include "engine/runner.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum {
+    DEFAULT_CONTEXT = 8192,
+    DEFAULT_SEQUENCES = 32,
+    DEFAULT_BATCH = 512,
+    MAX_CONTEXT = 1 << 22,
+    MAX_SEQUENCES = 4096,
+    MAX_BATCH = 8192,
+    MAX_CACHE_TOKENS = 1 << 28,
+    SPARE_PAGES = 2, /* for each sequence: its last page is partly empty, and may be a copy */
+};
+
+struct nb_session {
+    nb_session_options settings;
+    nb_arena arena;
+    nb_page_pool pool;
+    nb_sequence *sequences;
+    bool *in_batch;
+    nb_runner runner;
+};
+
+static nb_status settle(const nb_model *model, nb_session_options *settings) {
+    if (!settings->context)
+        settings->context = NB_MIN(model->info.trained_context, DEFAULT_CONTEXT);
+    settings->sequences = settings->sequences ? settings->sequences : DEFAULT_SEQUENCES;
+    settings->batch = settings->batch ? settings->batch : DEFAULT_BATCH;
+    settings->cache_tokens = settings->cache_tokens ? settings->cache_tokens : settings->context;
+    const struct {
+        const char *name;
+        uint64_t value, most;
+    } limits[] = {{"context", settings->context, MAX_CONTEXT},
+                  {"number of sequences", settings->sequences, MAX_SEQUENCES},
+                  {"batch", settings->batch, MAX_BATCH},
+                  {"number of cached tokens", settings->cache_tokens, MAX_CACHE_TOKENS}};
+    for (size_t i = 0; i < NB_COUNT(limits); i++)
+        if (limits[i].value > limits[i].most)
+            return NB_FAIL(NB_ERROR_LIMIT, "the %s, %" PRIu64 ", is past the limit of %" PRIu64,
+                           limits[i].name, limits[i].value, limits[i].most);
+    return NB_OK;
+}
+
+static nb_status build(nb_session *session, const nb_model *model) {
+    const nb_session_options *settings = &session->settings;
+    NB_TRY(settle(model, &session->settings));
+    uint32_t pages = nb_page_count(settings->cache_tokens) + SPARE_PAGES * settings->sequences;
+    NB_TRY(nb_page_pool_create(&session->pool, &session->arena, pages));
+    session->sequences = nb_arena_array(&session->arena, settings->sequences, sizeof *session->sequences);
+    session->in_batch = nb_arena_array(&session->arena, settings->sequences, sizeof *session->in_batch);
+    if (!session->sequences || !session->in_batch)
+        return NB_ERROR_MEMORY;
+    for (uint32_t i = 0; i < settings->sequences; i++)
+        NB_TRY(nb_sequence_create(&session->sequences[i], &session->arena, settings->context));
+    return nb_runner_create(&session->runner, &session->arena, model, settings, pages);
+}
+
+nb_status nb_session_create(const nb_model *model, const nb_session_options *given, nb_session **result) {
+    NB_REQUIRE(model && result, "model or session is NULL");
+    *result = NULL;
+    nb_session_options options = {.size = sizeof options};
+    if (given)
+        NB_TRY(NB_READ_SIZED(options, given));
+    nb_session *session = calloc(1, sizeof *session);
+    if (!session)
+        return NB_FAIL_MEMORY();
+    session->settings = options;
+    nb_status status = build(session, model);
+    if (status == NB_OK)
+        *result = session;
+    else
+        nb_session_free(session);
+    return status;
+}
+
+void nb_session_free(nb_session *session) {
+    if (!session)
+        return;
+    nb_runner_free(&session->runner);
+    nb_arena_free(&session->arena);
+    free(session);
+}
+
+static nb_status check_sequence(const nb_session *session, uint32_t sequence) {
+    NB_REQUIRE(session, "session is NULL");
+    NB_REQUIRE(sequence < session->settings.sequences, "there is no sequence %u: the session has %u",
+               sequence, session->settings.sequences);
+    return NB_OK;
+}
+
+static nb_status check_ids(const nb_session *session, const int32_t *ids, size_t count, const char *name) {
+    uint32_t vocabulary = session->runner.model->info.vocabulary;
+    NB_REQUIRE(ids || !count, "the %ss are NULL", name);
+    for (size_t i = 0; i < count; i++)
+        NB_REQUIRE((uint32_t)ids[i] < vocabulary, "%s %d is outside the vocabulary of %u", name, ids[i],
+                   vocabulary);
+    return NB_OK;
+}
+
+static nb_status check_input(nb_session *session, const nb_input *input) {
+    NB_TRY(check_sequence(session, input->sequence));
+    NB_REQUIRE(!session->in_batch[input->sequence], "sequence %u is in the batch twice", input->sequence);
+    session->in_batch[input->sequence] = true;
+    NB_REQUIRE(input->outputs <= input->count, "%zu outputs are wanted from %zu tokens", input->outputs,
+               input->count);
+    uint64_t length = nb_size_add(session->sequences[input->sequence].length, input->count);
+    if (length > session->settings.context)
+        return NB_FAIL(NB_ERROR_LIMIT, "%" PRIu64 " tokens do not fit the context of %u", length,
+                       session->settings.context);
+    return check_ids(session, input->tokens, input->count, "token id");
+}
+
+static nb_status check_batch(nb_session *session, const nb_batch *batch) {
+    NB_REQUIRE(batch->inputs || !batch->input_count, "batch.inputs is NULL");
+    memset(session->in_batch, 0, session->settings.sequences * sizeof *session->in_batch);
+    uint64_t outputs = 0, pages = 0, vocabulary = session->runner.model->info.vocabulary;
+    for (size_t i = 0; i < batch->input_count; i++) {
+        const nb_input *input = &batch->inputs[i];
+        NB_TRY(check_input(session, input));
+        outputs += input->outputs;
+        pages += nb_pages_to_append(&session->pool, &session->sequences[input->sequence], input->count);
+    }
+    NB_REQUIRE(!batch->select || batch->select_count, "no token is selected");
+    if (batch->select_count > vocabulary)
+        return NB_FAIL(NB_ERROR_LIMIT, "%zu ids are selected from a vocabulary of %" PRIu64,
+                       batch->select_count, vocabulary);
+    NB_TRY(check_ids(session, batch->select, batch->select_count, "selected id"));
+    uint64_t values = outputs * (batch->select ? batch->select_count : vocabulary);
+    NB_REQUIRE(!values || (batch->logits && batch->logits_capacity >= values),
+               "the logits need room for %" PRIu64 " values but have %zu", values,
+               batch->logits ? batch->logits_capacity : 0);
+    if (pages > session->pool.free_count)
+        return NB_FAIL(NB_ERROR_MEMORY,
+                       "the KV cache is full: the batch needs %" PRIu64
+                       " pages of %d tokens, and %u are free",
+                       pages, NB_PAGE_TOKENS, session->pool.free_count);
+    return NB_OK;
+}
+
+/* Appends every input even after a failure, so that one rule undoes them all. */
+static nb_status append_inputs(nb_session *session, const nb_batch *batch) {
+    nb_status status = NB_OK;
+    for (const nb_input *input = batch->inputs; input < batch->inputs + batch->input_count; input++) {
+        nb_page_copy copy = nb_sequence_append(&session->pool, &session->sequences[input->sequence],
+                                               input->tokens, input->count);
+        if (status == NB_OK)
+            status = nb_runner_copy_page(&session->runner, copy);
+    }
+    return status;
+}
+
+static nb_status report(const nb_session *session, uint64_t done, uint64_t total) {
+    nb_progress progress = session->settings.progress;
+    if (progress.report && !progress.report(progress.user, "reading", done, total))
+        return NB_FAIL(NB_ERROR_CANCELLED, "reading the prompt was cancelled");
+    return NB_OK;
+}
+
+static nb_status run_steps(nb_session *session, const nb_batch *batch) {
+    nb_runner *runner = &session->runner;
+    NB_TRY(nb_runner_select(runner, batch->select, batch->select_count));
+    uint64_t done = 0, total = 0;
+    for (size_t i = 0; i < batch->input_count; i++)
+        total += batch->inputs[i].count;
+    float *logits = batch->logits;
+    bool took_steps = false;
+    for (const nb_input *input = batch->inputs; input < batch->inputs + batch->input_count; input++) {
+        const nb_sequence *sequence = &session->sequences[input->sequence];
+        for (uint32_t position = sequence->length - (uint32_t)input->count; position < sequence->length;) {
+            uint32_t added =
+                nb_runner_add(runner, sequence, position, sequence->length - (uint32_t)input->outputs);
+            position += added;
+            done += added;
+            if (position == sequence->length && done < total)
+                break;
+            NB_TRY(nb_runner_step(runner, &logits));
+            took_steps |= done < total;
+            if (took_steps)
+                NB_TRY(report(session, done, total));
+        }
+    }
+    return NB_OK;
+}
+
+nb_status nb_session_run(nb_session *session, const nb_batch *given) {
+    NB_REQUIRE(session, "session is NULL");
+    nb_batch batch;
+    NB_TRY(NB_READ_SIZED(batch, given));
+    NB_TRY(check_batch(session, &batch));
+    if (!batch.input_count)
+        return NB_OK;
+    nb_status status = append_inputs(session, &batch);
+    if (status == NB_OK)
+        status = run_steps(session, &batch);
+    for (size_t i = 0; status != NB_OK && i < batch.input_count; i++) {
+        nb_sequence *sequence = &session->sequences[batch.inputs[i].sequence];
+        nb_sequence_truncate(&session->pool, sequence, sequence->length - batch.inputs[i].count);
+    }
+    return status;
+}
+
+nb_status nb_session_truncate(nb_session *session, uint32_t sequence, size_t length) {
+    NB_TRY(check_sequence(session, sequence));
+    nb_sequence_truncate(&session->pool, &session->sequences[sequence], length);
+    return NB_OK;
+}
+
+nb_status nb_session_fork(nb_session *session, uint32_t from, uint32_t to) {
+    NB_TRY(check_sequence(session, from));
+    NB_TRY(check_sequence(session, to));
+    nb_sequence_fork(&session->pool, &session->sequences[from], &session->sequences[to]);
+    return NB_OK;
+}
+
+const nb_model *nb_session_model(const nb_session *session) {
+    return session->runner.model;
+}
+
+const nb_session_options *nb_session_settings(const nb_session *session) {
+    return &session->settings;
+}
+
+size_t nb_session_common_prefix(const nb_session *session, uint32_t index, const int32_t *tokens,
+                                size_t count) {
+    const nb_sequence *sequence = &session->sequences[index];
+    size_t same = 0;
+    while (same < count && same < sequence->length && tokens[same] == sequence->tokens[same])
+        same++;
+    return same;
+}
+
+size_t nb_session_free_pages(const nb_session *session) {
+    return session->pool.free_count;
+}

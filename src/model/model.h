@@ -1,0 +1,18 @@
+#ifndef NB_MODEL_MODEL_H
+#define NB_MODEL_MODEL_H
+
+#include "backend/device.h"
+#include "model/transformer.h"
+#include "nibble/engine.h"
+
+struct nb_model {
+    nb_device *device;
+    nb_memory weights;
+    nb_transformer transformer;
+    nb_model_info info;
+    nb_tokenizer *tokenizer;
+    nb_status tokenizer_status;
+    char *tokenizer_error;
+};
+
+#endif
