@@ -1,0 +1,53 @@
+#include "engine/prompt.h"
+
+#include "base/error.h"
+#include "engine/session.h"
+
+nb_status nb_prompt_render(const nb_session *session, const nb_prompt *given, nb_prompt_text *text) {
+    nb_prompt prompt;
+    NB_TRY(NB_READ_SIZED(prompt, given));
+    NB_REQUIRE(!!prompt.messages + !!prompt.text.data + !!prompt.ids == 1,
+               "a prompt has exactly one of messages, text and ids");
+    NB_TRY(nb_model_get_tokenizer(nb_session_model(session), &text->tokenizer));
+    text->form = prompt.messages ? NB_PROMPT_CHAT : prompt.ids ? NB_PROMPT_IDS : NB_PROMPT_RAW;
+    if (prompt.messages)
+        return nb_render_chat(text->tokenizer, prompt.messages, prompt.message_count, &text->marked);
+    if (prompt.ids)
+        return nb_buffer_append(&text->ids, prompt.ids, prompt.id_count * sizeof *prompt.ids);
+    return nb_marked_text_append(&text->marked, prompt.text, false);
+}
+
+nb_status nb_prompt_encode(nb_prompt_text *text) {
+    if (text->form == NB_PROMPT_IDS)
+        return NB_OK;
+    text->ids.length = 0;
+    return nb_encode(text->tokenizer, &text->marked, true, &text->ids);
+}
+
+void nb_prompt_text_free(nb_prompt_text *text) {
+    nb_marked_text_free(&text->marked);
+    nb_buffer_free(&text->ids);
+}
+
+uint32_t nb_session_vocabulary(const nb_session *session) {
+    return nb_model_get_info(nb_session_model(session))->vocabulary;
+}
+
+nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, const nb_buffer *select, float *logits) {
+    size_t count = nb_id_count(ids);
+    uint32_t context = nb_session_settings(session)->context;
+    NB_REQUIRE(count > 0, "the prompt is empty");
+    if (count > context)
+        return NB_FAIL(NB_ERROR_LIMIT, "the prompt has %zu tokens, but the context is %u", count, context);
+    size_t kept = nb_session_common_prefix(session, 0, nb_ids(ids), count - 1);
+    NB_TRY(nb_session_truncate(session, 0, kept));
+    nb_input input = {.tokens = nb_ids(ids) + kept, .count = count - kept, .outputs = 1};
+    nb_batch batch = {.size = sizeof batch,
+                      .inputs = &input,
+                      .input_count = 1,
+                      .select = select ? nb_ids(select) : NULL,
+                      .select_count = select ? nb_id_count(select) : 0,
+                      .logits = logits,
+                      .logits_capacity = select ? nb_id_count(select) : nb_session_vocabulary(session)};
+    return nb_session_run(session, &batch);
+}

@@ -1,0 +1,35 @@
+/* From a caller's prompt to the logits that follow it. */
+#ifndef NB_ENGINE_PROMPT_H
+#define NB_ENGINE_PROMPT_H
+
+#include "text/tokenizer.h"
+
+/* A zeroed one is empty and ready. */
+typedef struct nb_prompt_text {
+    const nb_tokenizer *tokenizer;
+    enum { NB_PROMPT_CHAT, NB_PROMPT_RAW, NB_PROMPT_IDS } form;
+    nb_marked_text marked; /* empty for a prompt of ids */
+    nb_buffer ids;         /* int32_t */
+} nb_prompt_text;
+
+/* Checks the prompt and fills in its text or, for a prompt of ids, those. */
+nb_status nb_prompt_render(const nb_session *session, const nb_prompt *prompt, nb_prompt_text *text);
+/* Makes the ids those of the text as it now stands. */
+nb_status nb_prompt_encode(nb_prompt_text *text);
+void nb_prompt_text_free(nb_prompt_text *text);
+
+static inline const int32_t *nb_ids(const nb_buffer *ids) {
+    return (const int32_t *)(const void *)ids->data;
+}
+
+static inline size_t nb_id_count(const nb_buffer *ids) {
+    return ids->length / sizeof(int32_t);
+}
+
+uint32_t nb_session_vocabulary(const nb_session *session);
+
+/* Makes sequence 0 hold `ids`, running only what it lacks, and gives the logits after the last of them:
+ * those in `select`, or with NULL all. */
+nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, const nb_buffer *select, float *logits);
+
+#endif
