@@ -3,12 +3,10 @@
 #include <signal.h>
 #include <string.h>
 
-extern const command download_command, inspect_command;
+extern const command run_command, choose_command, tokenize_command, download_command, inspect_command;
 
 static const command *const commands[] = {
-    &inspect_command,
-    &download_command,
-    NULL,
+    &run_command, &choose_command, &tokenize_command, &inspect_command, &download_command, NULL,
 };
 
 static void print_overview(FILE *to) {

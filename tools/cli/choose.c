@@ -1,0 +1,88 @@
+#include "prompt.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static prompt_flags flags;
+static bool exact;
+
+static const option options[] = {
+    PROMPT_OPTIONS(flags),
+    {"--exact", OPTION_SWITCH, &exact,
+     "normalise whole-vocabulary likelihoods; show logprobs and their mass"},
+    {0},
+};
+
+static double mass_of(const nb_score *scores, size_t count) {
+    double mass = 0;
+    for (size_t i = 0; i < count; i++)
+        mass += exp(scores[i].logprob);
+    return mass;
+}
+
+static json_t *as_json(const nb_choices *choices, const nb_score *scores) {
+    json_t *list = json_array();
+    for (size_t i = 0; i < choices->count; i++) {
+        json_t *entry =
+            json_pack("{s:s, s:o, s:f, s:o*}", "text", choices->texts[i].data, "tokens",
+                      ids_as_json(scores[i].tokens, scores[i].token_count), "probability",
+                      scores[i].probability, "logprob", exact ? json_real(scores[i].logprob) : NULL);
+        if (json_array_append_new(list, entry) != 0) {
+            json_decref(list);
+            return NULL;
+        }
+    }
+    return json_pack("{s:o, s:o*}", "choices", list, "mass",
+                     exact ? json_real(mass_of(scores, choices->count)) : NULL);
+}
+
+static bool print_scores(const nb_choices *choices, const nb_score *scores) {
+    if (common.json)
+        return print_json(as_json(choices, scores));
+    for (size_t i = 0; i < choices->count; i++) {
+        printf("%.4f  ", scores[i].probability);
+        if (exact)
+            printf("%9.4f  ", scores[i].logprob);
+        puts(choices->texts[i].data);
+    }
+    if (exact)
+        printf("mass %.4g\n", mass_of(scores, choices->count));
+    return flush_output();
+}
+
+static outcome choose(char **arguments, size_t count) {
+    if (check_prompt_flags(&flags) != DONE)
+        return WRONG_USAGE;
+    nb_text *texts = calloc(count, sizeof *texts);
+    for (size_t i = 2; texts && i < count; i++)
+        texts[i - 2] = text_of(arguments[i]);
+    nb_choices choices = {sizeof choices, texts, count - 2, exact};
+    nb_message messages[2];
+    nb_prompt prompt = make_prompt(&flags, text_of(arguments[1]), messages);
+    nb_session_options settings = session_options();
+    nb_model *model = NULL;
+    nb_session *session = NULL;
+    nb_score *scores = NULL;
+    bool done =
+        texts ? open_model(arguments[0], &model) && check(nb_session_create(model, &settings, &session)) &&
+                    check(nb_choose(session, &prompt, &choices, &scores)) && print_scores(&choices, scores)
+              : fail("out of memory");
+    nb_free(scores);
+    nb_session_free(session);
+    nb_model_close(model);
+    free(texts);
+    return done ? DONE : FAILED;
+}
+
+const command choose_command = {
+    .name = "choose",
+    .arguments = "MODEL PROMPT CHOICE...",
+    .least_arguments = 3,
+    .most_arguments = SIZE_MAX,
+    .summary = "Give each choice's probability as the answer to a prompt",
+    .example =
+        "nibble choose HuggingFaceTB/SmolLM2-135M-Instruct --raw 'The sky is' ' blue' ' green' ' loud'",
+    .options = options,
+    .runs_model = true,
+    .run = choose,
+};

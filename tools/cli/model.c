@@ -1,0 +1,29 @@
+#include "cli.h"
+#include "hub.h"
+
+#include <stdlib.h>
+
+bool open_model(const char *name, nb_model **model) {
+    /* A missing device should not cost a download. */
+    nb_device *device = NULL;
+    if (common.device && !check(nb_device_open(common.device, 1, &device)))
+        return false;
+    nb_device_close(device);
+    char *path;
+    if (!resolve_model(name, false, &path))
+        return false;
+    nb_model_options options = {sizeof options, common.device, common.threads, common.type, progress_bar};
+    catch_interrupt(true); /* so that an interrupted quantizer removes its file */
+    bool opened = check(nb_model_open(path, &options, model));
+    catch_interrupt(false);
+    clear_progress();
+    free(path);
+    return opened;
+}
+
+nb_session_options session_options(void) {
+    return (nb_session_options){.size = sizeof(nb_session_options),
+                                .context = common.context,
+                                .batch = common.batch,
+                                .progress = progress_bar};
+}

@@ -1,0 +1,56 @@
+#include "prompt.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_INPUT_BYTES = 1 << 28 };
+
+outcome check_prompt_flags(const prompt_flags *flags) {
+    return flags->raw && flags->system
+               ? wrong_usage("--system needs the chat template, which --raw turns off")
+               : DONE;
+}
+
+nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messages[2]) {
+    if (flags->raw)
+        return (nb_prompt){.size = sizeof(nb_prompt), .text = text};
+    size_t count = 0;
+    if (flags->system)
+        messages[count++] = (nb_message){"system", text_of(flags->system)};
+    messages[count++] = (nb_message){"user", text};
+    return (nb_prompt){.size = sizeof(nb_prompt), .messages = messages, .message_count = count};
+}
+
+nb_text text_of(const char *string) {
+    return (nb_text){string, strlen(string)};
+}
+
+bool read_input(char **data, size_t *length) {
+    *data = NULL;
+    FILE *copy = open_memstream(data, length);
+    if (!copy)
+        return fail("out of memory");
+    char chunk[1 << 14];
+    bool fine = true;
+    for (size_t got, total = 0; fine && (got = fread(chunk, 1, sizeof chunk, stdin)) > 0;) {
+        total += got;
+        if (total > MOST_INPUT_BYTES)
+            fine = fail("the input is longer than %d MiB", MOST_INPUT_BYTES >> 20);
+        else if (fwrite(chunk, 1, got, copy) != got)
+            fine = fail("out of memory");
+    }
+    if (fine && ferror(stdin))
+        fine = fail("cannot read the input: %s", strerror(errno));
+    return (fclose(copy) == 0 && *data) ? fine : fine && fail("out of memory");
+}
+
+json_t *ids_as_json(const int32_t *ids, size_t count) {
+    json_t *array = json_array();
+    for (size_t i = 0; i < count; i++)
+        if (json_array_append_new(array, json_integer(ids[i])) != 0) {
+            json_decref(array);
+            return NULL;
+        }
+    return array;
+}

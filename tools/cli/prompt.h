@@ -1,0 +1,26 @@
+/* What `run`, `choose` and `tokenize` share: text in, ids out. */
+#ifndef NIBBLE_CLI_PROMPT_H
+#define NIBBLE_CLI_PROMPT_H
+
+#include "cli.h"
+
+typedef struct prompt_flags {
+    bool raw;
+    const char *system;
+} prompt_flags;
+
+#define PROMPT_OPTIONS(flags)                                                                                \
+    {"--raw", OPTION_SWITCH, &(flags).raw, "use the prompt as it is, with no chat template"}, {              \
+        "--system TEXT", OPTION_TEXT, &(flags).system, "the system message"                                  \
+    }
+
+outcome check_prompt_flags(const prompt_flags *flags);
+/* A prompt of one turn, which points into `messages`. */
+nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messages[2]);
+
+nb_text text_of(const char *string);
+/* All of stdin, from malloc. */
+bool read_input(char **data, size_t *length);
+json_t *ids_as_json(const int32_t *ids, size_t count);
+
+#endif
