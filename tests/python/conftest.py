@@ -37,6 +37,14 @@ def cli():
     return run
 
 
+@pytest.fixture
+def probe(tmp_path):
+    """Shows what the library reads from a model's files."""
+    from model_files import Probe
+
+    return Probe(BUILD, tmp_path)
+
+
 @pytest.fixture(scope="session")
 def shared_dir():
     folder = ROOT.parent / "shared"

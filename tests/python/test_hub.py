@@ -1,0 +1,270 @@
+"""Hub names, against a mock on the loopback interface."""
+
+import hashlib
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+from huggingface_hub import hf_hub_download
+
+REPOSITORY = "owner/model"
+COMMIT = "c0" * 20
+WEIGHTS = bytes(range(256)) * 1000
+SMALL = {"config.json": b"{}", "tokenizer.json": b"{ }", "tokenizer_config.json": b"{  }"}
+CHECKPOINT = {**SMALL, "model.safetensors": WEIGHTS}
+INDEX = "model.safetensors.index.json"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """As on the real hub, large files redirect to storage, which is a second server."""
+
+    def log_message(self, *args):
+        pass
+
+    def reply(self, status, headers=None, body=b"", cut=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:cut])
+
+    def send_file(self, content, headers):
+        hub = self.server.hub
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.ranges else 0
+        cut = hub.cuts.pop(0) if hub.cuts and self.command == "GET" else None
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        self.reply(206 if start else 200, headers, content[start:], cut)
+
+    def do_GET(self):
+        hub = self.server.hub
+        hub.requests.append((self.server, self.command, self.path, self.headers))
+        if self.server is hub.storage:
+            return self.send_file(hub.files[unquote(self.path[1:])], {"ETag": '"of storage"'})
+        if hub.refusal:
+            return self.reply(*hub.refusal)
+        if self.path == f"/api/models/{REPOSITORY}/revision/main":
+            listing = {"sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
+            return self.reply(200, body=json.dumps(listing).encode())
+        quoted = self.path.split("/", 5)[-1]
+        content = hub.files.get(unquote(quoted))
+        if content is None:
+            return self.reply(404, {"X-Error-Code": "EntryNotFound"})
+        tag = f'"{hashlib.sha256(content).hexdigest()}"'
+        if len(content) < 1000:
+            return self.send_file(content, {"X-Repo-Commit": hub.commit, "ETag": f"W/{tag}"})
+        linked = {"X-Repo-Commit": hub.commit, "X-Linked-Etag": tag, "X-Linked-Size": len(content)}
+        return self.reply(302, {"Location": f"{url(hub.storage)}/{quoted}", **linked, **hub.lies})
+
+    do_HEAD = do_GET
+
+
+def url(server):
+    return f"http://127.0.0.1:{server.server_port}"
+
+
+class Hub:
+    def __init__(self, cli, home):
+        self.cli, self.home = cli, home
+        self.files, self.commit = dict(CHECKPOINT), COMMIT
+        self.requests, self.cuts, self.lies, self.ranges, self.refusal = [], [], {}, True, None
+        self.front, self.storage = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
+        for server in (self.front, self.storage):
+            server.hub = self
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def close(self):
+        for server in (self.front, self.storage):
+            server.shutdown()
+            server.server_close()
+
+    def run(self, name=REPOSITORY, command="download", keep_log=False, **env):
+        unset = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"]
+        base = {"HF_HOME": self.home, "HF_ENDPOINT": url(self.front) + "/", "no_proxy": "*"}
+        if not keep_log:
+            self.requests.clear()
+        return self.cli(command, name, env={**dict.fromkeys(unset, ""), **base, **env})
+
+    def get(self, *args, **env):
+        result = self.run(*args, **env)
+        assert result.returncode == 0, result.stderr
+        return Path(result.stdout.rstrip("\n"))
+
+    def error(self, *args, **env):
+        result = self.run(*args, **env)
+        assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1), result.stderr
+        return result.stderr
+
+    def downloads(self):
+        """The Range header of each download from storage."""
+        return [
+            h["Range"] for server, verb, _, h in self.requests if server is self.storage and verb == "GET"
+        ]
+
+    def with_library(self, name, **options):
+        cache = self.home / "hub"
+        return Path(
+            hf_hub_download(
+                REPOSITORY, name, cache_dir=cache, endpoint=url(self.front), token=False, **options
+            )
+        )
+
+
+@pytest.fixture
+def hub(cli, tmp_path):
+    mock = Hub(cli, tmp_path / "home")
+    yield mock
+    mock.close()
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_only_the_needed_files_and_only_once(hub):
+    hub.files |= {"README.md": b"notes", "onnx/model.onnx": WEIGHTS[1:], "pytorch_model.bin": WEIGHTS[2:]}
+    folder = hub.get()
+    assert folder == hub.home / "hub/models--owner--model/snapshots" / COMMIT
+    assert contents(folder) == CHECKPOINT
+    for offline in ["", "1"]:
+        assert hub.get(HF_HUB_OFFLINE=offline) == folder and not hub.requests
+    for name in CHECKPOINT:
+        assert hub.with_library(name, local_files_only=True) == folder / name
+
+
+def test_uses_and_completes_what_huggingface_hub_fetched(hub):
+    for name in ["config.json", "model.safetensors"]:
+        folder = hub.with_library(name).parent
+    assert contents(hub.get()) == CHECKPOINT and not hub.downloads()
+    hub.home = hub.home / "other"
+    for name in CHECKPOINT:
+        folder = hub.with_library(name).parent
+    assert hub.get() == folder and not hub.requests
+
+
+def test_tokenizing_fetches_no_weights(hub):
+    hub.run(command="tokenize")
+    assert contents(hub.home / "hub/models--owner--model/snapshots" / COMMIT) == SMALL
+    assert contents(hub.get()) == CHECKPOINT
+
+
+def test_sharded_checkpoint(hub):
+    index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"}})
+    needed = {**SMALL, INDEX: index.encode(), "1.safetensors": WEIGHTS, "2.safetensors": WEIGHTS[1:]}
+    hub.files = needed | {"consolidated.safetensors": WEIGHTS[2:]}
+    folder = hub.get()
+    assert contents(folder) == needed
+    (folder / "2.safetensors").resolve().unlink()
+    assert "HF_HUB_OFFLINE" in hub.error(HF_HUB_OFFLINE="true") and not hub.requests
+    assert contents(hub.get()) == needed and len(hub.downloads()) == 1
+
+
+def test_gguf_files(hub):
+    shards = {f"q 4/a#-0000{i}-of-00002.gguf": WEIGHTS[i:] for i in (1, 2)}
+    hub.files = {"b.gguf": WEIGHTS, **shards}
+    first, second = shards
+    assert hub.error().endswith(f"pick one, as {REPOSITORY}:FILE, from b.gguf, {first}\n")
+    path = hub.get(f"{REPOSITORY}:{second}")
+    assert contents(path.parents[1]) == shards and path.name == Path(first).name
+    assert hub.get(f"{REPOSITORY}:{first}") == path and not hub.requests
+    assert hub.with_library(first, local_files_only=True) == path
+    assert "has no file c.gguf" in hub.error(f"{REPOSITORY}:c.gguf")
+
+
+@pytest.mark.parametrize(
+    "name", ["./x", "/no/such", "x.gguf", "a/b.gguf", "a/b/c", "../x", "word", "a/", "~/x"]
+)
+def test_missing_paths_use_no_network(hub, name):
+    assert f"cannot open {name}" in hub.error(name) and not hub.requests
+
+
+def test_an_existing_path_wins(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(REPOSITORY).mkdir(parents=True)
+    assert hub.get() == Path(REPOSITORY) and not hub.requests
+
+
+def test_cache_variables(hub, tmp_path):
+    assert hub.get(HF_HUB_CACHE=tmp_path / "a").is_relative_to(tmp_path / "a/models--owner--model")
+    assert hub.get(HF_HOME="", XDG_CACHE_HOME=tmp_path).is_relative_to(tmp_path / "huggingface/hub")
+    assert hub.get(HF_HOME="", XDG_CACHE_HOME="", HOME=tmp_path).is_relative_to(
+        tmp_path / ".cache/huggingface/hub"
+    )
+
+
+@pytest.mark.parametrize(("env", "expected"), [({}, "saved"), ({"HF_TOKEN": "given\r\nX-More: 1"}, "given")])
+def test_the_token_stays_with_the_hub(hub, env, expected):
+    hub.home.mkdir()
+    (hub.home / "token").write_text("saved\n")
+    hub.get(**env)
+    seen = {(server, headers["Authorization"], headers["X-More"]) for server, _, _, headers in hub.requests}
+    assert seen == {(hub.front, f"Bearer {expected}", None), (hub.storage, None, None)}
+
+
+def test_broken_transfers_resume(hub):
+    name = f"{REPOSITORY}:a.gguf"
+    hub.files, hub.cuts = {"a.gguf": WEIGHTS}, [1000, 2000, 0]
+    assert "cannot finish the download" in hub.error(name)
+    assert hub.downloads() == [None, "bytes=1000-", "bytes=3000-"]
+    assert not list(hub.home.rglob("*.gguf"))
+    assert hub.get(name).read_bytes() == WEIGHTS and hub.downloads() == ["bytes=3000-"]
+
+
+def test_a_server_without_ranges(hub):
+    hub.files, hub.cuts, hub.ranges = {"a.gguf": WEIGHTS}, [1000], False
+    assert hub.get(f"{REPOSITORY}:a.gguf").read_bytes() == WEIGHTS
+
+
+@pytest.mark.parametrize("change", [-1, 1])
+def test_a_wrong_size_is_not_kept(hub, change):
+    hub.lies = {"X-Linked-Size": len(WEIGHTS) + change}
+    assert "promised size" in hub.error()
+    assert all(len(content) < 1000 for content in contents(hub.home).values())
+
+
+def test_two_processes_download_once(hub):
+    hub.files = {"a.gguf": WEIGHTS * 50}
+    with ThreadPoolExecutor(3) as pool:
+        (path,) = set(pool.map(lambda _: hub.get(f"{REPOSITORY}:a.gguf", keep_log=True), range(3)))
+    assert path.read_bytes() == WEIGHTS * 50 and len(hub.downloads()) == 1
+
+
+def test_names_stay_in_the_cache(hub, tmp_path):
+    assert "not the name of a GGUF file" in hub.error(f"{REPOSITORY}:../../../../x.gguf") and not hub.requests
+    hub.lies = {"X-Linked-Etag": "../../../../x"}
+    assert "no valid size, hash and commit" in hub.error()
+    hub.commit = "../../../../x"
+    assert "no valid file list" in hub.error()
+    hub.commit = COMMIT
+    hub.files = {**SMALL, INDEX: json.dumps({"weight_map": {"a": "../../../../../x"}}).encode()}
+    assert "shards in its own folder" in hub.error()
+    assert list(tmp_path.iterdir()) == [hub.home] and list(hub.home.iterdir()) == [hub.home / "hub"]
+
+
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [
+        ((401, {"X-Error-Code": "GatedRepo"}), "is gated"),
+        ((401, {}), "was not found"),
+        ((404, {"X-Error-Code": "RepoNotFound"}), "was not found"),
+        ((403, {}), "refused access"),
+        ((429, {}), "limiting the rate"),
+        ((503, {}), "HTTP status 503"),
+        ((200, {}, b"<html>"), "sent no valid"),
+    ],
+)
+def test_refusals(hub, refusal, message):
+    hub.refusal = refusal
+    assert message in hub.error() and message in hub.error(f"{REPOSITORY}:a.gguf")
+
+
+def test_unreachable_and_pickled(hub):
+    hub.files = {**SMALL, "pytorch_model.bin": WEIGHTS}
+    assert "pickles" in hub.error()
+    hub.close()
+    assert "cannot reach" in hub.error()
