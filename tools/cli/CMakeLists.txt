@@ -4,4 +4,4 @@ pkg_check_modules(cli_dependencies REQUIRED IMPORTED_TARGET jansson libcurl libe
 file(GLOB cli_sources CONFIGURE_DEPENDS *.c)
 add_executable(nibble-cli ${cli_sources})
 set_target_properties(nibble-cli PROPERTIES OUTPUT_NAME nibble)
-target_link_libraries(nibble-cli PRIVATE nibble PkgConfig::cli_dependencies m)
+target_link_libraries(nibble-cli PRIVATE nibble harness PkgConfig::cli_dependencies m)

@@ -1,0 +1,147 @@
+/* Every kernel, tier and back end against the reference, on awkward shapes. */
+#include "devices.h"
+#include "harness.h"
+
+#define EACH(item, list) for (size_t item = 0; item < sizeof(list) / sizeof *(list); item++)
+
+static const nb_type all_types[] = {NB_Q4_K, NB_Q5_K, NB_Q6_K,  NB_Q8_0, NB_Q5_0, NB_Q4_0,
+                                    NB_Q4_1, NB_F16,  NB_MXFP4, NB_BF16, NB_F32};
+static const nb_type float_types[] = {NB_F32, NB_F16, NB_BF16};
+
+static uint64_t variation;
+
+/* Options that vary independently of each other from case to case, the same way in every run. */
+static uint64_t vary(uint64_t choices) {
+    variation = variation * 6364136223846793005U + 1442695040888963407U;
+    return (variation >> 33) % choices;
+}
+
+static nb_device *start(void **state) {
+    variation = 1;
+    return open_or_skip(state);
+}
+
+static void expect_match(nb_device *device, kernel_case shape) {
+    shape.seed = vary(1U << 30);
+    case_result result;
+    assert_ok(check_case(&shape, device, vary(2), &result));
+    if (!(result.error <= result.allowed))
+        fail_msg("error %g: type %d, %d x %d, count %d, seed %d", result.error, (int)shape.type,
+                 (int)shape.rows, (int)shape.columns, (int)shape.count, (int)shape.seed);
+}
+
+static kernel_case product_case(nb_type type, uint64_t rows, uint64_t columns, uint64_t count) {
+    kernel_case shape = {PRODUCT, type, rows, columns, .count = count};
+    shape.input_type = float_types[vary(2)];
+    shape.output_type = float_types[vary(2)];
+    shape.eight_bit = vary(2);
+    shape.row_slack = vary(2) * 7;
+    shape.trimmed = type == NB_Q4_K && vary(2);
+    shape.unpacked = type == NB_Q4_K && vary(2);
+    shape.scales_apart = type == NB_MXFP4 && vary(2);
+    return shape;
+}
+
+static void products(void **state) {
+    nb_device *device = start(state);
+    static const uint64_t shapes[][3] = {{131, 1, 2},   {97, 31, 1},   {64, 32, 3},   {47, 33, 9},
+                                         {1, 255, 65},  {83, 256, 1},  {17, 257, 17}, {101, 576, 1},
+                                         {33, 576, 33}, {15, 1153, 8}, {67, 2819, 1}, {35, 4608, 2},
+                                         {19, 70, 131}, {5, 65, 600},  {4099, 320, 2}};
+    EACH(type, all_types) {
+        EACH(i, shapes) {
+            for (int again = 0; again < (all_types[type] == NB_Q4_K ? 6 : 1); again++)
+                expect_match(device, product_case(all_types[type], shapes[i][0], shapes[i][1], shapes[i][2]));
+        }
+    }
+    nb_device_close(device);
+}
+
+static void routed_products(void **state) {
+    nb_device *device = start(state);
+    static const uint64_t shapes[][5] = {
+        {77, 96, 1, 5, 4}, {16, 2880, 3, 3, 2}, {9, 45, 530, 7, 3}, {50, 288, 9, 1, 1}};
+    static const nb_type types[] = {NB_MXFP4, NB_MXFP4, NB_Q4_K, NB_Q6_K, NB_F16};
+    EACH(type, types) {
+        EACH(i, shapes) {
+            for (int options = 0; options < 4; options++) {
+                kernel_case shape = product_case(types[type], shapes[i][0], shapes[i][1], shapes[i][2]);
+                shape.kernel = ROUTED;
+                shape.unpacked = false;
+                shape.experts = shapes[i][3];
+                shape.picks = shapes[i][4];
+                shape.weighted = options & 1;
+                shape.input_per_slot = options & 2;
+                expect_match(device, shape);
+            }
+        }
+    }
+    nb_device_close(device);
+}
+
+static void expansions(void **state) {
+    nb_device *device = start(state);
+    static const uint64_t shapes[][3] = {{1, 32, 1}, {7, 96, 4}, {131, 2880, 2}, {1031, 160, 1}};
+    EACH(type, float_types) {
+        EACH(i, shapes) {
+            for (int options = 0; options < 8; options++)
+                expect_match(device,
+                             (kernel_case){EXPAND, NB_MXFP4, shapes[i][0], shapes[i][1], shapes[i][2],
+                                           .output_type = float_types[type], .scales_apart = options & 1,
+                                           .ocp_scales = options & 2, .row_slack = options & 4 ? 3 : 0});
+        }
+    }
+    nb_device_close(device);
+}
+
+static void gathers(void **state) {
+    nb_device *device = start(state);
+    /* Width, first column, columns left out at the end. */
+    static const uint64_t ranges[][3] = {{1, 0, 0},        {101, 33, 4}, {101, 0, 0}, {256, 0, 0},
+                                         {3840, 256, 512}, {1027, 8, 3}, {64, 63, 0}, {520, 1, 7}};
+    static const uint64_t scale_blocks[] = {0, 1, 7, 32, 128, 5000};
+    EACH(i, ranges) {
+        EACH(block, scale_blocks) {
+            for (int options = 0; options < 4; options++)
+                expect_match(device,
+                             (kernel_case){GATHER, .rows = 11, ranges[i][0], .count = 1 + vary(70),
+                                           .input_type = float_types[vary(2)],
+                                           .output_type = float_types[options & 1],
+                                           .offset_binary = options & 2, .scale_block = scale_blocks[block],
+                                           .first_column = ranges[i][1], .skipped_columns = ranges[i][2]});
+        }
+    }
+    nb_device_close(device);
+}
+
+static void selections(void **state) {
+    nb_device *device = start(state);
+    static const uint64_t shapes[][4] = {
+        {41, 300, 1, 37}, {1, 577, 40, 1}, {1000, 33, 3, 130}, {50, 2819, 9, 5}};
+    EACH(type, all_types) {
+        EACH(i, shapes) {
+            for (int unpacked = 0; unpacked < 2; unpacked++) {
+                nb_type weights = all_types[type];
+                kernel_case shape = {SELECT,
+                                     weights,
+                                     shapes[i][0],
+                                     shapes[i][1],
+                                     .count = shapes[i][2],
+                                     .picks = shapes[i][3],
+                                     .unpacked = unpacked};
+                shape.softcap = vary(2) ? 30 : 0;
+                shape.transposed = (weights == NB_F16 || weights == NB_BF16 || weights == NB_F32) && vary(2);
+                shape.scales_apart = weights == NB_MXFP4 && vary(2);
+                expect_match(device, shape);
+            }
+        }
+    }
+    nb_device_close(device);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {ON_EVERY_DEVICE(products), ON_EVERY_DEVICE(routed_products),
+                                       ON_EVERY_DEVICE(expansions), ON_EVERY_DEVICE(gathers),
+                                       ON_EVERY_DEVICE(selections)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
