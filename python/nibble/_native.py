@@ -1,0 +1,209 @@
+"""The structs and calls of include/nibble/*.h, and ownership of what they return."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_size_t, c_void_p
+from ctypes import c_uint32 as u32
+from ctypes import c_uint64 as u64
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeVar
+
+COMMAND = Path(__file__).with_name("nibble")
+library = ctypes.CDLL(str(Path(__file__).with_name("libnibble.so")))
+
+
+class Error(Exception):
+    """Any failure of Nibble. The message is one line that names the cause."""
+
+
+def whole(value: Any, name: str, kind: Any = u64) -> int:
+    """`value` as a C integer. ctypes alone would wrap one that does not fit."""
+    if not hasattr(value, "__index__") or kind(value).value != value:
+        raise Error(f"{name} must be a whole number from 0 to {kind(-1).value}, not {value!r}")
+    return int(value)
+
+
+def struct(name: str, /, **fields: Any) -> Any:
+    def fill(self: ctypes.Structure, **values: Any) -> None:
+        if "size" in fields:
+            values["size"] = ctypes.sizeof(self)
+        for key, value in values.items():
+            try:
+                setattr(self, key, whole(value, key, fields[key]) if fields[key] in (u32, u64) else value)
+            except TypeError as error:
+                raise Error(f"{key}: {error}") from None
+
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items()), "__init__": fill})
+
+
+# fmt: off
+Memory = struct("nb_memory", data=c_void_p, bytes=u64, on_device=c_bool)
+Weights = struct("nb_weights", size=c_size_t, type=c_int, rows=u64, columns=u64, data=Memory, row_stride=u64,
+                 experts=u64, scales=Memory, transposed=c_bool)
+Product = struct("nb_product", size=c_size_t, count=u64, input=Memory, input_type=c_int, output=Memory,
+                 output_type=c_int, eight_bit=c_bool)
+Expansion = struct("nb_expansion", size=c_size_t, expert=u64, output=Memory, output_type=c_int,
+                   ocp_scales=c_bool)
+Routing = struct("nb_routing", size=c_size_t, slots=u64, experts=Memory, weights=Memory,
+                 input_per_slot=c_bool)
+Int4Table = struct("nb_int4_table", size=c_size_t, rows=u64, width=u64, data=Memory, offset_binary=c_bool,
+                   scales=Memory, scale_type=c_int, scale_block=u64)
+Gather = struct("nb_gather", size=c_size_t, ids=Memory, index_offset=u64, count=u64, first_column=u64,
+                columns=u64, output=Memory, output_type=c_int)
+Selection = struct("nb_selection", size=c_size_t, hidden=Memory, hidden_offset=u64, hidden_count=u64,
+                   ids=Memory, id_count=u64, softcap=c_float, output=Memory)
+
+Ids = POINTER(c_int32)
+Progress = struct("nb_progress", report=c_void_p, user=c_void_p)
+Text = struct("nb_text", data=POINTER(ctypes.c_char), length=c_size_t)
+Message = struct("nb_message", role=c_char_p, content=Text)
+ModelOptions = struct("nb_model_options", size=c_size_t, device=c_char_p, threads=u32, type=c_char_p,
+                      progress=Progress)
+ModelInfo = struct("nb_model_info", architecture=c_char_p, vocabulary=u32, width=u32, layers=u32,
+                   trained_context=u32, parameters=u64, weight_bytes=u64, decode_bytes=u64,
+                   kv_bytes_per_token=u64)
+SessionOptions = struct("nb_session_options", size=c_size_t, context=u32, sequences=u32, cache_tokens=u64,
+                        batch=u32, progress=Progress)
+Input = struct("nb_input", sequence=u32, tokens=Ids, count=c_size_t, outputs=c_size_t)
+Batch = struct("nb_batch", size=c_size_t, inputs=POINTER(Input), input_count=c_size_t, select=Ids,
+               select_count=c_size_t, logits=c_void_p, logits_capacity=c_size_t)
+Prompt = struct("nb_prompt", size=c_size_t, messages=POINTER(Message), message_count=c_size_t, text=Text,
+                ids=Ids, id_count=c_size_t)
+GenerateOptions = struct("nb_generate_options", size=c_size_t, max_tokens=u32, temperature=c_float, top_k=u32,
+                         top_p=c_float, min_p=c_float, repeat_penalty=c_float, seed=u64,
+                         stop=POINTER(c_char_p), stop_count=c_size_t)
+Piece = struct("nb_piece", text=Text, token=c_int32, finish=c_int, prompt_tokens=c_size_t,
+               generated_tokens=c_size_t)
+Choices = struct("nb_choices", size=c_size_t, texts=POINTER(Text), count=c_size_t, exact=c_bool)
+Score = struct("nb_score", probability=c_double, logprob=c_double, tokens=Ids, token_count=c_size_t)
+# fmt: on
+
+
+def _raise_on_failure(status: int, *_: Any) -> None:
+    if status != 0:
+        raise Error(library.nb_error_message().decode(errors="replace"))
+
+
+def _declare(name: str, *arguments: Any, returns: Any = c_int) -> None:
+    function = getattr(library, name)
+    function.argtypes = arguments
+    function.restype = returns
+    if returns is c_int:
+        function.errcheck = _raise_on_failure
+
+
+_handle, _made, _count = c_void_p, POINTER(c_void_p), POINTER(c_size_t)
+_declare("nb_error_message", returns=c_char_p)
+_declare("nb_version", returns=c_char_p)
+_declare("nb_free", c_void_p, returns=None)
+_declare("nb_device_open", c_char_p, u32, _made)
+_declare("nb_device_close", _handle, returns=None)
+_declare("nb_device_description", _handle, returns=c_char_p)
+_declare("nb_device_allocate", _handle, u64, POINTER(Memory))
+_declare("nb_device_free", _handle, Memory, returns=None)
+_declare("nb_device_copy", _handle, Memory, Memory)
+_declare("nb_device_wait", _handle)
+_declare("nb_matrix_create", _handle, POINTER(Weights), _made)
+_declare("nb_matrix_free", _handle, returns=None)
+_declare("nb_matmul", _handle, c_float, POINTER(Product))
+_declare("nb_q4k_matmul", _handle, POINTER(Weights), c_float, POINTER(Product))
+_declare("nb_mxfp4_expert", _handle, POINTER(Weights), POINTER(Expansion))
+_declare("nb_routed_matmul", _handle, POINTER(Routing), POINTER(Product))
+_declare("nb_int4_gather", _handle, POINTER(Int4Table), POINTER(Gather))
+_declare("nb_selected_logits", _handle, POINTER(Weights), POINTER(Selection))
+_declare("nb_matrix_selected_logits", _handle, POINTER(Selection))
+_declare("nb_tokenize", _handle, Text, u32, POINTER(Ids), _count)
+_declare("nb_tokenize_chat", _handle, POINTER(Message), c_size_t, POINTER(Ids), _count)
+_declare("nb_detokenize", _handle, Ids, c_size_t, POINTER(POINTER(ctypes.c_char)), _count)
+_declare("nb_model_open", c_char_p, POINTER(ModelOptions), _made)
+_declare("nb_model_close", _handle, returns=None)
+_declare("nb_model_get_info", _handle, returns=POINTER(ModelInfo))
+_declare("nb_model_get_device", _handle, returns=c_void_p)
+_declare("nb_model_get_tokenizer", _handle, _made)
+_declare("nb_session_create", _handle, POINTER(SessionOptions), _made)
+_declare("nb_session_free", _handle, returns=None)
+_declare("nb_session_run", _handle, POINTER(Batch))
+_declare("nb_session_truncate", _handle, u32, c_size_t)
+_declare("nb_generation_create", _handle, POINTER(Prompt), POINTER(GenerateOptions), _made)
+_declare("nb_generation_next", _handle, POINTER(POINTER(Piece)))
+_declare("nb_generation_free", _handle, returns=None)
+_declare("nb_choose", _handle, POINTER(Prompt), POINTER(Choices), POINTER(POINTER(Score)))
+
+
+def c_string(text: str, name: str) -> bytes:
+    encoded = utf8(text, name)
+    if b"\0" in encoded:
+        raise Error(f"{name} holds a NUL character")
+    return encoded
+
+
+def utf8(text: str, name: str) -> bytes:
+    if not isinstance(text, str):
+        raise Error(f"{name} must be a string, not {type(text).__name__}")
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise Error(f"{name}: {error}") from None
+
+
+@contextmanager
+def result(pointer_type: Any) -> Iterator[Any]:
+    """A pointer for a call to fill in, which is freed afterwards."""
+    pointer = pointer_type()
+    try:
+        yield pointer
+    finally:
+        library.nb_free(pointer)
+
+
+def _release(free: Callable[[Any], None], value: Any, parent: Handle | None) -> None:
+    free(value)
+
+
+class Handle:
+    """Owns a C object. It is freed when nothing refers to it, so never during a call that was given it,
+    and always before its parent."""
+
+    def __init__(self, value: Any, free: Callable[[Any], None], parent: Handle | None = None) -> None:
+        self._as_parameter_ = value
+        self.free = weakref.finalize(self, _release, free, value, parent)
+        self.free.atexit = False  # another thread may still be using it
+
+    @classmethod
+    def create(cls, make: Any, free: Any, *arguments: Any) -> Handle:
+        """A first argument that is a handle becomes the parent."""
+        pointer = c_void_p()
+        make(*arguments, pointer)
+        return cls(pointer, free, arguments[0] if isinstance(arguments[0], Handle) else None)
+
+
+Self = TypeVar("Self", bound="Resource")
+
+
+class Resource:
+    """Something that can be closed, by `close` or by `with`."""
+
+    _handle: Handle | None = None
+
+    def _open_handle(self) -> Handle:
+        handle = self._handle
+        if handle is None:
+            raise Error(f"the {type(self).__name__} is closed")
+        return handle
+
+    def close(self) -> None:
+        """Frees the memory, as soon as calls under way and objects made from this one are done with it."""
+        self._handle = None
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()

@@ -1,0 +1,268 @@
+"""Language models: logits, text and choices."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import secrets
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from ctypes import POINTER, c_char, c_char_p, c_size_t, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _native as native
+from ._arrays import integers, require_axes
+from ._native import Error, Handle, Resource, c_string, library, result
+
+Messages = Sequence[Mapping[str, str]]
+Prompt = str | Messages | Sequence[int] | NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Score:
+    text: str
+    tokens: list[int]
+    probability: float
+    logprob: float | None  # with `exact`
+
+
+def _locate(name: bytes) -> bytes:
+    """The path of a model, which the command downloads if `name` is a hub name."""
+    if b"\0" in name:
+        raise Error("the path holds a NUL character")
+    if os.path.exists(name):
+        return name
+    on_terminal = os.isatty(2)  # there the command shows its progress, and its own complaint
+    done = subprocess.run(
+        [native.COMMAND, "download", "--", name],
+        stdout=subprocess.PIPE,
+        stderr=None if on_terminal else subprocess.PIPE,
+        check=False,
+    )
+    if done.returncode != 0:
+        lines = (done.stderr or b"").decode(errors="replace").splitlines()
+        raise Error(
+            lines[-1].removeprefix("nibble: ") if lines else f"cannot get the model {os.fsdecode(name)}"
+        )
+    return done.stdout.removesuffix(b"\n")
+
+
+def _array(kind: Any, items: Sequence[Any]) -> Any:
+    return (kind * len(items))(*items)
+
+
+def _text(text: str, name: str) -> Any:
+    encoded = native.utf8(text, name)
+    return native.Text(data=ctypes.create_string_buffer(encoded), length=len(encoded))
+
+
+def _ids(ids: ArrayLike, name: str) -> Any:
+    array = integers(ids, name)
+    require_axes(array, name, "a list of token ids", 1)
+    narrow = array.astype(np.int32)
+    if (narrow != array).any():
+        raise Error(f"{name} holds {array[narrow != array][0]}, which is not a token id")
+    return (ctypes.c_int32 * len(narrow)).from_buffer_copy(narrow.data)
+
+
+def _messages(messages: Messages) -> Any:
+    if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
+        raise Error('each message must be a dict with "role" and "content"')
+    described = [
+        native.Message(role=c_string(each["role"], "a role"), content=_text(each["content"], "a message"))
+        for each in messages
+    ]
+    return _array(native.Message, described)
+
+
+def _prompt(prompt: Any, raw: bool) -> Any:
+    if isinstance(prompt, str):
+        if raw:
+            return native.Prompt(text=_text(prompt, "the prompt"))
+        prompt = [{"role": "user", "content": prompt}]
+    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        return native.Prompt(messages=_messages(prompt), message_count=len(prompt))
+    ids = _ids(prompt, "a prompt that is not text or messages")
+    return native.Prompt(ids=ids, id_count=len(ids))
+
+
+class Model(Resource):
+    """A GGUF file, a checkpoint folder or a hub name. Threads may share it.
+
+    A checkpoint is quantized once and cached, unless `type` is "keep". With 0, `threads` is the usable cores,
+    `context` the model's own up to 8192 tokens, and `batch` 512 tokens a step.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        device: str = "auto",
+        threads: int = 0,
+        type: str = "compact",
+        *,
+        context: int = 0,
+        batch: int = 0,
+    ) -> None:
+        options = native.ModelOptions(
+            device=c_string(device, "device"), threads=threads, type=c_string(type, "type")
+        )
+        self._session_options = native.SessionOptions(context=context, batch=batch)
+        self._idle: list[Handle] = []
+        handle = Handle.create(
+            library.nb_model_open, library.nb_model_close, _locate(os.fsencode(path)), options
+        )
+        self._handle = handle
+        self.vocabulary: int = library.nb_model_get_info(handle).contents.vocabulary
+        self.device: str = library.nb_device_description(library.nb_model_get_device(handle)).decode()
+
+    def close(self) -> None:
+        super().close()
+        self._idle = []
+
+    @contextmanager
+    def _session(self) -> Iterator[Handle]:
+        """Each call under way has a session to itself. The last one used is first to be used again, since it
+        is the likeliest to hold the start of the next prompt."""
+        idle, model = self._idle, self._open_handle()
+        try:
+            session = idle.pop()
+        except IndexError:
+            session = Handle.create(
+                library.nb_session_create, library.nb_session_free, model, self._session_options
+            )
+        try:
+            yield session
+        finally:
+            idle.append(session)
+
+    def _tokenizer(self) -> Handle:
+        model, tokenizer = self._open_handle(), c_void_p()
+        library.nb_model_get_tokenizer(model, tokenizer)
+        return Handle(tokenizer, lambda _: None, model)
+
+    def logits(self, ids: ArrayLike, select: ArrayLike | None = None) -> NDArray[np.float32]:
+        """[len(ids), vocabulary], or the columns in `select`. Earlier calls have no effect on it."""
+        tokens = _ids(ids, "ids")
+        columns = None if select is None else _ids(select, "select")
+        logits = np.empty((len(tokens), self.vocabulary if columns is None else len(columns)), np.float32)
+        batch = native.Batch(
+            inputs=ctypes.pointer(native.Input(tokens=tokens, count=len(tokens), outputs=len(tokens))),
+            input_count=1,
+            select=columns,
+            select_count=len(columns or ()),
+            logits=logits.ctypes.data,
+            logits_capacity=logits.size,
+        )
+        with self._session() as session:
+            if logits.size:
+                library.nb_session_truncate(session, 0, 0)
+                library.nb_session_run(session, batch)
+        return logits
+
+    def tokenize(
+        self, text: str | Messages, *, add_special: bool = False, parse_special: bool = True
+    ) -> list[int]:
+        """The ids of a text, or those of messages in the chat template.
+
+        For a text, `add_special` starts with BOS if the model wants it, and `parse_special` reads
+        "<|im_end|>" and the like as control tokens.
+        """
+        count = c_size_t()
+        with result(native.Ids) as ids:
+            if isinstance(text, list | tuple):
+                library.nb_tokenize_chat(self._tokenizer(), _messages(text), len(text), ids, count)
+            else:
+                flags = bool(add_special) | bool(parse_special) << 1
+                library.nb_tokenize(self._tokenizer(), _text(text, "text"), flags, ids, count)  # type: ignore[arg-type]
+            return list(ids[: count.value])
+
+    def detokenize(self, ids: ArrayLike) -> str:
+        """The text of `ids`, without control tokens."""
+        tokens, length = _ids(ids, "ids"), c_size_t()
+        with result(POINTER(c_char)) as text:
+            library.nb_detokenize(self._tokenizer(), tokens, len(tokens), text, length)
+            return ctypes.string_at(text, length.value).decode(errors="replace")
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = None,
+        *,
+        raw: bool = False,
+        temperature: float = 0.0,
+        top_k: int = 40,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        repeat_penalty: float = 1.0,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+    ) -> Iterator[str]:
+        """The answer, piece by piece. The prompt is read before this returns.
+
+        `prompt` is a user's message (with `raw`, text to continue), a list of {"role", "content"}, or ids.
+        """
+        stops = [c_string(each, "a stop string") for each in ([stop] if isinstance(stop, str) else stop)]
+        options = native.GenerateOptions(
+            max_tokens=max_tokens or 0,
+            temperature=temperature,
+            top_k=1 if top_p == 0 else top_k,  # to the library, a top_p of 0 is no limit
+            top_p=top_p,
+            min_p=min_p,
+            repeat_penalty=repeat_penalty,
+            seed=secrets.randbits(64) if seed is None else seed,
+            stop=_array(c_char_p, stops),
+            stop_count=len(stops),
+        )
+        pieces = self._pieces(_prompt(prompt, raw), options, finished=max_tokens == 0)
+        next(pieces)
+        return pieces
+
+    def _pieces(self, prompt: Any, options: Any, finished: bool) -> Iterator[str]:
+        with self._session() as session:
+            generation = Handle.create(
+                library.nb_generation_create, library.nb_generation_free, session, prompt, options
+            )
+            try:
+                yield ""  # `generate` runs this far, so that a bad prompt fails at once
+                piece = POINTER(native.Piece)()
+                while not finished:
+                    self._open_handle()
+                    library.nb_generation_next(generation, piece)
+                    text, finished = piece.contents.text, piece.contents.finish != 0
+                    if text.length:
+                        yield ctypes.string_at(text.data, text.length).decode()
+            finally:
+                generation.free()
+
+    def choose(
+        self, prompt: Prompt, choices: Iterable[str], *, raw: bool = False, exact: bool = False
+    ) -> NDArray[np.float64]:
+        """Each choice's probability, in the order given: the chance that decoding restricted to the choices
+        gives it or, with `exact`, its share of their whole-vocabulary likelihoods."""
+        return np.array([each.probability for each in self.score(prompt, choices, raw=raw, exact=exact)])
+
+    def score(
+        self, prompt: Prompt, choices: Iterable[str], *, raw: bool = False, exact: bool = False
+    ) -> list[Score]:
+        """As `choose`, with each choice's tokens and, with `exact`, its log-likelihood."""
+        if isinstance(choices, str):
+            raise Error("choices must be a list of strings, not one string")
+        texts = list(choices)
+        described = native.Choices(
+            texts=_array(native.Text, [_text(text, "a choice") for text in texts]),
+            count=len(texts),
+            exact=exact,
+        )
+        with self._session() as session, result(POINTER(native.Score)) as scores:
+            library.nb_choose(session, _prompt(prompt, raw), described, scores)
+            return [
+                Score(
+                    text, each.tokens[: each.token_count], each.probability, each.logprob if exact else None
+                )
+                for text, each in zip(texts, scores[: len(texts)], strict=True)
+            ]
