@@ -8,7 +8,6 @@
 
 enum { TAIL_BYTES = 256, SETTLED_TOKENS = 8 };
 
-#define TEXT(literal) ((nb_text){literal, sizeof(literal) - 1})
 #define THINK_OPEN "<think>"
 #define THINK_CLOSE "\n\n</think>\n\n"
 
@@ -18,9 +17,9 @@ static void cut(nb_marked_text *marked, size_t length) {
     marked->text.length = marked->is_literal.length = length;
 }
 
-static size_t length_without(const nb_marked_text *marked, const char *trailing) {
+static size_t length_without(const nb_marked_text *marked, char trailing) {
     size_t length = marked->text.length;
-    while (length > 0 && memchr(trailing, marked->text.data[length - 1], strlen(trailing)))
+    while (length > 0 && marked->text.data[length - 1] == trailing)
         length--;
     return length;
 }
@@ -30,7 +29,7 @@ static nb_status starts_by_thinking(nb_session *session, nb_prompt_text *prompt,
                                     bool *thinks) {
     int32_t *ids, likeliest;
     size_t count;
-    NB_TRY(nb_tokenize(prompt->tokenizer, TEXT(THINK_OPEN), NB_TOKENIZE_PARSE_SPECIAL, &ids, &count));
+    NB_TRY(nb_tokenize(prompt->tokenizer, nb_text_of(THINK_OPEN), NB_TOKENIZE_PARSE_SPECIAL, &ids, &count));
     int32_t opener = count == 1 ? ids[0] : -1;
     nb_free(ids);
     if (opener < 0)
@@ -48,15 +47,15 @@ static nb_status starts_by_thinking(nb_session *session, nb_prompt_text *prompt,
 /* Closes a thinking block that the template opens or that the model would open. */
 static nb_status skip_thinking(nb_session *session, nb_prompt_text *prompt, nb_arena *arena) {
     nb_marked_text *marked = &prompt->marked;
-    size_t end = length_without(marked, " \n"), tag = strlen(THINK_OPEN);
+    size_t end = length_without(marked, '\n'), tag = strlen(THINK_OPEN);
     if (end >= tag && memcmp(marked->text.data + end - tag, THINK_OPEN, tag) == 0 &&
         !marked->is_literal.data[end - 1]) {
         cut(marked, end);
-        return nb_marked_text_append(marked, TEXT(THINK_CLOSE), false);
+        return nb_marked_text_append(marked, nb_text_of(THINK_CLOSE), false);
     }
     bool thinks = false;
     NB_TRY(starts_by_thinking(session, prompt, arena, &thinks));
-    return thinks ? nb_marked_text_append(marked, TEXT(THINK_OPEN THINK_CLOSE), false) : NB_OK;
+    return thinks ? nb_marked_text_append(marked, nb_text_of(THINK_OPEN THINK_CLOSE), false) : NB_OK;
 }
 
 /* A SentencePiece model starts its answer with a space. After a control token the tokenizer adds it. */
@@ -64,7 +63,7 @@ static bool lacks_answer_space(const nb_prompt_text *prompt) {
     size_t count = nb_id_count(&prompt->ids);
     return prompt->form == NB_PROMPT_CHAT && nb_tokenizer_adds_space(prompt->tokenizer) && count > 0 &&
            nb_token_bytes(prompt->tokenizer, nb_ids(&prompt->ids)[count - 1]).length > 0 &&
-           length_without(&prompt->marked, "\n") == prompt->marked.text.length;
+           length_without(&prompt->marked, '\n') == prompt->marked.text.length;
 }
 
 /* ---- Tokenizing a choice with the prompt ---- */
@@ -123,7 +122,7 @@ static nb_status join(joiner *work, window *with, nb_text choice, size_t *change
     cut(&with->marked, with->length);
     size_t spaces = NB_MAX(work->spaces, (size_t)(work->needs_space && choice.data[0] != ' '));
     for (size_t i = 0; i < spaces; i++)
-        NB_TRY(nb_marked_text_append(&with->marked, TEXT(" "), true));
+        NB_TRY(nb_marked_text_append(&with->marked, nb_text_of(" "), true));
     NB_TRY(nb_marked_text_append(&with->marked, choice, true));
     work->joint.length = 0;
     bool add_bos = with->whole && work->prompt->form != NB_PROMPT_IDS;
@@ -233,7 +232,7 @@ nb_status nb_tokenize_choices(nb_session *session, nb_prompt_text *prompt, const
     if (prompt->form == NB_PROMPT_CHAT)
         NB_TRY(skip_thinking(session, prompt, arena));
     joiner work = {.prompt = prompt,
-                   .spaces = prompt->marked.text.length - length_without(&prompt->marked, " ")};
+                   .spaces = prompt->marked.text.length - length_without(&prompt->marked, ' ')};
     cut(&prompt->marked, prompt->marked.text.length - work.spaces);
     NB_TRY(nb_prompt_encode(prompt));
     work.needs_space = lacks_answer_space(prompt);

@@ -208,7 +208,7 @@ static nb_status report(const scorer *work, nb_score **scores) {
         token_count += work->paths[i].length;
         log_mass = log_add(log_mass, work->logprobs[i]);
     }
-    *scores = malloc(work->count * sizeof **scores + token_count * sizeof(int32_t));
+    *scores = malloc(NB_MAX(work->count, 1) * sizeof **scores + token_count * sizeof(int32_t));
     if (!*scores)
         return NB_FAIL_MEMORY();
     int32_t *tokens = (int32_t *)(*scores + work->count);

@@ -3,18 +3,18 @@
 #include "base/error.h"
 #include "engine/session.h"
 
-nb_status nb_prompt_render(const nb_session *session, const nb_prompt *given, nb_prompt_text *text) {
-    nb_prompt prompt;
-    NB_TRY(NB_READ_SIZED(prompt, given));
-    NB_REQUIRE(!!prompt.messages + !!prompt.text.data + !!prompt.ids == 1,
+nb_status nb_prompt_render(const nb_session *session, const nb_prompt *prompt, nb_prompt_text *text) {
+    nb_prompt given;
+    NB_TRY(nb_read_sized(&given, sizeof given, prompt, "prompt"));
+    NB_REQUIRE(!!given.messages + !!given.text.data + !!given.ids == 1,
                "a prompt has exactly one of messages, text and ids");
     NB_TRY(nb_model_get_tokenizer(nb_session_model(session), &text->tokenizer));
-    text->form = prompt.messages ? NB_PROMPT_CHAT : prompt.ids ? NB_PROMPT_IDS : NB_PROMPT_RAW;
-    if (prompt.messages)
-        return nb_render_chat(text->tokenizer, prompt.messages, prompt.message_count, &text->marked);
-    if (prompt.ids)
-        return nb_buffer_append(&text->ids, prompt.ids, prompt.id_count * sizeof *prompt.ids);
-    return nb_marked_text_append(&text->marked, prompt.text, false);
+    text->form = given.messages ? NB_PROMPT_CHAT : given.ids ? NB_PROMPT_IDS : NB_PROMPT_RAW;
+    if (given.messages)
+        return nb_render_chat(text->tokenizer, given.messages, given.message_count, &text->marked);
+    if (given.ids)
+        return nb_buffer_append(&text->ids, given.ids, given.id_count * sizeof *given.ids);
+    return nb_marked_text_append(&text->marked, given.text, false);
 }
 
 nb_status nb_prompt_encode(nb_prompt_text *text) {

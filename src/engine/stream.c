@@ -2,17 +2,10 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
-
-#include <utf8proc.h>
+#include "text/unicode.h"
 
 static const char replacement[] = "\xef\xbf\xbd";
 enum { REPLACEMENT_BYTES = sizeof replacement - 1 };
-
-/* The length of the character that starts `bytes`, or a negative number if it is not UTF-8. */
-static ptrdiff_t character_bytes(const void *bytes, size_t length) {
-    int32_t code_point;
-    return utf8proc_iterate(bytes, (ptrdiff_t)length, &code_point);
-}
 
 static nb_status copy_stop(const char *stop, nb_arena *arena, nb_text *copy) {
     NB_REQUIRE(stop && *stop, "a stop string is empty");
@@ -20,11 +13,7 @@ static nb_status copy_stop(const char *stop, nb_arena *arena, nb_text *copy) {
     if (length > NB_LONGEST_STOP)
         return NB_FAIL(NB_ERROR_LIMIT, "a stop string has %zu bytes; the limit is %d", length,
                        NB_LONGEST_STOP);
-    for (size_t at = 0; at < length;) {
-        ptrdiff_t step = character_bytes(stop + at, length - at);
-        NB_REQUIRE(step > 0, "a stop string is not valid UTF-8");
-        at += (size_t)step;
-    }
+    NB_REQUIRE(nb_utf8_check((nb_text){stop, length}) == NB_OK, "a stop string is not valid UTF-8");
     *copy = (nb_text){nb_arena_string(arena, stop, length), length};
     return copy->data ? NB_OK : NB_ERROR_MEMORY;
 }
@@ -64,24 +53,25 @@ static void add_character(nb_stream *stream, const void *bytes, size_t length) {
     stream->stopped = matched > 0;
 }
 
-/* The length of the character that would begin with the unfinished bytes and then `byte`; negative if
- * there is none. Only a second byte has a range of its own, which always holds 0x80 or 0xbf. */
-static ptrdiff_t length_with(const nb_stream *stream, uint8_t byte) {
+/* The length of the character that would begin with the unfinished bytes and then `byte`; 0 if there
+ * is none. Only a second byte has a range of its own, which always holds 0x80 or 0xbf. */
+static size_t length_with(const nb_stream *stream, uint8_t byte) {
     uint8_t low[4] = {0, 0x80, 0x80, 0x80}, high[4] = {0, 0xbf, 0xbf, 0xbf};
     for (size_t i = 0; i < sizeof low && i <= stream->character_length; i++)
         low[i] = high[i] = i < stream->character_length ? stream->character[i] : byte;
-    ptrdiff_t length = character_bytes(low, sizeof low);
-    return length > 0 ? length : character_bytes(high, sizeof high);
+    uint32_t code;
+    size_t length = nb_utf8_read((nb_text){(const char *)low, sizeof low}, 0, &code);
+    return length ? length : nb_utf8_read((nb_text){(const char *)high, sizeof high}, 0, &code);
 }
 
 static void add_byte(nb_stream *stream, uint8_t byte) {
-    if (stream->character_length && length_with(stream, byte) < 0)
+    if (stream->character_length && length_with(stream, byte) == 0)
         add_character(stream, replacement, REPLACEMENT_BYTES);
-    ptrdiff_t length = length_with(stream, byte);
+    size_t length = length_with(stream, byte);
     stream->character[stream->character_length++] = byte;
-    if (length < 0)
+    if (length == 0)
         add_character(stream, replacement, REPLACEMENT_BYTES);
-    else if ((size_t)length == stream->character_length)
+    else if (length == stream->character_length)
         add_character(stream, stream->character, stream->character_length);
 }
 

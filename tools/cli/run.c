@@ -91,8 +91,11 @@ static bool respond(nb_session *session, const nb_prompt *prompt, bool first_tur
     fine = fine && stream_answer(generation, copy, result);
     nb_generation_free(generation);
     catch_interrupt(false);
-    if (fclose(copy) != 0 || !result->text)
-        fine = fine && fail("out of memory");
+    if (fclose(copy) != 0 || !result->text) {
+        if (fine)
+            fail("out of memory");
+        return false;
+    }
     return fine && report(result, first_turn && result->last.generated_tokens > 0);
 }
 
