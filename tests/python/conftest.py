@@ -11,6 +11,10 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("NIBBLE_BUILD_DIR", ROOT / "build")).resolve()
 
 os.environ["NIBBLE_CACHE"] = str(BUILD / "test-cache")
+if "libasan" in os.environ.get("LD_PRELOAD", ""):  # meant for this process alone
+    del os.environ["LD_PRELOAD"]
+    os.environ["ASAN_OPTIONS"] = "exitcode=99"  # 1 would pass for a clean failure
+    os.environ["UBSAN_OPTIONS"] = "exitcode=99"
 sys.path.insert(0, str(BUILD / "python"))
 
 
@@ -89,3 +93,11 @@ def device(request):
 def tier(request):
     """Every implementation of the kernels."""
     return present(request.param)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random checkpoint, with a byte-level tokenizer and a chat template."""
+    import llamas
+
+    return llamas.save(tmp_path_factory.mktemp("tiny"), llamas.random_llama(), llamas.small_tokenizer())

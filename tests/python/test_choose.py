@@ -1,0 +1,172 @@
+"""Choosing, against the definition worked out with transformers."""
+
+import functools
+import random
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+import llamas
+from nibble import Error, Model, _native
+
+VERY = ["very good", "very bad", "very"]
+CHAT = "<s>user\nhi<|im_end|>\n<s>assistant\n"
+
+
+def defined(folder, prompt, choices, end=llamas.END):
+    """The tokens, restricted log-probabilities and whole-vocabulary log-likelihoods of the choices."""
+    model, tokenizer = llamas.load(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    start, joint = tokenizer.encode(prompt).ids, [tokenizer.encode(prompt + choice).ids for choice in choices]
+    while any(ids[: len(start)] != start for ids in joint):
+        start.pop()
+    bare = [ids[len(start) :] for ids in joint]
+    is_start = [sum(other[: len(path)] == path for other in bare) > 1 for path in bare]
+    paths = [path + [tokenizer.token_to_id(end)] * ends for path, ends in zip(bare, is_start, strict=True)]
+    restricted, exact = np.zeros(len(paths)), np.zeros(len(paths))
+    for index, path in enumerate(paths):
+        rows = llamas.logits_of(model, start + path[:-1])[len(start) - 1 :]
+        for depth, (token, row) in enumerate(zip(path, rows, strict=True)):
+            rivals = list({other[depth] for other in paths if other[:depth] == path[:depth]})
+            restricted[index] += row[token] - np.logaddexp.reduce(row[rivals])
+            exact[index] += row[token] - np.logaddexp.reduce(row)
+    return paths, restricted, exact
+
+
+def check(model, prompt, choices, expected, raw=True, tolerance=0.02):
+    paths, restricted, exact = expected
+    scores = model.score(prompt, choices, raw=raw)
+    assert [score.tokens for score in scores] == paths
+    np.testing.assert_allclose(np.log([score.probability for score in scores]), restricted, atol=tolerance)
+    scores = model.score(prompt, choices, raw=raw, exact=True)
+    np.testing.assert_allclose([score.logprob for score in scores], exact, atol=tolerance, rtol=1e-3)
+    likelihoods = np.array([score.logprob for score in scores])
+    shares = np.exp(likelihoods - np.logaddexp.reduce(likelihoods))
+    np.testing.assert_allclose([score.probability for score in scores], shares)
+
+
+@pytest.fixture(scope="module")
+def model(tiny, device):
+    with Model(tiny, device, type="keep") as model:
+        yield model
+
+
+@pytest.mark.parametrize(
+    ("prompt", "choices"),
+    [
+        ("Answer:", [" yes", " no"]),
+        ("Answer:", [" very good", " very bad"]),
+        ("Answer:", ["only one"]),
+        ("It is ver", ["y", "y good", "b"]),
+        ("a long prompt, " * 30 + "ver", ["y", "y good", "b"]),
+        ("é" * 200 + "ye", ["s", "t"]),
+    ],
+)
+def test_raw_prompts(tiny, model, prompt, choices):
+    check(model, prompt, choices, defined(tiny, prompt, choices))
+
+
+@functools.cache
+def large_tree(folder):
+    rng = random.Random(0)
+    choices = {
+        "".join(rng.choices("abc", k=rng.randint(1, 6))) + "d" * rng.choice([0, 0, 40]) for _ in range(150)
+    }
+    return sorted(choices), defined(folder, CHAT, sorted(choices))
+
+
+@pytest.mark.parametrize("options", [{}, {"sequences": 1}, {"sequences": 3, "batch": 5}, {"context": 72}])
+def test_more_branches_than_sequences_or_pages(tiny, device, options):
+    with Model(tiny, device, type="keep") as model:
+        model._session_options = _native.SessionOptions(**options)
+        check(model, "hi", *large_tree(tiny), raw=False)
+
+
+def test_a_choice_that_starts_another_in_any_order(model):
+    values = dict(zip(VERY, model.choose("hi", VERY), strict=True))
+    assert len(set(values.values())) == 3
+    assert sum(values.values()) == pytest.approx(1)
+    for order in (VERY[::-1], VERY[1:] + VERY[:1]):
+        model.logits([0])  # a GPU repeats its bits only from the same state of the cache
+        cold = model.choose("hi", order)
+        model.logits([0])
+        assert dict(zip(order, cold, strict=True)) == dict(zip(VERY, model.choose("hi", VERY), strict=True))
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True])
+@pytest.mark.parametrize("choices", [["yes", "no"], ["1", "2"]])
+def test_a_space_may_end_the_prompt_or_start_the_choices(tmp_path, sentencepiece, choices):
+    folder = llamas.save(tmp_path, llamas.random_llama(), llamas.small_tokenizer(sentencepiece))
+    spaced = [f" {choice}" for choice in choices]
+    expected = defined(folder, "Answer:", spaced)
+    with Model(folder, "cpu", type="keep") as model:
+        check(model, "Answer:", spaced, expected)
+        check(model, "Answer: ", choices, expected)
+        assert (
+            model.choose("Answer: ", choices, raw=True) == model.choose("Answer:", spaced, raw=True)
+        ).all()
+
+
+def test_a_sentencepiece_answer_starts_with_its_space(tmp_path):
+    tokenizer = llamas.small_tokenizer(sentencepiece=True)
+    folder = llamas.save(tmp_path, llamas.random_llama(), tokenizer, "[{{ messages[0].content }}]")
+    with Model(folder, "cpu", type="keep") as model:
+        check(model, "hi", ["yes", "no"], defined(folder, "[hi]", [" yes", " no"]), raw=False)
+
+
+@pytest.mark.parametrize("opener", ["template", "model", "nobody"])
+def test_choices_are_scored_after_a_thinking_block(tmp_path, opener):
+    tokenizer, llama = llamas.small_tokenizer(added=["<think>", "</think>"]), llamas.random_llama()
+    template = llamas.CHATML + ("{{ '<think>\n' }}" if opener == "template" else "")
+    if opener == "model":
+        hidden = llama.model(llamas.torch.tensor([tokenizer.encode(CHAT).ids])).last_hidden_state
+        llama.lm_head.weight[tokenizer.token_to_id("<think>")] = hidden[0, -1] / 8
+    folder = llamas.save(tmp_path, llama, tokenizer, template)
+    expected = defined(folder, CHAT + ("" if opener == "nobody" else "<think>\n\n</think>\n\n"), VERY)
+    with Model(folder, "cpu", type="keep") as model:
+        check(model, "hi", VERY, expected, raw=False)
+
+
+def test_a_choice_stays_text(model):
+    score, _ = model.score("hi", [llamas.END, "no"])
+    assert score.tokens == model.tokenize(llamas.END, parse_special=False)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "choices", "message"),
+    [
+        ("hi", [], "no choices"),
+        ("hi", "yes", "list"),
+        ("hi", ["yes", ""], "choice 2: it is empty"),
+        ("hi", ["yes", "no", "yes"], "choices 1 and 3 are the same"),
+        ("hi", ["a"] * 65537, r"65537 .* 65536"),
+        ("", ["yes", "no"], "empty"),
+        ("1" * 1025, ["yes", "no"], r"1025 .* 1024"),
+        ("1" * 1024, ["ab", "ac"], r"1025 .* 1024"),
+    ],
+    ids=range(8),
+)
+def test_bad_choices_are_named(model, prompt, choices, message):
+    with pytest.raises(Error, match=message):
+        model.choose(prompt, choices, raw=True)
+
+
+@pytest.mark.unsanitized
+def test_smollm_follows_the_definition(smollm, device):
+    long = " very good" + ", and then it got even better" * 14  # more rows of logits than are held at once
+    prompt, choices = "The film was", [" very good", " very bad", " very", " dull", long]
+    with Model(smollm, device, type="keep") as model:
+        check(model, prompt, choices, defined(smollm, prompt, choices), tolerance=0.05)
+
+
+@pytest.mark.unsanitized
+def test_smollm_ranks_sensibly_in_4_bits(smollm, device):
+    cases = [
+        ("What is the capital of France?", ["London", "Paris", "Rome", "a banana"], False),
+        ("The capital of Japan is", [" New York", " Tokyo", " Paris"], True),
+        ("On a clear day the sky is", [" green", " blue", " made of cheese"], True),
+    ]
+    with Model(smollm, device, threads=2) as model:
+        for prompt, choices, raw in cases:
+            assert model.choose(prompt, choices, raw=raw).argmax() == 1
+            assert model.choose(prompt, choices, raw=raw, exact=True).argmax() == 1

@@ -1,0 +1,156 @@
+"""Generating text, with scripted models whose next token is known."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+import llamas
+from nibble import Error, Model
+
+EMOJI = ["ð", "Ł", "ĺ", "Ģ"]  # the bytes of U+1F600, as a byte-level vocabulary spells them
+SCRIPT = {
+    **dict(zip(["1", *EMOJI], [*EMOJI, "!"], strict=True)),
+    "2": "EN",
+    "EN": "D",
+    "D": ".",
+    "3": "?Ċ",
+    "?Ċ": "x",
+    "4": "4",
+}
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory, device):
+    tokenizer = llamas.small_tokenizer()
+    folder = llamas.save(
+        tmp_path_factory.mktemp("scripted"), llamas.scripted_llama(tokenizer, SCRIPT), tokenizer
+    )
+    with Model(folder, device, type="keep", context=64) as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def model(tiny, device):
+    with Model(tiny, device, type="keep") as model:
+        yield model
+
+
+def test_a_character_comes_whole_or_replaced(scripted):
+    assert list(scripted.generate("1", raw=True)) == ["\U0001f600", "!"]
+    assert list(scripted.generate("1", 2, raw=True)) == ["\ufffd"]
+
+
+def test_stop_strings(scripted):
+    assert list(scripted.generate("2", raw=True)) == ["EN", "D", "."]
+    assert list(scripted.generate("2", raw=True, stop="END")) == []
+    assert list(scripted.generate("3", raw=True, stop=["zz", "\n"])) == ["?"]
+    assert list(scripted.generate("2", 1, raw=True, stop="END")) == ["EN"]
+    assert list(scripted.generate("2", raw=True, stop="ENG")) == ["END", "."]
+
+
+def test_the_context_is_filled_and_never_cut(scripted):
+    assert "".join(scripted.generate("4" * 63, raw=True)) == "44"
+    assert "".join(scripted.generate("4" * 64, raw=True)) == "4"
+    with pytest.raises(Error, match=r"65 .* 64"):
+        scripted.generate("4" * 65, raw=True)
+    assert list(scripted.generate("4", 0, raw=True)) == []
+
+
+def test_the_repeat_penalty_sees_the_prompt(scripted):
+    assert list(scripted.generate("4", 3, raw=True, repeat_penalty=4)) == []
+
+
+def test_sentencepiece_drops_its_space_only_in_a_chat(tmp_path):
+    tokenizer = llamas.small_tokenizer(sentencepiece=True)
+    llama = llamas.scripted_llama(tokenizer, {"<0x5D>": "▁very", "▁very": "▁good"})
+    with Model(llamas.save(tmp_path, llama, tokenizer, "[{{ messages[0].content }}]"), type="keep") as model:
+        assert "".join(model.generate("a")) == "very good"
+        assert "".join(model.generate("[a]", raw=True)) == " very good"
+
+
+def test_greedy_text_is_that_of_transformers(tiny, model):
+    tokenizer = Tokenizer.from_file(str(tiny / "tokenizer.json"))
+    ids = tokenizer.encode("<s>user\nhi<|im_end|>\n<s>assistant\n").ids
+    answer = llamas.load(tiny).generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False)[
+        0, len(ids) :
+    ]
+    for prompt in ("hi", [{"role": "user", "content": "hi"}], ids, np.array(ids)):
+        assert "".join(model.generate(prompt, 20)) == tokenizer.decode(answer.tolist())
+
+
+def sample(model, seed):
+    return model.generate(f"prompt {seed % 2}", 24, temperature=1.5, seed=seed)
+
+
+def test_generations_do_not_disturb_each_other(model):
+    alone = [list(sample(model, seed)) for seed in range(6)]
+    assert len(set(map(tuple, alone))) == 6
+    first, second, abandoned = sample(model, 0), sample(model, 1), sample(model, 2)
+    starts = [next(first), next(second), next(abandoned)]
+    model.logits([1, 2, 3])
+    model.choose("hi", ["very good", "very bad"])
+    del abandoned
+    assert [[starts[0], *first], [starts[1], *second]] == alone[:2]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda seed: list(sample(model, seed)), range(6))) == alone
+
+
+def test_a_closed_model_refuses_and_a_dropped_one_lasts(tiny):
+    orphan = sample(Model(tiny, "cpu"), 0)
+    gc.collect()
+    with Model(tiny, "cpu") as model:
+        assert list(orphan) == list(sample(model, 0))
+        pieces = sample(model, 0)
+    for call in (lambda: list(pieces), lambda: model.logits([1]), lambda: model.tokenize("a")):
+        with pytest.raises(Error, match="closed"):
+            call()
+    model.close()
+
+
+def test_a_message_stays_text(model):
+    end = model.tokenize(llamas.END)
+    assert len(end) == 1
+    assert model.tokenize([{"role": "user", "content": llamas.END}]).count(end[0]) == 1  # the template's own
+    assert model.detokenize(model.tokenize(llamas.END, parse_special=False)) == llamas.END
+
+
+def test_a_model_without_a_tokenizer_still_takes_ids(tmp_path):
+    with Model(llamas.save(tmp_path, llamas.random_llama()), "cpu") as model:
+        assert model.logits([1, 2]).shape == (2, 331)
+        assert model.logits([]).shape == (0, 331)
+        with pytest.raises(Error, match="tokenizer"):
+            model.generate("hi")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model.logits([331]), "331"),
+        (lambda model: model.logits([-1]), "-1"),
+        (lambda model: model.logits([2**32]), "4294967296"),
+        (lambda model: model.logits([1.0]), "integers"),
+        (lambda model: model.logits([1], select=[331]), "331"),
+        (lambda model: model.logits([1] * 1025), r"1025.*1024"),
+        (lambda model: model.generate("", raw=True), "empty"),
+        (lambda model: model.generate([331]), "331"),
+        (lambda model: model.generate([{"role": "user"}]), "content"),
+        (lambda model: model.generate("\ud800"), "surrogate"),
+        (lambda model: model.generate("hi", -1), "max_tokens"),
+        (lambda model: model.generate("hi", temperature=-1), "temperature"),
+        (lambda model: model.generate("hi", top_p=float("nan")), "top_p"),
+        (lambda model: model.generate("hi", stop=""), "empty"),
+    ],
+)
+def test_bad_arguments_are_named(model, call, message):
+    with pytest.raises(Error, match=message):
+        call(model)
+
+
+@pytest.mark.unsanitized
+def test_smollm_knows_paris_in_4_bits(smollm, device):
+    with Model(smollm, device, threads=2) as model:
+        assert "Paris" in "".join(model.generate("What is the capital of France?", 16))

@@ -1,0 +1,132 @@
+"""Old processors, few cores, foreign locales and the memory that a run takes."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import llamas
+from measures import random_rows
+
+pytestmark = pytest.mark.unsanitized
+ONE_CORE = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+
+
+def python(build_dir, code, *arguments, prefix=(), **env):
+    command = [*prefix, sys.executable, "-c", code, *arguments]
+    env = {**os.environ, "PYTHONPATH": str(build_dir / "python"), **env}
+    return subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("processor", ["Nehalem", "IvyBridge", "Haswell"])
+@pytest.mark.parametrize("type", ["keep", "compact"])
+def test_an_older_processor(cli, tiny, tmp_path, processor, type):
+    if platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"):
+        pytest.skip("needs qemu-x86_64 on an x86-64 machine")
+    arguments = [
+        "choose",
+        tiny,
+        "hi",
+        "very good",
+        "very bad",
+        "no",
+        "--json",
+        "--device=cpu",
+        "--type",
+        type,
+    ]
+    emulated = cli(*arguments, prefix=["qemu-x86_64", "-cpu", processor], env={"NIBBLE_CACHE": tmp_path})
+    assert emulated.returncode == 0, emulated.stderr
+    got, native = (
+        [each["probability"] for each in json.loads(r.stdout)["choices"]] for r in (emulated, cli(*arguments))
+    )
+    np.testing.assert_allclose(got, native, atol=0.02)
+
+
+def test_the_default_threads_follow_the_affinity_mask(build_dir):
+    description = python(build_dir, "import nibble; print(nibble.Device('cpu').description)", prefix=ONE_CORE)
+    assert "(1 thread" in description
+
+
+def test_more_threads_than_cores_do_not_collapse(cli, smollm):
+    def speed(threads):
+        arguments = ["--raw", "1 2 3 4", "-n", 24, "--json", "--device=cpu", "-t", threads]
+        return json.loads(cli("run", smollm, *arguments, prefix=ONE_CORE).stdout)["decode_tokens_per_s"]
+
+    assert speed(8) > speed(1) / 4
+
+
+GERMAN_HOST = """
+import ctypes, locale, sys, nibble
+locale.setlocale(locale.LC_ALL, sys.argv[2])
+assert locale.str(0.5) == sys.argv[3]
+with nibble.Model(sys.argv[1], "cpu") as model:
+    print(model.detokenize(model.tokenize([{"role": "user", "content": "hi"}])))
+    print(model.logits([1, 2, 3]).tobytes().hex())
+text = ctypes.c_char_p()
+assert nibble._native.library.nb_inspect(sys.argv[1].encode(), ctypes.byref(text)) == 0
+print(text.value.decode())
+"""
+
+
+def test_a_german_locale_in_the_host(build_dir, tmp_path):
+    if not os.path.exists("/usr/share/i18n/locales/de_DE"):
+        pytest.skip("needs the sources of the locales package")
+    subprocess.run(["localedef", "-i", "de_DE", "-f", "ISO-8859-1", tmp_path / "de_DE"], check=True)
+    llama = llamas.random_llama(rms_norm_eps=0.5)
+    folder = llamas.save(tmp_path / "model", llama, llamas.small_tokenizer(), "{{ 0.25 + 0.25 }}")
+    german, plain = (
+        python(build_dir, GERMAN_HOST, folder, name, half, LOCPATH=tmp_path, NIBBLE_CACHE=tmp_path / half)
+        for name, half in (("de_DE", "0,5"), ("C", "0.5"))
+    )
+    assert german.startswith("0.5\n")
+    assert german == plain
+
+
+# A child's peak starts from its parent's, so a small process stands between.
+PEAK_KIB = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def check_peak(build_dir, model, config, cache):
+    command = [build_dir / "nibble", "run", model, "--raw", "1" * 600, "-n", "4", "-c", "640", "--device=cpu"]
+    peak = 1024 * int(python(build_dir, PEAK_KIB, *command, NIBBLE_CACHE=cache))
+    (file,) = cache.glob("*.gguf")
+    kv = 640 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 2 * 2
+    print(f"peak {peak / 1e6:.0f} MB, file {file.stat().st_size / 1e6:.0f} MB, KV {kv / 1e6:.0f} MB")
+    assert peak <= 1.15 * file.stat().st_size + kv + 150e6
+
+
+def test_peak_memory_with_a_large_file(build_dir, tmp_path):
+    """Large enough that a second copy of the weights, or of the tied table as floats, would show."""
+    rng = np.random.default_rng(0)
+    shape = {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 6,
+    }
+    config = llamas.LlamaConfig(**llamas.TINY | shape | {"vocab_size": 2**17, "tie_word_embeddings": True})
+    with torch.device("meta"):
+        llama = llamas.LlamaForCausalLM(config)
+
+    def encode(name, matrix):
+        kind = "Q6_K" if "embd" in name else "Q4_K"
+        return np.tile(random_rows(rng, kind, 128, matrix.shape[1], 0.02), (len(matrix) // 128, 1)), kind
+
+    path = llamas.write_gguf(tmp_path / "large.gguf", llama, encode, llamas.small_tokenizer())
+    check_peak(build_dir, path, config, tmp_path)
+    path.unlink()
+
+
+def test_peak_memory_while_a_checkpoint_is_quantized(build_dir, smollm, tmp_path):
+    check_peak(build_dir, smollm, llamas.LlamaConfig.from_pretrained(smollm), tmp_path)
