@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds build/nibble, and has a small model answer and choose.
+# Usage: scripts/demo.sh [MODEL]
+set -euo pipefail
+model=${1:-HuggingFaceTB/SmolLM2-135M-Instruct}
+[ ! -e "$model" ] || model=$(realpath "$model")
+source "$(dirname "$0")/setup.sh"
+build build release
+
+show() {
+    printf '\n$ build/nibble'
+    for word in "$@"; do
+        case $word in *' '*) printf " '%s'" "$word" ;; *) printf ' %s' "$word" ;; esac
+    done
+    printf '\n'
+    build/nibble "$@"
+}
+
+show run "$model" 'What is the capital of France?' -n 64
+show run "$model" 'Explain in two sentences why the sky is blue.' -n 96
+show choose "$model" --raw 'The capital of Japan is' ' Tokyo' ' Paris' ' New York' ' a banana'

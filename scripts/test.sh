@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds build/nibble, and runs all tests. Arguments go to CMake.
+set -euo pipefail
+source "$(dirname "$0")/setup.sh"
+need_packages libcmocka-dev qemu-user locales
+need_python tests/requirements.txt
+build build test "$@"
+ctest --test-dir build --output-on-failure
+python -m pytest -q
