@@ -3,10 +3,12 @@
 #include <signal.h>
 #include <string.h>
 
-extern const command run_command, choose_command, tokenize_command, download_command, inspect_command;
+extern const command run_command, choose_command, tokenize_command, bench_command, download_command,
+    inspect_command;
 
 static const command *const commands[] = {
-    &run_command, &choose_command, &tokenize_command, &inspect_command, &download_command, NULL,
+    &run_command, &choose_command, &tokenize_command, &inspect_command, &bench_command, &download_command,
+    NULL,
 };
 
 static void print_overview(FILE *to) {

@@ -1,0 +1,170 @@
+/* `bench`: prefill and decode rates of a model. Each decoding step's token is picked on the host. */
+#include "bench.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static uint32_t prompt_tokens = 512, generated_tokens = 128, depth, sequences = 1, repeats = 3;
+static bool kernels;
+
+static const option options[] = {
+    {"-p, --prompt-tokens N", OPTION_COUNT, &prompt_tokens, "tokens to prefill; 0 skips it (default 512)"},
+    {"-n, --generate N", OPTION_COUNT, &generated_tokens, "tokens to decode; 0 skips it (default 128)"},
+    {"-d, --depth N", OPTION_COUNT, &depth, "tokens in each sequence before the timing starts (default 0)"},
+    {"-np, --parallel N", OPTION_COUNT, &sequences, "sequences that decode together (default 1)"},
+    {"-r, --repeats N", OPTION_COUNT, &repeats, "timed runs, after one to warm up (default 3)"},
+    {"--kernels", OPTION_SWITCH, &kernels, "time the four kernels; MODEL is then part of a name, or nothing"},
+    {0},
+};
+
+typedef struct workload {
+    nb_session *session;
+    uint32_t vocabulary;
+    int32_t *tokens;
+    nb_input *inputs;
+    float *logits;
+} workload;
+
+typedef struct rate {
+    double mean;
+    double deviation;
+} rate;
+
+static bool run_inputs(const workload *work, size_t count) {
+    nb_batch batch = {
+        sizeof batch, work->inputs, count, NULL, 0, work->logits, (size_t)sequences * work->vocabulary};
+    return check(nb_session_run(work->session, &batch));
+}
+
+static bool prefill(const workload *work) {
+    work->inputs[0] = (nb_input){0, work->tokens, prompt_tokens, 1};
+    return run_inputs(work, 1);
+}
+
+/* In blocks, so that the compiler can compare many at once. */
+static int32_t likeliest(const float *logits, uint32_t count) {
+    enum { BLOCK = 64 };
+    uint32_t best = 0;
+    for (uint32_t first = 0; first < count; first += BLOCK) {
+        int above = first + BLOCK > count;
+        for (size_t i = first, end = above ? first : first + BLOCK; i < end; i++)
+            above |= logits[i] > logits[best];
+        for (uint32_t i = first; above && i < first + BLOCK && i < count; i++)
+            best = logits[i] > logits[best] ? i : best;
+    }
+    return (int32_t)best;
+}
+
+static bool decode(const workload *work) {
+    for (uint32_t step = 0; step < generated_tokens; step++) {
+        for (uint32_t i = 0; i < sequences; i++)
+            work->inputs[i] = (nb_input){i, &work->tokens[i], 1, 1};
+        if (!run_inputs(work, sequences))
+            return false;
+        for (uint32_t i = 0; i < sequences; i++)
+            work->tokens[i] = likeliest(work->logits + (size_t)i * work->vocabulary, work->vocabulary);
+    }
+    return true;
+}
+
+static bool measure(const workload *work, bool (*run)(const workload *), double tokens, rate *result) {
+    double sum = 0, squares = 0;
+    for (uint64_t round = 0; tokens > 0 && round <= repeats; round++) {
+        double start = seconds();
+        if (!run(work))
+            return false;
+        double value = round ? tokens / (seconds() - start) : 0;
+        sum += value;
+        squares += value * value;
+        for (uint32_t i = 0; i < sequences; i++)
+            nb_session_truncate(work->session, i, depth);
+    }
+    *result = (rate){sum / repeats, sqrt(fmax(0, squares / repeats - sum * sum / repeats / repeats))};
+    return true;
+}
+
+static bool report(const nb_model *model, rate prefilling, rate decoding) {
+    const nb_model_info *info = nb_model_get_info(model);
+    const char *device = nb_device_description(nb_model_get_device(model));
+    double read, copy;
+    if (!check(nb_device_bandwidth(nb_model_get_device(model), &read, &copy)))
+        return false;
+    double step_bytes = (double)info->decode_bytes +
+                        (double)info->kv_bytes_per_token * sequences * (depth + generated_tokens / 2.0);
+    double share = decoding.mean / sequences * step_bytes / read;
+    if (common.json)
+        return print_json(json_pack(
+            "{ss sf sf sf sf sf sf si si si si si}", "device", device, "prefill_tokens_per_s",
+            prefilling.mean, "prefill_deviation", prefilling.deviation, "decode_tokens_per_s", decoding.mean,
+            "decode_deviation", decoding.deviation, "read_gb_per_s", read / 1e9, "decode_bandwidth_share",
+            share, "prompt_tokens", (int)prompt_tokens, "generated_tokens", (int)generated_tokens, "depth",
+            (int)depth, "sequences", (int)sequences, "repeats", (int)repeats));
+    printf("%s: %.0f M parameters in %.0f MB, depth %u\n", device, (double)info->parameters / 1e6,
+           (double)info->weight_bytes / 1e6, depth);
+    if (prompt_tokens)
+        printf("prefill %u: %.1f +- %.1f tokens/s\n", prompt_tokens, prefilling.mean, prefilling.deviation);
+    if (generated_tokens)
+        printf("decode %u x %u: %.1f +- %.1f tokens/s, %.0f%% of the %.1f GB/s read bandwidth\n", sequences,
+               generated_tokens, decoding.mean, decoding.deviation, share * 100, read / 1e9);
+    return true;
+}
+
+static bool bench_workload(const nb_model *model, workload *work) {
+    nb_session_options settings = session_options();
+    uint64_t longest =
+        (uint64_t)depth + (prompt_tokens > generated_tokens ? prompt_tokens : generated_tokens);
+    if (!settings.context)
+        settings.context = longest < UINT32_MAX ? (uint32_t)longest : UINT32_MAX;
+    settings.sequences = sequences;
+    settings.cache_tokens = sequences * ((uint64_t)depth + generated_tokens) + prompt_tokens;
+    if (!check(nb_session_create(model, &settings, &work->session)))
+        return false;
+    if (longest > settings.context)
+        return fail("%llu tokens do not fit the context of %u", (unsigned long long)longest,
+                    settings.context);
+    work->tokens = calloc(longest + sequences, sizeof *work->tokens);
+    work->inputs = calloc(sequences, sizeof *work->inputs);
+    work->logits = calloc((size_t)sequences * work->vocabulary, sizeof *work->logits);
+    if (!work->tokens || !work->inputs || !work->logits)
+        return fail("out of memory");
+    for (uint64_t i = 0; i < longest + sequences; i++)
+        work->tokens[i] = (int32_t)((i + 1) * 2654435761U % work->vocabulary);
+    for (uint32_t i = 0; i < sequences; i++)
+        work->inputs[i] = (nb_input){i, work->tokens + i, depth, 0};
+    rate prefilling, decoding;
+    return run_inputs(work, sequences) && measure(work, prefill, prompt_tokens, &prefilling) &&
+           measure(work, decode, (double)generated_tokens * sequences, &decoding) &&
+           report(model, prefilling, decoding);
+}
+
+static outcome bench(char **arguments, size_t count) {
+    if (kernels)
+        return bench_kernels(count ? arguments[0] : NULL) ? DONE : FAILED;
+    if (!count)
+        return wrong_usage("bench needs a MODEL, or --kernels");
+    if (!sequences || !repeats || (!prompt_tokens && !generated_tokens))
+        return wrong_usage("-np, -r and one of -p and -n must be above 0");
+    nb_model *model;
+    if (!open_model(arguments[0], &model))
+        return FAILED;
+    workload work = {.vocabulary = nb_model_get_info(model)->vocabulary};
+    bool done = bench_workload(model, &work);
+    free(work.tokens);
+    free(work.inputs);
+    free(work.logits);
+    nb_session_free(work.session);
+    nb_model_close(model);
+    return done ? DONE : FAILED;
+}
+
+const command bench_command = {
+    .name = "bench",
+    .arguments = "[MODEL]",
+    .most_arguments = 1,
+    .summary = "Time a model, or the four kernels",
+    .example = "nibble bench HuggingFaceTB/SmolLM2-135M-Instruct -p 512 -n 128",
+    .options = options,
+    .runs_model = true,
+    .run = bench,
+};

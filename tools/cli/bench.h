@@ -1,0 +1,9 @@
+#ifndef NIBBLE_CLI_BENCH_H
+#define NIBBLE_CLI_BENCH_H
+
+#include "cli.h"
+
+/* Times the cases whose names hold `filter`, or all of them if it is NULL. */
+bool bench_kernels(const char *filter);
+
+#endif

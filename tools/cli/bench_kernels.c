@@ -1,0 +1,87 @@
+/* `bench --kernels`: the harness on the shapes of real models, with random weights. */
+#include "bench.h"
+#include "harness.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define Q4K(n, k, m, ...)                                                                                    \
+    { PRODUCT, NB_Q4_K, n, k, .count = m, .input_type = NB_F16, .output_type = NB_F16, __VA_ARGS__ }
+
+static const struct {
+    const char *name;
+    kernel_case shape;
+} cases[] = {
+    {"q4k 128256x4096, 1 input, 8-bit", Q4K(128256, 4096, 1, .eight_bit = true)},
+    {"q4k 128256x4096, 1 input, 16-bit", Q4K(128256, 4096, 1, .eight_bit = false)},
+    {"q4k 262144x1536, 1 input, 8-bit", Q4K(262144, 1536, 1, .eight_bit = true)},
+    {"q4k 14336x4096, 1 input, 8-bit", Q4K(14336, 4096, 1, .eight_bit = true)},
+    {"q4k 14336x4096, 8 inputs, 8-bit", Q4K(14336, 4096, 8, .eight_bit = true)},
+    {"q4k 14336x4096, 16 inputs, 8-bit", Q4K(14336, 4096, 16, .eight_bit = true)},
+    {"q6k 128256x4096, 1 input, 8-bit", {PRODUCT, NB_Q6_K, 128256, 4096, .count = 1, .eight_bit = true}},
+    {"mxfp4 routed 4x5760x2880, 1 input, 8-bit", {ROUTED, NB_MXFP4, 5760, 2880, 4, 1, 4, .eight_bit = true}},
+    {"mxfp4 expand 5760x2880 to f32", {EXPAND, NB_MXFP4, 5760, 2880, .scales_apart = true}},
+    {"int4 gather 2048x3840 to f16", {GATHER, .rows = 262144, 3840, .count = 2048, .output_type = NB_F16}},
+    {"int4 gather 32768x3840 to f16", {GATHER, .rows = 262144, 3840, .count = 32768, .output_type = NB_F16}},
+    {"selected logits 2 of f16 32000x4096",
+     {SELECT, NB_F16, 32000, 4096, .count = 1, .picks = 2, .unpacked = true}},
+    {"selected logits 2 of packed q4k 32000x4096", {SELECT, NB_Q4_K, 32000, 4096, .count = 1, .picks = 2}},
+};
+
+static bool bench_case(nb_device *device, const char *name, const kernel_case *shape, double read,
+                       double copy, json_t *results) {
+    case_result result;
+    nb_status status = time_case(shape, device, &result);
+    if (status == NB_ERROR_MEMORY)
+        return fail("%s: out of memory", name);
+    if (!check(status))
+        return false;
+    if (!(result.error <= result.allowed))
+        return fail("%s: the result is %.2g from the reference's, and %.2g is allowed", name, result.error,
+                    result.allowed);
+    bool writes = shape->kernel == EXPAND || shape->kernel == GATHER;
+    double rate = (double)case_traffic(shape) / result.seconds, share = rate / (writes ? copy : read);
+    if (common.json)
+        return json_array_append_new(results, json_pack("{ss sf sf sf ss sf}", "name", name, "microseconds",
+                                                        result.seconds * 1e6, "gb_per_s", rate / 1e9, "share",
+                                                        share, "share_of", writes ? "copy" : "read", "error",
+                                                        result.error)) == 0 ||
+               fail("out of memory");
+    printf("%-44s %10.1f %8.1f %5.0f%% of %s %9.1e\n", name, result.seconds * 1e6, rate / 1e9, share * 100,
+           writes ? "copy" : "read", result.error);
+    return flush_output();
+}
+
+static bool bench_cases(nb_device *device, const char *filter, json_t *results) {
+    double read, copy;
+    if (!check(nb_device_bandwidth(device, &read, &copy)))
+        return false;
+    if (!common.json)
+        printf("%s, random weights. Read: %.1f GB/s. Copy: %.1f GB/s.\n%-44s %10s %8s %14s %9s\n",
+               nb_device_description(device), read / 1e9, copy / 1e9, "kernel", "us", "GB/s", "share",
+               "error");
+    size_t matches = 0;
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        if (filter && !strstr(cases[i].name, filter))
+            continue;
+        matches++;
+        if (!bench_case(device, cases[i].name, &cases[i].shape, read, copy, results))
+            return false;
+    }
+    if (!matches)
+        return fail("no kernel's name holds \"%s\"", filter);
+    return !common.json ||
+           print_json(json_pack("{ss sf sf sO}", "device", nb_device_description(device), "read_gb_per_s",
+                                read / 1e9, "copy_gb_per_s", copy / 1e9, "kernels", results));
+}
+
+bool bench_kernels(const char *filter) {
+    nb_device *device;
+    if (!check(nb_device_open(common.device, common.threads, &device)))
+        return false;
+    json_t *results = json_array();
+    bool done = bench_cases(device, filter, results);
+    json_decref(results);
+    nb_device_close(device);
+    return done;
+}
