@@ -74,7 +74,7 @@ static nb_status add_tensor(nb_store *store, const char *name, json_t *entry, nb
 static nb_status add_notes(nb_metadata *metadata, json_t *notes) {
     const char *key;
     json_t *note;
-    json_object_foreach(notes, key, note) {
+    json_object_foreach (notes, key, note) {
         if (json_is_string(note))
             NB_TRY(nb_metadata_add_text(metadata, key, nb_text_of(json_string_value(note))));
     }
@@ -85,7 +85,7 @@ static nb_status add_entries(nb_store *store, json_t *header, nb_mapping data) {
     uint64_t claimed = 0;
     const char *name;
     json_t *entry;
-    json_object_foreach(header, name, entry) {
+    json_object_foreach (header, name, entry) {
         NB_TRY(strcmp(name, "__metadata__") == 0 ? add_notes(&store->metadata, entry)
                                                  : add_tensor(store, name, entry, data, &claimed));
     }
@@ -128,7 +128,7 @@ static nb_status add_shards(const char *folder, json_t *weight_map, json_t *seen
         return NB_FAIL(NB_ERROR_FORMAT, "%s/" INDEX_FILE " has no weight_map", folder);
     const char *name;
     json_t *shard;
-    json_object_foreach(weight_map, name, shard) {
+    json_object_foreach (weight_map, name, shard) {
         const char *file = json_string_value(shard);
         if (!file || strchr(file, '/'))
             return NB_FAIL(NB_ERROR_FORMAT,
@@ -141,7 +141,7 @@ static nb_status add_shards(const char *folder, json_t *weight_map, json_t *seen
         NB_TRY(add_file(path, store));
     }
     NB_TRY(nb_in_file(folder, nb_store_index(store)));
-    json_object_foreach(weight_map, name, shard) {
+    json_object_foreach (weight_map, name, shard) {
         if (!nb_store_find(store, name))
             return NB_FAIL(NB_ERROR_FORMAT, "%s/%s lacks tensor %s, which the index puts there", folder,
                            json_string_value(shard), name);

@@ -6,7 +6,6 @@
 #include "quant/quantize.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 enum { SLICE_VALUES = 2 << 20 };
 
@@ -78,9 +77,6 @@ static nb_status put_tensor(writer *out, const nb_tensor *tensor, nb_type type) 
 
 static nb_status put_model(writer *out) {
     size_t count = nb_store_count(out->source);
-    out->types = calloc(count + 1, sizeof *out->types);
-    if (!out->types)
-        return NB_FAIL_MEMORY();
     for (size_t i = 0; i < count; i++) {
         out->types[i] = choose_type(out->source, nb_store_at(out->source, i));
         out->total += nb_store_at(out->source, i)->bytes;
@@ -97,10 +93,12 @@ static nb_status put_model(writer *out) {
 nb_status nb_compact_write(nb_store *source, const nb_model_options *options, FILE *file, const char *path) {
     NB_TRY(nb_metadata_add_u32(&source->metadata, NB_KEY_COMPACT_VERSION, NB_COMPACT_VERSION));
     writer out = {.source = source, .progress = options->progress, .file = file, .path = path};
+    out.types = nb_arena_array(&source->metadata.arena, nb_store_count(source), sizeof *out.types);
+    if (!out.types)
+        return NB_ERROR_MEMORY;
     NB_TRY(nb_pool_create(options->threads, &out.pool));
     nb_status status = put_model(&out);
     nb_pool_free(out.pool);
     nb_buffer_free(&out.bytes);
-    free(out.types);
     return status;
 }

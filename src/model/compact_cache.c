@@ -32,17 +32,16 @@ typedef struct entry {
     char *part_path;
 } entry;
 
-/* FNV-1a, with a shift that lets the high bits act on the low ones. */
-static uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes) {
-    for (size_t i = 0; i < bytes; i++) {
-        hash = (hash ^ ((const uint8_t *)data)[i]) * 0x100000001b3U;
-        hash ^= hash >> 32;
-    }
-    return hash;
+static uint64_t mix(uint64_t hash, uint64_t value) {
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15U;
+    return hash ^ hash >> 32;
 }
 
 static uint64_t hash_string(const char *text) {
-    return hash_bytes(0xcbf29ce484222325U, text, strlen(text));
+    uint64_t hash = 1;
+    while (*text)
+        hash = mix(hash, (uint8_t)*text++);
+    return hash;
 }
 
 static bool is_model_file(const char *name) {
@@ -67,7 +66,10 @@ static nb_status take_fingerprint(entry *cached) {
             continue;
         int64_t numbers[] = {facts.st_size,         (int64_t)facts.st_ino, facts.st_mtim.tv_sec,
                              facts.st_mtim.tv_nsec, facts.st_ctim.tv_sec,  facts.st_ctim.tv_nsec};
-        sum += hash_bytes(hash_string(file->d_name), numbers, sizeof numbers);
+        uint64_t hash = hash_string(file->d_name);
+        for (size_t i = 0; i < NB_COUNT(numbers); i++)
+            hash = mix(hash, (uint64_t)numbers[i]);
+        sum += hash; /* whatever the order of the listing */
     }
     closedir(listing);
     snprintf(cached->fingerprint, sizeof cached->fingerprint, "%016" PRIx64, sum);

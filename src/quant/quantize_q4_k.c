@@ -14,13 +14,13 @@ NB_INLINE void try_grid(nb_best_grid *best, const nb_groups *groups, nb_grid gri
     nb_code_sums sums = nb_sum_codes(groups, &grid);
     NB_EACH_LANE(lane) {
         float spread = groups->sum_weight[lane] * sums.qq[lane] - sums.q[lane] * sums.q[lane];
-        float offset =
+        grid.offset[lane] =
             (sums.qq[lane] * groups->sum_x[lane] - sums.q[lane] * sums.qx[lane]) * nb_inverse(spread);
-        grid.offset[lane] = offset;
     }
-    NB_EACH_LANE(lane) grid.offset[lane] = NB_MIN(grid.offset[lane], 0);
-    NB_EACH_LANE(lane)
-    grid.step[lane] = (sums.qx[lane] - grid.offset[lane] * sums.q[lane]) * nb_inverse(sums.qq[lane]);
+    NB_EACH_LANE(lane) {
+        grid.offset[lane] = NB_MIN(grid.offset[lane], 0);
+        grid.step[lane] = (sums.qx[lane] - grid.offset[lane] * sums.q[lane]) * nb_inverse(sums.qq[lane]);
+    }
     nb_keep_better(best, groups, &sums, &grid);
 }
 
@@ -88,7 +88,7 @@ static void pack_multiples(nb_k_header *header, int group, int step, int minimum
     bytes[group] |= (uint8_t)(minimum >> 4 << 6);
 }
 
-NB_VECTORIZED static void quantize(const float *values, uint32_t count, nb_block_q4_k *block) {
+NB_INLINE void search(const float *values, uint32_t count, nb_block_q4_k *block) {
     nb_groups groups;
     nb_load_groups(&groups, values, (int)count, NB_GROUP, 0, TOP_CODE);
     nb_grid grid = find_free_grids(&groups);
@@ -113,6 +113,13 @@ NB_VECTORIZED static void quantize(const float *values, uint32_t count, nb_block
     }
 }
 
+NB_WIDE_VECTORS static void search_wide(const float *values, uint32_t count, nb_block_q4_k *block) {
+    search(values, count, block);
+}
+
 void nb_quantize_q4_k(const float *values, uint32_t count, nb_block_q4_k *block) {
-    quantize(values, count, block);
+    if (NB_HAS_WIDE_VECTORS())
+        search_wide(values, count, block);
+    else
+        search(values, count, block);
 }

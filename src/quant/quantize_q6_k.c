@@ -15,9 +15,13 @@ NB_INLINE nb_grid find_free_steps(const nb_groups *groups) {
     nb_best_grid best = {0};
     for (int trial = 0; trial < TRIALS; trial++) {
         nb_grid grid = {0};
-        NB_EACH_LANE(lane) grid.step[lane] = -extreme[lane] / (ZERO_CODE + 0.75F - 0.25F * (float)trial);
+        NB_EACH_LANE(lane) {
+            grid.step[lane] = -extreme[lane] / (ZERO_CODE + 0.75F - 0.25F * (float)trial);
+        }
         nb_code_sums sums = nb_sum_codes(groups, &grid);
-        NB_EACH_LANE(lane) grid.step[lane] = sums.qx[lane] * nb_inverse(sums.qq[lane]);
+        NB_EACH_LANE(lane) {
+            grid.step[lane] = sums.qx[lane] * nb_inverse(sums.qq[lane]);
+        }
         nb_keep_better(&best, groups, &sums, &grid);
     }
     return best.grid;
@@ -37,7 +41,7 @@ NB_INLINE nb_grid find_stored_steps(const nb_groups *groups, const nb_grid *want
     return best.grid;
 }
 
-NB_VECTORIZED static void quantize(const float *values, uint32_t count, nb_block_q6_k *block) {
+NB_INLINE void search(const float *values, uint32_t count, nb_block_q6_k *block) {
     nb_groups groups[2];
     nb_grid wanted[2];
     float largest = 0;
@@ -45,7 +49,9 @@ NB_VECTORIZED static void quantize(const float *values, uint32_t count, nb_block
         nb_load_groups(&groups[half], values + half * HALF_BLOCK, (int)count - half * HALF_BLOCK, GROUP,
                        -ZERO_CODE, ZERO_CODE - 1);
         wanted[half] = find_free_steps(&groups[half]);
-        NB_EACH_LANE(lane) largest = NB_MAX(fabsf(wanted[half].step[lane]), largest);
+        NB_EACH_LANE(lane) {
+            largest = NB_MAX(fabsf(wanted[half].step[lane]), largest);
+        }
     }
     memset(block, 0, sizeof *block);
     float scale = nb_store_half_above(largest / TOP_MULTIPLE, block->scale);
@@ -66,6 +72,13 @@ NB_VECTORIZED static void quantize(const float *values, uint32_t count, nb_block
     }
 }
 
+NB_WIDE_VECTORS static void search_wide(const float *values, uint32_t count, nb_block_q6_k *block) {
+    search(values, count, block);
+}
+
 void nb_quantize_q6_k(const float *values, uint32_t count, nb_block_q6_k *block) {
-    quantize(values, count, block);
+    if (NB_HAS_WIDE_VECTORS())
+        search_wide(values, count, block);
+    else
+        search(values, count, block);
 }

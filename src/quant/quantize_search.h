@@ -7,15 +7,20 @@
 
 #include <math.h>
 
+/* Each search is compiled twice. target_clones would do that, but Clang exports its resolvers. */
 #ifdef __x86_64__
-#define NB_VECTORIZED __attribute__((target_clones("avx2", "default")))
+#define NB_WIDE_VECTORS __attribute__((target("avx2")))
+#define NB_HAS_WIDE_VECTORS() __builtin_cpu_supports("avx2")
 #else
-#define NB_VECTORIZED
+#define NB_WIDE_VECTORS
+#define NB_HAS_WIDE_VECTORS() 0
 #endif
 
 enum { NB_LANES = 8 };
 
-#define NB_EACH_LANE(lane) _Pragma("GCC unroll 1") for (int lane = 0; lane < NB_LANES; lane++) /* NOLINT */
+/* Unrolled first, the loop would not be vectorized. */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares its argument */
+#define NB_EACH_LANE(lane) _Pragma("GCC unroll 1") for (int lane = 0; lane < NB_LANES; lane++)
 
 typedef struct nb_groups {
     int size;
@@ -64,7 +69,9 @@ NB_INLINE void nb_load_groups(nb_groups *groups, const float *values, int count,
     groups->size = size;
     groups->lowest_code = (float)lowest_code;
     groups->highest_code = (float)highest_code;
-    NB_EACH_LANE(lane) groups->sum_weight[lane] = groups->sum_x[lane] = 0;
+    NB_EACH_LANE(lane) {
+        groups->sum_weight[lane] = groups->sum_x[lane] = 0;
+    }
     for (int j = 0; j < size; j++)
         NB_EACH_LANE(lane) {
             groups->x[j][lane] = values[lane * size + j];
