@@ -153,6 +153,13 @@ def test_tokenizing_fetches_no_weights(hub):
     assert contents(hub.get()) == CHECKPOINT
 
 
+def test_an_unknown_architecture_is_refused_before_its_weights(hub):
+    hub.files["config.json"] = b'{"model_type": "mamba"}'
+    assert "mamba" in hub.error() and not hub.downloads()
+    hub.run(command="inspect")
+    assert len(hub.downloads()) == 1
+
+
 def test_sharded_checkpoint(hub):
     index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"}})
     needed = {**SMALL, INDEX: index.encode(), "1.safetensors": WEIGHTS, "2.safetensors": WEIGHTS[1:]}

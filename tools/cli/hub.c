@@ -11,6 +11,8 @@
 
 enum { MAX_SHARDS = 4096, MAX_NAME_BYTES = 1024, LISTED_BYTES = 1600 };
 
+typedef enum need { TOKENIZER, RUNNABLE_MODEL, ANY_MODEL } need;
+
 #define WEIGHTS "model.safetensors"
 #define INDEX "model.safetensors.index.json"
 
@@ -187,7 +189,19 @@ static bool explain_no_checkpoint(const hub_repository *repository, json_t *file
                 pickled && strcmp(missing, WEIGHTS) == 0 ? "; its PyTorch pickles (.bin) are not read" : "");
 }
 
-static bool fetch_checkpoint(hub_repository *repository, json_t *files, bool tokenizer_only) {
+/* The library looks at config.json before the weights, so it can refuse a model ahead of a long download. */
+static bool may_run(const hub_repository *repository) {
+    if (has_weights(repository))
+        return true;
+    nb_model *model = NULL;
+    nb_model_options options = {.size = sizeof options, .device = "cpu", .threads = 1, .type = "keep"};
+    nb_status status = nb_model_open(hub_snapshot_path(repository, ""), &options, &model);
+    nb_model_close(model);
+    return status != NB_ERROR_UNSUPPORTED || check(status);
+}
+
+static bool fetch_checkpoint(hub_repository *repository, json_t *files, need wanted) {
+    bool tokenizer_only = wanted == TOKENIZER;
     bool single = json_object_get(files, WEIGHTS);
     const char *needed = tokenizer_only ? "tokenizer.json" : "config.json";
     if (!tokenizer_only && !single && !json_object_get(files, INDEX))
@@ -199,11 +213,14 @@ static bool fetch_checkpoint(hub_repository *repository, json_t *files, bool tok
         if (!(json_object_get(files, name) ? hub_fetch(repository, name) : hub_mark_absent(repository, name)))
             return false;
     }
+    if (wanted == RUNNABLE_MODEL && !may_run(repository))
+        return false;
     return (tokenizer_only || (single ? hub_fetch(repository, WEIGHTS) : fetch_shards(repository))) &&
            hub_save_commit(repository);
 }
 
-static bool resolve_checkpoint(hub_repository *repository, bool tokenizer_only, const char **path) {
+static bool resolve_checkpoint(hub_repository *repository, need wanted, const char **path) {
+    bool tokenizer_only = wanted == TOKENIZER;
     bool usable = tokenizer_only ? hub_is_cached(repository, "tokenizer.json")
                                  : hub_is_cached(repository, "config.json") && has_weights(repository);
     if (is_offline() && !usable)
@@ -211,14 +228,14 @@ static bool resolve_checkpoint(hub_repository *repository, bool tokenizer_only, 
     bool done = true;
     if (!is_offline() && !(usable && has_small_files(repository))) {
         json_t *files = NULL;
-        done = hub_list(repository, &files) && fetch_checkpoint(repository, files, tokenizer_only);
+        done = hub_list(repository, &files) && fetch_checkpoint(repository, files, wanted);
         json_decref(files);
     }
     *path = hub_snapshot_path(repository, "");
     return done;
 }
 
-static bool resolve(const char *name, bool tokenizer_only, const char **path) {
+static bool locate(const char *name, need wanted, const char **path) {
     *path = name;
     if (access(name, F_OK) == 0)
         return true;
@@ -230,15 +247,23 @@ static bool resolve(const char *name, bool tokenizer_only, const char **path) {
         return fail("cannot open %s: %s", name, strerror(reason));
     hub_repository repository;
     return hub_open_cache(&repository, id) &&
-           (colon ? resolve_gguf(&repository, colon + 1, tokenizer_only, path)
-                  : resolve_checkpoint(&repository, tokenizer_only, path));
+           (colon ? resolve_gguf(&repository, colon + 1, wanted == TOKENIZER, path)
+                  : resolve_checkpoint(&repository, wanted, path));
 }
 
-bool resolve_model(const char *name, bool tokenizer_only, char **path) {
+static bool resolve(const char *name, need wanted, char **path) {
     const char *found;
     *path = NULL;
-    if (resolve(name, tokenizer_only, &found) && !(*path = strdup(found)))
+    if (locate(name, wanted, &found) && !(*path = strdup(found)))
         fail("out of memory");
     hub_free_texts();
     return *path != NULL;
+}
+
+bool resolve_model(const char *name, bool tokenizer_only, char **path) {
+    return resolve(name, tokenizer_only ? TOKENIZER : RUNNABLE_MODEL, path);
+}
+
+bool resolve_any_model(const char *name, char **path) {
+    return resolve(name, ANY_MODEL, path);
 }

@@ -72,7 +72,7 @@ static outcome inspect(char **arguments, size_t count) {
     (void)count;
     char *path = NULL;
     char *text = NULL;
-    bool done = resolve_model(arguments[0], false, &path) && check(nb_inspect(path, &text));
+    bool done = resolve_any_model(arguments[0], &path) && check(nb_inspect(path, &text));
     if (done && common.json)
         puts(text);
     else if (done)
