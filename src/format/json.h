@@ -5,6 +5,10 @@
 
 #include <jansson.h>
 
+/* Jansson refuses NUL in keys, which vocabularies have. In such a file each NUL reads as this
+ * noncharacter. */
+#define NB_JSON_NUL "\uFDD0"
+
 /* Reads the JSON object in `folder`/`name`, for the caller to json_decref. `*json` is NULL if the file
  * is absent and not required. */
 nb_status nb_json_read(const char *folder, const char *name, bool required, json_t **json);
