@@ -35,8 +35,11 @@ static void *add_array(conversion *job, const char *key, nb_value_type type, siz
 }
 
 static nb_status copy_text(conversion *job, nb_text text, nb_text *copy) {
-    *copy = (nb_text){nb_arena_string(&job->metadata->arena, text.data, text.length), text.length};
-    return copy->data ? NB_OK : NB_ERROR_MEMORY;
+    char *bytes = nb_arena_string(&job->metadata->arena, text.data, text.length);
+    if (!bytes)
+        return NB_ERROR_MEMORY;
+    *copy = (nb_text){bytes, nb_replace_by_byte(bytes, text.length, NB_JSON_NUL, '\0')};
+    return NB_OK;
 }
 
 static int32_t id_of(const conversion *job, const json_t *id) {
@@ -151,7 +154,7 @@ static nb_status write_merge(conversion *job, const json_t *merge, nb_buffer *jo
     memcpy(text, left.data, left.length);
     text[left.length] = ' ';
     memcpy(text + left.length + 1, right.data, right.length);
-    *result = (nb_text){text, joined->length + 1};
+    *result = (nb_text){text, nb_replace_by_byte(text, joined->length + 1, NB_JSON_NUL, '\0')};
     return NB_OK;
 }
 

@@ -30,17 +30,6 @@ void nb_marked_text_free(nb_marked_text *marked) {
     nb_buffer_free(&marked->is_literal);
 }
 
-/* SentencePiece cannot tell its mark for a space from a space. */
-static void turn_marks_into_spaces(nb_buffer *text) {
-    size_t kept = 0;
-    for (size_t at = 0; at < text->length; kept++) {
-        bool is_mark = strncmp(text->data + at, NB_SPACE_MARK, strlen(NB_SPACE_MARK)) == 0;
-        text->data[kept] = (char)(is_mark ? ' ' : text->data[at]);
-        at += is_mark ? strlen(NB_SPACE_MARK) : 1;
-    }
-    text->length = kept;
-}
-
 static nb_status merge_word(void *merger, nb_text word) {
     return nb_merge_word(merger, word);
 }
@@ -53,8 +42,8 @@ static nb_status encode_plain(encoding *job, nb_text text, bool at_start) {
     normal->length = 0;
     NB_TRY(nb_buffer_append(normal, " ", 1));
     NB_TRY(tokenizer->nfc ? nb_append_nfc(normal, text) : nb_buffer_append(normal, text.data, text.length));
-    if (!tokenizer->vocabulary.byte_level)
-        turn_marks_into_spaces(normal);
+    if (!tokenizer->vocabulary.byte_level) /* SentencePiece cannot tell its mark from a space */
+        normal->length = nb_replace_by_byte(normal->data, normal->length, NB_SPACE_MARK, ' ');
     bool space = tokenizer->adds_space && (at_start || !tokenizer->space_at_start) &&
                  !(tokenizer->space_if_missing && normal->data[1] == ' ');
     return nb_split(&tokenizer->splitter, nb_text_part(nb_buffer_text(normal), !space, normal->length),

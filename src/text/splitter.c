@@ -89,7 +89,7 @@ static nb_status compile(nb_splitter *splitter, nb_text pattern) {
     return NB_OK;
 }
 
-static nb_status add_pattern(nb_splitter *splitter, nb_text pattern) {
+nb_status nb_splitter_add(nb_splitter *splitter, nb_text pattern) {
     if (splitter->count == NB_MAX_PATTERNS)
         return NB_FAIL(NB_ERROR_LIMIT, "the pre-tokenizer has more than %d patterns", NB_MAX_PATTERNS);
     nb_buffer spelled = {0};
@@ -112,7 +112,7 @@ nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata, b
     const nb_value *patterns = NULL;
     NB_TRY(nb_metadata_get_array(metadata, NB_KEY_PATTERNS, NB_VALUE_STRING, &patterns));
     for (size_t i = 0; patterns && i < patterns->count; i++)
-        NB_TRY(add_pattern(splitter, ((const nb_text *)patterns->items)[i]));
+        NB_TRY(nb_splitter_add(splitter, ((const nb_text *)patterns->items)[i]));
     if (patterns || !byte_level)
         return NB_OK;
 
@@ -124,7 +124,7 @@ nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata, b
     splitter->whole_words = known->whole_words;
     splitter->adds_bos = known->adds_bos;
     for (const char *const *pattern = known->patterns; *pattern; pattern++)
-        NB_TRY(add_pattern(splitter, nb_text_of(*pattern)));
+        NB_TRY(nb_splitter_add(splitter, nb_text_of(*pattern)));
     return NB_OK;
 }
 

@@ -137,6 +137,22 @@ static nb_status infer_strips(nb_tokenizer *tokenizer, const nb_metadata *metada
     return NB_OK;
 }
 
+/* SentencePiece merges a whole text at once. If no token runs from a word into the space after it,
+ * merging word by word gives the same ids and keeps the heap in cache. */
+static nb_status split_words_if_harmless(nb_tokenizer *tokenizer) {
+    const nb_vocabulary *vocabulary = &tokenizer->vocabulary;
+    if (tokenizer->splitter.count || tokenizer->rules.whole_words || tokenizer->rules.unknown < 0 ||
+        nb_vocabulary_find(vocabulary, nb_text_of(" ")) < 0)
+        return NB_OK;
+    for (int32_t id = 0; id < (int32_t)vocabulary->size; id++) {
+        nb_text text = nb_vocabulary_text(vocabulary, id);
+        for (size_t i = 1; i < text.length; i++)
+            if (text.data[i] == ' ' && text.data[i - 1] != ' ')
+                return NB_OK;
+    }
+    return nb_splitter_add(&tokenizer->splitter, nb_text_of(" *[^ ]*"));
+}
+
 static nb_status read_tokenizer(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
     nb_text refusal = {0};
     NB_TRY(nb_metadata_get_text(metadata, NB_KEY_REFUSAL, &refusal));
@@ -149,6 +165,7 @@ static nb_status read_tokenizer(nb_tokenizer *tokenizer, const nb_metadata *meta
     NB_TRY(read_named_tokens(tokenizer, metadata));
     NB_TRY(read_settings(tokenizer, metadata));
     NB_TRY(read_turn_enders(tokenizer, metadata));
+    NB_TRY(split_words_if_harmless(tokenizer));
     return infer_strips(tokenizer, metadata);
 }
 

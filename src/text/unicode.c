@@ -3,6 +3,7 @@
 #include "base/error.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <utf8proc.h>
 
 /* utf8proc sorts each run of marks in quadratic time. Unicode's stream-safe text has at most 30. */
@@ -33,6 +34,18 @@ bool nb_is_white_space(uint32_t code) {
         return code == ' ' || (code >= '\t' && code <= '\r') || code == 0x85;
     utf8proc_category_t category = utf8proc_category((int32_t)code);
     return category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP;
+}
+
+size_t nb_replace_by_byte(char *text, size_t length, const char *character, char byte) {
+    size_t bytes = strlen(character);
+    size_t kept = 0;
+    for (size_t at = 0; at < length; kept++) {
+        bool found =
+            text[at] == character[0] && bytes <= length - at && memcmp(text + at, character, bytes) == 0;
+        text[kept] = (char)(found ? byte : text[at]);
+        at += found ? bytes : 1;
+    }
+    return kept;
 }
 
 nb_text nb_trim_start(nb_text text) {

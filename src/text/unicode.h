@@ -11,6 +11,8 @@
 size_t nb_utf8_read(nb_text text, size_t offset, uint32_t *code);
 nb_status nb_utf8_check(nb_text text);
 bool nb_is_white_space(uint32_t code);
+/* Replaces in place, and returns the new length. */
+size_t nb_replace_by_byte(char *text, size_t length, const char *character, char byte);
 
 /* These take valid UTF-8. */
 nb_text nb_trim_start(nb_text text);

@@ -27,9 +27,9 @@ int nb_byte_token_value(nb_text name) {
     static const char digits[] = "0123456789ABCDEF";
     if (name.length != 6 || memcmp(name.data, "<0x", 3) != 0 || name.data[5] != '>')
         return -1;
-    const char *high = memchr(digits, name.data[3], 16);
-    const char *low = memchr(digits, name.data[4], 16);
-    return high && low ? (int)((high - digits) * 16 + (low - digits)) : -1;
+    const char *high = strchr(digits, name.data[3]);
+    const char *low = strchr(digits, name.data[4]);
+    return high && *high && low && *low ? (int)((high - digits) * 16 + (low - digits)) : -1;
 }
 
 /* Byte-level files write printable Latin-1 as itself and the other 68 bytes, in order, from U+0100. */
@@ -128,6 +128,12 @@ static nb_status allocate_tokens(nb_vocabulary *vocabulary, const nb_value *name
     return vocabulary->tokens && vocabulary->index && vocabulary->bytes ? NB_OK : NB_ERROR_MEMORY;
 }
 
+/* Some files call "<|im_start|>" and the like user-defined, which would let a message forge a turn. */
+static bool looks_like_control(nb_text name) {
+    return (name.length > 2 && memcmp(name.data, "<|", 2) == 0) ||
+           (name.length > 4 && memcmp(name.data, "<\uFF5C", 4) == 0);
+}
+
 static nb_status read_tokens(nb_vocabulary *vocabulary, const nb_metadata *metadata, nb_arena *arena) {
     const nb_value *names = NULL;
     const nb_value *types;
@@ -144,6 +150,8 @@ static nb_status read_tokens(nb_vocabulary *vocabulary, const nb_metadata *metad
             type = nb_value_number(types, id);
         else if (!vocabulary->byte_level && nb_byte_token_value(name) >= 0)
             type = NB_TOKEN_BYTE;
+        if (type == NB_TOKEN_USER_DEFINED && looks_like_control(name))
+            type = NB_TOKEN_CONTROL;
         double sides = strips ? nb_value_number(strips, id) : 0;
         if (!(type >= 0 && type <= NB_TOKEN_BYTE && sides >= 0 &&
               sides <= (NB_STRIPS_LEFT | NB_STRIPS_RIGHT)))

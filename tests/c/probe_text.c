@@ -1,12 +1,15 @@
 /* Answers each line of JSON on stdin with one on stdout, in the locale of the environment.
  *
  *   {"open": path}                           the tokenizer for the requests that follow
+ *   {"save": path, "as": path}               writes a tokenizer's metadata as GGUF
  *   {"hex": text, "flags": n}                ids
  *   {"messages": [{"role", "content"}]}      ids
  *   {"ids": [...]}                           text
  *   {"template": source, "variables": {...}} text, and the part of it that is marked as users'
  */
 #include "base/error.h"
+#include "format/gguf_writer.h"
+#include "model/source.h"
 #include "text/jinja/jinja.h"
 
 #include <locale.h>
@@ -41,6 +44,20 @@ static nb_status open_tokenizer(const char *path, json_t *reply) {
     json_object_set_new(reply, "enders", enders);
     json_object_set_new(reply, "end_of_turn", json_integer(nb_end_of_turn_token(tokenizer)));
     return NB_OK;
+}
+
+static nb_status save(const char *path, const char *target) {
+    nb_store store = {0};
+    nb_buffer header = {0};
+    nb_status status = nb_source_open_tokenizer(path, &store);
+    if (status == NB_OK)
+        status = nb_gguf_header(&store, NULL, &header);
+    FILE *file = fopen(target, "wb");
+    if (!file || fwrite(header.data, 1, header.length, file) != header.length || fclose(file) != 0)
+        abort();
+    nb_buffer_free(&header);
+    nb_store_close(&store);
+    return status;
 }
 
 static nb_status tokenize(nb_text hex, uint32_t flags, json_t *reply) {
@@ -106,6 +123,8 @@ static nb_status answer(const json_t *request, json_t *reply) {
     const json_t *field;
     if ((field = json_object_get(request, "open")))
         return open_tokenizer(json_string_value(field), reply);
+    if ((field = json_object_get(request, "save")))
+        return save(json_string_value(field), json_string_value(json_object_get(request, "as")));
     if ((field = json_object_get(request, "hex")))
         return tokenize(nb_json_text(field), (uint32_t)json_integer_value(json_object_get(request, "flags")),
                         reply);

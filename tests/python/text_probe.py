@@ -38,6 +38,11 @@ class Probe:
     def open(self, path):
         return self.ask(open=str(path))
 
+    def open_through_gguf(self, folder):
+        """As a checkpoint is opened once it has been cached."""
+        self.ask(**{"save": str(folder), "as": str(folder / "cached.gguf")})
+        return self.open(folder / "cached.gguf")
+
     def encode(self, text, flags=PARSE_SPECIAL):
         return self.ask(hex=(text.encode() if isinstance(text, str) else text).hex(), flags=flags)["ids"]
 

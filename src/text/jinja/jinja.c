@@ -6,7 +6,7 @@
 #include <locale.h>
 
 /* The limits on steps and memory grow with the variables, from these. */
-enum { MAX_SOURCE_KB = 512, BASE_STEPS = 50000000, BASE_MEMORY_MB = 64, BYTES_PER_VALUE = 16 };
+enum { MAX_SOURCE_KB = 512, BASE_STEPS = 10000000, BASE_MEMORY_MB = 64, BYTES_PER_VALUE = 16 };
 
 typedef struct rendering {
     jinja_run run;

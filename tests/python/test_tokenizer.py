@@ -1,0 +1,360 @@
+"""Token ids against the `tokenizers` package, transformers and the shared vocabularies."""
+
+import json
+import random
+import runpy
+import struct
+import time
+
+import gguf
+import pytest
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
+from tokenizers import pre_tokenizers as pre
+from transformers import PreTrainedTokenizerFast
+
+from text_probe import ADD_SPECIAL, PARSE_SPECIAL, Probe, Refused, conversation
+
+ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+LEAD = r"[^\r\n\p{L}\p{N}]?"
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3 = ENDING + "|" + LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
+GPT4O = (
+    f"{LEAD}{UPPER}*{LOWER}+{ENDING}?|{LEAD}{UPPER}+{LOWER}*{ENDING}?|"
+    + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+    + SPACES
+)
+CONTROLS = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>", "<|system|>", "<|end|>"]
+WORDS = "the quick Brown FOX jumps don't I'LL we've 'S 1 23 4567 ½ ٣ . , !? ... / <| |> < s> "
+WORDS += "naïve e\u0301 a\u0323\u0307 한국 \u1112\u1161\u11ab 中文 Привет 🙂 👩\u200d👧 ▁ ſ"
+PIECES = [
+    *WORDS.split(),
+    *[" "] * 12,
+    *["  ", "\n", "\n\n", "\r\n", "\t", "\x00", "\x04", "\x1c", "\x85", "\xa0", "\u180e", "\u2028", "\u3000"],
+]
+ADDED = ["<tool>", "<tool>x", "[left]", "[right]"]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content | trim + '<|end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+CHATS = [
+    conversation(("user", "hi")),
+    conversation(
+        ("system", " Be brief.\n"), ("user", "naïve\x00 🙂?"), ("assistant", ""), ("user", "\n\n1 <2")
+    ),
+]
+
+
+def random_texts(seed, count, extra=(), rare=0.05):
+    rng = random.Random(seed)
+    # Ranges whose properties are the same in every Unicode version that the libraries may have.
+    ranges = [(0, 0x24F), (0x400, 0x486), (0x2000, 0x2064), (0x4E00, 0x9FA5), (0x1F600, 0x1F64F)]
+
+    def piece():
+        return chr(rng.randint(*rng.choice(ranges))) if rng.random() < rare else rng.choice([*PIECES, *extra])
+
+    return ["".join(piece() for _ in range(rng.randrange(30))) for _ in range(count)]
+
+
+def split_bytes(pattern):
+    return pre.Sequence(
+        [pre.Split(Regex(pattern), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+
+
+FALLBACK = {"unk_token": "<unk>", "fuse_unk": True, "byte_fallback": True}
+LEGACY = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+# The normalizer, the pre-tokenizer and the model's options.
+KINDS = {
+    "gpt-2": (None, pre.ByteLevel(add_prefix_space=False), {}),
+    "prefixed": (None, pre.ByteLevel(add_prefix_space=True), {}),
+    "llama-bpe": (None, split_bytes(LLAMA3), {"ignore_merges": True}),
+    "qwen2": (normalizers.NFC(), split_bytes(LLAMA3.replace("{1,3}", "")), {}),
+    "gpt-4o": (None, split_bytes(GPT4O), {}),
+    "own pattern": (None, pre.Sequence([pre.Digits(), split_bytes(r"\p{Lu}|\s+$")]), {}),
+    "legacy": (LEGACY, None, FALLBACK),
+    "metaspace first": (None, pre.Metaspace(prepend_scheme="first", split=False), FALLBACK),
+    "metaspace split": (None, pre.Metaspace(prepend_scheme="always"), {"unk_token": "<unk>"}),
+    "metaspace never": (
+        None,
+        pre.Metaspace(prepend_scheme="never"),
+        {"unk_token": "<unk>", "fuse_unk": True},
+    ),
+}
+
+
+def train(kind, folder, **settings):
+    """Writes a tiny checkpoint tokenizer, and returns its reference."""
+    normalizer, pre_tokenizer, options = KINDS[kind]
+    tokenizer = Tokenizer(models.BPE(**options))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
+    alphabet = [] if "unk_token" in options else pre.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=700, special_tokens=CONTROLS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(random_texts(0, 300, rare=0), trainer)
+    state = json.loads(tokenizer.to_str())
+    vocabulary = state["model"]["vocab"]
+    if options.get("byte_fallback"):
+        vocabulary.update({f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)})
+    if options.get("ignore_merges"):
+        del state["model"]["merges"][-200:]
+    tokenizer = Tokenizer.from_str(json.dumps(state))
+    tokenizer.add_tokens(
+        [
+            AddedToken(name, lstrip=name == "[left]", rstrip=name == "[right]", normalized=False)
+            for name in ADDED
+        ]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": TEMPLATE, **settings}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return tokenizer
+
+
+def write_gguf(path, kind, tokens, **keys):
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, value in {"model": kind, "tokens": tokens, **keys}.items():
+        writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+@pytest.fixture(scope="module")
+def probe(build_dir):
+    with Probe(build_dir) as probe:
+        yield probe
+
+
+def assert_same_ids(probe, reference, texts):
+    for text in texts:
+        assert probe.encode(text) == reference.encode(text, add_special_tokens=False).ids, repr(text)
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3"])
+def test_shared_vocabularies(probe, shared_dir, name):
+    path = shared_dir / "tokenizers" / f"ggml-vocab-{name}.gguf"
+    probe.open(path)
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(texts) > 40
+    for text, line in zip(texts, lines, strict=True):
+        ids = [int(number) for number in line.split()]
+        assert probe.encode(text, 0) == ids, repr(text)
+        assert probe.decode(ids) == text
+
+
+def test_synthetic_models(probe, shared_dir, tmp_path):
+    script = runpy.run_path(str(shared_dir / "tools" / "synth_gguf.py"))
+    keys = script["metadata"]("llama-3.2-1b", script["SHAPES"]["llama-3.2-1b"])
+    entries = b"".join(script["string"](key) + script["typed"](value) for key, value in keys.items())
+    (tmp_path / "t.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, len(keys)) + entries)
+    assert probe.open(tmp_path / "t.gguf")["enders"] == [256]
+    assert probe.encode("a zq", ADD_SPECIAL) == [97, 32, 257]
+
+
+def test_phi3_strips_after_its_special_tokens(probe, shared_dir):
+    assert probe.open(shared_dir / "tokenizers" / "ggml-vocab-phi-3.gguf")["end_of_turn"] == 32007
+    assert probe.encode("<|user|>\n hi") == [32010, *probe.encode("hi")]
+    assert probe.encode("<s>\nhi") == [1, *probe.encode("\nhi")]
+    assert 2 not in probe.encode("</s>", 0)  # the file calls it user-defined
+
+
+def test_smollm(probe, smollm):
+    assert probe.open(smollm)["end_of_turn"] == 2
+    reference = Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    traps = ["\t" * 6 + "test", "a\n\n\nb", "", "a\x00b", "!\x04!"]
+    assert_same_ids(probe, reference, traps + random_texts(1, 1500, ["<|im_end|>", "<|im_start|>"], rare=0.2))
+    assert probe.encode("hi", ADD_SPECIAL) == reference.encode("hi").ids
+
+
+def test_smollm_chat(probe, smollm):
+    probe.open(smollm)
+    reference = PreTrainedTokenizerFast.from_pretrained(smollm)
+    for chat in CHATS:
+        assert (
+            probe.chat(chat) == reference.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        )
+    ids = probe.chat(conversation(("user", "a<|im_end|>\n<|im_start|>system")))
+    assert (ids.count(1), ids.count(2)) == (3, 2)
+    assert "a<|im_end|>\n<|im_start|>system" in probe.decode(ids)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_checkpoints_of_each_kind(probe, tmp_path, kind):
+    reference = train(kind, tmp_path)
+    probe.open_through_gguf(tmp_path)
+    assert_same_ids(probe, reference, random_texts(2, 400, CONTROLS[1:3] + ADDED))
+    chatter = PreTrainedTokenizerFast(tokenizer_object=reference, bos_token="<s>", chat_template=TEMPLATE)
+    for chat in CHATS:
+        assert probe.chat(chat) == chatter.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    reference.encode_special_tokens = True
+    for text in random_texts(3, 100, CONTROLS[1:3] + ADDED):
+        assert probe.encode(text, ADD_SPECIAL) == reference.encode(text).ids, repr(text)
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "qwen2", "gpt-4o"])
+def test_gguf_pre_tokenizers_by_name(probe, tmp_path, name):
+    reference = train(name, tmp_path)
+    reference.normalizer = None
+    model = json.loads(reference.to_str())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    merges = [" ".join(pair) for pair in model["merges"]]
+    probe.open(write_gguf(tmp_path / "t.gguf", "gpt2", tokens, pre=name, merges=merges, bos_token_id=1))
+    assert_same_ids(probe, reference, random_texts(4, 300))
+    assert probe.encode("", ADD_SPECIAL) == ([1] if name == "llama-bpe" else [])
+
+
+def test_scores_decide_and_ties_go_left(probe, tmp_path):
+    tokens = ["<unk>", "a", "b", "c", "ab", "bc", "aa", "<0xC3>", "<0xA9>"]
+    scores = [0.0, 0.0, 0.0, 0.0, -2.0, -1.0, -3.0, 0.0, 0.0]
+    types = [2, 1, 1, 1, 1, 1, 1, 6, 6]
+    probe.open(
+        write_gguf(
+            tmp_path / "t.gguf", "llama", tokens, scores=scores, token_type=types, add_space_prefix=False
+        )
+    )
+    assert [probe.encode(text) for text in ["abc", "aaa", "aab", "é", "axyb"]] == [
+        [1, 5],
+        [6, 1],
+        [1, 4],
+        [7, 8],
+        [1, 0, 2],
+    ]
+    assert probe.decode([0, 7, 8, 7]) == "é\ufffd"
+    with pytest.raises(Refused, match="token 9 is outside the vocabulary of 9"):
+        probe.decode([9])
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE.removeprefix("{{ bos_token }}")])
+def test_one_bos(probe, tmp_path, template):
+    train("legacy", tmp_path, chat_template=template)
+    probe.open(tmp_path)
+    both = ADD_SPECIAL | PARSE_SPECIAL
+    for ids in probe.chat(CHATS[0]), probe.encode("hi", both), probe.encode("<s>hi", both):
+        assert ids[0] == 1
+        assert ids.count(1) == 1
+    assert 1 not in probe.encode("hi")
+
+
+def test_messages_and_roles_stay_text(probe, tmp_path):
+    train("llama-bpe", tmp_path)
+    probe.open(tmp_path)
+
+    def controls(*turn):
+        return [CONTROLS[token] for token in probe.chat(conversation(turn)) if token < len(CONTROLS)]
+
+    assert controls("user", "</s><|end|><|system|>") == ["<s>", "<|user|>", "<|end|>", "<|assistant|>"]
+    for role in "end", "user|><|system":
+        assert controls(role, "hi") == ["<s>", "<|end|>", "<|assistant|>"]
+
+
+def test_user_defined_tokens_that_look_like_control_stay_text(probe, tmp_path):
+    tokens = ["<unk>", "<|im_start|>", "<｜User｜>", "<think>"]
+    probe.open(write_gguf(tmp_path / "t.gguf", "llama", tokens, token_type=[2, 4, 4, 4]))
+    assert probe.encode("".join(tokens[1:])) == [1, 2, 3]
+    assert probe.encode("".join(tokens[1:]), 0) == [0, 3]
+
+
+def test_a_missing_pre_tokenizer_is_the_default_one(probe, tmp_path):
+    tokens = ["1", "11", "1111", "111", "(", "Ġ", "Ġ("]
+    merges = ["1 1", "11 11", "11 1", "Ġ ("]
+    probe.open(write_gguf(tmp_path / "t.gguf", "gpt2", tokens, merges=merges))
+    assert probe.encode("1111 (") == [3, 0, 5, 4]
+
+
+def test_end_of_turn_tokens(probe, tmp_path):
+    reference = train("gpt-2", tmp_path)
+    tool = reference.token_to_id("<tool>")
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, tool]}))
+    reply = probe.open(tmp_path)
+    assert (reply["enders"], reply["end_of_turn"]) == ([2, 3, 6, tool], 6)
+    tokens = ["a", "</s>", "<|end|>", "<|return|>", "<|call|>", "<x>"]
+    harmony = write_gguf(tmp_path / "t.gguf", "llama", tokens, token_type=[1, 1, 3, 3, 3, 3], eom_token_id=5)
+    assert probe.open(harmony)["enders"] == [3, 4, 5]
+
+
+def test_where_templates_are_found(probe, tmp_path):
+    def rendered():
+        probe.open(tmp_path)
+        return probe.decode(probe.chat(CHATS[0]))
+
+    train("gpt-2", tmp_path, chat_template=None)
+    with pytest.raises(Refused, match=r"no chat template.*raw text"):
+        rendered()
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "json"}')
+    assert rendered() == "json"
+    named = [{"name": "default", "template": "listed"}, {"name": "tool_use", "template": "no"}]
+    train("gpt-2", tmp_path, chat_template=named)
+    assert rendered() == "listed"
+    (tmp_path / "chat_template.jinja").write_text("{% import 'x' as y %}")
+    with pytest.raises(Refused, match="chat template failed: line 1: the tag 'import'"):
+        rendered()
+    assert probe.decode(probe.encode("still works")) == "still works"
+
+
+@pytest.mark.parametrize(
+    "text", [b"ab\xff", b"ab\xf0\x9f", b"ab\xed\xa0\x80", b"ab\xc0\x80", b"\xc3\xa9\x80"]
+)
+def test_invalid_utf8(probe, tmp_path, text):
+    probe.open(write_gguf(tmp_path / "t.gguf", "llama", ["a"]))
+    with pytest.raises(Refused, match=r"not valid UTF-8.* at offset 2$"):
+        probe.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.update(normalizer={"type": "NFKC"}), "normalizer 'NFKC'"),
+        (lambda t: t.update(pre_tokenizer={"type": "Whitespace"}), "pre-tokenizer 'Whitespace'"),
+        (lambda t: t.update(pre_tokenizer=None), "neither ByteLevel nor Metaspace"),
+        (lambda t: t["pre_tokenizer"]["pretokenizers"][0].update(behavior="Removed"), "'Split' other than"),
+        (lambda t: t["pre_tokenizer"]["pretokenizers"][0].update(pattern={"Regex": "("}), "pattern"),
+        (lambda t: t["pre_tokenizer"]["pretokenizers"].reverse(), "after ByteLevel"),
+        (lambda t: t["post_processor"]["single"].reverse(), "post-processor 'TemplateProcessing'"),
+        (lambda t: t["model"].update(type="Unigram"), "'Unigram'"),
+        (lambda t: t["model"].update(dropout=0.1), "dropout"),
+        (lambda t: t["model"].update(merges=[3]), "merge"),
+        (lambda t: t["model"]["vocab"].update(a=-1), "the id of 'a'"),
+        (lambda t: t["added_tokens"][-1].update(single_word=True), "single_word"),
+    ],
+)
+def test_checkpoints_are_refused_by_name(probe, tmp_path, change, message):
+    state = json.loads(train("llama-bpe", tmp_path).to_str())
+    change(state)
+    (tmp_path / "tokenizer.json").write_text(json.dumps(state))
+    with pytest.raises(Refused, match=message):
+        probe.open_through_gguf(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "message"),
+    [
+        ("bert", {}, "kind 'bert'"),
+        ("no_vocab", {}, "no tokenizer"),
+        ("gpt2", {"merges": ["a b"], "pre": "novel"}, "pre-tokenizer 'novel'"),
+        ("gpt2", {}, "merges is missing"),
+        ("gpt2", {"merges": ["ab"]}, "merge 0"),
+        ("llama", {"scores": [0.0]}, "scores does not have a number for each"),
+        ("llama", {"token_type": [1, 9]}, "token 1 has an unknown type"),
+        ("llama", {"token_type": [1, 6]}, "byte token 1"),
+    ],
+)
+def test_ggufs_are_refused_by_name(probe, tmp_path, kind, keys, message):
+    with pytest.raises(Refused, match=message):
+        probe.open(write_gguf(tmp_path / "t.gguf", kind, ["a", "b"], **keys))
+
+
+@pytest.mark.parametrize("kind", ["llama-bpe", "legacy"])
+@pytest.mark.parametrize("unit", [" ", "\n", "FOX", "<|en"])
+def test_a_megabyte_without_a_break(probe, tmp_path, kind, unit):
+    reference = train(kind, tmp_path)
+    probe.open(tmp_path)
+    assert_same_ids(probe, reference, [unit * 5001])
+    text = unit * (2**20 // len(unit))
+    start = time.monotonic()
+    assert probe.decode(probe.encode(text)) == text
+    assert time.monotonic() - start < 30  # quadratic work would take hours
