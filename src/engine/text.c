@@ -1,5 +1,6 @@
 /* The public calls on tokenizers. */
 #include "base/error.h"
+#include "engine/stream.h"
 #include "model/source.h"
 #include "text/tokenizer.h"
 #include "text/unicode.h"
@@ -63,17 +64,17 @@ static nb_status join_tokens(const nb_tokenizer *tokenizer, const int32_t *ids, 
     return NB_OK;
 }
 
-/* Ids may start or end inside a character. Each stray byte becomes U+FFFD. */
+/* Ids may start or end inside a character. That is repaired as in generated text. */
 static nb_status append_repaired(nb_buffer *text, nb_text bytes) {
-    NB_TRY(nb_buffer_reserve(text, bytes.length));
-    for (size_t at = 0; at < bytes.length;) {
-        uint32_t code;
-        size_t length = nb_utf8_read(bytes, at, &code);
-        NB_TRY(length ? nb_buffer_append(text, bytes.data + at, length)
-                      : nb_buffer_append(text, "\uFFFD", 3));
-        at += length ? length : 1;
+    nb_arena arena = {0};
+    nb_stream stream;
+    nb_status status = nb_stream_init(&stream, NULL, 0, bytes.length, &arena);
+    if (status == NB_OK) {
+        nb_text repaired = nb_stream_push(&stream, bytes, true);
+        status = nb_buffer_append(text, repaired.data, repaired.length);
     }
-    return NB_OK;
+    nb_arena_free(&arena);
+    return status;
 }
 
 nb_status nb_detokenize(const nb_tokenizer *tokenizer, const int32_t *ids, size_t count, char **text,
