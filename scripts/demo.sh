@@ -17,5 +17,5 @@ show() {
 }
 
 show run "$model" 'What is the capital of France?' -n 64
-show run "$model" 'Explain in two sentences why the sky is blue.' -n 96
+show run "$model" 'Write a four-line poem about the sea.' -n 96
 show choose "$model" --raw 'The capital of Japan is' ' Tokyo' ' Paris' ' New York' ' a banana'

@@ -29,12 +29,32 @@ void nb_sampler_note(nb_sampler *sampler, int32_t token) {
     sampler->recent[sampler->seen++ % NB_PENALTY_WINDOW] = token;
 }
 
+static bool any_above(const float *logits, size_t count, float bar) {
+    int found = 0;
+    for (size_t i = 0; i < count; i++)
+        found |= !(logits[i] <= bar) | (logits[i] < -FLT_MAX);
+    return found;
+}
+
+/* The first logit from `at` on that is above `bar` or not finite. Few are, so whole runs are tested at
+ * once, in a loop that vectorises. */
+static size_t next_above(const float *logits, size_t at, size_t count, float bar) {
+    enum { RUN = 64 };
+    while (at < count) {
+        if (at % RUN == 0 && at + RUN <= count && !any_above(logits + at, RUN, bar))
+            at += RUN;
+        else if (any_above(logits + at, 1, bar))
+            break;
+        else
+            at++;
+    }
+    return at;
+}
+
 nb_status nb_likeliest(const float *logits, size_t count, int32_t *index) {
     float highest = -INFINITY;
     *index = 0;
-    for (size_t i = 0; i < count; i++) {
-        if (logits[i] <= highest && logits[i] >= -FLT_MAX)
-            continue;
+    for (size_t i = 0; (i = next_above(logits, i, count, highest)) < count; i++) {
         if (!isfinite(logits[i]))
             return NB_FAIL(NB_ERROR_FORMAT,
                            "the model gave a logit that is not finite; are its weights damaged?");
@@ -93,12 +113,11 @@ static size_t keep_best(candidate *list, size_t count, double wanted) {
 /* Whenever twice `top_k` have gathered, the worse half goes and the bar rises, so that nearly every
  * logit costs one comparison. */
 static size_t gather_top_k(const nb_sampler *sampler, const float *logits) {
-    size_t top_k = sampler->settings.top_k ? sampler->settings.top_k : sampler->vocabulary, count = 0;
+    size_t vocabulary = sampler->vocabulary, count = 0;
+    size_t top_k = sampler->settings.top_k ? sampler->settings.top_k : vocabulary;
     candidate *list = sampler->candidates;
     float bar = -INFINITY;
-    for (uint32_t token = 0; token < sampler->vocabulary; token++) {
-        if (logits[token] <= bar)
-            continue;
+    for (size_t token = 0; (token = next_above(logits, token, vocabulary, bar)) < vocabulary; token++) {
         list[count++] = (candidate){(int32_t)token, logits[token], 1};
         if (count == 2 * top_k) {
             count = keep_best(list, count, (double)top_k);

@@ -120,11 +120,11 @@ static void bad_settings_and_logits_are_errors(void **state) {
     for (size_t i = 0; i < NB_COUNT(cases); i++)
         assert_int_equal(nb_sampler_init(&sampler, &cases[i], 3, &arena), NB_ERROR_ARGUMENT);
     const float bad[] = {NAN, INFINITY, -INFINITY};
-    for (size_t i = 0; i < 9; i++) {
-        float logits[3] = {1, 2, 0};
-        logits[i % 3] = bad[i / 3];
+    for (size_t i = 0; i < NB_COUNT(bad) * VOCABULARY; i++) {
+        float logits[VOCABULARY] = {1, 2};
+        logits[i % VOCABULARY] = bad[i / VOCABULARY];
         int32_t token;
-        assert_int_equal(nb_likeliest(logits, 3, &token), NB_ERROR_FORMAT);
+        assert_int_equal(nb_likeliest(logits, VOCABULARY, &token), NB_ERROR_FORMAT);
     }
 }
 
