@@ -17,5 +17,5 @@ show() {
 }
 
 show run "$model" 'What is the capital of France?' -n 64
-show run "$model" 'Write a four-line poem about the sea.' -n 96
+show run "$model" 'Write a Python function that adds two numbers.' -n 96
 show choose "$model" --raw 'The capital of Japan is' ' Tokyo' ' Paris' ' New York' ' a banana'

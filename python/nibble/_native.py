@@ -20,6 +20,8 @@ library = ctypes.CDLL(str(Path(__file__).with_name("libnibble.so")))
 class Error(Exception):
     """Any failure of Nibble. The message is one line that names the cause."""
 
+    __module__ = "nibble"
+
 
 def whole(value: Any, name: str, kind: Any = u64) -> int:
     """`value` as a C integer. ctypes alone would wrap one that does not fit."""

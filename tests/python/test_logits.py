@@ -76,6 +76,7 @@ def test_selected_logits_equal_the_full_ones(tiny, device, type):
             np.testing.assert_array_equal(model.logits(ids, select), model.logits(ids)[:, select])
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("type", ["keep", "compact"])
 def test_the_cpu_gives_the_same_bits_however_it_is_run(tmp_path, type):
     reference = llamas.random_llama(hidden_size=320, num_attention_heads=10, intermediate_size=300)
@@ -163,6 +164,8 @@ def q4_k_m(smollm, tmp_path_factory):
     return folder / "model.gguf", ids, llamas.logits_of(reference, ids)
 
 
+# On the CPU, 8-bit activations move these logits by 0.021; quantizing the weights moved them by 0.136.
+# The bound is about twice the first and under a third of the second.
 @pytest.mark.unsanitized
 def test_a_file_from_llama_quantize(q4_k_m, device):
     path, ids, expected = q4_k_m
@@ -171,4 +174,4 @@ def test_a_file_from_llama_quantize(q4_k_m, device):
         assert "Paris" in "".join(model.generate("The capital of France is", 8, raw=True))
         error = relative_error(model.logits(ids), expected)
     print(f"relative error {error:.2g}")
-    assert error <= (5e-2 if device == "cpu" else 1e-2)
+    assert error <= (4e-2 if device == "cpu" else 1e-2)
