@@ -5,6 +5,3 @@ file(GLOB cli_sources CONFIGURE_DEPENDS *.c)
 add_executable(nibble-cli ${cli_sources})
 set_target_properties(nibble-cli PROPERTIES OUTPUT_NAME nibble)
 target_link_libraries(nibble-cli PRIVATE nibble harness PkgConfig::cli_dependencies m)
-
-# The Python package carries the command.
-add_subdirectory(${PROJECT_SOURCE_DIR}/python ${PROJECT_BINARY_DIR}/python)

@@ -78,8 +78,12 @@ static void drop_buffer(nb_device *device, placement *place, int role) {
     place->owned[role] = false;
 }
 
-/* `first` is an earlier placement whose table this one shares. Ids that the library must check stay on
- * the host for timing, where reading them costs no wait. */
+/* The library checks ids and takes a single scale on the host. On a GPU, fetching them would be a wait. */
+static bool read_by_host(const kernel_case *shape, int role) {
+    return shape->kernel == GATHER ? role == SCALES && !shape->scale_block : role == IDS;
+}
+
+/* `first` is an earlier placement whose table this one shares. */
 static nb_status place_case(const case_data *data, nb_device *device, bool on_device, bool timed,
                             const placement *first, placement *place) {
     const kernel_case *shape = &data->shape;
@@ -88,7 +92,7 @@ static nb_status place_case(const case_data *data, nb_device *device, bool on_de
     for (int role = 0; on_device && role < BUFFER_ROLES; role++) {
         if (first && shape->kernel == GATHER && role != OUTPUT) {
             place->buffers[role] = first->buffers[role];
-        } else if (data->buffers[role].bytes && !(timed && role == IDS && shape->kernel != GATHER)) {
+        } else if (data->buffers[role].bytes && !(timed && read_by_host(shape, role))) {
             TRY(nb_device_allocate(device, data->buffers[role].bytes, &place->buffers[role]));
             place->owned[role] = true;
             TRY(nb_device_copy(device, place->buffers[role], data->buffers[role]));

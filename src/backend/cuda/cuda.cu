@@ -1,0 +1,208 @@
+/* The CUDA back end's table: the device, its stream and its memory. The runtime is linked statically and
+ * loads the driver itself, so a build with this file starts on a machine that has none. */
+#include "backend/cuda/cuda.cuh"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Freed memory up to this stays with the pool, so that a call's temporary buffers cost microseconds. */
+constexpr uint64_t KEPT_POOL_BYTES = 256 << 20;
+constexpr uint32_t SCAN_THREADS = 256, SCAN_LOADS = 8;
+
+/* Makes our GPU current for one call, and gives the host program its own back. */
+struct current_device {
+    nb_cuda *cuda;
+    int before;
+
+    explicit current_device(void *state) : cuda((nb_cuda *)state), before(cuda->ordinal) {
+        cudaGetDevice(&before);
+        if (before != cuda->ordinal)
+            cudaSetDevice(cuda->ordinal);
+        else
+            before = -1;
+    }
+    ~current_device() {
+        if (before >= 0)
+            cudaSetDevice(before);
+    }
+    nb_cuda *operator->() const {
+        return cuda;
+    }
+};
+
+nb_status nb_cuda_check(cudaError_t error) {
+    if (error == cudaSuccess)
+        return NB_OK;
+    cudaGetLastError();
+    return NB_FAIL(error == cudaErrorMemoryAllocation ? NB_ERROR_MEMORY : NB_ERROR_DEVICE, "CUDA: %s",
+                   cudaGetErrorString(error));
+}
+
+nb_status nb_cuda_launched(nb_cuda *cuda) {
+    cudaError_t error = cuda->launch_error;
+    cuda->launch_error = cudaSuccess;
+    return nb_cuda_check(error);
+}
+
+static nb_status allocate(void *state, uint64_t bytes, void **memory) {
+    current_device cuda(state);
+    nb_status status = nb_cuda_check(bytes > KEPT_POOL_BYTES
+                                         ? cudaMalloc(memory, bytes)
+                                         : cudaMallocFromPoolAsync(memory, bytes, cuda->pool, cuda->stream));
+    size_t free_bytes = 0, total_bytes = 0;
+    if (status == NB_ERROR_MEMORY && cudaMemGetInfo(&free_bytes, &total_bytes) == cudaSuccess)
+        return NB_FAIL(status, "out of GPU memory: %llu MB are needed, and %zu of %zu MB are free",
+                       (unsigned long long)nb_ceil_div(bytes, 1000000), free_bytes / 1000000,
+                       total_bytes / 1000000);
+    NB_TRY(status);
+    return nb_cuda_check(cudaMemsetAsync(*memory, 0, bytes, cuda->stream));
+}
+
+static void release(void *state, void *memory, uint64_t bytes) {
+    current_device cuda(state);
+    if (bytes > KEPT_POOL_BYTES)
+        cudaFree(memory);
+    else
+        cudaFreeAsync(memory, cuda->stream);
+}
+
+static nb_status wait(void *state) {
+    current_device cuda(state);
+    return nb_cuda_check(cudaStreamSynchronize(cuda->stream));
+}
+
+static nb_status copy(void *state, void *to, const void *from, uint64_t bytes, bool to_host) {
+    current_device cuda(state);
+    cudaPointerAttributes source;
+    NB_TRY(nb_cuda_check(cudaPointerGetAttributes(&source, from)));
+    NB_TRY(nb_cuda_check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cuda->stream)));
+    /* The driver has already taken a copy of ordinary host memory, but reads pinned memory later. */
+    return to_host || source.type == cudaMemoryTypeHost ? wait(state) : NB_OK;
+}
+
+static __global__ void read_all(const uint4 *memory, unsigned *sink) {
+    let_next_kernel_start();
+    uint4 loaded[SCAN_LOADS];
+    for (uint32_t i = 0; i < SCAN_LOADS; i++)
+        loaded[i] = load_once(memory + ((uint64_t)blockIdx.x * SCAN_LOADS + i) * SCAN_THREADS + threadIdx.x);
+    uint32_t seen = 0;
+    for (const uint4 &words : loaded)
+        seen |= words.x | words.y | words.z | words.w;
+    await_inputs();
+    if (seen == 1) /* keeps the loads, and changes nothing */
+        atomicOr(sink, 0);
+}
+
+static nb_status scan(void *state, const void *memory, uint64_t bytes) {
+    current_device cuda(state);
+    launch(cuda.cuda, read_all, bytes / (sizeof(uint4) * SCAN_THREADS * SCAN_LOADS), SCAN_THREADS,
+           (const uint4 *)memory, cuda->arrivals);
+    return nb_cuda_launched(cuda.cuda);
+}
+
+static nb_status pack(void *state, const nb_rows *source, const nb_packed *matrix) {
+    current_device cuda(state);
+    nb_cuda_pack(cuda.cuda, source, matrix);
+    return nb_cuda_launched(cuda.cuda);
+}
+
+static nb_status run(void *state, nb_program *program, const nb_step *step) {
+    current_device cuda(state);
+    return nb_cuda_run(cuda.cuda, program, step);
+}
+
+static void forget(void *state, nb_program *program) {
+    current_device cuda(state);
+    nb_cuda_forget(program);
+}
+
+static void close_cuda(void *state) {
+    current_device cuda(state);
+    if (cuda->arrivals)
+        cudaFreeAsync(cuda->arrivals, cuda->stream);
+    if (cuda->stream) {
+        cudaStreamSynchronize(cuda->stream);
+        cudaStreamDestroy(cuda->stream);
+    }
+    if (cuda->pool)
+        cudaMemPoolDestroy(cuda->pool);
+    free(state);
+}
+
+static nb_status start(void *state) {
+    current_device cuda(state);
+    cudaMemPoolProps properties = {};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location.type = cudaMemLocationTypeDevice;
+    properties.location.id = cuda->ordinal;
+    uint64_t kept = KEPT_POOL_BYTES;
+    NB_TRY(nb_cuda_check(cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking)));
+    NB_TRY(nb_cuda_check(cudaMemPoolCreate(&cuda->pool, &properties)));
+    NB_TRY(nb_cuda_check(cudaMemPoolSetAttribute(cuda->pool, cudaMemPoolAttrReleaseThreshold, &kept)));
+    return allocate(state, MOST_SPLIT_BLOCKS * sizeof *cuda->arrivals, (void **)&cuda->arrivals);
+}
+
+static nb_status find_gpu(const char *variant, int *ordinal, cudaDeviceProp *properties) {
+    char *end = nullptr;
+    unsigned long wanted = variant ? strtoul(variant, &end, 10) : 0;
+    NB_REQUIRE(!variant || (end != variant && !*end), "unknown device \"cuda:%s\": give a number", variant);
+    int count = 0;
+    cudaError_t error = cudaGetDeviceCount(&count);
+    if (error != cudaSuccess)
+        return NB_FAIL(NB_ERROR_DEVICE, "device cuda is not available: %s",
+                       error == cudaErrorInsufficientDriver ? "the NVIDIA driver is missing or too old"
+                                                            : cudaGetErrorString(error));
+    if (wanted >= (unsigned long)count)
+        return NB_FAIL(NB_ERROR_DEVICE, "device cuda:%lu is not available: this machine has %d", wanted,
+                       count);
+    *ordinal = (int)wanted;
+    NB_TRY(nb_cuda_check(cudaGetDeviceProperties(properties, *ordinal)));
+    if (properties->major < 8)
+        return NB_FAIL(NB_ERROR_DEVICE,
+                       "device cuda is not available: %s has compute capability %d.%d, below 8.0",
+                       properties->name, properties->major, properties->minor);
+    return NB_OK;
+}
+
+static nb_status open_cuda(const char *variant, uint32_t, void **state, char *description) {
+    int ordinal = 0;
+    cudaDeviceProp properties;
+    NB_TRY(find_gpu(variant, &ordinal, &properties));
+    nb_cuda *cuda = (nb_cuda *)calloc(1, sizeof *cuda);
+    if (!cuda)
+        return NB_FAIL_MEMORY();
+    cuda->ordinal = ordinal;
+    cuda->processors = properties.multiProcessorCount;
+    nb_status status = start(cuda);
+    /* The code that was loaded decides, not the card: an older target's has no wait in it. */
+    cudaFuncAttributes loaded = {};
+    if (status == NB_OK) {
+        current_device current(cuda);
+        status = nb_cuda_check(cudaFuncGetAttributes(&loaded, read_all));
+    }
+    if (status != NB_OK) {
+        close_cuda(cuda);
+        return status;
+    }
+    cuda->can_overlap = loaded.ptxVersion >= 90;
+    snprintf(description, NB_DESCRIPTION_BYTES, "cuda:%d (%s)", ordinal, properties.name);
+    *state = cuda;
+    return NB_OK;
+}
+
+const nb_backend nb_cuda_backend = {
+    .name = "cuda",
+    .uses_host_memory = false,
+    .open = open_cuda,
+    .close = close_cuda,
+    .allocate = allocate,
+    .free = release,
+    .copy = copy,
+    .wait = wait,
+    .scan = scan,
+    .packed_bytes = nb_cuda_packed_bytes,
+    .pack = pack,
+    .workspace_bytes = nb_cuda_workspace_bytes,
+    .run = run,
+    .forget = forget,
+};

@@ -1,0 +1,191 @@
+/* Stages a product's inputs and hands its projections to the kernel for their type. */
+#include "backend/cuda/product.cuh"
+
+constexpr uint32_t STAGE_RUN = 4, MOST_STAGE_THREADS = 1024, SUM_THREADS = 256;
+/* A row's largest value is scaled to about 2^7: low enough that no weight's scale can overflow a sum. */
+constexpr int LARGEST_EXPONENT = 7;
+
+static __device__ __forceinline__ float4 load_run(const void *array, nb_type type, uint64_t row,
+                                                  uint32_t column, uint32_t columns) {
+    uint64_t at = row * columns + column;
+    if (type == NB_F32 && column + STAGE_RUN <= columns &&
+        (uintptr_t)((const float *)array + at) % sizeof(float4) == 0)
+        return *(const float4 *)((const float *)array + at);
+    float values[STAGE_RUN];
+    for (uint32_t i = 0; i < STAGE_RUN; i++)
+        values[i] = column + i >= columns ? 0
+                    : type == NB_F32      ? ((const float *)array)[at + i]
+                                          : __half2float(((const half *)array)[at + i]);
+    return make_float4(values[0], values[1], values[2], values[3]);
+}
+
+static __device__ __forceinline__ float silu(float x) {
+    return __fdividef(x, 1 + __expf(-x));
+}
+
+/* Four values of the input, weighted by the norm. `squares` gets their squares from before that. */
+static __device__ __forceinline__ float4 input_run(const nb_operand &input, const float *ups, uint32_t column,
+                                                   uint32_t columns, float &squares) {
+    float4 x = load_run(input.data, input.type, blockIdx.x, column, columns);
+    if (ups) {
+        float4 up = load_run(ups, NB_F32, blockIdx.x, column, columns);
+        x = make_float4(silu(x.x) * up.x, silu(x.y) * up.y, silu(x.z) * up.z, silu(x.w) * up.w);
+    }
+    squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
+    if (!input.norm)
+        return x;
+    float4 norm = load_run(input.norm, NB_F32, 0, column, columns);
+    return make_float4(x.x * norm.x, x.y * norm.y, x.z * norm.z, x.w * norm.w);
+}
+
+/* Eight neighbouring lanes have a group between them. */
+static __device__ __forceinline__ void stage_halves(staged_tile &tile, uint32_t input, uint32_t column,
+                                                    float4 x) {
+    uint32_t group = column / NB_GROUP;
+    uint2 halves = {pack_halves(x.x, x.y), pack_halves(x.z, x.w)};
+    ((uint2 *)&tile.halves[group][input * 4 + column / STAGE_RUN % 4])[column / 16 % 2] = halves;
+    float2 low = unpack_halves(halves.x), high = unpack_halves(halves.y);
+    float sum = sum_lanes<NB_GROUP / STAGE_RUN>(low.x + low.y + high.x + high.y);
+    if (column % NB_GROUP == 0) {
+        half *sums = (half *)&tile.sums[input * 4 + group / 2] + group % 2, rounded = __float2half_rn(sum);
+        sums[0] = rounded;
+        sums[2] = __float2half_rn(sum - __half2float(rounded));
+    }
+}
+
+/* A block for each row. With `ups`, the input is the gate of the GLU before, which is finished here. */
+static __global__ void __launch_bounds__(MOST_STAGE_THREADS)
+    stage(nb_operand input, const float *ups, uint32_t columns, staged_inputs staged) {
+    __shared__ float warp_squares[WARP], warp_largest[WARP];
+    let_next_kernel_start();
+    await_inputs();
+    uint32_t padded = column_tiles(columns) * TILE_COLUMNS, first = threadIdx.x * STAGE_RUN;
+    uint32_t stride = blockDim.x * STAGE_RUN, lane = threadIdx.x % WARP, row = blockIdx.x;
+    float squares = 0, largest = 0;
+    float4 kept = {};
+#pragma unroll 2
+    for (uint32_t column = first; column < padded; column += stride) {
+        float4 x = input_run(input, ups, column, columns, squares);
+        largest = fmaxf(fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))), largest);
+        kept = column == first ? x : kept;
+    }
+    squares = sum_lanes<WARP>(squares);
+    largest = max_lanes<WARP>(largest);
+    if (lane == 0) {
+        warp_squares[threadIdx.x / WARP] = squares;
+        warp_largest[threadIdx.x / WARP] = largest;
+    }
+    __syncthreads();
+    squares = sum_lanes<WARP>(lane < blockDim.x / WARP ? warp_squares[lane] : 0);
+    largest = max_lanes<WARP>(lane < blockDim.x / WARP ? warp_largest[lane] : 0);
+    int exponent = max((__float_as_int(largest) >> 23) - 127 - LARGEST_EXPONENT, -126);
+    float scale = __int_as_float((127 - exponent) << 23);
+    if (threadIdx.x == 0)
+        staged.factors[row] = __int_as_float((127 + exponent) << 23) *
+                              (input.norm ? rsqrtf(squares / columns + input.epsilon) : 1);
+
+#pragma unroll 2
+    for (uint32_t column = first; column < padded; column += stride) {
+        float4 x = column == first ? kept : input_run(input, ups, column, columns, squares);
+        x = make_float4(x.x * scale, x.y * scale, x.z * scale, x.w * scale);
+        if (staged.floats)
+            *(float4 *)(staged.floats + (uint64_t)row * padded + column) = x;
+        if (staged.tiles)
+            stage_halves(
+                staged.tiles[(uint64_t)(row / MMA_INPUTS) * column_tiles(columns) + column / TILE_COLUMNS],
+                row % MMA_INPUTS, column % TILE_COLUMNS, x);
+    }
+}
+
+/* Points `staged` into the workspace, and returns the bytes used. */
+static uint64_t place_inputs(const nb_product_op &op, uint32_t rows, void *workspace, staged_inputs &staged) {
+    bool floats = false, halves = false;
+    for (uint32_t i = 0; i < op.projection_count; i++)
+        (nb_is_float(op.projections[i].matrix.type) ? floats : halves) = true;
+    uint64_t padded = (uint64_t)column_tiles(op.projections[0].matrix.columns) * TILE_COLUMNS, used = 0;
+    auto take = [&](bool wanted, uint64_t bytes) {
+        uintptr_t start = (uintptr_t)workspace + used;
+        used += wanted ? nb_round_up(bytes, NB_DEVICE_ALIGNMENT) : 0;
+        return wanted ? (void *)start : nullptr;
+    };
+    staged.rows = rows;
+    staged.tiles = (staged_tile *)take(halves, nb_ceil_div(rows, MMA_INPUTS) * padded / TILE_COLUMNS *
+                                                   sizeof(staged_tile));
+    staged.floats = (float *)take(floats, rows * padded * sizeof(float));
+    staged.factors = (float *)take(true, rows * sizeof(float));
+    return used;
+}
+
+static void launch_stage(nb_cuda *cuda, const nb_product_op &op, const float *ups,
+                         const staged_inputs &staged) {
+    uint32_t columns = op.projections[0].matrix.columns;
+    uint32_t threads = NB_MIN(column_tiles(columns) * (TILE_COLUMNS / STAGE_RUN), MOST_STAGE_THREADS);
+    launch(cuda, stage, staged.rows, threads, op.input, ups, columns, staged);
+}
+
+static void multiply(nb_cuda *cuda, const product_launch &work, uint32_t routes) {
+    if (nb_is_float(work.op.projections[0].matrix.type))
+        nb_cuda_multiply_floats(cuda, work, routes);
+    else
+        nb_cuda_multiply_tiles(cuda, work, routes);
+}
+
+void nb_cuda_product(const nb_cuda_job &job) {
+    const nb_product_op &op = job.op->product;
+    product_launch work = {op};
+    place_inputs(op, job.rows, job.workspace, work.inputs);
+    bool after_glu = job.previous && job.previous->kind == NB_OP_GLU;
+    launch_stage(job.cuda, op,
+                 after_glu ? (const float *)job.previous->product.projections[1].output : nullptr,
+                 work.inputs);
+    if (job.op->kind == NB_OP_LOGITS && job.step->shape.selected) {
+        work.selected = job.step->selected;
+        work.units = job.step->shape.selected;
+    }
+    for (uint32_t next = 0; next < op.projection_count;) {
+        nb_type type = op.projections[next].matrix.type;
+        work.op.projection_count = 0;
+        while (next < op.projection_count && op.projections[next].matrix.type == type)
+            work.op.projections[work.op.projection_count++] = op.projections[next++];
+        multiply(job.cuda, work, 0);
+    }
+}
+
+static __global__ void sum_slots(nb_experts_op op, const float *results) {
+    let_next_kernel_start();
+    await_inputs();
+    uint32_t column = blockIdx.x * SUM_THREADS + threadIdx.x;
+    if (column < op.product.projections[0].matrix.rows)
+        nb_sum_slots(&op, results, blockIdx.y, column);
+}
+
+static uint32_t input_rows(const nb_op *op, uint32_t rows) {
+    return op->kind == NB_OP_EXPERTS && op->experts.input_per_slot ? rows * op->experts.slots : rows;
+}
+
+void nb_cuda_experts(const nb_cuda_job &job) {
+    const nb_experts_op &op = job.op->experts;
+    product_launch work = {};
+    uint64_t staged_bytes =
+        place_inputs(op.product, input_rows(job.op, job.rows), job.workspace, work.inputs);
+    float *results = (float *)((char *)job.workspace + staged_bytes);
+    work.op = nb_route_product(&op, results);
+    work.experts = op.experts;
+    work.routes_per_input = op.input_per_slot ? 1 : op.slots;
+    launch_stage(job.cuda, op.product, nullptr, work.inputs);
+    multiply(job.cuda, work, job.rows * op.slots);
+    if (op.weights)
+        launch(job.cuda, sum_slots,
+               dim3(nb_ceil_div(op.product.projections[0].matrix.rows, SUM_THREADS), job.rows), SUM_THREADS,
+               op, (const float *)results);
+}
+
+uint64_t nb_cuda_product_workspace(const nb_op *op, uint32_t rows) {
+    staged_inputs staged;
+    if (op->kind != NB_OP_EXPERTS)
+        return place_inputs(op->product, rows, nullptr, staged);
+    const nb_experts_op &experts = op->experts;
+    uint64_t results =
+        experts.weights ? (uint64_t)rows * experts.slots * experts.product.projections[0].matrix.rows : 0;
+    return place_inputs(experts.product, input_rows(op, rows), nullptr, staged) + results * sizeof(float);
+}

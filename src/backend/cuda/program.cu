@@ -1,0 +1,127 @@
+/* Launches a list of operations, and replays it as a graph once a step's shape has come twice. */
+#include "backend/cuda/cuda.cuh"
+
+#include <stdlib.h>
+
+constexpr uint32_t RECORDED_SHAPES = 16, PICK_THREADS = 256;
+
+struct recorded_shape {
+    nb_step_shape shape;
+    cudaGraphExec_t graph;
+    uint64_t last_use;
+};
+
+struct recording {
+    recorded_shape shapes[RECORDED_SHAPES];
+    uint64_t clock;
+};
+
+static __global__ void pick_rows(nb_pick_op op, const uint32_t *rows) {
+    let_next_kernel_start();
+    await_inputs();
+    uint32_t column = blockIdx.y * PICK_THREADS + threadIdx.x;
+    if (column < op.width)
+        op.output[(uint64_t)blockIdx.x * op.width + column] =
+            op.input[(uint64_t)rows[blockIdx.x] * op.width + column];
+}
+
+static void launch_op(const nb_cuda_job &job) {
+    switch (job.op->kind) {
+    case NB_OP_LINEAR:
+    case NB_OP_GLU:
+    case NB_OP_LOGITS: nb_cuda_product(job); break;
+    case NB_OP_EXPERTS: nb_cuda_experts(job); break;
+    case NB_OP_EXPAND: nb_cuda_expand(job); break;
+    case NB_OP_GATHER: nb_cuda_gather(job); break;
+    case NB_OP_EMBED: nb_cuda_embed(job); break;
+    case NB_OP_ANGLES: nb_cuda_angles(job); break;
+    case NB_OP_ROPE_STORE: nb_cuda_rope_store(job); break;
+    case NB_OP_ATTENTION: nb_cuda_attention(job); break;
+    case NB_OP_PICK_ROWS:
+        launch(job.cuda, pick_rows, dim3(job.rows, nb_ceil_div(job.op->pick.width, PICK_THREADS)),
+               PICK_THREADS, job.op->pick, job.step->output_rows);
+        break;
+    }
+}
+
+/* A GLU's activation is merged into the staging of the product that follows it. */
+static bool is_consumed(const nb_op *glu, const nb_op *end) {
+    return glu + 1 < end && glu[1].kind == NB_OP_LINEAR &&
+           glu[1].product.input.data == glu->product.projections[0].output;
+}
+
+static nb_status launch_all(nb_cuda *cuda, const nb_program *program, const nb_step *step) {
+    const nb_op *end = program->ops + program->count;
+    for (const nb_op *op = program->ops; op < end; op++) {
+        if (op->kind == NB_OP_GLU && !is_consumed(op, end))
+            return NB_FAIL(NB_ERROR_UNSUPPORTED, "CUDA cannot run a GLU that no product follows");
+        nb_cuda_job job = {cuda,
+                           op,
+                           op == program->ops ? nullptr : op - 1,
+                           step,
+                           nb_op_rows(op, &step->shape),
+                           program->workspace};
+        if (job.rows)
+            launch_op(job);
+    }
+    return nb_cuda_launched(cuda);
+}
+
+static nb_status record(nb_cuda *cuda, const nb_program *program, const nb_step *step,
+                        cudaGraphExec_t *result) {
+    NB_TRY(nb_cuda_check(cudaStreamBeginCapture(cuda->stream, cudaStreamCaptureModeThreadLocal)));
+    nb_status status = launch_all(cuda, program, step);
+    cudaGraph_t graph = nullptr;
+    cudaError_t ended = cudaStreamEndCapture(cuda->stream, &graph);
+    if (status == NB_OK)
+        status =
+            nb_cuda_check(ended == cudaSuccess ? cudaGraphInstantiateWithFlags(result, graph, 0) : ended);
+    if (graph)
+        cudaGraphDestroy(graph);
+    return status;
+}
+
+static void clear(recorded_shape *entry) {
+    if (entry->graph)
+        cudaGraphExecDestroy(entry->graph);
+    *entry = {};
+}
+
+nb_status nb_cuda_run(nb_cuda *cuda, nb_program *program, const nb_step *step) {
+    if (!program->repeats)
+        return launch_all(cuda, program, step);
+    if (!program->recording && !(program->recording = calloc(1, sizeof(recording))))
+        return NB_FAIL_MEMORY();
+    recording *known = (recording *)program->recording;
+    recorded_shape *oldest = known->shapes;
+    for (recorded_shape &entry : known->shapes) {
+        if (memcmp(&entry.shape, &step->shape, sizeof entry.shape) == 0) {
+            entry.last_use = ++known->clock;
+            if (!entry.graph)
+                NB_TRY(record(cuda, program, step, &entry.graph));
+            return nb_cuda_check(cudaGraphLaunch(entry.graph, cuda->stream));
+        }
+        oldest = entry.last_use < oldest->last_use ? &entry : oldest;
+    }
+    clear(oldest);
+    *oldest = {step->shape, nullptr, ++known->clock};
+    return launch_all(cuda, program, step);
+}
+
+void nb_cuda_forget(nb_program *program) {
+    for (recorded_shape &entry : ((recording *)program->recording)->shapes)
+        clear(&entry);
+    free(program->recording);
+    program->recording = nullptr;
+}
+
+uint64_t nb_cuda_workspace_bytes(const nb_op *op, uint32_t rows) {
+    switch (op->kind) {
+    case NB_OP_LINEAR:
+    case NB_OP_GLU:
+    case NB_OP_LOGITS:
+    case NB_OP_EXPERTS: return nb_cuda_product_workspace(op, rows);
+    case NB_OP_ATTENTION: return nb_cuda_attention_workspace();
+    default: return 0;
+    }
+}

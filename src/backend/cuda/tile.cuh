@@ -1,0 +1,84 @@
+/* The GPU's weight layout. A tile is 16 rows by 256 columns, in the order that mma takes its A operand:
+ *
+ *   | plane 0 | ... a plane for each bit of a code ... | 16 row headers | a second set, for some types |
+ *   plane:  32 lanes x 16 bytes, so a warp reads it with one load
+ *
+ * A lane's first 16 words hold the low nibbles of the tile's 16 mma steps, and the rest hold the higher
+ * bits. In each half of such a word the nibbles are, from the bottom, a[0], a[1], a[2] and a[3]. A nibble
+ * that is masked in place is an f16 subnormal, which tensor cores take as it is: four masks and a shift
+ * feed an mma, with no conversion. Floats are stored row by row instead. */
+#ifndef NB_BACKEND_CUDA_TILE_CUH
+#define NB_BACKEND_CUDA_TILE_CUH
+
+#include "backend/cuda/cuda.cuh"
+
+constexpr uint32_t TILE_ROWS = 16, TILE_COLUMNS = 256, PLANE_BYTES = 512, FLOAT_RUN = 8;
+
+NB_INLINE uint32_t row_tiles(uint32_t rows) {
+    return (rows + TILE_ROWS - 1) / TILE_ROWS;
+}
+
+NB_INLINE uint32_t column_tiles(uint32_t columns) {
+    return (columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
+}
+
+NB_INLINE uint32_t tile_bytes(nb_type type) {
+    return TILE_ROWS * (TILE_COLUMNS / nb_facts(type).block_values) * nb_facts(type).block_bytes;
+}
+
+/* Row tiles are numbered through all experts. */
+NB_INLINE uint8_t *first_tile(const nb_packed &matrix, uint64_t row_tile) {
+    return (uint8_t *)matrix.data + row_tile * column_tiles(matrix.columns) * tile_bytes(matrix.type);
+}
+
+NB_INLINE uint32_t padded_float_columns(uint32_t columns) {
+    return (columns + FLOAT_RUN - 1) / FLOAT_RUN * FLOAT_RUN;
+}
+
+NB_INLINE uint8_t *float_row(const nb_packed &matrix, uint64_t row) {
+    return (uint8_t *)matrix.data +
+           row * padded_float_columns(matrix.columns) * nb_facts(matrix.type).block_bytes;
+}
+
+/* Where a tile keeps byte `index` of the header of a row's block. Q4_1's offsets and Q6_K's block scale
+ * are in the second set. */
+NB_INLINE uint32_t header_place(nb_type type, uint32_t row, uint32_t block, uint32_t index) {
+    uint32_t first = nb_facts(type).code_bits * PLANE_BYTES, second = first + TILE_ROWS * 16;
+    if (type == NB_MXFP4)
+        return first + row * 8 + block;
+    if (type == NB_Q6_K && index >= 16)
+        return second + row * 2 + index - 16;
+    if (type == NB_Q4_1 && index >= 2)
+        return second + row * 16 + block * 2 + index - 2;
+    return first + row * 16 + block * 2 + index;
+}
+
+/* Part of a code: `bits` bits from bit `from` on, kept in one of a lane's words, in each half at `shift`. */
+struct code_field {
+    uint32_t from, bits, word, shift;
+};
+
+/* The low (0) or high (1) field of the code in operand register `reg` of mma step `step`. An MXFP4 code is
+ * split so that one shift each puts its magnitude and its sign where an f16 has them. */
+NB_INLINE code_field field_of(nb_type type, uint32_t step, uint32_t reg, uint32_t high) {
+    uint32_t extra = nb_facts(type).code_bits - 4;
+    if (type == NB_MXFP4)
+        return high ? code_field{3, 1, step, 0xdecfU >> reg * 4 & 15} : code_field{0, 3, step, 9 - 3 * reg};
+    if (type == NB_Q8_0)
+        return code_field{0, high ? 0U : 8U, 2 * step + reg % 2, reg / 2 * 8};
+    if (!high)
+        return code_field{0, 4, step, reg * 4};
+    uint32_t at = (step * 4 + reg) * extra;
+    return code_field{4, extra, extra ? 16 + at / 16 : 0, at % 16};
+}
+
+/* The same for one weight of a tile, with `word` counted from the tile's start. */
+NB_INLINE code_field place_of(nb_type type, uint32_t row, uint32_t column, uint32_t high) {
+    code_field field = field_of(type, column / 16, row / 8 + (column & 2), high);
+    uint32_t lane = row % 8 * 4 + column % 16 / 4;
+    field.word = field.word / 4 * (PLANE_BYTES / 4) + lane * 4 + field.word % 4;
+    field.shift += column % 2 * 16;
+    return field;
+}
+
+#endif
