@@ -8,39 +8,54 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { PIECES_PER_THREAD = 8, WORTHWHILE_VALUES = 16384, SCAN_BYTES = 4096, WORTHWHILE_COPY_BYTES = 1 << 20 };
+enum {
+    MOST_ROUNDS = 8,
+    WORTHWHILE_VALUES = 16384,
+    UNCACHED_VALUES = 4 << 20,
+    SCAN_BYTES = 4096,
+    WORTHWHILE_COPY_BYTES = 1 << 20
+};
 
+/* Each round has a piece for every thread and covers half of what is left; the last covers all of it. Long
+ * pieces keep a thread's prefetching useful, and the short ones at the end let threads finish together. */
 typedef struct split {
     uint64_t count;
-    uint64_t pieces;
+    uint64_t rounds;
+    uint64_t pieces_per_round;
     nb_range_task *task;
     const void *context;
 } split;
 
 static void run_piece(void *context, size_t piece) {
     const split *work = context;
-    work->task(work->context, work->count * piece / work->pieces, work->count * (piece + 1) / work->pieces);
+    uint64_t pieces = work->pieces_per_round, round = piece / pieces, left = work->count >> round;
+    uint64_t start = work->count - left, length = round + 1 < work->rounds ? left - left / 2 : left;
+    piece %= pieces;
+    work->task(work->context, start + length * piece / pieces, start + length * (piece + 1) / pieces);
 }
 
 void nb_cpu_split(const nb_cpu *cpu, uint64_t count, uint64_t least, nb_range_task *task,
                   const void *context) {
-    uint64_t threads = nb_pool_threads(cpu->pool);
-    uint64_t rounds = count / NB_MAX(least, 1) / threads;
-    /* The same number of pieces for each thread, so that they finish together. */
-    uint64_t pieces =
-        rounds ? threads * NB_MIN(rounds, PIECES_PER_THREAD) : nb_ceil_div(count, NB_MAX(least, 1));
-    split work = {count, pieces, task, context};
-    nb_pool_run(cpu->pool, pieces, run_piece, &work);
+    uint64_t most_pieces = nb_ceil_div(count, NB_MAX(least, 1));
+    split work = {count, 1, NB_MIN(nb_pool_threads(cpu->pool), most_pieces), task, context};
+    while (work.rounds < MOST_ROUNDS && most_pieces >> work.rounds >= work.pieces_per_round)
+        work.rounds++;
+    nb_pool_run(cpu->pool, work.rounds * work.pieces_per_round, run_piece, &work);
 }
 
-static void expand_rows(const void *context, uint64_t first, uint64_t end) {
+static void decode_rows(const void *context, uint64_t first, uint64_t end) {
     const nb_cpu_job *job = context;
-    job->cpu->tier->expand(&job->op->expand, first, end);
-}
-
-static void gather_rows(const void *context, uint64_t first, uint64_t end) {
-    const nb_cpu_job *job = context;
-    job->cpu->tier->gather(&job->op->gather, first, end);
+    const nb_op *op = job->op;
+    bool expands = op->kind == NB_OP_EXPAND;
+    uint64_t values = (uint64_t)job->rows * (expands ? op->expand.source.columns : op->gather.columns);
+    bool streaming = job->cpu->tier->streams_quickly && values >= UNCACHED_VALUES;
+    if (expands)
+        job->cpu->tier->expand(&op->expand, first, end, streaming);
+    else
+        job->cpu->tier->gather(&op->gather, first, end, streaming);
+#ifdef __x86_64__
+    __builtin_ia32_sfence();
+#endif
 }
 
 static void embed_rows(const void *context, uint64_t first, uint64_t end) {
@@ -65,10 +80,10 @@ static void run_op(const nb_cpu_job *job) {
     case NB_OP_LOGITS: nb_cpu_product(job); break;
     case NB_OP_EXPERTS: nb_cpu_experts(job); break;
     case NB_OP_EXPAND:
-        nb_cpu_split(job->cpu, job->rows, WORTHWHILE_VALUES / op->expand.source.columns, expand_rows, job);
+        nb_cpu_split(job->cpu, job->rows, WORTHWHILE_VALUES / op->expand.source.columns, decode_rows, job);
         break;
     case NB_OP_GATHER:
-        nb_cpu_split(job->cpu, job->rows, WORTHWHILE_VALUES / op->gather.columns, gather_rows, job);
+        nb_cpu_split(job->cpu, job->rows, WORTHWHILE_VALUES / op->gather.columns, decode_rows, job);
         break;
     case NB_OP_EMBED: nb_cpu_split(job->cpu, job->rows, 1, embed_rows, job); break;
     case NB_OP_ANGLES: nb_cpu_angles(job); break;

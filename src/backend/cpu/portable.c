@@ -30,14 +30,19 @@ NB_INLINE words load_nibbles(const void *from) {
     return (words){bytes[0], bytes[0] >> 4, bytes[1], bytes[1] >> 4} & 15;
 }
 
-NB_INLINE void store_halves(void *to, floats values) {
-    for (int i = 0; i < LANES; i++)
-        ((uint16_t *)to)[i] = nb_float_to_half(values[i]);
+NB_INLINE words pack_shorts(words low, words high) {
+    return (words){low[0], low[2], high[0], high[2]} | (words){low[1], low[3], high[1], high[3]} << 16;
 }
 
-NB_INLINE void store_shorts(void *to, words values) {
-    for (int i = 0; i < LANES; i++)
-        ((uint16_t *)to)[i] = (uint16_t)values[i];
+NB_INLINE words pack_halves(floats low, floats high) {
+    uint16_t halves[2 * LANES];
+    for (int i = 0; i < 2 * LANES; i++)
+        halves[i] = nb_float_to_half(i < LANES ? low[i] : high[i - LANES]);
+    return load_words(halves);
+}
+
+NB_INLINE void stream_words(void *to, words values) {
+    store_floats(to, (floats)values);
 }
 
 NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {
@@ -59,4 +64,4 @@ NB_INLINE ints add_short_pairs(shorts pairs) {
 
 #include "backend/cpu/simd/kernels.h"
 
-const nb_cpu_tier nb_tier_portable = {"portable", TIER_KERNELS};
+const nb_cpu_tier nb_tier_portable = {"portable", false, TIER_KERNELS};

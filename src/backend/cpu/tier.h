@@ -30,6 +30,7 @@ typedef struct nb_query_block {
 
 typedef struct nb_cpu_tier {
     const char *name;
+    bool streams_quickly; /* large outputs are written faster past the caches */
     /* Normalises one input row, and writes its groups `stride` apart in each form that is not NULL. */
     void (*prepare)(const nb_operand *input, uint64_t row, uint32_t columns, size_t stride,
                     nb_int8_group *int8s, nb_float_group *floats);
@@ -39,8 +40,8 @@ typedef struct nb_cpu_tier {
     /* gates = silu(gates) * ups */
     void (*activate)(nb_panel_sums *gates, nb_panel_sums *ups, uint32_t count);
     void (*attend)(const nb_attention_op *op, const nb_query_block *block);
-    void (*expand)(const nb_expand_op *op, uint64_t first_row, uint64_t end_row);
-    void (*gather)(const nb_gather_op *op, uint64_t first_row, uint64_t end_row);
+    void (*expand)(const nb_expand_op *op, uint64_t first_row, uint64_t end_row, bool streaming);
+    void (*gather)(const nb_gather_op *op, uint64_t first_row, uint64_t end_row, bool streaming);
     /* Reads `bytes`, a multiple of 4096, and returns something that depends on them. */
     uint32_t (*scan)(const uint8_t *memory, size_t bytes);
 } nb_cpu_tier;

@@ -1,17 +1,31 @@
 /* MXFP4 expansion and the INT4 gather. Both write four to eight times what they read, so their speed is
- * that of the stores: a nibble goes to a lane, and lines of the output are requested well ahead. */
+ * that of the stores. A nibble goes to a lane, and values leave 32 at a time: past the caches if the
+ * caller says so, and otherwise to lines that were requested well ahead. */
 
-enum { WRITE_AHEAD_BYTES = 2048, GATHER_AHEAD_ROWS = 2 };
+enum { AHEAD_BYTES = 2048, GATHER_AHEAD_ROWS = 2, GROUP_VECTORS = NB_GROUP / LANES };
 
-NB_INLINE void store_as(nb_type type, void *array, size_t index, floats values) {
+NB_INLINE void store_group(nb_type type, void *array, size_t index, const floats *values, bool streaming) {
+    size_t bytes = (size_t)NB_GROUP * nb_facts(type).block_bytes;
     uint8_t *to = (uint8_t *)array + index * nb_facts(type).block_bytes;
-    __builtin_prefetch(to + WRITE_AHEAD_BYTES, 1, 2);
-    if (type == NB_F32)
-        store_floats(to, values);
-    else if (type == NB_F16)
-        store_halves(to, values);
-    else /* an MXFP4 value has two significant bits, so cutting it is exact */
-        store_shorts(to, (words)values >> 16);
+    words stored[GROUP_VECTORS];
+    UNROLL for (size_t i = 0; i < GROUP_VECTORS; i++) {
+        if (type == NB_F32)
+            stored[i] = (words)values[i];
+        else if (type == NB_F16 && i % 2)
+            stored[i / 2] = pack_halves(values[i - 1], values[i]);
+        else if (i % 2) /* an MXFP4 value has two significant bits, so cutting it to bf16 is exact */
+            stored[i / 2] = pack_shorts((words)values[i - 1] >> 16, (words)values[i] >> 16);
+    }
+    streaming &= (uintptr_t)to % STREAM_ALIGNMENT == 0;
+    UNROLL for (size_t at = 0; at < bytes; at += VECTOR_BYTES) {
+        if (streaming) {
+            stream_words(to + at, stored[at / VECTOR_BYTES]);
+            continue;
+        }
+        if (at % NB_LINE_BYTES == 0)
+            __builtin_prefetch(to + at + AHEAD_BYTES, 1);
+        store_floats(to + at, (floats)stored[at / VECTOR_BYTES]);
+    }
 }
 
 /* The magnitudes 1 to 6 are consecutive floats with one mantissa bit; 0 and 0.5 lie below them. */
@@ -22,7 +36,8 @@ NB_INLINE floats mxfp4_values(words codes) {
     return (floats)(bits | (codes & 8) << 28);
 }
 
-NB_INLINE void expand_as(nb_type type, nb_expand_op op, uint64_t first_row, uint64_t end_row) {
+NB_INLINE void expand_as(nb_type type, nb_expand_op op, uint64_t first_row, uint64_t end_row,
+                         bool streaming) {
     op.source.type = NB_MXFP4;
     bool paired = op.source.scales;
     size_t groups = op.source.columns / NB_GROUP;
@@ -30,44 +45,51 @@ NB_INLINE void expand_as(nb_type type, nb_expand_op op, uint64_t first_row, uint
         const uint8_t *codes = nb_row_data(&op.source, row) + !paired;
         const uint8_t *exponent = nb_block_header(&op.source, row, 0);
         for (size_t group = 0; group < groups; group++) {
-            __builtin_prefetch(codes + WRITE_AHEAD_BYTES, 0, 2);
+            __builtin_prefetch(codes + AHEAD_BYTES, 0, 2);
             float scale = nb_mxfp4_scale(*exponent, op.ocp_scales);
+            floats values[GROUP_VECTORS];
             UNROLL for (size_t j = 0; j < NB_GROUP; j += LANES) {
                 words nibbles =
                     paired ? load_nibbles(codes + j / 2) : load_bytes(codes + j % 16) >> j / 16 * 4;
-                store_as(type, op.output, (row * groups + group) * NB_GROUP + j,
-                         mxfp4_values(nibbles) * scale);
+                values[j / LANES] = mxfp4_values(nibbles) * scale;
             }
+            store_group(type, op.output, (row * groups + group) * NB_GROUP, values, streaming);
             codes += paired ? 16 : sizeof(nb_block_mxfp4);
             exponent += paired ? 1 : sizeof(nb_block_mxfp4);
         }
     }
 }
 
-static void expand(const nb_expand_op *op, uint64_t first_row, uint64_t end_row) {
+static void expand(const nb_expand_op *op, uint64_t first_row, uint64_t end_row, bool streaming) {
     if (op->output_type == NB_F32)
-        expand_as(NB_F32, *op, first_row, end_row);
+        expand_as(NB_F32, *op, first_row, end_row, streaming);
     else if (op->output_type == NB_F16)
-        expand_as(NB_F16, *op, first_row, end_row);
+        expand_as(NB_F16, *op, first_row, end_row, streaming);
     else
-        expand_as(NB_BF16, *op, first_row, end_row);
+        expand_as(NB_BF16, *op, first_row, end_row, streaming);
 }
 
 NB_INLINE const uint8_t *table_row(const nb_gather_op *op, uint64_t id) {
     return op->table + id * ((op->width + 1) / 2);
 }
 
-NB_INLINE void gather_row(nb_type type, nb_gather_op op, uint64_t row, const uint8_t *later_row) {
+NB_INLINE void gather_row(nb_type type, nb_gather_op op, uint64_t row, const uint8_t *later_row,
+                          bool streaming) {
     uint32_t id = op.ids[row], end = op.first_column + op.columns;
     const uint8_t *nibbles = table_row(&op, id);
     size_t origin = row * op.columns - op.first_column;
     for (uint32_t column = op.first_column; column < end;) {
         uint32_t block_end = op.scales ? NB_MIN(end, (column / op.scale_block + 1) * op.scale_block) : end;
         float scale = nb_gather_scale(&op, id, column);
-        for (; column % 2 == 0 && column + LANES <= block_end; column += LANES) {
-            __builtin_prefetch(later_row + column / 2, 0, 2);
-            ints values = (ints)(load_nibbles(nibbles + column / 2) ^ op.flip) - 8;
-            store_as(type, op.output, origin + column, to_floats(values) * scale);
+        for (; column % 2 == 0 && column + NB_GROUP <= block_end; column += NB_GROUP) {
+            if (column % (2 * NB_LINE_BYTES) < NB_GROUP)
+                __builtin_prefetch(later_row + column / 2, 0, 2);
+            floats values[GROUP_VECTORS];
+            UNROLL for (size_t i = 0; i < GROUP_VECTORS; i++) {
+                values[i] =
+                    to_floats((ints)(load_nibbles(nibbles + (column + i * LANES) / 2) ^ op.flip) - 8) * scale;
+            }
+            store_group(type, op.output, origin + column, values, streaming);
         }
         if (column < block_end) {
             nb_store_float(type, op.output, origin + column, nb_gather_value(&op, id, column));
@@ -76,7 +98,7 @@ NB_INLINE void gather_row(nb_type type, nb_gather_op op, uint64_t row, const uin
     }
 }
 
-static void gather(const nb_gather_op *op, uint64_t first_row, uint64_t end_row) {
+static void gather(const nb_gather_op *op, uint64_t first_row, uint64_t end_row, bool streaming) {
     size_t row_bytes = (size_t)op->columns * nb_facts(op->output_type).block_bytes;
     for (uint64_t row = first_row; row < end_row; row++) {
         uint32_t later = op->ids[NB_MIN(row + GATHER_AHEAD_ROWS, end_row - 1)];
@@ -84,8 +106,8 @@ static void gather(const nb_gather_op *op, uint64_t first_row, uint64_t end_row)
         if (op->ids[row] >= op->rows)
             memset((uint8_t *)op->output + row * row_bytes, 0, row_bytes);
         else if (op->output_type == NB_F32)
-            gather_row(NB_F32, *op, row, later_row);
+            gather_row(NB_F32, *op, row, later_row, streaming);
         else
-            gather_row(NB_F16, *op, row, later_row);
+            gather_row(NB_F16, *op, row, later_row, streaming);
     }
 }

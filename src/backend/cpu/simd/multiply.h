@@ -7,7 +7,7 @@
  * and the arithmetic is the limit. Either way a sum takes the same steps in the same order, so a result
  * does not depend on the batch. */
 
-enum { PREFETCH_BYTES = 4096, MXFP4_ZERO_CODE = 12 };
+enum { PREFETCH_BYTES = 4096, MOST_TOGETHER = 4, MXFP4_ZERO_CODE = 12 };
 
 typedef struct group_weights {
     words codes[NB_GROUP_WORDS];
@@ -87,82 +87,113 @@ NB_INLINE void unpack_scales(nb_type type, const block_scales *block, uint32_t g
     }
 }
 
-/* The exact dot products of `count` words of codes that have `bits` bits each. */
-NB_INLINE ints dot(const words *codes, const int8_t *activations, size_t count, uint32_t bits) {
-    ints sums = {0};
+/* The exact dot products of `count` words of codes, from word `first` on, with each of `together` inputs.
+ * The inputs advance in step, so that their chains of additions overlap. */
+NB_INLINE void dots(const words *codes, uint32_t bits, size_t first, size_t count,
+                    const nb_int8_group *inputs, size_t together, floats *results) {
+    ints sums[MOST_TOGETHER] = {0};
 #ifdef HAS_BYTE_DOT
     (void)bits;
-    UNROLL for (size_t i = 0; i < count; i++) {
-        sums = add_byte_dots(sums, codes[i], splat_word(activations + 4 * i));
+    UNROLL for (size_t word = first; word < first + count; word++) {
+        UNROLL for (size_t i = 0; i < together; i++) {
+            sums[i] = add_byte_dots(sums[i], codes[word], splat_word(inputs[i].codes + 4 * word));
+        }
     }
 #else
     /* Sums stay in 16 bits for as long as they fit. Eight-bit codes go as two nibbles. */
     size_t run = bits == 5 ? 4 : bits == 6 ? 2 : 8;
-    shorts low = {0}, high = {0};
-    UNROLL for (size_t i = 0; i < count; i++) {
-        words four = splat_word(activations + 4 * i);
-        low += multiply_byte_pairs(bits == 8 ? codes[i] & 0x0f0f0f0f : codes[i], four);
-        if (bits == 8)
-            high += multiply_byte_pairs(codes[i] >> 4 & 0x0f0f0f0f, four);
-        if ((i + 1) % run == 0 || i + 1 == count) {
-            sums += add_short_pairs(low);
-            low = (shorts){0};
+    shorts pairs[MOST_TOGETHER] = {0};
+    int top_shift = bits == 8 ? 4 : 0;
+    UNROLL for (int shift = top_shift; shift >= 0; shift -= 4) {
+        UNROLL for (size_t word = first; word < first + count; word++) {
+            words small = bits == 8 ? codes[word] >> shift & 0x0f0f0f0f : codes[word];
+            UNROLL for (size_t i = 0; i < together; i++) {
+                pairs[i] += multiply_byte_pairs(small, splat_word(inputs[i].codes + 4 * word));
+                if (together > 1)
+                    KEEP_ORDER(pairs[i]);
+                if ((word + 1) % run == 0) {
+                    sums[i] += add_short_pairs(pairs[i]) * (1 << shift);
+                    pairs[i] = (shorts){0};
+                }
+            }
         }
     }
-    if (bits == 8)
-        sums += add_short_pairs(high) * 16;
 #endif
-    return sums;
+    UNROLL for (size_t i = 0; i < together; i++) {
+        results[i] = to_floats(sums[i]);
+    }
 }
 
-NB_INLINE floats add_group(nb_type type, const group_weights *weights, const nb_int8_group *input,
-                           floats sums) {
-    nb_type_facts facts = nb_facts(type);
-    floats zero = splat(type == NB_MXFP4 ? -(float)MXFP4_ZERO_CODE : -(float)facts.zero_code);
+/* Q6_K has a dot product for each half of the group; the other types have one. */
+NB_INLINE floats add_scaled(nb_type type, const group_weights *weights, const nb_int8_group *input,
+                            floats dot, floats second_dot, floats sums) {
+    floats zero = splat(type == NB_MXFP4 ? -(float)MXFP4_ZERO_CODE : -(float)nb_facts(type).zero_code);
     if (type == NB_Q6_K) {
-        floats first = to_floats(dot(weights->codes, input->codes, 4, 6));
-        floats second = to_floats(dot(weights->codes + 4, input->codes + 16, 4, 6));
-        first = multiply_add(zero, splat(input->half_sums[0]), first) * weights->scale;
-        second = multiply_add(zero, splat(input->half_sums[1]), second);
-        return multiply_add(multiply_add(second, weights->second, first), splat(input->scale), sums);
+        dot = multiply_add(zero, splat(input->half_sums[0]), dot) * weights->scale;
+        second_dot = multiply_add(zero, splat(input->half_sums[1]), second_dot);
+        return multiply_add(multiply_add(second_dot, weights->second, dot), splat(input->scale), sums);
     }
-    floats total = to_floats(dot(weights->codes, input->codes, 8, type == NB_MXFP4 ? 5 : facts.code_bits));
-    if (nb_has_minimums(type)) {
-        total = multiply_add(total, weights->scale, weights->second * input->sum);
-        return multiply_add(total, splat(input->scale), sums);
-    }
+    if (nb_has_minimums(type))
+        return multiply_add(multiply_add(dot, weights->scale, weights->second * input->sum),
+                            splat(input->scale), sums);
     /* The weights' scale comes last: MXFP4's can be 2^127. */
-    total = multiply_add(zero, splat(input->sum), total);
-    return multiply_add(total * (type == NB_MXFP4 ? 0.5F * input->scale : input->scale), weights->scale,
-                        sums);
+    dot = multiply_add(zero, splat(input->sum), dot);
+    return multiply_add(dot * (type == NB_MXFP4 ? 0.5F * input->scale : input->scale), weights->scale, sums);
 }
 
-NB_INLINE void multiply_codes(nb_type type, const uint8_t *panel, uint32_t groups,
+NB_INLINE void add_group(nb_type type, const group_weights *weights, const nb_int8_group *inputs,
+                         size_t together, float *sums) {
+    uint32_t bits = type == NB_MXFP4 ? 5 : nb_facts(type).code_bits;
+    floats first[MOST_TOGETHER], second[MOST_TOGETHER] = {0};
+    dots(weights->codes, bits, 0, type == NB_Q6_K ? 4 : 8, inputs, together, first);
+    if (type == NB_Q6_K)
+        dots(weights->codes, bits, 4, 4, inputs, together, second);
+    UNROLL for (size_t i = 0; i < together; i++) {
+        float *sum = sums + i * NB_PANEL_ROWS;
+        store_floats(sum, add_scaled(type, weights, inputs + i, first[i], second[i], load_floats(sum)));
+    }
+}
+
+NB_INLINE void multiply_group(nb_type type, const block_scales *block, uint32_t group, const uint8_t *lines,
+                              size_t lane, const nb_int8_group *inputs, uint32_t count,
+                              nb_panel_sums *restrict sums) {
+    size_t group_bytes = (size_t)nb_facts(type).code_bits * NB_LINE_BYTES, i = 0;
+    lines += group * group_bytes;
+    inputs += (size_t)group * count;
+    if (lane == 0)
+        prefetch(lines, group_bytes);
+    group_weights weights;
+    unpack_codes(type, lines + lane * 4, weights.codes);
+    unpack_scales(type, block, group, &weights);
+    for (; i + MOST_TOGETHER <= count; i += MOST_TOGETHER)
+        add_group(type, &weights, inputs + i, MOST_TOGETHER, sums[i] + lane);
+    for (; i < count; i++)
+        add_group(type, &weights, inputs + i, 1, sums[i] + lane);
+}
+
+/* `alone` is a constant: decoding gets its own copy, in which the scales' places are constants too. */
+NB_INLINE void multiply_codes(nb_type type, bool alone, const uint8_t *panel, uint32_t groups,
                               const nb_int8_group *inputs, uint32_t count, nb_panel_sums *restrict sums) {
     nb_type_facts facts = nb_facts(type);
     uint32_t block_groups = facts.block_values / NB_GROUP;
     size_t header_bytes = (size_t)facts.header_bytes * NB_PANEL_ROWS;
-    size_t group_bytes = (size_t)facts.code_bits * NB_LINE_BYTES;
     for (uint32_t first = 0; first < groups; first += block_groups) {
         uint32_t used = NB_MIN(block_groups, groups - first);
         prefetch(panel, header_bytes);
         for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
             block_scales block = {0};
             unpack_header(type, panel, lane, &block);
-            for (uint32_t group = 0; group < used; group++) {
-                const uint8_t *lines = panel + header_bytes + group * group_bytes;
-                if (lane == 0)
-                    prefetch(lines, group_bytes);
-                group_weights weights;
-                unpack_codes(type, lines + lane * 4, weights.codes);
-                unpack_scales(type, &block, group, &weights);
-                const nb_int8_group *input = inputs + (size_t)(first + group) * count;
-                for (size_t i = 0; i < count; i++)
-                    store_floats(sums[i] + lane,
-                                 add_group(type, &weights, input + i, load_floats(sums[i] + lane)));
+            if (alone) {
+                UNROLL for (uint32_t group = 0; group < block_groups; group++) {
+                    if (group < used)
+                        multiply_group(type, &block, group, panel + header_bytes, lane, inputs, 1, sums);
+                }
             }
+            for (uint32_t group = 0; !alone && group < used; group++)
+                multiply_group(type, &block, group, panel + header_bytes, lane, inputs, count, sums);
         }
-        panel += header_bytes + used * group_bytes;
+        panel += header_bytes + (size_t)used * facts.code_bits * NB_LINE_BYTES;
+        inputs += (size_t)used * count;
     }
 }
 
@@ -199,9 +230,9 @@ static void multiply(nb_type type, const uint8_t *panel, uint32_t groups, const 
 #define MULTIPLY(type)                                                                                       \
     case type:                                                                                               \
         if (count == 1)                                                                                      \
-            multiply_codes(type, panel, groups, inputs, 1, sums);                                            \
+            multiply_codes(type, true, panel, groups, inputs, 1, sums);                                      \
         else                                                                                                 \
-            multiply_codes(type, panel, groups, inputs, count, sums);                                        \
+            multiply_codes(type, false, panel, groups, inputs, count, sums);                                 \
         break;
         NB_FOR_QUANTIZED_TYPES(MULTIPLY)
 #undef MULTIPLY

@@ -7,7 +7,14 @@
 
 #define UNROLL _Pragma("GCC unroll 16")
 
-enum { VECTOR_BYTES = LANES * 4 };
+/* Stops the compiler from regrouping a sum, which would undo the interleaving of several. */
+#ifdef __x86_64__
+#define KEEP_ORDER(value) __asm__ volatile("" : "+v"(value))
+#else
+#define KEEP_ORDER(value) (void)(value)
+#endif
+
+enum { VECTOR_BYTES = LANES * 4, STREAM_ALIGNMENT = 16 };
 
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t ints __attribute__((vector_size(VECTOR_BYTES)));
@@ -20,8 +27,11 @@ NB_INLINE floats load_halves(const void *from);
 NB_INLINE words load_shorts(const void *from);
 NB_INLINE words load_bytes(const void *from);
 NB_INLINE words load_nibbles(const void *from);
-NB_INLINE void store_halves(void *to, floats values);
-NB_INLINE void store_shorts(void *to, words values);
+/* These narrow each lane to 16 bits. */
+NB_INLINE words pack_halves(floats low, floats high);
+NB_INLINE words pack_shorts(words low, words high);
+/* A store that bypasses the caches, to a multiple of STREAM_ALIGNMENT. */
+NB_INLINE void stream_words(void *to, words values);
 /* Each byte, from 0 to 15, replaced by its entry in the table. */
 NB_INLINE words look_up_bytes(const uint8_t table[16], words indices);
 #ifdef HAS_BYTE_DOT

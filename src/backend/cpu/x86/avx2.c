@@ -24,13 +24,18 @@ NB_INLINE words load_nibbles(const void *from) {
     return splat_word(from) >> (words){0, 4, 8, 12, 16, 20, 24, 28} & 15;
 }
 
-NB_INLINE void store_halves(void *to, floats values) {
-    _mm_storeu_si128(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+NB_INLINE words pack_halves(floats low, floats high) {
+    return (words)_mm256_set_m128i(_mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT),
+                                   _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
 }
 
-NB_INLINE void store_shorts(void *to, words values) {
-    __m256i both = (__m256i)values;
-    _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+NB_INLINE words pack_shorts(words low, words high) {
+    return (words)_mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)low, (__m256i)high), 0xd8);
+}
+
+NB_INLINE void stream_words(void *to, words values) {
+    _mm_stream_si128(to, _mm256_castsi256_si128((__m256i)values));
+    _mm_stream_si128((__m128i *)to + 1, _mm256_extracti128_si256((__m256i)values, 1));
 }
 
 NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {
@@ -48,4 +53,4 @@ NB_INLINE ints add_short_pairs(shorts pairs) {
 
 #include "backend/cpu/simd/kernels.h"
 
-const nb_cpu_tier nb_tier_avx2 = {"avx2", TIER_KERNELS};
+const nb_cpu_tier nb_tier_avx2 = {"avx2", true, TIER_KERNELS};

@@ -11,4 +11,4 @@ NB_INLINE ints add_short_pairs(shorts pairs) {
 
 #include "backend/cpu/simd/kernels.h"
 
-const nb_cpu_tier nb_tier_avx512 = {"avx512", TIER_KERNELS};
+const nb_cpu_tier nb_tier_avx512 = {"avx512", false, TIER_KERNELS};

@@ -26,12 +26,25 @@ NB_INLINE words load_nibbles(const void *from) {
     return halves >> (words){0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28} & 15;
 }
 
-NB_INLINE void store_halves(void *to, floats values) {
-    _mm256_storeu_si256(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+NB_INLINE words join(__m256i low, __m256i high) {
+    return (words)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
 
-NB_INLINE void store_shorts(void *to, words values) {
-    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)values));
+NB_INLINE words pack_halves(floats low, floats high) {
+    return join(_mm512_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT),
+                _mm512_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT));
+}
+
+NB_INLINE words pack_shorts(words low, words high) {
+    return join(_mm512_cvtepi32_epi16((__m512i)low), _mm512_cvtepi32_epi16((__m512i)high));
+}
+
+NB_INLINE void stream_words(void *to, words values) {
+    __m128i *quarters = to;
+    _mm_stream_si128(quarters, _mm512_castsi512_si128((__m512i)values));
+    _mm_stream_si128(quarters + 1, _mm512_extracti32x4_epi32((__m512i)values, 1));
+    _mm_stream_si128(quarters + 2, _mm512_extracti32x4_epi32((__m512i)values, 2));
+    _mm_stream_si128(quarters + 3, _mm512_extracti32x4_epi32((__m512i)values, 3));
 }
 
 NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {

@@ -8,4 +8,4 @@ NB_INLINE ints add_byte_dots(ints sums, words unsigned_bytes, words signed_bytes
 
 #include "backend/cpu/simd/kernels.h"
 
-const nb_cpu_tier nb_tier_avx512vnni = {"avx512vnni", TIER_KERNELS};
+const nb_cpu_tier nb_tier_avx512vnni = {"avx512vnni", true, TIER_KERNELS};
