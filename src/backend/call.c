@@ -103,6 +103,7 @@ static void compact_rows(nb_rows *rows, uint8_t *memory) {
     rows->row_stride = row_bytes;
     rows->column_stride = value_bytes;
     rows->order = NULL;
+    rows->expert_data = NULL;
 }
 
 nb_status nb_call_upload_rows(nb_call *call, nb_rows *rows) {
@@ -110,7 +111,7 @@ nb_status nb_call_upload_rows(nb_call *call, nb_rows *rows) {
         return NB_OK;
     uint64_t count = (uint64_t)rows->experts * rows->rows;
     uint8_t *compact = NULL;
-    if (rows->order || rows->column_stride != nb_facts(rows->type).block_bytes) {
+    if (rows->order || rows->expert_data || rows->column_stride != nb_facts(rows->type).block_bytes) {
         compact = malloc(count * nb_trimmed_row_bytes(rows->type, rows->columns));
         if (!compact)
             return NB_FAIL_MEMORY();

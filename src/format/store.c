@@ -35,7 +35,10 @@ void nb_store_release_bytes(const nb_store *store, const void *start, size_t byt
 }
 
 void nb_store_release(const nb_store *store, const nb_tensor *tensor) {
-    nb_store_release_bytes(store, tensor->data, tensor->bytes);
+    if (!tensor->runs)
+        nb_store_release_bytes(store, tensor->data, tensor->bytes);
+    for (uint32_t i = 0; i < tensor->run_count; i++)
+        nb_store_release_bytes(store, tensor->runs[i].data, tensor->runs[i].bytes);
 }
 
 void nb_store_close(nb_store *store) {

@@ -17,6 +17,9 @@ typedef struct nb_tensor {
     const uint8_t *data;
     uint64_t bytes;
     nb_rows rows; /* a vector is one row */
+    /* If set, the tensor is a view into these runs of bytes, and only `rows` can read it. */
+    const nb_mapping *runs;
+    uint32_t run_count;
 } nb_tensor;
 
 /* A zeroed nb_store is empty and ready. */

@@ -16,6 +16,8 @@ typedef struct nb_rows {
     uint64_t column_stride; /* for floats: bytes from one value to the next */
     const uint8_t *scales;  /* MXFP4 as checkpoints store it: byte j of a group holds values 2j and 2j + 1 */
     const uint32_t *order;  /* if set, row i is stored row order[i] */
+    /* If set, where each expert starts, in place of `data`. For floats in host memory only. */
+    const uint8_t *const *expert_data;
 } nb_rows;
 
 NB_INLINE uint64_t nb_stored_row(const nb_rows *rows, uint64_t row) {
@@ -23,6 +25,10 @@ NB_INLINE uint64_t nb_stored_row(const nb_rows *rows, uint64_t row) {
 }
 
 NB_INLINE const uint8_t *nb_row_data(const nb_rows *rows, uint64_t row) {
+#ifndef __CUDA_ARCH__
+    if (rows->expert_data)
+        return rows->expert_data[row / rows->rows] + row % rows->rows * rows->row_stride;
+#endif
     return rows->data + nb_stored_row(rows, row) * rows->row_stride;
 }
 
@@ -113,7 +119,7 @@ NB_INLINE float nb_code_value(nb_type type, const uint8_t *header, int index, in
 NB_INLINE nb_rows nb_plain_rows(nb_type type, uint32_t rows, uint32_t columns, const void *data,
                                 uint64_t row_stride) {
     nb_rows result = {type, rows, columns, 1, (const uint8_t *)data, row_stride, nb_facts(type).block_bytes,
-                      NULL, NULL};
+                      NULL, NULL, NULL};
     return result;
 }
 
