@@ -153,7 +153,8 @@ static nb_status convert(const char *folder, nb_checkpoint *checkpoint) {
     NB_TRY(nb_in_file(folder, family->convert(checkpoint)));
     NB_TRY(nb_in_file(folder, check_all_taken(checkpoint)));
     NB_TRY(nb_store_index(store));
-    return nb_read_checkpoint_tokenizer(folder, &store->metadata);
+    const nb_tensor *embedding = nb_store_find(store, "token_embd.weight");
+    return nb_read_checkpoint_tokenizer(folder, embedding ? embedding->rows.rows : 0, &store->metadata);
 }
 
 nb_status nb_checkpoint_read(const char *folder, nb_store *store) {

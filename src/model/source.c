@@ -21,6 +21,6 @@ nb_status nb_source_open(const char *path, const nb_model_options *options, nb_s
 
 nb_status nb_source_open_tokenizer(const char *path, nb_store *store) {
     NB_REQUIRE(path, "path is NULL");
-    return nb_is_folder(path) ? nb_read_checkpoint_tokenizer(path, &store->metadata)
+    return nb_is_folder(path) ? nb_read_checkpoint_tokenizer(path, 0, &store->metadata)
                               : nb_gguf_read_metadata(path, store);
 }

@@ -96,6 +96,11 @@ static nb_status read_pre_tokenizer(const json_t *stage, nb_pipeline *pipeline) 
         return add_pattern(pipeline, nb_text_of(json_is_true(json_object_get(stage, "individual_digits"))
                                                     ? NB_PATTERN_DIGIT
                                                     : NB_PATTERN_NUMBER));
+    /* Gemma splits at spaces once none is left. */
+    if (pipeline->marks_spaces && has(stage, "type", "Split") &&
+        has(json_object_get(stage, "pattern"), "String", " ") &&
+        !json_is_true(json_object_get(stage, "invert")))
+        return NB_OK;
     if (pipeline->marks_spaces || pipeline->adds_space)
         return refuse("pre-tokenizer", stage, " on text whose spaces are U+2581");
     if (has(stage, "type", "ByteLevel"))

@@ -17,6 +17,7 @@ static const char *const file_names[FILE_COUNT] = {"tokenizer.json",          "t
 
 typedef struct conversion {
     const char *folder;
+    size_t rows;
     nb_metadata *metadata;
     json_t *files[FILE_COUNT];
     nb_pipeline pipeline;
@@ -25,6 +26,9 @@ typedef struct conversion {
     json_t *added; /* each added token's name to its settings */
     size_t size;
     int32_t *types;
+    nb_buffer merges;    /* of nb_text */
+    nb_buffer respelled; /* int32_t: see NB_KEY_ADDED */
+    nb_buffer scratch;
 } conversion;
 
 /* Adds a zeroed array for the caller to fill. NULL when memory runs out. */
@@ -32,6 +36,13 @@ static void *add_array(conversion *job, const char *key, nb_value_type type, siz
     void *items = nb_arena_array(&job->metadata->arena, count, nb_value_item_bytes(type));
     return items && nb_metadata_add(job->metadata, (nb_value){key, type, true, count, items}) == NB_OK ? items
                                                                                                        : NULL;
+}
+
+static nb_status add_buffer(conversion *job, const char *key, nb_value_type type, const nb_buffer *items) {
+    void *copy = add_array(job, key, type, items->length / nb_value_item_bytes(type));
+    if (copy && items->length)
+        memcpy(copy, items->data, items->length);
+    return copy ? NB_OK : NB_ERROR_MEMORY;
 }
 
 static nb_status copy_text(conversion *job, nb_text text, nb_text *copy) {
@@ -63,6 +74,8 @@ static bool is_set(const json_t *object, const char *key) {
 
 static nb_status note_added_token(conversion *job, json_t *token, json_int_t id) {
     nb_text name = name_of(token);
+    if (job->rows && id >= (json_int_t)job->rows) /* such as the image token of a model without vision */
+        return NB_OK;
     if (is_set(token, "single_word"))
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "single_word, on the added token '%.*s', is not supported",
                        NB_QUOTED(name));
@@ -84,6 +97,7 @@ static nb_status gather_tokens(conversion *job) {
     job->added = json_object();
     if (!job->added)
         return NB_FAIL_MEMORY();
+    job->size = NB_MIN(job->rows, NB_MAX_TOKENS);
     size_t index;
     const char *key;
     json_t *item;
@@ -101,16 +115,38 @@ static nb_status gather_tokens(conversion *job) {
     return NB_OK;
 }
 
+/* GGUF's readers want a token of its own for each row of the embedding. */
+static nb_status name_unused_tokens(conversion *job, nb_text *names) {
+    for (size_t id = 0; id < job->size; id++) {
+        if (job->types[id] != NB_TOKEN_UNUSED)
+            continue;
+        const char *name = nb_arena_format(&job->metadata->arena, "[PAD%zu]", id);
+        if (!name)
+            return NB_ERROR_MEMORY;
+        names[id] = nb_text_of(name);
+    }
+    return NB_OK;
+}
+
+/* Other readers print a user-defined token as it is spelled, which would show Gemma's indents as marks. */
+static nb_status hide_marked_tokens(conversion *job, const nb_text *names) {
+    for (int32_t id = 0; id < (int32_t)job->size && !job->pipeline.byte_level; id++) {
+        if (job->types[id] != NB_TOKEN_USER_DEFINED || !strstr(names[id].data, NB_SPACE_MARK))
+            continue;
+        job->types[id] = NB_TOKEN_NORMAL;
+        NB_TRY(nb_buffer_append(&job->respelled, &id, sizeof id));
+    }
+    return job->respelled.length ? add_buffer(job, NB_KEY_ADDED, NB_VALUE_I32, &job->respelled) : NB_OK;
+}
+
 static nb_status write_tokens(conversion *job) {
     nb_text *names = add_array(job, NB_KEY_TOKENS, NB_VALUE_STRING, job->size);
     uint8_t *strips = add_array(job, NB_KEY_STRIPS, NB_VALUE_U8, job->size);
     job->types = add_array(job, NB_KEY_TOKEN_TYPES, NB_VALUE_I32, job->size);
     if (!names || !strips || !job->types)
         return NB_ERROR_MEMORY;
-    for (size_t id = 0; id < job->size; id++) {
-        names[id] = nb_text_of("");
+    for (size_t id = 0; id < job->size; id++)
         job->types[id] = NB_TOKEN_UNUSED;
-    }
     bool byte_fallback = is_set(job->model, "byte_fallback") && !job->pipeline.byte_level;
     const char *key;
     size_t length;
@@ -130,51 +166,60 @@ static nb_status write_tokens(conversion *job) {
         strips[id] =
             (is_set(added, "lstrip") ? NB_STRIPS_LEFT : 0) | (is_set(added, "rstrip") ? NB_STRIPS_RIGHT : 0);
     }
-    return NB_OK;
+    NB_TRY(name_unused_tokens(job, names));
+    return hide_marked_tokens(job, names);
 }
 
-/* A merge is "a b" or ["a", "b"]. Its two names, joined, are left in `joined`. */
-static nb_status write_merge(conversion *job, const json_t *merge, nb_buffer *joined, nb_text *result) {
-    nb_text left = nb_json_text(json_array_get(merge, 0));
+/* A merge is "a b" or ["a", "b"]. GGUF has the first form. */
+static nb_status note_merge(void *user, const json_t *merge) {
+    conversion *job = user;
+    nb_text left = nb_json_text(json_is_array(merge) ? json_array_get(merge, 0) : merge);
     nb_text right = nb_json_text(json_array_get(merge, 1));
-    nb_text line = nb_json_text(merge);
-    const char *space = memchr(line.data, ' ', line.length);
-    if (space) {
-        left = nb_text_part(line, 0, (size_t)(space - line.data));
-        right = nb_text_part(line, left.length + 1, line.length);
-    }
-    joined->length = 0;
-    NB_TRY(nb_buffer_append(joined, left.data, left.length));
-    NB_TRY(nb_buffer_append(joined, right.data, right.length));
-    if (!left.length || !right.length || memchr(joined->data, ' ', joined->length))
-        return NB_FAIL(NB_ERROR_FORMAT, "the merge '%s' is not two tokens without spaces", joined->data);
-    char *text = nb_arena_array(&job->metadata->arena, joined->length + 1, 1);
-    if (!text)
+    nb_buffer *line = &job->scratch;
+    line->length = 0;
+    NB_TRY(nb_buffer_append(line, left.data, left.length));
+    NB_TRY(nb_buffer_append(line, " ", json_is_array(merge)));
+    NB_TRY(nb_buffer_append(line, right.data, right.length));
+    const char *space = memchr(line->data, ' ', line->length);
+    if (!space || space == line->data || space == line->data + line->length - 1 ||
+        space != memrchr(line->data, ' ', line->length))
+        return NB_FAIL(NB_ERROR_FORMAT, "tokenizer.json: the merge '%.*s' is not two tokens without spaces",
+                       NB_QUOTED(nb_buffer_text(line)));
+    nb_text copy;
+    NB_TRY(copy_text(job, nb_buffer_text(line), &copy));
+    return nb_buffer_append(&job->merges, &copy, sizeof copy);
+}
+
+/* Other readers of GGUF merge a SentencePiece-style vocabulary by score. */
+static nb_status write_scores(conversion *job) {
+    float *scores = add_array(job, NB_KEY_SCORES, NB_VALUE_F32, job->size);
+    if (!scores)
         return NB_ERROR_MEMORY;
-    memcpy(text, left.data, left.length);
-    text[left.length] = ' ';
-    memcpy(text + left.length + 1, right.data, right.length);
-    *result = (nb_text){text, nb_replace_by_byte(text, joined->length + 1, NB_JSON_NUL, '\0')};
+    const nb_text *merges = (const void *)job->merges.data;
+    nb_buffer *name = &job->scratch;
+    for (size_t rank = job->merges.length / sizeof *merges; rank-- > 0;) {
+        name->length = 0;
+        for (const char *c = merges[rank].data; c < merges[rank].data + merges[rank].length; c++)
+            NB_TRY(nb_buffer_append(name, *c ? c : NB_JSON_NUL, *c ? *c != ' ' : strlen(NB_JSON_NUL)));
+        int32_t id = find_token(job, nb_buffer_text(name));
+        if (id >= 0)
+            scores[id] = -(float)rank;
+    }
     return NB_OK;
 }
 
 static nb_status write_merges(conversion *job) {
     const json_t *list = json_object_get(job->model, "merges");
-    if (!json_is_array(list))
-        return NB_FAIL(NB_ERROR_FORMAT, "model.merges is not an array");
-    nb_text *merges = add_array(job, NB_KEY_MERGES, NB_VALUE_STRING, json_array_size(list));
-    /* Other readers of GGUF merge a SentencePiece-style vocabulary by score. */
-    float *scores = job->pipeline.byte_level ? NULL : add_array(job, NB_KEY_SCORES, NB_VALUE_F32, job->size);
-    nb_status status = merges && (scores || job->pipeline.byte_level) ? NB_OK : NB_ERROR_MEMORY;
-    nb_buffer joined = {0};
-    for (size_t rank = json_array_size(list); status == NB_OK && rank-- > 0;) {
-        status = write_merge(job, json_array_get(list, rank), &joined, &merges[rank]);
-        int32_t id = scores ? find_token(job, nb_buffer_text(&joined)) : -1;
-        if (id >= 0)
-            scores[id] = -(float)rank;
-    }
-    nb_buffer_free(&joined);
-    return status;
+    if (!json_is_array(list) || json_array_size(list))
+        return NB_FAIL(NB_ERROR_FORMAT, "model.merges is not an array, or not the only one of that name");
+    NB_TRY(add_buffer(job, NB_KEY_MERGES, NB_VALUE_STRING, &job->merges));
+    return job->pipeline.byte_level ? NB_OK : write_scores(job);
+}
+
+static const char *kind_of(const conversion *job) {
+    if (job->pipeline.byte_level)
+        return "gpt2";
+    return find_token(job, nb_text_of("<turn|>")) >= 0 && !job->pipeline.adds_space ? "gemma4" : "llama";
 }
 
 static nb_status write_pipeline(conversion *job) {
@@ -195,8 +240,7 @@ static nb_status write_pipeline(conversion *job) {
     };
     for (size_t i = 0; i < NB_COUNT(settings); i++)
         NB_TRY(nb_metadata_add_bool(job->metadata, settings[i].key, settings[i].value));
-    NB_TRY(nb_metadata_add_text(job->metadata, NB_KEY_KIND,
-                                nb_text_of(pipeline->byte_level ? "gpt2" : "llama")));
+    NB_TRY(nb_metadata_add_text(job->metadata, NB_KEY_KIND, nb_text_of(kind_of(job))));
 
     const char *name =
         pipeline->byte_level ? nb_splitter_name(pipeline->patterns, pipeline->pattern_count) : NULL;
@@ -306,24 +350,28 @@ static nb_status refuse_other_formats(conversion *job) {
 }
 
 static nb_status convert(conversion *job) {
-    for (int file = 0; file < FILE_COUNT; file++) {
+    nb_json_list merges = {"\"merges\"", note_merge, job};
+    NB_TRY(nb_json_read_around(job->folder, file_names[TOKENIZER], &merges, &job->files[TOKENIZER]));
+    if (!job->files[TOKENIZER])
+        return refuse_other_formats(job);
+    for (int file = SETTINGS; file < FILE_COUNT; file++)
         NB_TRY(nb_json_read(job->folder, file_names[file], false, &job->files[file]));
-        if (!job->files[TOKENIZER])
-            return refuse_other_formats(job);
-    }
     nb_status status = write_tokenizer(job);
     if (status != NB_OK)
         nb_prefix_error("tokenizer.json");
     return status == NB_OK ? write_chat_template(job) : status;
 }
 
-nb_status nb_read_checkpoint_tokenizer(const char *folder, nb_metadata *metadata) {
-    conversion job = {.folder = folder, .metadata = metadata};
+nb_status nb_read_checkpoint_tokenizer(const char *folder, size_t rows, nb_metadata *metadata) {
+    conversion job = {.folder = folder, .rows = rows, .metadata = metadata};
     size_t kept = metadata->values.length;
     nb_status status = convert(&job);
     for (int file = 0; file < FILE_COUNT; file++)
         json_decref(job.files[file]);
     json_decref(job.added);
+    nb_buffer_free(&job.merges);
+    nb_buffer_free(&job.respelled);
+    nb_buffer_free(&job.scratch);
     /* A failure that may pass must not be remembered in a cached file. */
     if (status == NB_OK || status == NB_ERROR_MEMORY || status == NB_ERROR_IO)
         return status;

@@ -2,7 +2,8 @@
 #ifndef NB_TEXT_KEYS_H
 #define NB_TEXT_KEYS_H
 
-#define NB_KEY_KIND "tokenizer.ggml.model" /* "gpt2" is byte-level; "llama" is SentencePiece-style */
+/* "gpt2" is byte-level; "llama" is SentencePiece-style; "gemma4" is that with a list of merges. */
+#define NB_KEY_KIND "tokenizer.ggml.model"
 #define NB_KEY_PRE_TOKENIZER "tokenizer.ggml.pre"
 #define NB_KEY_TOKENS "tokenizer.ggml.tokens"
 #define NB_KEY_TOKEN_TYPES "tokenizer.ggml.token_type"
@@ -28,6 +29,7 @@
 #define NB_KEY_DROP_UNKNOWN "tokenizer.nibble.drop_unknown"
 #define NB_KEY_FUSE_UNKNOWN "tokenizer.nibble.fuse_unknown"
 #define NB_KEY_STRIPS "tokenizer.nibble.strips"      /* for each token, NB_STRIPS_ bits */
+#define NB_KEY_ADDED "tokenizer.nibble.added_ids"    /* user-defined, whatever their type says */
 #define NB_KEY_END_TOKENS "tokenizer.nibble.end_ids" /* more tokens that end a turn */
 
 /* GGUF's numbers. */

@@ -3,15 +3,17 @@
 #include "text/parts.h"
 #include "text/unicode.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* Tokens that end a turn even where a file does not say so. The likeliest to end an answer are first. */
 static const char *const turn_enders[] = {
-    "<|eot_id|>", "<|im_end|>", "<|return|>", "<|end|>",       "<end_of_turn>",   "<turn|>",
-    "<|eot|>",    "<|eom_id|>", "<|call|>",   "<|endoftext|>", "<|end_of_text|>", "</s>",
+    "<|eot_id|>",      "<|im_end|>", "<|return|>", "<|end|>",          "<end_of_turn>",
+    "<turn|>",         "<|eot|>",    "<|eom_id|>", "<|call|>",         "<|endoftext|>",
+    "<|end_of_text|>", "</s>",       "<eos>",      "<|tool_response>",
 };
 
-static int32_t find_special(const nb_tokenizer *tokenizer, const char *name) {
+int32_t nb_find_special(const nb_tokenizer *tokenizer, const char *name) {
     size_t length = 0;
     int32_t id =
         nb_specials_match(&tokenizer->specials, &tokenizer->vocabulary, nb_text_of(name), NULL, &length);
@@ -36,9 +38,9 @@ static nb_status read_id(const nb_tokenizer *tokenizer, const nb_metadata *metad
 
 static nb_status read_named_tokens(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
     bool sentencepiece = !tokenizer->vocabulary.byte_level;
-    tokenizer->unknown = sentencepiece ? find_special(tokenizer, "<unk>") : -1;
-    tokenizer->bos = sentencepiece ? find_special(tokenizer, "<s>") : -1;
-    tokenizer->eos = sentencepiece ? find_special(tokenizer, "</s>") : -1;
+    tokenizer->unknown = sentencepiece ? nb_find_special(tokenizer, "<unk>") : -1;
+    tokenizer->bos = sentencepiece ? nb_find_special(tokenizer, "<s>") : -1;
+    tokenizer->eos = sentencepiece ? nb_find_special(tokenizer, "</s>") : -1;
     tokenizer->padding = tokenizer->end_of_turn = -1;
     NB_TRY(read_id(tokenizer, metadata, NB_KEY_UNKNOWN, &tokenizer->unknown));
     NB_TRY(read_id(tokenizer, metadata, NB_KEY_BOS, &tokenizer->bos));
@@ -49,6 +51,7 @@ static nb_status read_named_tokens(nb_tokenizer *tokenizer, const nb_metadata *m
 
 static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
     bool byte_level = tokenizer->vocabulary.byte_level;
+    bool gemma4 = tokenizer->vocabulary.gemma4;
     bool drop_unknown = byte_level;
     const struct {
         const char *key;
@@ -56,7 +59,7 @@ static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metad
         bool usual;
     } settings[] = {
         {NB_KEY_ADD_BOS, &tokenizer->adds_bos, !byte_level || tokenizer->splitter.adds_bos},
-        {NB_KEY_ADD_SPACE, &tokenizer->adds_space, !byte_level},
+        {NB_KEY_ADD_SPACE, &tokenizer->adds_space, !byte_level && !gemma4},
         {NB_KEY_SPACE_IF_MISSING, &tokenizer->space_if_missing, byte_level},
         {NB_KEY_SPACE_AT_START, &tokenizer->space_at_start, false},
         {NB_KEY_NFC, &tokenizer->nfc, false},
@@ -68,7 +71,8 @@ static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metad
         *settings[i].setting = settings[i].usual;
         NB_TRY(nb_metadata_get_bool(metadata, settings[i].key, settings[i].setting));
     }
-    tokenizer->adds_bos = tokenizer->adds_bos && tokenizer->bos >= 0;
+    /* Early files of Gemma 4 say that it wants no BOS. It does. */
+    tokenizer->adds_bos = (tokenizer->adds_bos || gemma4) && tokenizer->bos >= 0;
     tokenizer->rules.unknown = drop_unknown ? -1 : tokenizer->unknown;
 
     nb_text source = {0};
@@ -88,12 +92,17 @@ static void mark_turn_ender(nb_tokenizer *tokenizer, int32_t id) {
         token->type = NB_TOKEN_CONTROL;
 }
 
+/* In Harmony <|end|> closes a message, and the turn goes on. To Gemma, "</s>" is HTML. */
+static bool has_another_meaning(const nb_tokenizer *tokenizer, const char *name) {
+    if (strcmp(name, "<|end|>") == 0)
+        return nb_find_special(tokenizer, "<|return|>") >= 0 && nb_find_special(tokenizer, "<|call|>") >= 0;
+    return strcmp(name, "</s>") == 0 && nb_find_special(tokenizer, "<eos>") >= 0;
+}
+
 static nb_status read_turn_enders(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
-    /* In the Harmony format <|end|> closes a channel, and the turn goes on. */
-    bool harmony = find_special(tokenizer, "<|return|>") >= 0 && find_special(tokenizer, "<|call|>") >= 0;
     for (size_t i = 0; i < NB_COUNT(turn_enders); i++) {
         int32_t id =
-            harmony && strcmp(turn_enders[i], "<|end|>") == 0 ? -1 : find_special(tokenizer, turn_enders[i]);
+            has_another_meaning(tokenizer, turn_enders[i]) ? -1 : nb_find_special(tokenizer, turn_enders[i]);
         mark_turn_ender(tokenizer, id);
         if (tokenizer->end_of_turn < 0 && strstr(tokenizer->chat_template.data, turn_enders[i]))
             tokenizer->end_of_turn = id;
@@ -137,20 +146,28 @@ static nb_status infer_strips(nb_tokenizer *tokenizer, const nb_metadata *metada
     return NB_OK;
 }
 
-/* SentencePiece merges a whole text at once. If no token runs from a word into the space after it,
- * merging word by word gives the same ids and keeps the heap in cache. */
+/* SentencePiece merges a whole text at once. Cutting it before each space that no token can reach from
+ * the character before gives the same ids and keeps the heap in cache. Gemma has one such token, "> </". */
 static nb_status split_words_if_harmless(nb_tokenizer *tokenizer) {
     const nb_vocabulary *vocabulary = &tokenizer->vocabulary;
     if (tokenizer->splitter.count || tokenizer->rules.whole_words || tokenizer->rules.unknown < 0 ||
         nb_vocabulary_find(vocabulary, nb_text_of(" ")) < 0)
         return NB_OK;
+    char joiner = ' ';
     for (int32_t id = 0; id < (int32_t)vocabulary->size; id++) {
         nb_text text = nb_vocabulary_text(vocabulary, id);
-        for (size_t i = 1; i < text.length; i++)
-            if (text.data[i] == ' ' && text.data[i - 1] != ' ')
+        for (size_t i = 1; i < text.length; i++) {
+            char before = text.data[i - 1];
+            if (text.data[i] != ' ' || before == ' ' || before == joiner)
+                continue;
+            if (joiner != ' ' || before & 0x80)
                 return NB_OK;
+            joiner = before;
+        }
     }
-    return nb_splitter_add(&tokenizer->splitter, nb_text_of(" *[^ ]*"));
+    char pattern[64];
+    snprintf(pattern, sizeof pattern, "(?s).+?(?:(?= )(?<![ \\x%02x])|\\z)", (unsigned)joiner);
+    return nb_splitter_add(&tokenizer->splitter, nb_text_of(pattern));
 }
 
 static nb_status read_tokenizer(nb_tokenizer *tokenizer, const nb_metadata *metadata) {

@@ -9,6 +9,8 @@ nb_status nb_tokenizer_create(const nb_metadata *metadata, nb_tokenizer **tokeni
 uint32_t nb_tokenizer_size(const nb_tokenizer *tokenizer);
 /* The bytes that a token adds to generated text: none for a control token or an id past the vocabulary. */
 nb_text nb_token_bytes(const nb_tokenizer *tokenizer, int32_t id);
+/* The control or user-defined token of this name, or -1. */
+int32_t nb_find_special(const nb_tokenizer *tokenizer, const char *name);
 size_t nb_longest_token_bytes(const nb_tokenizer *tokenizer);
 bool nb_token_ends_turn(const nb_tokenizer *tokenizer, int32_t id);
 /* The token with which the assistant ends its turn, or -1. */

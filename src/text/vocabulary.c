@@ -131,6 +131,7 @@ static nb_status allocate_tokens(nb_vocabulary *vocabulary, const nb_value *name
 /* Some files call "<|im_start|>" and the like user-defined, which would let a message forge a turn. */
 static bool looks_like_control(nb_text name) {
     return (name.length > 2 && memcmp(name.data, "<|", 2) == 0) ||
+           (name.length > 2 && name.data[0] == '<' && memcmp(name.data + name.length - 2, "|>", 2) == 0) ||
            (name.length > 4 && memcmp(name.data, "<\uFF5C", 4) == 0);
 }
 
@@ -160,6 +161,17 @@ static nb_status read_tokens(nb_vocabulary *vocabulary, const nb_metadata *metad
             .offset = offset, .type = type >= 1 ? (uint8_t)type : NB_TOKEN_UNUSED, .strips = (uint8_t)sides};
         NB_TRY(store_token(vocabulary, id, name));
         offset += vocabulary->tokens[id].length;
+    }
+    return NB_OK;
+}
+
+static nb_status read_added(nb_vocabulary *vocabulary, const nb_metadata *metadata) {
+    const nb_value *ids = NULL;
+    NB_TRY(nb_metadata_get_array(metadata, NB_KEY_ADDED, NB_VALUE_I32, &ids));
+    for (size_t i = 0; ids && i < ids->count; i++) {
+        uint32_t id = (uint32_t)(int32_t)nb_value_number(ids, i);
+        if (id < vocabulary->size && vocabulary->tokens[id].type == NB_TOKEN_NORMAL)
+            vocabulary->tokens[id].type = NB_TOKEN_USER_DEFINED;
     }
     return NB_OK;
 }
@@ -217,11 +229,13 @@ nb_status nb_vocabulary_read(nb_vocabulary *vocabulary, const nb_metadata *metad
     if (nb_text_is(kind, "none") || nb_text_is(kind, "no_vocab"))
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the model has no tokenizer");
     vocabulary->byte_level = nb_text_is(kind, "gpt2");
-    if (!vocabulary->byte_level && !nb_text_is(kind, "llama"))
+    vocabulary->gemma4 = nb_text_is(kind, "gemma4");
+    if (!vocabulary->byte_level && !vocabulary->gemma4 && !nb_text_is(kind, "llama"))
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the tokenizer kind '%.*s' is not supported", NB_QUOTED(kind));
-    bool ranked = false;
+    bool ranked = vocabulary->gemma4;
     NB_TRY(nb_metadata_get_bool(metadata, NB_KEY_RANKED, &ranked));
     NB_TRY(read_tokens(vocabulary, metadata, arena));
+    NB_TRY(read_added(vocabulary, metadata));
     return ranked || vocabulary->byte_level ? read_merges(vocabulary, metadata, arena)
                                             : read_scores(vocabulary, metadata, arena);
 }

@@ -16,6 +16,7 @@ typedef struct nb_token {
 
 typedef struct nb_vocabulary {
     bool byte_level;
+    bool gemma4;
     uint32_t size;
     nb_token *tokens;
     char *bytes;
