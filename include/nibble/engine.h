@@ -81,7 +81,7 @@ typedef struct nb_model_info {
     uint64_t parameters;
     uint64_t weight_bytes;       /* as stored */
     uint64_t decode_bytes;       /* of those, the bytes that one decoding step reads */
-    uint64_t kv_bytes_per_token; /* over all layers */
+    uint64_t kv_bytes_per_token; /* over the layers that see the whole context */
 } nb_model_info;
 
 /* `path` is a GGUF file, its first shard, or a checkpoint folder. `options` may be NULL. */
@@ -129,7 +129,8 @@ typedef struct nb_batch {
 
 /* Runs the model. After a failure every sequence is as it was. */
 NB_API nb_status nb_session_run(nb_session *session, const nb_batch *batch);
-/* Keeps at most the first `length` tokens of a sequence. */
+/* Keeps at most the first `length` tokens of a sequence. In a model with sliding windows, cutting off more
+ * than 64 may make the next run or fork read the rest again. */
 NB_API nb_status nb_session_truncate(nb_session *session, uint32_t sequence, size_t length);
 /* Makes `to` a copy of `from` that shares its KV pages. */
 NB_API nb_status nb_session_fork(nb_session *session, uint32_t from, uint32_t to);

@@ -8,9 +8,15 @@
 enum {
     NB_PAGE_TOKENS = 32,
     NB_SPAN_TOKENS = 16,
-    NB_MAX_HEAD_SIZE = 256,
+    NB_MAX_HEAD_SIZE = 512,
+    NB_MAX_SLOTS = 64,
+    NB_MAX_ROUTED_EXPERTS = 1024,
     NB_MAX_PROJECTIONS = 3,
 };
+
+/* KV pages come from two pools: one for layers that see the whole context, and one for those with a window,
+ * whose old pages are given back. */
+typedef enum nb_kv_pool { NB_POOL_FULL, NB_POOL_WINDOW, NB_POOLS } nb_kv_pool;
 
 /* Weights in the back end's own layout. */
 typedef struct nb_packed {
@@ -31,9 +37,29 @@ typedef struct nb_operand {
 
 typedef struct nb_projection {
     nb_packed matrix;
-    const float *bias;
+    const float *bias; /* [experts][rows], or NULL */
     void *output;
 } nb_projection;
+
+typedef enum nb_activation {
+    NB_NO_ACTIVATION,
+    NB_SILU,
+    NB_GELU,    /* in its tanh form */
+    NB_CLAMPED, /* gate = min(gate, limit); gate * sigmoid(1.702 gate) * (clamp(up, limit) + 1) */
+} nb_activation;
+
+/* The first projection's output becomes activation(gate) * up, for the product that follows to read. `up`
+ * is the second projection, whose output is scratch, or if there is none it is read from `ups`. */
+typedef struct nb_glu {
+    nb_activation activation;
+    float limit;
+    const float *ups;
+    uint32_t up_stride;
+} nb_glu;
+
+#define NB_GELU_LINEAR 1.59576912F /* gelu(x) = x * sigmoid(x * (LINEAR + CUBIC x^2)) */
+#define NB_GELU_CUBIC 0.0713548163F
+#define NB_CLAMPED_SLOPE 1.702F
 
 /* output = cap(alpha * (matrix . input) + bias), for each projection of one input. */
 typedef struct nb_product_op {
@@ -44,9 +70,10 @@ typedef struct nb_product_op {
     float alpha;
     float softcap;
     bool accumulate; /* add to the output: the residual connection */
+    nb_glu glu;
 } nb_product_op;
 
-/* One projection, through the experts that each row is routed to. */
+/* A product, through the experts that each row is routed to. */
 typedef struct nb_experts_op {
     nb_product_op product;
     uint32_t slots;
@@ -54,6 +81,34 @@ typedef struct nb_experts_op {
     const float *weights;    /* if set, the slots are weighted and summed, in order */
     bool input_per_slot;
 } nb_experts_op;
+
+typedef enum nb_gating {
+    NB_SOFTMAX_OF_CHOSEN,
+    NB_SOFTMAX_OF_ALL,
+    NB_SIGMOID,
+} nb_gating;
+
+/* Chooses the largest logits, the lower index first among equals, and gives them weights. */
+typedef struct nb_route_op {
+    const float *logits; /* [rows][count] */
+    uint32_t count;
+    uint32_t slots;
+    nb_gating gating;
+    uint32_t *experts;
+    float *weights;
+} nb_route_op;
+
+/* output = (output * kept + norm(input) * weight) * scale, with the RMS norm over each `width` values. */
+typedef struct nb_norm_op {
+    const float *input;
+    const float *weight;
+    float epsilon;
+    uint32_t width;
+    uint32_t parts; /* runs of `width` in a row */
+    float kept;
+    float scale;
+    float *output;
+} nb_norm_op;
 
 typedef struct nb_expand_op {
     nb_rows source; /* one expert */
@@ -80,6 +135,7 @@ typedef struct nb_gather_op {
 
 typedef struct nb_embed_op {
     nb_packed table;
+    float scale;
     float *output;
 } nb_embed_op;
 
@@ -87,6 +143,7 @@ typedef struct nb_embed_op {
 typedef struct nb_angles_op {
     const float *frequencies;
     uint32_t pairs;
+    float magnitude;
     float *output; /* [tokens][pairs][2] */
 } nb_angles_op;
 
@@ -100,31 +157,43 @@ typedef struct nb_attention_op {
     float scale;
     const float *angles;
     float *queries;
-    const float *keys;
+    const float *keys; /* NULL for a layer that reads another's cache */
     const float *values;
     uint16_t *cache;      /* this layer's part of page 0 */
     uint64_t page_stride; /* in values */
     float *output;
+    bool split_halves;       /* pair i of a head is values i and i + size / 2, not 2i and 2i + 1 */
+    const float *query_norm; /* these two may be NULL */
+    const float *key_norm;
+    bool normalizes_values;
+    float epsilon;
+    const float *sinks; /* if set, a logit for each head that joins the softmax and adds no value */
 } nb_attention_op;
+
+typedef enum nb_picked { NB_OUTPUT_ROWS, NB_ALL_ROWS } nb_picked;
 
 typedef struct nb_pick_op {
     const float *input;
     float *output;
     uint32_t width;
+    uint32_t input_stride;
+    nb_picked picked;
 } nb_pick_op;
 
 typedef enum nb_op_kind {
-    NB_OP_LINEAR,     /* product */
-    NB_OP_GLU,        /* product: silu(first) * second, left in the first output; the second is scratch */
+    NB_OP_LINEAR, /* product */
+
     NB_OP_LOGITS,     /* product: only the step's selected rows of the matrix, if it has any */
+    NB_OP_NORM,       /* norm */
+    NB_OP_ROUTE,      /* route */
     NB_OP_EXPERTS,    /* experts */
     NB_OP_EXPAND,     /* expand */
     NB_OP_GATHER,     /* gather */
     NB_OP_EMBED,      /* embed */
     NB_OP_ANGLES,     /* angles */
-    NB_OP_ROPE_STORE, /* attention: rotates adjacent pairs of queries and keys, and writes the cache */
+    NB_OP_ROPE_STORE, /* attention: normalises and rotates the heads, and writes the cache */
     NB_OP_ATTENTION,  /* attention */
-    NB_OP_PICK_ROWS,  /* pick: keeps the step's output rows */
+    NB_OP_PICK_ROWS,  /* pick: copies rows */
 } nb_op_kind;
 
 typedef struct nb_op {
@@ -132,6 +201,8 @@ typedef struct nb_op {
     bool outputs_only; /* runs on the step's outputs, not on all its tokens */
     union {
         nb_product_op product;
+        nb_norm_op norm;
+        nb_route_op route;
         nb_experts_op experts;
         nb_expand_op expand;
         nb_gather_op gather;
@@ -145,7 +216,7 @@ typedef struct nb_op {
 typedef struct nb_step_token {
     uint32_t id;
     uint32_t position;
-    uint32_t page;
+    uint32_t pages[NB_POOLS];
 } nb_step_token;
 
 /* Up to NB_SPAN_TOKENS consecutive tokens of one sequence. */
@@ -153,7 +224,7 @@ typedef struct nb_span {
     uint32_t first_token;
     uint32_t tokens;
     uint32_t first_position;
-    uint32_t page_table; /* where the sequence's pages start in the step's `pages` */
+    int32_t page_tables[NB_POOLS]; /* the sequence's page i is the step's pages[page_table + i] */
 } nb_span;
 
 typedef struct nb_step_shape {
@@ -190,6 +261,7 @@ NB_INLINE nb_product_op nb_route_product(const nb_experts_op *op, float *results
     if (op->weights) {
         product.projections[0].output = results;
         product.output_type = NB_F32;
+        product.accumulate = false;
     }
     return product;
 }
@@ -199,11 +271,20 @@ NB_INLINE void nb_sum_slots(const nb_experts_op *op, const float *results, uint6
     float sum = 0;
     for (uint64_t route = row * op->slots; route < (row + 1) * op->slots; route++)
         sum += op->weights[route] * results[route * projection->matrix.rows + column];
-    nb_store_float(op->product.output_type, projection->output, row * projection->matrix.rows + column, sum);
+    uint64_t at = row * projection->matrix.rows + column;
+    nb_store_float(op->product.output_type, projection->output, at,
+                   op->product.accumulate ? ((float *)projection->output)[at] + sum : sum);
 }
 
 NB_INLINE uint32_t nb_padded_head_size(uint32_t head_size) {
-    return head_size <= 32 ? 32 : head_size <= 64 ? 64 : head_size <= 128 ? 128 : NB_MAX_HEAD_SIZE;
+    uint32_t padded = 32;
+    while (padded < head_size)
+        padded *= 2;
+    return padded;
+}
+
+NB_INLINE nb_kv_pool nb_pool_of(const nb_attention_op *op) {
+    return op->window ? NB_POOL_WINDOW : NB_POOL_FULL;
 }
 
 /* One head's keys in a page. Its values follow. */

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 /* Input rows in one run, which bounds the workspace. */
-enum { ROWS_AT_ONCE = 512, MAX_SLOTS = 64 };
+enum { ROWS_AT_ONCE = 512 };
 
 static uint64_t array_bytes(nb_type type, uint64_t rows, uint64_t width) {
     return nb_size_mul(nb_size_mul(rows, width), nb_facts(type).block_bytes);
@@ -109,8 +109,8 @@ nb_status nb_q4k_matmul(nb_device *device, const nb_weights *weights, float alph
 
 static nb_status route(nb_call *call, const nb_packed *matrix, const nb_routing *routing,
                        const nb_product *product, uint32_t **ids) {
-    NB_REQUIRE(routing->slots >= 1 && routing->slots <= MAX_SLOTS,
-               "routing.slots is %" PRIu64 "; it must be from 1 to %d", routing->slots, MAX_SLOTS);
+    NB_REQUIRE(routing->slots >= 1 && routing->slots <= NB_MAX_SLOTS,
+               "routing.slots is %" PRIu64 "; it must be from 1 to %d", routing->slots, NB_MAX_SLOTS);
     uint64_t inputs = matrix->columns * (routing->input_per_slot ? routing->slots : 1);
     uint64_t outputs = matrix->rows * (routing->weights.data ? 1 : routing->slots);
     NB_TRY(check_product(product, inputs, outputs));

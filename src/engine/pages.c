@@ -1,7 +1,11 @@
 #include "engine/pages.h"
 
-#include "backend/ops.h"
 #include "engine/session.h"
+
+enum {
+    SPARE_PAGES = 2,    /* for each sequence: its last page is partly empty, and may be a copy */
+    REWIND_TOKENS = 64, /* kept before the window, so that a short cut, as after scoring, loses nothing */
+};
 
 uint32_t nb_page_count(uint64_t tokens) {
     return (uint32_t)nb_ceil_div(tokens, NB_PAGE_TOKENS);
@@ -11,20 +15,38 @@ size_t nb_pages_for_branch(size_t length, size_t added) {
     return added ? nb_page_count(length + added) - length / NB_PAGE_TOKENS : 0;
 }
 
-nb_status nb_page_pool_create(nb_page_pool *pool, nb_arena *arena, uint32_t pages) {
-    pool->references = nb_arena_array(arena, pages, sizeof *pool->references);
-    pool->free_pages = nb_arena_array(arena, pages, sizeof *pool->free_pages);
+static nb_status create_pool(nb_page_pool *pool, nb_arena *arena, uint32_t size) {
+    *pool = (nb_page_pool){size, nb_arena_array(arena, size, sizeof *pool->references),
+                           nb_arena_array(arena, size, sizeof *pool->free_pages), size};
     if (!pool->references || !pool->free_pages)
         return NB_ERROR_MEMORY;
-    for (pool->free_count = 0; pool->free_count < pages; pool->free_count++)
-        pool->free_pages[pool->free_count] = pages - 1 - pool->free_count;
+    for (uint32_t i = 0; i < size; i++)
+        pool->free_pages[i] = size - 1 - i;
     return NB_OK;
 }
 
+nb_status nb_pages_create(nb_pages *pages, nb_arena *arena, const nb_session_options *settings,
+                          uint32_t window) {
+    pages->window = window;
+    uint32_t full = nb_page_count(settings->cache_tokens) + SPARE_PAGES * settings->sequences;
+    uint64_t sliding = (uint64_t)settings->sequences * (nb_page_count(window + REWIND_TOKENS) + SPARE_PAGES) +
+                       nb_page_count(settings->batch);
+    nb_status status = create_pool(&pages->pools[NB_POOL_FULL], arena, full);
+    return status == NB_OK
+               ? create_pool(&pages->pools[NB_POOL_WINDOW], arena, (uint32_t)NB_MIN(sliding, full))
+               : status;
+}
+
 nb_status nb_sequence_create(nb_sequence *sequence, nb_arena *arena, uint32_t context) {
-    *sequence = (nb_sequence){nb_arena_array(arena, context, sizeof *sequence->tokens),
-                              nb_arena_array(arena, nb_page_count(context), sizeof *sequence->pages), 0};
-    return sequence->tokens && sequence->pages ? NB_OK : NB_ERROR_MEMORY;
+    *sequence = (nb_sequence){.tokens = nb_arena_array(arena, context, sizeof *sequence->tokens)};
+    for (int pool = 0; pool < NB_POOLS; pool++)
+        if (!(sequence->pages[pool] = nb_arena_array(arena, nb_page_count(context), sizeof(uint32_t))))
+            return NB_ERROR_MEMORY;
+    return sequence->tokens ? NB_OK : NB_ERROR_MEMORY;
+}
+
+static int pools_in_use(const nb_pages *pages) {
+    return pages->window ? NB_POOLS : 1;
 }
 
 static uint32_t take_page(nb_page_pool *pool) {
@@ -38,50 +60,71 @@ static void drop_page(nb_page_pool *pool, uint32_t page) {
         pool->free_pages[pool->free_count++] = page;
 }
 
-static bool ends_in_shared_page(const nb_page_pool *pool, const nb_sequence *sequence) {
-    return sequence->length % NB_PAGE_TOKENS &&
-           pool->references[sequence->pages[sequence->length / NB_PAGE_TOKENS]] > 1;
+static bool ends_in_shared_page(const nb_pages *pages, const nb_sequence *sequence, int pool) {
+    return sequence->cached % NB_PAGE_TOKENS &&
+           pages->pools[pool].references[sequence->pages[pool][sequence->cached / NB_PAGE_TOKENS]] > 1;
 }
 
-uint32_t nb_pages_to_append(const nb_page_pool *pool, const nb_sequence *sequence, size_t count) {
-    return nb_page_count(sequence->length + count) - nb_page_count(sequence->length) +
-           (count && ends_in_shared_page(pool, sequence));
+uint32_t nb_pages_to_extend(const nb_pages *pages, const nb_sequence *sequence, size_t count) {
+    return nb_page_count(sequence->cached + count) - nb_page_count(sequence->cached) +
+           (count && ends_in_shared_page(pages, sequence, NB_POOL_FULL));
 }
 
-nb_page_copy nb_sequence_append(nb_page_pool *pool, nb_sequence *sequence, const int32_t *tokens,
-                                size_t count) {
-    nb_page_copy copy = {0};
-    if (!count)
-        return copy;
-    if (ends_in_shared_page(pool, sequence)) {
-        uint32_t *last = &sequence->pages[sequence->length / NB_PAGE_TOKENS];
-        copy = (nb_page_copy){*last, take_page(pool)};
-        drop_page(pool, copy.from);
-        *last = copy.to;
+void nb_sequence_extend(nb_pages *pages, nb_sequence *sequence, uint32_t count,
+                        nb_page_copy copies[NB_POOLS]) {
+    memset(copies, 0, NB_POOLS * sizeof *copies);
+    for (int i = 0; count && i < pools_in_use(pages); i++) {
+        nb_page_pool *pool = &pages->pools[i];
+        if (ends_in_shared_page(pages, sequence, i)) {
+            uint32_t *last = &sequence->pages[i][sequence->cached / NB_PAGE_TOKENS];
+            copies[i] = (nb_page_copy){*last, take_page(pool)};
+            drop_page(pool, *last);
+            *last = copies[i].to;
+        }
+        for (uint32_t page = nb_page_count(sequence->cached); page < nb_page_count(sequence->cached + count);
+             page++)
+            sequence->pages[i][page] = take_page(pool);
     }
-    for (uint32_t i = nb_page_count(sequence->length); i < nb_page_count(sequence->length + count); i++)
-        sequence->pages[i] = take_page(pool);
-    memcpy(sequence->tokens + sequence->length, tokens, count * sizeof *tokens);
-    sequence->length += (uint32_t)count;
-    return copy;
+    sequence->cached += count;
 }
 
-void nb_sequence_truncate(nb_page_pool *pool, nb_sequence *sequence, size_t length) {
-    if (length >= sequence->length)
-        return;
-    for (uint32_t i = nb_page_count(sequence->length); i > nb_page_count(length); i--)
-        drop_page(pool, sequence->pages[i - 1]);
-    sequence->length = (uint32_t)length;
+/* The first page that a token at `position` reads, if it sees `reach` tokens before itself. */
+static uint32_t first_page_within(uint32_t position, uint32_t reach) {
+    return (position - NB_MIN(position, reach)) / NB_PAGE_TOKENS;
 }
 
-void nb_sequence_fork(nb_page_pool *pool, const nb_sequence *from, nb_sequence *to) {
+void nb_sequence_slide(nb_pages *pages, nb_sequence *sequence) {
+    uint32_t *first = &sequence->first_page[NB_POOL_WINDOW];
+    while (pages->window && *first < first_page_within(sequence->cached, pages->window - 1 + REWIND_TOKENS))
+        drop_page(&pages->pools[NB_POOL_WINDOW], sequence->pages[NB_POOL_WINDOW][(*first)++]);
+}
+
+void nb_sequence_truncate(nb_pages *pages, nb_sequence *sequence, size_t length) {
+    sequence->length = (uint32_t)NB_MIN(length, sequence->length);
+    uint32_t kept = NB_MIN(sequence->length, sequence->cached);
+    if (pages->window && first_page_within(kept, pages->window - 1) < sequence->first_page[NB_POOL_WINDOW])
+        kept = 0;
+    for (int i = 0; i < pools_in_use(pages); i++) {
+        uint32_t end = NB_MAX(nb_page_count(kept), sequence->first_page[i]);
+        for (uint32_t page = nb_page_count(sequence->cached); page > end; page--)
+            drop_page(&pages->pools[i], sequence->pages[i][page - 1]);
+        sequence->first_page[i] = kept ? sequence->first_page[i] : 0;
+    }
+    sequence->cached = kept;
+}
+
+void nb_sequence_fork(nb_pages *pages, const nb_sequence *from, nb_sequence *to) {
     if (from == to)
         return;
-    nb_sequence_truncate(pool, to, 0);
-    for (uint32_t i = 0; i < nb_page_count(from->length); i++) {
-        to->pages[i] = from->pages[i];
-        pool->references[to->pages[i]]++;
+    nb_sequence_truncate(pages, to, 0);
+    for (int i = 0; i < pools_in_use(pages); i++) {
+        to->first_page[i] = from->first_page[i];
+        for (uint32_t page = from->first_page[i]; page < nb_page_count(from->cached); page++) {
+            to->pages[i][page] = from->pages[i][page];
+            pages->pools[i].references[to->pages[i][page]]++;
+        }
     }
     memcpy(to->tokens, from->tokens, from->length * sizeof *from->tokens);
     to->length = from->length;
+    to->cached = from->cached;
 }

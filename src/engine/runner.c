@@ -9,8 +9,8 @@ static nb_status create_step_buffer(nb_runner *runner, nb_arena *arena, const nb
     uint64_t batch = runner->batch;
     uint64_t spans = batch * sizeof(nb_step_token), output_rows = spans + batch * sizeof(nb_span);
     uint64_t pages = output_rows + batch * sizeof(uint32_t);
-    uint64_t bytes =
-        pages + NB_MIN(batch, settings->sequences) * nb_page_count(settings->context) * sizeof(uint32_t);
+    uint64_t bytes = pages + NB_POOLS * NB_MIN(batch, settings->sequences) *
+                                 nb_page_count(settings->context) * sizeof(uint32_t);
     char *host = nb_arena_array(arena, bytes, 1);
     if (!host)
         return NB_ERROR_MEMORY;
@@ -30,28 +30,34 @@ static nb_status create_step_buffer(nb_runner *runner, nb_arena *arena, const nb
 }
 
 nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *model,
-                           const nb_session_options *settings, uint32_t pages) {
+                           const nb_session_options *settings, const nb_pages *pages) {
     const nb_transformer *transformer = &model->transformer;
     nb_device *device = model->device;
     *runner = (nb_runner){.model = model, .batch = settings->batch};
     runner->logit_capacity = (uint64_t)NB_MIN(runner->batch, FULL_LOGIT_ROWS) * transformer->vocabulary;
-    nb_status status =
-        nb_device_allocate(device, nb_size_mul(pages, nb_kv_page_bytes(transformer)), &runner->cache);
-    if (status != NB_OK) {
-        nb_prefix_error("a KV cache of %llu tokens", (unsigned long long)settings->cache_tokens);
-        return status;
-    }
     nb_activations activations;
+    for (int pool = 0; pool < NB_POOLS; pool++) {
+        uint64_t bytes =
+            nb_size_mul(pages->pools[pool].size, nb_kv_page_bytes(transformer, (nb_kv_pool)pool));
+        nb_status status = nb_device_allocate(device, bytes, &runner->caches[pool]);
+        if (status != NB_OK) {
+            nb_prefix_error("a KV cache of %llu tokens", (unsigned long long)settings->cache_tokens);
+            return status;
+        }
+        activations.caches[pool] = runner->caches[pool].data;
+    }
     NB_TRY(nb_device_allocate(device, nb_place_activations(transformer, runner->batch, NULL, &activations),
                               &runner->activations));
     NB_TRY(nb_device_allocate(device, runner->logit_capacity * sizeof(float), &runner->logits));
     NB_TRY(nb_device_allocate(device, transformer->vocabulary * sizeof(uint32_t), &runner->selected));
     nb_place_activations(transformer, runner->batch, runner->activations.data, &activations);
     activations.logits = runner->logits.data;
-    activations.cache = runner->cache.data;
+    uint64_t table_values = (uint64_t)runner->batch * model->layer_table.width;
+    runner->layer_embeddings = nb_on_device(activations.layer_embeddings, table_values * sizeof(float));
+    runner->table_rows = nb_arena_array(arena, table_values, sizeof(float));
 
     nb_op *ops = nb_arena_array(arena, nb_most_forward_ops(transformer), sizeof *ops);
-    if (!ops)
+    if (!ops || !runner->table_rows)
         return NB_ERROR_MEMORY;
     runner->program = (nb_program){
         .ops = ops, .count = nb_write_forward_ops(transformer, &activations, ops), .repeats = true};
@@ -65,17 +71,22 @@ void nb_runner_free(nb_runner *runner) {
     if (!runner->model)
         return;
     nb_device_forget(runner->model->device, &runner->program);
-    nb_memory owned[] = {runner->cache,     runner->activations, runner->logits,
-                         runner->workspace, runner->selected,    runner->step_buffer};
+    nb_memory owned[] = {runner->caches[NB_POOL_FULL],
+                         runner->caches[NB_POOL_WINDOW],
+                         runner->activations,
+                         runner->logits,
+                         runner->workspace,
+                         runner->selected,
+                         runner->step_buffer};
     for (size_t i = 0; i < NB_COUNT(owned); i++)
         nb_device_free(runner->model->device, owned[i]);
 }
 
-nb_status nb_runner_copy_page(nb_runner *runner, nb_page_copy copy) {
+static nb_status copy_page(nb_runner *runner, nb_kv_pool pool, nb_page_copy copy) {
     if (copy.from == copy.to)
         return NB_OK;
-    uint64_t bytes = nb_kv_page_bytes(&runner->model->transformer);
-    const char *cache = runner->cache.data;
+    uint64_t bytes = nb_kv_page_bytes(&runner->model->transformer, pool);
+    const char *cache = runner->caches[pool].data;
     return nb_device_copy(runner->model->device, nb_on_device(cache + copy.to * bytes, bytes),
                           nb_on_device(cache + copy.from * bytes, bytes));
 }
@@ -94,37 +105,66 @@ static uint64_t logit_width(const nb_runner *runner) {
     return runner->step.shape.selected ? runner->step.shape.selected : runner->model->transformer.vocabulary;
 }
 
-uint32_t nb_runner_add(nb_runner *runner, const nb_sequence *sequence, uint32_t first,
+static void add_tokens(nb_runner *runner, const nb_sequence *sequence, uint32_t first,
                        uint32_t first_output) {
     nb_step_shape *shape = &runner->step.shape;
-    uint64_t most_outputs = runner->logit_capacity / logit_width(runner);
-    uint32_t position = first;
-    for (; position < sequence->length && shape->tokens < runner->batch; position++) {
-        if (position >= first_output) {
-            if (shape->outputs == most_outputs)
-                break;
-            runner->output_rows[shape->outputs++] = shape->tokens;
+    nb_span span = {0};
+    for (int pool = 0; pool < NB_POOLS; pool++) { /* a table starts at page 0, but only held pages are sent */
+        uint32_t skipped = sequence->first_page[pool], held = nb_page_count(sequence->cached) - skipped;
+        span.page_tables[pool] = (int32_t)runner->page_count - (int32_t)skipped;
+        if (runner->caches[pool].bytes) {
+            memcpy(runner->pages + runner->page_count, sequence->pages[pool] + skipped,
+                   held * sizeof(uint32_t));
+            runner->page_count += held;
         }
-        if ((position - first) % NB_SPAN_TOKENS == 0)
-            runner->spans[shape->spans++] =
-                (nb_span){shape->tokens, 0, position, (uint32_t)runner->page_count};
-        uint32_t span_tokens = ++runner->spans[shape->spans - 1].tokens;
-        shape->longest_span = NB_MAX(shape->longest_span, span_tokens);
-        runner->tokens[shape->tokens++] = (nb_step_token){(uint32_t)sequence->tokens[position], position,
-                                                          sequence->pages[position / NB_PAGE_TOKENS]};
     }
-    if (position > first) {
-        memcpy(runner->pages + runner->page_count, sequence->pages,
-               nb_page_count(position) * sizeof(uint32_t));
-        runner->page_count += nb_page_count(position);
+    for (uint32_t position = first; position < sequence->cached; position++) {
+        if (position >= first_output)
+            runner->output_rows[shape->outputs++] = shape->tokens;
+        if ((position - first) % NB_SPAN_TOKENS == 0) {
+            span.first_token = shape->tokens;
+            span.tokens = NB_MIN(sequence->cached - position, NB_SPAN_TOKENS);
+            span.first_position = position;
+            runner->spans[shape->spans++] = span;
+            shape->longest_span = NB_MAX(shape->longest_span, span.tokens);
+        }
+        uint32_t page = position / NB_PAGE_TOKENS;
+        runner->tokens[shape->tokens++] =
+            (nb_step_token){(uint32_t)sequence->tokens[position],
+                            position,
+                            {sequence->pages[NB_POOL_FULL][page], sequence->pages[NB_POOL_WINDOW][page]}};
     }
-    return position - first;
+}
+
+nb_status nb_runner_add(nb_runner *runner, nb_pages *pages, nb_sequence *sequence, uint32_t first_output) {
+    const nb_step_shape *shape = &runner->step.shape;
+    uint32_t first = sequence->cached;
+    uint64_t end =
+        NB_MAX(first, first_output) + runner->logit_capacity / logit_width(runner) - shape->outputs;
+    end = NB_MIN(end, NB_MIN(sequence->length, first + runner->batch - shape->tokens));
+    if (end == first)
+        return NB_OK;
+    nb_page_copy copies[NB_POOLS];
+    nb_sequence_extend(pages, sequence, (uint32_t)end - first, copies);
+    add_tokens(runner, sequence, first, first_output);
+    NB_TRY(copy_page(runner, NB_POOL_FULL, copies[NB_POOL_FULL]));
+    return copy_page(runner, NB_POOL_WINDOW, copies[NB_POOL_WINDOW]);
+}
+
+static nb_status send_table_rows(nb_runner *runner) {
+    const nb_layer_table *table = &runner->model->layer_table;
+    size_t tokens = table->width ? runner->step.shape.tokens : 0;
+    for (size_t i = 0; i < tokens; i++)
+        NB_TRY(nb_layer_table_read(table, runner->tokens[i].id, runner->table_rows + i * table->width));
+    return nb_device_copy(runner->model->device, runner->layer_embeddings,
+                          nb_host(runner->table_rows, tokens * table->width * sizeof(float)));
 }
 
 nb_status nb_runner_step(nb_runner *runner, float **logits) {
     nb_device *device = runner->model->device;
     uint64_t used = (uint64_t)((char *)(runner->pages + runner->page_count) - (char *)runner->tokens);
     NB_TRY(nb_device_copy(device, runner->step_buffer, nb_host(runner->tokens, used)));
+    NB_TRY(send_table_rows(runner));
     NB_TRY(nb_device_run(device, &runner->program, &runner->step));
     uint64_t values = runner->step.shape.outputs * logit_width(runner), bytes = values * sizeof(float);
     start_step(runner, runner->step.shape.selected);

@@ -10,7 +10,7 @@ typedef struct nb_runner {
     const nb_model *model;
     uint32_t batch;
     uint64_t logit_capacity;
-    nb_memory cache, activations, logits, workspace, selected, step_buffer;
+    nb_memory caches[NB_POOLS], activations, logits, workspace, selected, step_buffer;
     nb_program program;
     nb_step step; /* its pointers lead into step_buffer */
 
@@ -20,19 +20,21 @@ typedef struct nb_runner {
     uint32_t *output_rows;
     uint32_t *pages;
     size_t page_count;
+
+    nb_memory layer_embeddings; /* a part of `activations` */
+    float *table_rows;          /* its host copy */
 } nb_runner;
 
 /* Free the runner whether or not this succeeds. */
 nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *model,
-                           const nb_session_options *settings, uint32_t pages);
+                           const nb_session_options *settings, const nb_pages *pages);
 void nb_runner_free(nb_runner *runner);
 
-nb_status nb_runner_copy_page(nb_runner *runner, nb_page_copy copy);
 /* Starts an empty step. Until the next call, logits are those of `ids`, or all of them if there are none. */
 nb_status nb_runner_select(nb_runner *runner, const int32_t *ids, size_t count);
-/* Adds as many tokens from position `first` on as fit, and returns how many. Positions from
+/* Adds as many of the tokens that the sequence has not cached as fit, and gives them pages. Positions from
  * `first_output` on give logits. */
-uint32_t nb_runner_add(nb_runner *runner, const nb_sequence *sequence, uint32_t first, uint32_t first_output);
+nb_status nb_runner_add(nb_runner *runner, nb_pages *pages, nb_sequence *sequence, uint32_t first_output);
 /* Runs the step and starts another. Writes the step's logits at `*logits`, and advances it. */
 nb_status nb_runner_step(nb_runner *runner, float **logits);
 

@@ -15,13 +15,13 @@ enum {
     MAX_SEQUENCES = 4096,
     MAX_BATCH = 8192,
     MAX_CACHE_TOKENS = 1 << 28,
-    SPARE_PAGES = 2, /* for each sequence: its last page is partly empty, and may be a copy */
+
 };
 
 struct nb_session {
     nb_session_options settings;
     nb_arena arena;
-    nb_page_pool pool;
+    nb_pages pages;
     nb_sequence *sequences;
     bool *in_batch;
     nb_runner runner;
@@ -50,15 +50,16 @@ static nb_status settle(const nb_model *model, nb_session_options *settings) {
 static nb_status build(nb_session *session, const nb_model *model) {
     const nb_session_options *settings = &session->settings;
     NB_TRY(settle(model, &session->settings));
-    uint32_t pages = nb_page_count(settings->cache_tokens) + SPARE_PAGES * settings->sequences;
-    NB_TRY(nb_page_pool_create(&session->pool, &session->arena, pages));
+    const nb_transformer *transformer = &model->transformer;
+    uint32_t window = nb_kv_page_bytes(transformer, NB_POOL_WINDOW) ? transformer->window : 0;
+    NB_TRY(nb_pages_create(&session->pages, &session->arena, settings, window));
     session->sequences = nb_arena_array(&session->arena, settings->sequences, sizeof *session->sequences);
     session->in_batch = nb_arena_array(&session->arena, settings->sequences, sizeof *session->in_batch);
     if (!session->sequences || !session->in_batch)
         return NB_ERROR_MEMORY;
     for (uint32_t i = 0; i < settings->sequences; i++)
         NB_TRY(nb_sequence_create(&session->sequences[i], &session->arena, settings->context));
-    return nb_runner_create(&session->runner, &session->arena, model, settings, pages);
+    return nb_runner_create(&session->runner, &session->arena, model, settings, &session->pages);
 }
 
 nb_status nb_session_create(const nb_model *model, const nb_session_options *given, nb_session **result) {
@@ -116,6 +117,10 @@ static nb_status check_input(nb_session *session, const nb_input *input) {
     return check_ids(session, input->tokens, input->count, "token id");
 }
 
+static uint32_t uncached(const nb_sequence *sequence) {
+    return sequence->length - sequence->cached;
+}
+
 static nb_status check_batch(nb_session *session, const nb_batch *batch) {
     NB_REQUIRE(batch->inputs || !batch->input_count, "batch.inputs is NULL");
     memset(session->in_batch, 0, session->settings.sequences * sizeof *session->in_batch);
@@ -124,7 +129,8 @@ static nb_status check_batch(nb_session *session, const nb_batch *batch) {
         const nb_input *input = &batch->inputs[i];
         NB_TRY(check_input(session, input));
         outputs += input->outputs;
-        pages += nb_pages_to_append(&session->pool, &session->sequences[input->sequence], input->count);
+        const nb_sequence *sequence = &session->sequences[input->sequence];
+        pages += nb_pages_to_extend(&session->pages, sequence, uncached(sequence) + input->count);
     }
     NB_REQUIRE(!batch->select || batch->select_count, "no token is selected");
     if (batch->select_count > vocabulary)
@@ -135,24 +141,12 @@ static nb_status check_batch(nb_session *session, const nb_batch *batch) {
     NB_REQUIRE(!values || (batch->logits && batch->logits_capacity >= values),
                "the logits need room for %" PRIu64 " values but have %zu", values,
                batch->logits ? batch->logits_capacity : 0);
-    if (pages > session->pool.free_count)
+    if (pages > nb_session_free_pages(session))
         return NB_FAIL(NB_ERROR_MEMORY,
                        "the KV cache is full: the batch needs %" PRIu64
-                       " pages of %d tokens, and %u are free",
-                       pages, NB_PAGE_TOKENS, session->pool.free_count);
+                       " pages of %d tokens, and %zu are free",
+                       pages, NB_PAGE_TOKENS, nb_session_free_pages(session));
     return NB_OK;
-}
-
-/* Appends every input even after a failure, so that one rule undoes them all. */
-static nb_status append_inputs(nb_session *session, const nb_batch *batch) {
-    nb_status status = NB_OK;
-    for (const nb_input *input = batch->inputs; input < batch->inputs + batch->input_count; input++) {
-        nb_page_copy copy = nb_sequence_append(&session->pool, &session->sequences[input->sequence],
-                                               input->tokens, input->count);
-        if (status == NB_OK)
-            status = nb_runner_copy_page(&session->runner, copy);
-    }
-    return status;
 }
 
 static nb_status report(const nb_session *session, uint64_t done, uint64_t total) {
@@ -162,28 +156,27 @@ static nb_status report(const nb_session *session, uint64_t done, uint64_t total
     return NB_OK;
 }
 
-static nb_status run_steps(nb_session *session, const nb_batch *batch) {
+static nb_status run_steps(nb_session *session, const nb_batch *batch, uint64_t total) {
     nb_runner *runner = &session->runner;
     NB_TRY(nb_runner_select(runner, batch->select, batch->select_count));
-    uint64_t done = 0, total = 0;
-    for (size_t i = 0; i < batch->input_count; i++)
-        total += batch->inputs[i].count;
     float *logits = batch->logits;
-    bool took_steps = false;
-    for (const nb_input *input = batch->inputs; input < batch->inputs + batch->input_count; input++) {
-        const nb_sequence *sequence = &session->sequences[input->sequence];
-        for (uint32_t position = sequence->length - (uint32_t)input->count; position < sequence->length;) {
-            uint32_t added =
-                nb_runner_add(runner, sequence, position, sequence->length - (uint32_t)input->outputs);
-            position += added;
-            done += added;
-            if (position == sequence->length && done < total)
+    const nb_input *input = batch->inputs, *end = input + batch->input_count;
+    for (uint64_t done = 0; done < total;) {
+        const nb_input *first = input;
+        for (; input < end; input++) {
+            nb_sequence *sequence = &session->sequences[input->sequence];
+            NB_TRY(nb_runner_add(runner, &session->pages, sequence,
+                                 sequence->length - (uint32_t)input->outputs));
+            if (uncached(sequence))
                 break;
-            NB_TRY(nb_runner_step(runner, &logits));
-            took_steps |= done < total;
-            if (took_steps)
-                NB_TRY(report(session, done, total));
         }
+        uint32_t tokens = runner->step.shape.tokens;
+        NB_TRY(nb_runner_step(runner, &logits));
+        for (; first <= input && first < end; first++)
+            nb_sequence_slide(&session->pages, &session->sequences[first->sequence]);
+        done += tokens;
+        if (tokens < total)
+            NB_TRY(report(session, done, total));
     }
     return NB_OK;
 }
@@ -193,28 +186,35 @@ nb_status nb_session_run(nb_session *session, const nb_batch *given) {
     nb_batch batch;
     NB_TRY(NB_READ_SIZED(batch, given));
     NB_TRY(check_batch(session, &batch));
-    if (!batch.input_count)
-        return NB_OK;
-    nb_status status = append_inputs(session, &batch);
-    if (status == NB_OK)
-        status = run_steps(session, &batch);
+    uint64_t total = 0;
+    for (size_t i = 0; i < batch.input_count; i++) {
+        nb_sequence *sequence = &session->sequences[batch.inputs[i].sequence];
+        for (size_t j = 0; j < batch.inputs[i].count; j++)
+            sequence->tokens[sequence->length++] = batch.inputs[i].tokens[j];
+        total += uncached(sequence);
+    }
+    nb_status status = total ? run_steps(session, &batch, total) : NB_OK;
     for (size_t i = 0; status != NB_OK && i < batch.input_count; i++) {
         nb_sequence *sequence = &session->sequences[batch.inputs[i].sequence];
-        nb_sequence_truncate(&session->pool, sequence, sequence->length - batch.inputs[i].count);
+        nb_sequence_truncate(&session->pages, sequence, sequence->length - batch.inputs[i].count);
     }
     return status;
 }
 
 nb_status nb_session_truncate(nb_session *session, uint32_t sequence, size_t length) {
     NB_TRY(check_sequence(session, sequence));
-    nb_sequence_truncate(&session->pool, &session->sequences[sequence], length);
+    nb_sequence_truncate(&session->pages, &session->sequences[sequence], length);
     return NB_OK;
 }
 
 nb_status nb_session_fork(nb_session *session, uint32_t from, uint32_t to) {
     NB_TRY(check_sequence(session, from));
     NB_TRY(check_sequence(session, to));
-    nb_sequence_fork(&session->pool, &session->sequences[from], &session->sequences[to]);
+    /* Tokens that lost their pages run again now, once, rather than later in each copy. */
+    NB_TRY(nb_session_run(
+        session,
+        &(nb_batch){.size = sizeof(nb_batch), .inputs = &(nb_input){.sequence = from}, .input_count = 1}));
+    nb_sequence_fork(&session->pages, &session->sequences[from], &session->sequences[to]);
     return NB_OK;
 }
 
@@ -236,5 +236,5 @@ size_t nb_session_common_prefix(const nb_session *session, uint32_t index, const
 }
 
 size_t nb_session_free_pages(const nb_session *session) {
-    return session->pool.free_count;
+    return session->pages.pools[NB_POOL_FULL].free_count;
 }

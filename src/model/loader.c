@@ -1,34 +1,17 @@
 #include "model/loader.h"
 
-#include "base/error.h"
-
-#include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
-
-enum { NAME_BYTES = 128 };
 
 typedef struct request {
     const nb_tensor *tensor; /* NULL for values that were computed */
-    nb_packed *matrix;       /* or else: */
+    nb_packed *matrix;       /* or this, or neither: */
     const float **vector;
     const float *values;
-    uint32_t length;
+    uint64_t length;
 } request;
 
-typedef struct name {
-    char text[NAME_BYTES];
-} name;
-
-static name full_key(const nb_loader *loader, const char *key) {
-    name result;
-    snprintf(result.text, sizeof result.text, "%s.%s", loader->architecture, key);
-    return result;
-}
-
-static name tensor_name(int layer, const char *stem, const char *suffix) {
-    name result;
+static nb_name tensor_name(int layer, const char *stem, const char *suffix) {
+    nb_name result;
     if (layer == NB_NO_LAYER)
         snprintf(result.text, sizeof result.text, "%s.%s", stem, suffix);
     else
@@ -36,131 +19,73 @@ static name tensor_name(int layer, const char *stem, const char *suffix) {
     return result;
 }
 
-#define STEP(loader, call) ((loader)->status = (loader)->status == NB_OK ? (call) : (loader)->status)
-
-uint32_t nb_load_count(nb_loader *loader, const char *key, uint32_t fallback, uint32_t most) {
-    name full = full_key(loader, key);
-    uint32_t value = fallback;
-    STEP(loader, nb_metadata_get_u32(&loader->store->metadata, full.text, &value));
-    if (!value)
-        STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "%s is missing or 0", full.text));
-    if (value > most)
-        STEP(loader, NB_FAIL(NB_ERROR_LIMIT, "%s is %u, past the limit of %u", full.text, value, most));
-    return loader->status == NB_OK ? value : 1;
-}
-
-float nb_load_positive(nb_loader *loader, const char *key, float fallback) {
-    name full = full_key(loader, key);
-    float value = fallback;
-    STEP(loader, nb_metadata_get_f32(&loader->store->metadata, full.text, &value));
-    if (value <= 0)
-        STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "%s is missing or not above 0", full.text));
-    return value;
-}
-
-nb_text nb_load_text(nb_loader *loader, const char *key, const char *fallback) {
-    name full = full_key(loader, key);
-    nb_text value = nb_text_of(fallback);
-    STEP(loader, nb_metadata_get_text(&loader->store->metadata, full.text, &value));
-    return value;
-}
-
-void nb_load_only(nb_loader *loader, const char *key, uint32_t value) {
-    name full = full_key(loader, key);
-    uint32_t found = value;
-    STEP(loader, nb_metadata_get_u32(&loader->store->metadata, full.text, &found));
-    if (found != value)
-        STEP(loader, NB_FAIL(NB_ERROR_UNSUPPORTED, "%s is %u; Nibble supports only %u here", full.text, found,
-                             value));
-}
-
-const nb_tensor *nb_find_weight(const nb_loader *loader, const char *stem) {
-    name full = tensor_name(NB_NO_LAYER, stem, "weight");
+const nb_tensor *nb_find_weight(const nb_loader *loader, int layer, const char *name) {
+    nb_name full = tensor_name(layer, name, "weight");
     return nb_store_find(loader->store, full.text);
 }
 
-static nb_status find_tensor(const nb_loader *loader, name full, uint32_t rows, uint32_t columns,
+static nb_status find_tensor(const nb_loader *loader, nb_name full, nb_packed shape,
                              const nb_tensor **result) {
     const nb_tensor *tensor = nb_store_find(loader->store, full.text);
     if (!tensor)
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s is missing", full.text);
-    if (!tensor->supported || tensor->rows.type == NB_MXFP4)
-        return NB_FAIL(
-            NB_ERROR_UNSUPPORTED,
-            "tensor %s has type %s; Nibble runs Q4_K, Q5_K, Q6_K, Q8_0, Q5_0, Q4_0, Q4_1, F16, BF16 and F32",
-            full.text, tensor->type_name);
-    if (tensor->rows.rows != rows || tensor->rows.columns != columns || tensor->rows.experts != 1)
-        return NB_FAIL(NB_ERROR_FORMAT,
-                       "tensor %s is %" PRIu64 " x %u, but the model's settings need %u x %u", full.text,
-                       (uint64_t)tensor->rows.rows * tensor->rows.experts, tensor->rows.columns, rows,
-                       columns);
+    if (!tensor->supported)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                       "tensor %s has type %s; Nibble runs Q4_K, Q5_K, Q6_K, Q8_0, Q5_0, Q4_0, Q4_1, MXFP4, "
+                       "F16, BF16 and F32",
+                       full.text, tensor->type_name);
+    const nb_rows *rows = &tensor->rows;
+    if (rows->experts != shape.experts)
+        return NB_FAIL(NB_ERROR_FORMAT, "tensor %s holds %u matrices, but the model's settings need %u",
+                       full.text, rows->experts, shape.experts);
+    if (rows->rows != shape.rows || rows->columns != shape.columns)
+        return NB_FAIL(NB_ERROR_FORMAT, "tensor %s is %u x %u, but the model's settings need %u x %u",
+                       full.text, rows->rows, rows->columns, shape.rows, shape.columns);
     *result = tensor;
     return NB_OK;
 }
 
 static void add_request(nb_loader *loader, request wanted) {
-    STEP(loader, nb_buffer_append(&loader->requests, &wanted, sizeof wanted));
+    NB_STEP(loader, nb_buffer_append(&loader->requests, &wanted, sizeof wanted));
 }
 
-void nb_want_matrix(nb_loader *loader, int layer, const char *stem, uint32_t rows, uint32_t columns,
-                    nb_packed *matrix) {
+void nb_leave_tensor(nb_loader *loader, const nb_tensor *tensor) {
+    add_request(loader, (request){.tensor = tensor});
+}
+
+void nb_want_matrix(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_packed *matrix) {
     const nb_tensor *tensor = NULL;
-    STEP(loader, find_tensor(loader, tensor_name(layer, stem, "weight"), rows, columns, &tensor));
+    NB_STEP(loader, find_tensor(loader, tensor_name(layer, name, "weight"), shape, &tensor));
     if (tensor)
         *matrix = nb_packed_shape(&tensor->rows);
     add_request(loader, (request){.tensor = tensor, .matrix = matrix});
 }
 
-/* Returns the values, which the caller may still change, or NULL after a failure. */
-static float *want_values(nb_loader *loader, const nb_tensor *tensor, uint32_t length, const float **vector) {
+static float *want_values(nb_loader *loader, const nb_name *full, nb_packed shape, const float **vector) {
+    const nb_tensor *tensor = NULL;
+    if (full)
+        NB_STEP(loader, find_tensor(loader, *full, shape, &tensor));
+    uint64_t length = (uint64_t)shape.rows * shape.columns;
     float *values = loader->status == NB_OK ? nb_arena_array(&loader->arena, length, sizeof *values) : NULL;
-    STEP(loader, values ? NB_OK : NB_ERROR_MEMORY);
-    if (values && tensor)
-        nb_decode_row(&tensor->rows, 0, values);
-    add_request(loader, (request){.tensor = tensor, .vector = vector, .values = values, .length = length});
+    NB_STEP(loader, values ? NB_OK : NB_ERROR_MEMORY);
+    for (uint64_t row = 0; values && tensor && row < shape.rows; row++)
+        nb_decode_row(&tensor->rows, row, values + row * shape.columns);
+    add_request(
+        loader,
+        (request){.tensor = tensor, .vector = vector, .values = values, .length = vector ? length : 0});
     return values;
 }
 
-static float *want_vector(nb_loader *loader, name full, uint32_t length, const float **vector) {
-    const nb_tensor *tensor = NULL;
-    STEP(loader, find_tensor(loader, full, 1, length, &tensor));
-    return want_values(loader, tensor, length, vector);
+float *nb_want_vector(nb_loader *loader, int layer, const char *name, uint32_t length, const float **vector) {
+    nb_name full = tensor_name(layer, name ? name : "", "weight");
+    return want_values(loader, name ? &full : NULL, nb_shape(1, length), vector);
 }
 
-void nb_want_vector(nb_loader *loader, int layer, const char *stem, uint32_t length, const float **vector) {
-    want_vector(loader, tensor_name(layer, stem, "weight"), length, vector);
-}
-
-void nb_want_linear(nb_loader *loader, int layer, const char *stem, uint32_t rows, uint32_t columns,
-                    nb_linear *linear) {
-    nb_want_matrix(loader, layer, stem, rows, columns, &linear->weight);
-    name bias = tensor_name(layer, stem, "bias");
+void nb_want_linear(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_linear *linear) {
+    nb_want_matrix(loader, layer, name, shape, &linear->weight);
+    nb_name bias = tensor_name(layer, name, "bias");
     if (nb_store_find(loader->store, bias.text))
-        want_vector(loader, bias, rows, &linear->bias);
-}
-
-static float linear_rope_factor(nb_loader *loader) {
-    nb_text scaling = nb_load_text(loader, "rope.scaling.type", "linear");
-    if (nb_text_is(scaling, "none"))
-        return 1;
-    if (!nb_text_is(scaling, "linear"))
-        STEP(loader, NB_FAIL(NB_ERROR_UNSUPPORTED, "rope scaling \"%.*s\" is not supported",
-                             (int)NB_MIN(scaling.length, NAME_BYTES), scaling.data));
-    return nb_load_positive(loader, "rope.scaling.factor", nb_load_positive(loader, "rope.scale_linear", 1));
-}
-
-void nb_want_frequencies(nb_loader *loader, uint32_t head_size, const float **frequencies) {
-    if (head_size % 2)
-        STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "the head size, %u, is odd", head_size));
-    nb_load_only(loader, "rope.dimension_count", head_size);
-    double base = nb_load_positive(loader, "rope.freq_base", 10000), factor = linear_rope_factor(loader);
-    uint32_t pairs = head_size / 2;
-    bool has_divisors = nb_find_weight(loader, "rope_freqs");
-    float *values = has_divisors ? want_vector(loader, tensor_name(NB_NO_LAYER, "rope_freqs", "weight"),
-                                               pairs, frequencies)
-                                 : want_values(loader, NULL, pairs, frequencies);
-    for (uint32_t pair = 0; values && pair < pairs; pair++)
-        values[pair] = (float)(pow(base, -(double)pair / pairs) / factor / (has_divisors ? values[pair] : 1));
+        want_values(loader, &bias, nb_shape(shape.experts, shape.rows), &linear->bias);
 }
 
 static request *requests(const nb_loader *loader, size_t *count) {
@@ -199,6 +124,8 @@ nb_status nb_loader_place(nb_loader *loader, nb_device *device, nb_progress prog
         total += placed_bytes(device, &wanted[i]);
     NB_TRY(nb_device_allocate(device, total, memory));
     for (size_t i = 0; i < count; i++) {
+        if (!wanted[i].matrix && !wanted[i].vector)
+            continue;
         void *place = (char *)memory->data + done;
         if (wanted[i].matrix) {
             wanted[i].matrix->data = place;

@@ -1,7 +1,7 @@
 #include "model/model.h"
 
 #include "base/error.h"
-#include "model/loader.h"
+#include "model/family.h"
 #include "model/source.h"
 #include "text/tokenizer.h"
 
@@ -9,41 +9,57 @@
 
 enum { SHOWN_NAME_BYTES = 64 };
 
-static const struct family {
-    const char *architecture;
-    void (*describe)(nb_loader *loader, nb_transformer *model);
-} families[] = {
-    {"llama", nb_describe_llama},
-};
+static const nb_family *const families[] = {&nb_llama,     &nb_qwen2,   &nb_qwen2_moe, &nb_qwen3,
+                                            &nb_qwen3_moe, &nb_gpt_oss, &nb_gemma3,    &nb_gemma4};
 
-static nb_status describe(nb_loader *loader, nb_transformer *transformer) {
+static nb_status describe(nb_loader *loader, nb_model *model) {
     nb_text architecture = nb_text_of("");
     NB_TRY(nb_metadata_get_text(&loader->store->metadata, "general.architecture", &architecture));
     for (size_t i = 0; i < NB_COUNT(families); i++) {
-        if (nb_text_is(architecture, families[i].architecture)) {
-            loader->architecture = families[i].architecture;
-            families[i].describe(loader, transformer);
+        if (nb_text_is(architecture, families[i]->architecture)) {
+            nb_describe(loader, families[i], &model->transformer);
+            NB_TRY(nb_layer_table_open(loader, &model->transformer, &model->layer_table));
             return nb_loader_check(loader);
         }
     }
-    return NB_FAIL(NB_ERROR_UNSUPPORTED, "unknown architecture \"%.*s\"; Nibble runs llama",
+    return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                   "unknown architecture \"%.*s\"; Nibble runs llama, qwen2, qwen2moe, qwen3, qwen3moe, "
+                   "gpt-oss, gemma3 and gemma4",
                    (int)NB_MIN(architecture.length, SHOWN_NAME_BYTES), architecture.data);
 }
 
-static nb_model_info summarize(const nb_loader *loader, const nb_transformer *transformer) {
+/* What a decoding step leaves unread: the tables but for a row, and the experts that are not chosen. */
+static uint64_t unread_bytes(const nb_model *model, const nb_loader *loader) {
+    const nb_transformer *transformer = &model->transformer;
+    uint64_t bytes = model->layer_table.bytes;
+    if (transformer->output.rows)
+        bytes += nb_find_weight(loader, NB_NO_LAYER, "token_embd")->bytes;
+    for (uint32_t i = 0; i < transformer->layer_count; i++) {
+        const nb_mlp *mlp = &transformer->layers[i].mlp;
+        const nb_packed *matrices[] = {&mlp->gate.weight, &mlp->up.weight, &mlp->down.weight};
+        for (size_t j = 0; mlp->slots && j < NB_COUNT(matrices); j++)
+            bytes += (uint64_t)(matrices[j]->experts - mlp->slots) * matrices[j]->rows *
+                     nb_trimmed_row_bytes(matrices[j]->type, matrices[j]->columns);
+    }
+    return bytes;
+}
+
+static nb_model_info summarize(const nb_model *model, const nb_loader *loader) {
+    const nb_transformer *transformer = &model->transformer;
     nb_model_info info = {.architecture = loader->architecture,
                           .vocabulary = transformer->vocabulary,
                           .width = transformer->width,
                           .layers = transformer->layer_count,
                           .trained_context = transformer->trained_context,
-                          .kv_bytes_per_token = nb_kv_page_bytes(transformer) / NB_PAGE_TOKENS};
+                          .kv_bytes_per_token = nb_kv_page_bytes(transformer, NB_POOL_FULL) / NB_PAGE_TOKENS};
     for (size_t i = 0; i < nb_store_count(loader->store); i++) {
         const nb_tensor *tensor = nb_store_at(loader->store, i);
-        info.parameters += (uint64_t)tensor->rows.rows * tensor->rows.columns;
+        info.parameters += (uint64_t)tensor->rows.experts * tensor->rows.rows * tensor->rows.columns;
         info.weight_bytes += tensor->bytes;
     }
-    bool tied = !transformer->output.rows;
-    info.decode_bytes = info.weight_bytes - (tied ? 0 : nb_find_weight(loader, "token_embd")->bytes);
+    const nb_int4_table *int4 = &model->layer_table.int4; /* above, only its scales were counted */
+    info.parameters += int4->rows * int4->width - int4->scales.bytes / sizeof(uint16_t);
+    info.decode_bytes = info.weight_bytes - unread_bytes(model, loader);
     return info;
 }
 
@@ -56,16 +72,16 @@ static nb_status open_tokenizer(nb_model *model, const nb_metadata *metadata) {
     return model->tokenizer_error ? NB_OK : NB_FAIL_MEMORY();
 }
 
-static nb_status load(nb_model *model, const char *path, const nb_model_options *options, nb_store *store,
-                      nb_loader *loader) {
+static nb_status load(nb_model *model, const char *path, const nb_model_options *options, nb_loader *loader) {
+    nb_store *store = &model->store;
     NB_TRY(nb_device_open(options->device, options->threads, &model->device));
     NB_TRY(nb_source_open(path, options, store));
-    nb_status status = describe(loader, &model->transformer);
+    nb_status status = describe(loader, model);
     if (status != NB_OK) {
         nb_prefix_error("%s", path);
         return status;
     }
-    model->info = summarize(loader, &model->transformer);
+    model->info = summarize(model, loader);
     NB_TRY(open_tokenizer(model, &store->metadata));
     return nb_loader_place(loader, model->device, options->progress, &model->weights);
 }
@@ -79,11 +95,11 @@ nb_status nb_model_open(const char *path, const nb_model_options *given, nb_mode
     nb_model *model = calloc(1, sizeof *model);
     if (!model)
         return NB_FAIL_MEMORY();
-    nb_store store = {0};
-    nb_loader loader = {.store = &store};
-    nb_status status = load(model, path, &options, &store, &loader);
+    nb_loader loader = {.store = &model->store};
+    nb_status status = load(model, path, &options, &loader);
     nb_loader_free(&loader);
-    nb_store_close(&store);
+    if (!model->layer_table.width)
+        nb_store_close(&model->store);
     if (status == NB_OK)
         *result = model;
     else
@@ -95,6 +111,8 @@ void nb_model_close(nb_model *model) {
     if (!model)
         return;
     nb_tokenizer_close(model->tokenizer);
+    nb_layer_table_close(&model->layer_table);
+    nb_store_close(&model->store);
     nb_device_free(model->device, model->weights);
     nb_device_close(model->device);
     free(model->transformer.layers);

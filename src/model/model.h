@@ -2,13 +2,15 @@
 #define NB_MODEL_MODEL_H
 
 #include "backend/device.h"
-#include "model/transformer.h"
+#include "model/layer_table.h"
 #include "nibble/engine.h"
 
 struct nb_model {
     nb_device *device;
     nb_memory weights;
     nb_transformer transformer;
+    nb_store store; /* closed after loading, unless the table needs it */
+    nb_layer_table layer_table;
     nb_model_info info;
     nb_tokenizer *tokenizer;
     nb_status tokenizer_status;

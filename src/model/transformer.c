@@ -1,50 +1,30 @@
+/* The forward pass of every family, written as a list of operations. */
 #include "model/transformer.h"
 
-#include "backend/backend.h"
+#include <math.h>
 
-enum { OPS_PER_LAYER = 6, OTHER_OPS = 5 };
+enum { MOST_OPS_PER_LAYER = 18, MOST_OTHER_OPS = 9 };
 
-uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void *memory,
-                              nb_activations *activations) {
-    uint64_t query_width = (uint64_t)model->heads * model->head_size;
-    uint64_t kv_width = (uint64_t)model->kv_heads * model->head_size;
-    const struct {
-        float **array;
-        uint64_t width;
-    } arrays[] = {
-        {&activations->residual, model->width},
-        {&activations->queries, query_width},
-        {&activations->keys, kv_width},
-        {&activations->values, kv_width},
-        {&activations->attended, query_width},
-        {&activations->gate, model->mlp_width},
-        {&activations->up, model->mlp_width},
-        {&activations->angles, model->head_size},
-        {&activations->picked_residual, model->width},
-        {&activations->picked_attended, query_width},
-    };
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < NB_COUNT(arrays); i++) {
-        *arrays[i].array = memory ? (float *)((char *)memory + bytes) : NULL;
-        bytes += nb_round_up(tokens * arrays[i].width * sizeof(float), NB_DEVICE_ALIGNMENT);
-    }
-    return bytes;
+/* The values that the layers before `end` keep in one page of a pool. */
+static uint64_t page_values(const nb_transformer *model, nb_kv_pool pool, uint32_t end) {
+    uint64_t values = 0;
+    for (const nb_layer *layer = model->layers; layer < model->layers + end; layer++)
+        if (layer->pool == pool && layer->key.weight.rows)
+            values += (uint64_t)layer->kv_heads * 2 * NB_PAGE_TOKENS * nb_padded_head_size(layer->head_size);
+    return values;
 }
 
-static uint64_t layer_page_values(const nb_transformer *model) {
-    return (uint64_t)model->kv_heads * 2 * NB_PAGE_TOKENS * nb_padded_head_size(model->head_size);
-}
-
-uint64_t nb_kv_page_bytes(const nb_transformer *model) {
-    return model->layer_count * layer_page_values(model) * sizeof(uint16_t);
+uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool) {
+    return page_values(model, pool, model->layer_count) * sizeof(uint16_t);
 }
 
 size_t nb_most_forward_ops(const nb_transformer *model) {
-    return (size_t)model->layer_count * OPS_PER_LAYER + OTHER_OPS;
+    return (size_t)model->layer_count * MOST_OPS_PER_LAYER + MOST_OTHER_OPS;
 }
 
 typedef struct writer {
     const nb_transformer *model;
+    nb_activations state;
     nb_op *next;
     bool outputs_only;
 } writer;
@@ -54,69 +34,172 @@ static nb_op *add(writer *list, nb_op_kind kind) {
     return list->next++;
 }
 
-static nb_product_op *add_product(writer *list, nb_op_kind kind, const float *input, const float *norm) {
-    nb_product_op *product = &add(list, kind)->product;
-    *product = (nb_product_op){.input = {input, NB_F32, norm, list->model->epsilon, true}, .alpha = 1};
+static void project(nb_product_op *product, nb_linear linear, float *output) {
+    if (linear.weight.rows)
+        product->projections[product->projection_count++] =
+            (nb_projection){linear.weight, linear.bias, output};
+}
+
+static nb_product_op product_of(const writer *list, const float *input, const float *norm, nb_linear linear,
+                                float *output) {
+    nb_product_op product = {.input = {input, NB_F32, norm, list->model->epsilon, true}, .alpha = 1};
+    project(&product, linear, output);
     return product;
 }
 
-static void project(nb_product_op *product, nb_linear linear, float *output) {
-    product->projections[product->projection_count++] = (nb_projection){linear.weight, linear.bias, output};
+static void add_to_residual(writer *list, const float *input, nb_linear linear, const float *post_norm,
+                            float scale) {
+    const nb_activations *state = &list->state;
+    nb_product_op product =
+        product_of(list, input, NULL, linear, post_norm ? state->branch : state->residual);
+    product.accumulate = !post_norm;
+    add(list, NB_OP_LINEAR)->product = product;
+    if (post_norm)
+        add(list, NB_OP_NORM)->norm = (nb_norm_op){
+            state->branch, post_norm, list->model->epsilon, list->model->width, 1, 1, scale, state->residual};
 }
 
-static void add_to_residual(writer *list, const float *input, nb_linear linear, float *residual) {
-    nb_product_op *product = add_product(list, NB_OP_LINEAR, input, NULL);
-    project(product, linear, residual);
-    product->accumulate = true;
-}
-
-static void add_attention(writer *list, uint32_t index, const nb_activations *state) {
+static void add_inputs(writer *list) {
     const nb_transformer *model = list->model;
-    const nb_layer *layer = &model->layers[index];
-    nb_product_op *qkv = add_product(list, NB_OP_LINEAR, state->residual, layer->attention_norm);
-    project(qkv, layer->query, state->queries);
-    project(qkv, layer->key, state->keys);
-    project(qkv, layer->value, state->values);
+    const nb_activations *state = &list->state;
+    add(list, NB_OP_EMBED)->embed = (nb_embed_op){model->embedding, model->embedding_scale, state->residual};
+    for (int pool = 0; pool < NB_POOLS; pool++) {
+        nb_rotation rotation = model->rotations[pool];
+        if (rotation.pairs)
+            add(list, NB_OP_ANGLES)->angles =
+                (nb_angles_op){rotation.frequencies, rotation.pairs, rotation.magnitude, state->angles[pool]};
+    }
+    if (!model->layer_embedding_width)
+        return;
+    nb_product_op projection =
+        product_of(list, state->residual, NULL, model->layer_embedding_projection, state->branch);
+    projection.alpha = 1 / sqrtf((float)model->width);
+    add(list, NB_OP_LINEAR)->product = projection;
+    add(list, NB_OP_NORM)->norm = (nb_norm_op){.input = state->branch,
+                                               .weight = model->layer_embedding_norm,
+                                               .epsilon = model->epsilon,
+                                               .width = model->layer_embedding_width,
+                                               .parts = model->layer_count,
+                                               .kept = sqrtf((float)model->layer_embedding_width),
+                                               .scale = sqrtf(0.5F),
+                                               .output = state->layer_embeddings};
+}
+
+static void add_attention(writer *list, const nb_layer *layer) {
+    const nb_transformer *model = list->model;
+    const nb_activations *state = &list->state;
+    nb_product_op qkv =
+        product_of(list, state->residual, layer->attention_norm, layer->query, state->queries);
+    project(&qkv, layer->key, state->keys);
+    project(&qkv, layer->value, state->values);
+    add(list, NB_OP_LINEAR)->product = qkv;
     nb_attention_op attention = {.heads = model->heads,
-                                 .kv_heads = model->kv_heads,
-                                 .head_size = model->head_size,
-                                 .window = layer->window,
-                                 .scale = 1 / __builtin_sqrtf((float)model->head_size),
-                                 .angles = state->angles,
+                                 .kv_heads = layer->kv_heads,
+                                 .head_size = layer->head_size,
+                                 .window = layer->pool == NB_POOL_WINDOW ? model->window : 0,
+                                 .scale = layer->attention_scale,
+                                 .angles = state->angles[layer->pool],
                                  .queries = state->queries,
-                                 .keys = state->keys,
-                                 .values = state->values,
-                                 .cache = state->cache + index * layer_page_values(model),
-                                 .page_stride = model->layer_count * layer_page_values(model),
-                                 .output = state->attended};
+                                 .keys = layer->key.weight.rows ? state->keys : NULL,
+                                 .values = layer->value.weight.rows ? state->values : state->keys,
+                                 .cache = state->caches[layer->pool] +
+                                          page_values(model, layer->pool, layer->kv_layer),
+                                 .page_stride = page_values(model, layer->pool, model->layer_count),
+                                 .output = state->attended,
+                                 .split_halves = model->split_halves,
+                                 .query_norm = layer->query_norm,
+                                 .key_norm = layer->key_norm,
+                                 .normalizes_values = model->normalizes_values,
+                                 .epsilon = model->epsilon,
+                                 .sinks = layer->sinks};
     add(list, NB_OP_ROPE_STORE)->attention = attention;
     add(list, NB_OP_ATTENTION)->attention = attention;
 }
 
+static float *pick(writer *list, const float *input, nb_picked picked, uint32_t width, uint32_t stride,
+                   float *output) {
+    add(list, NB_OP_PICK_ROWS)->pick = (nb_pick_op){input, output, width, stride, picked};
+    return output;
+}
+
+static nb_product_op glu_of(const writer *list, const nb_layer *layer, const nb_mlp *mlp,
+                            const float *input) {
+    nb_product_op glu = product_of(list, input, layer->mlp_norm, mlp->gate, list->state.gate);
+    project(&glu, mlp->up, list->state.up);
+    glu.glu = list->model->glu;
+    return glu;
+}
+
+static void add_experts(writer *list, const nb_layer *layer, const nb_mlp *mlp, const float *input) {
+    const nb_activations *state = &list->state;
+    uint32_t *routes = (uint32_t *)state->routes;
+    nb_product_op router = product_of(list, input, layer->mlp_norm, mlp->router, state->router_logits);
+    router.input.eight_bit = false; /* a small error here would choose another expert */
+    add(list, NB_OP_LINEAR)->product = router;
+    add(list, NB_OP_ROUTE)->route = (nb_route_op){
+        state->router_logits, mlp->router.weight.rows, mlp->slots, mlp->gating, routes, state->route_weights};
+    add(list, NB_OP_EXPERTS)->experts =
+        (nb_experts_op){glu_of(list, layer, mlp, input), mlp->slots, routes, NULL, false};
+    nb_product_op down = product_of(list, state->gate, NULL, mlp->down, state->residual);
+    down.accumulate = true;
+    add(list, NB_OP_EXPERTS)->experts = (nb_experts_op){down, mlp->slots, routes, state->route_weights, true};
+}
+
+static void add_mlp(writer *list, const nb_layer *layer) {
+    const nb_activations *state = &list->state;
+    const float *input = state->residual;
+    if (layer->shared_expert.slots) { /* both mixtures read the state from before either adds to it */
+        input =
+            pick(list, state->residual, NB_ALL_ROWS, list->model->width, list->model->width, state->branch);
+        add_experts(list, layer, &layer->shared_expert, input);
+    }
+    if (layer->mlp.slots) {
+        add_experts(list, layer, &layer->mlp, input);
+        return;
+    }
+    add(list, NB_OP_LINEAR)->product = glu_of(list, layer, &layer->mlp, input);
+    add_to_residual(list, state->gate, layer->mlp.down, layer->post_mlp_norm,
+                    layer->post_embedding_norm ? 1 : layer->output_scale);
+}
+
+static void add_layer_embedding(writer *list, const nb_layer *layer, uint32_t index) {
+    const nb_activations *state = &list->state;
+    uint32_t width = list->model->layer_embedding_width, stride = width * list->model->layer_count;
+    nb_product_op gate = product_of(list, state->residual, NULL, layer->embedding_gate, state->gate);
+    gate.glu =
+        (nb_glu){list->model->glu.activation, 0, state->layer_embeddings + (size_t)index * width, stride};
+    if (list->outputs_only) {
+        gate.glu.ups = pick(list, gate.glu.ups, NB_OUTPUT_ROWS, width, stride, state->picked_embedding);
+        gate.glu.up_stride = width;
+    }
+    add(list, NB_OP_LINEAR)->product = gate;
+    add_to_residual(list, state->gate, layer->embedding_output, layer->post_embedding_norm,
+                    layer->output_scale);
+}
+
 size_t nb_write_forward_ops(const nb_transformer *model, const nb_activations *activations, nb_op *ops) {
-    nb_activations state = *activations;
-    writer list = {model, ops, false};
-    add(&list, NB_OP_EMBED)->embed = (nb_embed_op){model->embedding, state.residual};
-    add(&list, NB_OP_ANGLES)->angles = (nb_angles_op){model->frequencies, model->head_size / 2, state.angles};
+    writer list = {model, *activations, ops, false};
+    nb_activations *state = &list.state;
+    add_inputs(&list);
     for (uint32_t i = 0; i < model->layer_count; i++) {
         const nb_layer *layer = &model->layers[i];
-        add_attention(&list, i, &state);
+        add_attention(&list, layer);
         if (i + 1 == model->layer_count) { /* the cache is complete: only the outputs' rows go on */
+            uint32_t queries = layer->query.weight.rows;
             list.outputs_only = true;
-            add(&list, NB_OP_PICK_ROWS)->pick =
-                (nb_pick_op){state.residual, state.picked_residual, model->width};
-            add(&list, NB_OP_PICK_ROWS)->pick =
-                (nb_pick_op){state.attended, state.picked_attended, model->heads * model->head_size};
-            state.residual = state.picked_residual;
-            state.attended = state.picked_attended;
+            state->residual = pick(&list, state->residual, NB_OUTPUT_ROWS, model->width, model->width,
+                                   state->picked_residual);
+            state->attended =
+                pick(&list, state->attended, NB_OUTPUT_ROWS, queries, queries, state->picked_attended);
         }
-        add_to_residual(&list, state.attended, layer->attention_output, state.residual);
-        nb_product_op *glu = add_product(&list, NB_OP_GLU, state.residual, layer->mlp_norm);
-        project(glu, layer->gate, state.gate);
-        project(glu, layer->up, state.up);
-        add_to_residual(&list, state.gate, layer->down, state.residual);
+        add_to_residual(&list, state->attended, layer->attention_output, layer->post_attention_norm, 1);
+        add_mlp(&list, layer);
+        if (model->layer_embedding_width)
+            add_layer_embedding(&list, layer, i);
     }
-    nb_linear output = {model->output.data ? model->output : model->embedding, NULL};
-    project(add_product(&list, NB_OP_LOGITS, state.residual, model->output_norm), output, state.logits);
+    nb_linear output = {model->output.rows ? model->output : model->embedding, NULL};
+    nb_product_op logits = product_of(&list, state->residual, model->output_norm, output, state->logits);
+    logits.softcap = model->softcap;
+    add(&list, NB_OP_LOGITS)->product = logits;
     return (size_t)(list.next - ops);
 }

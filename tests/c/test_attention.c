@@ -82,9 +82,10 @@ static void run_step(rig *r, const scene *s, const arrays *host, nb_attention_op
     nb_step step = {
         .shape = {count, 0, (uint32_t)nb_ceil_div(count, NB_SPAN_TOKENS), NB_MIN(count, NB_SPAN_TOKENS), 0}};
     for (uint32_t i = 0; i < count; i++) {
-        tokens[i] = (nb_step_token){0, first + i, pages[(first + i) / NB_PAGE_TOKENS]};
+        uint32_t page = pages[(first + i) / NB_PAGE_TOKENS];
+        tokens[i] = (nb_step_token){0, first + i, {page, page}};
         if (i % NB_SPAN_TOKENS == 0)
-            spans[i / NB_SPAN_TOKENS] = (nb_span){i, NB_MIN(count - i, NB_SPAN_TOKENS), first + i, 0};
+            spans[i / NB_SPAN_TOKENS] = (nb_span){i, NB_MIN(count - i, NB_SPAN_TOKENS), first + i, {0}};
     }
     size_t kept = r->owned_count, query_width = (size_t)s->heads * s->size,
            kv_width = (size_t)s->kv_heads * s->size;
@@ -95,7 +96,7 @@ static void run_step(rig *r, const scene *s, const arrays *host, nb_attention_op
     op.keys = place(r, host->keys + first * kv_width, count * kv_width * sizeof(float));
     op.values = place(r, host->values + first * kv_width, count * kv_width * sizeof(float));
     op.output = place(r, NULL, count * query_width * sizeof(float));
-    nb_angles_op angles = {place(r, host->frequencies, s->size / 2 * sizeof(float)), s->size / 2,
+    nb_angles_op angles = {place(r, host->frequencies, s->size / 2 * sizeof(float)), s->size / 2, 1,
                            place(r, NULL, (size_t)count * s->size * sizeof(float))};
     op.angles = angles.output;
     nb_op ops[] = {{NB_OP_ANGLES, .angles = angles},
@@ -150,7 +151,8 @@ static void grouped_heads_of_any_size(void **state) {
     nb_device *device = open_or_skip(state);
     static const scene scenes[] = {{9, 3, 64, 0, 200, false},  {2, 2, 6, 0, 37, false},
                                    {5, 1, 80, 0, 67, false},   {4, 1, 128, 0, 700, false},
-                                   {1, 1, 256, 0, 300, false}, {38, 2, 24, 0, 140, false}};
+                                   {1, 1, 256, 0, 300, false}, {2, 1, 512, 0, 200, false},
+                                   {38, 2, 24, 0, 140, false}};
     for (size_t i = 0; i < NB_COUNT(scenes); i++)
         check_scene(device, scenes[i], 2);
     nb_device_close(device);

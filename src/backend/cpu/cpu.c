@@ -1,4 +1,4 @@
-/* The CPU back end's table, and the operations that need no file of their own. */
+/* The CPU back end's table, and how it shares work between threads. */
 #include "backend/cpu/cpu.h"
 
 #include "backend/backend.h"
@@ -58,25 +58,11 @@ static void decode_rows(const void *context, uint64_t first, uint64_t end) {
 #endif
 }
 
-static void embed_rows(const void *context, uint64_t first, uint64_t end) {
-    const nb_cpu_job *job = context;
-    const nb_embed_op *op = &job->op->embed;
-    for (uint64_t row = first; row < end; row++)
-        nb_unpack_row(&op->table, job->step->tokens[row].id, op->output + row * op->table.columns);
-}
-
-static void pick_rows(const nb_cpu_job *job) {
-    const nb_pick_op *op = &job->op->pick;
-    for (size_t row = 0; row < job->rows; row++)
-        memcpy(op->output + row * op->width, op->input + (size_t)job->step->output_rows[row] * op->width,
-               op->width * sizeof(float));
-}
-
 static void run_op(const nb_cpu_job *job) {
     const nb_op *op = job->op;
     switch (op->kind) {
     case NB_OP_LINEAR:
-    case NB_OP_GLU:
+
     case NB_OP_LOGITS: nb_cpu_product(job); break;
     case NB_OP_EXPERTS: nb_cpu_experts(job); break;
     case NB_OP_EXPAND:
@@ -85,11 +71,13 @@ static void run_op(const nb_cpu_job *job) {
     case NB_OP_GATHER:
         nb_cpu_split(job->cpu, job->rows, WORTHWHILE_VALUES / op->gather.columns, decode_rows, job);
         break;
-    case NB_OP_EMBED: nb_cpu_split(job->cpu, job->rows, 1, embed_rows, job); break;
+    case NB_OP_EMBED: nb_cpu_embed(job); break;
+    case NB_OP_NORM: nb_cpu_norm(job); break;
+    case NB_OP_ROUTE: nb_cpu_route(job); break;
     case NB_OP_ANGLES: nb_cpu_angles(job); break;
     case NB_OP_ROPE_STORE: nb_cpu_rope_store(job); break;
     case NB_OP_ATTENTION: nb_cpu_attention(job); break;
-    case NB_OP_PICK_ROWS: pick_rows(job); break;
+    case NB_OP_PICK_ROWS: nb_cpu_pick_rows(job); break;
     }
 }
 
@@ -105,7 +93,7 @@ static nb_status run(void *state, nb_program *program, const nb_step *step) {
 static uint64_t workspace_bytes(const nb_op *op, uint32_t rows) {
     switch (op->kind) {
     case NB_OP_LINEAR:
-    case NB_OP_GLU:
+
     case NB_OP_LOGITS: return nb_cpu_product_workspace(&op->product, rows);
     case NB_OP_EXPERTS: return nb_cpu_experts_workspace(&op->experts, rows);
     default: return 0;

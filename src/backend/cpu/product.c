@@ -18,7 +18,7 @@ typedef struct product_job {
     nb_float_group *floats;
     const uint32_t *routes;
     uint32_t routes_per_input;
-    uint64_t first_panel;
+    uint64_t expert;
 } product_job;
 
 /* Bytes for each group of each row, in the form that float or quantized weights take. */
@@ -57,8 +57,9 @@ static void project(const product_job *work, const nb_projection *projection, ui
     size_t rows = tile_rows(work, first_row), parts = as_floats ? 1 : work->parts;
     uint64_t at = first_row * work->groups * parts;
     const void *inputs = as_floats ? (const void *)(work->floats + at) : (const void *)(work->int8s + at);
-    work->job->cpu->tier->multiply(matrix->type, nb_panel(matrix, work->first_panel + panel), work->groups,
-                                   inputs, (uint32_t)(rows * parts), sums);
+    work->job->cpu->tier->multiply(matrix->type,
+                                   nb_panel(matrix, work->expert * nb_panel_count(matrix->rows) + panel),
+                                   work->groups, inputs, (uint32_t)(rows * parts), sums);
     for (size_t row = 0; parts == 2 && row < rows; row++)
         for (size_t i = 0; i < NB_PANEL_ROWS; i++)
             sums[row][i] = sums[2 * row][i] + sums[2 * row + 1][i];
@@ -66,7 +67,7 @@ static void project(const product_job *work, const nb_projection *projection, ui
         return;
     nb_panel_sums bias = {0};
     if (projection->bias)
-        memcpy(bias, projection->bias + panel * NB_PANEL_ROWS,
+        memcpy(bias, projection->bias + work->expert * matrix->rows + panel * NB_PANEL_ROWS,
                NB_MIN(matrix->rows - panel * NB_PANEL_ROWS, NB_PANEL_ROWS) * sizeof(float));
     for (size_t row = 0; row < rows; row++)
         for (size_t i = 0; i < NB_PANEL_ROWS; i++)
@@ -88,6 +89,14 @@ static void store(const nb_product_op *op, void *output, uint64_t index, const f
         nb_store_float(op->output_type, output, index + i,
                        op->accumulate ? value + ((float *)output)[index + i] : value);
     }
+}
+
+static void read_ups(const product_job *work, uint64_t first_row, uint64_t column, size_t count,
+                     nb_panel_sums *ups) {
+    const nb_glu *glu = &work->op->glu;
+    memset(ups, 0, tile_rows(work, first_row) * sizeof *ups);
+    for (size_t i = 0; i < tile_rows(work, first_row); i++)
+        memcpy(ups[i], glu->ups + (first_row + i) * glu->up_stride + column, count * sizeof(float));
 }
 
 static uint32_t selected_count(const nb_cpu_job *job) {
@@ -113,9 +122,12 @@ static void multiply_panels(const void *context, uint64_t first, uint64_t end) {
             lanes = NB_MIN(width - column, NB_PANEL_ROWS);
         }
         project(work, projection, panel, first_row, sums);
-        if (job->op->kind == NB_OP_GLU) {
-            project(work, projection + 1, panel, first_row, ups);
-            job->cpu->tier->activate(sums, ups, tile_rows(work, first_row));
+        if (work->op->glu.activation) {
+            if (work->op->projection_count > 1)
+                project(work, projection + 1, panel, first_row, ups);
+            else
+                read_ups(work, first_row, column, lanes, ups);
+            job->cpu->tier->activate(&work->op->glu, sums, ups, tile_rows(work, first_row));
         }
         for (size_t i = 0; i < tile_rows(work, first_row); i++) {
             uint64_t row = work->routes ? work->routes[first_row + i] : first_row + i;
@@ -134,8 +146,7 @@ static void run_product(product_job work) {
     work.floats = float_bytes ? job->workspace : NULL;
     work.int8s = form_bytes(op, false) ? (nb_int8_group *)((uint8_t *)job->workspace + float_bytes) : NULL;
     work.panels = selected_count(job);
-    for (size_t i = 0; !selected_count(job) && i < (job->op->kind == NB_OP_GLU ? 1 : op->projection_count);
-         i++)
+    for (size_t i = 0; !selected_count(job) && i < (op->glu.activation ? 1 : op->projection_count); i++)
         work.panels += nb_panel_count(op->projections[i].matrix.rows);
 
     nb_cpu_split(job->cpu, work.rows, WORTHWHILE_INPUTS / columns, prepare_rows, &work);
@@ -196,7 +207,7 @@ void nb_cpu_experts(const nb_cpu_job *job) {
                                       .rows = ends[expert] - first,
                                       .routes = sorted + first,
                                       .routes_per_input = op->input_per_slot ? 1 : op->slots,
-                                      .first_panel = (uint64_t)expert * nb_panel_count(matrix->rows)});
+                                      .expert = expert});
     if (op->weights)
         nb_cpu_split(job->cpu, job->rows, 1, sum_slots, job);
 }

@@ -23,9 +23,11 @@ typedef float nb_panel_sums[NB_PANEL_ROWS];
 /* Query heads that share their keys and values. */
 typedef struct nb_query_block {
     const uint32_t *pages;
+    int64_t page_table;
     uint32_t kv_head;
     uint32_t positions[NB_QUERY_BLOCK]; /* not decreasing */
-    size_t offsets[NB_QUERY_BLOCK];     /* into the operation's queries and output */
+    float sinks[NB_QUERY_BLOCK];
+    size_t offsets[NB_QUERY_BLOCK]; /* into the operation's queries and output */
 } nb_query_block;
 
 typedef struct nb_cpu_tier {
@@ -37,8 +39,8 @@ typedef struct nb_cpu_tier {
     /* One panel times `count` inputs, which are stored [group][count]. */
     void (*multiply)(nb_type type, const uint8_t *panel, uint32_t groups, const void *inputs, uint32_t count,
                      nb_panel_sums *sums);
-    /* gates = silu(gates) * ups */
-    void (*activate)(nb_panel_sums *gates, nb_panel_sums *ups, uint32_t count);
+    /* Leaves the result in `gates`. */
+    void (*activate)(const nb_glu *glu, nb_panel_sums *gates, nb_panel_sums *ups, uint32_t count);
     void (*attend)(const nb_attention_op *op, const nb_query_block *block);
     void (*expand)(const nb_expand_op *op, uint64_t first_row, uint64_t end_row, bool streaming);
     void (*gather)(const nb_gather_op *op, uint64_t first_row, uint64_t end_row, bool streaming);

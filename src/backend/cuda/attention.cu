@@ -1,4 +1,4 @@
-/* Rotation, the KV cache's writes, and attention on tensor cores, for decoding and prefill alike.
+/* Attention on tensor cores, for decoding and prefill alike.
  *
  *   keys of a page    [32 tokens][head size]
  *   values of a page  [head size][32 tokens], the tokens in the order in which a lane holds their scores
@@ -10,55 +10,10 @@
 
 #include <float.h>
 
-constexpr uint32_t QUERY_ROWS = 16, ATTENTION_WARPS = 4, MOST_SPLITS = 32, ROPE_THREADS = 256;
+constexpr uint32_t QUERY_ROWS = 16, ATTENTION_WARPS = 4, MOST_SPLITS = 32;
+/* Larger heads are shared between blocks, each of which sums this many columns of the values. */
+constexpr uint32_t MOST_COLUMNS = 128;
 constexpr float NO_SCORE = -FLT_MAX / 2;
-
-static __global__ void compute_angles(nb_angles_op op, const nb_step_token *tokens) {
-    let_next_kernel_start();
-    await_inputs();
-    float *pair = op.output + (blockIdx.x * op.pairs + threadIdx.x) * 2;
-    sincosf((float)tokens[blockIdx.x].position * op.frequencies[threadIdx.x], &pair[1], &pair[0]);
-}
-
-void nb_cuda_angles(const nb_cuda_job &job) {
-    launch(job.cuda, compute_angles, job.rows, job.op->angles.pairs, job.op->angles, job.step->tokens);
-}
-
-/* A thread for each pair of the query heads, and then of the KV heads. */
-static __global__ void rotate_and_store(nb_attention_op op, const nb_step_token *tokens) {
-    let_next_kernel_start();
-    uint64_t row = blockIdx.x;
-    nb_step_token token = tokens[row];
-    uint32_t item = (blockIdx.y * ROPE_THREADS + threadIdx.x) * 2, head = item / op.head_size,
-             i = item % op.head_size;
-    await_inputs();
-    if (head >= op.heads + op.kv_heads)
-        return;
-    float2 angle = *(const float2 *)(op.angles + row * op.head_size + i);
-    auto rotate = [&](float2 x) {
-        return make_float2(x.x * angle.x - x.y * angle.y, x.x * angle.y + x.y * angle.x);
-    };
-    if (head < op.heads) {
-        float2 *query = (float2 *)(op.queries + row * op.heads * op.head_size + item);
-        *query = rotate(*query);
-        return;
-    }
-    head -= op.heads;
-    uint64_t at = (row * op.kv_heads + head) * op.head_size + i;
-    float2 key = rotate(*(const float2 *)(op.keys + at)), value = *(const float2 *)(op.values + at);
-    uint32_t padded = nb_padded_head_size(op.head_size), slot = token.position % NB_PAGE_TOKENS;
-    uint16_t *keys = nb_page_keys(&op, token.page, head);
-    half *values = (half *)keys + NB_PAGE_TOKENS * padded + slot % 8 / 2 * 8 + slot / 8 * 2 + slot % 2;
-    *(uint32_t *)(keys + slot * padded + i) = pack_halves(nb_clamp_to_half(key.x), nb_clamp_to_half(key.y));
-    values[i * NB_PAGE_TOKENS] = __float2half_rn(nb_clamp_to_half(value.x));
-    values[(i + 1) * NB_PAGE_TOKENS] = __float2half_rn(nb_clamp_to_half(value.y));
-}
-
-void nb_cuda_rope_store(const nb_cuda_job &job) {
-    const nb_attention_op &op = job.op->attention;
-    dim3 blocks(job.rows, nb_ceil_div((op.heads + op.kv_heads) * op.head_size / 2, ROPE_THREADS));
-    launch(job.cuda, rotate_and_store, blocks, ROPE_THREADS, op, job.step->tokens);
-}
 
 /* A softmax over some of the keys, not yet divided by its total. */
 template <uint32_t SIZE> struct alignas(16) partial_softmax {
@@ -68,12 +23,12 @@ template <uint32_t SIZE> struct alignas(16) partial_softmax {
 };
 
 /* A warp's running softmax. Each lane has two of the 16 rows. */
-template <uint32_t SIZE> struct warp_softmax {
+template <uint32_t SIZE, uint32_t COLUMNS> struct warp_softmax {
     uint32_t queries[SIZE / 16][4];
     uint32_t positions[2];
     float largest[2] = {NO_SCORE, NO_SCORE};
     float total[2] = {};
-    float output[SIZE / 8][4] = {};
+    float output[COLUMNS / 8][4] = {};
 
     __device__ __forceinline__ void load_query(uint32_t half, const float *query, uint32_t size,
                                                uint32_t lane) {
@@ -87,9 +42,9 @@ template <uint32_t SIZE> struct warp_softmax {
     }
 
     __device__ __forceinline__ void add_page(const nb_attention_op &op, const uint16_t *page,
-                                             uint32_t first_key, uint32_t lane) {
+                                             uint32_t first_key, uint32_t first_column, uint32_t lane) {
         const uint4 *keys = (const uint4 *)(page + lane / 4 * SIZE) + lane % 4;
-        const uint4 *values = (const uint4 *)(page + NB_PAGE_TOKENS * SIZE) + lane;
+        const uint4 *values = (const uint4 *)(page + NB_PAGE_TOKENS * (SIZE + first_column)) + lane;
         float scores[4][4] = {};
 #pragma unroll
         for (uint32_t chunk = 0; chunk < SIZE / 32; chunk++) {
@@ -125,7 +80,7 @@ template <uint32_t SIZE> struct warp_softmax {
             }
         }
 #pragma unroll
-        for (uint32_t tile = 0; tile < SIZE / 8; tile++) {
+        for (uint32_t tile = 0; tile < COLUMNS / 8; tile++) {
             uint4 b = values[tile * WARP];
 #pragma unroll
             for (uint32_t c = 0; c < 4; c++)
@@ -136,7 +91,8 @@ template <uint32_t SIZE> struct warp_softmax {
     }
 
     /* Every warp of the block calls this. */
-    __device__ __forceinline__ void merge_into(partial_softmax<SIZE> &merged, uint32_t warp, uint32_t lane) {
+    __device__ __forceinline__ void merge_into(partial_softmax<COLUMNS> &merged, uint32_t warp,
+                                               uint32_t lane) {
         __shared__ float warp_largest[ATTENTION_WARPS][QUERY_ROWS];
         for (uint32_t half = 0; lane % 4 == 0 && half < 2; half++)
             warp_largest[warp][lane / 4 + half * 8] = half ? largest[1] : largest[0];
@@ -160,7 +116,7 @@ template <uint32_t SIZE> struct warp_softmax {
                     merged.total[row] = total[half] + (turn ? merged.total[row] : 0);
                 }
 #pragma unroll
-                for (uint32_t tile = 0; tile < SIZE / 8; tile++) {
+                for (uint32_t tile = 0; tile < COLUMNS / 8; tile++) {
                     float2 *to = (float2 *)&merged.output[row][tile * 8 + lane % 4 * 2],
                            before = turn ? *to : float2{};
                     *to = make_float2(before.x + output[tile][half * 2] * factor[half],
@@ -194,10 +150,13 @@ static __device__ __forceinline__ bool merge_splits(partial_softmax<SIZE> &merge
     for (uint32_t row = threadIdx.x / WARP, split = threadIdx.x % WARP; row < rows; row += ATTENTION_WARPS) {
         float largest = split < splits ? __ldcg(&all[split].largest[row]) : NO_SCORE;
         float total = split < splits ? __ldcg(&all[split].total[row]) : 0;
-        factors[row][split] = __expf(largest - max_lanes<WARP>(largest));
+        float most = max_lanes<WARP>(largest);
+        factors[row][split] = __expf(largest - most);
         total = sum_lanes<WARP>(total * factors[row][split]);
-        if (split == 0)
+        if (split == 0) {
             merged.total[row] = total;
+            merged.largest[row] = most;
+        }
     }
     __syncthreads();
     for (uint32_t i = threadIdx.x * 4; i < rows * SIZE; i += blockDim.x * 4) {
@@ -215,39 +174,42 @@ static __device__ __forceinline__ bool merge_splits(partial_softmax<SIZE> &merge
     return true;
 }
 
-/* The grid is (16-row blocks of every span, KV heads, splits). */
-template <uint32_t SIZE>
+/* The grid is (16-row blocks of every span, column ranges of every KV head, splits). */
+template <uint32_t SIZE, uint32_t COLUMNS>
 static __global__ void __launch_bounds__(ATTENTION_WARPS *WARP)
-    attend(nb_attention_op op, nb_step step, uint32_t blocks_per_span, partial_softmax<SIZE> *partials,
+    attend(nb_attention_op op, nb_step step, uint32_t blocks_per_span, partial_softmax<COLUMNS> *partials,
            unsigned *arrivals) {
-    __shared__ partial_softmax<SIZE> merged;
+    __shared__ partial_softmax<COLUMNS> merged;
     let_next_kernel_start();
     uint32_t lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, sharing = op.heads / op.kv_heads;
     nb_span span = step.spans[blockIdx.x / blocks_per_span];
+    uint32_t kv_head = blockIdx.y / (SIZE / COLUMNS), first_column = blockIdx.y % (SIZE / COLUMNS) * COLUMNS;
     uint32_t first = blockIdx.x % blocks_per_span * QUERY_ROWS;
     if (first >= span.tokens * sharing)
         return;
     uint32_t rows = min(span.tokens * sharing - first, QUERY_ROWS);
     auto position_of = [&](uint32_t row) { return span.first_position + (first + row) / sharing; };
+    auto head_of = [&](uint32_t row) { return kv_head * sharing + (first + row) % sharing; };
     auto offset_of = [&](uint32_t row) {
         uint64_t token = span.first_token + (first + row) / sharing;
-        return (token * op.heads + blockIdx.y * sharing + (first + row) % sharing) * op.head_size;
+        return (token * op.heads + head_of(row)) * op.head_size;
     };
     uint32_t first_page = nb_first_key(&op, position_of(0)) / NB_PAGE_TOKENS;
     uint32_t end_page = position_of(rows - 1) / NB_PAGE_TOKENS + 1;
     uint32_t splits = min(gridDim.z, (end_page - first_page + ATTENTION_WARPS - 1) / ATTENTION_WARPS);
     if (blockIdx.z >= splits)
         return;
-    const uint32_t *pages = step.pages + span.page_table;
+    const uint32_t *pages =
+        step.pages + (op.window ? span.page_tables[NB_POOL_WINDOW] : span.page_tables[NB_POOL_FULL]);
     uint32_t page = first_page + blockIdx.z * ATTENTION_WARPS + warp;
     if (page < end_page) { /* earlier tokens' keys and values can be on their way to L2 already */
-        const uint16_t *memory = nb_page_keys(&op, pages[page], blockIdx.y);
+        const uint16_t *memory = nb_page_keys(&op, pages[page], kv_head);
         for (uint32_t at = lane * 64; at < 2 * NB_PAGE_TOKENS * SIZE; at += WARP * 64)
             asm volatile("prefetch.global.L2 [%0];" ::"l"(memory + at));
     }
     await_inputs();
 
-    warp_softmax<SIZE> softmax;
+    warp_softmax<SIZE, COLUMNS> softmax;
 #pragma unroll
     for (uint32_t half = 0; half < 2; half++) {
         uint32_t row = min(lane / 4 + half * 8, rows - 1); /* a short block repeats its last query */
@@ -255,25 +217,30 @@ static __global__ void __launch_bounds__(ATTENTION_WARPS *WARP)
         softmax.load_query(half, op.queries + offset_of(row), op.head_size, lane);
     }
     for (; page < end_page; page += splits * ATTENTION_WARPS)
-        softmax.add_page(op, nb_page_keys(&op, pages[page], blockIdx.y), page * NB_PAGE_TOKENS, lane);
+        softmax.add_page(op, nb_page_keys(&op, pages[page], kv_head), page * NB_PAGE_TOKENS, first_column,
+                         lane);
     softmax.merge_into(merged, warp, lane);
 
     uint32_t team = blockIdx.y * gridDim.x + blockIdx.x;
     if (splits > 1 && !merge_splits(merged, partials + team * gridDim.z, arrivals + team, splits, rows))
         return;
-    for (uint32_t row = warp; row < rows; row += ATTENTION_WARPS)
-        for (uint32_t column = lane; column < op.head_size; column += WARP)
-            op.output[offset_of(row) + column] = merged.output[row][column] / merged.total[row];
+    for (uint32_t row = warp; row < rows; row += ATTENTION_WARPS) {
+        float total =
+            merged.total[row] + (op.sinks ? __expf(op.sinks[head_of(row)] - merged.largest[row]) : 0);
+        for (uint32_t column = lane; column < COLUMNS && first_column + column < op.head_size; column += WARP)
+            op.output[offset_of(row) + first_column + column] = merged.output[row][column] / total;
+    }
 }
 
 template <uint32_t SIZE> static void launch_attention(const nb_cuda_job &job) {
     const nb_attention_op &op = job.op->attention;
     uint32_t blocks_per_span =
         nb_ceil_div(job.step->shape.longest_span * (op.heads / op.kv_heads), QUERY_ROWS);
-    dim3 blocks(blocks_per_span * job.step->shape.spans, op.kv_heads);
+    constexpr uint32_t COLUMNS = NB_MIN(SIZE, MOST_COLUMNS);
+    dim3 blocks(blocks_per_span * job.step->shape.spans, op.kv_heads * (SIZE / COLUMNS));
     blocks.z = NB_MAX(NB_MIN(MOST_SPLIT_BLOCKS / ((uint64_t)blocks.x * blocks.y), MOST_SPLITS), 1);
-    launch(job.cuda, attend<SIZE>, blocks, ATTENTION_WARPS * WARP, op, *job.step, blocks_per_span,
-           (partial_softmax<SIZE> *)job.workspace, job.cuda->arrivals);
+    launch(job.cuda, attend<SIZE, COLUMNS>, blocks, ATTENTION_WARPS * WARP, op, *job.step, blocks_per_span,
+           (partial_softmax<COLUMNS> *)job.workspace, job.cuda->arrivals);
 }
 
 void nb_cuda_attention(const nb_cuda_job &job) {
@@ -281,10 +248,11 @@ void nb_cuda_attention(const nb_cuda_job &job) {
     case 32: launch_attention<32>(job); break;
     case 64: launch_attention<64>(job); break;
     case 128: launch_attention<128>(job); break;
+    case 256: launch_attention<256>(job); break;
     default: launch_attention<NB_MAX_HEAD_SIZE>(job); break;
     }
 }
 
 uint64_t nb_cuda_attention_workspace() {
-    return MOST_SPLIT_BLOCKS * sizeof(partial_softmax<NB_MAX_HEAD_SIZE>);
+    return MOST_SPLIT_BLOCKS * sizeof(partial_softmax<MOST_COLUMNS>);
 }

@@ -55,12 +55,12 @@ template <nb_type TYPE> static __global__ void multiply_floats(const __grid_cons
     store_result(work, mine, unit, mine.first_row, lane, own, 1);
 }
 
-void nb_cuda_multiply_floats(nb_cuda *cuda, product_launch work, uint32_t routes) {
+void nb_cuda_multiply_floats(nb_cuda *cuda, product_launch work, uint2 routes) {
     for (uint32_t i = 0; !work.selected && i < work.op.projection_count; i++)
         work.units += work.op.projections[i].matrix.rows;
     nb_type type = work.op.projections[0].matrix.type;
     dim3 blocks(nb_ceil_div(work.units, PRODUCT_WARPS),
-                routes ? routes : nb_ceil_div(work.inputs.rows, FLOAT_INPUTS));
+                work.experts ? routes.x : nb_ceil_div(work.inputs.rows, FLOAT_INPUTS), routes.y);
     launch(cuda,
            type == NB_F32   ? multiply_floats<NB_F32>
            : type == NB_F16 ? multiply_floats<NB_F16>

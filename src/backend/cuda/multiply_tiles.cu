@@ -237,17 +237,19 @@ static void launch_type(nb_cuda *cuda, const product_launch &work, uint32_t inpu
            blocks, PRODUCT_WARPS * WARP, work);
 }
 
-void nb_cuda_multiply_tiles(nb_cuda *cuda, product_launch work, uint32_t routes) {
+void nb_cuda_multiply_tiles(nb_cuda *cuda, product_launch work, uint2 routes) {
     uint32_t all_tiles = 0, rows = work.inputs.rows;
     for (uint32_t i = 0; i < work.op.projection_count; i++)
         all_tiles += row_tiles(work.op.projections[i].matrix.rows);
-    uint32_t input_tiles = routes || rows <= MMA_INPUTS ? 1 : rows <= 2 * MMA_INPUTS ? 2 : MOST_INPUT_TILES;
-    uint32_t passes = routes ? routes : nb_ceil_div(rows, input_tiles * MMA_INPUTS);
+    uint32_t input_tiles = work.experts || rows <= MMA_INPUTS ? 1
+                           : rows <= 2 * MMA_INPUTS           ? 2
+                                                              : MOST_INPUT_TILES;
+    uint32_t passes = work.experts ? routes.x : nb_ceil_div(rows, input_tiles * MMA_INPUTS);
     const nb_packed &matrix = work.op.projections[0].matrix;
-    work.split_bits = choose_split_bits(cuda, (uint64_t)all_tiles * passes, column_tiles(matrix.columns),
-                                        passes > 1 && !routes);
+    work.split_bits = choose_split_bits(cuda, (uint64_t)all_tiles * passes * routes.y,
+                                        column_tiles(matrix.columns), passes > 1 && !work.experts);
     work.units = work.selected ? work.units : all_tiles;
-    dim3 blocks(nb_ceil_div(work.units, PRODUCT_WARPS >> work.split_bits), passes);
+    dim3 blocks(nb_ceil_div(work.units, PRODUCT_WARPS >> work.split_bits), passes, routes.y);
     switch (matrix.type) {
 #define LAUNCH(type)                                                                                         \
     case type: launch_type<type>(cuda, work, input_tiles, blocks); break;

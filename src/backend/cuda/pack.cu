@@ -96,7 +96,7 @@ static __global__ void embed(nb_embed_op op, const nb_step_token *tokens) {
     uint32_t column = blockIdx.y * ROW_THREADS + threadIdx.x;
     if (column < op.table.columns)
         op.output[(uint64_t)blockIdx.x * op.table.columns + column] =
-            weight_at(op.table, tokens[blockIdx.x].id, column);
+            weight_at(op.table, tokens[blockIdx.x].id, column) * op.scale;
 }
 
 void nb_cuda_embed(const nb_cuda_job &job) {

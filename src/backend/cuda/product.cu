@@ -5,9 +5,9 @@ constexpr uint32_t STAGE_RUN = 4, MOST_STAGE_THREADS = 1024, SUM_THREADS = 256;
 /* A row's largest value is scaled to about 2^7: low enough that no weight's scale can overflow a sum. */
 constexpr int LARGEST_EXPONENT = 7;
 
-static __device__ __forceinline__ float4 load_run(const void *array, nb_type type, uint64_t row,
+static __device__ __forceinline__ float4 load_run(const void *array, nb_type type, uint64_t row_start,
                                                   uint32_t column, uint32_t columns) {
-    uint64_t at = row * columns + column;
+    uint64_t at = row_start + column;
     if (type == NB_F32 && column + STAGE_RUN <= columns &&
         (uintptr_t)((const float *)array + at) % sizeof(float4) == 0)
         return *(const float4 *)((const float *)array + at);
@@ -19,17 +19,24 @@ static __device__ __forceinline__ float4 load_run(const void *array, nb_type typ
     return make_float4(values[0], values[1], values[2], values[3]);
 }
 
-static __device__ __forceinline__ float silu(float x) {
-    return __fdividef(x, 1 + __expf(-x));
+static __device__ __forceinline__ float activate(const nb_glu &glu, float gate, float up) {
+    float slope = glu.activation == NB_GELU ? gate * gate * NB_GELU_CUBIC + NB_GELU_LINEAR : 1;
+    if (glu.activation == NB_CLAMPED) {
+        gate = gate > glu.limit ? glu.limit : gate;
+        up = (fabsf(up) > glu.limit ? copysignf(glu.limit, up) : up) + 1;
+        slope = NB_CLAMPED_SLOPE;
+    }
+    return __fdividef(gate, 1 + __expf(-gate * slope)) * up;
 }
 
 /* Four values of the input, weighted by the norm. `squares` gets their squares from before that. */
-static __device__ __forceinline__ float4 input_run(const nb_operand &input, const float *ups, uint32_t column,
-                                                   uint32_t columns, float &squares) {
-    float4 x = load_run(input.data, input.type, blockIdx.x, column, columns);
-    if (ups) {
-        float4 up = load_run(ups, NB_F32, blockIdx.x, column, columns);
-        x = make_float4(silu(x.x) * up.x, silu(x.y) * up.y, silu(x.z) * up.z, silu(x.w) * up.w);
+static __device__ __forceinline__ float4 input_run(const nb_operand &input, const nb_glu &glu,
+                                                   uint32_t column, uint32_t columns, float &squares) {
+    float4 x = load_run(input.data, input.type, (uint64_t)blockIdx.x * columns, column, columns);
+    if (glu.activation) {
+        float4 up = load_run(glu.ups, NB_F32, (uint64_t)blockIdx.x * glu.up_stride, column, columns);
+        x = make_float4(activate(glu, x.x, up.x), activate(glu, x.y, up.y), activate(glu, x.z, up.z),
+                        activate(glu, x.w, up.w));
     }
     squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
     if (!input.norm)
@@ -53,9 +60,10 @@ static __device__ __forceinline__ void stage_halves(staged_tile &tile, uint32_t 
     }
 }
 
-/* A block for each row. With `ups`, the input is the gate of the GLU before, which is finished here. */
+/* A block for each row. With an activation, the input is the gate of the GLU before, which is finished here.
+ */
 static __global__ void __launch_bounds__(MOST_STAGE_THREADS)
-    stage(nb_operand input, const float *ups, uint32_t columns, staged_inputs staged) {
+    stage(nb_operand input, nb_glu glu, uint32_t columns, staged_inputs staged) {
     __shared__ float warp_squares[WARP], warp_largest[WARP];
     let_next_kernel_start();
     await_inputs();
@@ -65,7 +73,7 @@ static __global__ void __launch_bounds__(MOST_STAGE_THREADS)
     float4 kept = {};
 #pragma unroll 2
     for (uint32_t column = first; column < padded; column += stride) {
-        float4 x = input_run(input, ups, column, columns, squares);
+        float4 x = input_run(input, glu, column, columns, squares);
         largest = fmaxf(fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))), largest);
         kept = column == first ? x : kept;
     }
@@ -86,7 +94,7 @@ static __global__ void __launch_bounds__(MOST_STAGE_THREADS)
 
 #pragma unroll 2
     for (uint32_t column = first; column < padded; column += stride) {
-        float4 x = column == first ? kept : input_run(input, ups, column, columns, squares);
+        float4 x = column == first ? kept : input_run(input, glu, column, columns, squares);
         x = make_float4(x.x * scale, x.y * scale, x.z * scale, x.w * scale);
         if (staged.floats)
             *(float4 *)(staged.floats + (uint64_t)row * padded + column) = x;
@@ -116,39 +124,42 @@ static uint64_t place_inputs(const nb_product_op &op, uint32_t rows, void *works
     return used;
 }
 
-static void launch_stage(nb_cuda *cuda, const nb_product_op &op, const float *ups,
-                         const staged_inputs &staged) {
+/* A GLU's activation is left to the staging of the product that follows it. */
+static nb_glu unfinished_glu(const nb_op *previous) {
+    if (!previous || (previous->kind != NB_OP_LINEAR && previous->kind != NB_OP_EXPERTS))
+        return {};
+    const nb_product_op &op = previous->kind == NB_OP_EXPERTS ? previous->experts.product : previous->product;
+    nb_glu glu = op.glu;
+    if (op.projection_count > 1) {
+        glu.ups = (const float *)op.projections[1].output;
+        glu.up_stride = op.projections[1].matrix.rows;
+    }
+    return glu;
+}
+
+static void stage_and_multiply(const nb_cuda_job &job, product_launch work, uint2 routes) {
+    const nb_product_op op = work.op;
     uint32_t columns = op.projections[0].matrix.columns;
     uint32_t threads = NB_MIN(column_tiles(columns) * (TILE_COLUMNS / STAGE_RUN), MOST_STAGE_THREADS);
-    launch(cuda, stage, staged.rows, threads, op.input, ups, columns, staged);
-}
-
-static void multiply(nb_cuda *cuda, const product_launch &work, uint32_t routes) {
-    if (nb_is_float(work.op.projections[0].matrix.type))
-        nb_cuda_multiply_floats(cuda, work, routes);
-    else
-        nb_cuda_multiply_tiles(cuda, work, routes);
-}
-
-void nb_cuda_product(const nb_cuda_job &job) {
-    const nb_product_op &op = job.op->product;
-    product_launch work = {op};
-    place_inputs(op, job.rows, job.workspace, work.inputs);
-    bool after_glu = job.previous && job.previous->kind == NB_OP_GLU;
-    launch_stage(job.cuda, op,
-                 after_glu ? (const float *)job.previous->product.projections[1].output : nullptr,
-                 work.inputs);
-    if (job.op->kind == NB_OP_LOGITS && job.step->shape.selected) {
-        work.selected = job.step->selected;
-        work.units = job.step->shape.selected;
-    }
+    launch(job.cuda, stage, work.inputs.rows, threads, op.input, unfinished_glu(job.previous), columns,
+           work.inputs);
     for (uint32_t next = 0; next < op.projection_count;) {
         nb_type type = op.projections[next].matrix.type;
         work.op.projection_count = 0;
         while (next < op.projection_count && op.projections[next].matrix.type == type)
             work.op.projections[work.op.projection_count++] = op.projections[next++];
-        multiply(job.cuda, work, 0);
+        (nb_is_float(type) ? nb_cuda_multiply_floats : nb_cuda_multiply_tiles)(job.cuda, work, routes);
     }
+}
+
+void nb_cuda_product(const nb_cuda_job &job) {
+    product_launch work = {job.op->product};
+    place_inputs(work.op, job.rows, job.workspace, work.inputs);
+    if (job.op->kind == NB_OP_LOGITS && job.step->shape.selected) {
+        work.selected = job.step->selected;
+        work.units = job.step->shape.selected;
+    }
+    stage_and_multiply(job, work, {0, 1});
 }
 
 static __global__ void sum_slots(nb_experts_op op, const float *results) {
@@ -171,9 +182,8 @@ void nb_cuda_experts(const nb_cuda_job &job) {
     float *results = (float *)((char *)job.workspace + staged_bytes);
     work.op = nb_route_product(&op, results);
     work.experts = op.experts;
-    work.routes_per_input = op.input_per_slot ? 1 : op.slots;
-    launch_stage(job.cuda, op.product, nullptr, work.inputs);
-    multiply(job.cuda, work, job.rows * op.slots);
+    work.input_per_slot = op.input_per_slot;
+    stage_and_multiply(job, work, {job.rows, op.slots});
     if (op.weights)
         launch(job.cuda, sum_slots,
                dim3(nb_ceil_div(op.product.projections[0].matrix.rows, SUM_THREADS), job.rows), SUM_THREADS,

@@ -30,8 +30,8 @@ struct product_launch {
     uint32_t units;      /* row tiles or rows in all projections, or selected rows */
     uint32_t split_bits; /* log2 of the warps that share a row tile */
     const uint32_t *selected;
-    const uint32_t *experts; /* if set, blockIdx.y is a route */
-    uint32_t routes_per_input;
+    const uint32_t *experts; /* if set, blockIdx.y is a row and blockIdx.z one of its slots */
+    bool input_per_slot;
 };
 
 /* What one warp multiplies. */
@@ -41,18 +41,22 @@ struct assignment {
     uint32_t expert;
     uint32_t first_input;
     uint32_t inputs;
+    uint32_t first_output;
 };
 
 static __device__ __forceinline__ assignment assign(const product_launch &work, uint32_t unit,
                                                     uint32_t unit_rows, uint32_t most_inputs) {
-    assignment mine = {work.op.projections, unit * unit_rows, 0, blockIdx.y * most_inputs, 1};
+    assignment mine = {work.op.projections,     unit * unit_rows, 0, blockIdx.y * most_inputs, 1,
+                       blockIdx.y * most_inputs};
     if (work.selected) /* the whole tile is computed, so a selected logit has the bits of the full one */
         mine.first_row = work.selected[unit] / unit_rows * unit_rows;
     for (; mine.first_row >= mine.projection->matrix.rows; mine.projection++)
         mine.first_row -= (mine.projection->matrix.rows + unit_rows - 1) / unit_rows * unit_rows;
     if (work.experts) {
-        mine.expert = work.experts[blockIdx.y];
-        mine.first_input = blockIdx.y / work.routes_per_input;
+        await_inputs(); /* the router is one of the kernels before */
+        mine.first_output = blockIdx.y * gridDim.z + blockIdx.z;
+        mine.first_input = work.input_per_slot ? mine.first_output : blockIdx.y;
+        mine.expert = work.experts[mine.first_output];
     } else {
         mine.inputs = min(work.inputs.rows - mine.first_input, most_inputs);
     }
@@ -66,11 +70,11 @@ static __device__ __forceinline__ void store_result(const product_launch &work, 
     if (input >= mine.inputs || row >= projection.matrix.rows ||
         (work.selected && work.selected[unit] != row))
         return;
-    uint64_t output_row = work.experts ? blockIdx.y : mine.first_input + input;
+    uint64_t output_row = mine.first_output + input;
     uint64_t at = work.selected ? output_row * work.units + unit : output_row * projection.matrix.rows + row;
     float value = sum * (work.inputs.factors[mine.first_input + input] * unit_factor) * work.op.alpha;
     if (projection.bias)
-        value += projection.bias[row];
+        value += projection.bias[mine.expert * projection.matrix.rows + row];
     if (work.op.softcap > 0)
         value = work.op.softcap * tanhf(value / work.op.softcap);
     if (work.op.output_type == NB_F16)
@@ -80,7 +84,8 @@ static __device__ __forceinline__ void store_result(const product_launch &work, 
             work.op.accumulate ? ((float *)projection.output)[at] + value : value;
 }
 
-void nb_cuda_multiply_tiles(nb_cuda *cuda, product_launch work, uint32_t routes);
-void nb_cuda_multiply_floats(nb_cuda *cuda, product_launch work, uint32_t routes);
+/* `routes` is the grid's y and z for a routed product. */
+void nb_cuda_multiply_tiles(nb_cuda *cuda, product_launch work, uint2 routes);
+void nb_cuda_multiply_floats(nb_cuda *cuda, product_launch work, uint2 routes);
 
 #endif

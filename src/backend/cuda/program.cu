@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-constexpr uint32_t RECORDED_SHAPES = 16, PICK_THREADS = 256;
+constexpr uint32_t RECORDED_SHAPES = 16;
 
 struct recorded_shape {
     nb_step_shape shape;
@@ -16,19 +16,10 @@ struct recording {
     uint64_t clock;
 };
 
-static __global__ void pick_rows(nb_pick_op op, const uint32_t *rows) {
-    let_next_kernel_start();
-    await_inputs();
-    uint32_t column = blockIdx.y * PICK_THREADS + threadIdx.x;
-    if (column < op.width)
-        op.output[(uint64_t)blockIdx.x * op.width + column] =
-            op.input[(uint64_t)rows[blockIdx.x] * op.width + column];
-}
-
 static void launch_op(const nb_cuda_job &job) {
     switch (job.op->kind) {
     case NB_OP_LINEAR:
-    case NB_OP_GLU:
+
     case NB_OP_LOGITS: nb_cuda_product(job); break;
     case NB_OP_EXPERTS: nb_cuda_experts(job); break;
     case NB_OP_EXPAND: nb_cuda_expand(job); break;
@@ -37,24 +28,16 @@ static void launch_op(const nb_cuda_job &job) {
     case NB_OP_ANGLES: nb_cuda_angles(job); break;
     case NB_OP_ROPE_STORE: nb_cuda_rope_store(job); break;
     case NB_OP_ATTENTION: nb_cuda_attention(job); break;
-    case NB_OP_PICK_ROWS:
-        launch(job.cuda, pick_rows, dim3(job.rows, nb_ceil_div(job.op->pick.width, PICK_THREADS)),
-               PICK_THREADS, job.op->pick, job.step->output_rows);
-        break;
+    case NB_OP_NORM: nb_cuda_norm(job); break;
+    case NB_OP_ROUTE: nb_cuda_route(job); break;
+    case NB_OP_PICK_ROWS: nb_cuda_pick_rows(job); break;
     }
-}
-
-/* A GLU's activation is merged into the staging of the product that follows it. */
-static bool is_consumed(const nb_op *glu, const nb_op *end) {
-    return glu + 1 < end && glu[1].kind == NB_OP_LINEAR &&
-           glu[1].product.input.data == glu->product.projections[0].output;
 }
 
 static nb_status launch_all(nb_cuda *cuda, const nb_program *program, const nb_step *step) {
     const nb_op *end = program->ops + program->count;
     for (const nb_op *op = program->ops; op < end; op++) {
-        if (op->kind == NB_OP_GLU && !is_consumed(op, end))
-            return NB_FAIL(NB_ERROR_UNSUPPORTED, "CUDA cannot run a GLU that no product follows");
+
         nb_cuda_job job = {cuda,
                            op,
                            op == program->ops ? nullptr : op - 1,
@@ -118,7 +101,7 @@ void nb_cuda_forget(nb_program *program) {
 uint64_t nb_cuda_workspace_bytes(const nb_op *op, uint32_t rows) {
     switch (op->kind) {
     case NB_OP_LINEAR:
-    case NB_OP_GLU:
+
     case NB_OP_LOGITS:
     case NB_OP_EXPERTS: return nb_cuda_product_workspace(op, rows);
     case NB_OP_ATTENTION: return nb_cuda_attention_workspace();

@@ -83,7 +83,7 @@ static void attend(const nb_attention_op *op, const nb_query_block *block) {
     uint32_t last = block->positions[NB_QUERY_BLOCK - 1];
     for (uint32_t page = nb_first_key(op, block->positions[0]) / NB_PAGE_TOKENS;
          page <= last / NB_PAGE_TOKENS; page++) {
-        const uint16_t *keys = nb_page_keys(op, block->pages[page], block->kv_head);
+        const uint16_t *keys = nb_page_keys(op, block->pages[block->page_table + page], block->kv_head);
         const uint16_t *values = keys + NB_PAGE_TOKENS * padded;
         uint32_t first_key = page * NB_PAGE_TOKENS;
         for (size_t j = 0; j < NB_PAGE_TOKENS; j += (size_t)2 * LANES)
@@ -95,7 +95,8 @@ static void attend(const nb_attention_op *op, const nb_query_block *block) {
                          NB_MIN(last + 1 - first_key, NB_PAGE_TOKENS));
     }
     for (size_t q = 0; q < NB_QUERY_BLOCK; q++) {
-        float inverse = 1 / sum_lanes(states[q].total);
+        float inverse =
+            1 / (sum_lanes(states[q].total) + expf(block->sinks[q] - states[q].largest * op->scale));
         for (size_t column = 0; column < op->head_size; column++)
             op->output[block->offsets[q] + column] = states[q].output[column] * inverse;
     }

@@ -1,4 +1,5 @@
 /* Every kernel of a tier. TIER_KERNELS fills the table. */
+#include "backend/cpu/simd/activate.h"
 #include "backend/cpu/simd/attend.h"
 #include "backend/cpu/simd/decode.h"
 #include "backend/cpu/simd/multiply.h"
@@ -11,7 +12,7 @@ static uint32_t scan(const uint8_t *memory, size_t bytes) {
     for (size_t at = 0; at < bytes / STREAMS; at += NB_LINE_BYTES) {
         UNROLL for (size_t stream = 0; stream < STREAMS; stream++) {
             const uint8_t *line = memory + stream * (bytes / STREAMS) + at;
-            prefetch(line, NB_LINE_BYTES);
+            __builtin_prefetch(line + FAR_BYTES, 0, 2);
             seen ^= load_words(line);
         }
     }

@@ -7,7 +7,8 @@
  * and the arithmetic is the limit. Either way a sum takes the same steps in the same order, so a result
  * does not depend on the batch. */
 
-enum { PREFETCH_BYTES = 4096, MOST_TOGETHER = 4, MXFP4_ZERO_CODE = 12 };
+/* Weights are asked for twice: into L2 from far ahead, and into L1 just before their turn. */
+enum { FAR_BYTES = 4096, NEAR_BYTES = 1024, MOST_TOGETHER = 4, MXFP4_ZERO_CODE = 12 };
 
 typedef struct group_weights {
     words codes[NB_GROUP_WORDS];
@@ -17,7 +18,8 @@ typedef struct group_weights {
 
 NB_INLINE void prefetch(const uint8_t *from, size_t bytes) {
     UNROLL for (size_t at = 0; at < bytes; at += NB_LINE_BYTES) {
-        __builtin_prefetch(from + at + PREFETCH_BYTES, 0, 2);
+        __builtin_prefetch(from + at + FAR_BYTES, 0, 2);
+        __builtin_prefetch(from + at + NEAR_BYTES, 0, 3);
     }
 }
 
@@ -236,16 +238,5 @@ static void multiply(nb_type type, const uint8_t *panel, uint32_t groups, const 
         break;
         NB_FOR_QUANTIZED_TYPES(MULTIPLY)
 #undef MULTIPLY
-    }
-}
-
-static void activate(nb_panel_sums *gates, nb_panel_sums *ups, uint32_t count) {
-    for (size_t i = 0; i < count; i++) {
-        for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
-            floats gate = load_floats(gates[i] + lane);
-            floats decay = exponential((floats)((words)gate | 0x80000000));
-            floats sigmoid = choose(gate < 0, decay, splat(1)) / (1 + decay);
-            store_floats(gates[i] + lane, gate * sigmoid * load_floats(ups[i] + lane));
-        }
     }
 }

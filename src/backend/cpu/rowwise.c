@@ -1,0 +1,88 @@
+/* The light operations, which treat each row by itself. */
+#include "backend/cpu/cpu.h"
+
+#include <math.h>
+
+enum { WORTHWHILE_VALUES = 8192, PARTIAL_SUMS = 16 };
+
+static void embed_rows(const void *context, uint64_t first, uint64_t end) {
+    const nb_cpu_job *job = context;
+    const nb_embed_op *op = &job->op->embed;
+    for (uint64_t row = first; row < end; row++) {
+        float *output = op->output + row * op->table.columns;
+        nb_unpack_row(&op->table, job->step->tokens[row].id, output);
+        for (size_t i = 0; i < op->table.columns; i++)
+            output[i] *= op->scale;
+    }
+}
+
+void nb_cpu_embed(const nb_cpu_job *job) {
+    nb_cpu_split(job->cpu, job->rows, 1, embed_rows, job);
+}
+
+void nb_cpu_pick_rows(const nb_cpu_job *job) {
+    const nb_pick_op *op = &job->op->pick;
+    for (size_t row = 0; row < job->rows; row++) {
+        size_t from = op->picked == NB_ALL_ROWS ? row : job->step->output_rows[row];
+        memcpy(op->output + row * op->width, op->input + from * op->input_stride, op->width * sizeof(float));
+    }
+}
+
+float nb_inverse_rms(const float *values, size_t count, float epsilon) {
+    float squares[PARTIAL_SUMS] = {0}, total = 0;
+    size_t at = 0;
+    for (; at + PARTIAL_SUMS <= count; at += PARTIAL_SUMS)
+        for (size_t i = 0; i < PARTIAL_SUMS; i++)
+            squares[i] += values[at + i] * values[at + i];
+    for (size_t i = 0; i < PARTIAL_SUMS; i++)
+        total += squares[i] + (at + i < count ? values[at + i] * values[at + i] : 0);
+    return 1 / sqrtf(total / (float)count + epsilon);
+}
+
+static void normalize_parts(const void *context, uint64_t first, uint64_t end) {
+    nb_norm_op op = ((const nb_cpu_job *)context)->op->norm;
+    for (uint64_t part = first; part < end; part++) {
+        const float *input = op.input + part * op.width;
+        float *output = op.output + part * op.width, factor = nb_inverse_rms(input, op.width, op.epsilon);
+        for (size_t i = 0; i < op.width; i++)
+            output[i] = (output[i] * op.kept + input[i] * factor * op.weight[i]) * op.scale;
+    }
+}
+
+void nb_cpu_norm(const nb_cpu_job *job) {
+    const nb_norm_op *op = &job->op->norm;
+    nb_cpu_split(job->cpu, (uint64_t)job->rows * op->parts, WORTHWHILE_VALUES / op->width, normalize_parts,
+                 job);
+}
+
+/* Whatever the logits hold, even NaN, the experts are distinct and exist. */
+static void route_row(const nb_route_op *op, const float *logits, uint32_t *experts, float *weights) {
+    bool chosen[NB_MAX_ROUTED_EXPERTS] = {0};
+    for (size_t slot = 0; slot < op->slots; slot++) {
+        uint32_t best = UINT32_MAX;
+        for (uint32_t i = 0; i < op->count; i++)
+            if (!chosen[i] && (best == UINT32_MAX || logits[i] > logits[best]))
+                best = i;
+        chosen[best] = true;
+        experts[slot] = best;
+    }
+    float largest = logits[experts[0]], total = 0;
+    for (uint32_t i = 0; i < op->count; i++)
+        total += chosen[i] || op->gating == NB_SOFTMAX_OF_ALL ? expf(logits[i] - largest) : 0;
+    for (size_t slot = 0; slot < op->slots; slot++) {
+        float logit = logits[experts[slot]];
+        weights[slot] = op->gating == NB_SIGMOID ? 1 / (1 + expf(-logit)) : expf(logit - largest) / total;
+    }
+}
+
+static void route_rows(const void *context, uint64_t first, uint64_t end) {
+    const nb_route_op *op = &((const nb_cpu_job *)context)->op->route;
+    for (uint64_t row = first; row < end; row++)
+        route_row(op, op->logits + row * op->count, op->experts + row * op->slots,
+                  op->weights + row * op->slots);
+}
+
+void nb_cpu_route(const nb_cpu_job *job) {
+    const nb_route_op *op = &job->op->route;
+    nb_cpu_split(job->cpu, job->rows, WORTHWHILE_VALUES / (op->count * op->slots), route_rows, job);
+}

@@ -1,0 +1,16 @@
+/* gpt-oss: experts with a clamped activation, attention sinks, and a window on every other layer. */
+#include "model/family.h"
+
+static void describe_model(nb_loader *loader, nb_transformer *model) {
+    model->glu = (nb_glu){NB_CLAMPED, .limit = nb_load_positive(loader, "swiglu_limit", 7)};
+}
+
+static void describe_layer(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
+    nb_want_attention(loader, model, index, layer);
+    nb_want_vector(loader, index, "attn_sinks", model->heads, &layer->sinks);
+    nb_want_vector(loader, index, "post_attention_norm", model->width, &layer->mlp_norm);
+    nb_want_experts(loader, model, index, true, &layer->mlp);
+}
+
+const nb_family nb_gpt_oss = {"gpt-oss", describe_model, describe_layer, .window_period = 2,
+                              .exact_yarn_ramp = true};
