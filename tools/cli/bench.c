@@ -84,12 +84,10 @@ static bool measure(const workload *work, bool (*run)(const workload *), double 
     return true;
 }
 
-static bool report(const nb_model *model, rate prefilling, rate decoding) {
+static bool report(const nb_model *model, double read, rate prefilling, rate decoding) {
     const nb_model_info *info = nb_model_get_info(model);
     const char *device = nb_device_description(nb_model_get_device(model));
-    double read, copy;
-    if (!check(nb_device_bandwidth(nb_model_get_device(model), &read, &copy)))
-        return false;
+
     double step_bytes = (double)info->decode_bytes +
                         (double)info->kv_bytes_per_token * sequences * (depth + generated_tokens / 2.0);
     double share = decoding.mean / sequences * step_bytes / read;
@@ -110,7 +108,7 @@ static bool report(const nb_model *model, rate prefilling, rate decoding) {
     return true;
 }
 
-static bool bench_workload(const nb_model *model, workload *work) {
+static bool bench_workload(const nb_model *model, double read, workload *work) {
     nb_session_options settings = session_options();
     uint64_t longest =
         (uint64_t)depth + (prompt_tokens > generated_tokens ? prompt_tokens : generated_tokens);
@@ -135,7 +133,17 @@ static bool bench_workload(const nb_model *model, workload *work) {
     rate prefilling, decoding;
     return run_inputs(work, sequences) && measure(work, prefill, prompt_tokens, &prefilling) &&
            measure(work, decode, (double)generated_tokens * sequences, &decoding) &&
-           report(model, prefilling, decoding);
+           report(model, read, prefilling, decoding);
+}
+
+/* Before the model loads, so that the memory which this takes does not add to the model's. */
+static bool measure_read_bandwidth(double *read) {
+    nb_device *device = NULL;
+    double copy;
+    bool done = check(nb_device_open(common.device, common.threads, &device)) &&
+                check(nb_device_bandwidth(device, read, &copy));
+    nb_device_close(device);
+    return done;
 }
 
 static outcome bench(char **arguments, size_t count) {
@@ -146,10 +154,11 @@ static outcome bench(char **arguments, size_t count) {
     if (!sequences || !repeats || (!prompt_tokens && !generated_tokens))
         return wrong_usage("-np, -r and one of -p and -n must be above 0");
     nb_model *model;
-    if (!open_model(arguments[0], &model))
+    double read;
+    if (!measure_read_bandwidth(&read) || !open_model(arguments[0], &model))
         return FAILED;
     workload work = {.vocabulary = nb_model_get_info(model)->vocabulary};
-    bool done = bench_workload(model, &work);
+    bool done = bench_workload(model, read, &work);
     free(work.tokens);
     free(work.inputs);
     free(work.logits);
