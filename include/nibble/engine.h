@@ -26,6 +26,27 @@ typedef struct nb_progress {
 /* The metadata and tensors of a GGUF file, a safetensors file or a checkpoint folder, as JSON. */
 NB_API nb_status nb_inspect(const char *path, char **json);
 
+typedef struct nb_quantize_options {
+    size_t size;
+    const char *type; /* "compact" (or NULL), "q4_k_m", "q8_0" or "f16" */
+    uint32_t threads;
+    nb_progress progress;
+} nb_quantize_options;
+
+/* Later versions may add fields at the end. */
+typedef struct nb_quantized {
+    uint64_t file_bytes;
+    uint64_t weight_bytes;
+    uint64_t parameters;
+    double error;       /* the root of the summed squared changes over the summed squared weights */
+    const char *caveat; /* why llama.cpp will not run the file as Nibble does, or NULL */
+} nb_quantized;
+
+/* Writes a checkpoint or an unquantized GGUF file as the GGUF file `out`, which appears only once it is
+ * whole. `options` and `result` may be NULL. Free `*result` with nb_free. See docs/quantize.md. */
+NB_API nb_status nb_quantize(const char *path, const char *out, const nb_quantize_options *options,
+                             nb_quantized **result);
+
 /* ---- Text ---- */
 
 typedef struct nb_tokenizer nb_tokenizer;

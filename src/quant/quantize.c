@@ -1,75 +1,115 @@
 #include "quant/quantize.h"
 
 #include "base/error.h"
-#include "quant/quantize_search.h"
 
+#include <float.h>
+#include <math.h>
 #include <stdatomic.h>
 
-/* Q4_K's lowest offset is 63 times the largest half. */
-#define LARGEST_WEIGHT 4e6F
+typedef struct encoder {
+    void (*quantize)(const nb_span *span, void *out); /* NULL for floats */
+    float largest; /* a round number below what the largest F16 scale reaches */
+} encoder;
+
+static const encoder encoders[] = {
+    [NB_F32] = {NULL, FLT_MAX},           [NB_F16] = {NULL, NB_HALF_MAX},
+    [NB_BF16] = {NULL, FLT_MAX},          [NB_Q4_0] = {nb_quantize_q4_0, 5e5F},
+    [NB_Q5_0] = {nb_quantize_q5_0, 1e6F}, [NB_Q8_0] = {nb_quantize_q8_0, 4e6F},
+    [NB_Q4_K] = {nb_quantize_q4_k, 4e6F}, [NB_Q5_K] = {nb_quantize_q5_k, 4e6F},
+    [NB_Q6_K] = {nb_quantize_q6_k, 4e6F},
+};
 
 typedef struct job {
-    const nb_rows *rows;
-    uint64_t first;
+    nb_slice slice;
     nb_type type;
+    const float *importance;
     uint8_t *out;
+    nb_squares *squares;
     atomic_bool bad_weight;
 } job;
 
-static void quantize_q8_0(const float *values, nb_block_q8_0 *block) {
-    float largest = 0;
-    for (int j = 0; j < NB_GROUP; j++)
-        largest = NB_MAX(fabsf(values[j]), largest);
-    float inverse = nb_inverse(nb_store_half_above(largest / 127, block->scale));
-    for (int j = 0; j < NB_GROUP; j++)
-        block->codes[j] = (int8_t)nb_nearest(values[j] * inverse, -127, 127);
+uint32_t nb_load_span(const nb_rows *rows, uint64_t row, uint64_t column, float *values) {
+    uint32_t count = (uint32_t)NB_MIN(rows->columns - column, NB_SUPER_BLOCK);
+    const uint8_t *data = nb_row_data(rows, row) + column * rows->column_stride;
+    if (rows->type == NB_BF16 && rows->column_stride == 2) /* the usual case, which then vectorizes */
+        for (uint32_t j = 0; j < count; j++)
+            values[j] = nb_load_float(NB_BF16, data, j);
+    else
+        for (uint32_t j = 0; j < count; j++)
+            values[j] = nb_load_float(rows->type, data + j * rows->column_stride, 0);
+    return count;
 }
 
-static bool load_block(const nb_rows *rows, uint64_t row, uint64_t column, uint32_t count, float *values) {
-    nb_rows part = *rows;
-    part.data += column * rows->column_stride;
-    part.columns = count;
-    nb_decode_row(&part, row, values);
-    uint32_t good = 0;
-    for (uint32_t j = 0; j < count; j++)
-        good += fabsf(values[j]) <= LARGEST_WEIGHT;
-    return good == count;
+static void add_squares(const float *values, nb_rows written, nb_squares *squares) {
+    float decoded[NB_SUPER_BLOCK];
+    nb_decode_row(&written, 0, decoded);
+    for (uint32_t j = 0; j < written.columns; j++) {
+        squares->error += (double)(decoded[j] - values[j]) * (decoded[j] - values[j]);
+        squares->weights += (double)values[j] * values[j];
+    }
 }
 
 static void quantize_row(void *context, size_t index) {
     job *work = context;
-    uint32_t columns = work->rows->columns;
-    uint8_t *out = work->out + index * nb_trimmed_row_bytes(work->type, columns);
-    for (uint64_t column = 0; column < columns; column += NB_SUPER_BLOCK) {
-        uint32_t count = (uint32_t)NB_MIN(columns - column, NB_SUPER_BLOCK);
-        float values[NB_SUPER_BLOCK] = {0};
-        if (!load_block(work->rows, work->first + index, column, count, values)) {
+    const nb_rows *rows = work->slice.rows;
+    encoder chosen = encoders[work->type];
+    uint8_t *out = work->out + index * nb_trimmed_row_bytes(work->type, rows->columns);
+    nb_squares squares = {0};
+    for (uint64_t column = 0; column < rows->columns; column += NB_SUPER_BLOCK) {
+        nb_span span = {0};
+        uint32_t count = nb_load_span(rows, work->slice.first + index, column, span.values);
+        uint32_t good = 0;
+        for (uint32_t j = 0; j < count; j++) {
+            good += fabsf(span.values[j]) <= chosen.largest;
+            span.importance[j] = work->importance ? work->importance[column + j] : 1;
+        }
+        if (good < count) {
             work->bad_weight = true;
             return;
         }
-        union {
-            nb_block_q4_k q4_k;
-            nb_block_q6_k q6_k;
-            nb_block_q8_0 q8_0[NB_GROUPS_PER_SUPER_BLOCK];
-        } block;
-        if (work->type == NB_Q4_K)
-            nb_quantize_q4_k(values, count, &block.q4_k);
-        else if (work->type == NB_Q6_K)
-            nb_quantize_q6_k(values, count, &block.q6_k);
-        else
-            for (uint32_t first = 0; first < count; first += NB_GROUP)
-                quantize_q8_0(values + first, &block.q8_0[first / NB_GROUP]);
         size_t bytes = nb_trimmed_row_bytes(work->type, count);
-        memcpy(out, &block, bytes);
+        if (chosen.quantize) {
+            uint8_t blocks[NB_GROUPS_PER_SUPER_BLOCK * sizeof(nb_block_q8_0)] = {0};
+            chosen.quantize(&span, blocks);
+            memcpy(out, blocks, bytes);
+        } else {
+            for (uint32_t j = 0; j < count; j++)
+                nb_store_float(work->type, out, j, span.values[j]);
+        }
+        if (work->squares)
+            add_squares(span.values, nb_plain_rows(work->type, 1, count, out, bytes), &squares);
         out += bytes;
     }
+    if (work->squares)
+        work->squares[index] = squares;
 }
 
-nb_status nb_quantize_rows(nb_pool *pool, const nb_rows *rows, uint64_t first, size_t count, nb_type type,
-                           uint8_t *out) {
-    job work = {rows, first, type, out, false};
-    nb_pool_run(pool, count, quantize_row, &work);
+static void copy_mxfp4_row(void *context, size_t index) {
+    job *work = context;
+    const nb_rows *rows = work->slice.rows;
+    uint64_t groups = nb_ceil_div(rows->columns, NB_GROUP);
+    nb_block_mxfp4 *blocks = (nb_block_mxfp4 *)work->out + index * groups;
+    double sum = 0;
+    for (uint64_t group = 0; group < groups; group++) {
+        uint8_t codes[NB_GROUP];
+        nb_group_codes(rows, work->slice.first + index, group, codes);
+        nb_join_nibbles(codes, blocks[group].codes);
+        blocks[group].exponent = *nb_block_header(rows, work->slice.first + index, group);
+        float squares = 0;
+        for (int j = 0; work->squares && j < NB_GROUP; j++)
+            squares += nb_mxfp4_value(codes[j]) * nb_mxfp4_value(codes[j]);
+        double scale = nb_mxfp4_scale(blocks[group].exponent, false);
+        sum += scale * scale * squares;
+    }
+    if (work->squares)
+        work->squares[index] = (nb_squares){0, sum};
+}
+
+nb_status nb_quantize_rows(nb_pool *pool, nb_slice slice, nb_type type, const float *importance, uint8_t *out,
+                           nb_squares *squares) {
+    job work = {slice, type, importance, out, squares, false};
+    nb_pool_run(pool, slice.count, type == NB_MXFP4 ? copy_mxfp4_row : quantize_row, &work);
     if (work.bad_weight)
-        return NB_FAIL(NB_ERROR_FORMAT, "a weight is NaN, infinite or beyond 4 million");
+        return NB_FAIL(NB_ERROR_FORMAT, "a weight is NaN, infinite or too large for %s", nb_facts(type).name);
     return NB_OK;
 }

@@ -1,10 +1,9 @@
-/* Q4_K by least squares, in two stages. Each group first gets its best free grid: many ranges are tried,
- * and each is refitted to the codes that it gave. The grids are then moved to the 6-bit multiples that
+/* Q4_K and Q5_K by least squares, in two stages. Each group first gets its best free grid: many ranges are
+ * tried, and each is refitted to the codes that it gave. The grids are then moved to the 6-bit multiples that
  * the block can store, trying the neighbours, since a step that is rounded up wants another minimum. */
-#include "quant/quantize.h"
 #include "quant/quantize_search.h"
 
-enum { TOP_CODE = 15, TOP_MULTIPLE = 63, REFITS = 2 };
+enum { TOP_MULTIPLE = 63, REFITS = 2 };
 
 /* How far inside a group's extremes a trial range starts and ends, in steps. */
 static const float insets[] = {-0.45F, -0.15F, 0.1F, 0.35F, 0.65F};
@@ -14,6 +13,8 @@ NB_INLINE void try_grid(nb_best_grid *best, const nb_groups *groups, nb_grid gri
     nb_code_sums sums = nb_sum_codes(groups, &grid);
     NB_EACH_LANE(lane) {
         float spread = groups->sum_weight[lane] * sums.qq[lane] - sums.q[lane] * sums.q[lane];
+        /* Equal codes leave only rounding noise here. */
+        spread = spread > 1e-5F * sums.q[lane] * sums.q[lane] ? spread : 0;
         grid.offset[lane] =
             (sums.qq[lane] * groups->sum_x[lane] - sums.q[lane] * sums.qx[lane]) * nb_inverse(spread);
     }
@@ -37,7 +38,7 @@ NB_INLINE nb_grid find_free_grids(const nb_groups *groups) {
     /* Equal codes fit no line, so a constant group needs its plain range as a start. */
     nb_grid grid;
     NB_EACH_LANE(lane) {
-        grid.step[lane] = (high[lane] - low[lane]) / TOP_CODE;
+        grid.step[lane] = (high[lane] - low[lane]) / groups->highest_code;
         grid.offset[lane] = low[lane];
     }
     nb_code_sums sums = nb_sum_codes(groups, &grid);
@@ -45,7 +46,8 @@ NB_INLINE nb_grid find_free_grids(const nb_groups *groups) {
     for (size_t below = 0; below < NB_COUNT(insets); below++)
         for (size_t above = 0; above < NB_COUNT(insets); above++) {
             NB_EACH_LANE(lane) {
-                grid.step[lane] = (high[lane] - low[lane]) / (TOP_CODE + insets[below] + insets[above]);
+                grid.step[lane] =
+                    (high[lane] - low[lane]) / (groups->highest_code + insets[below] + insets[above]);
                 grid.offset[lane] = low[lane] + insets[below] * grid.step[lane];
             }
             try_grid(&best, groups, grid);
@@ -65,8 +67,8 @@ NB_INLINE nb_grid find_stored_grids(const nb_groups *groups, const nb_grid *want
                 float multiple = wanted->step[lane] * nb_inverse(scale) + (float)step_change;
                 grid.step[lane] = scale * nb_nearest(multiple, 0, TOP_MULTIPLE);
                 /* The middle of the grid, where most values are, stays in place. */
-                float minimum =
-                    (grid.step[lane] - wanted->step[lane]) * (TOP_CODE / 2.0F) - wanted->offset[lane];
+                float minimum = (grid.step[lane] - wanted->step[lane]) * (groups->highest_code / 2.0F) -
+                                wanted->offset[lane];
                 multiple = minimum * nb_inverse(min_scale) + (float)min_change;
                 grid.offset[lane] = -min_scale * nb_nearest(multiple, 0, TOP_MULTIPLE);
             }
@@ -88,9 +90,10 @@ static void pack_multiples(nb_k_header *header, int group, int step, int minimum
     bytes[group] |= (uint8_t)(minimum >> 4 << 6);
 }
 
-NB_INLINE void search(const float *values, uint32_t count, nb_block_q4_k *block) {
+NB_INLINE void search(const nb_span *span, int top_code, nb_k_header *header, uint8_t (*chunks)[NB_GROUP],
+                      uint8_t *high_bits) {
     nb_groups groups;
-    nb_load_groups(&groups, values, (int)count, NB_GROUP, 0, TOP_CODE);
+    nb_load_groups(&groups, span, 0, NB_GROUP, 0, top_code);
     nb_grid grid = find_free_grids(&groups);
     float largest_step = 0;
     float largest_min = 0;
@@ -98,28 +101,29 @@ NB_INLINE void search(const float *values, uint32_t count, nb_block_q4_k *block)
         largest_step = NB_MAX(grid.step[lane], largest_step);
         largest_min = NB_MAX(-grid.offset[lane], largest_min);
     }
-    memset(block, 0, sizeof *block);
-    float scale = nb_store_half_above(largest_step / TOP_MULTIPLE, block->header.scale);
-    float min_scale = nb_store_half_above(largest_min / TOP_MULTIPLE, block->header.min_scale);
+    float scale = nb_store_half_above(largest_step / TOP_MULTIPLE, header->scale);
+    float min_scale = nb_store_half_above(largest_min / TOP_MULTIPLE, header->min_scale);
     grid = find_stored_grids(&groups, &grid, scale, min_scale);
     NB_EACH_LANE(lane) {
-        pack_multiples(&block->header, lane,
-                       (int)nb_nearest(grid.step[lane] * nb_inverse(scale), 0, TOP_MULTIPLE),
+        pack_multiples(header, lane, (int)nb_nearest(grid.step[lane] * nb_inverse(scale), 0, TOP_MULTIPLE),
                        (int)nb_nearest(-grid.offset[lane] * nb_inverse(min_scale), 0, TOP_MULTIPLE));
         float inverse = nb_inverse(grid.step[lane]);
-        for (int j = 0; j < NB_GROUP; j++)
-            block->chunks[lane / 2][j] |=
-                (uint8_t)((int)nb_code_of(&groups, j, lane, grid.offset[lane], inverse) << lane % 2 * 4);
+        for (int j = 0; j < NB_GROUP; j++) {
+            int code = (int)nb_code_of(&groups, j, lane, grid.offset[lane], inverse);
+            chunks[lane / 2][j] |= (uint8_t)((code & 15) << lane % 2 * 4);
+            if (high_bits)
+                high_bits[j] |= (uint8_t)(code >> 4 << lane);
+        }
     }
 }
 
-NB_WIDE_VECTORS static void search_wide(const float *values, uint32_t count, nb_block_q4_k *block) {
-    search(values, count, block);
+NB_INLINE void search_q4_k(const nb_span *span, nb_block_q4_k *block) {
+    search(span, 15, &block->header, block->chunks, NULL);
 }
 
-void nb_quantize_q4_k(const float *values, uint32_t count, nb_block_q4_k *block) {
-    if (NB_HAS_WIDE_VECTORS())
-        search_wide(values, count, block);
-    else
-        search(values, count, block);
+NB_INLINE void search_q5_k(const nb_span *span, nb_block_q5_k *block) {
+    search(span, 31, &block->header, block->chunks, block->high_bits);
 }
+
+NB_DEFINE_SEARCH(nb_quantize_q4_k, search_q4_k(span, out))
+NB_DEFINE_SEARCH(nb_quantize_q5_k, search_q5_k(span, out))

@@ -1,31 +1,7 @@
-/* Q6_K by least squares: each group's best free step, then the best 8-bit multiple near it. A step's sign
- * is chosen so that the group's largest value falls on the negative side, which has one code more. */
-#include "quant/quantize.h"
+/* Q6_K by least squares: each group's best free step, then the best 8-bit multiple near it. */
 #include "quant/quantize_search.h"
 
 enum { GROUP = 16, HALF_BLOCK = GROUP * NB_LANES, ZERO_CODE = 32, TOP_MULTIPLE = 127, TRIALS = 20 };
-
-NB_INLINE nb_grid find_free_steps(const nb_groups *groups) {
-    float extreme[NB_LANES] = {0};
-    for (int j = 0; j < GROUP; j++)
-        NB_EACH_LANE(lane) {
-            float x = groups->x[j][lane];
-            extreme[lane] = fabsf(x) > fabsf(extreme[lane]) ? x : extreme[lane];
-        }
-    nb_best_grid best = {0};
-    for (int trial = 0; trial < TRIALS; trial++) {
-        nb_grid grid = {0};
-        NB_EACH_LANE(lane) {
-            grid.step[lane] = -extreme[lane] / (ZERO_CODE + 0.75F - 0.25F * (float)trial);
-        }
-        nb_code_sums sums = nb_sum_codes(groups, &grid);
-        NB_EACH_LANE(lane) {
-            grid.step[lane] = sums.qx[lane] * nb_inverse(sums.qq[lane]);
-        }
-        nb_keep_better(&best, groups, &sums, &grid);
-    }
-    return best.grid;
-}
 
 NB_INLINE nb_grid find_stored_steps(const nb_groups *groups, const nb_grid *wanted, float scale) {
     nb_best_grid best = {0};
@@ -41,19 +17,17 @@ NB_INLINE nb_grid find_stored_steps(const nb_groups *groups, const nb_grid *want
     return best.grid;
 }
 
-NB_INLINE void search(const float *values, uint32_t count, nb_block_q6_k *block) {
+NB_INLINE void search(const nb_span *span, nb_block_q6_k *block) {
     nb_groups groups[2];
     nb_grid wanted[2];
     float largest = 0;
     for (int half = 0; half < 2; half++) {
-        nb_load_groups(&groups[half], values + half * HALF_BLOCK, (int)count - half * HALF_BLOCK, GROUP,
-                       -ZERO_CODE, ZERO_CODE - 1);
-        wanted[half] = find_free_steps(&groups[half]);
+        nb_load_groups(&groups[half], span, half * HALF_BLOCK, GROUP, -ZERO_CODE, ZERO_CODE - 1);
+        wanted[half] = nb_find_free_steps(&groups[half], TRIALS);
         NB_EACH_LANE(lane) {
             largest = NB_MAX(fabsf(wanted[half].step[lane]), largest);
         }
     }
-    memset(block, 0, sizeof *block);
     float scale = nb_store_half_above(largest / TOP_MULTIPLE, block->scale);
     for (int half = 0; half < 2; half++) {
         nb_grid grid = find_stored_steps(&groups[half], &wanted[half], scale);
@@ -72,13 +46,4 @@ NB_INLINE void search(const float *values, uint32_t count, nb_block_q6_k *block)
     }
 }
 
-NB_WIDE_VECTORS static void search_wide(const float *values, uint32_t count, nb_block_q6_k *block) {
-    search(values, count, block);
-}
-
-void nb_quantize_q6_k(const float *values, uint32_t count, nb_block_q6_k *block) {
-    if (NB_HAS_WIDE_VECTORS())
-        search_wide(values, count, block);
-    else
-        search(values, count, block);
-}
+NB_DEFINE_SEARCH(nb_quantize_q6_k, search(span, out))

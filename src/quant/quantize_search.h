@@ -3,17 +3,27 @@
 #ifndef NB_QUANT_QUANTIZE_SEARCH_H
 #define NB_QUANT_QUANTIZE_SEARCH_H
 
-#include "quant/blocks.h"
+#include "quant/quantize.h"
 
 #include <math.h>
 
 /* Each search is compiled twice. target_clones would do that, but Clang exports its resolvers. */
 #ifdef __x86_64__
-#define NB_WIDE_VECTORS __attribute__((target("avx2")))
-#define NB_HAS_WIDE_VECTORS() __builtin_cpu_supports("avx2")
+#define NB_DEFINE_SEARCH(name, call)                                                                         \
+    __attribute__((target("avx2"))) static void name##_wide(const nb_span *span, void *out) {                \
+        call;                                                                                                \
+    }                                                                                                        \
+    void name(const nb_span *span, void *out) {                                                              \
+        if (__builtin_cpu_supports("avx2"))                                                                  \
+            name##_wide(span, out);                                                                          \
+        else                                                                                                 \
+            call;                                                                                            \
+    }
 #else
-#define NB_WIDE_VECTORS
-#define NB_HAS_WIDE_VECTORS() 0
+#define NB_DEFINE_SEARCH(name, call)                                                                         \
+    void name(const nb_span *span, void *out) {                                                              \
+        call;                                                                                                \
+    }
 #endif
 
 enum { NB_LANES = 8 };
@@ -64,7 +74,7 @@ NB_INLINE float nb_store_half_above(float value, nb_half_bytes bytes) {
     return nb_half_to_float(half);
 }
 
-NB_INLINE void nb_load_groups(nb_groups *groups, const float *values, int count, int size, int lowest_code,
+NB_INLINE void nb_load_groups(nb_groups *groups, const nb_span *span, int first, int size, int lowest_code,
                               int highest_code) {
     groups->size = size;
     groups->lowest_code = (float)lowest_code;
@@ -74,8 +84,8 @@ NB_INLINE void nb_load_groups(nb_groups *groups, const float *values, int count,
     }
     for (int j = 0; j < size; j++)
         NB_EACH_LANE(lane) {
-            groups->x[j][lane] = values[lane * size + j];
-            groups->weight[j][lane] = (float)(lane * size + j < count);
+            groups->x[j][lane] = span->values[first + lane * size + j];
+            groups->weight[j][lane] = span->importance[first + lane * size + j];
             groups->sum_weight[lane] += groups->weight[j][lane];
             groups->sum_x[lane] += groups->weight[j][lane] * groups->x[j][lane];
         }
@@ -134,6 +144,30 @@ NB_INLINE void nb_keep_better(nb_best_grid *best, const nb_groups *groups, const
             best->grid.offset[lane] = grid->offset[lane];
         }
     }
+}
+
+/* For types without minimums. A step's sign puts the group's largest value on the negative side, which has
+ * one code more; the trials move that value inwards by quarters of a step. */
+NB_INLINE nb_grid nb_find_free_steps(const nb_groups *groups, int trials) {
+    float extreme[NB_LANES] = {0};
+    for (int j = 0; j < groups->size; j++)
+        NB_EACH_LANE(lane) {
+            float x = groups->x[j][lane];
+            extreme[lane] = fabsf(x) > fabsf(extreme[lane]) ? x : extreme[lane];
+        }
+    nb_best_grid best = {0};
+    for (int trial = 0; trial < trials; trial++) {
+        nb_grid grid = {0};
+        NB_EACH_LANE(lane) {
+            grid.step[lane] = extreme[lane] / (groups->lowest_code - 0.75F + 0.25F * (float)trial);
+        }
+        nb_code_sums sums = nb_sum_codes(groups, &grid);
+        NB_EACH_LANE(lane) {
+            grid.step[lane] = sums.qx[lane] * nb_inverse(sums.qq[lane]);
+        }
+        nb_keep_better(&best, groups, &sums, &grid);
+    }
+    return best.grid;
 }
 
 #endif

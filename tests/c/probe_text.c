@@ -51,7 +51,7 @@ static nb_status save(const char *path, const char *target) {
     nb_buffer header = {0};
     nb_status status = nb_source_open_tokenizer(path, &store);
     if (status == NB_OK)
-        status = nb_gguf_header(&store, NULL, &header);
+        status = nb_gguf_header(&store.metadata, NULL, 0, &header, &(uint64_t){0});
     FILE *file = fopen(target, "wb");
     if (!file || fwrite(header.data, 1, header.length, file) != header.length || fclose(file) != 0)
         abort();

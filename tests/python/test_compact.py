@@ -12,7 +12,7 @@ import pytest
 
 from model_files import Q, llama_tensors, write_checkpoint, write_gguf
 
-UP = "model.layers.0.mlp.up_proj.weight"
+UP = "model.layers.1.mlp.up_proj.weight"  # of three layers, the one in Q4_K
 
 
 def relative_error(found, original):
@@ -49,30 +49,43 @@ def decode_with_gguf(path):
 
 
 @pytest.mark.parametrize(
-    ("width", "row_bytes", "output_type"),
-    [(1, 48, "Q8_0"), (65, 80, "Q8_0"), (250, 144, "Q6_K"), (256, 144, "Q6_K"), (576, 336, "Q8_0")],
+    ("width", "row_bytes", "five_bits", "six_bits"),
+    [
+        (1, 48, "Q5_0", "Q8_0"),
+        (65, 80, "Q5_0", "Q8_0"),
+        (250, 144, "Q5_K", "Q6_K"),
+        (256, 144, "Q5_K", "Q6_K"),
+        (576, 336, "Q5_0", "Q8_0"),
+    ],
 )
-def test_any_width(probe, tmp_path, width, row_bytes, output_type):
-    folder = write_checkpoint(tmp_path / "model", llama_tensors(width=width, hidden=512))
+def test_any_width(probe, tmp_path, width, row_bytes, five_bits, six_bits):
+    folder = write_checkpoint(tmp_path / "model", llama_tensors(width=width, hidden=512, layers=3))
+    favoured = {"output": six_bits, "blk.0.ffn_down": "Q5_K", "blk.2.ffn_down": "Q6_K"}
+    favoured |= {f"blk.{layer}.attn_{part}": five_bits for layer in range(3) for part in "kv"}
+    favoured |= {f"blk.{layer}.ffn_{part}": five_bits for layer in (0, 2) for part in ("gate", "up")}
     kept, compact = probe.open(folder), probe.open(folder, "compact")
     assert compact.keys.items() >= {**kept.keys, "nibble.format_version": "1"}.items()
     np.testing.assert_equal(compact.values, decode_with_gguf(entry(probe)))
+    names = {}
     for name, original in kept.values.items():
-        kind = "F32" if original.ndim == 1 else output_type if name == "output.weight" else "Q4_K"
+        kind = "F32" if original.ndim == 1 else favoured.get(name.removesuffix(".weight"), "Q4_K")
         assert compact.types[name] == kind
-        bound = {"F32": 0, "Q8_0": 0.007, "Q6_K": 0.018, "Q4_K": 0.075}[kind]
-        assert relative_error(compact.values[name], original) <= bound, name
+        names.setdefault(kind, []).append(name)
+    for kind, group in names.items():  # at width 1, one tensor is too small a sample
+        found, original = (np.concatenate([s.values[name].ravel() for name in group]) for s in (compact, kept))
+        bound = {"F32": 0, "Q8_0": 0.007, "Q6_K": 0.018, "Q5_K": 0.038, "Q5_0": 0.045, "Q4_K": 0.075}[kind]
+        assert relative_error(found, original) <= bound, kind
     sizes = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(entry(probe)).tensors}
-    assert sizes["blk.0.ffn_up.weight"] == 512 * row_bytes
+    assert sizes["blk.1.ffn_up.weight"] == 512 * row_bytes
 
 
 @pytest.mark.parametrize("spread", [1e-3, 1, 1e4])
 def test_the_search_beats_plain_rounding(probe, tmp_path, spread):
-    tensors = llama_tensors(width=512, output=False)
+    tensors = llama_tensors(width=512, output=False, layers=3)
     tensors[UP] = (spread * np.random.default_rng(1).standard_t(5, (160, 512))).astype(np.float32)
     table = tensors["model.embed_tokens.weight"]
     store = probe.open(write_checkpoint(tmp_path / "model", tensors, tie_word_embeddings=True), "compact")
-    assert relative_error(store.values["blk.0.ffn_up.weight"], tensors[UP]) < 0.94 * range_error(
+    assert relative_error(store.values["blk.1.ffn_up.weight"], tensors[UP]) < 0.94 * range_error(
         tensors[UP], 32, 16
     )
     assert store.types["token_embd.weight"] == "Q6_K"
@@ -87,18 +100,18 @@ def test_the_search_beats_plain_rounding(probe, tmp_path, spread):
 def test_flat_blocks(probe, tmp_path, width):
     constants = [0, 1e-30, -1e-30, 1e-42, 0.37, -0.37, 5e-3, 3e6, -3e6]
     rows = np.repeat(np.float32(constants)[:, None], width, axis=1)
-    tensors = llama_tensors(width=width, hidden=len(rows), vocabulary=len(rows))
+    tensors = llama_tensors(width=width, hidden=len(rows), vocabulary=len(rows), layers=3)
     store = probe.open(
         write_checkpoint(tmp_path / "model", tensors | {UP: rows, "lm_head.weight": rows}), "compact"
     )
-    for name in ["blk.0.ffn_up.weight", "output.weight"]:
+    for name in ["blk.1.ffn_up.weight", "output.weight"]:
         np.testing.assert_allclose(store.values[name], rows, rtol=1e-2, atol=1e-29)
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e30])
 def test_a_bad_weight_names_its_tensor(probe, tmp_path, value):
-    for stored, name in [(UP, "blk.0.ffn_up.weight"), ("lm_head.weight", "output.weight")]:
-        tensors = llama_tensors()
+    for stored, name in [(UP, "blk.1.ffn_up.weight"), ("lm_head.weight", "output.weight")]:
+        tensors = llama_tensors(layers=3)
         tensors[stored][-1, -1] = value
         assert f"tensor {name}" in probe.error(write_checkpoint(tmp_path / "model", tensors), "compact")
         assert not list(probe.cache.iterdir())

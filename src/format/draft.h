@@ -1,0 +1,29 @@
+/* A file that takes its name only once it is whole. Until then it is "<path>.part", and locked: a second
+ * writer waits its turn, and what a killed one left behind is reused. */
+#ifndef NB_FORMAT_DRAFT_H
+#define NB_FORMAT_DRAFT_H
+
+#include "nibble/engine.h"
+
+#define NB_DRAFT_ENDING ".part"
+
+typedef struct nb_draft {
+    const char *path;
+    char *part_path;
+    int descriptor;
+    bool published;
+} nb_draft;
+
+/* The draft starts empty. `progress` can cancel the wait. Close it only if this succeeds. */
+nb_status nb_draft_open(nb_draft *draft, const char *path, nb_progress progress);
+/* Claims the room, so that a full disk shows before the work. */
+nb_status nb_draft_reserve(const nb_draft *draft, uint64_t bytes);
+nb_status nb_draft_write(const nb_draft *draft, uint64_t offset, const void *data, size_t bytes);
+nb_status nb_draft_publish(nb_draft *draft);
+/* Removes a draft that was not published. */
+void nb_draft_close(nb_draft *draft);
+
+/* Fails if the callback asks to stop. */
+nb_status nb_report_quantizing(nb_progress progress, uint64_t done, uint64_t total);
+
+#endif

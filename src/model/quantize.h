@@ -1,0 +1,34 @@
+/* Writes a store as a quantized GGUF file, for nb_quantize and the compact cache alike. */
+#ifndef NB_MODEL_QUANTIZE_H
+#define NB_MODEL_QUANTIZE_H
+
+#include "format/draft.h"
+#include "format/store.h"
+
+/* ---- Which tensor gets which type (quantize_mix.c) ---- */
+
+typedef enum nb_mix { NB_MIX_COMPACT, NB_MIX_Q4_K_M, NB_MIX_Q8_0, NB_MIX_F16 } nb_mix;
+
+/* What a matrix does with the residual stream. */
+typedef enum nb_stream_use { NB_STREAM_UNKNOWN, NB_STREAM_READS, NB_STREAM_WRITES } nb_stream_use;
+
+typedef struct nb_tensor_plan {
+    nb_type type;
+    bool int4_table; /* Q4_0's codes and scales, as two tensors for the gather kernel */
+    nb_stream_use use;
+} nb_tensor_plan;
+
+nb_status nb_mix_find(const char *name, nb_mix *mix);
+/* Fills a plan for each tensor, and adds the keys that name the mix. Refuses a source that is quantized. */
+nb_status nb_mix_plan(nb_mix mix, nb_store *source, nb_tensor_plan *plans);
+
+/* ---- Writing (quantize_writer.c) ---- */
+
+/* Works a slice at a time. Without a `result`, it saves the time of measuring the error. */
+nb_status nb_write_quantized(nb_store *source, nb_mix mix, uint32_t threads, nb_progress progress,
+                             const nb_draft *draft, nb_quantized *result);
+
+/* Whether a file of this name in a checkpoint's folder may be part of the model. */
+bool nb_is_checkpoint_file(const char *name);
+
+#endif

@@ -1,0 +1,65 @@
+#include "cli.h"
+#include "hub.h"
+
+#include <stdlib.h>
+#include <strings.h>
+
+static const char *type = "compact";
+
+static const option options[] = {
+    {"--type TYPE", OPTION_TEXT, &type, "compact (the default; for Nibble only), q4_k_m, q8_0 or f16"},
+    {"-t, --threads N", OPTION_COUNT, &common.threads, "CPU threads (default: the usable cores)"},
+    {0},
+};
+
+/* A slip should not cost a download. */
+static bool is_known_type(void) {
+    for (const char *const *known = (const char *const[]){"compact", "q4_k_m", "q8_0", "f16", NULL}; *known;
+         known++)
+        if (strcasecmp(type, *known) == 0)
+            return true;
+    return false;
+}
+
+static bool print_result(const char *out, const nb_quantized *result) {
+    double bits = 8 * (double)result->weight_bytes / (double)result->parameters;
+    if (result->caveat)
+        fprintf(stderr, "Note: %s.\n", result->caveat);
+    if (common.json)
+        return print_json(json_pack(
+            "{s:s, s:I, s:I, s:I, s:f, s:f, s:s?}", "type", type, "bytes", (json_int_t)result->file_bytes,
+            "weight_bytes", (json_int_t)result->weight_bytes, "parameters", (json_int_t)result->parameters,
+            "bits_per_weight", bits, "relative_error", result->error, "caveat", result->caveat));
+    printf("%s: %s, %.1f MB, %.2f bits a weight, relative RMS error %.3g\n", out, type,
+           (double)result->file_bytes / 1e6, bits, result->error);
+    return true;
+}
+
+static outcome quantize(char **arguments, size_t count) {
+    (void)count;
+    if (!is_known_type())
+        return wrong_usage("--type takes compact, q4_k_m, q8_0 or f16, not '%s'", type);
+    char *path;
+    if (!resolve_model(arguments[0], false, &path))
+        return FAILED;
+    nb_quantize_options settings = {sizeof settings, type, common.threads, progress_bar};
+    nb_quantized *result;
+    catch_interrupt(true); /* so that the unfinished file is removed */
+    bool done = check(nb_quantize(path, arguments[1], &settings, &result));
+    catch_interrupt(false);
+    done = done && print_result(arguments[1], result);
+    nb_free(result);
+    free(path);
+    return done ? DONE : FAILED;
+}
+
+const command quantize_command = {
+    .name = "quantize",
+    .arguments = "MODEL OUT",
+    .least_arguments = 2,
+    .most_arguments = 2,
+    .summary = "Write a checkpoint or an F16, BF16 or F32 GGUF file as a smaller GGUF file",
+    .example = "nibble quantize HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --type q4_k_m",
+    .options = options,
+    .run = quantize,
+};
