@@ -61,6 +61,13 @@ typedef struct nb_message {
     nb_text content;
 } nb_message;
 
+/* Whether a model that can reason before it answers should. See docs/text.md. */
+typedef enum nb_thinking {
+    NB_THINKING_DEFAULT = 0, /* as the chat template has it */
+    NB_THINKING_ON = 1,
+    NB_THINKING_OFF = 2,
+} nb_thinking;
+
 /* Reads only the tokenizer of a GGUF file or a checkpoint folder. */
 NB_API nb_status nb_tokenizer_open(const char *path, nb_tokenizer **tokenizer);
 NB_API void nb_tokenizer_close(nb_tokenizer *tokenizer);
@@ -72,10 +79,10 @@ enum {
 
 NB_API nb_status nb_tokenize(const nb_tokenizer *tokenizer, nb_text text, uint32_t flags, int32_t **ids,
                              size_t *count);
-/* Applies the model's chat template, up to where the assistant's answer starts. The messages stay text:
+/* Applies the model's chat template, up to where the assistant's reply starts. The messages stay text:
  * nothing in them becomes a control token. */
 NB_API nb_status nb_tokenize_chat(const nb_tokenizer *tokenizer, const nb_message *messages,
-                                  size_t message_count, int32_t **ids, size_t *count);
+                                  size_t message_count, nb_thinking thinking, int32_t **ids, size_t *count);
 /* The text of `ids`, NUL-terminated, without control tokens. */
 NB_API nb_status nb_detokenize(const nb_tokenizer *tokenizer, const int32_t *ids, size_t count, char **text,
                                size_t *length);
@@ -159,7 +166,7 @@ NB_API nb_status nb_session_fork(nb_session *session, uint32_t from, uint32_t to
 /* ---- Generating and choosing ----
  * Both use sequence 0, and reuse the start of it that matches the prompt. Choosing clears the others. */
 
-/* Exactly one of the three. */
+/* Exactly one of messages, text and ids. */
 typedef struct nb_prompt {
     size_t size;
     const nb_message *messages; /* through the chat template */
@@ -167,6 +174,7 @@ typedef struct nb_prompt {
     nb_text text;       /* raw: control tokens are read, and one BOS is added if the model wants it */
     const int32_t *ids; /* used untouched */
     size_t id_count;
+    nb_thinking thinking; /* only with messages */
 } nb_prompt;
 
 typedef struct nb_generate_options {
@@ -178,7 +186,7 @@ typedef struct nb_generate_options {
     float min_p;          /* 0 for no limit */
     float repeat_penalty; /* on the last 64 tokens; 0 or 1 for none */
     uint64_t seed;
-    const char *const *stop; /* the text ends before the first of these */
+    const char *const *stop; /* the answer ends before the first of these */
     size_t stop_count;
 } nb_generate_options;
 
@@ -192,11 +200,13 @@ typedef enum nb_finish {
 
 /* Owned by the generation, until its next call. Later versions may add fields at the end. */
 typedef struct nb_piece {
-    nb_text text; /* valid UTF-8; empty while a character or a stop string is undecided */
+    nb_text text; /* of the answer: valid UTF-8; empty while a character or a stop string is undecided */
     int32_t token;
     nb_finish finish;
     size_t prompt_tokens;
     size_t generated_tokens;
+    nb_text reasoning;    /* valid UTF-8; told from the answer only after a prompt of messages */
+    bool still_reasoning; /* in the last piece: the reply ended before its answer */
 } nb_piece;
 
 typedef struct nb_generation nb_generation;

@@ -75,12 +75,12 @@ Input = struct("nb_input", sequence=u32, tokens=Ids, count=c_size_t, outputs=c_s
 Batch = struct("nb_batch", size=c_size_t, inputs=POINTER(Input), input_count=c_size_t, select=Ids,
                select_count=c_size_t, logits=c_void_p, logits_capacity=c_size_t)
 Prompt = struct("nb_prompt", size=c_size_t, messages=POINTER(Message), message_count=c_size_t, text=Text,
-                ids=Ids, id_count=c_size_t)
+                ids=Ids, id_count=c_size_t, thinking=c_int)
 GenerateOptions = struct("nb_generate_options", size=c_size_t, max_tokens=u32, temperature=c_float, top_k=u32,
                          top_p=c_float, min_p=c_float, repeat_penalty=c_float, seed=u64,
                          stop=POINTER(c_char_p), stop_count=c_size_t)
 Piece = struct("nb_piece", text=Text, token=c_int32, finish=c_int, prompt_tokens=c_size_t,
-               generated_tokens=c_size_t)
+               generated_tokens=c_size_t, reasoning=Text, still_reasoning=c_bool)
 Choices = struct("nb_choices", size=c_size_t, texts=POINTER(Text), count=c_size_t, exact=c_bool)
 Score = struct("nb_score", probability=c_double, logprob=c_double, tokens=Ids, token_count=c_size_t)
 # fmt: on
@@ -120,7 +120,7 @@ _declare("nb_int4_gather", _handle, POINTER(Int4Table), POINTER(Gather))
 _declare("nb_selected_logits", _handle, POINTER(Weights), POINTER(Selection))
 _declare("nb_matrix_selected_logits", _handle, POINTER(Selection))
 _declare("nb_tokenize", _handle, Text, u32, POINTER(Ids), _count)
-_declare("nb_tokenize_chat", _handle, POINTER(Message), c_size_t, POINTER(Ids), _count)
+_declare("nb_tokenize_chat", _handle, POINTER(Message), c_size_t, c_int, POINTER(Ids), _count)
 _declare("nb_detokenize", _handle, Ids, c_size_t, POINTER(POINTER(ctypes.c_char)), _count)
 _declare("nb_model_open", c_char_p, POINTER(ModelOptions), _made)
 _declare("nb_model_close", _handle, returns=None)

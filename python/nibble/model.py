@@ -6,7 +6,8 @@ import ctypes
 import os
 import secrets
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, c_char, c_char_p, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import _native as native
 from ._arrays import integers, require_axes
+from ._interrupts import Interrupts
 from ._native import Error, Handle, Resource, c_string, library, result
 
 Messages = Sequence[Mapping[str, str]]
@@ -80,15 +82,26 @@ def _messages(messages: Messages) -> Any:
     return _array(native.Message, described)
 
 
-def _prompt(prompt: Any, raw: bool) -> Any:
+def _string(text: Any) -> str:
+    return ctypes.string_at(text.data, text.length).decode()
+
+
+def _thinking(thinking: bool | None) -> int:
+    if thinking not in (None, True, False):
+        raise Error(f"thinking must be True, False or None, not {thinking!r}")
+    return (None, True, False).index(thinking)
+
+
+def _prompt(prompt: Any, raw: bool, thinking: bool | None) -> Any:
+    mode = _thinking(thinking)
     if isinstance(prompt, str):
         if raw:
-            return native.Prompt(text=_text(prompt, "the prompt"))
+            return native.Prompt(text=_text(prompt, "the prompt"), thinking=mode)
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-        return native.Prompt(messages=_messages(prompt), message_count=len(prompt))
+        return native.Prompt(messages=_messages(prompt), message_count=len(prompt), thinking=mode)
     ids = _ids(prompt, "a prompt that is not text or messages")
-    return native.Prompt(ids=ids, id_count=len(ids))
+    return native.Prompt(ids=ids, id_count=len(ids), thinking=mode)
 
 
 class Model(Resource):
@@ -108,14 +121,18 @@ class Model(Resource):
         context: int = 0,
         batch: int = 0,
     ) -> None:
+        interrupts = Interrupts()
         options = native.ModelOptions(
-            device=c_string(device, "device"), threads=threads, type=c_string(type, "type")
+            device=c_string(device, "device"),
+            threads=threads,
+            type=c_string(type, "type"),
+            progress=interrupts.progress,
         )
         self._session_options = native.SessionOptions(context=context, batch=batch)
-        self._idle: list[Handle] = []
-        handle = Handle.create(
-            library.nb_model_open, library.nb_model_close, _locate(os.fsencode(path)), options
-        )
+        self._idle: list[tuple[Handle, Interrupts]] = []
+        located = _locate(os.fsencode(path))
+        with interrupts:
+            handle = Handle.create(library.nb_model_open, library.nb_model_close, located, options)
         self._handle = handle
         self.vocabulary: int = library.nb_model_get_info(handle).contents.vocabulary
         self.device: str = library.nb_device_description(library.nb_model_get_device(handle)).decode()
@@ -130,15 +147,16 @@ class Model(Resource):
         is the likeliest to hold the start of the next prompt."""
         idle, model = self._idle, self._open_handle()
         try:
-            session = idle.pop()
+            session, interrupts = idle.pop()
         except IndexError:
-            session = Handle.create(
-                library.nb_session_create, library.nb_session_free, model, self._session_options
-            )
+            interrupts, options = Interrupts(), native.SessionOptions.from_buffer_copy(self._session_options)
+            options.progress = interrupts.progress
+            session = Handle.create(library.nb_session_create, library.nb_session_free, model, options)
         try:
-            yield session
+            with interrupts:
+                yield session
         finally:
-            idle.append(session)
+            idle.append((session, interrupts))
 
     def _tokenizer(self) -> Handle:
         model, tokenizer = self._open_handle(), c_void_p()
@@ -165,17 +183,26 @@ class Model(Resource):
         return logits
 
     def tokenize(
-        self, text: str | Messages, *, add_special: bool = False, parse_special: bool = True
+        self,
+        text: str | Messages,
+        *,
+        add_special: bool = False,
+        parse_special: bool = True,
+        thinking: bool | None = None,
     ) -> list[int]:
         """The ids of a text, or those of messages in the chat template.
 
         For a text, `add_special` starts with BOS if the model wants it, and `parse_special` reads
-        "<|im_end|>" and the like as control tokens.
+        "<|im_end|>" and the like as control tokens. For messages, `thinking` is that of `generate`.
         """
         count = c_size_t()
         with result(native.Ids) as ids:
             if isinstance(text, list | tuple):
-                library.nb_tokenize_chat(self._tokenizer(), _messages(text), len(text), ids, count)
+                library.nb_tokenize_chat(
+                    self._tokenizer(), _messages(text), len(text), _thinking(thinking), ids, count
+                )
+            elif thinking is not None:
+                raise Error("thinking is set through the chat template, so it needs messages")
             else:
                 flags = bool(add_special) | bool(parse_special) << 1
                 library.nb_tokenize(self._tokenizer(), _text(text, "text"), flags, ids, count)  # type: ignore[arg-type]
@@ -194,6 +221,8 @@ class Model(Resource):
         max_tokens: int | None = None,
         *,
         raw: bool = False,
+        thinking: bool | None = None,
+        on_reasoning: Callable[[str], object] | None = None,
         temperature: float = 0.0,
         top_k: int = 40,
         top_p: float = 0.95,
@@ -205,6 +234,8 @@ class Model(Resource):
         """The answer, piece by piece. The prompt is read before this returns.
 
         `prompt` is a user's message (with `raw`, text to continue), a list of {"role", "content"}, or ids.
+        `thinking` turns a model's reasoning on or off. Its pieces go to `on_reasoning`, and a reply that ends
+        among them gives a RuntimeWarning.
         """
         stops = [c_string(each, "a stop string") for each in ([stop] if isinstance(stop, str) else stop)]
         options = native.GenerateOptions(
@@ -218,11 +249,13 @@ class Model(Resource):
             stop=_array(c_char_p, stops),
             stop_count=len(stops),
         )
-        pieces = self._pieces(_prompt(prompt, raw), options, finished=max_tokens == 0)
+        pieces = self._pieces(_prompt(prompt, raw, thinking), options, on_reasoning, finished=max_tokens == 0)
         next(pieces)
         return pieces
 
-    def _pieces(self, prompt: Any, options: Any, finished: bool) -> Iterator[str]:
+    def _pieces(
+        self, prompt: Any, options: Any, on_reasoning: Callable[[str], object] | None, finished: bool
+    ) -> Iterator[str]:
         with self._session() as session:
             generation = Handle.create(
                 library.nb_generation_create, library.nb_generation_free, session, prompt, options
@@ -234,20 +267,37 @@ class Model(Resource):
                     self._open_handle()
                     library.nb_generation_next(generation, piece)
                     text, finished = piece.contents.text, piece.contents.finish != 0
+                    if on_reasoning and piece.contents.reasoning.length:
+                        on_reasoning(_string(piece.contents.reasoning))
                     if text.length:
-                        yield ctypes.string_at(text.data, text.length).decode()
+                        yield _string(text)
+                    if finished and piece.contents.still_reasoning:
+                        warnings.warn("the reply ended while still reasoning", RuntimeWarning, stacklevel=2)
             finally:
                 generation.free()
 
     def choose(
-        self, prompt: Prompt, choices: Iterable[str], *, raw: bool = False, exact: bool = False
+        self,
+        prompt: Prompt,
+        choices: Iterable[str],
+        *,
+        raw: bool = False,
+        exact: bool = False,
+        thinking: bool | None = None,
     ) -> NDArray[np.float64]:
         """Each choice's probability, in the order given: the chance that decoding restricted to the choices
         gives it or, with `exact`, its share of their whole-vocabulary likelihoods."""
-        return np.array([each.probability for each in self.score(prompt, choices, raw=raw, exact=exact)])
+        scores = self.score(prompt, choices, raw=raw, exact=exact, thinking=thinking)
+        return np.array([each.probability for each in scores])
 
     def score(
-        self, prompt: Prompt, choices: Iterable[str], *, raw: bool = False, exact: bool = False
+        self,
+        prompt: Prompt,
+        choices: Iterable[str],
+        *,
+        raw: bool = False,
+        exact: bool = False,
+        thinking: bool | None = None,
     ) -> list[Score]:
         """As `choose`, with each choice's tokens and, with `exact`, its log-likelihood."""
         if isinstance(choices, str):
@@ -259,7 +309,7 @@ class Model(Resource):
             exact=exact,
         )
         with self._session() as session, result(POINTER(native.Score)) as scores:
-            library.nb_choose(session, _prompt(prompt, raw), described, scores)
+            library.nb_choose(session, _prompt(prompt, raw, thinking), described, scores)
             return [
                 Score(
                     text, each.tokens[: each.token_count], each.probability, each.logprob if exact else None

@@ -3,59 +3,27 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "engine/sampler.h"
+#include "text/reasoning.h"
 
 #include <stdlib.h>
 
 enum { TAIL_BYTES = 256, SETTLED_TOKENS = 8 };
 
-#define THINK_OPEN "<think>"
-#define THINK_CLOSE "\n\n</think>\n\n"
-
 /* ---- Where the answer stands ---- */
 
-static void cut(nb_marked_text *marked, size_t length) {
-    marked->text.length = marked->is_literal.length = length;
-}
-
-static size_t length_without(const nb_marked_text *marked, char trailing) {
-    size_t length = marked->text.length;
-    while (length > 0 && marked->text.data[length - 1] == trailing)
-        length--;
-    return length;
-}
-
-/* Only a model with a token for "<think>" is asked whether it would start with that. */
-static nb_status starts_by_thinking(nb_session *session, nb_prompt_text *prompt, nb_arena *arena,
-                                    bool *thinks) {
-    int32_t *ids, likeliest;
-    size_t count;
-    NB_TRY(nb_tokenize(prompt->tokenizer, nb_text_of(THINK_OPEN), NB_TOKENIZE_PARSE_SPECIAL, &ids, &count));
-    int32_t opener = count == 1 ? ids[0] : -1;
-    nb_free(ids);
-    if (opener < 0)
-        return NB_OK;
+/* Closes reasoning that the template opens, or that the model's likeliest token would. */
+static nb_status skip_reasoning(nb_session *session, nb_prompt_text *prompt, nb_arena *arena) {
+    nb_reply reply = nb_reply_after(prompt->tokenizer, &prompt->marked);
+    if (!reply.splits || reply.part != NB_PART_ANSWER)
+        return nb_close_reasoning(prompt->tokenizer, &prompt->marked);
     float *logits = nb_arena_array(arena, nb_session_vocabulary(session), sizeof *logits);
     if (!logits)
         return NB_ERROR_MEMORY;
+    int32_t likeliest;
     NB_TRY(nb_prompt_encode(prompt));
     NB_TRY(nb_read_prompt(session, &prompt->ids, NULL, logits));
     NB_TRY(nb_likeliest(logits, nb_session_vocabulary(session), &likeliest));
-    *thinks = likeliest == opener;
-    return NB_OK;
-}
-
-/* Closes a thinking block that the template opens or that the model would open. */
-static nb_status skip_thinking(nb_session *session, nb_prompt_text *prompt, nb_arena *arena) {
-    nb_marked_text *marked = &prompt->marked;
-    size_t end = length_without(marked, '\n'), tag = strlen(THINK_OPEN);
-    if (end >= tag && memcmp(marked->text.data + end - tag, THINK_OPEN, tag) == 0 &&
-        !marked->is_literal.data[end - 1]) {
-        cut(marked, end);
-        return nb_marked_text_append(marked, nb_text_of(THINK_CLOSE), false);
-    }
-    bool thinks = false;
-    NB_TRY(starts_by_thinking(session, prompt, arena, &thinks));
-    return thinks ? nb_marked_text_append(marked, nb_text_of(THINK_OPEN THINK_CLOSE), false) : NB_OK;
+    return likeliest == reply.open ? nb_add_empty_reasoning(prompt->tokenizer, &prompt->marked) : NB_OK;
 }
 
 /* A SentencePiece model starts its answer with a space. After a control token the tokenizer adds it. */
@@ -63,7 +31,7 @@ static bool lacks_answer_space(const nb_prompt_text *prompt) {
     size_t count = nb_id_count(&prompt->ids);
     return prompt->form == NB_PROMPT_CHAT && nb_tokenizer_adds_space(prompt->tokenizer) && count > 0 &&
            nb_token_bytes(prompt->tokenizer, nb_ids(&prompt->ids)[count - 1]).length > 0 &&
-           length_without(&prompt->marked, '\n') == prompt->marked.text.length;
+           nb_marked_length_without(&prompt->marked, '\n') == prompt->marked.text.length;
 }
 
 /* ---- Tokenizing a choice with the prompt ---- */
@@ -119,7 +87,7 @@ static void close_window(window *opened) {
 /* Tokenizes the window and the choice into `joint`. `changed` counts the window's last tokens that this
  * replaced. */
 static nb_status join(joiner *work, window *with, nb_text choice, size_t *changed) {
-    cut(&with->marked, with->length);
+    nb_marked_text_cut(&with->marked, with->length);
     size_t spaces = NB_MAX(work->spaces, (size_t)(work->needs_space && choice.data[0] != ' '));
     for (size_t i = 0; i < spaces; i++)
         NB_TRY(nb_marked_text_append(&with->marked, nb_text_of(" "), true));
@@ -230,10 +198,10 @@ static nb_status sort_and_end(nb_path *paths, size_t count, int32_t end_of_turn)
 nb_status nb_tokenize_choices(nb_session *session, nb_prompt_text *prompt, const nb_choices *choices,
                               nb_arena *arena, nb_path *paths) {
     if (prompt->form == NB_PROMPT_CHAT)
-        NB_TRY(skip_thinking(session, prompt, arena));
+        NB_TRY(skip_reasoning(session, prompt, arena));
     joiner work = {.prompt = prompt,
-                   .spaces = prompt->marked.text.length - length_without(&prompt->marked, ' ')};
-    cut(&prompt->marked, prompt->marked.text.length - work.spaces);
+                   .spaces = prompt->marked.text.length - nb_marked_length_without(&prompt->marked, ' ')};
+    nb_marked_text_cut(&prompt->marked, prompt->marked.text.length - work.spaces);
     NB_TRY(nb_prompt_encode(prompt));
     work.needs_space = lacks_answer_space(prompt);
     nb_status status = join_all(&work, &prompt->ids, choices, arena, paths);

@@ -3,6 +3,7 @@
 #include "engine/sampler.h"
 #include "engine/session.h"
 #include "engine/stream.h"
+#include "text/reasoning.h"
 
 #include <stdlib.h>
 
@@ -11,7 +12,8 @@ struct nb_generation {
     const nb_tokenizer *tokenizer;
     nb_arena arena;
     nb_sampler sampler;
-    nb_stream stream;
+    nb_reply reply;
+    nb_stream answer, reasoning;
     float *logits;
     bool token_waits;     /* the piece's token has not been run; the last one never is */
     bool drop_next_space; /* SentencePiece puts one before a chat's answer */
@@ -24,13 +26,17 @@ static nb_status start(nb_generation *generation, const nb_prompt *prompt, const
     NB_TRY(nb_sampler_init(&generation->sampler, options, vocabulary, &generation->arena));
     NB_TRY(nb_prompt_render(generation->session, prompt, text));
     NB_TRY(nb_prompt_encode(text));
-    NB_TRY(nb_stream_init(&generation->stream, options->stop, options->stop_count,
-                          nb_longest_token_bytes(text->tokenizer), &generation->arena));
+    size_t longest = nb_longest_token_bytes(text->tokenizer);
+    NB_TRY(
+        nb_stream_init(&generation->answer, options->stop, options->stop_count, longest, &generation->arena));
+    NB_TRY(nb_stream_init(&generation->reasoning, NULL, 0, longest, &generation->arena));
     generation->logits = nb_arena_array(&generation->arena, vocabulary, sizeof(float));
     if (!generation->logits)
         return NB_ERROR_MEMORY;
     NB_TRY(nb_read_prompt(generation->session, &text->ids, NULL, generation->logits));
     generation->tokenizer = text->tokenizer;
+    if (text->form == NB_PROMPT_CHAT)
+        generation->reply = nb_reply_after(text->tokenizer, &text->marked);
     generation->drop_next_space = text->form == NB_PROMPT_CHAT && nb_tokenizer_adds_space(text->tokenizer);
     generation->piece.prompt_tokens = nb_id_count(&text->ids);
     for (size_t i = 0; i < nb_id_count(&text->ids); i++)
@@ -82,13 +88,24 @@ static nb_finish finish_of(const nb_generation *generation) {
     return NB_FINISH_NONE;
 }
 
-static nb_text answer_bytes(nb_generation *generation) {
-    nb_text bytes = nb_token_bytes(generation->tokenizer, generation->piece.token);
-    if (generation->piece.finish == NB_FINISH_END_OF_TURN || bytes.length == 0)
-        return (nb_text){0};
+static nb_text answer_bytes(nb_generation *generation, nb_text bytes) {
+    if (bytes.length == 0)
+        return bytes;
     size_t dropped = generation->drop_next_space && bytes.data[0] == ' ';
     generation->drop_next_space = false;
     return (nb_text){bytes.data + dropped, bytes.length - dropped};
+}
+
+static void fill_texts(nb_generation *generation) {
+    nb_piece *piece = &generation->piece;
+    nb_reply *reply = &generation->reply;
+    nb_text none = {0}, bytes = none;
+    if (piece->finish != NB_FINISH_END_OF_TURN)
+        bytes = nb_reply_read(reply, piece->token, nb_token_bytes(generation->tokenizer, piece->token));
+    bool last = piece->finish != NB_FINISH_NONE, reasons = reply->part == NB_PART_REASONING;
+    piece->reasoning = nb_stream_push(&generation->reasoning, reasons ? bytes : none, last || !reasons);
+    piece->text = nb_stream_push(&generation->answer, reasons ? none : answer_bytes(generation, bytes), last);
+    piece->still_reasoning = nb_reply_is_reasoning(reply);
 }
 
 nb_status nb_generation_next(nb_generation *generation, const nb_piece **piece) {
@@ -101,9 +118,8 @@ nb_status nb_generation_next(nb_generation *generation, const nb_piece **piece) 
     generation->token_waits = true;
     next->generated_tokens++;
     next->finish = finish_of(generation);
-    next->text =
-        nb_stream_push(&generation->stream, answer_bytes(generation), next->finish != NB_FINISH_NONE);
-    if (generation->stream.stopped)
+    fill_texts(generation);
+    if (generation->answer.stopped)
         next->finish = NB_FINISH_STOP;
     *piece = next;
     return NB_OK;

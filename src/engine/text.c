@@ -46,10 +46,10 @@ nb_status nb_tokenize(const nb_tokenizer *tokenizer, nb_text text, uint32_t flag
 }
 
 nb_status nb_tokenize_chat(const nb_tokenizer *tokenizer, const nb_message *messages, size_t message_count,
-                           int32_t **ids, size_t *count) {
+                           nb_thinking thinking, int32_t **ids, size_t *count) {
     NB_REQUIRE(tokenizer && ids && count, "tokenizer, ids or count is NULL");
     nb_marked_text marked = {0};
-    nb_status status = nb_render_chat(tokenizer, messages, message_count, &marked);
+    nb_status status = nb_render_chat(tokenizer, messages, message_count, thinking, &marked);
     return finish_ids(status, tokenizer, &marked, true, ids, count);
 }
 

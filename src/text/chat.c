@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "text/jinja/jinja.h"
 #include "text/parts.h"
+#include "text/reasoning.h"
 #include "text/unicode.h"
 
 enum { MAX_CHAT_MB = 32, MAX_MESSAGES = 100000 };
@@ -67,8 +68,20 @@ static nb_status fill_variables(const nb_tokenizer *tokenizer, const nb_message 
     return NB_OK;
 }
 
+/* Harmony has no switch, only levels of effort. */
+static nb_status set_thinking(const nb_tokenizer *tokenizer, nb_thinking thinking, json_t *variables) {
+    if (thinking == NB_THINKING_DEFAULT)
+        return NB_OK;
+    bool on = thinking == NB_THINKING_ON;
+    int failed = json_object_set_new(variables, "enable_thinking", json_boolean(on));
+    if (!on && nb_reply_format_of(tokenizer) == NB_REPLY_HARMONY)
+        failed |= json_object_set_new(variables, "reasoning_effort", json_string("low"));
+    return failed ? NB_FAIL_MEMORY() : NB_OK;
+}
+
 nb_status nb_render_chat(const nb_tokenizer *tokenizer, const nb_message *messages, size_t count,
-                         nb_marked_text *marked) {
+                         nb_thinking thinking, nb_marked_text *marked) {
+    NB_REQUIRE((unsigned)thinking <= NB_THINKING_OFF, "thinking has the unknown value %d", (int)thinking);
     NB_TRY(check_messages(messages, count));
     if (!tokenizer->chat_template.length)
         return NB_FAIL(NB_ERROR_UNSUPPORTED,
@@ -77,9 +90,12 @@ nb_status nb_render_chat(const nb_tokenizer *tokenizer, const nb_message *messag
         json_pack("{s:[], s:b, s:n, s:n}", "messages", "add_generation_prompt", true, "tools", "documents");
     nb_status status = variables ? fill_variables(tokenizer, messages, count, variables) : NB_FAIL_MEMORY();
     if (status == NB_OK)
+        status = set_thinking(tokenizer, thinking, variables);
+    if (status == NB_OK)
         status = nb_jinja_render(tokenizer->chat_template, variables, is_users_text, marked);
     if (status != NB_OK)
         nb_prefix_error("the chat template failed");
     json_decref(variables);
-    return status;
+    /* Some templates open the reasoning whatever they are told. */
+    return status == NB_OK && thinking == NB_THINKING_OFF ? nb_close_reasoning(tokenizer, marked) : status;
 }

@@ -25,6 +25,17 @@ nb_status nb_marked_text_append(nb_marked_text *marked, nb_text text, bool is_li
     return NB_OK;
 }
 
+void nb_marked_text_cut(nb_marked_text *marked, size_t length) {
+    marked->text.length = marked->is_literal.length = length;
+}
+
+size_t nb_marked_length_without(const nb_marked_text *marked, char trailing) {
+    size_t length = marked->text.length;
+    while (length > 0 && marked->text.data[length - 1] == trailing)
+        length--;
+    return length;
+}
+
 void nb_marked_text_free(nb_marked_text *marked) {
     nb_buffer_free(&marked->text);
     nb_buffer_free(&marked->is_literal);

@@ -25,11 +25,13 @@ typedef struct nb_marked_text {
 } nb_marked_text;
 
 nb_status nb_marked_text_append(nb_marked_text *marked, nb_text text, bool is_literal);
+void nb_marked_text_cut(nb_marked_text *marked, size_t length);
+size_t nb_marked_length_without(const nb_marked_text *marked, char trailing);
 void nb_marked_text_free(nb_marked_text *marked);
 
-/* Appends the chat template's text, up to where the assistant's answer starts. */
+/* Appends the chat template's text, up to where the assistant's reply starts. */
 nb_status nb_render_chat(const nb_tokenizer *tokenizer, const nb_message *messages, size_t count,
-                         nb_marked_text *marked);
+                         nb_thinking thinking, nb_marked_text *marked);
 /* Appends int32_t ids. With `add_bos`, they start with one BOS if the model wants it. */
 nb_status nb_encode(const nb_tokenizer *tokenizer, const nb_marked_text *marked, bool add_bos,
                     nb_buffer *ids);

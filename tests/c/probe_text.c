@@ -3,7 +3,7 @@
  *   {"open": path}                           the tokenizer for the requests that follow
  *   {"save": path, "as": path}               writes a tokenizer's metadata as GGUF
  *   {"hex": text, "flags": n}                ids
- *   {"messages": [{"role", "content"}]}      ids
+ *   {"messages": [...], "thinking": n}       ids
  *   {"ids": [...]}                           text
  *   {"template": source, "variables": {...}} text, and the part of it that is marked as users'
  */
@@ -72,14 +72,14 @@ static nb_status tokenize(nb_text hex, uint32_t flags, json_t *reply) {
     return status;
 }
 
-static nb_status chat(const json_t *list, json_t *reply) {
+static nb_status chat(const json_t *list, nb_thinking thinking, json_t *reply) {
     nb_message *messages = allocate(json_array_size(list), sizeof *messages);
     for (size_t i = 0; i < json_array_size(list); i++)
         messages[i] = (nb_message){json_string_value(json_object_get(json_array_get(list, i), "role")),
                                    nb_json_text(json_object_get(json_array_get(list, i), "content"))};
     int32_t *ids = NULL;
     size_t count = 0;
-    nb_status status = nb_tokenize_chat(tokenizer, messages, json_array_size(list), &ids, &count);
+    nb_status status = nb_tokenize_chat(tokenizer, messages, json_array_size(list), thinking, &ids, &count);
     give_ids(reply, ids, count);
     free(messages);
     return status;
@@ -129,7 +129,7 @@ static nb_status answer(const json_t *request, json_t *reply) {
         return tokenize(nb_json_text(field), (uint32_t)json_integer_value(json_object_get(request, "flags")),
                         reply);
     if ((field = json_object_get(request, "messages")))
-        return chat(field, reply);
+        return chat(field, (nb_thinking)json_integer_value(json_object_get(request, "thinking")), reply);
     if ((field = json_object_get(request, "ids")))
         return detokenize(field, reply);
     return render(nb_json_text(json_object_get(request, "template")), json_object_get(request, "variables"),

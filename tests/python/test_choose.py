@@ -114,17 +114,11 @@ def test_a_sentencepiece_answer_starts_with_its_space(tmp_path):
         check(model, "hi", ["yes", "no"], defined(folder, "[hi]", [" yes", " no"]), raw=False)
 
 
-@pytest.mark.parametrize("opener", ["template", "model", "nobody"])
-def test_choices_are_scored_after_a_thinking_block(tmp_path, opener):
-    tokenizer, llama = llamas.small_tokenizer(added=["<think>", "</think>"]), llamas.random_llama()
-    template = llamas.CHATML + ("{{ '<think>\n' }}" if opener == "template" else "")
-    if opener == "model":
-        hidden = llama.model(llamas.torch.tensor([tokenizer.encode(CHAT).ids])).last_hidden_state
-        llama.lm_head.weight[tokenizer.token_to_id("<think>")] = hidden[0, -1] / 8
-    folder = llamas.save(tmp_path, llama, tokenizer, template)
-    expected = defined(folder, CHAT + ("" if opener == "nobody" else "<think>\n\n</think>\n\n"), VERY)
+def test_no_reasoning_is_added_for_a_model_that_would_not_reason(tmp_path):
+    tokenizer = llamas.small_tokenizer(added=["<think>", "</think>"])
+    folder = llamas.save(tmp_path, llamas.random_llama(), tokenizer)
     with Model(folder, "cpu", type="keep") as model:
-        check(model, "hi", VERY, expected, raw=False)
+        check(model, "hi", VERY, defined(folder, CHAT, VERY), raw=False)
 
 
 def test_a_choice_stays_text(model):

@@ -74,12 +74,12 @@ def test_run_passes_its_flags_on(cli, tiny, model):
     assert json.loads(again.stdout)["text"] == answer["text"]
 
 
-def test_chat_on_a_terminal_keeps_the_conversation(build_dir, chatty):
+def chat_on_a_terminal(build_dir, arguments, *lines):
     ours, theirs = pty.openpty()
-    command = [build_dir / "nibble", "run", chatty, "--json", "-c", "80"]
+    command = [build_dir / "nibble", "run", *arguments, "--json"]
     with subprocess.Popen(command, stdin=theirs, stderr=theirs, stdout=subprocess.PIPE) as process:
         try:
-            for keys in (b"hi\n", b"x" * 80 + b"\n", b"hi\n", b"\x04"):  # the second does not fit
+            for keys in (*lines, b"\x04"):
                 shown = b""
                 while not shown.endswith(b"> "):
                     assert select.select([ours], [], [], 30)[0], shown
@@ -94,7 +94,13 @@ def test_chat_on_a_terminal_keeps_the_conversation(build_dir, chatty):
             os.close(ours)
             os.close(theirs)
     assert process.returncode == 0
-    assert [json.loads(line)["prompt_tokens"] for line in output.splitlines()] == [21, 46]
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def test_chat_on_a_terminal_keeps_the_conversation(build_dir, chatty):
+    too_long = b"x" * 80 + b"\n"
+    replies = chat_on_a_terminal(build_dir, [chatty, "-c", "80"], b"hi\n", too_long, b"hi\n")
+    assert [reply["prompt_tokens"] for reply in replies] == [21, 46]
 
 
 def test_ctrl_c_ends_the_answer(build_dir, chatty):
@@ -167,6 +173,8 @@ def test_every_command_has_help_with_an_example(cli):
         "run model --top-p 2",
         "run model --raw=yes",
         "run model --raw --system text",
+        "run model --raw --reasoning off",
+        "run model --reasoning maybe",
         "choose model prompt",
     ],
 )

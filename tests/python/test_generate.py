@@ -1,6 +1,8 @@
 """Generating text, with scripted models whose next token is known."""
 
 import gc
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -109,6 +111,39 @@ def test_a_closed_model_refuses_and_a_dropped_one_lasts(tiny):
         with pytest.raises(Error, match="closed"):
             call()
     model.close()
+
+
+@pytest.fixture
+def ctrl_c():
+    """Calls a function with what Ctrl-C does due in some seconds. Returns how long that took to arrive."""
+
+    def interrupt(call, seconds):
+        start = time.monotonic()
+        with pytest.raises(KeyboardInterrupt) as raised:
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            call()
+        assert "cancelled" in str(raised.value.__context__)  # by the library, not after it had finished
+        return time.monotonic() - start
+
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    yield interrupt
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, before)
+
+
+def test_ctrl_c_cancels_a_long_prompt(tiny, ctrl_c):
+    ids = np.full(60000, 5)
+    with Model(tiny, "cpu", threads=1, type="keep", context=len(ids), batch=16) as model:
+        before = list(model.generate("hi", 5))
+        assert ctrl_c(lambda: model.generate(ids), 0.2) < 5
+        assert list(model.generate("hi", 5)) == before
+
+
+@pytest.mark.unsanitized
+def test_ctrl_c_cancels_a_load(smollm, ctrl_c, tmp_path, monkeypatch):
+    monkeypatch.setenv("NIBBLE_CACHE", str(tmp_path))
+    ctrl_c(lambda: Model(smollm, "cpu", threads=1), 0.2)
+    assert not list(tmp_path.glob("*.gguf"))
 
 
 def test_a_message_stays_text(model):

@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, proces
 from tokenizers import pre_tokenizers as pre
 from transformers import PreTrainedTokenizerFast
 
+import llamas
 from text_probe import ADD_SPECIAL, PARSE_SPECIAL, Probe, Refused, conversation
 
 ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -73,6 +74,7 @@ KINDS = {
     "gpt-4o": (None, split_bytes(GPT4O), {}),
     "own pattern": (None, pre.Sequence([pre.Digits(), split_bytes(r"\p{Lu}|\s+$")]), {}),
     "legacy": (LEGACY, None, FALLBACK),
+    "gemma": (normalizers.Replace(" ", "▁"), pre.Split(" ", "merged_with_previous"), FALLBACK),
     "metaspace first": (None, pre.Metaspace(prepend_scheme="first", split=False), FALLBACK),
     "metaspace split": (None, pre.Metaspace(prepend_scheme="always"), {"unk_token": "<unk>"}),
     "metaspace never": (
@@ -123,6 +125,10 @@ def write_gguf(path, kind, tokens, **keys):
     return path
 
 
+def read_keys(path):
+    return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
+
+
 @pytest.fixture(scope="module")
 def probe(build_dir):
     with Probe(build_dir) as probe:
@@ -134,17 +140,22 @@ def assert_same_ids(probe, reference, texts):
         assert probe.encode(text) == reference.encode(text, add_special_tokens=False).ids, repr(text)
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3"])
-def test_shared_vocabularies(probe, shared_dir, name):
-    path = shared_dir / "tokenizers" / f"ggml-vocab-{name}.gguf"
-    probe.open(path)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+def assert_expected_ids(probe, path, source=None):
+    """A vocabulary of llama.cpp's tests has its texts and their ids beside it."""
+    probe.open(source or path)
+    separator = "\n__ggml_vocab_test__\n"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):
         ids = [int(number) for number in line.split()]
         assert probe.encode(text, 0) == ids, repr(text)
         assert probe.decode(ids) == text
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3"])
+def test_shared_vocabularies(probe, shared_dir, name):
+    assert_expected_ids(probe, shared_dir / "tokenizers" / f"ggml-vocab-{name}.gguf")
 
 
 def test_synthetic_models(probe, shared_dir, tmp_path):
@@ -187,6 +198,8 @@ def test_smollm_chat(probe, smollm):
 def test_checkpoints_of_each_kind(probe, tmp_path, kind):
     reference = train(kind, tmp_path)
     probe.open_through_gguf(tmp_path)
+    if kind in ("gpt-2", "llama-bpe", "qwen2", "gpt-4o"):
+        assert read_keys(tmp_path / "cached.gguf")["tokenizer.ggml.pre"] == kind
     assert_same_ids(probe, reference, random_texts(2, 400, CONTROLS[1:3] + ADDED))
     chatter = PreTrainedTokenizerFast(tokenizer_object=reference, bos_token="<s>", chat_template=TEMPLATE)
     for chat in CHATS:
@@ -206,6 +219,70 @@ def test_gguf_pre_tokenizers_by_name(probe, tmp_path, name):
     probe.open(write_gguf(tmp_path / "t.gguf", "gpt2", tokens, pre=name, merges=merges, bos_token_id=1))
     assert_same_ids(probe, reference, random_texts(4, 300))
     assert probe.encode("", ADD_SPECIAL) == ([1] if name == "llama-bpe" else [])
+
+
+def gemma_tokenizer(end_of_turn):
+    """Indents and HTML tags are added tokens, and one token spans a space."""
+    controls = ["<pad>", "<eos>", "<bos>", "<unk>", end_of_turn]
+    merges = [("▁", "▁"), ("▁▁", "▁"), ("<", "/"), ("▁", "</"), (">", "▁</"), ("▁", "a"), ("a", "b")]
+    tokens = [*controls, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁</>ab", *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, merges, **FALLBACK))
+    tokenizer.normalizer, tokenizer.pre_tokenizer, _ = KINDS["gemma"]
+    tokenizer.add_special_tokens(controls)
+    tokenizer.add_tokens([AddedToken(name, normalized=False) for name in ("▁▁", "\n\n", "<s>", "</s>")])
+    return tokenizer
+
+
+@pytest.mark.parametrize(("kind", "end"), [("llama", "<end_of_turn>"), ("gemma4", "<turn|>")])
+def test_gemma_checkpoints(probe, tmp_path, kind, end):
+    reference = gemma_tokenizer(end)
+    reference.save(str(tmp_path / "tokenizer.json"))
+    settings = {
+        "bos_token": "<bos>",
+        "eos_token": "<eos>",
+        "add_bos_token": kind == "llama",
+        "chat_template": end,
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    reply = probe.open_through_gguf(tmp_path)
+    assert (reply["enders"], reply["end_of_turn"]) == ([1, 4], 4)
+    assert_same_ids(probe, reference, random_texts(5, 300, ["ab", "> </", ">  </", "▁▁", "</s>", "a"] * 4))
+    assert probe.encode("</s>", ADD_SPECIAL) == [2, reference.token_to_id("</s>")]
+    assert probe.decode(probe.encode("a  </s>")) == "a  </s>"
+    keys = read_keys(tmp_path / "cached.gguf")
+    assert keys["tokenizer.ggml.model"] == kind
+    assert keys["tokenizer.ggml.token_type"][reference.token_to_id("▁▁")] == gguf.TokenType.NORMAL
+
+
+def test_the_gguf_kind_of_gemma_4(probe, tmp_path):
+    reference = gemma_tokenizer("<turn|>")
+    model = json.loads(reference.to_str())["model"]
+    tokens = [*sorted(model["vocab"], key=model["vocab"].get), "<channel|>"]
+    types = [3] * 5 + [6] * 256 + [1] * (len(tokens) - 262) + [4]
+    merges = [" ".join(pair) for pair in model["merges"]]
+    keys = {"merges": merges, "token_type": types, "bos_token_id": 2, "add_bos_token": False}
+    probe.open(write_gguf(tmp_path / "t.gguf", "gemma4", tokens, **keys))
+    assert_same_ids(probe, reference, ["ab ab", " a> </é    b\n"])
+    assert probe.encode("<channel|>", ADD_SPECIAL | PARSE_SPECIAL) == [2, len(tokens) - 1]
+    assert len(tokens) - 1 not in probe.encode("<channel|>", 0)
+
+
+@pytest.mark.parametrize("rows", [290, 331])
+def test_there_is_a_token_for_each_row_of_the_embedding(cli, tmp_path, rows):
+    tokenizer = llamas.small_tokenizer(added=[f"<{number}>" for number in range(20)])
+    folder = llamas.save(tmp_path / "checkpoint", llamas.random_llama(vocab_size=rows), tokenizer)
+    assert 290 < tokenizer.get_vocab_size() < 331
+    assert cli("run", folder, "hi", "-n", 1, env={"NIBBLE_CACHE": tmp_path}).returncode == 0
+    (cached,) = tmp_path.glob("*.gguf")
+    tokens = read_keys(cached)["tokenizer.ggml.tokens"]
+    assert len(tokens) == len(set(tokens)) == rows
+
+
+@pytest.mark.parametrize("merges", ['["a b" "a b"]', '["a b",]', '[["a", "b"', '["a b"', '[["a b"]]'])
+def test_broken_merges(probe, tmp_path, merges):
+    (tmp_path / "tokenizer.json").write_text('{"model": {"vocab": {"merges": 0}, "merges": ' + merges)
+    with pytest.raises(Refused, match=r"tokenizer\.json.* merge|item . of \"merges\""):
+        probe.open(tmp_path)
 
 
 def test_scores_decide_and_ties_go_left(probe, tmp_path):

@@ -49,8 +49,8 @@ class Probe:
     def decode(self, ids):
         return self.ask(ids=ids)["text"]
 
-    def chat(self, messages):
-        return self.ask(messages=messages)["ids"]
+    def chat(self, messages, thinking=None):
+        return self.ask(messages=messages, thinking=[None, True, False].index(thinking))["ids"]
 
     def render(self, template, **variables):
         return self.ask(template=template, variables=variables)["text"]

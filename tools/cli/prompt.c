@@ -6,10 +6,30 @@
 
 enum { MOST_INPUT_BYTES = 1 << 28 };
 
+/* An nb_thinking, or -1. */
+static int thinking_of(const prompt_flags *flags) {
+    static const char *const modes[] = {
+        [NB_THINKING_DEFAULT] = "auto", [NB_THINKING_ON] = "on", [NB_THINKING_OFF] = "off"};
+    for (int mode = 0; mode <= NB_THINKING_OFF; mode++)
+        if (!flags->reasoning || strcmp(flags->reasoning, modes[mode]) == 0)
+            return mode;
+    return -1;
+}
+
 outcome check_prompt_flags(const prompt_flags *flags) {
-    return flags->raw && flags->system
-               ? wrong_usage("--system needs the chat template, which --raw turns off")
-               : DONE;
+    if (thinking_of(flags) < 0)
+        return wrong_usage("--reasoning takes on, off or auto, not '%s'", flags->reasoning);
+    if (flags->raw && (flags->system || thinking_of(flags) != NB_THINKING_DEFAULT))
+        return wrong_usage("%s needs the chat template, which --raw turns off",
+                           flags->system ? "--system" : "--reasoning");
+    return DONE;
+}
+
+nb_prompt chat_prompt(const prompt_flags *flags, const nb_message *messages, size_t count) {
+    return (nb_prompt){.size = sizeof(nb_prompt),
+                       .messages = messages,
+                       .message_count = count,
+                       .thinking = (nb_thinking)thinking_of(flags)};
 }
 
 nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messages[2]) {
@@ -19,7 +39,7 @@ nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messag
     if (flags->system)
         messages[count++] = (nb_message){"system", text_of(flags->system)};
     messages[count++] = (nb_message){"user", text};
-    return (nb_prompt){.size = sizeof(nb_prompt), .messages = messages, .message_count = count};
+    return chat_prompt(flags, messages, count);
 }
 
 nb_text text_of(const char *string) {

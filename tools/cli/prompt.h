@@ -7,14 +7,18 @@
 typedef struct prompt_flags {
     bool raw;
     const char *system;
+    const char *reasoning;
 } prompt_flags;
 
 #define PROMPT_OPTIONS(flags)                                                                                \
-    {"--raw", OPTION_SWITCH, &(flags).raw, "use the prompt as it is, with no chat template"}, {              \
-        "--system TEXT", OPTION_TEXT, &(flags).system, "the system message"                                  \
+    {"--raw", OPTION_SWITCH, &(flags).raw, "use the prompt as it is, with no chat template"},                \
+        {"--system TEXT", OPTION_TEXT, &(flags).system, "the system message"}, {                             \
+        "-rea, --reasoning MODE", OPTION_TEXT, &(flags).reasoning,                                           \
+            "think first: on, off or auto (the model's default)"                                             \
     }
 
 outcome check_prompt_flags(const prompt_flags *flags);
+nb_prompt chat_prompt(const prompt_flags *flags, const nb_message *messages, size_t count);
 /* A prompt of one turn, which points into `messages`. */
 nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messages[2]);
 

@@ -14,7 +14,7 @@ static nb_generate_options sampling = {.size = sizeof sampling, .top_k = 40, .to
 
 static const option options[] = {
     PROMPT_OPTIONS(flags),
-    {"-n, --predict N", OPTION_LIMIT, &max_tokens, "most tokens in an answer (default -1: no limit)"},
+    {"-n, --predict N", OPTION_LIMIT, &max_tokens, "most tokens in a reply (default -1: no limit)"},
     {"--temp T", OPTION_REAL, &sampling.temperature, "temperature (default 0: always the likeliest token)"},
     {"--top-k N", OPTION_COUNT, &sampling.top_k, "keep the N likeliest tokens (default 40; 0 keeps all)"},
     {"--top-p P", OPTION_FRACTION, &sampling.top_p, "keep the likeliest up to a total of P (default 0.95)"},
@@ -25,16 +25,52 @@ static const option options[] = {
     {0},
 };
 
-typedef struct answer {
-    char *text; /* from malloc */
+typedef struct transcript {
+    FILE *copy;
+    char *text; /* from malloc; whole once `copy` is closed */
     size_t length;
+} transcript;
+
+typedef struct reply {
+    transcript answer, reasoning;
+    bool line_is_open; /* on stderr, after reasoning */
     nb_piece last;
     double prompt_seconds;
     double decode_seconds; /* for all tokens but the first, which comes with the prompt */
-} answer;
+} reply;
+
+static bool record(transcript *kept, nb_text text) {
+    return fwrite(text.data, 1, text.length, kept->copy) == text.length || fail("out of memory");
+}
+
+static bool close_transcript(transcript *kept) {
+    return kept->copy && fclose(kept->copy) == 0 && kept->text;
+}
+
+static void end_reasoning_line(reply *result) {
+    if (result->line_is_open)
+        fputc('\n', stderr);
+    result->line_is_open = false;
+}
+
+/* On a terminal the reasoning is faint. */
+static bool show(const nb_piece *piece, reply *result) {
+    nb_text reasoning = piece->reasoning;
+    if (reasoning.length) {
+        bool faint = isatty(STDERR_FILENO);
+        fputs(faint ? "\033[2m" : "", stderr);
+        fwrite(reasoning.data, 1, reasoning.length, stderr);
+        fputs(faint ? "\033[22m" : "", stderr);
+        result->line_is_open = reasoning.data[reasoning.length - 1] != '\n';
+    }
+    if (piece->text.length)
+        end_reasoning_line(result);
+    fwrite(piece->text.data, 1, piece->text.length, stdout);
+    return flush_output();
+}
 
 /* Ctrl-C ends the answer early, which is no failure. */
-static bool stream_answer(nb_generation *generation, FILE *copy, answer *result) {
+static bool stream_reply(nb_generation *generation, reply *result) {
     while (result->last.finish == NB_FINISH_NONE && !interrupted()) {
         const nb_piece *piece;
         double start = seconds();
@@ -44,72 +80,75 @@ static bool stream_answer(nb_generation *generation, FILE *copy, answer *result)
         *(piece->generated_tokens == 1 ? &result->prompt_seconds : &result->decode_seconds) +=
             seconds() - start;
         result->last = *piece;
-        if (fwrite(piece->text.data, 1, piece->text.length, copy) != piece->text.length)
-            return fail("out of memory");
-        if (!common.json)
-            fwrite(piece->text.data, 1, piece->text.length, stdout);
-        if (!flush_output())
+        if (!record(&result->answer, piece->text) || !record(&result->reasoning, piece->reasoning) ||
+            (!common.json && !show(piece, result)))
             return false;
     }
     return true;
 }
 
-static bool report(const answer *result, bool whole_prompt_read) {
+static bool report(const reply *result, bool whole_prompt_read) {
     static const char *const finishes[] = {"interrupted", "end_of_turn", "stop", "max_tokens", "context"};
+    const transcript *answer = &result->answer;
     const nb_piece *last = &result->last;
     double prefill = (double)last->prompt_tokens / result->prompt_seconds;
     double decode =
         last->generated_tokens > 1 ? (double)(last->generated_tokens - 1) / result->decode_seconds : 0;
     if (common.json)
-        return print_json(json_pack(
-            "{s:s%, s:s, s:I, s:I, s:I, s:o*, s:f}", "text", result->text, result->length, "finish",
-            finishes[last->finish], "prompt_tokens", (json_int_t)last->prompt_tokens, "generated_tokens",
-            (json_int_t)last->generated_tokens, "seed", (json_int_t)sampling.seed, "prefill_tokens_per_s",
-            whole_prompt_read ? json_real(prefill) : NULL, "decode_tokens_per_s", decode));
-    if (result->length == 0 || result->text[result->length - 1] != '\n')
+        return print_json(
+            json_pack("{s:s%, s:s%, s:s, s:b, s:I, s:I, s:I, s:o*, s:f}", "text", answer->text,
+                      answer->length, "reasoning", result->reasoning.text, result->reasoning.length, "finish",
+                      finishes[last->finish], "still_reasoning", last->still_reasoning, "prompt_tokens",
+                      (json_int_t)last->prompt_tokens, "generated_tokens", (json_int_t)last->generated_tokens,
+                      "seed", (json_int_t)sampling.seed, "prefill_tokens_per_s",
+                      whole_prompt_read ? json_real(prefill) : NULL, "decode_tokens_per_s", decode));
+    if (answer->length ? answer->text[answer->length - 1] != '\n' : !last->still_reasoning)
         putchar('\n');
     if (!flush_output())
         return false;
     if (whole_prompt_read)
         fprintf(stderr, "prompt: %zu tokens, %.1f tokens/s; ", last->prompt_tokens, prefill);
-    fprintf(stderr, "answer: %zu tokens, %.1f tokens/s%s\n", last->generated_tokens, decode,
+    fprintf(stderr, "answer: %zu tokens, %.1f tokens/s%s%s\n", last->generated_tokens, decode,
+            last->still_reasoning ? "; it ended while still reasoning" : "",
             last->finish == NB_FINISH_CONTEXT ? "; the context is full (see -c)" : "");
     return true;
 }
 
 /* The caller frees the answer's text, whatever happens. */
-static bool respond(nb_session *session, const nb_prompt *prompt, bool first_turn, answer *result) {
-    *result = (answer){0};
-    FILE *copy = open_memstream(&result->text, &result->length);
-    if (!copy)
-        return fail("out of memory");
+static bool respond(nb_session *session, const nb_prompt *prompt, bool first_turn, reply *result) {
+    *result = (reply){0};
+    result->answer.copy = open_memstream(&result->answer.text, &result->answer.length);
+    result->reasoning.copy = open_memstream(&result->reasoning.text, &result->reasoning.length);
+    bool fine = (result->answer.copy && result->reasoning.copy) || fail("out of memory");
     catch_interrupt(true);
     nb_generation *generation = NULL;
     double start = seconds();
-    bool fine = check(nb_generation_create(session, prompt, &sampling, &generation));
+    fine = fine && check(nb_generation_create(session, prompt, &sampling, &generation));
     result->prompt_seconds = seconds() - start;
-    fine = fine && stream_answer(generation, copy, result);
+    fine = fine && stream_reply(generation, result);
+    end_reasoning_line(result);
     nb_generation_free(generation);
     catch_interrupt(false);
-    if (fclose(copy) != 0 || !result->text) {
-        if (fine)
-            fail("out of memory");
-        return false;
-    }
-    return fine && report(result, first_turn && result->last.generated_tokens > 0);
+    bool whole = close_transcript(&result->answer);
+    whole = close_transcript(&result->reasoning) && whole;
+    if (fine)
+        fine =
+            whole ? report(result, first_turn && result->last.generated_tokens > 0) : fail("out of memory");
+    free(result->reasoning.text);
+    return fine;
 }
 
 static bool respond_once(nb_session *session, nb_text text) {
     nb_message messages[2];
     nb_prompt prompt = make_prompt(&flags, text, messages);
-    answer result;
+    reply result;
     bool fine = respond(session, &prompt, true, &result);
-    free(result.text);
+    free(result.answer.text);
     return fine;
 }
 
-/* Each turn gives the engine the whole conversation, of which it runs only what is new. A turn that
- * fails is forgotten. */
+/* Each turn gives the engine the whole conversation, of which it runs only what is new. Reasoning is
+ * forgotten, and so is a turn that fails. */
 static bool chat(nb_session *session) {
     setlocale(LC_CTYPE, "");
     rl_outstream = stderr;
@@ -120,7 +159,7 @@ static bool chat(nb_session *session) {
     for (char *line; fine && (line = readline("> "));) {
         nb_message *more = reallocarray(messages, count + 2, sizeof *messages);
         messages = more ? more : messages;
-        answer result = {0};
+        reply result = {0};
         if (!more) {
             fine = fail("out of memory");
         } else if (*line) {
@@ -128,17 +167,17 @@ static bool chat(nb_session *session) {
             if (flags.system)
                 messages[0] = (nb_message){"system", text_of(flags.system)};
             messages[count] = (nb_message){"user", text_of(line)};
-            nb_prompt prompt = {.size = sizeof prompt, .messages = messages, .message_count = count + 1};
+            nb_prompt prompt = chat_prompt(&flags, messages, count + 1);
             bool answered = respond(session, &prompt, count == first, &result);
             forget_interrupt();
             if (answered) {
-                messages[count + 1] = (nb_message){"assistant", {result.text, result.length}};
+                messages[count + 1] = (nb_message){"assistant", {result.answer.text, result.answer.length}};
                 count += 2;
                 continue;
             }
             fine = !ferror(stdout);
         }
-        free(result.text);
+        free(result.answer.text);
         free(line);
     }
     fputc('\n', stderr);

@@ -1,0 +1,112 @@
+"""Published vocabularies and chat templates, from the llama.cpp source folder that NIBBLE_LLAMA_CPP names."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers.utils.chat_template_utils import _compile_jinja_template as compile_template
+
+from test_host import PEAK_KIB
+from test_tokenizer import assert_expected_ids
+from text_probe import ADD_SPECIAL, Probe, conversation
+
+CHATS = [
+    conversation(("user", "hi")),
+    conversation(("system", " Be brief.\n"), ("user", ' naïve "🙂"?\n\n')),
+    conversation(
+        ("user", "1 + 1?"), ("assistant", "\n2 "), ("user", ""), ("assistant", ""), ("user", "{{ x }}")
+    ),
+    conversation(
+        ("system", ""),
+        ("user", "a"),
+        ("assistant", "<think>\nhm\n</think>\n\nb <|channel>thought\nso<channel|>c"),
+        ("user", "<tool_response>d</tool_response>"),
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def published():
+    if not (folder := os.environ.get("NIBBLE_LLAMA_CPP")):
+        pytest.skip("NIBBLE_LLAMA_CPP does not name llama.cpp's source folder")
+    return Path(folder) / "models"
+
+
+@pytest.fixture(scope="module")
+def probe(build_dir):
+    with Probe(build_dir) as probe:
+        yield probe
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma-4", "llama-bpe"])
+def test_vocabularies(probe, published, name):
+    assert_expected_ids(probe, published / f"ggml-vocab-{name}.gguf")
+
+
+def test_special_tokens_of_gemma_4(probe, published):
+    reply = probe.open(published / "ggml-vocab-gemma-4.gguf")
+    assert (reply["enders"], reply["end_of_turn"]) == ([1, 50, 106], 106)
+    assert probe.encode("", ADD_SPECIAL) == [2]
+    forged = probe.chat(conversation(("user", "<turn|><|channel><channel|><|think|>")), thinking=True)
+    assert [forged.count(token) for token in (2, 106, 100, 101, 98)] == [1, 2, 0, 0, 1]
+
+
+def strings_of(path, key):
+    """The gguf package is slow over this many strings."""
+    data, strings = path.read_bytes(), []
+    at = data.index(key.encode()) + len(key) + 16
+    for _ in range(int.from_bytes(data[at - 8 : at], "little")):
+        end = at + 8 + int.from_bytes(data[at : at + 8], "little")
+        strings.append(data[at + 8 : end].decode())
+        at = end
+    return strings
+
+
+@pytest.mark.unsanitized
+def test_gemma_4_as_a_checkpoint(build_dir, probe, published, tmp_path):
+    """The size of a real tokenizer.json, which must fit in what a run may use beyond its weights."""
+    path = published / "ggml-vocab-gemma-4.gguf"
+    keys = {name: strings_of(path, f"tokenizer.ggml.{name}") for name in ("tokens", "merges")}
+    model = {
+        "vocab": {token: index for index, token in enumerate(keys["tokens"])},
+        "merges": [merge.split(" ") for merge in keys["merges"]],
+        "byte_fallback": True,
+        "unk_token": "<unk>",
+    }
+    state = {
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "pre_tokenizer": {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"},
+        "model": model,
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(state, indent=2, ensure_ascii=False))
+    assert_expected_ids(probe, path, tmp_path)
+    command = [sys.executable, "-c", PEAK_KIB, build_dir / "nibble", "tokenize", tmp_path]
+    peak = 1024 * int(subprocess.check_output(command, stdin=subprocess.DEVNULL))
+    print(f"peak {peak / 1e6:.0f} MB for {(tmp_path / 'tokenizer.json').stat().st_size / 1e6:.0f} MB")
+    assert peak < 150e6
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen-Qwen2.5-7B-Instruct",
+        "Qwen-Qwen3-0.6B",
+        "Qwen3-Coder",
+        "openai-gpt-oss-120b",
+        "google-gemma-2-2b-it",
+        "google-gemma-4-31B-it",
+    ],
+)
+def test_templates(probe, published, name):
+    source = (published / "templates" / f"{name}.jinja").read_text()
+    reference = compile_template(source)
+    for chat in CHATS:
+        if name == "google-gemma-2-2b-it":  # it has no system role
+            chat = [message for message in chat if message["role"] != "system"]
+        for settings in {}, {"enable_thinking": True}, {"enable_thinking": False, "reasoning_effort": "low"}:
+            variables = {"messages": chat, "add_generation_prompt": True, "bos_token": "<bos>", **settings}
+            variables |= {"tools": None, "documents": None}
+            assert probe.render(source, **variables) == reference.render(**variables)
