@@ -1,12 +1,10 @@
 /* The settings of config.json, read as transformers reads them. */
 #include "model/checkpoint.h"
 
-#include "base/error.h"
-
 #include <float.h>
 #include <math.h>
 
-static const json_t *setting(const json_t *config, const char *name) {
+const json_t *nb_config_find(const json_t *config, const char *name) {
     const json_t *value = json_object_get(config, name);
     return json_is_null(value) ? NULL : value;
 }
@@ -15,17 +13,30 @@ static nb_status refuse(const char *name, const char *wanted) {
     return NB_FAIL(NB_ERROR_FORMAT, "%s in config.json is not %s", name, wanted);
 }
 
-nb_status nb_config_count(const json_t *config, const char *name, uint32_t *value) {
-    const json_t *found = setting(config, name);
-    double number = found ? json_number_value(found) : *value;
-    if (!(number >= 1 && number <= INT32_MAX) || number != floor(number))
-        return refuse(name, "a whole number from 1 to 2^31 - 1");
+nb_status nb_config_object(const json_t *config, const char *name, const json_t **value) {
+    *value = nb_config_find(config, name);
+    return *value && !json_is_object(*value) ? refuse(name, "an object") : NB_OK;
+}
+
+static nb_status read_whole(const json_t *config, const char *name, uint32_t least, uint32_t *value) {
+    const json_t *found = nb_config_find(config, name);
+    double number = !found ? *value : json_is_number(found) ? json_number_value(found) : -1;
+    if (number < least || number > INT32_MAX || number != floor(number))
+        return refuse(name, nb_name_of("a whole number from %u to 2^31 - 1", least).text);
     *value = (uint32_t)number;
     return NB_OK;
 }
 
+nb_status nb_config_amount(const json_t *config, const char *name, uint32_t *value) {
+    return read_whole(config, name, 0, value);
+}
+
+nb_status nb_config_count(const json_t *config, const char *name, uint32_t *value) {
+    return read_whole(config, name, 1, value);
+}
+
 nb_status nb_config_real(const json_t *config, const char *name, double *value) {
-    const json_t *found = setting(config, name);
+    const json_t *found = nb_config_find(config, name);
     double number = found ? json_number_value(found) : *value;
     if (!(number >= FLT_MIN && number <= FLT_MAX))
         return refuse(name, "a positive number");
@@ -34,7 +45,7 @@ nb_status nb_config_real(const json_t *config, const char *name, double *value) 
 }
 
 nb_status nb_config_flag(const json_t *config, const char *name, bool *value) {
-    const json_t *found = setting(config, name);
+    const json_t *found = nb_config_find(config, name);
     if (found && !json_is_boolean(found))
         return refuse(name, "true or false");
     if (found)
@@ -43,7 +54,7 @@ nb_status nb_config_flag(const json_t *config, const char *name, bool *value) {
 }
 
 nb_status nb_config_text(const json_t *config, const char *name, const char **value) {
-    const json_t *found = setting(config, name);
+    const json_t *found = nb_config_find(config, name);
     if (found && !json_is_string(found))
         return refuse(name, "a string");
     if (found)
@@ -51,94 +62,126 @@ nb_status nb_config_text(const json_t *config, const char *name, const char **va
     return NB_OK;
 }
 
-static const char *full_key(nb_checkpoint *checkpoint, const char *key) {
-    return nb_arena_format(&checkpoint->stored.metadata.arena, "%s.%s", checkpoint->architecture, key);
+nb_status nb_config_refuse(const json_t *config, const char *name) {
+    const json_t *found = nb_config_find(config, name);
+    if (!found || json_is_false(found) || (json_is_object(found) && !json_object_size(found)))
+        return NB_OK;
+    return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s in config.json is not supported for this model", name);
 }
 
-static nb_status add_real(nb_checkpoint *checkpoint, const char *key, double value) {
-    key = full_key(checkpoint, key);
-    return key ? nb_metadata_add_f32(&checkpoint->store->metadata, key, (float)value) : NB_ERROR_MEMORY;
+static nb_name full_key(const nb_checkpoint *checkpoint, const char *key) {
+    return nb_name_of("%s.%s", checkpoint->family->architecture, key);
+}
+
+nb_status nb_checkpoint_add_count(nb_checkpoint *checkpoint, const char *key, uint32_t value) {
+    return nb_metadata_add_u32(&checkpoint->store->metadata, full_key(checkpoint, key).text, value);
+}
+
+nb_status nb_checkpoint_add_real(nb_checkpoint *checkpoint, const char *key, double value) {
+    return nb_metadata_add_f32(&checkpoint->store->metadata, full_key(checkpoint, key).text, (float)value);
+}
+
+nb_status nb_checkpoint_add_flag(nb_checkpoint *checkpoint, const char *key, bool value) {
+    return nb_metadata_add_bool(&checkpoint->store->metadata, full_key(checkpoint, key).text, value);
+}
+
+nb_status nb_checkpoint_add_text(nb_checkpoint *checkpoint, const char *key, const char *value) {
+    return nb_metadata_add_text(&checkpoint->store->metadata, full_key(checkpoint, key).text,
+                                nb_text_of(value));
+}
+
+nb_status nb_checkpoint_add_per_layer(nb_checkpoint *checkpoint, const char *key, nb_value_type type,
+                                      const void *items) {
+    nb_name full = full_key(checkpoint, key);
+    return nb_metadata_add(&checkpoint->store->metadata,
+                           (nb_value){full.text, type, true, checkpoint->decoder.layers, items});
 }
 
 nb_status nb_checkpoint_count(nb_checkpoint *checkpoint, const char *name, const char *key, uint32_t *value) {
     NB_TRY(nb_config_count(checkpoint->config, name, value));
-    key = full_key(checkpoint, key);
-    return key ? nb_metadata_add_u32(&checkpoint->store->metadata, key, *value) : NB_ERROR_MEMORY;
+    return nb_checkpoint_add_count(checkpoint, key, *value);
 }
 
-nb_status nb_checkpoint_real(nb_checkpoint *checkpoint, const char *name, const char *key, double *value) {
-    NB_TRY(nb_config_real(checkpoint->config, name, value));
-    return add_real(checkpoint, key, *value);
+nb_status nb_checkpoint_per_layer(nb_checkpoint *checkpoint, size_t item_bytes, void **items) {
+    uint32_t layers = checkpoint->decoder.layers;
+    if (layers > nb_store_count(&checkpoint->stored))
+        return NB_FAIL(NB_ERROR_FORMAT, "num_hidden_layers is %u, more than there are tensors", layers);
+    *items = nb_arena_array(&checkpoint->store->metadata.arena, layers, item_bytes);
+    return *items ? NB_OK : NB_ERROR_MEMORY;
 }
 
-static nb_status add_linear_scaling(nb_checkpoint *checkpoint, const json_t *rope) {
-    double factor = 0;
-    NB_TRY(nb_config_real(rope, "factor", &factor));
-    const char *key = full_key(checkpoint, "rope.scaling.type");
-    NB_TRY(key ? nb_metadata_add_text(&checkpoint->store->metadata, key, nb_text_of("linear"))
-               : NB_ERROR_MEMORY);
-    return add_real(checkpoint, "rope.scaling.factor", factor);
-}
-
-/* Llama 3 divides the frequency of a pair that turns fewer than `low` times in the original context by
- * `factor`, keeps that of one which turns more than `high` times, and blends the two in between. */
-static nb_status add_llama3_scaling(nb_checkpoint *checkpoint, const json_t *rope, double base,
-                                    uint32_t head_size, uint32_t context) {
-    double factor = 0;
-    double low = 0;
-    double high = 0;
-    NB_TRY(nb_config_real(rope, "factor", &factor));
-    NB_TRY(nb_config_real(rope, "low_freq_factor", &low));
-    NB_TRY(nb_config_real(rope, "high_freq_factor", &high));
-    NB_TRY(nb_config_count(rope, "original_max_position_embeddings", &context));
-    NB_TRY(nb_config_count(checkpoint->config, "original_max_position_embeddings", &context));
-    uint32_t pairs = head_size / 2;
-    float *divisors = nb_arena_array(&checkpoint->store->metadata.arena, pairs, sizeof *divisors);
-    if (!divisors)
-        return NB_ERROR_MEMORY;
-    for (uint32_t i = 0; i < pairs; i++) {
-        double turns = context * pow(base, -(double)i / pairs) / (2 * M_PI);
-        double kept = turns <= low ? 0 : (turns - low) / (NB_MAX(high, turns) - low);
-        divisors[i] = (float)(1 / (kept + (1 - kept) / factor));
-    }
-    nb_tensor tensor = {.name = "rope_freqs.weight",
-                        .rank = 1,
-                        .shape = {pairs},
-                        .data = (const uint8_t *)divisors,
-                        .bytes = pairs * sizeof *divisors};
-    NB_TRY(nb_tensor_set_rows(&tensor, NB_F32, tensor.bytes));
-    return nb_store_add(checkpoint->store, tensor);
-}
-
-nb_status nb_checkpoint_rope(nb_checkpoint *checkpoint, uint32_t head_size, uint32_t context) {
-    const json_t *config = checkpoint->config;
-    const json_t *rope = setting(config, "rope_scaling");
-    if (!rope || (json_is_object(rope) && !json_object_size(rope)))
-        rope = setting(config, "rope_parameters");
-    if (rope && !json_is_object(rope))
-        return refuse("rope_scaling or rope_parameters", "an object");
-    double base = 10000;
-    double share = 1;
-    const json_t *places[] = {config, rope};
-    for (size_t i = 0; i < NB_COUNT(places); i++) {
-        NB_TRY(nb_config_real(places[i], "rope_theta", &base));
-        NB_TRY(nb_config_real(places[i], "partial_rotary_factor", &share));
-    }
-    if (share != 1)
-        return NB_FAIL(NB_ERROR_UNSUPPORTED, "a partial_rotary_factor other than 1 is not supported");
-    if (setting(rope, "full_attention"))
-        return NB_FAIL(NB_ERROR_UNSUPPORTED, "rope_parameters for each kind of layer are not supported");
-    NB_TRY(add_real(checkpoint, "rope.freq_base", base));
-
-    const char *type = "default";
-    NB_TRY(nb_config_text(rope, "type", &type));
-    NB_TRY(nb_config_text(rope, "rope_type", &type));
-    if (strcmp(type, "linear") == 0)
-        return add_linear_scaling(checkpoint, rope);
-    if (strcmp(type, "llama3") == 0)
-        return add_llama3_scaling(checkpoint, rope, base, head_size, context);
-    if (strcmp(type, "default") != 0)
-        return NB_FAIL(NB_ERROR_UNSUPPORTED,
-                       "rope type \"%s\" is not supported, only default, linear and llama3", type);
+static nb_status check_activation(const nb_checkpoint *checkpoint) {
+    bool gelu = checkpoint->family->gelu;
+    const char *name = gelu ? "hidden_activation" : "hidden_act";
+    const char *wanted = gelu ? "gelu_pytorch_tanh" : "silu", *synonym = gelu ? "gelu_new" : "swish";
+    const char *activation = wanted;
+    NB_TRY(nb_config_text(checkpoint->config, name, &activation));
+    if (strcmp(activation, wanted) != 0 && strcmp(activation, synonym) != 0)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s \"%s\" is not supported, only %s", name, activation, wanted);
     return NB_OK;
+}
+
+static nb_status read_heads(nb_checkpoint *checkpoint, nb_decoder *decoder) {
+    NB_TRY(nb_checkpoint_count(checkpoint, "num_attention_heads", "attention.head_count", &decoder->heads));
+    if (!decoder->kv_heads || json_is_null(json_object_get(checkpoint->config, "num_key_value_heads")))
+        decoder->kv_heads = decoder->heads;
+    if (!decoder->head_size || json_is_null(json_object_get(checkpoint->config, "head_dim")))
+        decoder->head_size = decoder->width / decoder->heads;
+    NB_TRY(nb_checkpoint_count(checkpoint, "num_key_value_heads", "attention.head_count_kv",
+                               &decoder->kv_heads));
+    NB_TRY(nb_checkpoint_count(checkpoint, "head_dim", "attention.key_length", &decoder->head_size));
+    NB_TRY(nb_checkpoint_add_count(checkpoint, "attention.value_length", decoder->head_size));
+    return nb_checkpoint_add_count(checkpoint, "rope.dimension_count", decoder->head_size);
+}
+
+nb_status nb_checkpoint_decoder(nb_checkpoint *checkpoint) {
+    const json_t *config = checkpoint->config;
+    NB_TRY(check_activation(checkpoint));
+    if (json_is_false(json_object_get(config, "is_causal")))
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "is_causal is false; Nibble runs causal attention only");
+    if (!checkpoint->family->per_layer_config)
+        NB_TRY(nb_config_refuse(config, "per_layer_config"));
+
+    nb_decoder *decoder = &checkpoint->decoder;
+    *decoder = checkpoint->family->defaults;
+    NB_TRY(nb_checkpoint_count(checkpoint, "num_hidden_layers", "block_count", &decoder->layers));
+    NB_TRY(nb_checkpoint_count(checkpoint, "max_position_embeddings", "context_length", &decoder->context));
+    NB_TRY(nb_checkpoint_count(checkpoint, "hidden_size", "embedding_length", &decoder->width));
+    NB_TRY(nb_checkpoint_count(checkpoint, "intermediate_size", "feed_forward_length", &decoder->mlp_width));
+    NB_TRY(nb_checkpoint_count(checkpoint, "vocab_size", "vocab_size", &decoder->vocabulary));
+    NB_TRY(read_heads(checkpoint, decoder));
+    NB_TRY(nb_config_real(config, "rms_norm_eps", &decoder->epsilon));
+    NB_TRY(nb_checkpoint_add_real(checkpoint, "attention.layer_norm_rms_epsilon", decoder->epsilon));
+    return nb_config_flag(config, "attention_bias", &decoder->attention_bias);
+}
+
+nb_status nb_checkpoint_expert_counts(nb_checkpoint *checkpoint, uint32_t *count, uint32_t used) {
+    NB_TRY(nb_config_count(checkpoint->config, "num_experts", count));
+    NB_TRY(nb_checkpoint_count(checkpoint, "num_local_experts", "expert_count", count));
+    NB_TRY(nb_checkpoint_count(checkpoint, "num_experts_per_tok", "expert_used_count", &used));
+    return used > *count ? refuse("num_experts_per_tok", "within the number of experts") : NB_OK;
+}
+
+nb_status nb_checkpoint_layer_types(const nb_checkpoint *checkpoint, bool *sliding) {
+    const json_t *types = nb_config_find(checkpoint->config, "layer_types");
+    if (types && json_array_size(types) != checkpoint->decoder.layers)
+        return refuse("layer_types", "a list with one item a layer");
+    for (size_t layer = 0; layer < json_array_size(types); layer++) {
+        const char *type = json_string_value(json_array_get(types, layer));
+        if (!type)
+            return refuse("layer_types", "a list of strings");
+        sliding[layer] = strcmp(type, "sliding_attention") == 0;
+        if (!sliding[layer] && strcmp(type, "full_attention") != 0)
+            return NB_FAIL(NB_ERROR_UNSUPPORTED, "\"%s\" in layer_types is not supported", type);
+    }
+    return NB_OK;
+}
+
+nb_status nb_checkpoint_add_windows(nb_checkpoint *checkpoint, const bool *sliding, uint32_t window) {
+    if (json_is_null(json_object_get(checkpoint->config, "sliding_window")) &&
+        memchr(sliding, true, checkpoint->decoder.layers))
+        return refuse("sliding_window", "set, though there are sliding layers");
+    NB_TRY(nb_checkpoint_count(checkpoint, "sliding_window", "attention.sliding_window", &window));
+    return nb_checkpoint_add_per_layer(checkpoint, "attention.sliding_window_pattern", NB_VALUE_BOOL,
+                                       sliding);
 }

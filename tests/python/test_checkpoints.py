@@ -97,7 +97,7 @@ def test_tied_embeddings(probe, tmp_path):
         ({"model_type": None}, "no model_type"),
         ({"hidden_act": "gelu"}, 'hidden_act "gelu"'),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, '"dynamic"'),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, '"yarn"'),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 2.0}}, '"longrope"'),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "each kind of layer"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
