@@ -1,6 +1,8 @@
 """Fixtures for the tests of the built command, the probes and the Python package."""
 
+import functools
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -101,3 +103,32 @@ def tiny(tmp_path_factory):
     import llamas
 
     return llamas.save(tmp_path_factory.mktemp("tiny"), llamas.random_llama(), llamas.small_tokenizer())
+
+
+@pytest.fixture(scope="session")
+def sample(tmp_path_factory):
+    """Gives a variant from families.py, made once. Tests must not change it."""
+    import families
+
+    return functools.cache(lambda variant: families.Sample(variant, tmp_path_factory.mktemp(variant)))
+
+
+@pytest.fixture(scope="session")
+def converted(sample, tmp_path_factory):
+    """The folders of the standard variants, each with a model.gguf from llama.cpp's converter."""
+    source = os.environ.get("NIBBLE_LLAMA_CPP")
+    if not source:
+        pytest.skip("NIBBLE_LLAMA_CPP does not name llama.cpp's source folder")
+    import families
+
+    root = tmp_path_factory.mktemp("converted")
+    folders = {name: shutil.copytree(sample(name).folder, root / name) for name in families.STANDARD}
+    for name in ("gemma3", "gemma4"):
+        folders[f"{name}_multimodal"] = root / f"{name}_multimodal"
+        families.multimodal(name).save_pretrained(root / f"{name}_multimodal")
+    script = Path(__file__).with_name("convert_with_llama_cpp.py")
+    done = subprocess.run(
+        [sys.executable, script, source, *folders.values()], capture_output=True, check=False
+    )
+    assert done.returncode == 0, done.stderr.decode()[-2000:]
+    return folders

@@ -62,9 +62,9 @@ class Probe:
         return errors
 
 
-def write_gguf(path, tensors, add_keys=None, **options):
+def write_gguf(path, tensors, add_keys=None, arch="llama", **options):
     """`tensors` maps names to arrays, or to pairs of byte rows and their type."""
-    writer = gguf.GGUFWriter(path, "llama", **options)
+    writer = gguf.GGUFWriter(path, arch, **options)
     if add_keys:
         add_keys(writer)
     for name, tensor in tensors.items():

@@ -72,7 +72,9 @@ def test_any_width(probe, tmp_path, width, row_bytes, five_bits, six_bits):
         assert compact.types[name] == kind
         names.setdefault(kind, []).append(name)
     for kind, group in names.items():  # at width 1, one tensor is too small a sample
-        found, original = (np.concatenate([s.values[name].ravel() for name in group]) for s in (compact, kept))
+        found, original = (
+            np.concatenate([s.values[name].ravel() for name in group]) for s in (compact, kept)
+        )
         bound = {"F32": 0, "Q8_0": 0.007, "Q6_K": 0.018, "Q5_K": 0.038, "Q5_0": 0.045, "Q4_K": 0.075}[kind]
         assert relative_error(found, original) <= bound, kind
     sizes = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(entry(probe)).tensors}

@@ -1,0 +1,351 @@
+"""Tiny random models of each family, made by transformers, as checkpoints and as GGUF files."""
+
+import copy
+import functools
+import json
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import model_files
+
+VOCABULARY, LENGTH = 331, 75
+SLIDING, FULL = "sliding_attention", "full_attention"
+PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 78,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 1024,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 16.0, "original_max_position_embeddings": 64}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 45}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 67}
+WINDOW = {"use_sliding_window": True, "sliding_window": 11}
+GPT_OSS = {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 11}
+GEMMA3 = {"num_hidden_layers": 6, "sliding_window": 11, "query_pre_attn_scalar": 16}
+GEMMA4 = {
+    "num_hidden_layers": 6,
+    "layer_types": [SLIDING, SLIDING, FULL] * 2,
+    "sliding_window": 11,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 22,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 5.0,
+}
+
+
+def gemma_rope(sliding_base, **full):
+    return {"rope_parameters": {SLIDING: {"rope_type": "default", "rope_theta": sliding_base}, FULL: full}}
+
+
+# The family and its settings. llama.cpp's converter has keys for all that these say.
+STANDARD = {
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2_moe": ("qwen2_moe", SHARED),
+    "qwen3": ("qwen3", {"head_dim": 40, "rope_parameters": YARN}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "gpt_oss": ("gpt_oss", GPT_OSS | {"rope_parameters": YARN | {"truncate": False}}),
+    "gpt_oss_packed": ("gpt_oss", GPT_OSS | {"hidden_size": 96, "intermediate_size": 160, "head_dim": 64}),
+    "gemma3": ("gemma3_text", GEMMA3 | gemma_rope(1e4, rope_type="linear", rope_theta=1e6, factor=8.0)),
+    "gemma4": ("gemma4_text", GEMMA4),
+    "gemma4_k_eq_v": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "num_kv_shared_layers": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+        | {"head_dim": 256, "global_head_dim": 512, "use_double_wide_mlp": False},
+    ),
+}
+# These need Nibble's own keys.
+UNUSUAL = {
+    "qwen2_window": ("qwen2", WINDOW | {"max_window_layers": 1, "sliding_window": 40}),
+    "qwen2_moe_mixed": (
+        "qwen2_moe",
+        SHARED | WINDOW | {"norm_topk_prob": True, "qkv_bias": False, "decoder_sparse_step": 2},
+    ),
+    "qwen3_biases": (
+        "qwen3",
+        WINDOW
+        | {"attention_bias": True, "layer_types": [SLIDING, FULL], "rms_norm_eps": 0.05}
+        | {"rope_parameters": YARN | {"attention_factor": 0.8, "beta_fast": 4.0, "beta_slow": 0.5}},
+    ),
+    "qwen3_moe_mixed": ("qwen3_moe", EXPERTS | WINDOW | {"mlp_only_layers": [1]}),
+    "gpt_oss_limit": (
+        "gpt_oss",
+        GPT_OSS
+        | {"swiglu_limit": 1.5, "layer_types": [FULL, SLIDING], "attention_bias": False}
+        | {"rope_parameters": YARN},
+    ),
+    "gemma3_scaled": (
+        "gemma3_text",
+        GEMMA3
+        | {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, SLIDING], "query_pre_attn_scalar": 7}
+        | {"attention_bias": True, "tie_word_embeddings": False, "final_logit_softcapping": 2.0}
+        | gemma_rope(50.0, rope_type="default", rope_theta=2e3),
+    ),
+    "gemma4_biases": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 1}
+        | {"attention_bias": True, "attention_k_eq_v": True, "use_double_wide_mlp": False}
+        | gemma_rope(50.0, rope_type="proportional", rope_theta=2e3, partial_rotary_factor=0.5, factor=2.0),
+    ),
+}
+VARIANTS = STANDARD | UNUSUAL
+ARCHITECTURES = {
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen2_moe": gguf.MODEL_ARCH.QWEN2MOE,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
+    "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "gemma4_text": gguf.MODEL_ARCH.GEMMA4,
+}
+
+
+def config_of(variant, **changes):
+    family, settings = VARIANTS[variant]
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(COMMON | settings | changes))
+
+
+def randomize(model):
+    """Activations stay near 1, attention is sharp, and no norm, bias, sink or scalar is neutral."""
+    torch.manual_seed(0)
+    family = model.config.get_text_config().model_type
+    for name, weight in model.eval().requires_grad_(False).state_dict().items():
+        if "norm" in name or "layer_scalar" in name:
+            weight.uniform_(0.5, 1.5)
+            if family == "gemma3_text":
+                weight -= 1
+            if family == "gemma4_text" and "q_norm" in name:  # its attention has no scale
+                weight *= 1.5 * len(weight) ** -0.5
+            if "layer_scalar" in name:
+                weight.copy_(0.6 if weight < 1 else 1.3)
+        elif "sinks" in name:
+            weight.normal_(2, 1)
+        elif "bias" in name or weight.ndim < 2:
+            weight.normal_(0, 0.3)
+        elif "embed" in name:
+            weight.normal_(0, weight.shape[1] ** -0.5 if "gemma" in family else 0.3)
+        else:
+            weight.normal_(0, weight.shape[1 if family == "gpt_oss" else -1] ** -0.5)
+    return model
+
+
+def build(variant, **changes):
+    config = config_of(variant, **changes)
+    return randomize(transformers.AutoModelForCausalLM.from_config(config, **PLAIN))
+
+
+def logits_of(model, ids):
+    return model(torch.tensor([list(map(int, ids))]), use_cache=False).logits[0].double().numpy()
+
+
+def clear_ids(model, length=LENGTH):
+    """Random ids for which no router is near a tie, where rounding alone would pick another expert."""
+    rng, margins = np.random.default_rng(0), []
+    ids = rng.integers(0, VOCABULARY, length)
+
+    def note(router, inputs):
+        scores = torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
+        best = scores.reshape(length, -1).topk(model.config.num_experts_per_tok + 1).values
+        margins.append((best[:, -2] - best[:, -1]).numpy())
+
+    routers = [module for name, module in model.named_modules() if name.endswith(("mlp.gate", "mlp.router"))]
+    hooks = [router.register_forward_pre_hook(note) for router in routers]
+    while routers:
+        margins.clear()
+        logits_of(model, ids)
+        close = np.min(margins, axis=0) < 0.04
+        if not close.any():
+            break
+        ids[close] = rng.integers(0, VOCABULARY, close.sum())
+    for hook in hooks:
+        hook.remove()
+    return ids
+
+
+def pack_experts(model):
+    """Random MXFP4 experts. The model gets their expansion by transformers."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    packed = {}
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            experts, inputs, outputs = weight.shape
+            blocks = torch.randint(0, 256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+            weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    return packed
+
+
+def edit_config(folder, drop=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - set(drop)}))
+    return folder
+
+
+def tensors_in(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def put_tensors(folder, tensors):
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+    return folder
+
+
+class Sample:
+    """A variant's model in transformers, its checkpoint, and some ids with their logits."""
+
+    def __init__(self, variant, folder):
+        self.model, self.folder = build(variant), folder
+        self.packed = pack_experts(self.model) if "packed" in variant else {}
+        self.model.save_pretrained(folder)
+        if self.packed:
+            floats = {k: v for k, v in tensors_in(folder).items() if f"{k}_blocks" not in self.packed}
+            put_tensors(folder, floats | self.packed)
+            edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+
+    @functools.cached_property
+    def ids(self):
+        return clear_ids(self.model)
+
+    @functools.cached_property
+    def logits(self):
+        return logits_of(self.model, self.ids)
+
+
+def mxfp4_rows(blocks, scales):
+    """GGUF's blocks: the scale, then values j and j + 16 in byte j."""
+    codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)
+    data = torch.cat([scales[..., None], codes[..., :16] | codes[..., 16:] << 4], -1)
+    return data.flatten(-2).numpy(), model_files.Q.MXFP4
+
+
+def gguf_parts(sample):
+    """The model's tensors with gate and up apart, a row for each output, and names that end as GGUF's do."""
+    family = sample.model.config.model_type
+    for name, tensor in sample.model.state_dict().items():
+        if name == "lm_head.weight" and sample.model.config.tie_word_embeddings:
+            continue
+        stem = name.removesuffix(".weight").removesuffix(".bias").removesuffix("_bias")
+        suffix = ".bias" if name.endswith("bias") else ".weight"
+        if family == "gemma3_text" and "norm" in name:
+            tensor = tensor + 1
+        if family == "gpt_oss" and tensor.ndim == 3:
+            tensor = tensor.mT
+        parts = {stem: ...}
+        if stem.endswith("gate_up_proj"):
+            half = tensor.shape[1] // 2
+            halves = np.s_[:, ::2], np.s_[:, 1::2]
+            if family != "gpt_oss":
+                halves = np.s_[:, :half], np.s_[:, half:]
+            parts = {stem.replace("gate_up", "gate"): halves[0], stem.replace("gate_up", "up"): halves[1]}
+        for part, rows in parts.items():
+            if f"{name}_blocks" in sample.packed:
+                packed = (sample.packed[f"{name}_{kind}"][rows] for kind in ("blocks", "scales"))
+                yield part + suffix, mxfp4_rows(*packed)
+            else:
+                yield part + suffix, tensor[rows].contiguous().numpy()
+
+
+def add_keys(writer, family, given, rope):
+    """Only the keys that published files have."""
+    count = given["num_hidden_layers"]
+    values = {
+        "block_count": count,
+        "context_length": given["max_position_embeddings"],
+        "embedding_length": given["hidden_size"],
+        "feed_forward_length": given["intermediate_size"],
+        "attention.head_count": given["num_attention_heads"],
+        "attention.head_count_kv": given["num_key_value_heads"],
+        "attention.key_length": given["head_dim"],
+        "attention.value_length": given["head_dim"],
+        "attention.layer_norm_rms_epsilon": 1e-5 if family == "gpt_oss" else 1e-6,
+        "attention.sliding_window": given.get("sliding_window"),
+        "expert_count": given.get("num_experts", given.get("num_local_experts")),
+        "expert_used_count": given.get("num_experts_per_tok"),
+        "expert_feed_forward_length": given.get("moe_intermediate_size"),
+        "expert_shared_feed_forward_length": given.get("shared_expert_intermediate_size"),
+        "final_logit_softcapping": given.get("final_logit_softcapping"),
+        "rope.freq_base": rope["rope_theta"],
+        "rope.scaling.type": rope["rope_type"] if "factor" in rope else None,
+        "rope.scaling.factor": rope.get("factor"),
+        "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
+    }
+    if family == "gpt_oss":
+        values["expert_feed_forward_length"] = given["intermediate_size"]
+    if family == "gemma4_text":
+        sliding = [kind == SLIDING for kind in given["layer_types"]]
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            values |= {key: given["global_head_dim"], f"{key}_swa": given["head_dim"]}
+        values |= {
+            "attention.sliding_window_pattern": sliding,
+            "attention.shared_kv_layers": given["num_kv_shared_layers"],
+            "embedding_length_per_layer_input": given["hidden_size_per_layer_input"],
+            "rope.freq_base_swa": 1e4,
+        }
+        if given["use_double_wide_mlp"]:
+            doubled = [layer >= count - given["num_kv_shared_layers"] for layer in range(count)]
+            values["feed_forward_length"] = [given["intermediate_size"] << each for each in doubled]
+        if heads := given.get("num_global_key_value_heads"):
+            values["attention.head_count_kv"] = [
+                given["num_key_value_heads"] if s else heads for s in sliding
+            ]
+    adders = {
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+        list: writer.add_array,
+    }
+    for key, value in values.items():
+        if value is not None:
+            adders[type(value)](f"{writer.arch}.{key}", value)
+
+
+def write_gguf(path, variant, sample, extra=()):
+    """A standard variant in F32, or MXFP4 where it is packed, with the gguf package's names."""
+    family, settings = VARIANTS[variant]
+    given, rope = COMMON | settings, sample.model.config.rope_parameters
+    rope = rope.get(FULL, rope)
+    names = gguf.get_tensor_name_map(ARCHITECTURES[family], given["num_hidden_layers"])
+    tensors = {names.get_name(name, try_suffixes=(".weight", ".bias")): v for name, v in gguf_parts(sample)}
+    if family == "gemma4_text":
+        pairs = np.arange(given["global_head_dim"] // 2)
+        turning = pairs < len(pairs) * rope["partial_rotary_factor"]
+        tensors["rope_freqs.weight"] = np.where(turning, 1, 1e30).astype(np.float32)
+    return model_files.write_gguf(
+        path,
+        tensors | dict(extra),
+        lambda writer: add_keys(writer, family, given, rope),
+        arch=gguf.MODEL_ARCH_NAMES[ARCHITECTURES[family]],
+    )
+
+
+def multimodal(variant):
+    """The variant as the text part of a model that sees and, for Gemma 4, hears."""
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if variant == "gemma3":
+        vision = tower | {"image_size": 28, "patch_size": 14}
+        config = transformers.Gemma3Config(
+            text_config=config_of(variant), vision_config=vision, mm_tokens_per_image=4
+        )
+    else:
+        vision = tower | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}
+        audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+        config = transformers.Gemma4Config(
+            text_config=config_of(variant), vision_config=vision, audio_config=audio
+        )
+    return randomize(transformers.AutoModelForImageTextToText.from_config(config, **PLAIN))
