@@ -38,6 +38,15 @@ def _rows(x: Operand) -> Array:
     return array
 
 
+def _require_whole_rows(weights: Any, name: str) -> None:
+    """Where the input's length is all that gives K, too short an input would pass for rows with a stride."""
+    kind = next(kind for kind in TYPES.values() if kind.number == weights.type)
+    blocks = weights.row_stride // kind.block_bytes
+    if blocks > -(-weights.columns // kind.block_values):
+        held = f"{blocks} blocks of {kind.block_values}"
+        raise Error(f"{name} has {weights.columns} columns, but the weights' rows have {held}")
+
+
 def _selection(
     call: Call,
     hidden: Array,
@@ -88,6 +97,7 @@ def q4k_matmul(
     described = call.weights(weights, "q4_k", rows.shape[-1])
     if described.experts != 1:
         raise Error("weights must be [N, bytes] or [N, blocks, 144]")
+    _require_whole_rows(described, "x")
     product, output = _product(call, rows, (*rows.shape[:-1], described.rows), dtype, eight_bit, out)
     library.nb_q4k_matmul(call.handle, described, alpha, product)
     return output
@@ -207,9 +217,10 @@ def selected_logits(
     holds the vectors, and `columns` gives K if a quantized row ends inside a block.
     """
     call, vectors = Call(device), reals(hidden, "hidden", keep_half=False)
-    if columns is None and hidden_offset is None and hidden_count is None and vectors.shape:
-        columns = vectors.shape[-1]
-    described = call.weights(weights, type, columns, transposed=not vocab_major)
+    implied = columns is None and hidden_offset is None and hidden_count is None and vectors.shape
+    described = call.weights(weights, type, vectors.shape[-1] if implied else columns, None, not vocab_major)
+    if implied:
+        _require_whole_rows(described, "hidden")
     selection, output = _selection(
         call, vectors, described.columns, ids, softcap, hidden_offset, hidden_count, out
     )

@@ -172,6 +172,9 @@ BLOCKS, POWERS = np.zeros((2, 3, 4, 16), np.uint8), np.zeros((2, 3, 4), np.uint8
     ("call", "message"),
     [
         (lambda: kernels.q4k_matmul(np.ones(257), BYTES), "144"),
+        (lambda: kernels.q4k_matmul(X, np.tile(BYTES, 2)), "256 columns.*2 blocks"),
+        (lambda: kernels.q4k_matmul(np.ones((512, 1)), np.tile(BYTES, 2)), "1 columns"),
+        (lambda: kernels.selected_logits(X, np.tile(BYTES, 2), [0], type="q4_k"), "2 blocks"),
         (lambda: kernels.q4k_matmul(X, BYTES.astype(np.int32)), "uint8"),
         (lambda: kernels.q4k_matmul(X, BYTES[0]), "shape"),
         (lambda: kernels.q4k_matmul(X.astype(complex), BYTES), "complex"),
