@@ -181,8 +181,7 @@ typedef struct nb_pick_op {
 } nb_pick_op;
 
 typedef enum nb_op_kind {
-    NB_OP_LINEAR, /* product */
-
+    NB_OP_LINEAR,     /* product */
     NB_OP_LOGITS,     /* product: only the step's selected rows of the matrix, if it has any */
     NB_OP_NORM,       /* norm */
     NB_OP_ROUTE,      /* route */

@@ -15,7 +15,6 @@ enum {
     MAX_SEQUENCES = 4096,
     MAX_BATCH = 8192,
     MAX_CACHE_TOKENS = 1 << 28,
-
 };
 
 struct nb_session {

@@ -62,7 +62,6 @@ static void run_op(const nb_cpu_job *job) {
     const nb_op *op = job->op;
     switch (op->kind) {
     case NB_OP_LINEAR:
-
     case NB_OP_LOGITS: nb_cpu_product(job); break;
     case NB_OP_EXPERTS: nb_cpu_experts(job); break;
     case NB_OP_EXPAND:
@@ -93,7 +92,6 @@ static nb_status run(void *state, nb_program *program, const nb_step *step) {
 static uint64_t workspace_bytes(const nb_op *op, uint32_t rows) {
     switch (op->kind) {
     case NB_OP_LINEAR:
-
     case NB_OP_LOGITS: return nb_cpu_product_workspace(&op->product, rows);
     case NB_OP_EXPERTS: return nb_cpu_experts_workspace(&op->experts, rows);
     default: return 0;
