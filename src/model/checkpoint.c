@@ -5,22 +5,10 @@
 #include "format/safetensors.h"
 #include "text/checkpoint_tokenizer.h"
 
-#include <stdarg.h>
-#include <stdio.h>
-
 static const nb_checkpoint_family *const families[] = {
     &nb_llama_checkpoint,     &nb_qwen2_checkpoint,   &nb_qwen2_moe_checkpoint, &nb_qwen3_checkpoint,
     &nb_qwen3_moe_checkpoint, &nb_gpt_oss_checkpoint, &nb_gemma3_checkpoint,    &nb_gemma4_checkpoint,
 };
-
-nb_name nb_name_of(const char *format, ...) {
-    nb_name name;
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(name.text, sizeof name.text, format, arguments);
-    va_end(arguments);
-    return name;
-}
 
 static nb_status find_family(const json_t *config, nb_checkpoint *checkpoint) {
     const char *type = NULL;

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "format/store.h"
+#include "model/name.h"
 
 #include <jansson.h>
 
@@ -59,12 +60,6 @@ struct nb_checkpoint {
     nb_store *store;
 };
 
-typedef struct nb_name {
-    char text[128];
-} nb_name;
-
-nb_name nb_name_of(const char *format, ...) __attribute__((format(printf, 1, 2)));
-
 /* ---- Settings ---- */
 
 /* NULL if absent or null. */
@@ -112,8 +107,6 @@ nb_status nb_checkpoint_add_partial_rope(nb_checkpoint *checkpoint, double share
 nb_status nb_config_rope_type(const json_t *rope, const char **type);
 
 /* ---- Tensors. A layer's names follow "layers.N." and "blk.N.". ---- */
-
-enum { NB_OUTSIDE_LAYERS = -1 };
 
 /* A module of the checkpoint, and GGUF's name for it. */
 typedef struct nb_module {

@@ -8,8 +8,7 @@
 static nb_status add_divisors(nb_checkpoint *checkpoint, uint32_t head_size, float **divisors) {
     if (head_size > NB_MAX_HEAD_SIZE)
         return NB_FAIL(NB_ERROR_LIMIT, "head_dim is %u, past the limit of %d", head_size, NB_MAX_HEAD_SIZE);
-    return nb_checkpoint_add_vector(checkpoint, NB_OUTSIDE_LAYERS, "rope_freqs.weight", head_size / 2,
-                                    divisors);
+    return nb_checkpoint_add_vector(checkpoint, NB_NO_LAYER, "rope_freqs.weight", head_size / 2, divisors);
 }
 
 nb_status nb_checkpoint_add_partial_rope(nb_checkpoint *checkpoint, double share, uint32_t head_size) {

@@ -4,8 +4,8 @@
 #include <inttypes.h>
 
 static nb_name stored_name_of(const nb_checkpoint *checkpoint, int layer, const char *name) {
-    return layer == NB_OUTSIDE_LAYERS ? nb_name_of("%s%s", checkpoint->prefix, name)
-                                      : nb_name_of("%slayers.%d.%s", checkpoint->prefix, layer, name);
+    return layer == NB_NO_LAYER ? nb_name_of("%s%s", checkpoint->prefix, name)
+                                : nb_name_of("%slayers.%d.%s", checkpoint->prefix, layer, name);
 }
 
 const nb_tensor *nb_checkpoint_claim(nb_checkpoint *checkpoint, int layer, const char *stored_name) {
@@ -31,8 +31,8 @@ nb_status nb_checkpoint_need(nb_checkpoint *checkpoint, int layer, const char *s
 
 nb_status nb_checkpoint_add(nb_checkpoint *checkpoint, int layer, const char *name, nb_tensor tensor) {
     nb_arena *arena = &checkpoint->store->metadata.arena;
-    tensor.name = layer == NB_OUTSIDE_LAYERS ? nb_arena_format(arena, "%s", name)
-                                             : nb_arena_format(arena, "blk.%d.%s", layer, name);
+    tensor.name = layer == NB_NO_LAYER ? nb_arena_format(arena, "%s", name)
+                                       : nb_arena_format(arena, "blk.%d.%s", layer, name);
     return tensor.name ? nb_store_add(checkpoint->store, tensor) : NB_ERROR_MEMORY;
 }
 
@@ -179,17 +179,17 @@ nb_status nb_checkpoint_take_ends(nb_checkpoint *checkpoint) {
     nb_name head = nb_name_of("%slm_head", find_prefix(checkpoint, "lm_head.weight", heads));
     checkpoint->prefix = "";
     const nb_tensor *input =
-        nb_checkpoint_claim(checkpoint, NB_OUTSIDE_LAYERS, nb_name_of("%s.weight", table.text).text);
+        nb_checkpoint_claim(checkpoint, NB_NO_LAYER, nb_name_of("%s.weight", table.text).text);
     const nb_tensor *output =
-        nb_checkpoint_claim(checkpoint, NB_OUTSIDE_LAYERS, nb_name_of("%s.weight", head.text).text);
+        nb_checkpoint_claim(checkpoint, NB_NO_LAYER, nb_name_of("%s.weight", head.text).text);
     bool tied = checkpoint->decoder.tied;
-    NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_OUTSIDE_LAYERS,
+    NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER,
                                      tied && output && !input ? head.text : table.text, "token_embd"));
     /* A tied checkpoint may hold both matrices. If they differ, transformers keeps them apart too. */
     if (!tied || (input && output && !same_tensor(&checkpoint->stored, input, output)))
-        NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_OUTSIDE_LAYERS, head.text, "output"));
+        NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER, head.text, "output"));
     checkpoint->prefix = body;
-    return nb_checkpoint_take_weight(checkpoint, NB_OUTSIDE_LAYERS, "norm", "output_norm");
+    return nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER, "norm", "output_norm");
 }
 
 static bool is_vision_or_audio(const char *name) {

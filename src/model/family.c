@@ -1,7 +1,6 @@
 #include "model/family.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_VOCABULARY = 1 << 24 };
@@ -110,8 +109,7 @@ void nb_want_glu(nb_loader *loader, const nb_transformer *model, int index, cons
                  {"up", hidden, model->width, &mlp->up},
                  {"down", model->width, hidden, &mlp->down}};
     for (size_t i = 0; i < NB_COUNT(parts); i++) {
-        nb_name name;
-        snprintf(name.text, sizeof name.text, "ffn_%s%s", parts[i].name, suffix);
+        nb_name name = nb_name_of("ffn_%s%s", parts[i].name, suffix);
         nb_packed shape = {.rows = parts[i].rows, .columns = parts[i].columns, .experts = experts};
         nb_want_linear(loader, index, name.text, shape, parts[i].linear);
     }

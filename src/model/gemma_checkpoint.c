@@ -209,7 +209,7 @@ static nb_status take_per_layer_inputs(nb_checkpoint *checkpoint) {
                                            {"per_layer_model_projection", "per_layer_model_proj"},
                                            {"per_layer_projection_norm", "per_layer_proj_norm"}};
     for (size_t i = 0; i < NB_COUNT(names); i++)
-        NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_OUTSIDE_LAYERS, names[i][0], names[i][1]));
+        NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER, names[i][0], names[i][1]));
     for (int layer = 0; layer < (int)checkpoint->decoder.layers; layer++) {
         NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "per_layer_input_gate", "inp_gate"));
         NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "per_layer_projection", "proj"));

@@ -1,7 +1,5 @@
 #include "model/loader.h"
 
-#include <stdio.h>
-
 typedef struct request {
     const nb_tensor *tensor; /* NULL for values that were computed */
     nb_packed *matrix;       /* or this, or neither: */
@@ -11,12 +9,8 @@ typedef struct request {
 } request;
 
 static nb_name tensor_name(int layer, const char *stem, const char *suffix) {
-    nb_name result;
-    if (layer == NB_NO_LAYER)
-        snprintf(result.text, sizeof result.text, "%s.%s", stem, suffix);
-    else
-        snprintf(result.text, sizeof result.text, "blk.%d.%s.%s", layer, stem, suffix);
-    return result;
+    return layer == NB_NO_LAYER ? nb_name_of("%s.%s", stem, suffix)
+                                : nb_name_of("blk.%d.%s.%s", layer, stem, suffix);
 }
 
 const nb_tensor *nb_find_weight(const nb_loader *loader, int layer, const char *name) {

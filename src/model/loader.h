@@ -7,6 +7,7 @@
 #include "backend/device.h"
 #include "base/error.h"
 #include "format/store.h"
+#include "model/name.h"
 #include "model/transformer.h"
 
 typedef struct nb_loader {
@@ -19,12 +20,6 @@ typedef struct nb_loader {
 
 /* Runs `call` unless something has failed already. */
 #define NB_STEP(loader, call) ((loader)->status = (loader)->status == NB_OK ? (call) : (loader)->status)
-
-enum { NB_NO_LAYER = -1, NB_NAME_BYTES = 128 };
-
-typedef struct nb_name {
-    char text[NB_NAME_BYTES];
-} nb_name;
 
 /* ---- Settings (settings.c). Keys follow the architecture's name. ---- */
 

@@ -1,11 +1,7 @@
 #include "model/loader.h"
 
-#include <stdio.h>
-
 static nb_name full_key(const nb_loader *loader, const char *key) {
-    nb_name result;
-    snprintf(result.text, sizeof result.text, "%s.%s", loader->architecture, key);
-    return result;
+    return nb_name_of("%s.%s", loader->architecture, key);
 }
 
 const nb_value *nb_find_setting(const nb_loader *loader, const char *key) {

@@ -1,0 +1,13 @@
+/* The name of a key or a tensor, held by value. Names are made of our own words and a few numbers. */
+#ifndef NB_MODEL_NAME_H
+#define NB_MODEL_NAME_H
+
+enum { NB_NO_LAYER = -1, NB_NAME_BYTES = 128 };
+
+typedef struct nb_name {
+    char text[NB_NAME_BYTES];
+} nb_name;
+
+nb_name nb_name_of(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#endif
