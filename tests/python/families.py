@@ -144,7 +144,11 @@ def randomize(model):
 
 def build(variant, **changes):
     config = config_of(variant, **changes)
-    return randomize(transformers.AutoModelForCausalLM.from_config(config, **PLAIN))
+    model = randomize(transformers.AutoModelForCausalLM.from_config(config, **PLAIN))
+    if config.model_type == "gpt_oss":  # transformers 5.17 has 7 here whatever the setting says
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = getattr(config, "swiglu_limit", 7.0)
+    return model
 
 
 def logits_of(model, ids):
@@ -209,8 +213,9 @@ def put_tensors(folder, tensors):
 class Sample:
     """A variant's model in transformers, its checkpoint, and some ids with their logits."""
 
-    def __init__(self, variant, folder):
-        self.model, self.folder = build(variant), folder
+    def __init__(self, variant, folder, **changes):
+        self.model, self.folder = build(variant, **changes), folder
+        self.settings = COMMON | VARIANTS[variant][1] | changes
         self.packed = pack_experts(self.model) if "packed" in variant else {}
         self.model.save_pretrained(folder)
         if self.packed:
@@ -315,10 +320,9 @@ def add_keys(writer, family, given, rope):
             adders[type(value)](f"{writer.arch}.{key}", value)
 
 
-def write_gguf(path, variant, sample, extra=()):
+def write_gguf(path, sample, extra=()):
     """A standard variant in F32, or MXFP4 where it is packed, with the gguf package's names."""
-    family, settings = VARIANTS[variant]
-    given, rope = COMMON | settings, sample.model.config.rope_parameters
+    family, given, rope = sample.model.config.model_type, sample.settings, sample.model.config.rope_parameters
     rope = rope.get(FULL, rope)
     names = gguf.get_tensor_name_map(ARCHITECTURES[family], given["num_hidden_layers"])
     tensors = {names.get_name(name, try_suffixes=(".weight", ".bias")): v for name, v in gguf_parts(sample)}

@@ -83,8 +83,25 @@ def test_gguf_gives_the_same_logits(sample, tmp_path, device, variant):
     if variant == "gemma4":  # published files carry these for the layers that share keys and values
         unused = {f"blk.3.attn_{part}.weight": np.ones((32, 78), np.float32) for part in "kv"}
         unused["blk.3.attn_k_norm.weight"] = np.ones(16, np.float32)
-    file = families.write_gguf(tmp_path / "model.gguf", variant, made, unused)
+    file = families.write_gguf(tmp_path / "model.gguf", made, unused)
     np.testing.assert_array_equal(run(file, made.ids, device), run(made.folder, made.ids, device))
+
+
+def test_the_attention_scale_of_gemma3_27b(tmp_path):
+    """Its files do not state the scale, which follows from the width and not from the head size."""
+    made = families.Sample(
+        "gemma3", tmp_path, num_hidden_layers=62, head_dim=32, query_pre_attn_scalar=78 // 6
+    )
+    file, ids = families.write_gguf(tmp_path / "model.gguf", made), made.ids[:20]
+    assert relative_error(run(file, ids, "cpu"), logits_of(made.model, ids)) <= BOUND
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_files_that_nibble_writes_keep_every_setting(cli, sample, tmp_path, variant):
+    made, file = sample(variant), tmp_path / "model.gguf"
+    done = cli("quantize", made.folder, file, "--type", "f16")
+    assert done.returncode == 0, done.stderr
+    assert relative_error(run(file, made.ids, "cpu"), made.logits) <= BOUND
 
 
 @pytest.mark.unsanitized

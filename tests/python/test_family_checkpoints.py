@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 import families
 from families import FULL, SLIDING, STANDARD, edit_config, gemma_rope, put_tensors, tensors_in
+from measures import relative_error
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def assert_shows_as(store, file):
 
 @pytest.mark.parametrize("variant", STANDARD)
 def test_names_and_layouts(probe, sample, tmp_path, variant):
-    file = families.write_gguf(tmp_path / "model.gguf", variant, sample(variant))
+    file = families.write_gguf(tmp_path / "model.gguf", sample(variant))
     assert_shows_as(probe.open(sample(variant).folder), probe.open(file))
 
 
@@ -52,6 +53,14 @@ def test_experts_fused_or_apart_in_any_shard(probe, sample, copy_of, variant, dt
         save_file({name: apart[name] for name in apart if places[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     assert_shows_as(probe.open(folder), expected)
+
+
+@pytest.mark.parametrize("variant", ["qwen2_moe", "gpt_oss", "gpt_oss_packed"])
+def test_views_of_experts_are_quantized_in_order(probe, sample, variant):
+    stored, compact = (probe.open(sample(variant).folder, kind) for kind in ("keep", "compact"))
+    for name, values in stored.values.items():
+        exact = stored.types[name] == "MXFP4" or name.endswith("bias")
+        assert relative_error(compact.values[name], values) <= (0 if exact else 0.1), name
 
 
 @pytest.mark.parametrize("body", ["model.language_model.", "language_model.model."])

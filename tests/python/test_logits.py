@@ -34,6 +34,10 @@ VARIANTS = {
     "odd": {"hidden_size": 99, "intermediate_size": 257, "num_attention_heads": 3, "num_key_value_heads": 1}
     | {"head_dim": 80, "rms_norm_eps": 0.05},
     "llama3": {"rope_parameters": LLAMA_3_ROPE, "head_dim": 128},
+    "yarn": {
+        "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e2, "factor": 8.0, "mscale": 3.0}
+        | {"mscale_all_dim": 0.5, "original_max_position_embeddings": 128}
+    },
     "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}, "head_dim": 64},
 }
 
