@@ -19,7 +19,7 @@ typedef struct nb_checked_weights {
 } nb_checked_weights;
 
 nb_status nb_check_extent(uint64_t value, uint64_t least, const char *name);
-nb_status nb_check_weights(const nb_weights *weights, nb_checked_weights *checked);
+nb_status nb_check_weights(const nb_weights *given, nb_checked_weights *checked);
 /* Packs into memory that ends with the call. */
 nb_status nb_call_pack(nb_call *call, nb_checked_weights weights, nb_packed *packed);
 

@@ -26,7 +26,8 @@ NB_INLINE uint64_t nb_round_up(uint64_t value, uint64_t step) {
 
 /* These saturate, so that a size which overflows fails the bounds check that follows. */
 static inline uint64_t nb_size_mul(uint64_t a, uint64_t b) {
-    return b && a > UINT64_MAX / b ? UINT64_MAX : a * b;
+    uint64_t product;
+    return __builtin_mul_overflow(a, b, &product) ? UINT64_MAX : product;
 }
 
 static inline uint64_t nb_size_add(uint64_t a, uint64_t b) {

@@ -8,7 +8,7 @@ const nb_model *nb_session_model(const nb_session *session);
 /* With the defaults filled in. */
 const nb_session_options *nb_session_settings(const nb_session *session);
 /* How many tokens at the start of a sequence equal those of `tokens`. */
-size_t nb_session_common_prefix(const nb_session *session, uint32_t sequence, const int32_t *tokens,
+size_t nb_session_common_prefix(const nb_session *session, uint32_t index, const int32_t *tokens,
                                 size_t count);
 size_t nb_session_free_pages(const nb_session *session);
 /* The most pages that a fork of `length` tokens takes when `added` more are run. */

@@ -2,7 +2,7 @@
 #include "devices.h"
 #include "harness.h"
 
-#define EACH(item, list) for (size_t item = 0; item < sizeof(list) / sizeof *(list); item++)
+#define EACH(item, list) for (size_t item = 0; (item) < sizeof(list) / sizeof *(list); (item)++)
 
 static const nb_type all_types[] = {NB_Q4_K, NB_Q5_K, NB_Q6_K,  NB_Q8_0, NB_Q5_0, NB_Q4_0,
                                     NB_Q4_1, NB_F16,  NB_MXFP4, NB_BF16, NB_F32};

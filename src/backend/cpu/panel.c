@@ -50,7 +50,7 @@ NB_INLINE void pack_codes(nb_type type, nb_rows source, uint64_t first_row, size
             to += (size_t)facts.header_bytes * NB_PANEL_ROWS;
         }
         for (size_t lane = 0; lane < rows; lane++) {
-            uint32_t codes[NB_GROUP_WORDS], lines[NB_GROUP_WORDS];
+            uint32_t codes[NB_GROUP_WORDS] = {0}, lines[NB_GROUP_WORDS] = {0};
             nb_group_codes(&source, first_row + lane, group, (uint8_t *)codes);
             codes_to_lines(facts.code_bits, codes, lines);
             for (size_t i = 0; i < facts.code_bits; i++)

@@ -2,8 +2,6 @@
  * for checking and for selected logits, so accuracy comes before prefill speed. */
 #include "backend/cuda/product.cuh"
 
-constexpr uint32_t FLOAT_INPUTS = 8;
-
 template <nb_type TYPE>
 static __device__ __forceinline__ void load_weights(const uint8_t *from, float (&weights)[FLOAT_RUN]) {
     uint4 first = load_once(from), second = TYPE == NB_F32 ? load_once(from + sizeof first) : first;
@@ -26,7 +24,9 @@ template <nb_type TYPE> static __global__ void multiply_floats(const __grid_cons
     uint32_t lane = threadIdx.x % WARP, unit = blockIdx.x * PRODUCT_WARPS + threadIdx.x / WARP;
     if (unit >= work.units)
         return;
-    assignment mine = assign(work, unit, 1, FLOAT_INPUTS);
+    assignment mine = assign(work, unit, 1);
+    if (!mine.inputs)
+        return;
     const nb_packed &matrix = mine.projection->matrix;
     const uint8_t *row = float_row(matrix, (uint64_t)mine.expert * matrix.rows + mine.first_row);
     uint64_t input_stride = column_tiles(matrix.columns) * TILE_COLUMNS;
@@ -40,7 +40,7 @@ template <nb_type TYPE> static __global__ void multiply_floats(const __grid_cons
             if (i >= mine.inputs)
                 break;
             const float4 *x =
-                (const float4 *)(work.inputs.floats + (mine.first_input + i) * input_stride + column);
+                (const float4 *)(work.inputs.floats + input_row(work, mine, i) * input_stride + column);
             float4 a = x[0], b = x[1];
             sums[i] += w[0] * a.x + w[1] * a.y + w[2] * a.z + w[3] * a.w + w[4] * b.x + w[5] * b.y +
                        w[6] * b.z + w[7] * b.w;
@@ -55,12 +55,11 @@ template <nb_type TYPE> static __global__ void multiply_floats(const __grid_cons
     store_result(work, mine, unit, mine.first_row, lane, own, 1);
 }
 
-void nb_cuda_multiply_floats(nb_cuda *cuda, product_launch work, uint2 routes) {
+void nb_cuda_multiply_floats(nb_cuda *cuda, product_launch work) {
     for (uint32_t i = 0; !work.selected && i < work.op.projection_count; i++)
         work.units += work.op.projections[i].matrix.rows;
     nb_type type = work.op.projections[0].matrix.type;
-    dim3 blocks(nb_ceil_div(work.units, PRODUCT_WARPS),
-                work.experts ? routes.x : nb_ceil_div(work.inputs.rows, FLOAT_INPUTS), routes.y);
+    dim3 blocks(nb_ceil_div(work.units, PRODUCT_WARPS), work.passes);
     launch(cuda,
            type == NB_F32   ? multiply_floats<NB_F32>
            : type == NB_F16 ? multiply_floats<NB_F16>

@@ -164,7 +164,9 @@ static __global__ void __launch_bounds__(PRODUCT_WARPS *WARP, 2)
     uint32_t split = 1 << work.split_bits, part = warp & (split - 1);
     uint32_t unit = (blockIdx.x * PRODUCT_WARPS + warp) >> work.split_bits;
     bool idle = unit >= work.units;
-    assignment mine = assign(work, idle ? 0 : unit, TILE_ROWS, INPUTS);
+    assignment mine = assign(work, idle ? 0 : unit, TILE_ROWS);
+    if (!mine.inputs)
+        return;
     nb_packed matrix = mine.projection->matrix;
     matrix.type = TYPE;
     const uint8_t *tiles =
@@ -179,14 +181,14 @@ static __global__ void __launch_bounds__(PRODUCT_WARPS *WARP, 2)
     uint32_t rows[INPUT_TILES], slots[INPUT_TILES];
 #pragma unroll
     for (uint32_t i = 0; i < INPUT_TILES; i++) { /* lanes past the last input repeat it, and are not stored */
-        uint32_t input = mine.first_input + min(i * MMA_INPUTS + lane / 4, mine.inputs - 1);
+        uint32_t input = input_row(work, mine, min(i * MMA_INPUTS + lane / 4, mine.inputs - 1));
         rows[i] = input / MMA_INPUTS * count;
         slots[i] = input % MMA_INPUTS * 4 + lane % 4;
     }
     await_inputs();
 
-    if (part == 0) /* needed last, when nothing would hide the wait */
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(work.inputs.factors + mine.first_input));
+    if (part == 0 && !work.experts) /* needed last, when nothing would hide the wait */
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(work.inputs.factors + mine.first));
     float sums[INPUT_TILES][4] = {};
     for (uint32_t first = part; first < count; first += FLIGHT * split) {
 #pragma unroll
@@ -237,19 +239,16 @@ static void launch_type(nb_cuda *cuda, const product_launch &work, uint32_t inpu
            blocks, PRODUCT_WARPS * WARP, work);
 }
 
-void nb_cuda_multiply_tiles(nb_cuda *cuda, product_launch work, uint2 routes) {
-    uint32_t all_tiles = 0, rows = work.inputs.rows;
+void nb_cuda_multiply_tiles(nb_cuda *cuda, product_launch work) {
+    uint32_t all_tiles = 0;
     for (uint32_t i = 0; i < work.op.projection_count; i++)
         all_tiles += row_tiles(work.op.projections[i].matrix.rows);
-    uint32_t input_tiles = work.experts || rows <= MMA_INPUTS ? 1
-                           : rows <= 2 * MMA_INPUTS           ? 2
-                                                              : MOST_INPUT_TILES;
-    uint32_t passes = work.experts ? routes.x : nb_ceil_div(rows, input_tiles * MMA_INPUTS);
+    uint32_t input_tiles = nb_ceil_div(work.pass_inputs, MMA_INPUTS);
     const nb_packed &matrix = work.op.projections[0].matrix;
-    work.split_bits = choose_split_bits(cuda, (uint64_t)all_tiles * passes * routes.y,
-                                        column_tiles(matrix.columns), passes > 1 && !work.experts);
+    work.split_bits = choose_split_bits(cuda, (uint64_t)all_tiles * work.passes, column_tiles(matrix.columns),
+                                        work.passes > 1 && input_tiles > 1);
     work.units = work.selected ? work.units : all_tiles;
-    dim3 blocks(nb_ceil_div(work.units, PRODUCT_WARPS >> work.split_bits), passes, routes.y);
+    dim3 blocks(nb_ceil_div(work.units, PRODUCT_WARPS >> work.split_bits), work.passes);
     switch (matrix.type) {
 #define LAUNCH(type)                                                                                         \
     case type: launch_type<type>(cuda, work, input_tiles, blocks); break;

@@ -1,109 +1,8 @@
-/* Stages a product's inputs and hands its projections to the kernel for their type. */
+/* Plans a product: its workspace, its passes over the weights, and the kernel for each projection's type. */
 #include "backend/cuda/product.cuh"
 
-constexpr uint32_t STAGE_RUN = 4, MOST_STAGE_THREADS = 1024, SUM_THREADS = 256;
-/* A row's largest value is scaled to about 2^7: low enough that no weight's scale can overflow a sum. */
-constexpr int LARGEST_EXPONENT = 7;
-
-static __device__ __forceinline__ float4 load_run(const void *array, nb_type type, uint64_t row_start,
-                                                  uint32_t column, uint32_t columns) {
-    uint64_t at = row_start + column;
-    if (type == NB_F32 && column + STAGE_RUN <= columns &&
-        (uintptr_t)((const float *)array + at) % sizeof(float4) == 0)
-        return *(const float4 *)((const float *)array + at);
-    float values[STAGE_RUN];
-    for (uint32_t i = 0; i < STAGE_RUN; i++)
-        values[i] = column + i >= columns ? 0
-                    : type == NB_F32      ? ((const float *)array)[at + i]
-                                          : __half2float(((const half *)array)[at + i]);
-    return make_float4(values[0], values[1], values[2], values[3]);
-}
-
-static __device__ __forceinline__ float activate(const nb_glu &glu, float gate, float up) {
-    float slope = glu.activation == NB_GELU ? gate * gate * NB_GELU_CUBIC + NB_GELU_LINEAR : 1;
-    if (glu.activation == NB_CLAMPED) {
-        gate = gate > glu.limit ? glu.limit : gate;
-        up = (fabsf(up) > glu.limit ? copysignf(glu.limit, up) : up) + 1;
-        slope = NB_CLAMPED_SLOPE;
-    }
-    return __fdividef(gate, 1 + __expf(-gate * slope)) * up;
-}
-
-/* Four values of the input, weighted by the norm. `squares` gets their squares from before that. */
-static __device__ __forceinline__ float4 input_run(const nb_operand &input, const nb_glu &glu,
-                                                   uint32_t column, uint32_t columns, float &squares) {
-    float4 x = load_run(input.data, input.type, (uint64_t)blockIdx.x * columns, column, columns);
-    if (glu.activation) {
-        float4 up = load_run(glu.ups, NB_F32, (uint64_t)blockIdx.x * glu.up_stride, column, columns);
-        x = make_float4(activate(glu, x.x, up.x), activate(glu, x.y, up.y), activate(glu, x.z, up.z),
-                        activate(glu, x.w, up.w));
-    }
-    squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
-    if (!input.norm)
-        return x;
-    float4 norm = load_run(input.norm, NB_F32, 0, column, columns);
-    return make_float4(x.x * norm.x, x.y * norm.y, x.z * norm.z, x.w * norm.w);
-}
-
-/* Eight neighbouring lanes have a group between them. */
-static __device__ __forceinline__ void stage_halves(staged_tile &tile, uint32_t input, uint32_t column,
-                                                    float4 x) {
-    uint32_t group = column / NB_GROUP;
-    uint2 halves = {pack_halves(x.x, x.y), pack_halves(x.z, x.w)};
-    ((uint2 *)&tile.halves[group][input * 4 + column / STAGE_RUN % 4])[column / 16 % 2] = halves;
-    float2 low = unpack_halves(halves.x), high = unpack_halves(halves.y);
-    float sum = sum_lanes<NB_GROUP / STAGE_RUN>(low.x + low.y + high.x + high.y);
-    if (column % NB_GROUP == 0) {
-        half *sums = (half *)&tile.sums[input * 4 + group / 2] + group % 2, rounded = __float2half_rn(sum);
-        sums[0] = rounded;
-        sums[2] = __float2half_rn(sum - __half2float(rounded));
-    }
-}
-
-/* A block for each row. With an activation, the input is the gate of the GLU before, which is finished here.
- */
-static __global__ void __launch_bounds__(MOST_STAGE_THREADS)
-    stage(nb_operand input, nb_glu glu, uint32_t columns, staged_inputs staged) {
-    __shared__ float warp_squares[WARP], warp_largest[WARP];
-    let_next_kernel_start();
-    await_inputs();
-    uint32_t padded = column_tiles(columns) * TILE_COLUMNS, first = threadIdx.x * STAGE_RUN;
-    uint32_t stride = blockDim.x * STAGE_RUN, lane = threadIdx.x % WARP, row = blockIdx.x;
-    float squares = 0, largest = 0;
-    float4 kept = {};
-#pragma unroll 2
-    for (uint32_t column = first; column < padded; column += stride) {
-        float4 x = input_run(input, glu, column, columns, squares);
-        largest = fmaxf(fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))), largest);
-        kept = column == first ? x : kept;
-    }
-    squares = sum_lanes<WARP>(squares);
-    largest = max_lanes<WARP>(largest);
-    if (lane == 0) {
-        warp_squares[threadIdx.x / WARP] = squares;
-        warp_largest[threadIdx.x / WARP] = largest;
-    }
-    __syncthreads();
-    squares = sum_lanes<WARP>(lane < blockDim.x / WARP ? warp_squares[lane] : 0);
-    largest = max_lanes<WARP>(lane < blockDim.x / WARP ? warp_largest[lane] : 0);
-    int exponent = max((__float_as_int(largest) >> 23) - 127 - LARGEST_EXPONENT, -126);
-    float scale = __int_as_float((127 - exponent) << 23);
-    if (threadIdx.x == 0)
-        staged.factors[row] = __int_as_float((127 + exponent) << 23) *
-                              (input.norm ? rsqrtf(squares / columns + input.epsilon) : 1);
-
-#pragma unroll 2
-    for (uint32_t column = first; column < padded; column += stride) {
-        float4 x = column == first ? kept : input_run(input, glu, column, columns, squares);
-        x = make_float4(x.x * scale, x.y * scale, x.z * scale, x.w * scale);
-        if (staged.floats)
-            *(float4 *)(staged.floats + (uint64_t)row * padded + column) = x;
-        if (staged.tiles)
-            stage_halves(
-                staged.tiles[(uint64_t)(row / MMA_INPUTS) * column_tiles(columns) + column / TILE_COLUMNS],
-                row % MMA_INPUTS, column % TILE_COLUMNS, x);
-    }
-}
+constexpr uint32_t SUM_THREADS = 256;
+constexpr uint64_t ROUTE_BYTES = sizeof(route_pass) + sizeof(uint32_t);
 
 /* Points `staged` into the workspace, and returns the bytes used. */
 static uint64_t place_inputs(const nb_product_op &op, uint32_t rows, void *workspace, staged_inputs &staged) {
@@ -137,18 +36,66 @@ static nb_glu unfinished_glu(const nb_op *previous) {
     return glu;
 }
 
-static void stage_and_multiply(const nb_cuda_job &job, product_launch work, uint2 routes) {
+/* One block, with a thread for each expert. The order of an expert's routes varies, but changes no result. */
+static __global__ void __launch_bounds__(NB_MAX_ROUTED_EXPERTS)
+    sort_routes(const uint32_t *experts, uint32_t routes, uint32_t pass_inputs, uint32_t passes,
+                route_pass *planned, uint32_t *sorted) {
+    __shared__ uint32_t counts[NB_MAX_ROUTED_EXPERTS], places[NB_MAX_ROUTED_EXPERTS];
+    let_next_kernel_start();
+    uint32_t expert = threadIdx.x, first = 0, pass = 0;
+    counts[expert] = 0;
+    await_inputs();
+    for (uint32_t i = threadIdx.x; i < passes; i += blockDim.x)
+        planned[i] = {};
+    __syncthreads();
+    for (uint32_t route = threadIdx.x; route < routes; route += blockDim.x)
+        atomicAdd(&counts[experts[route]], 1);
+    __syncthreads();
+    for (uint32_t earlier = 0; counts[expert] && earlier < expert; earlier++) {
+        first += counts[earlier];
+        pass += (counts[earlier] + pass_inputs - 1) / pass_inputs;
+    }
+    places[expert] = first;
+    for (uint32_t done = 0; done < counts[expert]; done += pass_inputs)
+        planned[pass++] = {expert, first + done, min(counts[expert] - done, pass_inputs)};
+    __syncthreads();
+    for (uint32_t route = threadIdx.x; route < routes; route += blockDim.x)
+        sorted[atomicAdd(&places[experts[route]], 1)] = route;
+}
+
+/* Once routes begin to meet in the same experts, they are grouped, so that weights are read once for many. */
+static void plan_passes(nb_cuda *cuda, product_launch &work, uint32_t routes, void *memory) {
+    const nb_packed &matrix = work.op.projections[0].matrix;
+    uint32_t inputs = work.experts ? routes / matrix.experts : work.inputs.rows;
+    work.pass_inputs = nb_is_float(matrix.type)   ? FLOAT_INPUTS
+                       : inputs <= MMA_INPUTS     ? MMA_INPUTS
+                       : inputs <= 2 * MMA_INPUTS ? 2 * MMA_INPUTS
+                                                  : MOST_INPUT_TILES * MMA_INPUTS;
+    work.passes = work.experts ? routes : nb_ceil_div(inputs, work.pass_inputs);
+    if (!work.experts || routes <= NB_MAX(matrix.experts / 2, MMA_INPUTS) ||
+        matrix.experts > NB_MAX_ROUTED_EXPERTS)
+        return;
+    work.passes = NB_MIN(routes, matrix.experts + routes / work.pass_inputs);
+    route_pass *planned = (route_pass *)memory;
+    uint32_t *sorted = (uint32_t *)(planned + routes);
+    launch(cuda, sort_routes, 1, NB_MAX_ROUTED_EXPERTS, work.experts, routes, work.pass_inputs, work.passes,
+           planned, sorted);
+    work.route_passes = planned;
+    work.sorted_routes = sorted;
+}
+
+static void stage_and_multiply(const nb_cuda_job &job, product_launch work, uint32_t routes,
+                               void *route_memory) {
     const nb_product_op op = work.op;
-    uint32_t columns = op.projections[0].matrix.columns;
-    uint32_t threads = NB_MIN(column_tiles(columns) * (TILE_COLUMNS / STAGE_RUN), MOST_STAGE_THREADS);
-    launch(job.cuda, stage, work.inputs.rows, threads, op.input, unfinished_glu(job.previous), columns,
-           work.inputs);
+    nb_cuda_stage(job.cuda, op.input, unfinished_glu(job.previous), op.projections[0].matrix.columns,
+                  work.inputs);
     for (uint32_t next = 0; next < op.projection_count;) {
         nb_type type = op.projections[next].matrix.type;
         work.op.projection_count = 0;
         while (next < op.projection_count && op.projections[next].matrix.type == type)
             work.op.projections[work.op.projection_count++] = op.projections[next++];
-        (nb_is_float(type) ? nb_cuda_multiply_floats : nb_cuda_multiply_tiles)(job.cuda, work, routes);
+        plan_passes(job.cuda, work, routes, route_memory);
+        (nb_is_float(type) ? nb_cuda_multiply_floats : nb_cuda_multiply_tiles)(job.cuda, work);
     }
 }
 
@@ -159,7 +106,7 @@ void nb_cuda_product(const nb_cuda_job &job) {
         work.selected = job.step->selected;
         work.units = job.step->shape.selected;
     }
-    stage_and_multiply(job, work, {0, 1});
+    stage_and_multiply(job, work, 0, nullptr);
 }
 
 static __global__ void sum_slots(nb_experts_op op, const float *results) {
@@ -179,11 +126,13 @@ void nb_cuda_experts(const nb_cuda_job &job) {
     product_launch work = {};
     uint64_t staged_bytes =
         place_inputs(op.product, input_rows(job.op, job.rows), job.workspace, work.inputs);
-    float *results = (float *)((char *)job.workspace + staged_bytes);
+    uint32_t routes = job.rows * op.slots;
+    char *route_memory = (char *)job.workspace + staged_bytes;
+    float *results = (float *)(route_memory + routes * ROUTE_BYTES);
     work.op = nb_route_product(&op, results);
     work.experts = op.experts;
-    work.input_per_slot = op.input_per_slot;
-    stage_and_multiply(job, work, {job.rows, op.slots});
+    work.routes_per_input = op.input_per_slot ? 1 : op.slots;
+    stage_and_multiply(job, work, routes, route_memory);
     if (op.weights)
         launch(job.cuda, sum_slots,
                dim3(nb_ceil_div(op.product.projections[0].matrix.rows, SUM_THREADS), job.rows), SUM_THREADS,
@@ -197,5 +146,6 @@ uint64_t nb_cuda_product_workspace(const nb_op *op, uint32_t rows) {
     const nb_experts_op &experts = op->experts;
     uint64_t results =
         experts.weights ? (uint64_t)rows * experts.slots * experts.product.projections[0].matrix.rows : 0;
-    return place_inputs(experts.product, input_rows(op, rows), nullptr, staged) + results * sizeof(float);
+    return place_inputs(experts.product, input_rows(op, rows), nullptr, staged) +
+           rows * experts.slots * ROUTE_BYTES + results * sizeof(float);
 }
