@@ -30,7 +30,7 @@ static nb_status open_backend(nb_device *device, const char *name, uint32_t thre
         device->backend = backends[i];
         nb_status status =
             backends[i]->open(colon ? colon + 1 : NULL, threads, &device->state, device->description);
-        if (!automatic || status != NB_ERROR_DEVICE || backends[i] == &nb_cpu_backend)
+        if (!automatic || status == NB_OK || backends[i] == &nb_cpu_backend)
             return status;
     }
     if (name && names(name, "cuda"))

@@ -27,12 +27,19 @@ typedef struct nb_packed {
     void *data;
 } nb_packed;
 
+/* How coarsely a back end may round the inputs of quantized weights. */
+typedef enum nb_precision {
+    NB_16_BIT,
+    NB_8_BIT_IF_CLOSE, /* but not for a row that this would move by more than the promised error */
+    NB_8_BIT,
+} nb_precision;
+
 typedef struct nb_operand {
     const void *data;
     nb_type type;
     const float *norm; /* if set, each row is RMS-normalised and multiplied by this */
     float epsilon;
-    bool eight_bit;
+    nb_precision precision;
 } nb_operand;
 
 typedef struct nb_projection {

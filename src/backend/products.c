@@ -42,7 +42,8 @@ static nb_status read_ids(nb_call *call, nb_memory memory, uint64_t count, uint3
 }
 
 static nb_product_op product_op(const nb_packed *matrix, float alpha, const nb_product *product) {
-    return (nb_product_op){.input = {.type = product->input_type, .eight_bit = product->eight_bit},
+    return (nb_product_op){.input = {.type = product->input_type,
+                                     .precision = product->eight_bit ? NB_8_BIT_IF_CLOSE : NB_16_BIT},
                            .projections = {{.matrix = *matrix}},
                            .projection_count = 1,
                            .output_type = product->output_type,

@@ -6,23 +6,22 @@
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
-/* The file's first two numbers; 0 for one that is missing or is a word such as "max". */
+/* The file's first two numbers, with 0 for a word such as "max". Without the file they stay as they are. */
 static void read_numbers(const char *folder, const char *name, long numbers[2]) {
     char path[PATH_MAX], line[64] = "", *rest;
     FILE *file = snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX ? fopen(path, "re") : NULL;
-    if (file) {
-        if (!fgets(line, sizeof line, file))
-            line[0] = '\0';
-        fclose(file);
-    }
+    if (!file)
+        return;
+    if (!fgets(line, sizeof line, file))
+        line[0] = '\0';
+    fclose(file);
     numbers[0] = strtol(line, &rest, 10);
     numbers[1] = strtol(rest, NULL, 10);
 }
 
 static uint32_t folder_quota(const char *folder) {
-    long quota[2], period[2];
+    long quota[2] = {0}, period[2] = {0};
     read_numbers(folder, "cpu.max", quota);
     period[0] = quota[1];
     if (quota[0] <= 0) {
@@ -69,8 +68,7 @@ static uint32_t physical_cores(void) {
         char folder[64];
         snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%d/topology", cpu);
         long first_sibling[2] = {cpu};
-        if (access(folder, R_OK) == 0)
-            read_numbers(folder, "thread_siblings_list", first_sibling);
+        read_numbers(folder, "thread_siblings_list", first_sibling);
         CPU_SET(first_sibling[0], &cores);
     }
     return (uint32_t)CPU_COUNT(&cores);

@@ -42,7 +42,7 @@ static void project(nb_product_op *product, nb_linear linear, float *output) {
 
 static nb_product_op product_of(const writer *list, const float *input, const float *norm, nb_linear linear,
                                 float *output) {
-    nb_product_op product = {.input = {input, NB_F32, norm, list->model->epsilon, true}, .alpha = 1};
+    nb_product_op product = {.input = {input, NB_F32, norm, list->model->epsilon, NB_8_BIT}, .alpha = 1};
     project(&product, linear, output);
     return product;
 }
@@ -134,7 +134,7 @@ static void add_experts(writer *list, const nb_layer *layer, const nb_mlp *mlp, 
     const nb_activations *state = &list->state;
     uint32_t *routes = (uint32_t *)state->routes;
     nb_product_op router = product_of(list, input, layer->mlp_norm, mlp->router, state->router_logits);
-    router.input.eight_bit = false; /* a small error here would choose another expert */
+    router.input.precision = NB_16_BIT; /* a small error here would choose another expert */
     add(list, NB_OP_LINEAR)->product = router;
     add(list, NB_OP_ROUTE)->route = (nb_route_op){
         state->router_logits, mlp->router.weight.rows, mlp->slots, mlp->gating, routes, state->route_weights};

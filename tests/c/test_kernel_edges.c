@@ -37,6 +37,29 @@ static void activations_of_any_size(void **state) {
     nb_device_close(device);
 }
 
+/* The weight under the outlier is 0, so the result is all in the small values that it would round away. */
+static void an_outlier_with_eight_bits(void **state) {
+    nb_device *device = open_or_skip(state);
+    uint8_t block[144];
+    nb_weights weights = q4k_row(block, 15);
+    block[16] = 0xf4;
+    float x[2][256], y[2], alone;
+    double exact = 0;
+    for (int k = 0; k < 256; k++) {
+        x[0][k] = k ? 0.9F : 250;
+        x[1][k] = 1 + sinf((float)k);
+        exact += k ? x[0][k] * (15.0 / 16 - 0.25) : 0;
+    }
+    nb_product both = {sizeof both, 2, nb_host(x, sizeof x), NB_F32, nb_host(y, sizeof y), NB_F32, true};
+    nb_product second = {
+        sizeof second, 1, nb_host(x[1], sizeof x[1]), NB_F32, nb_host(&alone, sizeof alone), NB_F32, true};
+    assert_ok(nb_q4k_matmul(device, &weights, 1, &both));
+    assert_ok(nb_q4k_matmul(device, &weights, 1, &second));
+    assert_close(y[0], exact, 1e-2);
+    assert_close(y[1], alone, 0);
+    nb_device_close(device);
+}
+
 static void every_mxfp4_code_at_extreme_scales(void **state) {
     nb_device *device = open_or_skip(state);
     static const double values[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
@@ -181,11 +204,10 @@ static void exhausted_memory_is_an_error(void **state) {
 #define ON_REFERENCE_TOO(test) ON_DEVICE(test, "reference"), ON_EVERY_DEVICE(test)
 
 int main(void) {
-    const struct CMUnitTest tests[] = {ON_REFERENCE_TOO(activations_of_any_size),
-                                       ON_REFERENCE_TOO(every_mxfp4_code_at_extreme_scales),
-                                       ON_REFERENCE_TOO(soft_cap),
-                                       ON_REFERENCE_TOO(bad_arguments_write_nothing),
-                                       ON_DEVICE(exhausted_memory_is_an_error, "cpu"),
-                                       ON_DEVICE(exhausted_memory_is_an_error, "cuda")};
+    const struct CMUnitTest tests[] = {
+        ON_REFERENCE_TOO(activations_of_any_size),      ON_REFERENCE_TOO(every_mxfp4_code_at_extreme_scales),
+        ON_REFERENCE_TOO(an_outlier_with_eight_bits),   ON_REFERENCE_TOO(soft_cap),
+        ON_REFERENCE_TOO(bad_arguments_write_nothing),  ON_DEVICE(exhausted_memory_is_an_error, "cpu"),
+        ON_DEVICE(exhausted_memory_is_an_error, "cuda")};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -5,6 +5,8 @@
 #include <math.h>
 
 enum { TILE_ROWS = 64, WORTHWHILE_WEIGHTS = 1 << 16, WORTHWHILE_INPUTS = 4096 };
+/* Below the promised 1e-2 by a margin for chance. Normal values lose 5e-3. */
+static const double MOST_8_BIT_ERROR = 7e-3;
 
 /* A product over `rows` input rows. For one expert's share, `routes` lists them. */
 typedef struct product_job {
@@ -25,7 +27,8 @@ typedef struct product_job {
 static uint64_t form_bytes(const nb_product_op *op, bool as_floats) {
     for (size_t i = 0; i < op->projection_count; i++)
         if (nb_is_float(op->projections[i].matrix.type) == as_floats)
-            return as_floats ? sizeof(nb_float_group) : (op->input.eight_bit ? 1 : 2) * sizeof(nb_int8_group);
+            return as_floats ? sizeof(nb_float_group)
+                             : (op->input.precision == NB_8_BIT ? 1 : 2) * sizeof(nb_int8_group);
     return 0;
 }
 
@@ -38,15 +41,55 @@ static uint32_t tile_rows(const product_job *work, uint64_t first_row) {
     return (uint32_t)NB_MIN(work->rows - first_row, TILE_ROWS);
 }
 
+/* Where a row's first group lies. The others follow tile_rows() apart. */
+static uint64_t row_place(const product_job *work, uint64_t row) {
+    return row / TILE_ROWS * TILE_ROWS * work->groups + row % TILE_ROWS;
+}
+
 static void prepare_rows(const void *context, uint64_t first, uint64_t end) {
     const product_job *work = context;
     for (uint64_t row = first; row < end; row++) {
-        uint64_t first_row = row / TILE_ROWS * TILE_ROWS, at = first_row * work->groups + row % TILE_ROWS;
+        uint64_t at = row_place(work, row);
         work->job->cpu->tier->prepare(
             &work->op->input, work->routes ? work->routes[row] / work->routes_per_input : row,
-            work->op->projections[0].matrix.columns, tile_rows(work, first_row),
+            work->op->projections[0].matrix.columns, tile_rows(work, row - row % TILE_ROWS), work->parts,
             work->int8s ? work->int8s + at * work->parts : NULL, work->floats ? work->floats + at : NULL);
     }
+}
+
+static nb_int8_group *int8_group(const product_job *work, uint64_t row, uint64_t group) {
+    return work->int8s +
+           (row_place(work, row) + group * tile_rows(work, row - row % TILE_ROWS)) * work->parts;
+}
+
+/* Rounding adds a twelfth of a step squared to each value. An outlier makes its whole group's steps large. */
+static bool rounds_closely(const product_job *work, uint64_t row) {
+    double noise = 0, signal = 0;
+    for (uint64_t i = 0; i < work->groups; i++) {
+        const nb_int8_group *group = int8_group(work, row, i);
+        int32_t squares = 0;
+        for (size_t j = 0; j < NB_GROUP; j++)
+            squares += group->codes[j] * group->codes[j];
+        signal += (double)group->scale * group->scale * squares;
+        noise += (double)group->scale * group->scale * NB_GROUP / 12;
+    }
+    return noise <= signal * MOST_8_BIT_ERROR * MOST_8_BIT_ERROR;
+}
+
+static void prepare_inputs(product_job *work) {
+    uint64_t least = WORTHWHILE_INPUTS / work->op->projections[0].matrix.columns, row = 0;
+    nb_cpu_split(work->job->cpu, work->rows, least, prepare_rows, work);
+    if (work->op->input.precision != NB_8_BIT_IF_CLOSE || !work->int8s)
+        return;
+    while (row < work->rows && rounds_closely(work, row))
+        row++;
+    if (row == work->rows)
+        return;
+    work->parts = 2;
+    nb_cpu_split(work->job->cpu, work->rows, least, prepare_rows, work);
+    for (row = 0; row < work->rows; row++) /* the other rows keep the result that they would have alone */
+        for (uint64_t group = rounds_closely(work, row) ? 0 : work->groups; group < work->groups; group++)
+            int8_group(work, row, group)[1] = (nb_int8_group){0};
 }
 
 /* Leaves alpha * product + bias in the first tile_rows() of `sums`. */
@@ -141,7 +184,7 @@ static void run_product(product_job work) {
     const nb_product_op *op = work.op;
     uint32_t columns = op->projections[0].matrix.columns;
     work.groups = nb_group_count(columns);
-    work.parts = op->input.eight_bit ? 1 : 2;
+    work.parts = op->input.precision == NB_16_BIT ? 2 : 1;
     uint64_t float_bytes = (uint64_t)work.rows * work.groups * form_bytes(op, true);
     work.floats = float_bytes ? job->workspace : NULL;
     work.int8s = form_bytes(op, false) ? (nb_int8_group *)((uint8_t *)job->workspace + float_bytes) : NULL;
@@ -149,7 +192,7 @@ static void run_product(product_job work) {
     for (size_t i = 0; !selected_count(job) && i < (op->glu.activation ? 1 : op->projection_count); i++)
         work.panels += nb_panel_count(op->projections[i].matrix.rows);
 
-    nb_cpu_split(job->cpu, work.rows, WORTHWHILE_INPUTS / columns, prepare_rows, &work);
+    prepare_inputs(&work);
     nb_cpu_split(job->cpu, nb_ceil_div(work.rows, TILE_ROWS) * work.panels,
                  WORTHWHILE_WEIGHTS / NB_PANEL_ROWS / columns / tile_rows(&work, 0), multiply_panels, &work);
 }

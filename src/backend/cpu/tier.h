@@ -34,7 +34,7 @@ typedef struct nb_cpu_tier {
     const char *name;
     bool streams_quickly; /* large outputs are written faster past the caches */
     /* Normalises one input row, and writes its groups `stride` apart in each form that is not NULL. */
-    void (*prepare)(const nb_operand *input, uint64_t row, uint32_t columns, size_t stride,
+    void (*prepare)(const nb_operand *input, uint64_t row, uint32_t columns, size_t stride, size_t parts,
                     nb_int8_group *int8s, nb_float_group *floats);
     /* One panel times `count` inputs, which are stored [group][count]. */
     void (*multiply)(nb_type type, const uint8_t *panel, uint32_t groups, const void *inputs, uint32_t count,

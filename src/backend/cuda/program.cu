@@ -19,7 +19,6 @@ struct recording {
 static void launch_op(const nb_cuda_job &job) {
     switch (job.op->kind) {
     case NB_OP_LINEAR:
-
     case NB_OP_LOGITS: nb_cuda_product(job); break;
     case NB_OP_EXPERTS: nb_cuda_experts(job); break;
     case NB_OP_EXPAND: nb_cuda_expand(job); break;
@@ -101,7 +100,6 @@ void nb_cuda_forget(nb_program *program) {
 uint64_t nb_cuda_workspace_bytes(const nb_op *op, uint32_t rows) {
     switch (op->kind) {
     case NB_OP_LINEAR:
-
     case NB_OP_LOGITS:
     case NB_OP_EXPERTS: return nb_cuda_product_workspace(op, rows);
     case NB_OP_ATTENTION: return nb_cuda_attention_workspace();

@@ -50,10 +50,10 @@ static float inverse_rms(const nb_operand *input, const void *row, uint32_t colu
 }
 
 static void prepare(const nb_operand *input, uint64_t row_index, uint32_t columns, size_t stride,
-                    nb_int8_group *int8s, nb_float_group *float_groups) {
+                    size_t parts, nb_int8_group *int8s, nb_float_group *float_groups) {
     const void *row = (const uint8_t *)input->data + row_index * columns * nb_facts(input->type).block_bytes;
     float factor = input->norm ? inverse_rms(input, row, columns) : 1;
-    size_t parts = input->eight_bit ? 1 : 2;
+
     for (size_t group = 0; group < nb_group_count(columns); group++) {
         float values[NB_GROUP], norm[NB_GROUP];
         load_group(input->type, row, columns, group * NB_GROUP, values);
