@@ -23,7 +23,7 @@ typedef struct nb_progress {
 
 /* ---- Files ---- */
 
-/* The metadata and tensors of a GGUF file, a safetensors file or a checkpoint folder, as JSON. */
+/* The metadata and tensors of a GGUF, safetensors or LiteRT file, or of a checkpoint folder, as JSON. */
 NB_API nb_status nb_inspect(const char *path, char **json);
 
 typedef struct nb_quantize_options {

@@ -1,9 +1,9 @@
 """Runs 4-bit language models, and gives their kernels on numpy arrays."""
 
-from . import kernels
+from . import kernels, litert
 from ._native import Error, library
 from .device import Device, DeviceArray, to_device
 from .model import Model, Score
 
 __version__: str = library.nb_version().decode()
-__all__ = ["Device", "DeviceArray", "Error", "Model", "Score", "kernels", "to_device"]
+__all__ = ["Device", "DeviceArray", "Error", "Model", "Score", "kernels", "litert", "to_device"]

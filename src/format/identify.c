@@ -13,6 +13,9 @@ typedef struct signature {
 } signature;
 
 #define OLD_GGML "in a GGML format from before GGUF"
+#define ZIP                                                                                                  \
+    "a ZIP archive, such as a PyTorch pickle or a MediaPipe .task bundle (unzip that to get its model)"
+#define TABLES_ONLY " (Nibble reads its INT4 tables, and does not run LiteRT graphs)"
 
 static const signature signatures[] = {
     {0, "GGUF", NB_FILE_GGUF, "a GGUF file"},
@@ -20,9 +23,11 @@ static const signature signatures[] = {
     {0, "lmgg", NB_FILE_OTHER, OLD_GGML},
     {0, "fmgg", NB_FILE_OTHER, OLD_GGML},
     {0, "tjgg", NB_FILE_OTHER, OLD_GGML},
-    {0, "PK\3\4", NB_FILE_OTHER, "a ZIP archive or a PyTorch pickle"},
-    {0, "LITERTLM", NB_FILE_OTHER, "a LiteRT-LM file"},
-    {4, "TFL3", NB_FILE_OTHER, "a LiteRT file"},
+    {0, "PK\3\4", NB_FILE_OTHER, ZIP},
+    {2, "PK\3\4", NB_FILE_OTHER, ZIP}, /* padding may come first, to align what is inside */
+    {4, "PK\3\4", NB_FILE_OTHER, ZIP},
+    {0, "LITERTLM", NB_FILE_LITERTLM, "a LiteRT-LM file" TABLES_ONLY},
+    {4, "TFL3", NB_FILE_TFLITE, "a LiteRT file" TABLES_ONLY},
     {0, "<!DOCTYPE", NB_FILE_OTHER, "a web page"},
     {0, "<!doctype", NB_FILE_OTHER, "a web page"},
     {0, "<html", NB_FILE_OTHER, "a web page"},
@@ -49,12 +54,15 @@ nb_file_kind nb_identify(nb_mapping file) {
 }
 
 nb_status nb_expect_kind(nb_mapping file, const char *path, nb_file_kind kind) {
+    static const char *const names[] = {[NB_FILE_GGUF] = "GGUF",
+                                        [NB_FILE_SAFETENSORS] = "safetensors",
+                                        [NB_FILE_TFLITE] = "LiteRT",
+                                        [NB_FILE_LITERTLM] = "LiteRT-LM"};
     signature found = match(file);
     if (found.kind == kind)
         return NB_OK;
-    return NB_FAIL(NB_ERROR_FORMAT, "%s is not a %s file%s%s", path,
-                   kind == NB_FILE_GGUF ? "GGUF" : "safetensors", found.description ? ": it is " : "",
-                   found.description ? found.description : "");
+    return NB_FAIL(NB_ERROR_FORMAT, "%s is not a %s file%s%s", path, names[kind],
+                   found.description ? ": it is " : "", found.description ? found.description : "");
 }
 
 bool nb_is_folder(const char *path) {

@@ -5,7 +5,13 @@
 #include "base/error.h"
 #include "base/mapping.h"
 
-typedef enum nb_file_kind { NB_FILE_OTHER, NB_FILE_GGUF, NB_FILE_SAFETENSORS } nb_file_kind;
+typedef enum nb_file_kind {
+    NB_FILE_OTHER,
+    NB_FILE_GGUF,
+    NB_FILE_SAFETENSORS,
+    NB_FILE_TFLITE,
+    NB_FILE_LITERTLM,
+} nb_file_kind;
 
 nb_file_kind nb_identify(nb_mapping file);
 /* Fails for a file of another kind, saying what it is instead. */

@@ -1,6 +1,7 @@
 #include "format/gguf.h"
 #include "format/identify.h"
 #include "format/json.h"
+#include "format/litert.h"
 #include "format/safetensors.h"
 
 #include <math.h>
@@ -116,18 +117,81 @@ static json_t *describe_store(const nb_store *store, const char *format, json_t 
                      config ? json_incref(config) : describe_metadata(&store->metadata), "tensors", tensors);
 }
 
-static nb_status read_any(const char *path, nb_store *store, const char **format, json_t **config) {
-    if (nb_is_folder(path)) {
-        *format = "checkpoint";
-        NB_TRY(nb_json_read(path, "config.json", false, config));
-        return nb_safetensors_read_folder(path, store);
+static json_t *describe_quantization(const nb_litert_tensor *tensor) {
+    static const char *const scalings[] = {[NB_SCALING_TENSOR] = "tensor",
+                                           [NB_SCALING_ROW] = "row",
+                                           [NB_SCALING_COLUMN] = "column",
+                                           [NB_SCALING_BLOCK] = "block",
+                                           [NB_SCALING_OTHER] = "other"};
+    if (tensor->scaling == NB_SCALING_NONE)
+        return json_null();
+    return json_pack("{s:s, s:o, s:s, s:o, s:b}", "per", scalings[tensor->scaling], "block",
+                     describe_count(tensor->block), "scale_type", nb_litert_type_name(tensor->scales.type),
+                     "scales", describe_count(tensor->scales.count), "offset_binary",
+                     tensor->table.offset_binary);
+}
+
+static json_t *describe_litert_tensor(const nb_litert_tensor *tensor) {
+    json_t *shape = json_array();
+    for (uint32_t i = 0; i < tensor->values.rank; i++)
+        shape = append(shape, describe_count(tensor->values.shape[i]));
+    const char *name = tensor->table_name ? tensor->table_name : tensor->name;
+    return json_pack("{s:o, s:s, s:o, s:o, s:b, s:o, s:o, s:o, s:s*}", "name",
+                     describe_text(nb_text_of(name)), "type", nb_litert_type_name(tensor->values.type),
+                     "shape", shape, "bytes", describe_count(tensor->values.data.bytes), "supported",
+                     tensor->table_name && !tensor->refusal, "section", describe_count(tensor->section),
+                     "subgraph", describe_count(tensor->subgraph), "quantization",
+                     describe_quantization(tensor), "refusal", tensor->refusal);
+}
+
+static json_t *describe_litert(const nb_litert *file) {
+    json_t *sections = json_array(), *tensors = json_array();
+    for (size_t i = 0; i < file->sections.length / sizeof(nb_litert_section); i++) {
+        const nb_litert_section *section = (const nb_litert_section *)file->sections.data + i;
+        sections = append(sections, json_pack("{s:s, s:o, s:o}", "type", section->type, "offset",
+                                              describe_count(section->offset), "bytes",
+                                              describe_count(section->bytes)));
     }
+    uint64_t parameters = 0, bytes = 0;
+    for (size_t i = 0; i < nb_litert_tensor_count(file); i++) {
+        const nb_litert_tensor *tensor = (const nb_litert_tensor *)file->tensors.data + i;
+        tensors = append(tensors, describe_litert_tensor(tensor));
+        if (tensor->repeated || tensor->external)
+            continue;
+        parameters = nb_size_add(parameters, tensor->values.count);
+        bytes += tensor->values.data.bytes;
+    }
+    return json_pack("{s:s, s:o, s:o, s:o, s:o, s:o}", "format", file->is_bundle ? "litertlm" : "tflite",
+                     "parameters", describe_count(parameters), "bytes", describe_count(bytes), "metadata",
+                     describe_metadata(&file->metadata), "sections", sections, "tensors", tensors);
+}
+
+static nb_status describe_folder(const char *path, nb_store *store, json_t **description) {
+    json_t *config = NULL;
+    NB_TRY(nb_json_read(path, "config.json", false, &config));
+    nb_status status = nb_safetensors_read_folder(path, store);
+    if (status == NB_OK)
+        *description = describe_store(store, "checkpoint", config);
+    json_decref(config);
+    return status;
+}
+
+static nb_status describe_file(const char *path, nb_store *store, json_t **description) {
     nb_mapping file;
     NB_TRY(nb_mapping_open(path, &file));
-    bool is_safetensors = nb_identify(file) == NB_FILE_SAFETENSORS;
+    nb_file_kind kind = nb_identify(file);
     nb_mapping_close(&file);
-    *format = is_safetensors ? "safetensors" : "gguf";
-    return is_safetensors ? nb_safetensors_read(path, store) : nb_gguf_read(path, store);
+    if (kind == NB_FILE_TFLITE || kind == NB_FILE_LITERTLM) {
+        nb_litert *litert;
+        NB_TRY(nb_litert_open(path, &litert));
+        *description = describe_litert(litert);
+        nb_litert_close(litert);
+        return NB_OK;
+    }
+    bool is_safetensors = kind == NB_FILE_SAFETENSORS;
+    NB_TRY(is_safetensors ? nb_safetensors_read(path, store) : nb_gguf_read(path, store));
+    *description = describe_store(store, is_safetensors ? "safetensors" : "gguf", NULL);
+    return NB_OK;
 }
 
 static int collect(const char *text, size_t length, void *buffer) {
@@ -138,10 +202,8 @@ nb_status nb_inspect(const char *path, char **json) {
     NB_REQUIRE(path && json, "path or json is NULL");
     *json = NULL;
     nb_store store = {0};
-    const char *format = NULL;
-    json_t *config = NULL;
-    nb_status status = read_any(path, &store, &format, &config);
-    json_t *description = status == NB_OK ? describe_store(&store, format, config) : NULL;
+    json_t *description = NULL;
+    nb_status status = (nb_is_folder(path) ? describe_folder : describe_file)(path, &store, &description);
     nb_buffer text = {0};
     if (status == NB_OK && json_dump_callback(description, collect, &text, JSON_REAL_PRECISION(15)) != 0)
         status = NB_FAIL_MEMORY();
@@ -150,7 +212,6 @@ nb_status nb_inspect(const char *path, char **json) {
     else
         nb_buffer_free(&text);
     json_decref(description);
-    json_decref(config);
     nb_store_close(&store);
     return status;
 }

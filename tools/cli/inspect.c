@@ -39,14 +39,46 @@ static void print_metadata(json_t *metadata) {
     }
 }
 
+static void print_sections(const json_t *sections) {
+    for (size_t i = 0; i < json_array_size(sections); i++) {
+        const json_t *section = json_array_get(sections, i);
+        printf("section%-5zu%-24s%12.0f bytes at %.0f\n", i,
+               json_string_value(json_object_get(section, "type")),
+               json_number_value(json_object_get(section, "bytes")),
+               json_number_value(json_object_get(section, "offset")));
+    }
+    if (json_array_size(sections))
+        putchar('\n');
+}
+
+/* Only the tensors of LiteRT files have a "quantization", which may be null. */
+static void print_remarks(const json_t *tensor) {
+    const json_t *quantization = json_object_get(tensor, "quantization");
+    const char *per = json_string_value(json_object_get(quantization, "per"));
+    const char *refusal = json_string_value(json_object_get(tensor, "refusal"));
+    double block = json_number_value(json_object_get(quantization, "block"));
+    if (per && strcmp(per, "other") != 0) {
+        printf("  %s scale per %s", json_string_value(json_object_get(quantization, "scale_type")), per);
+        if (block > 0)
+            printf(" of %.0f", block);
+    }
+    if (refusal)
+        printf("  (no gather: %s)", refusal);
+    else if (json_is_true(json_object_get(quantization, "offset_binary")))
+        printf(", offset-binary");
+    else if (!quantization && !json_is_true(json_object_get(tensor, "supported")))
+        printf("  (type not supported)");
+}
+
 static void print_tensors(const json_t *tensors) {
     for (size_t i = 0; i < json_array_size(tensors); i++) {
         const json_t *tensor = json_array_get(tensors, i);
         print_column(json_object_get(tensor, "name"), NAME_COLUMNS);
         print_column(json_object_get(tensor, "type"), 9);
         print_column(json_object_get(tensor, "shape"), SHAPE_COLUMNS);
-        printf("%12.0f bytes%s\n", json_number_value(json_object_get(tensor, "bytes")),
-               json_is_true(json_object_get(tensor, "supported")) ? "" : "  (type not supported)");
+        printf("%12.0f bytes", json_number_value(json_object_get(tensor, "bytes")));
+        print_remarks(tensor);
+        putchar('\n');
     }
 }
 
@@ -60,6 +92,7 @@ static bool print_table(const char *text) {
     double bytes = json_number_value(json_object_get(file, "bytes"));
     print_metadata(json_object_get(file, "metadata"));
     putchar('\n');
+    print_sections(json_object_get(file, "sections"));
     print_tensors(tensors);
     printf("\n%s: %zu tensors, %.0f parameters, %.1f MB, %.2f bits a parameter\n",
            json_string_value(json_object_get(file, "format")), json_array_size(tensors), parameters,
@@ -87,7 +120,7 @@ const command inspect_command = {
     .arguments = "FILE",
     .least_arguments = 1,
     .most_arguments = 1,
-    .summary = "List the metadata and tensors of a GGUF file, safetensors file or checkpoint",
+    .summary = "List the metadata and tensors of a GGUF, safetensors or LiteRT file, or a checkpoint",
     .example = "nibble inspect model-Q4_K_M.gguf",
     .run = inspect,
 };
