@@ -1,0 +1,362 @@
+/* Seeded histories of batches, forks, cuts and failures on tiny models. Whatever a sequence has been
+ * through, it must give the logits of its tokens run alone from scratch. */
+#include "devices.h"
+#include "engine/session.h"
+#include "format/gguf_writer.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <unistd.h>
+
+enum { WIDTH = 48, HEADS = 2, HEAD_SIZE = 64, HIDDEN = 72, VOCABULARY = 53, MOST_LAYERS = 6 };
+enum { SEQUENCES = 4, CONTEXT = 260, MOST_SELECTED = 9, MOVES = 120 };
+
+typedef struct family {
+    const char *architecture;
+    uint32_t layers;
+    uint32_t window;
+} family;
+
+/* Gemma's sixth layer is its first global one. */
+static const family families[] = {{"llama", 2, 0}, {"gemma3", MOST_LAYERS, 20}};
+
+static uint32_t below(unsigned *seed, size_t limit) {
+    return (uint32_t)((size_t)rand_r(seed) % limit);
+}
+
+/* ---- The model ---- */
+
+static nb_metadata describe(const family *kind) {
+    const struct {
+        const char *key;
+        uint32_t value;
+    } numbers[] = {{"block_count", kind->layers},
+                   {"context_length", CONTEXT},
+                   {"embedding_length", WIDTH},
+                   {"feed_forward_length", HIDDEN},
+                   {"attention.head_count", HEADS},
+                   {"attention.head_count_kv", 1},
+                   {"attention.key_length", HEAD_SIZE},
+                   {"attention.value_length", HEAD_SIZE},
+                   {"attention.sliding_window", kind->window}};
+    nb_metadata metadata = {0};
+    char key[80];
+    assert_ok(nb_metadata_add_text(&metadata, "general.architecture", nb_text_of(kind->architecture)));
+    for (size_t i = 0; i < NB_COUNT(numbers) && numbers[i].value; i++) {
+        snprintf(key, sizeof key, "%s.%s", kind->architecture, numbers[i].key);
+        assert_ok(nb_metadata_add_u32(&metadata, key, numbers[i].value));
+    }
+    snprintf(key, sizeof key, "%s.attention.layer_norm_rms_epsilon", kind->architecture);
+    assert_ok(nb_metadata_add_f32(&metadata, key, 1e-5F));
+    return metadata;
+}
+
+static void write_model(const family *kind, FILE *file) {
+    static const struct {
+        const char *name;
+        uint64_t columns, rows;
+        bool gemma_only;
+    } parts[] = {{"attn_norm", WIDTH, 1, false},
+                 {"attn_q", WIDTH, HEADS * HEAD_SIZE, false},
+                 {"attn_k", WIDTH, HEAD_SIZE, false},
+                 {"attn_v", WIDTH, HEAD_SIZE, false},
+                 {"attn_output", HEADS * HEAD_SIZE, WIDTH, false},
+                 {"ffn_norm", WIDTH, 1, false},
+                 {"ffn_gate", WIDTH, HIDDEN, false},
+                 {"ffn_up", WIDTH, HIDDEN, false},
+                 {"ffn_down", HIDDEN, WIDTH, false},
+                 {"attn_q_norm", HEAD_SIZE, 1, true},
+                 {"attn_k_norm", HEAD_SIZE, 1, true},
+                 {"post_attention_norm", WIDTH, 1, true},
+                 {"post_ffw_norm", WIDTH, 1, true}};
+    nb_metadata metadata = describe(kind);
+    nb_gguf_entry entries[2 + MOST_LAYERS * NB_COUNT(parts)] = {
+        {.name = "token_embd.weight", .rank = 2, .shape = {WIDTH, VOCABULARY}},
+        {.name = "output_norm.weight", .rank = 1, .shape = {WIDTH}}};
+    size_t count = 2;
+    for (uint32_t layer = 0; layer < kind->layers; layer++)
+        for (size_t i = 0; i < NB_COUNT(parts) && (kind->window || !parts[i].gemma_only); i++)
+            entries[count++] = (nb_gguf_entry){
+                .name = nb_arena_format(&metadata.arena, "blk.%u.%s.weight", layer, parts[i].name),
+                .rank = parts[i].rows > 1 ? 2 : 1,
+                .shape = {parts[i].columns, parts[i].rows}};
+    nb_buffer header = {0};
+    uint64_t bytes;
+    assert_ok(nb_gguf_header(&metadata, entries, count, &header, &bytes));
+    assert_int_equal(ftruncate(fileno(file), (off_t)bytes), 0);
+    fwrite(header.data, 1, header.length, file);
+    unsigned seed = 7;
+    for (const nb_gguf_entry *entry = entries; entry < entries + count; entry++) {
+        assert_int_equal(fseek(file, (long)entry->offset, SEEK_SET), 0);
+        for (uint64_t i = 0; i < entry->bytes / sizeof(float); i++) {
+            float noise = (float)below(&seed, 2001) / 1000 - 1;
+            float value = entry->rank == 1 ? 1 + noise / 4 : noise * sqrtf(3 / (float)entry->shape[0]);
+            fwrite(&value, sizeof value, 1, file);
+        }
+    }
+    assert_int_equal(fclose(file), 0);
+    nb_buffer_free(&header);
+    nb_metadata_free(&metadata);
+}
+
+static nb_model *open_model(const family *kind, void **state) {
+    nb_device_close(open_or_skip(state));
+    char path[] = "/tmp/nibble-test-XXXXXX";
+    FILE *file = fdopen(mkstemp(path), "wb");
+    assert_non_null(file);
+    write_model(kind, file);
+    nb_model *model;
+    nb_model_options options = {.size = sizeof options, .device = *state, .threads = 2};
+    nb_status status = nb_model_open(path, &options, &model);
+    unlink(path);
+    assert_ok(status);
+    return model;
+}
+
+/* ---- A history. cmocka's assertions belong to one thread, so it notes its first fault instead. ---- */
+
+typedef struct history {
+    const nb_model *model;
+    float tolerance; /* 0 for the same bits */
+    unsigned seed;
+    uint32_t batch;
+    uint32_t cache_tokens;
+
+    nb_session *session;
+    nb_session *alone;
+    int32_t tokens[SEQUENCES][CONTEXT];
+    size_t lengths[SEQUENCES];
+    float logits[SEQUENCES * CONTEXT * VOCABULARY];
+    float expected[CONTEXT * VOCABULARY];
+    int reports_left; /* before it cancels; negative for never */
+
+    char fault[400];
+    uint64_t digest; /* of every logit */
+    unsigned outcomes[NB_ERROR_CANCELLED + 1];
+} history;
+
+static bool note(history *story, bool holds, const char *claim, int line) {
+    if (!holds && !*story->fault)
+        snprintf(story->fault, sizeof story->fault, "line %d: %s (last error: %.200s)", line, claim,
+                 nb_error_message());
+    return holds;
+}
+#define EXPECT(claim) note(story, claim, #claim, __LINE__)
+
+static bool count_down(void *user, const char *stage, uint64_t done, uint64_t total) {
+    history *story = user;
+    EXPECT(strcmp(stage, "reading") == 0 && done <= total);
+    return story->reports_left-- != 0;
+}
+
+/* Compares an input's rows with those of its whole sequence run alone, and returns the rows after them. */
+static const float *compare(history *story, const nb_batch *batch, const nb_input *input, const float *got) {
+    nb_input whole = {0, story->tokens[input->sequence], story->lengths[input->sequence], input->outputs};
+    nb_batch lone = {.size = sizeof lone,
+                     .inputs = &whole,
+                     .input_count = 1,
+                     .logits = story->expected,
+                     .logits_capacity = NB_COUNT(story->expected)};
+    EXPECT(nb_session_truncate(story->alone, 0, 0) == NB_OK && nb_session_run(story->alone, &lone) == NB_OK);
+    for (size_t row = 0; row < input->outputs; row++) {
+        for (size_t i = 0; i < (batch->select ? batch->select_count : VOCABULARY); i++, got++) {
+            float wanted = story->expected[row * VOCABULARY + (batch->select ? (size_t)batch->select[i] : i)];
+            EXPECT(nb_float_bits(*got) == nb_float_bits(wanted) || fabsf(*got - wanted) < story->tolerance);
+            story->digest = story->digest * 1000003 + nb_float_bits(*got);
+        }
+    }
+    return got;
+}
+
+/* The new tokens go after each sequence's own, and count only if the run succeeds. */
+static size_t draw_inputs(history *story, nb_input inputs[SEQUENCES]) {
+    unsigned *seed = &story->seed;
+    size_t count = 1 + below(seed, SEQUENCES), first = below(seed, SEQUENCES);
+    for (size_t i = 0; i < count; i++) {
+        uint32_t sequence = (first + 3 * i) % SEQUENCES;
+        size_t length = story->lengths[sequence], longest = (size_t[]){1, 8, 40, 130}[below(seed, 4)];
+        size_t added = below(seed, NB_MIN(longest, CONTEXT - length) + 1);
+        for (size_t j = 0; j < added; j++)
+            story->tokens[sequence][length + j] = (int32_t)below(seed, VOCABULARY);
+        inputs[i] = (nb_input){sequence, story->tokens[sequence] + length, added, below(seed, added + 1)};
+    }
+    return count;
+}
+
+/* Makes the end of a batch wrong, and returns the status that this deserves. */
+static nb_status spoil(history *story, nb_batch *batch, nb_input *last) {
+    static const int32_t outside[] = {VOCABULARY, -1}, zeros[CONTEXT + 1];
+    const int32_t *bad_id = &outside[below(&story->seed, 2)];
+    size_t room = CONTEXT - story->lengths[last->sequence];
+    switch (below(&story->seed, 7)) {
+    case 0: last->sequence = SEQUENCES; break;
+    case 1: last->sequence = batch->input_count > 1 ? batch->inputs[0].sequence : UINT32_MAX; break;
+    case 2: last->outputs = last->count + 1; break;
+    case 3: batch->select = bad_id, batch->select_count = 1; break;
+    case 4: *last = (nb_input){last->sequence, zeros, room + 1, 0}; return NB_ERROR_LIMIT;
+    case 5:
+        *last = (nb_input){last->sequence, bad_id, 1, 0};
+        return room ? NB_ERROR_ARGUMENT : NB_ERROR_LIMIT;
+    default:
+        *last = (nb_input){last->sequence, zeros, 1, 1};
+        batch->logits_capacity = 0;
+        return room ? NB_ERROR_ARGUMENT : NB_ERROR_LIMIT;
+    }
+    return NB_ERROR_ARGUMENT;
+}
+
+static void run_batch(history *story) {
+    unsigned *seed = &story->seed;
+    nb_input inputs[SEQUENCES];
+    int32_t selected[MOST_SELECTED];
+    for (size_t i = 0; i < MOST_SELECTED; i++)
+        selected[i] = (int32_t)below(seed, VOCABULARY);
+    nb_batch batch = {.size = sizeof batch,
+                      .inputs = inputs,
+                      .input_count = draw_inputs(story, inputs),
+                      .logits = story->logits,
+                      .logits_capacity = NB_COUNT(story->logits)};
+    if (below(seed, 2))
+        batch.select = selected, batch.select_count = 1 + below(seed, MOST_SELECTED);
+    nb_status deserved = below(seed, 6) ? NB_OK : spoil(story, &batch, &inputs[batch.input_count - 1]);
+    int reports = story->reports_left = below(seed, 4) ? -1 : (int)below(seed, 6);
+    nb_status status = nb_session_run(story->session, &batch);
+    if (reports >= 0 && story->reports_left < 0)
+        deserved = NB_ERROR_CANCELLED;
+    story->reports_left = -1;
+    story->outcomes[status]++;
+    size_t held = 0;
+    for (size_t i = 0; i < SEQUENCES; i++)
+        held += story->lengths[i] + (i < batch.input_count ? inputs[i].count : 0);
+    EXPECT(status == deserved ||
+           (deserved == NB_OK && status == NB_ERROR_MEMORY && held > story->cache_tokens));
+    const float *got = story->logits;
+    for (size_t i = 0; status == NB_OK && !*story->fault && i < batch.input_count; i++) {
+        story->lengths[inputs[i].sequence] += inputs[i].count;
+        got = compare(story, &batch, &inputs[i], got);
+    }
+}
+
+static void fork_sequence(history *story) {
+    uint32_t from = below(&story->seed, SEQUENCES), to = below(&story->seed, SEQUENCES);
+    EXPECT(nb_session_fork(story->session, from, SEQUENCES) == NB_ERROR_ARGUMENT);
+    nb_status status = nb_session_fork(story->session, from, to);
+    /* A sequence that was cut to before its window needs its pages again. */
+    EXPECT(status == NB_OK || (status == NB_ERROR_MEMORY && story->cache_tokens < SEQUENCES * CONTEXT));
+    if (status != NB_OK)
+        return;
+    memmove(story->tokens[to], story->tokens[from], sizeof story->tokens[to]);
+    story->lengths[to] = story->lengths[from];
+}
+
+static void cut_sequence(history *story) {
+    uint32_t sequence = below(&story->seed, SEQUENCES);
+    size_t *length = &story->lengths[sequence], kept = below(&story->seed, *length + 4);
+    EXPECT(nb_session_truncate(story->session, SEQUENCES, 0) == NB_ERROR_ARGUMENT);
+    EXPECT(nb_session_truncate(story->session, sequence, kept) == NB_OK);
+    *length = NB_MIN(*length, kept);
+}
+
+static void make_moves(history *story) {
+    static void (*const moves[])(history *) = {run_batch,     run_batch,    run_batch,
+                                               fork_sequence, cut_sequence, cut_sequence};
+    size_t pages = nb_session_free_pages(story->session);
+    for (int move = 0; move < MOVES && !*story->fault; move++) {
+        moves[below(&story->seed, NB_COUNT(moves))](story);
+        for (uint32_t i = 0; i < SEQUENCES; i++)
+            EXPECT(nb_session_common_prefix(story->session, i, story->tokens[i], CONTEXT) ==
+                   story->lengths[i]);
+    }
+    for (uint32_t i = 0; i < SEQUENCES; i++)
+        EXPECT(nb_session_truncate(story->session, i, 0) == NB_OK);
+    EXPECT(nb_session_free_pages(story->session) == pages);
+}
+
+static void *play(void *argument) {
+    history *story = argument;
+    nb_session_options lone = {.size = sizeof lone, .context = CONTEXT, .sequences = 1};
+    nb_session_options options = {.size = sizeof options,
+                                  .context = CONTEXT,
+                                  .sequences = SEQUENCES,
+                                  .cache_tokens = story->cache_tokens,
+                                  .batch = story->batch,
+                                  .progress = {count_down, story}};
+    if (EXPECT(nb_session_create(story->model, &options, &story->session) == NB_OK) &&
+        EXPECT(nb_session_create(story->model, &lone, &story->alone) == NB_OK))
+        make_moves(story);
+    nb_session_free(story->session);
+    nb_session_free(story->alone);
+    return NULL;
+}
+
+static history *begin(const nb_model *model, void **state, unsigned seed, uint32_t batch,
+                      uint32_t cache_tokens) {
+    history *story = test_calloc(1, sizeof *story);
+    story->model = model;
+    story->tolerance = strcmp(*state, "cuda") == 0 ? 1e-2F : 0;
+    story->seed = seed;
+    story->batch = batch;
+    story->cache_tokens = cache_tokens;
+    story->reports_left = -1;
+    return story;
+}
+
+/* Returns the digest. */
+static uint64_t finish(history *story) {
+    if (*story->fault)
+        fail_msg("%s, batch %u, cache %u: %s", nb_model_get_info(story->model)->architecture, story->batch,
+                 story->cache_tokens, story->fault);
+    uint64_t digest = story->digest;
+    assert_true(story->outcomes[NB_OK] && digest);
+    test_free(story);
+    return digest;
+}
+
+static void test_histories_match_lone_runs(void **state) {
+    static const uint32_t batches[] = {1, 7, 64, 512}, caches[] = {SEQUENCES * CONTEXT, 32};
+    for (size_t kind = 0; kind < NB_COUNT(families); kind++) {
+        nb_model *model = open_model(&families[kind], state);
+        unsigned seen[NB_ERROR_CANCELLED + 1] = {0};
+        for (unsigned i = 0; i < NB_COUNT(batches) * NB_COUNT(caches); i++) {
+            history *story = begin(model, state, i + 1, batches[i / 2], caches[i % 2]);
+            play(story);
+            for (size_t status = 0; status < NB_COUNT(seen); status++)
+                seen[status] += story->outcomes[status];
+            finish(story);
+        }
+        assert_true(seen[NB_ERROR_ARGUMENT] && seen[NB_ERROR_MEMORY]);
+        assert_true(seen[NB_ERROR_LIMIT] && seen[NB_ERROR_CANCELLED]);
+        nb_model_close(model);
+    }
+}
+
+static void test_threads_repeat_the_same_bits(void **state) {
+    for (size_t kind = 0; kind < NB_COUNT(families); kind++) {
+        nb_model *model = open_model(&families[kind], state);
+        history *together[2];
+        pthread_t threads[2];
+        for (unsigned i = 0; i < 2; i++) {
+            together[i] = begin(model, state, 20 + i, 48, CONTEXT);
+            assert_int_equal(pthread_create(&threads[i], NULL, play, together[i]), 0);
+        }
+        for (unsigned i = 0; i < 2; i++)
+            assert_int_equal(pthread_join(threads[i], NULL), 0);
+        for (unsigned i = 0; i < 2; i++) {
+            history *again = begin(model, state, 20 + i, 48, CONTEXT);
+            play(again);
+            assert_int_equal(finish(together[i]), finish(again));
+        }
+        nb_model_close(model);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        ON_DEVICE(test_histories_match_lone_runs, "cpu"),
+        ON_DEVICE(test_histories_match_lone_runs, "cuda"),
+        ON_DEVICE(test_threads_repeat_the_same_bits, "cpu"),
+        ON_DEVICE(test_threads_repeat_the_same_bits, "cuda"),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
