@@ -16,7 +16,7 @@ def run(*words):
 
 
 def write_files(arguments, folder):
-    """Yields (writer, type, path). llama-quantize starts from our F16 file, and gets compact's output type."""
+    """Yields (writer, type, path). llama-quantize reads our F16 file, and gets compact's output type."""
     path, f16 = folder / "quantized.gguf", folder / "f16.gguf"
     for kind in ("q8_0", "q4_k_m", "compact"):
         run(arguments.nibble, "quantize", arguments.model, path, "--type", kind)
@@ -56,7 +56,9 @@ def main():
                 f"{found['perplexity']:.2f}",
             ]
             print("|", " | ".join(cells), "|", flush=True)
-    print(f"\nThe original's perplexity is {found['reference_perplexity']:.2f}, over {found['tokens']} tokens.")
+    print(
+        f"\nThe original's perplexity is {found['reference_perplexity']:.2f}, over {found['tokens']} tokens."
+    )
 
 
 if __name__ == "__main__":

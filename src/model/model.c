@@ -28,6 +28,16 @@ static nb_status describe(nb_loader *loader, nb_model *model) {
                    (int)NB_MIN(architecture.length, SHOWN_NAME_BYTES), architecture.data);
 }
 
+nb_status nb_model_check(nb_store *store) {
+    nb_model model = {0};
+    nb_loader loader = {.store = store};
+    nb_status status = describe(&loader, &model);
+    nb_loader_free(&loader);
+    nb_layer_table_close(&model.layer_table);
+    free(model.transformer.layers);
+    return status;
+}
+
 /* What a decoding step leaves unread: the tables but for a row, and the experts that are not chosen. */
 static uint64_t unread_bytes(const nb_model *model, const nb_loader *loader) {
     const nb_transformer *transformer = &model->transformer;

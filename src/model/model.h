@@ -17,4 +17,7 @@ struct nb_model {
     char *tokenizer_error;
 };
 
+/* Fails as nb_model_open would for these settings and tensors, but loads no weights. */
+nb_status nb_model_check(nb_store *store);
+
 #endif

@@ -1,6 +1,8 @@
 #include "model/quantize.h"
 
 #include "base/error.h"
+#include "format/identify.h"
+#include "model/model.h"
 #include "model/source.h"
 #include "text/keys.h"
 
@@ -22,6 +24,19 @@ static bool is_file(const char *path, const struct stat *wanted) {
     struct stat facts;
     return !path ||
            (stat(path, &facts) == 0 && facts.st_dev == wanted->st_dev && facts.st_ino == wanted->st_ino);
+}
+
+static nb_status check_unquantized(const nb_store *source) {
+    for (size_t i = 0; i < nb_store_count(source); i++) {
+        const nb_tensor *tensor = nb_store_at(source, i);
+        if (!tensor->supported || !(nb_is_float(tensor->rows.type) || tensor->rows.type == NB_MXFP4))
+            return NB_FAIL(
+                NB_ERROR_UNSUPPORTED,
+                "the model is already quantized (tensor %s is %s), and a second rounding would add to the "
+                "error; start from its checkpoint or an F16, BF16 or F32 GGUF file",
+                tensor->name, tensor->type_name);
+    }
+    return NB_OK;
 }
 
 static bool is_input(const char *path, nb_store *source, const struct stat *file) {
@@ -52,6 +67,26 @@ static nb_status check_replaceable(const char *out, const char *path, nb_store *
     return NB_OK;
 }
 
+static bool has_rare_setting(const nb_metadata *metadata) {
+    /* What llama.cpp assumes, whatever the file says. */
+    static const struct {
+        const char *key;
+        double value;
+    } fixed[] = {
+        {"qwen2.attention.sliding_window", 0}, {"qwen2moe.attention.sliding_window", 0},
+        {"qwen3.attention.sliding_window", 0}, {"qwen3moe.attention.sliding_window", 0},
+        {"qwen2moe.expert_weights_norm", 0},   {"qwen3moe.expert_weights_norm", 1},
+        {"gpt-oss.swiglu_limit", 7},
+    };
+    for (size_t i = 0; i < NB_COUNT(fixed); i++) {
+        const nb_value *value = nb_metadata_find(metadata, fixed[i].key);
+        if (value && value->count && value->type != NB_VALUE_STRING &&
+            nb_value_number(value, 0) != fixed[i].value)
+            return true;
+    }
+    return false;
+}
+
 static const char *find_caveat(nb_mix mix, const nb_metadata *metadata) {
     if (mix == NB_MIX_COMPACT)
         return "llama.cpp will not run a compact file; q4_k_m is the standard 4-bit type";
@@ -60,6 +95,8 @@ static const char *find_caveat(nb_mix mix, const nb_metadata *metadata) {
     const nb_value *patterns = nb_metadata_find(metadata, NB_KEY_PATTERNS);
     if (patterns && patterns->count)
         return "llama.cpp may split text differently: GGUF has no name for this model's pre-tokenizer";
+    if (has_rare_setting(metadata))
+        return "llama.cpp ignores this model's use_sliding_window, norm_topk_prob or swiglu_limit";
     return NULL;
 }
 
@@ -68,8 +105,9 @@ static nb_status quantize(const char *path, const char *out, const nb_quantize_o
     nb_mix mix;
     NB_TRY(nb_mix_find(options->type ? options->type : "compact", &mix));
     NB_TRY(nb_source_open(path, &(nb_model_options){.type = "keep"}, source));
-    if (!nb_store_count(source))
-        return NB_FAIL(NB_ERROR_FORMAT, "%s holds no tensors", path);
+    NB_TRY(nb_in_file(path, check_unquantized(source)));
+    /* The rules for which tensors to round hold only for the families that Nibble knows. */
+    NB_TRY(nb_in_file(path, nb_model_check(source)));
     const char *part = nb_arena_format(&source->metadata.arena, "%s" NB_DRAFT_ENDING, out);
     NB_TRY(part ? check_replaceable(out, path, source) : NB_ERROR_MEMORY);
     NB_TRY(check_replaceable(part, path, source));

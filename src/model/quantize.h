@@ -19,7 +19,7 @@ typedef struct nb_tensor_plan {
 } nb_tensor_plan;
 
 nb_status nb_mix_find(const char *name, nb_mix *mix);
-/* Fills a plan for each tensor, and adds the keys that name the mix. Refuses a source that is quantized. */
+/* Fills a plan for each tensor, which must be floats or MXFP4, and adds the keys that name the mix. */
 nb_status nb_mix_plan(nb_mix mix, nb_store *source, nb_tensor_plan *plans);
 
 /* ---- Writing (quantize_writer.c) ---- */

@@ -148,23 +148,12 @@ static nb_type choose_type(nb_mix mix, const model_facts *model, const nb_tensor
     return fit_width(mix == NB_MIX_Q8_0 ? NB_Q8_0 : q4_k_m_type(model, tensor, kind), tensor->shape[0]);
 }
 
-static nb_status check_tensor(const nb_tensor *tensor) {
-    if (!tensor->supported || !(nb_is_float(tensor->rows.type) || tensor->rows.type == NB_MXFP4))
-        return NB_FAIL(
-            NB_ERROR_UNSUPPORTED,
-            "the model is already quantized (tensor %s is %s), and a second rounding would add to the "
-            "error; start from its checkpoint or an F16, BF16 or F32 GGUF file",
-            tensor->name, tensor->type_name);
-    if (!tensor->rank || !tensor->rows.columns || !nb_tensor_row_count(tensor))
-        return NB_FAIL(NB_ERROR_FORMAT, "tensor %s is empty or has no dimensions", tensor->name);
-    return NB_OK;
-}
-
 nb_status nb_mix_plan(nb_mix mix, nb_store *source, nb_tensor_plan *plans) {
     model_facts model = study(source);
     for (size_t i = 0; i < nb_store_count(source); i++) {
         const nb_tensor *tensor = nb_store_at(source, i);
-        NB_TRY(check_tensor(tensor));
+        if (!tensor->rank || !tensor->rows.columns || !nb_tensor_row_count(tensor))
+            return NB_FAIL(NB_ERROR_FORMAT, "tensor %s is empty or has no dimensions", tensor->name);
         part kind = part_of(&model, tensor);
         plans[i].type = choose_type(mix, &model, tensor, kind);
         plans[i].int4_table = plans[i].type == NB_Q4_0;

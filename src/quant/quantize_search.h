@@ -17,7 +17,7 @@
         if (__builtin_cpu_supports("avx2"))                                                                  \
             name##_wide(span, out);                                                                          \
         else                                                                                                 \
-            call;                                                                                            \
+            (call);                                                                                          \
     }
 #else
 #define NB_DEFINE_SEARCH(name, call)                                                                         \

@@ -10,13 +10,10 @@ import gguf
 import numpy as np
 import pytest
 
-from model_files import Q, llama_tensors, write_checkpoint, write_gguf
+from model_files import llama_tensors, write_checkpoint, write_gguf
+from quantized import BOUNDS, decode_with_gguf, relative_error
 
 UP = "model.layers.1.mlp.up_proj.weight"  # of three layers, the one in Q4_K
-
-
-def relative_error(found, original):
-    return np.linalg.norm(found - original) / np.linalg.norm(original)
 
 
 def range_error(rows, group, levels):
@@ -30,22 +27,6 @@ def range_error(rows, group, levels):
 def entry(probe):
     (path,) = probe.cache.iterdir()
     return path
-
-
-def decode_with_gguf(path):
-    reader = gguf.GGUFReader(path)
-    fields = [reader.fields.get(f"nibble.tails.{name}") for name in ("names", "types", "widths")]
-    lists = [field.contents() if field else [] for field in fields]
-    tails = {name: (Q(kind), width) for name, kind, width in zip(*lists, strict=True)}
-    result = {}
-    for tensor in reader.tensors:
-        assert (tensor.tensor_type == Q.I8) == (tensor.name in tails)
-        kind, width = tails.get(tensor.name, (tensor.tensor_type, tensor.shape[0]))
-        rows = tensor.data
-        if tensor.name in tails:
-            rows = np.pad(rows.view(np.uint8), [(0, 0), (0, -rows.shape[1] % gguf.GGML_QUANT_SIZES[kind][1])])
-        result[tensor.name] = gguf.dequantize(rows, kind)[..., :width]
-    return result
 
 
 @pytest.mark.parametrize(
@@ -75,8 +56,7 @@ def test_any_width(probe, tmp_path, width, row_bytes, five_bits, six_bits):
         found, original = (
             np.concatenate([s.values[name].ravel() for name in group]) for s in (compact, kept)
         )
-        bound = {"F32": 0, "Q8_0": 0.007, "Q6_K": 0.018, "Q5_K": 0.038, "Q5_0": 0.045, "Q4_K": 0.075}[kind]
-        assert relative_error(found, original) <= bound, kind
+        assert relative_error(found, original) <= BOUNDS[kind], kind
     sizes = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(entry(probe)).tensors}
     assert sizes["blk.1.ffn_up.weight"] == 512 * row_bytes
 

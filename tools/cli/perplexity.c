@@ -230,10 +230,10 @@ static outcome perplexity(char **arguments, size_t count) {
                  .reader_count = against ? 2 : 1,
                  .text = {.name = piped ? "the input" : arguments[1]}};
     bool done = open_models(&job) && read_text(&job, file) && score_text(&job) && print_figures(&job);
-    for (reader *one = job.readers; one < job.readers + job.reader_count; one++) {
-        free(one->logits);
-        nb_session_free(one->session);
-        nb_model_close(one->model);
+    for (size_t i = 0; i < sizeof job.readers / sizeof *job.readers; i++) {
+        free(job.readers[i].logits);
+        nb_session_free(job.readers[i].session);
+        nb_model_close(job.readers[i].model);
     }
     free(job.ids);
     if (job.text.ids)
