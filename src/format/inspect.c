@@ -93,13 +93,29 @@ static json_t *describe_metadata(const nb_metadata *metadata) {
     return object;
 }
 
+/* MXFP4 checkpoints and compact INT4 tables keep nibbles in a tensor of bytes, and their scales in another.
+ */
+static bool is_part(const nb_tensor *tensor, const char *type, const char *ending) {
+    size_t length = strlen(tensor->name);
+    return strcmp(tensor->type_name, type) == 0 && length >= strlen(ending) &&
+           strcmp(tensor->name + length - strlen(ending), ending) == 0;
+}
+
+static bool holds_nibbles(const nb_tensor *tensor) {
+    return is_part(tensor, "U8", "_proj_blocks") || is_part(tensor, "I8", "per_layer_token_embd.weight");
+}
+
+static bool holds_scales(const nb_tensor *tensor) {
+    return is_part(tensor, "U8", "_proj_scales") || is_part(tensor, "F16", "per_layer_token_embd.scales");
+}
+
 static json_t *describe_tensor(const nb_tensor *tensor) {
     json_t *shape = json_array();
     for (uint32_t i = tensor->rank; i-- > 0;)
         shape = append(shape, describe_count(tensor->shape[i]));
     return json_pack("{s:o, s:s, s:o, s:o, s:b}", "name", describe_text(nb_text_of(tensor->name)), "type",
                      tensor->type_name, "shape", shape, "bytes", describe_count(tensor->bytes), "supported",
-                     tensor->supported);
+                     tensor->supported || holds_nibbles(tensor) || holds_scales(tensor));
 }
 
 static json_t *describe_store(const nb_store *store, const char *format, json_t *config) {
@@ -109,7 +125,8 @@ static json_t *describe_store(const nb_store *store, const char *format, json_t 
     for (size_t i = 0; i < nb_store_count(store); i++) {
         const nb_tensor *tensor = nb_store_at(store, i);
         tensors = append(tensors, describe_tensor(tensor));
-        parameters += tensor->shape[0] * nb_tensor_row_count(tensor);
+        if (!holds_scales(tensor))
+            parameters += tensor->shape[0] * nb_tensor_row_count(tensor) * (holds_nibbles(tensor) ? 2 : 1);
         bytes += tensor->bytes;
     }
     return json_pack("{s:s, s:o, s:o, s:o, s:o}", "format", format, "parameters", describe_count(parameters),

@@ -73,6 +73,7 @@ static nb_status add_yarn_scaling(nb_checkpoint *checkpoint, const json_t *rope)
     NB_TRY(nb_config_real(rope, "beta_slow", &slow));
     NB_TRY(nb_checkpoint_add_real(checkpoint, "rope.scaling.yarn_beta_fast", fast));
     NB_TRY(nb_checkpoint_add_real(checkpoint, "rope.scaling.yarn_beta_slow", slow));
+    NB_TRY(nb_config_refuse(rope, "attn_factor"));
     bool truncate = true;
     NB_TRY(nb_config_flag(rope, "truncate", &truncate));
     NB_TRY(nb_checkpoint_add_flag(checkpoint, "rope.scaling.yarn_truncate", truncate));

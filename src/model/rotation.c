@@ -28,9 +28,10 @@ static scaling read_yarn(nb_loader *loader, const nb_family *family, double base
     }
     start = fmax(start, 0);
     end = fmin(end, 2.0 * pairs - 1);
-    float magnitude =
-        nb_load_positive(loader, "rope.scaling.yarn_attn_factor", (float)(0.1 * log(fmax(factor, 1)) + 1));
-    magnitude = nb_load_positive(loader, "rope.scaling.yarn_attention_factor", magnitude);
+    /* Not yarn_attn_factor: converters copy settings of differing meanings there, and llama.cpp ignores it.
+     */
+    float magnitude = nb_load_positive(loader, "rope.scaling.yarn_attention_factor",
+                                       (float)(0.1 * log(fmax(factor, 1)) + 1));
     nb_load_only(loader, "rope.scaling.yarn_ext_factor", 1);
     nb_load_only(loader, "rope.scaling.yarn_log_multiplier", 0);
     return (scaling){factor, start, end == start ? end + 0.001 : end, magnitude};

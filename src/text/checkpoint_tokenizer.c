@@ -290,6 +290,8 @@ static nb_status write_named_tokens(conversion *job) {
     const json_t *ends =
         json_object_get(job->files[job->files[GENERATION] ? GENERATION : MODEL], "eos_token_id");
     size_t count = json_is_integer(ends) ? 1 : json_array_size(ends);
+    if (!count) /* the gguf package cannot write an empty array back */
+        return NB_OK;
     int32_t *ids = add_array(job, NB_KEY_END_TOKENS, NB_VALUE_I32, count);
     for (size_t i = 0; ids && i < count; i++)
         ids[i] = id_of(job, json_is_array(ends) ? json_array_get(ends, i) : ends);

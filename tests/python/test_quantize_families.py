@@ -61,6 +61,7 @@ def test_int4_tables_of_any_width(cli, tmp_path, width):
     assert found.shape[1] == 3 * width + width % 2 and not found[:, 3 * width :].any()
     np.testing.assert_allclose(found[:6, : 3 * width], table[:6], rtol=1e-2, atol=1e-29)
     assert relative_error(found[6:, : 3 * width], table[6:]) < BOUNDS["I8"]
+    assert "not supported" not in cli("inspect", path).stdout
     table[-1, -1] = np.nan
     model.save_pretrained(tmp_path)
     assert f"tensor {TABLE}" in cli("quantize", tmp_path, path).stderr

@@ -24,7 +24,7 @@ template <nb_type TYPE> static __global__ void multiply_floats(const __grid_cons
     uint32_t lane = threadIdx.x % WARP, unit = blockIdx.x * PRODUCT_WARPS + threadIdx.x / WARP;
     if (unit >= work.units)
         return;
-    assignment mine = assign(work, unit, 1);
+    assignment mine = assign(work, unit, 1, true);
     if (!mine.inputs)
         return;
     const nb_packed &matrix = mine.projection->matrix;

@@ -154,7 +154,8 @@ add_tile(const loaded_tile<TYPE> &tile, const staged_tile *staged, const uint32_
     }
 }
 
-template <nb_type TYPE, int INPUT_TILES>
+/* A block lives for microseconds when decoding, so that case has a copy without the routing. */
+template <nb_type TYPE, int INPUT_TILES, bool MAY_ROUTE = true>
 static __global__ void __launch_bounds__(PRODUCT_WARPS *WARP, 2)
     multiply_tiles(const __grid_constant__ product_launch work) {
     constexpr uint32_t INPUTS = INPUT_TILES * MMA_INPUTS, FLIGHT = INPUT_TILES == 1 ? 2 : 1;
@@ -164,8 +165,8 @@ static __global__ void __launch_bounds__(PRODUCT_WARPS *WARP, 2)
     uint32_t split = 1 << work.split_bits, part = warp & (split - 1);
     uint32_t unit = (blockIdx.x * PRODUCT_WARPS + warp) >> work.split_bits;
     bool idle = unit >= work.units;
-    assignment mine = assign(work, idle ? 0 : unit, TILE_ROWS);
-    if (!mine.inputs)
+    assignment mine = assign(work, idle ? 0 : unit, TILE_ROWS, MAY_ROUTE);
+    if (mine.routed && !mine.inputs)
         return;
     nb_packed matrix = mine.projection->matrix;
     matrix.type = TYPE;
@@ -187,7 +188,7 @@ static __global__ void __launch_bounds__(PRODUCT_WARPS *WARP, 2)
     }
     await_inputs();
 
-    if (part == 0 && !work.experts) /* needed last, when nothing would hide the wait */
+    if (part == 0 && !mine.routed) /* needed last, when nothing would hide the wait */
         asm volatile("prefetch.global.L1 [%0];" ::"l"(work.inputs.factors + mine.first));
     float sums[INPUT_TILES][4] = {};
     for (uint32_t first = part; first < count; first += FLIGHT * split) {
@@ -233,7 +234,7 @@ static uint32_t choose_split_bits(const nb_cuda *cuda, uint64_t warps_unsplit, u
 template <nb_type TYPE>
 static void launch_type(nb_cuda *cuda, const product_launch &work, uint32_t input_tiles, dim3 blocks) {
     launch(cuda,
-           input_tiles == 1   ? multiply_tiles<TYPE, 1>
+           input_tiles == 1   ? (work.experts ? multiply_tiles<TYPE, 1> : multiply_tiles<TYPE, 1, false>)
            : input_tiles == 2 ? multiply_tiles<TYPE, 2>
                               : multiply_tiles<TYPE, MOST_INPUT_TILES>,
            blocks, PRODUCT_WARPS * WARP, work);

@@ -52,33 +52,34 @@ struct assignment {
     uint32_t expert;
     uint32_t first; /* input row, route, or place in the sorted routes */
     uint32_t inputs;
+    bool routed;
 };
 
 static __device__ __forceinline__ assignment assign(const product_launch &work, uint32_t unit,
-                                                    uint32_t unit_rows) {
-    assignment mine = {work.op.projections, unit * unit_rows, 0, blockIdx.y * work.pass_inputs, 1};
+                                                    uint32_t unit_rows, bool may_route) {
+    assignment mine = {work.op.projections, unit * unit_rows, 0, blockIdx.y * work.pass_inputs, 1, false};
     if (work.selected) /* the whole tile is computed, so a selected logit has the bits of the full one */
         mine.first_row = work.selected[unit] / unit_rows * unit_rows;
     for (; mine.first_row >= mine.projection->matrix.rows; mine.projection++)
         mine.first_row -= (mine.projection->matrix.rows + unit_rows - 1) / unit_rows * unit_rows;
-    if (!work.experts) {
+    if (!may_route || !work.experts) {
         mine.inputs = min(work.inputs.rows - mine.first, work.pass_inputs);
         return mine;
     }
     await_inputs(); /* the router is one of the kernels before */
     route_pass pass = work.route_passes ? work.route_passes[blockIdx.y]
                                         : route_pass{work.experts[blockIdx.y], blockIdx.y, 1};
-    return {mine.projection, mine.first_row, pass.expert, pass.first, pass.count};
+    return {mine.projection, mine.first_row, pass.expert, pass.first, pass.count, true};
 }
 
 static __device__ __forceinline__ uint32_t output_row(const product_launch &work, const assignment &mine,
                                                       uint32_t input) {
-    return work.route_passes ? work.sorted_routes[mine.first + input] : mine.first + input;
+    return mine.routed && work.route_passes ? work.sorted_routes[mine.first + input] : mine.first + input;
 }
 
 static __device__ __forceinline__ uint32_t input_row(const product_launch &work, const assignment &mine,
                                                      uint32_t input) {
-    return work.experts ? output_row(work, mine, input) / work.routes_per_input : mine.first + input;
+    return mine.routed ? output_row(work, mine, input) / work.routes_per_input : mine.first + input;
 }
 
 static __device__ __forceinline__ void store_result(const product_launch &work, const assignment &mine,
