@@ -8,7 +8,14 @@
  * does not depend on the batch. */
 
 /* Weights are asked for twice: into L2 from far ahead, and into L1 just before their turn. */
-enum { FAR_BYTES = 4096, NEAR_BYTES = 1024, MOST_TOGETHER = 4, MXFP4_ZERO_CODE = 12 };
+enum {
+    PAGE_BYTES = 4096,
+    FAR_BYTES = 4096,
+    NEAR_BYTES = 1024,
+    SPREAD_GROUPS = 48,
+    MOST_TOGETHER = 4,
+    MXFP4_ZERO_CODE = 12
+};
 
 typedef struct group_weights {
     words codes[NB_GROUP_WORDS];
@@ -16,9 +23,13 @@ typedef struct group_weights {
     floats second; /* the negated minimum, or Q6_K's scale for the group's second half */
 } group_weights;
 
-NB_INLINE void prefetch(const uint8_t *from, size_t bytes) {
+/* Memory serves four pages at once faster than one. With `spread`, a step of four lines, as Q4_K takes, asks
+ * for one line from each page of a later run of four. That looks too far ahead for narrow matrices. */
+NB_INLINE void prefetch(bool spread, const uint8_t *from, size_t bytes) {
+    uintptr_t step = ((uintptr_t)from + 5 * PAGE_BYTES) % (4 * PAGE_BYTES);
+    const uint8_t *far = from + (spread ? 5 * PAGE_BYTES - step + step / 4 : FAR_BYTES);
     UNROLL for (size_t at = 0; at < bytes; at += NB_LINE_BYTES) {
-        __builtin_prefetch(from + at + FAR_BYTES, 0, 2);
+        __builtin_prefetch(far + at * (spread ? PAGE_BYTES / NB_LINE_BYTES : 1), 0, 2);
         __builtin_prefetch(from + at + NEAR_BYTES, 0, 3);
     }
 }
@@ -156,14 +167,14 @@ NB_INLINE void add_group(nb_type type, const group_weights *weights, const nb_in
     }
 }
 
-NB_INLINE void multiply_group(nb_type type, const block_scales *block, uint32_t group, const uint8_t *lines,
-                              size_t lane, const nb_int8_group *inputs, uint32_t count,
+NB_INLINE void multiply_group(nb_type type, bool spread, const block_scales *block, uint32_t group,
+                              const uint8_t *lines, size_t lane, const nb_int8_group *inputs, uint32_t count,
                               nb_panel_sums *restrict sums) {
     size_t group_bytes = (size_t)nb_facts(type).code_bits * NB_LINE_BYTES, i = 0;
     lines += group * group_bytes;
     inputs += (size_t)group * count;
     if (lane == 0)
-        prefetch(lines, group_bytes);
+        prefetch(spread, lines, group_bytes);
     group_weights weights;
     unpack_codes(type, lines + lane * 4, weights.codes);
     unpack_scales(type, block, group, &weights);
@@ -179,20 +190,22 @@ NB_INLINE void multiply_codes(nb_type type, bool alone, const uint8_t *panel, ui
     nb_type_facts facts = nb_facts(type);
     uint32_t block_groups = facts.block_values / NB_GROUP;
     size_t header_bytes = (size_t)facts.header_bytes * NB_PANEL_ROWS;
+    bool spread = type == NB_Q4_K && groups >= SPREAD_GROUPS;
     for (uint32_t first = 0; first < groups; first += block_groups) {
         uint32_t used = NB_MIN(block_groups, groups - first);
-        prefetch(panel, header_bytes);
+        prefetch(spread, panel, header_bytes);
         for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
             block_scales block = {0};
             unpack_header(type, panel, lane, &block);
             if (alone) {
                 UNROLL for (uint32_t group = 0; group < block_groups; group++) {
                     if (group < used)
-                        multiply_group(type, &block, group, panel + header_bytes, lane, inputs, 1, sums);
+                        multiply_group(type, spread, &block, group, panel + header_bytes, lane, inputs, 1,
+                                       sums);
                 }
             }
             for (uint32_t group = 0; !alone && group < used; group++)
-                multiply_group(type, &block, group, panel + header_bytes, lane, inputs, count, sums);
+                multiply_group(type, spread, &block, group, panel + header_bytes, lane, inputs, count, sums);
         }
         panel += header_bytes + (size_t)used * facts.code_bits * NB_LINE_BYTES;
         inputs += (size_t)used * count;
@@ -204,7 +217,7 @@ NB_INLINE void multiply_floats(nb_type type, const uint8_t *panel, uint32_t grou
     enum { RUN = 8 };
     size_t column_bytes = (size_t)nb_facts(type).block_bytes * NB_PANEL_ROWS;
     for (size_t column = 0; column < (size_t)groups * NB_GROUP; column += RUN) {
-        prefetch(panel + column * column_bytes, RUN * column_bytes);
+        prefetch(false, panel + column * column_bytes, RUN * column_bytes);
         for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
             floats weights[RUN];
             UNROLL for (size_t k = 0; k < RUN; k++) {
