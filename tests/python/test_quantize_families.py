@@ -32,7 +32,7 @@ def logits_of(path, ids):
 def test_tensors_and_logits(cli, probe, sample, tmp_path, variant, kind):
     made, path = sample(variant), tmp_path / "model.gguf"
     quantize(cli, made.folder, path, kind)
-    original = decode_with_gguf(families.write_gguf(tmp_path / "f32.gguf", variant, made))
+    original = decode_with_gguf(families.write_gguf(tmp_path / "f32.gguf", made))
     found, types = decode_with_gguf(path), probe.open(path).types
     assert found.keys() == original.keys()
     for name, values in original.items():
@@ -68,7 +68,7 @@ def test_int4_tables_of_any_width(cli, tmp_path, width):
 
 
 def test_mxfp4_passes_from_gguf_to_gguf(cli, sample, tmp_path):
-    source = families.write_gguf(tmp_path / "f32.gguf", "gpt_oss_packed", sample("gpt_oss_packed"))
+    source = families.write_gguf(tmp_path / "f32.gguf", sample("gpt_oss_packed"))
     quantize(cli, source, tmp_path / "out.gguf", "f16")
     name = "blk.1.ffn_up_exps.weight"
     assert types_in(tmp_path / "out.gguf")[name] == "MXFP4"
