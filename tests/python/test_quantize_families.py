@@ -44,7 +44,7 @@ def test_tensors_and_logits(cli, probe, sample, tmp_path, variant, kind):
         )
         assert relative_error(found[name].astype(float), values.astype(float)) <= BOUNDS[types[name]], name
     # The engine must read the file as the gguf package does. The median leaves out tokens routed near a tie.
-    expanded = families.write_gguf(tmp_path / "expanded.gguf", variant, made, found)
+    expanded = families.write_gguf(tmp_path / "expanded.gguf", made, found)
     rows = zip(logits_of(path, made.ids), logits_of(expanded, made.ids), strict=True)
     assert np.median([relative_error(*pair) for pair in rows]) < 0.04
 
@@ -83,6 +83,8 @@ def test_mxfp4_passes_from_gguf_to_gguf(cli, sample, tmp_path):
 def test_llama_cpp_finds_the_same_perplexity(cli, tmp_path, variant, kind):
     folder, path, text = tmp_path / "model", tmp_path / "model.gguf", tmp_path / "text"
     sizes = {"hidden_size": 96, "intermediate_size": 256}
+    if variant == "gpt_oss":  # llama.cpp may round the limits of YaRN's ramp whatever the file says
+        sizes["rope_parameters"] = families.YARN | {"truncate": True}
     model = llamas.random_llama(**sizes) if variant == "llama" else families.build(variant, **sizes)
     llamas.save(folder, model, llamas.small_tokenizer())
     text.write_text(TEXT)

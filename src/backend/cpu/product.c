@@ -194,7 +194,8 @@ static void run_product(product_job work) {
 
     prepare_inputs(&work);
     nb_cpu_split(job->cpu, nb_ceil_div(work.rows, TILE_ROWS) * work.panels,
-                 WORTHWHILE_WEIGHTS / NB_PANEL_ROWS / columns / tile_rows(&work, 0), multiply_panels, &work);
+                 nb_ceil_div(WORTHWHILE_WEIGHTS / NB_PANEL_ROWS / columns, NB_MAX(tile_rows(&work, 0), 1)),
+                 multiply_panels, &work);
 }
 
 void nb_cpu_product(const nb_cpu_job *job) {
