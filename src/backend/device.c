@@ -5,7 +5,6 @@
 #include "base/clock.h"
 #include "base/error.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 static const nb_backend *const backends[] = {
@@ -131,13 +130,13 @@ void nb_device_forget(nb_device *device, nb_program *program) {
     nb_call_end(&call, NB_OK);
 }
 
-enum { BANDWIDTH_BYTES = 1 << 30, BANDWIDTH_ROUNDS = 5 };
+enum { BANDWIDTH_BYTES = 1 << 30, BANDWIDTH_ROUNDS = 9 };
 
-/* The best of several rounds: a limit should be hard to reach. */
+/* The median, as for the times that it is compared with. */
 static nb_status measure(nb_device *device, char *memory, bool copy, double *rate) {
     const nb_backend *backend = device->backend;
     int passes = backend->uses_host_memory ? 1 : 16; /* enough that a launch costs nothing */
-    *rate = 0;
+    double sorted[BANDWIDTH_ROUNDS];
     for (int round = 0; round < BANDWIDTH_ROUNDS; round++) {
         double start = nb_seconds();
         for (int pass = 0; pass < passes; pass++)
@@ -145,8 +144,13 @@ static nb_status measure(nb_device *device, char *memory, bool copy, double *rat
                                         BANDWIDTH_BYTES / 2, false)
                         : backend->scan(device->state, memory, BANDWIDTH_BYTES));
         NB_TRY(backend->wait(device->state));
-        *rate = fmax(*rate, (double)BANDWIDTH_BYTES * passes / (nb_seconds() - start));
+        double seconds = nb_seconds() - start;
+        int at = round;
+        for (; at > 0 && sorted[at - 1] > seconds; at--)
+            sorted[at] = sorted[at - 1];
+        sorted[at] = seconds;
     }
+    *rate = (double)BANDWIDTH_BYTES * passes / sorted[BANDWIDTH_ROUNDS / 2];
     return NB_OK;
 }
 

@@ -35,7 +35,7 @@ void nb_store_release_bytes(const nb_store *store, const void *start, size_t byt
 }
 
 void nb_store_release(const nb_store *store, const nb_tensor *tensor) {
-    if (!tensor->runs)
+    if (!tensor->run_count)
         nb_store_release_bytes(store, tensor->data, tensor->bytes);
     for (uint32_t i = 0; i < tensor->run_count; i++)
         nb_store_release_bytes(store, tensor->runs[i].data, tensor->runs[i].bytes);
