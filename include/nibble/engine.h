@@ -236,6 +236,45 @@ typedef struct nb_score {
 NB_API nb_status nb_choose(nb_session *session, const nb_prompt *prompt, const nb_choices *choices,
                            nb_score **scores);
 
+/* ---- Many rows at once: classifying, reranking and embedding ----
+ * These use all of the session's sequences, one or more for each row in flight, so short rows want about 128.
+ * What the rows' prompts start with stays in sequence 0 for the next call: give a long job in chunks of some
+ * thousand rows. The session's progress counts rows, as "scoring". */
+
+typedef struct nb_table {
+    size_t size;
+    const nb_text *cells; /* row after row. They stay text: nothing in them becomes a control token */
+    size_t rows;
+    size_t columns; /* 1 for reranking and embedding */
+    bool cut;       /* fit a row into the context by cutting the ends off its longest cells */
+} nb_table;
+
+/* One for each row, in order, all freed by one nb_free. A row that is too long or not UTF-8 fails alone. */
+typedef struct nb_scored {
+    const char *error;   /* one line, or NULL */
+    const float *values; /* NaN after an error */
+    double mass;         /* with `exact`, the labels' share of the model's probability; otherwise NaN */
+    size_t tokens;       /* in the row's whole prompt */
+    size_t cut_bytes;    /* left out of its cells */
+} nb_scored;
+
+typedef struct nb_task {
+    size_t size;
+    const nb_text *parts; /* columns + 1: a row's prompt is part 0, cell 0, part 1, cell 1, ... */
+    nb_text system;       /* a system message, unless its data is NULL */
+    bool raw;             /* no chat template, and control tokens in the parts are read */
+} nb_task;
+
+/* A row's values are the labels' probabilities, with the meaning that nb_choose gives them. */
+NB_API nb_status nb_classify(nb_session *session, const nb_task *task, const nb_choices *labels,
+                             const nb_table *table, nb_scored **results);
+/* A passage's one value is the probability of "yes" against "no". An empty `instruction` is web search. */
+NB_API nb_status nb_rerank(nb_session *session, nb_text query, nb_text instruction, const nb_table *passages,
+                           nb_scored **results);
+/* A text's values are the last layer's state at a closing end-of-text token: the model's `width` of them,
+ * scaled to length 1. */
+NB_API nb_status nb_embed(nb_session *session, const nb_table *texts, nb_scored **results);
+
 #ifdef __cplusplus
 }
 #endif
