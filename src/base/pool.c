@@ -20,7 +20,7 @@ static const double SPIN_SECONDS = 1e-3;
 
 struct nb_pool {
     /* A claimed item keeps the job alive, so these three are read only after a claim. */
-    nb_task *task;
+    nb_pool_task *task;
     void *context;
     size_t items;
     atomic_size_t unclaimed;
@@ -101,7 +101,7 @@ static void wake_sleepers(nb_pool *pool) {
     pthread_mutex_unlock(&pool->lock);
 }
 
-void nb_pool_run(nb_pool *pool, size_t items, nb_task *task, void *context) {
+void nb_pool_run(nb_pool *pool, size_t items, nb_pool_task *task, void *context) {
     if (items <= 1 || pool->threads == 1) {
         for (size_t item = 0; item < items; item++)
             task(context, item);
