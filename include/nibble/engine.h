@@ -129,7 +129,7 @@ typedef struct nb_session_options {
     uint32_t context;      /* tokens in one sequence; 0 for the model's own, up to 8192 */
     uint32_t sequences;    /* 0 for 32 */
     uint64_t cache_tokens; /* in all sequences, shared ones counted once; 0 for `context` */
-    uint32_t batch;        /* tokens in one step; 0 for 512 */
+    uint32_t batch;        /* tokens in one step; 0 for 512, or on a GPU 2048 */
     nb_progress progress;
 } nb_session_options;
 
@@ -153,6 +153,10 @@ typedef struct nb_batch {
     size_t select_count;
     float *logits;          /* a row for each output, in the order of the inputs */
     size_t logits_capacity; /* in values */
+    /* With a `top` of 1 to 128, and no `select`, a row is only its largest logits: descending, the lower id
+     * first among equals, and any that are not finite before all others. */
+    uint32_t top;
+    int32_t *top_ids; /* the token of each of `logits` */
 } nb_batch;
 
 /* Runs the model. After a failure every sequence is as it was. */

@@ -73,7 +73,7 @@ SessionOptions = struct("nb_session_options", size=c_size_t, context=u32, sequen
                         batch=u32, progress=Progress)
 Input = struct("nb_input", sequence=u32, tokens=Ids, count=c_size_t, outputs=c_size_t)
 Batch = struct("nb_batch", size=c_size_t, inputs=POINTER(Input), input_count=c_size_t, select=Ids,
-               select_count=c_size_t, logits=c_void_p, logits_capacity=c_size_t)
+               select_count=c_size_t, logits=c_void_p, logits_capacity=c_size_t, top=u32, top_ids=Ids)
 Prompt = struct("nb_prompt", size=c_size_t, messages=POINTER(Message), message_count=c_size_t, text=Text,
                 ids=Ids, id_count=c_size_t, thinking=c_int)
 GenerateOptions = struct("nb_generate_options", size=c_size_t, max_tokens=u32, temperature=c_float, top_k=u32,

@@ -108,7 +108,7 @@ class Model(Resource):
     """A GGUF file, a checkpoint folder or a hub name. Threads may share it.
 
     A checkpoint is quantized once and cached, unless `type` is "keep". With 0, `threads` is the usable cores,
-    `context` the model's own up to 8192 tokens, and `batch` 512 tokens a step.
+    `context` the model's own up to 8192 tokens, and `batch` 512 tokens a step (2048 on a GPU).
     """
 
     def __init__(

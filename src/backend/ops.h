@@ -5,6 +5,9 @@
 
 #include "quant/rows.h"
 
+#include <float.h>
+#include <math.h>
+
 enum {
     NB_PAGE_TOKENS = 32,
     NB_SPAN_TOKENS = 16,
@@ -12,6 +15,7 @@ enum {
     NB_MAX_SLOTS = 64,
     NB_MAX_ROUTED_EXPERTS = 1024,
     NB_MAX_PROJECTIONS = 3,
+    NB_MAX_CANDIDATES = 128,
 };
 
 /* KV pages come from two pools: one for layers that see the whole context, and one for those with a window,
@@ -187,6 +191,19 @@ typedef struct nb_pick_op {
     nb_picked picked;
 } nb_pick_op;
 
+typedef struct nb_candidate {
+    int32_t token;
+    float logit;
+} nb_candidate;
+
+/* Each row's logits of the highest nb_rank, descending, the lower token first among equals. A step's
+ * `candidates` is at most `width`; when it is 0, as it is whenever ids are selected, nothing is done. */
+typedef struct nb_top_op {
+    const float *logits;
+    uint32_t width;
+    nb_candidate *output; /* [rows][shape.candidates] */
+} nb_top_op;
+
 typedef enum nb_op_kind {
     NB_OP_LINEAR,     /* product */
     NB_OP_LOGITS,     /* product: only the step's selected rows of the matrix, if it has any */
@@ -200,6 +217,7 @@ typedef enum nb_op_kind {
     NB_OP_ROPE_STORE, /* attention: normalises and rotates the heads, and writes the cache */
     NB_OP_ATTENTION,  /* attention */
     NB_OP_PICK_ROWS,  /* pick: copies rows */
+    NB_OP_TOP_K,      /* top */
 } nb_op_kind;
 
 typedef struct nb_op {
@@ -216,6 +234,7 @@ typedef struct nb_op {
         nb_angles_op angles;
         nb_attention_op attention;
         nb_pick_op pick;
+        nb_top_op top;
     };
 } nb_op;
 
@@ -239,6 +258,7 @@ typedef struct nb_step_shape {
     uint32_t spans;
     uint32_t longest_span;
     uint32_t selected;
+    uint32_t candidates;
 } nb_step_shape;
 
 /* What changes between runs. A program sees the same addresses every time, so a GPU can replay the
@@ -306,6 +326,11 @@ NB_INLINE uint32_t nb_first_key(const nb_attention_op *op, uint32_t position) {
 /* Finite values stay finite in the cache, and NaN stays NaN. */
 NB_INLINE float nb_clamp_to_half(float value) {
     return value > NB_HALF_MAX ? NB_HALF_MAX : value < -NB_HALF_MAX ? -NB_HALF_MAX : value;
+}
+
+/* Logits that are not finite rank first, so that top-k does not hide damage. */
+NB_INLINE float nb_rank(float logit) {
+    return fabsf(logit) <= FLT_MAX ? logit : INFINITY;
 }
 
 NB_INLINE float nb_gather_scale(const nb_gather_op *op, uint64_t row, uint32_t column) {

@@ -1,5 +1,5 @@
-/* The four kernels as plainly as they can be written, with float64 sums. The harness holds every other
- * back end to this one. It "packs" weights by decoding them to floats. */
+/* The four kernels and top-k as plainly as they can be written, with float64 sums. The harness holds every
+ * other back end to this one. It "packs" weights by decoding them to floats. */
 #include "backend/backend.h"
 #include "backend/host_memory.h"
 #include "base/error.h"
@@ -63,18 +63,36 @@ static void gather(const nb_gather_op *op, uint64_t row) {
                        id < op->rows ? nb_gather_value(op, id, op->first_column + column) : 0);
 }
 
+static bool comes_before(const float *logits, int32_t a, int32_t b) {
+    return nb_rank(logits[a]) == nb_rank(logits[b]) ? a < b : nb_rank(logits[a]) > nb_rank(logits[b]);
+}
+
+static void top_k(const nb_top_op *op, uint32_t count, uint64_t row) {
+    const float *logits = op->logits + row * op->width;
+    nb_candidate *list = op->output + row * count;
+    for (uint32_t i = 0; i < count; i++) {
+        int32_t best = -1;
+        for (int32_t token = 0; token < (int32_t)op->width; token++)
+            if ((i == 0 || comes_before(logits, list[i - 1].token, token)) &&
+                (best < 0 || comes_before(logits, token, best)))
+                best = token;
+        list[i] = (nb_candidate){best, logits[best]};
+    }
+}
+
 static nb_status run(void *state, nb_program *program, const nb_step *step) {
     (void)state;
     if (program->count != 1)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the reference device runs the four kernels, not models");
     const nb_op *op = program->ops;
-    for (uint64_t row = 0; row < step->shape.tokens; row++) {
+    for (uint64_t row = 0; row < nb_op_rows(op, &step->shape); row++) {
         switch (op->kind) {
         case NB_OP_LINEAR:
         case NB_OP_LOGITS: product(&op->product, step, row); break;
         case NB_OP_EXPERTS: experts(&op->experts, row); break;
         case NB_OP_EXPAND: expand(&op->expand, row); break;
         case NB_OP_GATHER: gather(&op->gather, row); break;
+        case NB_OP_TOP_K: top_k(&op->top, step->shape.candidates, row); break;
         default:
             return NB_FAIL(NB_ERROR_UNSUPPORTED, "the reference device lacks operation %d", (int)op->kind);
         }

@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
-#include "engine/sampler.h"
 #include "text/reasoning.h"
 
 #include <stdlib.h>
@@ -12,17 +11,19 @@ enum { TAIL_BYTES = 256, SETTLED_TOKENS = 8 };
 /* ---- Where the answer stands ---- */
 
 /* Closes reasoning that the template opens, or that the model's likeliest token would. */
-static nb_status skip_reasoning(nb_session *session, nb_prompt_text *prompt, nb_arena *arena) {
+static nb_status skip_reasoning(nb_session *session, nb_prompt_text *prompt) {
     nb_reply reply = nb_reply_after(prompt->tokenizer, &prompt->marked);
     if (!reply.splits || reply.part != NB_PART_ANSWER)
         return nb_close_reasoning(prompt->tokenizer, &prompt->marked);
-    float *logits = nb_arena_array(arena, nb_session_vocabulary(session), sizeof *logits);
-    if (!logits)
-        return NB_ERROR_MEMORY;
+    float logit;
     int32_t likeliest;
     NB_TRY(nb_prompt_encode(prompt));
-    NB_TRY(nb_read_prompt(session, &prompt->ids, NULL, logits));
-    NB_TRY(nb_likeliest(logits, nb_session_vocabulary(session), &likeliest));
+    NB_TRY(nb_read_prompt(session, &prompt->ids,
+                          (nb_batch){.size = sizeof(nb_batch),
+                                     .logits = &logit,
+                                     .logits_capacity = 1,
+                                     .top = 1,
+                                     .top_ids = &likeliest}));
     return likeliest == reply.open ? nb_add_empty_reasoning(prompt->tokenizer, &prompt->marked) : NB_OK;
 }
 
@@ -198,7 +199,7 @@ static nb_status sort_and_end(nb_path *paths, size_t count, int32_t end_of_turn)
 nb_status nb_tokenize_choices(nb_session *session, nb_prompt_text *prompt, const nb_choices *choices,
                               nb_arena *arena, nb_path *paths) {
     if (prompt->form == NB_PROMPT_CHAT)
-        NB_TRY(skip_reasoning(session, prompt, arena));
+        NB_TRY(skip_reasoning(session, prompt));
     joiner work = {.prompt = prompt,
                    .spaces = prompt->marked.text.length - nb_marked_length_without(&prompt->marked, ' ')};
     nb_marked_text_cut(&prompt->marked, prompt->marked.text.length - work.spaces);

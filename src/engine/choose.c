@@ -132,14 +132,18 @@ static nb_status credit(scorer *work, size_t owner, size_t depth, const float *r
 
 /* ---- Running ---- */
 
-/* Runs as much of the wave as the rows of logits allow. Branch i of the wave has sequence i. */
-static nb_status run_some(scorer *work, branch *wave, uint32_t size, bool *more) {
-    nb_batch batch = {.size = sizeof batch,
+static nb_batch empty_batch(const scorer *work) {
+    return (nb_batch){.size = sizeof(nb_batch),
                       .inputs = work->inputs,
                       .select = work->exact ? NULL : nb_ids(&work->select),
                       .select_count = work->exact ? 0 : work->width,
                       .logits = work->logits,
                       .logits_capacity = work->most_rows * work->width};
+}
+
+/* Runs as much of the wave as the rows of logits allow. Branch i of the wave has sequence i. */
+static nb_status run_some(scorer *work, branch *wave, uint32_t size, bool *more) {
+    nb_batch batch = empty_batch(work);
     size_t rows = 0;
     for (uint32_t i = 0; i < size && rows < work->most_rows; i++) {
         size_t outputs = NB_MIN(wave[i].last_depth + 1 - wave[i].first_depth, work->most_rows - rows);
@@ -187,8 +191,7 @@ static nb_status keep_only(nb_session *session, size_t length) {
 }
 
 static nb_status run_tree(scorer *work) {
-    NB_TRY(
-        nb_read_prompt(work->session, &work->prompt.ids, work->exact ? NULL : &work->select, work->logits));
+    NB_TRY(nb_read_prompt(work->session, &work->prompt.ids, empty_batch(work)));
     NB_TRY(credit(work, 0, work->stem, work->logits));
     for (size_t done = 0; done < work->branch_count;) {
         uint32_t size = branches_that_fit(work, work->branches + done, work->branch_count - done);

@@ -1,3 +1,4 @@
+#include "backend/ops.h"
 #include "base/error.h"
 #include "engine/prompt.h"
 #include "engine/sampler.h"
@@ -14,11 +15,22 @@ struct nb_generation {
     nb_sampler sampler;
     nb_reply reply;
     nb_stream answer, reasoning;
-    float *logits;
+    nb_batch batch;       /* holds the last logits */
     bool token_waits;     /* the piece's token has not been run; the last one never is */
     bool drop_next_space; /* SentencePiece puts one before a chat's answer */
     nb_piece piece;
 };
+
+static nb_status prepare_batch(nb_generation *generation) {
+    uint32_t top = generation->sampler.top, count = top ? top : generation->sampler.vocabulary;
+    generation->batch =
+        (nb_batch){.size = sizeof(nb_batch),
+                   .logits = nb_arena_array(&generation->arena, count, sizeof(float)),
+                   .logits_capacity = count,
+                   .top = top,
+                   .top_ids = nb_arena_array(&generation->arena, NB_MAX_CANDIDATES, sizeof(int32_t))};
+    return generation->batch.logits && generation->batch.top_ids ? NB_OK : NB_ERROR_MEMORY;
+}
 
 static nb_status start(nb_generation *generation, const nb_prompt *prompt, const nb_generate_options *options,
                        nb_prompt_text *text) {
@@ -30,10 +42,8 @@ static nb_status start(nb_generation *generation, const nb_prompt *prompt, const
     NB_TRY(
         nb_stream_init(&generation->answer, options->stop, options->stop_count, longest, &generation->arena));
     NB_TRY(nb_stream_init(&generation->reasoning, NULL, 0, longest, &generation->arena));
-    generation->logits = nb_arena_array(&generation->arena, vocabulary, sizeof(float));
-    if (!generation->logits)
-        return NB_ERROR_MEMORY;
-    NB_TRY(nb_read_prompt(generation->session, &text->ids, NULL, generation->logits));
+    NB_TRY(prepare_batch(generation));
+    NB_TRY(nb_read_prompt(generation->session, &text->ids, generation->batch));
     generation->tokenizer = text->tokenizer;
     if (text->form == NB_PROMPT_CHAT)
         generation->reply = nb_reply_after(text->tokenizer, &text->marked);
@@ -67,11 +77,9 @@ nb_status nb_generation_create(nb_session *session, const nb_prompt *prompt,
 
 static nb_status run_waiting_token(nb_generation *generation) {
     nb_input input = {.tokens = &generation->piece.token, .count = 1, .outputs = 1};
-    nb_batch batch = {.size = sizeof batch,
-                      .inputs = &input,
-                      .input_count = 1,
-                      .logits = generation->logits,
-                      .logits_capacity = generation->sampler.vocabulary};
+    nb_batch batch = generation->batch;
+    batch.inputs = &input;
+    batch.input_count = 1;
     NB_TRY(nb_session_run(generation->session, &batch));
     generation->token_waits = false;
     return NB_OK;
@@ -114,7 +122,10 @@ nb_status nb_generation_next(nb_generation *generation, const nb_piece **piece) 
     NB_REQUIRE(next->finish == NB_FINISH_NONE, "the generation has finished");
     if (generation->token_waits)
         NB_TRY(run_waiting_token(generation));
-    NB_TRY(nb_sampler_pick(&generation->sampler, generation->logits, &next->token));
+    const nb_batch *batch = &generation->batch;
+    NB_TRY(batch->top
+               ? nb_sampler_pick_among(&generation->sampler, batch->logits, batch->top_ids, &next->token)
+               : nb_sampler_pick(&generation->sampler, batch->logits, &next->token));
     generation->token_waits = true;
     next->generated_tokens++;
     next->finish = finish_of(generation);

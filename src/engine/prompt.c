@@ -36,7 +36,7 @@ uint32_t nb_session_vocabulary(const nb_session *session) {
     return nb_model_get_info(nb_session_model(session))->vocabulary;
 }
 
-nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, const nb_buffer *select, float *logits) {
+nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, nb_batch batch) {
     size_t count = nb_id_count(ids);
     uint32_t context = nb_session_settings(session)->context;
     NB_REQUIRE(count > 0, "the prompt is empty");
@@ -45,12 +45,7 @@ nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, const nb_buf
     size_t kept = nb_session_common_prefix(session, 0, nb_ids(ids), count - 1);
     NB_TRY(nb_session_truncate(session, 0, kept));
     nb_input input = {.tokens = nb_ids(ids) + kept, .count = count - kept, .outputs = 1};
-    nb_batch batch = {.size = sizeof batch,
-                      .inputs = &input,
-                      .input_count = 1,
-                      .select = select ? nb_ids(select) : NULL,
-                      .select_count = select ? nb_id_count(select) : 0,
-                      .logits = logits,
-                      .logits_capacity = select ? nb_id_count(select) : nb_session_vocabulary(session)};
+    batch.inputs = &input;
+    batch.input_count = 1;
     return nb_session_run(session, &batch);
 }

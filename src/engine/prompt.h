@@ -28,8 +28,8 @@ static inline size_t nb_id_count(const nb_buffer *ids) {
 
 uint32_t nb_session_vocabulary(const nb_session *session);
 
-/* Makes sequence 0 hold `ids`, running only what it lacks, and gives the logits after the last of them:
- * those in `select`, or with NULL all. */
-nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, const nb_buffer *select, float *logits);
+/* Makes sequence 0 hold `ids`, running only what it lacks, and gives the logits after the last of them
+ * as `batch`, which has no inputs, asks for them. */
+nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, nb_batch batch);
 
 #endif

@@ -50,14 +50,18 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
                               &runner->activations));
     NB_TRY(nb_device_allocate(device, runner->logit_capacity * sizeof(float), &runner->logits));
     NB_TRY(nb_device_allocate(device, transformer->vocabulary * sizeof(uint32_t), &runner->selected));
+    size_t candidates = (size_t)FULL_LOGIT_ROWS * NB_MAX_CANDIDATES;
+    NB_TRY(nb_device_allocate(device, candidates * sizeof(nb_candidate), &runner->candidates));
+    runner->host_candidates = nb_arena_array(arena, candidates, sizeof(nb_candidate));
     nb_place_activations(transformer, runner->batch, runner->activations.data, &activations);
     activations.logits = runner->logits.data;
+    activations.candidates = runner->candidates.data;
     uint64_t table_values = (uint64_t)runner->batch * model->layer_table.width;
     runner->layer_embeddings = nb_on_device(activations.layer_embeddings, table_values * sizeof(float));
     runner->table_rows = nb_arena_array(arena, table_values, sizeof(float));
 
     nb_op *ops = nb_arena_array(arena, nb_most_forward_ops(transformer), sizeof *ops);
-    if (!ops || !runner->table_rows)
+    if (!ops || !runner->table_rows || !runner->host_candidates)
         return NB_ERROR_MEMORY;
     runner->program = (nb_program){
         .ops = ops, .count = nb_write_forward_ops(transformer, &activations, ops), .repeats = true};
@@ -75,6 +79,7 @@ void nb_runner_free(nb_runner *runner) {
                          runner->caches[NB_POOL_WINDOW],
                          runner->activations,
                          runner->logits,
+                         runner->candidates,
                          runner->workspace,
                          runner->selected,
                          runner->step_buffer};
@@ -91,14 +96,17 @@ static nb_status copy_page(nb_runner *runner, nb_kv_pool pool, nb_page_copy copy
                           nb_on_device(cache + copy.from * bytes, bytes));
 }
 
-static void start_step(nb_runner *runner, uint32_t selected) {
-    runner->step.shape = (nb_step_shape){.selected = selected};
+static void start_step(nb_runner *runner, uint32_t selected, uint32_t candidates) {
+    runner->step.shape = (nb_step_shape){.selected = selected, .candidates = candidates};
     runner->page_count = 0;
 }
 
-nb_status nb_runner_select(nb_runner *runner, const int32_t *ids, size_t count) {
-    start_step(runner, (uint32_t)count);
-    return nb_device_copy(runner->model->device, runner->selected, nb_host(ids, count * sizeof *ids));
+nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch) {
+    start_step(runner, (uint32_t)batch->select_count, batch->top);
+    runner->next_logit = batch->logits;
+    runner->next_id = batch->top_ids;
+    return nb_device_copy(runner->model->device, runner->selected,
+                          nb_host(batch->select, batch->select_count * sizeof *batch->select));
 }
 
 static uint64_t logit_width(const nb_runner *runner) {
@@ -160,17 +168,32 @@ static nb_status send_table_rows(nb_runner *runner) {
                           nb_host(runner->table_rows, tokens * table->width * sizeof(float)));
 }
 
-nb_status nb_runner_step(nb_runner *runner, float **logits) {
+static nb_status read_candidates(nb_runner *runner, uint64_t count) {
+    uint64_t bytes = count * sizeof(nb_candidate);
+    NB_TRY(nb_device_copy(runner->model->device, nb_host(runner->host_candidates, bytes),
+                          nb_on_device(runner->candidates.data, bytes)));
+    for (uint64_t i = 0; i < count; i++) {
+        *runner->next_logit++ = runner->host_candidates[i].logit;
+        *runner->next_id++ = runner->host_candidates[i].token;
+    }
+    return NB_OK;
+}
+
+nb_status nb_runner_step(nb_runner *runner) {
     nb_device *device = runner->model->device;
     uint64_t used = (uint64_t)((char *)(runner->pages + runner->page_count) - (char *)runner->tokens);
     NB_TRY(nb_device_copy(device, runner->step_buffer, nb_host(runner->tokens, used)));
     NB_TRY(send_table_rows(runner));
     NB_TRY(nb_device_run(device, &runner->program, &runner->step));
-    uint64_t values = runner->step.shape.outputs * logit_width(runner), bytes = values * sizeof(float);
-    start_step(runner, runner->step.shape.selected);
-    if (!values)
+    nb_step_shape ran = runner->step.shape;
+    start_step(runner, ran.selected, ran.candidates);
+    if (!ran.outputs)
         return nb_device_wait(device); /* so that progress is real and a failure belongs to this step */
-    NB_TRY(nb_device_copy(device, nb_host(*logits, bytes), nb_on_device(runner->logits.data, bytes)));
-    *logits += values;
+    if (ran.candidates)
+        return read_candidates(runner, (uint64_t)ran.outputs * ran.candidates);
+    uint64_t values = ran.outputs * logit_width(runner), bytes = values * sizeof(float);
+    NB_TRY(
+        nb_device_copy(device, nb_host(runner->next_logit, bytes), nb_on_device(runner->logits.data, bytes)));
+    runner->next_logit += values;
     return NB_OK;
 }

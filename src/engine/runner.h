@@ -10,7 +10,7 @@ typedef struct nb_runner {
     const nb_model *model;
     uint32_t batch;
     uint64_t logit_capacity;
-    nb_memory caches[NB_POOLS], activations, logits, workspace, selected, step_buffer;
+    nb_memory caches[NB_POOLS], activations, logits, candidates, workspace, selected, step_buffer;
     nb_program program;
     nb_step step; /* its pointers lead into step_buffer */
 
@@ -21,6 +21,10 @@ typedef struct nb_runner {
     uint32_t *pages;
     size_t page_count;
 
+    nb_candidate *host_candidates;
+    float *next_logit; /* where the batch's next row goes */
+    int32_t *next_id;
+
     nb_memory layer_embeddings; /* a part of `activations` */
     float *table_rows;          /* its host copy */
 } nb_runner;
@@ -30,12 +34,12 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
                            const nb_session_options *settings, const nb_pages *pages);
 void nb_runner_free(nb_runner *runner);
 
-/* Starts an empty step. Until the next call, logits are those of `ids`, or all of them if there are none. */
-nb_status nb_runner_select(nb_runner *runner, const int32_t *ids, size_t count);
+/* Starts an empty step. Until the next call, steps give the logits that the batch asks for. */
+nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch);
 /* Adds as many of the tokens that the sequence has not cached as fit, and gives them pages. Positions from
  * `first_output` on give logits. */
 nb_status nb_runner_add(nb_runner *runner, nb_pages *pages, nb_sequence *sequence, uint32_t first_output);
-/* Runs the step and starts another. Writes the step's logits at `*logits`, and advances it. */
-nb_status nb_runner_step(nb_runner *runner, float **logits);
+/* Runs the step and starts another. */
+nb_status nb_runner_step(nb_runner *runner);
 
 #endif

@@ -1,16 +1,25 @@
 #include "engine/sampler.h"
 
+#include "backend/ops.h"
 #include "base/error.h"
-#include "base/numbers.h"
 
-#include <float.h>
-#include <math.h>
-
-typedef struct nb_candidate {
+typedef struct nb_weighed {
     int32_t token;
     float logit;
     float weight;
 } candidate;
+
+static bool penalises(const nb_generate_options *settings) {
+    return settings->repeat_penalty != 0 && settings->repeat_penalty != 1;
+}
+
+/* A penalty may push all the recent tokens out of the top k. One below 1 could lift any token into it. */
+static uint32_t deciding_logits(const nb_generate_options *settings, uint32_t vocabulary) {
+    uint64_t top_k = settings->temperature == 0 ? 1 : settings->top_k;
+    uint64_t top = top_k + (penalises(settings) ? NB_PENALTY_WINDOW : 0);
+    bool lifts = penalises(settings) && settings->repeat_penalty < 1;
+    return top_k && !lifts && top <= NB_MIN(vocabulary, NB_MAX_CANDIDATES) ? (uint32_t)top : 0;
+}
 
 nb_status nb_sampler_init(nb_sampler *sampler, const nb_generate_options *settings, uint32_t vocabulary,
                           nb_arena *arena) {
@@ -20,7 +29,10 @@ nb_status nb_sampler_init(nb_sampler *sampler, const nb_generate_options *settin
     NB_REQUIRE(settings->min_p >= 0 && settings->min_p <= 1, "min_p must be from 0 to 1");
     NB_REQUIRE(isfinite(settings->repeat_penalty) && settings->repeat_penalty >= 0,
                "repeat_penalty must be 0 or more");
-    *sampler = (nb_sampler){.settings = *settings, .vocabulary = vocabulary, .random = settings->seed};
+    *sampler = (nb_sampler){.settings = *settings,
+                            .vocabulary = vocabulary,
+                            .top = deciding_logits(settings, vocabulary),
+                            .random = settings->seed};
     sampler->candidates = nb_arena_array(arena, vocabulary, sizeof(candidate));
     return sampler->candidates ? NB_OK : NB_ERROR_MEMORY;
 }
@@ -51,35 +63,57 @@ static size_t next_above(const float *logits, size_t at, size_t count, float bar
     return at;
 }
 
+static nb_status check_finite(float logit) {
+    if (!isfinite(logit))
+        return NB_FAIL(NB_ERROR_FORMAT,
+                       "the model gave a logit that is not finite; are its weights damaged?");
+    return NB_OK;
+}
+
 nb_status nb_likeliest(const float *logits, size_t count, int32_t *index) {
     float highest = -INFINITY;
     *index = 0;
     for (size_t i = 0; (i = next_above(logits, i, count, highest)) < count; i++) {
-        if (!isfinite(logits[i]))
-            return NB_FAIL(NB_ERROR_FORMAT,
-                           "the model gave a logit that is not finite; are its weights damaged?");
+        NB_TRY(check_finite(logits[i]));
         highest = logits[i];
         *index = (int32_t)i;
     }
     return NB_OK;
 }
 
+static float penalised(const nb_sampler *sampler, float logit) {
+    return logit > 0 ? logit / sampler->settings.repeat_penalty : logit * sampler->settings.repeat_penalty;
+}
+
+/* How many of the recent tokens the penalty falls on. */
+static size_t penalised_count(const nb_sampler *sampler) {
+    return penalises(&sampler->settings) ? NB_MIN(sampler->seen, NB_PENALTY_WINDOW) : 0;
+}
+
 static void penalise_repeats(const nb_sampler *sampler, float *logits) {
-    float penalty = sampler->settings.repeat_penalty;
-    if (penalty == 0 || penalty == 1)
-        return;
-    size_t count = NB_MIN(sampler->seen, NB_PENALTY_WINDOW);
+    size_t count = penalised_count(sampler);
     float before[NB_PENALTY_WINDOW]; /* read first, so that a repeated token is penalised once */
     for (size_t i = 0; i < count; i++)
         before[i] = logits[sampler->recent[i]];
     for (size_t i = 0; i < count; i++)
-        logits[sampler->recent[i]] = before[i] > 0 ? before[i] / penalty : before[i] * penalty;
+        logits[sampler->recent[i]] = penalised(sampler, before[i]);
 }
 
 static void swap(candidate *a, candidate *b) {
     candidate held = *a;
     *a = *b;
     *b = held;
+}
+
+static bool is_better(candidate a, candidate b) {
+    return a.logit > b.logit || (a.logit == b.logit && a.token < b.token);
+}
+
+/* For short lists. */
+static void sort(candidate *list, size_t count) {
+    for (size_t i = 1; i < count; i++)
+        for (size_t at = i; at > 0 && is_better(list[at], list[at - 1]); at--)
+            swap(&list[at], &list[at - 1]);
 }
 
 /* Moves to the front the fewest best candidates whose weights reach `wanted`, the worst of them last,
@@ -92,8 +126,7 @@ static size_t keep_best(candidate *list, size_t count, double wanted) {
         size_t split = first;
         double better = 0;
         for (size_t i = first; i < end - 1; i++)
-            if (list[i].logit > pivot.logit ||
-                (list[i].logit == pivot.logit && list[i].token < pivot.token)) {
+            if (is_better(list[i], pivot)) {
                 better += list[i].weight;
                 swap(&list[i], &list[split++]);
             }
@@ -160,10 +193,10 @@ static double next_random(uint64_t *state) {
     return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
 }
 
-static int32_t draw(nb_sampler *sampler, const float *logits, int32_t likeliest) {
+static int32_t draw(nb_sampler *sampler, size_t count, int32_t likeliest, float highest) {
     candidate *list = sampler->candidates;
-    size_t count = apply_top_p_and_min_p(sampler, gather_top_k(sampler, logits), logits[likeliest]);
-    double total = weigh(list, count, logits[likeliest], sampler->settings.temperature);
+    count = apply_top_p_and_min_p(sampler, count, highest);
+    double total = weigh(list, count, highest, sampler->settings.temperature);
     double left = total * next_random(&sampler->random);
     for (size_t i = 0; i < count; i++) {
         left -= list[i].weight;
@@ -176,8 +209,31 @@ static int32_t draw(nb_sampler *sampler, const float *logits, int32_t likeliest)
 nb_status nb_sampler_pick(nb_sampler *sampler, float *logits, int32_t *token) {
     penalise_repeats(sampler, logits);
     NB_TRY(nb_likeliest(logits, sampler->vocabulary, token));
+    if (sampler->settings.temperature > 0) {
+        size_t count = gather_top_k(sampler, logits);
+        if (count <= NB_MAX_CANDIDATES) /* so that a seed draws the same token in both ways */
+            sort(sampler->candidates, count);
+        *token = draw(sampler, count, *token, logits[*token]);
+    }
+    nb_sampler_note(sampler, *token);
+    return NB_OK;
+}
+
+nb_status nb_sampler_pick_among(nb_sampler *sampler, const float *logits, const int32_t *ids,
+                                int32_t *token) {
+    candidate *list = sampler->candidates;
+    size_t recent = penalised_count(sampler);
+    for (size_t i = 0; i < sampler->top; i++) {
+        bool repeats = false;
+        for (size_t j = 0; j < recent; j++)
+            repeats |= sampler->recent[j] == ids[i];
+        list[i] = (candidate){ids[i], repeats ? penalised(sampler, logits[i]) : logits[i], 1};
+        NB_TRY(check_finite(list[i].logit));
+    }
+    sort(list, sampler->top);
+    *token = list->token;
     if (sampler->settings.temperature > 0)
-        *token = draw(sampler, logits, *token);
+        *token = draw(sampler, sampler->settings.top_k, list->token, list->logit);
     nb_sampler_note(sampler, *token);
     return NB_OK;
 }

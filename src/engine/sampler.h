@@ -11,7 +11,8 @@ enum { NB_PENALTY_WINDOW = 64 };
 typedef struct nb_sampler {
     nb_generate_options settings;
     uint32_t vocabulary;
-    struct nb_candidate *candidates;
+    uint32_t top; /* this many of the largest logits decide a pick; 0 if it takes all */
+    struct nb_weighed *candidates;
     uint64_t random;
     int32_t recent[NB_PENALTY_WINDOW]; /* a ring */
     size_t seen;
@@ -24,6 +25,8 @@ nb_status nb_sampler_init(nb_sampler *sampler, const nb_generate_options *settin
 void nb_sampler_note(nb_sampler *sampler, int32_t token);
 /* The penalty changes `logits` in place. */
 nb_status nb_sampler_pick(nb_sampler *sampler, float *logits, int32_t *token);
+/* The same pick, from the `top` largest logits as a batch gives them. */
+nb_status nb_sampler_pick_among(nb_sampler *sampler, const float *logits, const int32_t *ids, int32_t *token);
 
 /* The first of the highest logits. Fails if any is not finite. */
 nb_status nb_likeliest(const float *logits, size_t count, int32_t *index);

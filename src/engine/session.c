@@ -11,6 +11,7 @@ enum {
     DEFAULT_CONTEXT = 8192,
     DEFAULT_SEQUENCES = 32,
     DEFAULT_BATCH = 512,
+    DEFAULT_GPU_BATCH = 2048,
     MAX_CONTEXT = 1 << 22,
     MAX_SEQUENCES = 4096,
     MAX_BATCH = 8192,
@@ -30,8 +31,11 @@ static nb_status settle(const nb_model *model, nb_session_options *settings) {
     if (!settings->context)
         settings->context = NB_MIN(model->info.trained_context, DEFAULT_CONTEXT);
     settings->sequences = settings->sequences ? settings->sequences : DEFAULT_SEQUENCES;
-    settings->batch = settings->batch ? settings->batch : DEFAULT_BATCH;
     settings->cache_tokens = settings->cache_tokens ? settings->cache_tokens : settings->context;
+    if (!settings->batch)
+        settings->batch = model->device->backend->uses_host_memory
+                              ? DEFAULT_BATCH
+                              : (uint32_t)NB_MIN(settings->cache_tokens, DEFAULT_GPU_BATCH);
     const struct {
         const char *name;
         uint64_t value, most;
@@ -136,7 +140,11 @@ static nb_status check_batch(nb_session *session, const nb_batch *batch) {
         return NB_FAIL(NB_ERROR_LIMIT, "%zu ids are selected from a vocabulary of %" PRIu64,
                        batch->select_count, vocabulary);
     NB_TRY(check_ids(session, batch->select, batch->select_count, "selected id"));
-    uint64_t values = outputs * (batch->select ? batch->select_count : vocabulary);
+    NB_REQUIRE(!batch->top || (batch->top_ids && !batch->select), "top needs top_ids, and no select");
+    if (batch->top > NB_MIN(vocabulary, NB_MAX_CANDIDATES))
+        return NB_FAIL(NB_ERROR_LIMIT, "top is %u; the limit is %" PRIu64, batch->top,
+                       NB_MIN(vocabulary, NB_MAX_CANDIDATES));
+    uint64_t values = outputs * (batch->top ? batch->top : batch->select ? batch->select_count : vocabulary);
     NB_REQUIRE(!values || (batch->logits && batch->logits_capacity >= values),
                "the logits need room for %" PRIu64 " values but have %zu", values,
                batch->logits ? batch->logits_capacity : 0);
@@ -157,8 +165,7 @@ static nb_status report(const nb_session *session, uint64_t done, uint64_t total
 
 static nb_status run_steps(nb_session *session, const nb_batch *batch, uint64_t total) {
     nb_runner *runner = &session->runner;
-    NB_TRY(nb_runner_select(runner, batch->select, batch->select_count));
-    float *logits = batch->logits;
+    NB_TRY(nb_runner_begin(runner, batch));
     const nb_input *input = batch->inputs, *end = input + batch->input_count;
     for (uint64_t done = 0; done < total;) {
         const nb_input *first = input;
@@ -170,7 +177,7 @@ static nb_status run_steps(nb_session *session, const nb_batch *batch, uint64_t 
                 break;
         }
         uint32_t tokens = runner->step.shape.tokens;
-        NB_TRY(nb_runner_step(runner, &logits));
+        NB_TRY(nb_runner_step(runner));
         for (; first <= input && first < end; first++)
             nb_sequence_slide(&session->pages, &session->sequences[first->sequence]);
         done += tokens;

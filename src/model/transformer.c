@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { MOST_OPS_PER_LAYER = 18, MOST_OTHER_OPS = 9 };
+enum { MOST_OPS_PER_LAYER = 18, MOST_OTHER_OPS = 10 };
 
 /* The values that the layers before `end` keep in one page of a pool. */
 static uint64_t page_values(const nb_transformer *model, nb_kv_pool pool, uint32_t end) {
@@ -201,5 +201,6 @@ size_t nb_write_forward_ops(const nb_transformer *model, const nb_activations *a
     nb_product_op logits = product_of(&list, state->residual, model->output_norm, output, state->logits);
     logits.softcap = model->softcap;
     add(&list, NB_OP_LOGITS)->product = logits;
+    add(&list, NB_OP_TOP_K)->top = (nb_top_op){state->logits, output.weight.rows, state->candidates};
     return (size_t)(list.next - ops);
 }

@@ -76,10 +76,11 @@ typedef struct nb_activations {
     float *layer_embeddings; /* each token's row of the table, put there by the caller */
     float *picked_residual, *picked_attended, *picked_embedding;
     float *logits;
+    nb_candidate *candidates;
     uint16_t *caches[NB_POOLS];
 } nb_activations;
 
-/* Points all but `logits` and `caches` into `memory`, and returns the bytes used. NULL only measures. */
+/* Points all but the last three into `memory`, and returns the bytes used. NULL only measures. */
 uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void *memory,
                               nb_activations *activations);
 uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool);

@@ -89,6 +89,46 @@ static void draws_follow_the_definition(void **state) {
     }
 }
 
+static void the_top_logits_give_the_same_picks_as_all(void **state) {
+    (void)state;
+    const struct {
+        nb_generate_options settings;
+        uint32_t top;
+    } cases[] = {
+        {{.top_k = 40}, 1},
+        {{.repeat_penalty = 3}, 65},
+        {{.temperature = 2, .top_k = 128}, 128},
+        {{.temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F, .repeat_penalty = 1}, 40},
+        {{.temperature = 3, .top_k = 64, .top_p = 0.9F, .repeat_penalty = 5}, 128},
+        {{.temperature = 1, .top_k = 65, .repeat_penalty = 2}, 0},
+        {{.repeat_penalty = 0.5F}, 0},
+        {{.temperature = 1}, 0}};
+    unsigned short seed[3] = {2};
+    for (size_t i = 0; i < NB_COUNT(cases); i++) {
+        nb_arena arena = {0};
+        nb_sampler all, few;
+        assert_int_equal(nb_sampler_init(&all, &cases[i].settings, VOCABULARY, &arena), NB_OK);
+        assert_int_equal(nb_sampler_init(&few, &cases[i].settings, VOCABULARY, &arena), NB_OK);
+        assert_int_equal(few.top, cases[i].top);
+        for (int step = 0; few.top && step < 300; step++) {
+            float logits[VOCABULARY], top[VOCABULARY];
+            int32_t ids[VOCABULARY], expected, got;
+            ranked order[VOCABULARY];
+            for (int j = 0; j < VOCABULARY; j++) /* with ties, and the same tokens ahead each time */
+                order[j] = (ranked){j, logits[j] = floorf((float)erand48(seed) * 8 - (float)j / 20) / 2};
+            qsort(order, VOCABULARY, sizeof *order, by_rank);
+            for (int j = 0; j < VOCABULARY; j++)
+                top[j] = logits[ids[j] = order[j].token];
+            assert_int_equal(nb_sampler_pick(&all, logits, &expected), NB_OK);
+            assert_int_equal(nb_sampler_pick_among(&few, top, ids, &got), NB_OK);
+            assert_int_equal(got, expected);
+            top[0] = NAN;
+            assert_int_equal(nb_sampler_pick_among(&few, top, ids, &got), NB_ERROR_FORMAT);
+        }
+        nb_arena_free(&arena);
+    }
+}
+
 static int32_t pick_after(float first, float second, size_t repeats, size_t others) {
     nb_arena arena = {0};
     nb_sampler sampler;
@@ -131,6 +171,7 @@ static void bad_settings_and_logits_are_errors(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(draws_follow_the_definition),
+        cmocka_unit_test(the_top_logits_give_the_same_picks_as_all),
         cmocka_unit_test(the_penalty_falls_once_on_recent_tokens),
         cmocka_unit_test(bad_settings_and_logits_are_errors),
     };

@@ -351,12 +351,44 @@ static void test_threads_repeat_the_same_bits(void **state) {
     }
 }
 
+/* More rows than one step holds logits for. */
+static void test_top_logits_are_the_largest_of_all(void **state) {
+    enum { TOKENS = 150, TOP = 7 };
+    static float all[TOKENS][VOCABULARY], top[TOKENS][TOP];
+    static int32_t tokens[TOKENS], ids[TOKENS][TOP];
+    nb_model *model = open_model(families, state);
+    nb_session *session;
+    assert_ok(nb_session_create(model, NULL, &session));
+    for (int i = 0; i < TOKENS; i++)
+        tokens[i] = i * i % VOCABULARY;
+    nb_input input = {0, tokens, TOKENS, TOKENS};
+    nb_batch batch = {sizeof batch, &input, 1, NULL, 0, *all, (size_t)TOKENS * VOCABULARY, 0, NULL};
+    assert_ok(nb_session_run(session, &batch));
+    input.sequence = 1;
+    batch = (nb_batch){sizeof batch, &input, 1, NULL, 0, *top, (size_t)TOKENS * TOP, VOCABULARY + 1, *ids};
+    assert_int_equal(nb_session_run(session, &batch), NB_ERROR_LIMIT);
+    batch.top = TOP;
+    assert_ok(nb_session_run(session, &batch));
+    for (int row = 0; row < TOKENS; row++)
+        for (int place = 0; place < TOP; place++) {
+            int above = 0;
+            for (int token = 0; token < VOCABULARY; token++)
+                above += all[row][token] > top[row][place];
+            assert_int_equal(above, place);
+            assert_true(all[row][ids[row][place]] == top[row][place]);
+        }
+    nb_session_free(session);
+    nb_model_close(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_DEVICE(test_histories_match_lone_runs, "cpu"),
         ON_DEVICE(test_histories_match_lone_runs, "cuda"),
         ON_DEVICE(test_threads_repeat_the_same_bits, "cpu"),
         ON_DEVICE(test_threads_repeat_the_same_bits, "cuda"),
+        ON_DEVICE(test_top_logits_are_the_largest_of_all, "cpu"),
+        ON_DEVICE(test_top_logits_are_the_largest_of_all, "cuda"),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

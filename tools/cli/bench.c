@@ -1,4 +1,5 @@
-/* `bench`: prefill and decode rates of a model. Each decoding step's token is picked on the host. */
+/* `bench`: prefill and decode rates of a model. As in a greedy `run`, each step's likeliest token is
+ * found on the device and reaches the host before the next step starts. */
 #include "bench.h"
 
 #include <math.h>
@@ -24,6 +25,7 @@ typedef struct workload {
     int32_t *tokens;
     nb_input *inputs;
     float *logits;
+    int32_t *likeliest;
 } workload;
 
 typedef struct rate {
@@ -32,28 +34,19 @@ typedef struct rate {
 } rate;
 
 static bool run_inputs(const workload *work, size_t count) {
-    nb_batch batch = {
-        sizeof batch, work->inputs, count, NULL, 0, work->logits, (size_t)sequences * work->vocabulary};
+    nb_batch batch = {.size = sizeof batch,
+                      .inputs = work->inputs,
+                      .input_count = count,
+                      .logits = work->logits,
+                      .logits_capacity = sequences,
+                      .top = 1,
+                      .top_ids = work->likeliest};
     return check(nb_session_run(work->session, &batch));
 }
 
 static bool prefill(const workload *work) {
     work->inputs[0] = (nb_input){0, work->tokens, prompt_tokens, 1};
     return run_inputs(work, 1);
-}
-
-/* In blocks, so that the compiler can compare many at once. */
-static int32_t likeliest(const float *logits, uint32_t count) {
-    enum { BLOCK = 64 };
-    uint32_t best = 0;
-    for (uint32_t first = 0; first < count; first += BLOCK) {
-        int above = first + BLOCK > count;
-        for (size_t i = first, end = above ? first : first + BLOCK; i < end; i++)
-            above |= logits[i] > logits[best];
-        for (uint32_t i = first; above && i < first + BLOCK && i < count; i++)
-            best = logits[i] > logits[best] ? i : best;
-    }
-    return (int32_t)best;
 }
 
 static bool decode(const workload *work) {
@@ -63,7 +56,7 @@ static bool decode(const workload *work) {
         if (!run_inputs(work, sequences))
             return false;
         for (uint32_t i = 0; i < sequences; i++)
-            work->tokens[i] = likeliest(work->logits + (size_t)i * work->vocabulary, work->vocabulary);
+            work->tokens[i] = work->likeliest[i];
     }
     return true;
 }
@@ -123,8 +116,9 @@ static bool bench_workload(const nb_model *model, double read, workload *work) {
                     settings.context);
     work->tokens = calloc(longest + sequences, sizeof *work->tokens);
     work->inputs = calloc(sequences, sizeof *work->inputs);
-    work->logits = calloc((size_t)sequences * work->vocabulary, sizeof *work->logits);
-    if (!work->tokens || !work->inputs || !work->logits)
+    work->logits = calloc(sequences, sizeof *work->logits);
+    work->likeliest = calloc(sequences, sizeof *work->likeliest);
+    if (!work->tokens || !work->inputs || !work->logits || !work->likeliest)
         return fail("out of memory");
     for (uint64_t i = 0; i < longest + sequences; i++)
         work->tokens[i] = (int32_t)((i + 1) * 2654435761U % work->vocabulary);
@@ -162,6 +156,7 @@ static outcome bench(char **arguments, size_t count) {
     free(work.tokens);
     free(work.inputs);
     free(work.logits);
+    free(work.likeliest);
     nb_session_free(work.session);
     nb_model_close(model);
     return done ? DONE : FAILED;

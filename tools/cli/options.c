@@ -15,7 +15,7 @@ static const option model_options[] = {
     {"-t, --threads N", OPTION_COUNT, &common.threads, "CPU threads (default: the usable cores)"},
     {"-c, --ctx-size N", OPTION_COUNT, &common.context,
      "context in tokens (default: the model's, up to 8192)"},
-    {"-b, --batch-size N", OPTION_COUNT, &common.batch, "prompt tokens in one step (default 512)"},
+    {"-b, --batch-size N", OPTION_COUNT, &common.batch, "prompt tokens in one step (default 512; GPU 2048)"},
     {"--type TYPE", OPTION_TEXT, &common.type, "for a checkpoint: compact (4 bits, the default) or keep"},
     {0},
 };
