@@ -11,12 +11,23 @@ typedef struct nb_path {
     size_t length;
 } nb_path;
 
-/* Each choice is tokenized together with the prompt, whose ids are then cut to those that all choices
- * share. The paths are what follows: sorted by their tokens, none empty, and none the start of another,
- * since such a choice gets the end-of-turn token. May use sequence 0. */
-nb_status nb_tokenize_choices(nb_session *session, nb_prompt_text *prompt, const nb_choices *choices,
-                              nb_arena *arena, nb_path *paths);
+static inline nb_tokens nb_path_tokens(const nb_path *path) {
+    return (nb_tokens){path->tokens, path->length};
+}
 
-size_t nb_common_tokens(const nb_path *a, const nb_path *b);
+/* Reads a caller's struct, and checks its count. */
+nb_status nb_read_choices(const nb_choices *given, nb_choices *choices);
+
+/* Whether the model's likeliest token after a chat opens reasoning. May use sequence 0. */
+nb_status nb_would_reason(nb_session *session, nb_prompt_text *prompt, bool *reasons);
+/* Makes the prompt's text end where the answer stands: past reasoning that the template or the model opens,
+ * and before the `*spaces` that ended it, which belong to the choices. */
+nb_status nb_reach_answer(nb_prompt_text *prompt, bool reasons, size_t *spaces);
+
+/* Each choice is tokenized together with the encoded prompt, whose ids are then cut to those that all choices
+ * share. The paths are what follows: sorted by their tokens, none empty, and none the start of another,
+ * since such a choice gets the end-of-turn token. */
+nb_status nb_tokenize_choices(nb_prompt_text *prompt, size_t spaces, const nb_choices *choices,
+                              nb_arena *arena, nb_path **paths);
 
 #endif

@@ -2,10 +2,7 @@
 
 #include "engine/session.h"
 
-enum {
-    SPARE_PAGES = 2,    /* for each sequence: its last page is partly empty, and may be a copy */
-    REWIND_TOKENS = 64, /* kept before the window, so that a short cut, as after scoring, loses nothing */
-};
+enum { SPARE_PAGES = 2 }; /* for each sequence: its last page is partly empty, and may be a copy */
 
 uint32_t nb_page_count(uint64_t tokens) {
     return (uint32_t)nb_ceil_div(tokens, NB_PAGE_TOKENS);
@@ -29,8 +26,9 @@ nb_status nb_pages_create(nb_pages *pages, nb_arena *arena, const nb_session_opt
                           uint32_t window) {
     pages->window = window;
     uint32_t full = nb_page_count(settings->cache_tokens) + SPARE_PAGES * settings->sequences;
-    uint64_t sliding = (uint64_t)settings->sequences * (nb_page_count(window + REWIND_TOKENS) + SPARE_PAGES) +
-                       nb_page_count(settings->batch);
+    uint64_t sliding =
+        (uint64_t)settings->sequences * (nb_page_count(window + NB_REWIND_TOKENS) + SPARE_PAGES) +
+        nb_page_count(settings->batch);
     nb_status status = create_pool(&pages->pools[NB_POOL_FULL], arena, full);
     return status == NB_OK
                ? create_pool(&pages->pools[NB_POOL_WINDOW], arena, (uint32_t)NB_MIN(sliding, full))
@@ -95,7 +93,8 @@ static uint32_t first_page_within(uint32_t position, uint32_t reach) {
 
 void nb_sequence_slide(nb_pages *pages, nb_sequence *sequence) {
     uint32_t *first = &sequence->first_page[NB_POOL_WINDOW];
-    while (pages->window && *first < first_page_within(sequence->cached, pages->window - 1 + REWIND_TOKENS))
+    while (pages->window &&
+           *first < first_page_within(sequence->cached, pages->window - 1 + NB_REWIND_TOKENS))
         drop_page(&pages->pools[NB_POOL_WINDOW], sequence->pages[NB_POOL_WINDOW][(*first)++]);
 }
 

@@ -10,6 +10,9 @@
 #include "base/arena.h"
 #include "nibble/engine.h"
 
+/* Kept before the window, so that a short cut, as after scoring, loses nothing. */
+enum { NB_REWIND_TOKENS = 64 };
+
 typedef struct nb_sequence {
     int32_t *tokens;
     uint32_t length;

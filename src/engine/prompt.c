@@ -36,12 +36,29 @@ uint32_t nb_session_vocabulary(const nb_session *session) {
     return nb_model_get_info(nb_session_model(session))->vocabulary;
 }
 
+size_t nb_common_tokens(nb_tokens a, nb_tokens b) {
+    size_t same = 0;
+    while (same < a.count && same < b.count && a.ids[same] == b.ids[same])
+        same++;
+    return same;
+}
+
+nb_status nb_check_fit(const nb_session *session, size_t prompt_tokens, size_t choice_tokens) {
+    uint32_t context = nb_session_settings(session)->context;
+    NB_REQUIRE(prompt_tokens > 0, "the prompt is empty");
+    if (prompt_tokens > context)
+        return NB_FAIL(NB_ERROR_LIMIT, "the prompt has %zu tokens, but the context is %u", prompt_tokens,
+                       context);
+    if (prompt_tokens + choice_tokens > context)
+        return NB_FAIL(NB_ERROR_LIMIT,
+                       "the prompt and the longest choice need %zu tokens, but the context is %u",
+                       prompt_tokens + choice_tokens, context);
+    return NB_OK;
+}
+
 nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, nb_batch batch) {
     size_t count = nb_id_count(ids);
-    uint32_t context = nb_session_settings(session)->context;
-    NB_REQUIRE(count > 0, "the prompt is empty");
-    if (count > context)
-        return NB_FAIL(NB_ERROR_LIMIT, "the prompt has %zu tokens, but the context is %u", count, context);
+    NB_TRY(nb_check_fit(session, count, 0));
     size_t kept = nb_session_common_prefix(session, 0, nb_ids(ids), count - 1);
     NB_TRY(nb_session_truncate(session, 0, kept));
     nb_input input = {.tokens = nb_ids(ids) + kept, .count = count - kept, .outputs = 1};

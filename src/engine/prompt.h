@@ -26,7 +26,21 @@ static inline size_t nb_id_count(const nb_buffer *ids) {
     return ids->length / sizeof(int32_t);
 }
 
+typedef struct nb_tokens {
+    const int32_t *ids;
+    size_t count;
+} nb_tokens;
+
+static inline nb_tokens nb_tokens_of(const nb_buffer *ids) {
+    return (nb_tokens){nb_ids(ids), nb_id_count(ids)};
+}
+
+/* How many at the start of both are the same. */
+size_t nb_common_tokens(nb_tokens a, nb_tokens b);
+
 uint32_t nb_session_vocabulary(const nb_session *session);
+/* Fails for a prompt that is empty, or that with the tokens of a choice after it passes the context. */
+nb_status nb_check_fit(const nb_session *session, size_t prompt_tokens, size_t choice_tokens);
 
 /* Makes sequence 0 hold `ids`, running only what it lacks, and gives the logits after the last of them
  * as `batch`, which has no inputs, asks for them. */

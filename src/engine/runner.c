@@ -34,7 +34,8 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
     const nb_transformer *transformer = &model->transformer;
     nb_device *device = model->device;
     *runner = (nb_runner){.model = model, .batch = settings->batch};
-    runner->logit_capacity = (uint64_t)NB_MIN(runner->batch, FULL_LOGIT_ROWS) * transformer->vocabulary;
+    runner->logit_capacity =
+        (uint64_t)NB_MIN(runner->batch, FULL_LOGIT_ROWS) * NB_MAX(transformer->vocabulary, 2);
     nb_activations activations;
     for (int pool = 0; pool < NB_POOLS; pool++) {
         uint64_t bytes =
@@ -68,6 +69,9 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
     NB_TRY(nb_device_allocate(device, nb_program_workspace_bytes(device, &runner->program, runner->batch),
                               &runner->workspace));
     runner->program.workspace = runner->workspace.data;
+    runner->headless = runner->program;
+    runner->headless.count -= NB_HEAD_OPS;
+    runner->states = activations.picked_residual;
     return create_step_buffer(runner, arena, settings);
 }
 
@@ -75,6 +79,7 @@ void nb_runner_free(nb_runner *runner) {
     if (!runner->model)
         return;
     nb_device_forget(runner->model->device, &runner->program);
+    nb_device_forget(runner->model->device, &runner->headless);
     nb_memory owned[] = {runner->caches[NB_POOL_FULL],
                          runner->caches[NB_POOL_WINDOW],
                          runner->activations,
@@ -101,7 +106,8 @@ static void start_step(nb_runner *runner, uint32_t selected, uint32_t candidates
     runner->page_count = 0;
 }
 
-nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch) {
+nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch, nb_head head) {
+    runner->head = head;
     start_step(runner, (uint32_t)batch->select_count, batch->top);
     runner->next_logit = batch->logits;
     runner->next_id = batch->top_ids;
@@ -110,7 +116,8 @@ nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch) {
 }
 
 static uint64_t logit_width(const nb_runner *runner) {
-    return runner->step.shape.selected ? runner->step.shape.selected : runner->model->transformer.vocabulary;
+    return runner->step.shape.selected ? runner->step.shape.selected
+                                       : nb_head_width(&runner->model->transformer, runner->head);
 }
 
 static void add_tokens(nb_runner *runner, const nb_sequence *sequence, uint32_t first,
@@ -147,8 +154,9 @@ static void add_tokens(nb_runner *runner, const nb_sequence *sequence, uint32_t 
 nb_status nb_runner_add(nb_runner *runner, nb_pages *pages, nb_sequence *sequence, uint32_t first_output) {
     const nb_step_shape *shape = &runner->step.shape;
     uint32_t first = sequence->cached;
-    uint64_t end =
-        NB_MAX(first, first_output) + runner->logit_capacity / logit_width(runner) - shape->outputs;
+    uint64_t rows =
+        runner->head == NB_HEAD_NONE ? runner->batch : runner->logit_capacity / logit_width(runner);
+    uint64_t end = NB_MAX(first, first_output) + rows - shape->outputs;
     end = NB_MIN(end, NB_MIN(sequence->length, first + runner->batch - shape->tokens));
     if (end == first)
         return NB_OK;
@@ -184,7 +192,8 @@ nb_status nb_runner_step(nb_runner *runner) {
     uint64_t used = (uint64_t)((char *)(runner->pages + runner->page_count) - (char *)runner->tokens);
     NB_TRY(nb_device_copy(device, runner->step_buffer, nb_host(runner->tokens, used)));
     NB_TRY(send_table_rows(runner));
-    NB_TRY(nb_device_run(device, &runner->program, &runner->step));
+    bool headless = runner->head == NB_HEAD_NONE;
+    NB_TRY(nb_device_run(device, headless ? &runner->headless : &runner->program, &runner->step));
     nb_step_shape ran = runner->step.shape;
     start_step(runner, ran.selected, ran.candidates);
     if (!ran.outputs)
@@ -192,8 +201,8 @@ nb_status nb_runner_step(nb_runner *runner) {
     if (ran.candidates)
         return read_candidates(runner, (uint64_t)ran.outputs * ran.candidates);
     uint64_t values = ran.outputs * logit_width(runner), bytes = values * sizeof(float);
-    NB_TRY(
-        nb_device_copy(device, nb_host(runner->next_logit, bytes), nb_on_device(runner->logits.data, bytes)));
+    NB_TRY(nb_device_copy(device, nb_host(runner->next_logit, bytes),
+                          nb_on_device(headless ? runner->states : runner->logits.data, bytes)));
     runner->next_logit += values;
     return NB_OK;
 }

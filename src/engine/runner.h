@@ -11,7 +11,9 @@ typedef struct nb_runner {
     uint32_t batch;
     uint64_t logit_capacity;
     nb_memory caches[NB_POOLS], activations, logits, candidates, workspace, selected, step_buffer;
-    nb_program program;
+    nb_program program, headless;
+    const float *states; /* what `headless` leaves */
+    nb_head head;
     nb_step step; /* its pointers lead into step_buffer */
 
     /* The host's copy of step_buffer, in the same order. */
@@ -35,7 +37,7 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
 void nb_runner_free(nb_runner *runner);
 
 /* Starts an empty step. Until the next call, steps give the logits that the batch asks for. */
-nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch);
+nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch, nb_head head);
 /* Adds as many of the tokens that the sequence has not cached as fit, and gives them pages. Positions from
  * `first_output` on give logits. */
 nb_status nb_runner_add(nb_runner *runner, nb_pages *pages, nb_sequence *sequence, uint32_t first_output);

@@ -2,6 +2,7 @@
 #include "engine/session.h"
 
 #include "base/error.h"
+#include "engine/prompt.h"
 #include "engine/runner.h"
 
 #include <inttypes.h>
@@ -124,7 +125,14 @@ static uint32_t uncached(const nb_sequence *sequence) {
     return sequence->length - sequence->cached;
 }
 
-static nb_status check_batch(nb_session *session, const nb_batch *batch) {
+static nb_status check_head(const nb_transformer *model, nb_head head) {
+    if (head == NB_HEAD_NONE || head == model->head)
+        return NB_OK;
+    return NB_FAIL(NB_ERROR_UNSUPPORTED, "the model has no output layer, so it can only %s",
+                   model->head == NB_HEAD_YES_NO ? "rerank" : "embed");
+}
+
+static nb_status check_batch(nb_session *session, const nb_batch *batch, nb_head head) {
     NB_REQUIRE(batch->inputs || !batch->input_count, "batch.inputs is NULL");
     memset(session->in_batch, 0, session->settings.sequences * sizeof *session->in_batch);
     uint64_t outputs = 0, pages = 0, vocabulary = session->runner.model->info.vocabulary;
@@ -144,7 +152,11 @@ static nb_status check_batch(nb_session *session, const nb_batch *batch) {
     if (batch->top > NB_MIN(vocabulary, NB_MAX_CANDIDATES))
         return NB_FAIL(NB_ERROR_LIMIT, "top is %u; the limit is %" PRIu64, batch->top,
                        NB_MIN(vocabulary, NB_MAX_CANDIDATES));
-    uint64_t values = outputs * (batch->top ? batch->top : batch->select ? batch->select_count : vocabulary);
+    const nb_transformer *model = &session->runner.model->transformer;
+    NB_TRY(outputs ? check_head(model, head) : NB_OK);
+    uint64_t values = outputs * (batch->top      ? batch->top
+                                 : batch->select ? batch->select_count
+                                                 : nb_head_width(model, head));
     NB_REQUIRE(!values || (batch->logits && batch->logits_capacity >= values),
                "the logits need room for %" PRIu64 " values but have %zu", values,
                batch->logits ? batch->logits_capacity : 0);
@@ -156,16 +168,16 @@ static nb_status check_batch(nb_session *session, const nb_batch *batch) {
     return NB_OK;
 }
 
-static nb_status report(const nb_session *session, uint64_t done, uint64_t total) {
+nb_status nb_session_report(const nb_session *session, const char *stage, uint64_t done, uint64_t total) {
     nb_progress progress = session->settings.progress;
-    if (progress.report && !progress.report(progress.user, "reading", done, total))
-        return NB_FAIL(NB_ERROR_CANCELLED, "reading the prompt was cancelled");
+    if (progress.report && !progress.report(progress.user, stage, done, total))
+        return NB_FAIL(NB_ERROR_CANCELLED, "%s was cancelled", stage);
     return NB_OK;
 }
 
-static nb_status run_steps(nb_session *session, const nb_batch *batch, uint64_t total) {
+static nb_status run_steps(nb_session *session, const nb_batch *batch, nb_head head, uint64_t total) {
     nb_runner *runner = &session->runner;
-    NB_TRY(nb_runner_begin(runner, batch));
+    NB_TRY(nb_runner_begin(runner, batch, head));
     const nb_input *input = batch->inputs, *end = input + batch->input_count;
     for (uint64_t done = 0; done < total;) {
         const nb_input *first = input;
@@ -182,16 +194,16 @@ static nb_status run_steps(nb_session *session, const nb_batch *batch, uint64_t 
             nb_sequence_slide(&session->pages, &session->sequences[first->sequence]);
         done += tokens;
         if (tokens < total)
-            NB_TRY(report(session, done, total));
+            NB_TRY(nb_session_report(session, "reading", done, total));
     }
     return NB_OK;
 }
 
-nb_status nb_session_run(nb_session *session, const nb_batch *given) {
+nb_status nb_session_read(nb_session *session, const nb_batch *given, nb_head head) {
     NB_REQUIRE(session, "session is NULL");
     nb_batch batch;
     NB_TRY(NB_READ_SIZED(batch, given));
-    NB_TRY(check_batch(session, &batch));
+    NB_TRY(check_batch(session, &batch, head));
     uint64_t total = 0;
     for (size_t i = 0; i < batch.input_count; i++) {
         nb_sequence *sequence = &session->sequences[batch.inputs[i].sequence];
@@ -199,12 +211,21 @@ nb_status nb_session_run(nb_session *session, const nb_batch *given) {
             sequence->tokens[sequence->length++] = batch.inputs[i].tokens[j];
         total += uncached(sequence);
     }
-    nb_status status = total ? run_steps(session, &batch, total) : NB_OK;
+    nb_status status = total ? run_steps(session, &batch, head, total) : NB_OK;
     for (size_t i = 0; status != NB_OK && i < batch.input_count; i++) {
         nb_sequence *sequence = &session->sequences[batch.inputs[i].sequence];
         nb_sequence_truncate(&session->pages, sequence, sequence->length - batch.inputs[i].count);
     }
     return status;
+}
+
+nb_status nb_session_run(nb_session *session, const nb_batch *batch) {
+    return nb_session_read(session, batch, NB_HEAD_VOCABULARY);
+}
+
+void nb_session_clear_others(nb_session *session) {
+    for (uint32_t i = 1; i < session->settings.sequences; i++)
+        nb_sequence_truncate(&session->pages, &session->sequences[i], 0);
 }
 
 nb_status nb_session_truncate(nb_session *session, uint32_t sequence, size_t length) {
@@ -235,10 +256,7 @@ const nb_session_options *nb_session_settings(const nb_session *session) {
 size_t nb_session_common_prefix(const nb_session *session, uint32_t index, const int32_t *tokens,
                                 size_t count) {
     const nb_sequence *sequence = &session->sequences[index];
-    size_t same = 0;
-    while (same < count && same < sequence->length && tokens[same] == sequence->tokens[same])
-        same++;
-    return same;
+    return nb_common_tokens((nb_tokens){tokens, count}, (nb_tokens){sequence->tokens, sequence->length});
 }
 
 size_t nb_session_free_pages(const nb_session *session) {

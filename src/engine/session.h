@@ -1,8 +1,16 @@
-/* What generating and choosing need to know about a session. */
+/* What generating and scoring need to know about a session. */
 #ifndef NB_ENGINE_SESSION_H
 #define NB_ENGINE_SESSION_H
 
+#include "model/transformer.h"
 #include "nibble/engine.h"
+
+/* As nb_session_run, but the batch's `logits` get the values of `head`. */
+nb_status nb_session_read(nb_session *session, const nb_batch *batch, nb_head head);
+/* Empties all sequences but 0. */
+void nb_session_clear_others(nb_session *session);
+/* Fails if the session's progress callback cancels. */
+nb_status nb_session_report(const nb_session *session, const char *stage, uint64_t done, uint64_t total);
 
 const nb_model *nb_session_model(const nb_session *session);
 /* With the defaults filled in. */

@@ -21,7 +21,8 @@ static nb_status find_family(const json_t *config, nb_checkpoint *checkpoint) {
         bool multimodal = family->multimodal_type && strcmp(type, family->multimodal_type) == 0;
         if (!multimodal && strcmp(type, family->model_type) != 0)
             continue;
-        if (model_class &&
+        bool bare = model_class && family->bare_class && strcmp(model_class, family->bare_class) == 0;
+        if (model_class && !bare &&
             strcmp(model_class, multimodal ? family->multimodal_class : family->model_class) != 0)
             break;
         checkpoint->multimodal = multimodal;

@@ -33,6 +33,7 @@ typedef struct nb_checkpoint nb_checkpoint;
 typedef struct nb_checkpoint_family {
     const char *model_type;
     const char *model_class;
+    const char *bare_class;      /* without an output layer, as embedding models are saved */
     const char *multimodal_type; /* of a checkpoint that has this model as its text part */
     const char *multimodal_class;
     const char *architecture; /* GGUF's name, with which the keys of settings start */

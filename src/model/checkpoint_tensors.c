@@ -1,5 +1,6 @@
 /* A checkpoint's vectors and matrices, under GGUF's names. */
 #include "model/checkpoint.h"
+#include "model/transformer.h"
 
 #include <inttypes.h>
 
@@ -170,9 +171,9 @@ static const char *find_prefix(const nb_checkpoint *checkpoint, const char *name
 }
 
 nb_status nb_checkpoint_take_ends(nb_checkpoint *checkpoint) {
-    /* Versions of transformers differ in where they save the text part. */
-    static const char *const bodies[] = {"model.language_model.", "language_model.model.", "language_model.",
-                                         "model.", NULL};
+    /* Versions of transformers differ in where they save the text part. Embedding models are saved bare. */
+    static const char *const bodies[] = {
+        "model.language_model.", "language_model.model.", "language_model.", "", "model.", NULL};
     static const char *const heads[] = {"language_model.", "", NULL};
     const char *body = find_prefix(checkpoint, "norm.weight", bodies);
     nb_name table = nb_name_of("%sembed_tokens", body);
@@ -186,7 +187,9 @@ nb_status nb_checkpoint_take_ends(nb_checkpoint *checkpoint) {
     NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER,
                                      tied && output && !input ? head.text : table.text, "token_embd"));
     /* A tied checkpoint may hold both matrices. If they differ, transformers keeps them apart too. */
-    if (!tied || (input && output && !same_tensor(&checkpoint->stored, input, output)))
+    if (!*body && !tied && !output)
+        NB_TRY(nb_checkpoint_add_count(checkpoint, "pooling_type", NB_POOLING_LAST));
+    else if (!tied || (input && output && !same_tensor(&checkpoint->stored, input, output)))
         NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER, head.text, "output"));
     checkpoint->prefix = body;
     return nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER, "norm", "output_norm");

@@ -17,7 +17,7 @@
 #include <unistd.h>
 
 /* Raise this when a checkpoint should give other bytes than it did. */
-enum { RECIPE = 2 };
+enum { RECIPE = 3 };
 /* A finished entry is dated at a whole minute, so that a later write shows without a pass over the file. */
 enum { SEAL_SECONDS = 60 };
 

@@ -50,14 +50,39 @@ static void size_attention(nb_loader *loader, const nb_family *family, const nb_
     layer->output_scale = 1;
 }
 
+static void want_yes_no_head(nb_loader *loader, nb_transformer *model) {
+    const nb_value *labels = nb_find_setting(loader, "classifier.output_labels");
+    const nb_text *names =
+        labels && labels->is_array && labels->type == NB_VALUE_STRING ? labels->items : NULL;
+    if (labels && !(names && labels->count == 2 && nb_text_is(names[0], "yes") && nb_text_is(names[1], "no")))
+        NB_STEP(loader, NB_FAIL(NB_ERROR_UNSUPPORTED, "the labels of cls.output are not yes and no"));
+    model->head = NB_HEAD_YES_NO;
+    nb_want_matrix(loader, NB_NO_LAYER, "cls.output", nb_shape(2, model->width), &model->output);
+}
+
+/* A file that pools and has no output layer may never have been tied to its embedding. */
+static void want_head(nb_loader *loader, nb_transformer *model) {
+    uint32_t pooling = nb_load_number(loader, NB_NO_LAYER, "pooling_type", NB_POOLING_NONE, NB_POOLING_RANK);
+    model->pools_otherwise = pooling != NB_POOLING_NONE && pooling < NB_POOLING_LAST;
+    const nb_tensor *output = nb_find_weight(loader, NB_NO_LAYER, "output");
+    if (nb_find_weight(loader, NB_NO_LAYER, "cls.output")) {
+        want_yes_no_head(loader, model);
+        nb_leave_tensor(loader, output);
+    } else if (output) {
+        nb_want_matrix(loader, NB_NO_LAYER, "output", nb_shape(model->vocabulary, model->width),
+                       &model->output);
+    } else if (pooling == NB_POOLING_LAST) {
+        model->head = NB_HEAD_NONE;
+    }
+}
+
 void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *model) {
     loader->architecture = family->architecture;
     read_settings(loader, model);
     /* The two largest tensors go first: a tensor is resident twice while it is packed. */
-    nb_packed vocabulary = nb_shape(model->vocabulary, model->width);
-    nb_want_matrix(loader, NB_NO_LAYER, "token_embd", vocabulary, &model->embedding);
-    if (nb_find_weight(loader, NB_NO_LAYER, "output"))
-        nb_want_matrix(loader, NB_NO_LAYER, "output", vocabulary, &model->output);
+    nb_want_matrix(loader, NB_NO_LAYER, "token_embd", nb_shape(model->vocabulary, model->width),
+                   &model->embedding);
+    want_head(loader, model);
     nb_want_vector(loader, NB_NO_LAYER, "output_norm", model->width, &model->output_norm);
     if (family->describe_model)
         family->describe_model(loader, model);

@@ -25,15 +25,11 @@ static const struct {
     const char *text;
     part kind;
 } parts[] = {
-    {"_norm.", EXACT},
-    {".ffn_gate_inp", EXACT}, /* a router's small error picks another expert */
-    {"per_layer_model_proj.", LAYER_PROJECTION},
-    {".attn_q.", QUERY},
-    {".attn_k.", KEY},
-    {".attn_v.", VALUE},
-    {".attn_output.", MIXER},
-    {".ffn_gate", RAISE},
-    {".ffn_up", RAISE},
+    {"_norm.", EXACT},      {".ffn_gate_inp", EXACT}, /* a router's small error picks another expert */
+    {"cls.output.", EXACT}, {"per_layer_model_proj.", LAYER_PROJECTION},
+    {".attn_q.", QUERY},    {".attn_k.", KEY},
+    {".attn_v.", VALUE},    {".attn_output.", MIXER},
+    {".ffn_gate", RAISE},   {".ffn_up", RAISE},
     {".ffn_down", DOWN},
 };
 

@@ -136,6 +136,7 @@ const nb_checkpoint_family nb_qwen2_moe_checkpoint = {
 const nb_checkpoint_family nb_qwen3_checkpoint = {
     .model_type = "qwen3",
     .model_class = "Qwen3ForCausalLM",
+    .bare_class = "Qwen3Model",
     .architecture = "qwen3",
     .defaults = {.layers = 32,
                  .context = 32768,

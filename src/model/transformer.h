@@ -44,6 +44,15 @@ typedef struct nb_rotation {
     float magnitude;
 } nb_rotation;
 
+/* What a model makes of its last state. */
+typedef enum nb_head {
+    NB_HEAD_VOCABULARY,
+    NB_HEAD_YES_NO, /* a reranker's two logits */
+    NB_HEAD_NONE,   /* the state itself, before the last norm; every model can give it */
+} nb_head;
+
+enum { NB_HEAD_OPS = 2 }; /* the last of the forward pass */
+
 /* Pointers are device memory, but for `layers`. Optional vectors are NULL when absent. */
 typedef struct nb_transformer {
     uint32_t vocabulary;
@@ -66,7 +75,16 @@ typedef struct nb_transformer {
     const float *output_norm;
     nb_packed output; /* has no rows when it is tied to the embedding */
     float softcap;
+    nb_head head;
+    bool pools_otherwise; /* its vector for a text is not its last token's state */
 } nb_transformer;
+
+static inline uint32_t nb_head_width(const nb_transformer *model, nb_head head) {
+    return head == NB_HEAD_VOCABULARY ? model->vocabulary : head == NB_HEAD_YES_NO ? 2 : model->width;
+}
+
+/* GGUF's numbers for "pooling_type". */
+enum { NB_POOLING_NONE = 0, NB_POOLING_LAST = 3, NB_POOLING_RANK = 4 };
 
 /* Device memory for one step. */
 typedef struct nb_activations {

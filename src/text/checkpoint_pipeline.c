@@ -120,7 +120,10 @@ static nb_status read_post_processor(const json_t *stage, nb_pipeline *pipeline)
     nb_text name = text_at(first, "id");
     const json_t *ids = json_object_get(
         json_object_getn(json_object_get(stage, "special_tokens"), name.data, name.length), "ids");
-    if (json_array_size(pieces) != (first ? 2 : 1) || (first && (json_array_size(ids) != 1 || pipeline->bos)))
+    /* An embedding model closes each text with this token, as nb_embed does. */
+    const json_t *last = json_object_get(json_array_get(pieces, json_array_size(pieces) - 1), "SpecialToken");
+    size_t count = 1U + (first != NULL) + has(last, "id", NB_END_OF_TEXT);
+    if (json_array_size(pieces) != count || (first && (json_array_size(ids) != 1 || pipeline->bos)))
         return refuse("post-processor", stage, " that adds anything but one token before the text");
     if (first)
         pipeline->bos = json_array_get(ids, 0);

@@ -25,6 +25,13 @@ nb_status nb_marked_text_append(nb_marked_text *marked, nb_text text, bool is_li
     return NB_OK;
 }
 
+nb_status nb_marked_text_copy(nb_marked_text *marked, const nb_marked_text *from, size_t start, size_t end) {
+    NB_TRY(nb_marked_text_append(marked, nb_text_part(nb_buffer_text(&from->text), start, end), false));
+    memcpy(marked->is_literal.data + marked->is_literal.length - (end - start),
+           nb_buffer_text(&from->is_literal).data + start, end - start);
+    return NB_OK;
+}
+
 void nb_marked_text_cut(nb_marked_text *marked, size_t length) {
     marked->text.length = marked->is_literal.length = length;
 }

@@ -47,6 +47,7 @@ enum { NB_STRIPS_LEFT = 1, NB_STRIPS_RIGHT = 2 };
 
 enum { NB_MAX_TOKENS = 1 << 22 };
 
+#define NB_END_OF_TEXT "<|endoftext|>"
 #define NB_SPACE_MARK "\u2581" /* SentencePiece's spelling of a space */
 
 #endif

@@ -230,6 +230,12 @@ int32_t nb_end_of_turn_token(const nb_tokenizer *tokenizer) {
     return tokenizer->end_of_turn;
 }
 
+/* Qwen3-Embedding's checkpoint names another token as its EOS, but appends this one. */
+int32_t nb_end_of_text_token(const nb_tokenizer *tokenizer) {
+    int32_t token = nb_find_special(tokenizer, NB_END_OF_TEXT);
+    return token >= 0 ? token : tokenizer->eos;
+}
+
 bool nb_tokenizer_adds_space(const nb_tokenizer *tokenizer) {
     return tokenizer->adds_space;
 }

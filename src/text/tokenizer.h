@@ -15,6 +15,8 @@ size_t nb_longest_token_bytes(const nb_tokenizer *tokenizer);
 bool nb_token_ends_turn(const nb_tokenizer *tokenizer, int32_t id);
 /* The token with which the assistant ends its turn, or -1. */
 int32_t nb_end_of_turn_token(const nb_tokenizer *tokenizer);
+/* The token that closes a text to be embedded, or -1. */
+int32_t nb_end_of_text_token(const nb_tokenizer *tokenizer);
 /* Whether a space goes before text that starts a prompt or follows a control token, as in Llama 2. */
 bool nb_tokenizer_adds_space(const nb_tokenizer *tokenizer);
 
@@ -25,6 +27,8 @@ typedef struct nb_marked_text {
 } nb_marked_text;
 
 nb_status nb_marked_text_append(nb_marked_text *marked, nb_text text, bool is_literal);
+/* Appends the bytes of `from` from `start` to `end`, with their marks. */
+nb_status nb_marked_text_copy(nb_marked_text *marked, const nb_marked_text *from, size_t start, size_t end);
 void nb_marked_text_cut(nb_marked_text *marked, size_t length);
 size_t nb_marked_length_without(const nb_marked_text *marked, char trailing);
 void nb_marked_text_free(nb_marked_text *marked);

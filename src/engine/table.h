@@ -1,0 +1,28 @@
+/* Gives each row of a table its result: makes its prompt, cuts it or notes its error, and runs the rows in
+ * groups. */
+#ifndef NB_ENGINE_TABLE_H
+#define NB_ENGINE_TABLE_H
+
+#include "engine/schedule.h"
+
+typedef struct nb_table_job {
+    nb_task task;
+    const char *opening, *closing; /* as for nb_frame_create */
+    size_t values;                 /* in a result */
+
+    /* Either the probabilities of the first `values` of these... */
+    const nb_choices *labels;
+    /* ...or what `convert` makes of the output at the prompt's end. */
+    nb_plan plan;
+    nb_status (*convert)(const void *user, const float *output, float *values);
+    const void *user;
+    nb_tokens ending; /* ids after the text */
+} nb_table_job;
+
+/* Checks the arguments that all calls on tables have, and reads the caller's struct. */
+nb_status nb_read_table(const nb_session *session, const nb_table *given, nb_scored **results,
+                        nb_table *table);
+nb_status nb_score_table(nb_session *session, const nb_table_job *job, const nb_table *table,
+                         nb_scored **results);
+
+#endif
