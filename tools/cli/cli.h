@@ -65,6 +65,13 @@ bool fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 bool check(nb_status status);
 outcome wrong_usage(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* Returns a new allocation. If it has failed, says so and exits. */
+void *allocated(void *allocation) __attribute__((returns_nonnull));
+/* From malloc, through `allocated`. */
+char *format_text(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
+/* Takes over `value`, and exits as `allocated` does. */
+void set_member(json_t *object, const char *key, json_t *value);
+
 /* Prints a line of JSON and releases the value. NULL, from a failed json_pack, is a failure. */
 bool print_json(json_t *value);
 bool flush_output(void);
@@ -86,6 +93,9 @@ extern const nb_progress progress_bar;
 
 /* Opens a path or a hub name, as the common flags say. */
 bool open_model(const char *name, nb_model **model);
+/* Its two steps. Free `*path`. */
+bool find_model(const char *name, char **path);
+bool load_model(const char *path, nb_model **model);
 /* Session options as the common flags say. */
 nb_session_options session_options(void);
 

@@ -3,20 +3,29 @@
 
 #include <stdlib.h>
 
-bool open_model(const char *name, nb_model **model) {
+bool find_model(const char *name, char **path) {
     /* A missing device should not cost a download. */
     nb_device *device = NULL;
     if (common.device && !check(nb_device_open(common.device, 1, &device)))
         return false;
     nb_device_close(device);
-    char *path;
-    if (!resolve_model(name, false, &path))
-        return false;
+    return resolve_model(name, false, path);
+}
+
+bool load_model(const char *path, nb_model **model) {
     nb_model_options options = {sizeof options, common.device, common.threads, common.type, progress_bar};
     catch_interrupt(true); /* so that an interrupted quantizer removes its file */
     bool opened = check(nb_model_open(path, &options, model));
     catch_interrupt(false);
     clear_progress();
+    return opened;
+}
+
+bool open_model(const char *name, nb_model **model) {
+    char *path;
+    if (!find_model(name, &path))
+        return false;
+    bool opened = load_model(path, model);
     free(path);
     return opened;
 }

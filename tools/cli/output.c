@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <errno.h>
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
 
 __attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments) {
@@ -33,6 +34,27 @@ outcome wrong_usage(const char *format, ...) {
 
 bool check(nb_status status) {
     return status == NB_OK || fail("%s", status == NB_ERROR_CANCELLED ? "interrupted" : nb_error_message());
+}
+
+void *allocated(void *allocation) {
+    if (!allocation) {
+        fail("out of memory");
+        exit(FAILED);
+    }
+    return allocation;
+}
+
+char *format_text(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    char *text;
+    int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    return allocated(length < 0 ? NULL : text);
+}
+
+void set_member(json_t *object, const char *key, json_t *value) {
+    allocated(json_object_set_new(object, key, value) == 0 ? object : NULL);
 }
 
 bool flush_output(void) {

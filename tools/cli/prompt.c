@@ -46,6 +46,13 @@ nb_text text_of(const char *string) {
     return (nb_text){string, strlen(string)};
 }
 
+bool is_utf8(const char *string) {
+    json_t *checked = json_string(string);
+    bool valid = checked != NULL;
+    json_decref(checked);
+    return valid;
+}
+
 bool read_input(char **data, size_t *length) {
     *data = NULL;
     FILE *copy = open_memstream(data, length);

@@ -1,4 +1,4 @@
-/* What `run`, `choose` and `tokenize` share: text in, ids out. */
+/* What the commands that take a prompt share: text in, ids out. */
 #ifndef NIBBLE_CLI_PROMPT_H
 #define NIBBLE_CLI_PROMPT_H
 
@@ -10,12 +10,15 @@ typedef struct prompt_flags {
     const char *reasoning;
 } prompt_flags;
 
-#define PROMPT_OPTIONS(flags)                                                                                \
+/* clang-format off */
+#define TEMPLATE_OPTIONS(flags)                                                                              \
     {"--raw", OPTION_SWITCH, &(flags).raw, "use the prompt as it is, with no chat template"},                \
-        {"--system TEXT", OPTION_TEXT, &(flags).system, "the system message"}, {                             \
-        "-rea, --reasoning MODE", OPTION_TEXT, &(flags).reasoning,                                           \
-            "think first: on, off or auto (the model's default)"                                             \
-    }
+    {"--system TEXT", OPTION_TEXT, &(flags).system, "the system message"}
+#define PROMPT_OPTIONS(flags)                                                                                \
+    TEMPLATE_OPTIONS(flags),                                                                                 \
+    {"-rea, --reasoning MODE", OPTION_TEXT, &(flags).reasoning,                                              \
+     "think first: on, off or auto (the model's default)"}
+/* clang-format on */
 
 outcome check_prompt_flags(const prompt_flags *flags);
 nb_prompt chat_prompt(const prompt_flags *flags, const nb_message *messages, size_t count);
@@ -23,6 +26,7 @@ nb_prompt chat_prompt(const prompt_flags *flags, const nb_message *messages, siz
 nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messages[2]);
 
 nb_text text_of(const char *string);
+bool is_utf8(const char *string);
 /* All of stdin, from malloc. */
 bool read_input(char **data, size_t *length);
 json_t *ids_as_json(const int32_t *ids, size_t count);

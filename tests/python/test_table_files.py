@@ -1,0 +1,214 @@
+"""What `nibble classify` makes of files as people save them. Python reads its output back."""
+
+import csv
+import io
+import json
+import random
+
+import pytest
+
+from test_command import complaint
+
+CLEAN = 'id,review text\n1,"good, really"\n2,"two\nlines"\n3,très "bad"\n'
+ADDED = ["label", "p_yes", "p_no", "error"]
+
+
+def parse(text, **dialect):
+    return list(csv.reader(io.StringIO(text, newline=""), strict=True, **dialect))
+
+
+def records(text):
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+@pytest.fixture(scope="module")
+def classify(cli, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+
+    def run(content, *options, name="in.csv", prompt="{review text}?"):
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        words = ["--labels", "yes,no", "--prompt", prompt, "--device", "cpu", "-t", 1]
+        return cli("classify", tiny, folder / name, *words, *options)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def clean(classify):
+    rows = parse(classify(CLEAN).stdout)
+    assert [row[:2] for row in rows] == parse(CLEAN)
+    assert rows[0][2:] == ADDED
+    assert len({row[3] for row in rows[1:]}) == 3
+    return rows
+
+
+SAVED = {
+    "semicolons": 'id;review text\n1;good, really\n2;"two\nlines"\n3;"très ""bad"""\n',
+    "tabs": 'id\treview text\n1\tgood, really\n2\t"two\nlines"\n3\ttrès "bad"\n',
+    "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN[:-1],
+    "blank rows": "\n" + CLEAN.replace("\n2,", "\n\n  \n,\n2,") + ",\n\n",
+    "title": "Survey of 2024, spring\nExported,today\n\n" + CLEAN,
+    "title like the column": "Review text\n\n" + CLEAN,
+    "title with a quote": '"Our reviews\n' + CLEAN,
+    "sep line": "sep=,\n" + CLEAN,
+    "spaces": ' id , review text \n1, "good, really"\n2, "two\nlines"\n3, très "bad" \n',
+    "trailing separator": 'id,review text,\n1,"good, really",\n2,"two\nlines",\n3,très "bad"\n',
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_saved_files_give_the_clean_result(classify, clean, way):
+    assert parse(classify(SAVED[way]).stdout) == clean
+
+
+@pytest.mark.parametrize("name", ["Review Text", "REVIEW_TEXT", "reviewtext", "review\u00a0text"])
+def test_a_column_is_found_whatever_its_case_and_spaces(classify, clean, name):
+    header, *rows = parse(classify(CLEAN.replace("review text", name)).stdout)
+    assert (header[1], rows) == (name, clean[1:])
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("windows-1252", 5), ("utf-16", 1)])
+def test_other_encodings(classify, clean, encoding, line):
+    message = complaint(classify(CLEAN.encode(encoding)))
+    assert f"line {line}:" in message
+    assert "--encoding" in message
+    assert parse(classify(CLEAN.encode(encoding), "--encoding", encoding).stdout) == clean
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("in.csv", "id,body\n1,a\n", "no column 'review text'; its columns are 'id', 'body'\n"),
+        ("in.csv", "Title\n\nid;body\n1;a, b, c\n2;d\n", "its columns are 'id', 'body'\n"),
+        ("in.csv", "body\na, b\nc\n", "its columns are 'body'\n"),
+        ("in.jsonl", '{"id": 1}\n{"body": "a"}\n', "its columns are 'id', 'body'\n"),
+        ("in.csv", "Review text,REVIEW TEXT\na,b\n", "2 columns that could be"),
+        ("in.csv", "\n\n", "is empty"),
+        ("in.csv", b"review text\na\n\xf6\x80\x80\x80\n", "line 3"),
+        ("in.csv", b"review text\na\xc3", "line 2"),
+        ("in.json", '[{"review text": "a"}]', "JSON array"),
+        ("in.jsonl", "review text\na\n", "line 1 is not JSON"),
+        ("in.xlsx", "PK", "save it as CSV"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(classify, name, content, message):
+    assert message in complaint(classify(content, name=name))
+
+
+def test_a_bad_row_fails_alone(classify, clean):
+    good = '1,"good, really"\n'
+    bad = ["2,too,many\n", "3\n", '4,"never closed\n', "5,\n", "6," + "long " * 300 + "\n"]
+    bad.append("7," + "x" * (17 << 20) + "\n")
+    done = classify("id,review text\n" + good.join(bad) + good)
+    rows = parse(done.stdout)[1:]
+    assert done.returncode == 0
+    assert rows[1::2] == [clean[1]] * len(bad)
+    assert [row[:2] for row in rows[:6:2]] == [["2", "too,many"], ["3", ""], ["4", '"never closed']]
+    for row, cause in zip(rows[::2], ["3 cells", "1 cell,", "quote", "empty", "1024", "16 MiB"], strict=True):
+        assert row[2:5] == ["", "", ""]
+        assert cause in row[5]
+    assert "line 2: the row has 3 cells" in done.stderr
+    assert "6 with an error" in done.stderr
+
+
+@pytest.mark.parametrize(("header", "start"), [("id\treview text", "1\t"), ("review text", "")])
+def test_without_commas_to_guard_quotes_may_be_text(classify, header, start):
+    texts = ['"Great" film, 5" tall', '"open', "a, b; c"]
+    done = classify("\n".join([header, *(start + text for text in texts)]), "--json")
+    assert [(row["review text"], row["error"]) for row in records(done.stdout)] == [(t, None) for t in texts]
+
+
+def test_spaces_around_a_cell_are_written_back_but_not_scored(classify, clean):
+    rows = parse(classify('id,review text\n 1 ," good, really "\n2, "good, really"\n').stdout)
+    assert rows[1:] == [[" 1 ", " good, really ", *clean[1][2:]], ["2", *clean[1][1:]]]
+
+
+def test_quotes_that_were_not_doubled(classify):
+    (row,) = records(classify('review text,id\n"a "fine" film, they say",1\n', "--json").stdout)
+    assert (row["review text"], row["id"], row["error"]) == ('a "fine" film, they say', "1", None)
+
+
+def test_json_lines_keep_their_values_as_spelled(classify, clean):
+    kept = '{"id": 123456789012345678901, "x": [1.10, {"}": null}], "review text": "good, really"'
+    lines = [
+        kept + " }",
+        "",
+        '{"review text": ',
+        "[1]",
+        '{"id": 2}',
+        '{"review text": null}',
+        '"two\\nlines"',
+    ]
+    done = classify("\n".join(lines), name="in")
+    assert done.stdout.startswith(kept + ', "label": ')
+    rows = records(done.stdout)
+    assert [rows[0]["p_yes"], rows[-1]["p_yes"]] == [float(clean[1][3]), float(clean[2][3])]
+    for row, cause in zip(rows[1:-1], ["line 3", "line 4", "no 'review text'", "empty"], strict=True):
+        assert row["label"] is row["p_yes"] is None
+        assert cause in row["error"]
+
+
+def test_the_extension_picks_the_format(classify, clean, tmp_path):
+    classify(CLEAN, "-o", tmp_path / "out.TSV")
+    assert parse((tmp_path / "out.TSV").read_text(), delimiter="\t") == clean
+    classify(CLEAN, "-o", tmp_path / "out.jsonl")
+    assert [list(row) for row in records((tmp_path / "out.jsonl").read_text())] == [clean[0]] * 3
+    classify('{"review text": "a", "n": null}\n{"m": [1, 2]}', "-o", tmp_path / "out.csv", name="in.jsonl")
+    rows = parse((tmp_path / "out.csv").read_text())
+    assert [row[:3] for row in rows] == [["review text", "n", "m"], ["a", "", ""], ["", "", "[1, 2]"]]
+
+
+def test_input_columns_are_never_lost_to_added_ones(classify):
+    (row,) = records(classify("label,input_label,review text,a,a\n1,2,3,4,5\n", "--json").stdout)
+    assert list(row.values())[:5] == list("12345")
+    assert [next(iter(row)), *list(row)[5:]] == ["input_label", *ADDED]
+
+
+def test_no_cell_runs_as_a_formula(classify):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "-", "＝1", "-1e", "-1\0+A1"]
+    harmless = ["-3", "+1.5e-7", "-1.234,50", "-12%", "a=b", "1-2"]
+    content = "=id,review text\n" + "".join(f'"{cell}",a\n' for cell in formulas + harmless)
+    rows = parse(classify(content, "--labels", "=a,-b").stdout.replace("\0", "~"))
+    expected = ["'" + cell.replace("\0", "~") for cell in ["=id", *formulas]] + harmless
+    assert [row[0] for row in rows] == expected
+    assert rows[1][2] in ("'=a", "'-b")
+    assert records(classify(content, "--json").stdout)[0]["=id"] == "=1+1"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_tables_come_back_whole(classify, seed):
+    """The padding carries rows, line ends and characters across the reader's blocks."""
+    rng = random.Random(seed)
+    pieces = ["a", "é", "😀", ",", ";", "\t", '"', "\n", " ", "\\", "{x}"]
+    rows = [
+        [
+            "é" * rng.randrange(3000),
+            *("a" + "".join(rng.choices(pieces, k=rng.randrange(8))) + "b" for _ in "12"),
+        ]
+        for _ in range(70)
+    ]
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=",;\t"[seed % 3], quoting=seed % 2, lineterminator="\r\n")
+    writer.writerows([["padding", "review text", "other"], *rows])
+    encoding = ["utf-8", "utf-16"][seed // 3]
+    content = text.getvalue().encode(encoding)
+    assert [row[:3] for row in parse(classify(content, "--encoding", encoding).stdout)[1:]] == rows
+    as_json = records(classify(content, "--encoding", encoding, "--json").stdout)
+    assert [[*list(row.values())[:3], row["error"]] for row in as_json] == [[*row, None] for row in rows]
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.jsonl"])
+def test_damaged_rows_leave_a_well_formed_output(classify, name):
+    rng = random.Random(0)
+    start, sample = (
+        ("id,review text", '1,"a, é"') if name == "in.csv" else ("", '{"review text": "é", "n": [1]}')
+    )
+    lines = [start, sample]
+    for _ in range(300):
+        at = rng.randrange(len(sample))
+        lines.append(sample[:at] + rng.choice(["", '"', ",", "\\", "\0", "}", "\r"]) + sample[at + 1 :])
+    rows = records(classify("\n".join(lines), "--json", name=name).stdout)
+    assert len(rows) > 250
+    assert all((row["label"] is None) != (row["error"] is None) for row in rows)

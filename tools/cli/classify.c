@@ -1,0 +1,201 @@
+#include "job.h"
+#include "prompt.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { CHECKED_ROWS = 4 };
+static const double least_mass = 0.1;
+
+static const char *template_text, *label_list;
+static text_list single_labels;
+static prompt_flags flags;
+static bool exact;
+
+static const option options[] = {
+    {"-p, --prompt TEXT", OPTION_TEXT, &template_text, "each {column} becomes the row's cell; {{ is a brace"},
+    {"--labels A,B", OPTION_TEXT, &label_list, "the answers to choose from"},
+    {"--label TEXT", OPTION_TEXTS, &single_labels, "one more, which may hold commas; may be repeated"},
+    OUTPUT_OPTIONS,
+    INPUT_OPTIONS,
+    TEMPLATE_OPTIONS(flags),
+    {"--exact", OPTION_SWITCH, &exact, "normalise whole-vocabulary likelihoods, and add their mass"},
+    {0},
+};
+
+static row parts, columns;  /* the template: part, {column}, part, ... */
+static row answers, labels; /* as the model gives them, and as they are written */
+static nb_task task = {.size = sizeof task};
+static nb_choices choices = {.size = sizeof choices};
+
+/* ---- Reading the options ---- */
+
+static outcome split_template(void) {
+    char *part = allocated(malloc(strlen(template_text) + 1));
+    size_t length = 0;
+    const char *at = template_text;
+    for (; *at; at++) {
+        bool doubled = (*at == '{' || *at == '}') && at[1] == *at;
+        if (*at != '{' || doubled) {
+            part[length++] = *at;
+            at += doubled;
+            continue;
+        }
+        const char *end = strchr(at, '}');
+        if (!end || end == at + 1)
+            break;
+        add_cell(&parts, 0, (nb_text){part, length}, false);
+        add_cell(&columns, 0, (nb_text){at + 1, (size_t)(end - at - 1)}, false);
+        length = 0;
+        at = end;
+    }
+    add_cell(&parts, 0, (nb_text){part, length}, false);
+    free(part);
+    if (*at)
+        return wrong_usage("a { in --prompt starts no {column}; write {{ for a brace");
+    return columns.count ? DONE
+                         : wrong_usage("--prompt names no {column}, so every row would get one answer");
+}
+
+/* In raw text the space before an answer is part of it. */
+static void add_label(nb_text text) {
+    add_cell(&answers, 0, flags.raw ? text : trimmed(text), false);
+    add_cell(&labels, 0, trimmed(text), false);
+}
+
+static outcome split_labels(void) {
+    for (const char *at = label_list; at;) {
+        size_t length = strcspn(at, ",");
+        add_label((nb_text){at, length});
+        at = at[length] ? at + length + 1 : NULL;
+    }
+    for (size_t i = 0; i < single_labels.count; i++)
+        add_label(text_of(single_labels.items[i]));
+    if (labels.count < 2)
+        return wrong_usage("classify needs two or more labels, as in --labels yes,no");
+    for (size_t i = 0; i < labels.count; i++) {
+        const char *label = labels.cells[i].text.data;
+        if (!*label || !is_utf8(label))
+            return wrong_usage("label %zu is %s", i + 1, *label ? "not UTF-8" : "empty");
+        for (size_t earlier = 0; earlier < i; earlier++)
+            if (strcmp(label, labels.cells[earlier].text.data) == 0)
+                return wrong_usage("the label '%s' is given twice", label);
+    }
+    return DONE;
+}
+
+static outcome read_options(void) {
+    if (!template_text)
+        return wrong_usage("classify needs a prompt, as in --prompt 'Is this spam? {text}'");
+    if (!is_utf8(template_text))
+        return wrong_usage("--prompt is not UTF-8");
+    return check_prompt_flags(&flags) == DONE && check_output_flags() == DONE && split_template() == DONE
+               ? split_labels()
+               : WRONG_USAGE;
+}
+
+static nb_text *texts_of(const row *list) {
+    nb_text *texts = allocated(calloc(list->count, sizeof *texts));
+    for (size_t i = 0; i < list->count; i++)
+        texts[i] = list->cells[i].text;
+    return texts;
+}
+
+/* ---- Scoring ---- */
+
+/* Restricted to the labels, even a model that would never say one gives confident numbers. */
+static nb_status check_prompt(nb_session *session, nb_table first, bool *checked) {
+    nb_choices whole = choices;
+    whole.exact = true;
+    first.rows = first.rows < CHECKED_ROWS ? first.rows : CHECKED_ROWS;
+    nb_scored *results;
+    nb_status status = nb_classify(session, &task, &whole, &first, &results);
+    if (status != NB_OK)
+        return status;
+    double mass = 0;
+    size_t count = 0;
+    for (size_t i = 0; i < first.rows; i++)
+        if (!results[i].error) {
+            mass += results[i].mass;
+            count++;
+        }
+    nb_free(results);
+    *checked = count > 0;
+    if (count && mass / (double)count < least_mass) {
+        clear_progress();
+        fprintf(stderr,
+                "Warning: on the first rows the labels hold only %.2g%% of the model's probability. It would "
+                "rather answer something else: name the labels in the prompt, and spell them as it would.\n",
+                100 * mass / (double)count);
+    }
+    return NB_OK;
+}
+
+static nb_status score(job *work, const nb_table *cells) {
+    static bool checked;
+    nb_status status = nb_classify(work->session, &task, &choices, cells, &work->results);
+    return status != NB_OK || checked ? status : check_prompt(work->session, *cells, &checked);
+}
+
+static void write_scores(const job *work, table_writer *writer, const nb_scored *result) {
+    size_t best = 0;
+    for (size_t i = 1; i < labels.count; i++)
+        if (result->values[i] > result->values[best])
+            best = i;
+    work->tallies[FIRST_LABEL + best]++;
+    write_text(writer, labels.cells[best].text.data);
+    for (size_t i = 0; i < labels.count; i++)
+        write_real(writer, result->values[i]);
+    if (exact)
+        write_real(writer, result->mass);
+}
+
+static void name_columns(job *work) {
+    work->input.wanted = (text_list){allocated(calloc(columns.count, sizeof(char *))), columns.count};
+    for (size_t i = 0; i < columns.count; i++)
+        work->input.wanted.items[i] = columns.cells[i].text.data;
+    add_name(&work->added, "label");
+    for (size_t i = 0; i < labels.count; i++) {
+        char *name = format_text("p_%s", labels.cells[i].text.data);
+        add_name(&work->added, name);
+        free(name);
+    }
+    if (exact)
+        add_name(&work->added, "mass");
+}
+
+static outcome classify(char **arguments, size_t count) {
+    (void)count;
+    outcome usage = read_options();
+    if (usage != DONE)
+        return usage;
+    task.parts = texts_of(&parts);
+    task.system = flags.system ? text_of(flags.system) : (nb_text){0};
+    task.raw = flags.raw;
+    choices = (nb_choices){sizeof choices, texts_of(&answers), answers.count, exact};
+
+    journal output = {.fingerprint = {[OF_OPTIONS] = exact}};
+    output.fingerprint[OF_PROMPT] = hash_text(hash_text(task.raw, text_of(template_text)), task.system);
+    for (size_t i = 0; i < choices.count; i++)
+        output.fingerprint[OF_LABELS] = hash_text(output.fingerprint[OF_LABELS], choices.texts[i]);
+
+    job work = {.score = score, .write = write_scores, .labels = &labels};
+    name_columns(&work);
+    bool done = open_job(&work, arguments[0], arguments[1]) && stream_rows(&work, &output, work.input.format);
+    close_job(&work);
+    free(work.input.wanted.items);
+    return done ? DONE : FAILED;
+}
+
+const command classify_command = {
+    .name = "classify",
+    .arguments = "MODEL FILE",
+    .least_arguments = 2,
+    .most_arguments = 2,
+    .summary = "Label each row of a CSV, TSV or JSON Lines file, with a probability for each label",
+    .example = "nibble classify HuggingFaceTB/SmolLM2-135M-Instruct reviews.csv --labels Yes,No \\\n"
+               "      --prompt 'Is this review positive? Answer Yes or No. {text}' -o labelled.csv",
+    .options = options,
+    .runs_model = true,
+    .run = classify,
+};

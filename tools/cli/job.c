@@ -1,0 +1,202 @@
+#include "job.h"
+
+#include "prompt.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A chunk is the most that a stop can lose. A GPU needs large ones to stay busy. */
+enum { CPU_CHUNK_ROWS = 32, GPU_CHUNK_ROWS = 2048, CHUNK_BYTES_PER_ROW = 1024 };
+enum { SEQUENCES = 128, ERRORS_SHOWN = 5 };
+
+job_flags job_flag = {.column = "text"};
+
+/* ---- Progress ---- */
+
+static void show_rows(const job *work, uint64_t done) {
+    char label[96] = "starting";
+    if (done > work->resumed_rows) {
+        double speed = (double)(done - work->resumed_rows) / (seconds() - work->started);
+        uint64_t left = (uint64_t)((double)(work->input.rows - done) / speed);
+        snprintf(label, sizeof label, "%" PRIu64 ", %.*f rows/s, %" PRIu64 ":%02d:%02d left", done,
+                 speed < 100, speed, left / 3600, (int)(left / 60 % 60), (int)(left % 60));
+    }
+    show_progress(label, done, work->input.rows);
+}
+
+static bool report(void *user, const char *stage, uint64_t done, uint64_t total) {
+    const job *work = user;
+    (void)total;
+    show_rows(work, work->tallies[ROWS_DONE] + (strcmp(stage, "scoring") == 0 ? done : 0));
+    return !interrupted();
+}
+
+bool print_summary(const job *work, bool as_json) {
+    const uint64_t *tallies = work->tallies;
+    double elapsed = work->reading_seconds + seconds() - work->started;
+    double speed = (double)(tallies[ROWS_DONE] - work->resumed_rows) / elapsed;
+    clear_progress();
+    fprintf(stderr, "%" PRIu64 " row%s", tallies[ROWS_DONE], tallies[ROWS_DONE] == 1 ? "" : "s");
+    if (work->resumed_rows)
+        fprintf(stderr, " (%" PRIu64 " from before)", work->resumed_rows);
+    fprintf(stderr, " in %.1f s, %.1f rows/s", elapsed, speed);
+    json_t *counts = work->labels ? allocated(json_object()) : NULL;
+    for (size_t i = 0; work->labels && i < work->labels->count; i++) {
+        const char *label = work->labels->cells[i].text.data;
+        fprintf(stderr, "%s %" PRIu64 " %s", i ? "," : ":", tallies[FIRST_LABEL + i], label);
+        set_member(counts, label, json_integer((json_int_t)tallies[FIRST_LABEL + i]));
+    }
+    if (tallies[ROWS_CUT])
+        fprintf(stderr, "; %" PRIu64 " cut to fit the context", tallies[ROWS_CUT]);
+    if (tallies[ROWS_FAILED])
+        fprintf(stderr, "; %" PRIu64 " with an error", tallies[ROWS_FAILED]);
+    fputc('\n', stderr);
+    bool printed =
+        !as_json ||
+        print_json(json_pack("{s:I, s:I, s:I, s:I, s:O*, s:f, s:f}", "rows", (json_int_t)tallies[ROWS_DONE],
+                             "resumed", (json_int_t)work->resumed_rows, "errors",
+                             (json_int_t)tallies[ROWS_FAILED], "cut", (json_int_t)tallies[ROWS_CUT], "labels",
+                             counts, "seconds", elapsed, "rows_per_s", speed));
+    json_decref(counts);
+    return printed;
+}
+
+/* ---- Opening and closing ---- */
+
+bool open_job(job *work, const char *model, const char *path) {
+    work->tallies =
+        allocated(calloc(FIRST_LABEL + (work->labels ? work->labels->count : 0), sizeof(uint64_t)));
+    work->rows = allocated(calloc(GPU_CHUNK_ROWS, sizeof *work->rows));
+    if (!work->input.wanted.count) {
+        work->input.wanted = (text_list){&job_flag.column, 1};
+        work->input.plain_lines = true;
+        if (!is_utf8(job_flag.column))
+            return fail("--column is not UTF-8");
+    }
+    work->cells = allocated(calloc(GPU_CHUNK_ROWS * work->input.wanted.count, sizeof *work->cells));
+    double start = seconds();
+    bool readable = open_table(&work->input, path, job_flag.encoding);
+    work->reading_seconds = seconds() - start;
+    return readable && find_model(model, &work->model_path);
+}
+
+static bool read_next(job *work, row *next) {
+    return read_row(&work->input, next) ||
+           (!work->input.text.failed && fail("%s has changed while it was read", work->input.text.name));
+}
+
+bool start_job(job *work) {
+    work->resumed_rows = work->tallies[ROWS_DONE];
+    if (has_more_rows(work)) {
+        for (uint64_t i = 0; i < work->resumed_rows; i++)
+            if (!read_next(work, &work->rows[0]))
+                return false;
+        nb_session_options settings = session_options();
+        settings.sequences = SEQUENCES;
+        settings.progress = (nb_progress){report, work};
+        if (!load_model(work->model_path, &work->model) ||
+            !check(nb_session_create(work->model, &settings, &work->session)))
+            return false;
+        work->on_gpu = strncmp(nb_device_description(nb_model_get_device(work->model)), "cuda", 4) == 0;
+    }
+    catch_interrupt(true);
+    work->started = seconds();
+    return true;
+}
+
+void close_job(job *work) {
+    for (size_t i = 0; work->rows && i < GPU_CHUNK_ROWS; i++)
+        clear_row(&work->rows[i]);
+    free(work->rows);
+    free(work->cells);
+    free(work->tallies);
+    free(work->model_path);
+    nb_free(work->results);
+    nb_session_free(work->session);
+    nb_model_close(work->model);
+    clear_row(&work->added);
+    close_table(&work->input);
+}
+
+/* ---- Chunks ---- */
+
+bool has_more_rows(const job *work) {
+    return work->tallies[ROWS_DONE] < work->input.rows;
+}
+
+/* Where a chunk ends depends on the input alone, so a resumed job has the chunks of an unbroken one. */
+static bool read_chunk(job *work, nb_table *cells) {
+    size_t most = work->on_gpu ? GPU_CHUNK_ROWS : CPU_CHUNK_ROWS;
+    uint64_t left = work->input.rows - work->tallies[ROWS_DONE];
+    uint64_t end = work->input.text.place.offset + most * CHUNK_BYTES_PER_ROW;
+    while (work->count)
+        clear_row(&work->rows[--work->count]);
+    for (; work->count < most && work->count < left && work->input.text.place.offset < end; work->count++) {
+        row *next = &work->rows[work->count];
+        if (!read_next(work, next))
+            return false;
+        for (size_t i = 0; !next->error && i < cells->columns; i++)
+            work->cells[cells->rows * cells->columns + i] = wanted_text(&work->input, next, i);
+        cells->rows += !next->error;
+    }
+    return true;
+}
+
+/* Moves errors from the results to their rows, and closes the gaps. */
+static void settle_results(job *work) {
+    const nb_scored *result = work->results;
+    nb_scored *kept = work->results;
+    for (row *source = work->rows; source < work->rows + work->count; source++) {
+        const nb_scored *own = source->error ? NULL : result++;
+        if (own && own->error) {
+            source->error = format_text("%s", own->error);
+        } else if (own) {
+            work->tallies[ROWS_CUT] += own->cut_bytes > 0;
+            *kept++ = *own;
+        }
+        if (source->error && work->tallies[ROWS_FAILED]++ < ERRORS_SHOWN)
+            fail("%s, line %" PRIu64 ": %s", work->input.text.name, source->line, source->error);
+    }
+    work->tallies[ROWS_DONE] += work->count;
+}
+
+bool score_chunk(job *work) {
+    nb_table cells = {sizeof cells, work->cells, 0, work->input.wanted.count, job_flag.truncate};
+    nb_free(work->results);
+    work->results = NULL;
+    if (!read_chunk(work, &cells))
+        return false;
+    /* A GPU's rounding depends on what the cache holds, which a resumed job could not repeat. */
+    nb_status status = work->on_gpu ? nb_session_truncate(work->session, 0, 0) : NB_OK;
+    if (status == NB_OK && cells.rows)
+        status = work->score(work, &cells);
+    if (interrupted())
+        return fail("interrupted after %" PRIu64 " of %" PRIu64 " rows%s", work->tallies[ROWS_DONE],
+                    work->input.rows, job_flag.out ? "; --resume goes on" : "");
+    if (!check(status))
+        return false;
+    settle_results(work);
+    show_rows(work, work->tallies[ROWS_DONE]);
+    return true;
+}
+
+/* ---- Writing ---- */
+
+void open_job_writer(job *work, table_writer *writer, table_format format) {
+    if (job_flag.truncate)
+        add_name(&work->added, "cut_bytes");
+    add_name(&work->added, "error");
+    open_writer(writer, format, &work->input.header, &work->added);
+}
+
+void write_scored_row(const job *work, table_writer *writer, const row *source, const nb_scored *result) {
+    if (!source->error) {
+        work->write(work, writer, result);
+        if (job_flag.truncate)
+            write_count(writer, result->cut_bytes);
+    }
+    while (writer->next_added + 1 < writer->names.count)
+        write_text(writer, NULL);
+    write_text(writer, source->error);
+}

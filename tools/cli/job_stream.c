@@ -1,0 +1,68 @@
+#include "job.h"
+
+#include "prompt.h"
+
+#include <stdlib.h>
+
+outcome check_output_flags(void) {
+    if (job_flag.resume && !job_flag.out)
+        return wrong_usage("--resume needs -o");
+    if (job_flag.out && format_of_path(job_flag.out) == FORMAT_BINARY)
+        return wrong_usage("cannot write %s: the formats are .csv, .tsv and .jsonl", job_flag.out);
+    return DONE;
+}
+
+static table_format output_format(table_format otherwise) {
+    table_format named = job_flag.out ? format_of_path(job_flag.out) : FORMAT_UNKNOWN;
+    if (named != FORMAT_UNKNOWN && named != FORMAT_LINES)
+        return named;
+    return common.json && !job_flag.out ? FORMAT_JSON_LINES : otherwise;
+}
+
+/* Those that can change the output. */
+static uint64_t hash_options(uint64_t hash, const job *work) {
+    char *options =
+        format_text("%s %s %u %d %s %s", nb_version(), common.type ? common.type : "compact", common.context,
+                    job_flag.truncate, work->input.text.encoding, job_flag.column);
+    hash = hash_text(hash, text_of(options));
+    free(options);
+    return hash;
+}
+
+/* The header goes with the first chunk, so that a job that cannot run overwrites nothing. */
+static bool write_chunk(const job *work, table_writer *writer, journal *output) {
+    char *text = NULL;
+    size_t length = 0;
+    writer->to = allocated(open_memstream(&text, &length));
+    if (!output->out_bytes)
+        write_header(writer);
+    const nb_scored *result = work->results;
+    for (const row *source = work->rows; source < work->rows + work->count; source++) {
+        begin_row(writer, source);
+        write_scored_row(work, writer, source, source->error ? NULL : result++);
+        fputc('\n', writer->to);
+    }
+    bool whole = !ferror(writer->to);
+    allocated(fclose(writer->to) == 0 && whole ? text : NULL);
+    bool written = commit_chunk(output, (nb_text){text, length});
+    free(text);
+    return written;
+}
+
+bool stream_rows(job *work, journal *output, table_format default_format) {
+    output->path = job_flag.out;
+    output->tallies = work->tallies;
+    output->tally_count = FIRST_LABEL + (work->labels ? work->labels->count : 0);
+    output->fingerprint[OF_OPTIONS] = hash_options(output->fingerprint[OF_OPTIONS], work);
+    table_writer writer = {0};
+    bool fine = open_journal(output, fileno(work->input.text.file), work->model_path, job_flag.resume) &&
+                start_job(work);
+    if (fine) {
+        open_job_writer(work, &writer, output_format(default_format));
+        do
+            fine = (!has_more_rows(work) || score_chunk(work)) && write_chunk(work, &writer, output);
+        while (fine && has_more_rows(work));
+    }
+    close_writer(&writer);
+    return close_journal(output, fine) && print_summary(work, common.json && job_flag.out);
+}

@@ -1,0 +1,165 @@
+#include "text_file.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { MOST_GROWTH = 4 }; /* bytes of UTF-8 for one byte of another encoding */
+
+static const char byte_order_mark[] = "\xef\xbb\xbf";
+
+static bool fail_to_read(text_file *text) {
+    text->failed = true;
+    return fail("cannot read %s: %s", text->name, strerror(errno));
+}
+
+static bool copy_to_temporary(text_file *text) {
+    FILE *source = text->file, *copy = text->file = tmpfile();
+    size_t got = 1;
+    while (copy && got && !ferror(copy)) {
+        got = fread(text->raw, 1, sizeof text->raw, source);
+        fwrite(text->raw, 1, got, copy);
+    }
+    bool copied = ferror(source) ? fail_to_read(text)
+                                 : (copy && fflush(copy) == 0 && !ferror(copy)) ||
+                                       fail("cannot write a temporary file: %s", strerror(errno));
+    fclose(source);
+    return copied;
+}
+
+bool open_text(text_file *text, const char *path, const char *encoding) {
+    bool standard = strcmp(path, "-") == 0;
+    text->name = standard ? "the input" : path;
+    text->encoding = encoding ? encoding : "UTF-8";
+    text->file = standard ? stdin : fopen(path, "rb");
+    struct stat facts;
+    if (!text->file || fstat(fileno(text->file), &facts) != 0)
+        return fail_to_read(text);
+    bool rereadable = S_ISREG(facts.st_mode) && lseek(fileno(text->file), 0, SEEK_CUR) == 0;
+    return (rereadable || copy_to_temporary(text)) && restart_text(text);
+}
+
+void close_text(text_file *text) {
+    if (text->file)
+        fclose(text->file);
+    if (text->decoder)
+        iconv_close(text->decoder);
+    free(text->window);
+}
+
+bool restart_text(text_file *text) {
+    iconv_t decoder = iconv_open("UTF-8", text->encoding);
+    if ((intptr_t)decoder == -1)
+        return fail("--encoding %s is unknown; 'iconv -l' lists the encodings", text->encoding);
+    if (text->decoder)
+        iconv_close(text->decoder);
+    text->decoder = decoder;
+    text->place = (text_place){0};
+    text->raw_length = text->length = text->window_offset = text->forgotten = 0;
+    return fseek(text->file, 0, SEEK_SET) == 0 || fail_to_read(text);
+}
+
+void forget_lines(text_file *text) {
+    text->forgotten = text->place.offset;
+}
+
+static void make_room(text_file *text, size_t bytes) {
+    size_t dropped = text->forgotten - text->window_offset;
+    text->length -= dropped;
+    text->window_offset += dropped;
+    if (dropped)
+        memmove(text->window, text->window + dropped, text->length);
+    if (text->length + bytes > text->capacity) {
+        text->capacity = 2 * text->length + bytes;
+        text->window = allocated(realloc(text->window, text->capacity));
+    }
+}
+
+/* glibc lets code points past U+10FFFF through. */
+static size_t valid_bytes(const unsigned char *bytes, size_t length) {
+    size_t at = 0;
+    while (at < length && (bytes[at] < 0xf4 || (bytes[at] == 0xf4 && bytes[at + 1] < 0x90)))
+        at++;
+    return at;
+}
+
+/* Adds to the window. False if no more will come. */
+static bool decode_more(text_file *text) {
+    if (text->undecodable || text->failed)
+        return false;
+    size_t got = fread(text->raw + text->raw_length, 1, sizeof text->raw - text->raw_length, text->file);
+    if (ferror(text->file))
+        return fail_to_read(text);
+    text->raw_length += got;
+    size_t room = MOST_GROWTH * sizeof text->raw;
+    make_room(text, room);
+    char *from = text->raw, *start = text->window + text->length, *to = start;
+    /* With nothing left to read, this gives up a letter that the decoder holds for a possible accent. */
+    if (iconv(text->decoder, text->raw_length ? &from : NULL, &text->raw_length, &to, &room) == (size_t)-1)
+        text->undecodable = errno == EILSEQ || (errno == EINVAL && !got);
+    memmove(text->raw, from, text->raw_length);
+    size_t added = valid_bytes((unsigned char *)start, (size_t)(to - start));
+    text->undecodable |= start + added < to;
+    text->length += added;
+    return got || added;
+}
+
+static size_t unread_bytes(const text_file *text) {
+    return text->window_offset + text->length - text->place.offset;
+}
+
+static const char *unread(const text_file *text) {
+    return text->window + (text->place.offset - text->window_offset);
+}
+
+/* The length of the next line, all of which is then in the window. */
+static size_t find_line_end(text_file *text) {
+    for (size_t length = 0;;) {
+        size_t available = unread_bytes(text);
+        while (length < available && unread(text)[length] != '\n' && unread(text)[length] != '\r')
+            length++;
+        if (length < available)
+            return length;
+        if (length > MOST_ROW_BYTES + sizeof byte_order_mark) {
+            text->length -= length - (MOST_ROW_BYTES + sizeof byte_order_mark);
+            length = unread_bytes(text);
+        }
+        if (!decode_more(text))
+            return length;
+    }
+}
+
+bool read_line(text_file *text, nb_text *line) {
+    size_t length = find_line_end(text);
+    bool last = length == unread_bytes(text);
+    if (last && text->undecodable && !text->failed) {
+        text->failed = true;
+        fail("%s, line %" PRIu64 ": the text is not %s; name its encoding, as in --encoding windows-1252 "
+             "or --encoding utf-16",
+             text->name, text->place.line + 1, text->encoding);
+    }
+    if (text->failed || (last && !length))
+        return false;
+    if (unread_bytes(text) == length + 1)
+        decode_more(text); /* an LF may follow a CR */
+    *line = (nb_text){unread(text), length};
+    bool crlf = unread_bytes(text) > length + 1 && memcmp(line->data + length, "\r\n", 2) == 0;
+    text->place.offset += length + !last + crlf;
+    text->place.line++;
+    size_t mark = strlen(byte_order_mark); /* files that were joined have several */
+    if (length >= mark && memcmp(line->data, byte_order_mark, mark) == 0)
+        *line = (nb_text){line->data + mark, length - mark};
+    return true;
+}
+
+nb_text trimmed(nb_text text) {
+    while (text.length && isspace((unsigned char)text.data[text.length - 1]))
+        text.length--;
+    while (text.length && isspace((unsigned char)text.data[0]))
+        text = (nb_text){text.data + 1, text.length - 1};
+    return text;
+}
