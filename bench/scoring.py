@@ -1,0 +1,166 @@
+"""Times `nibble classify`, and llama-server if one is named, on rows of 64 tokens after a shared 256.
+
+The model needs a vocabulary of one token a byte; the counts are checked. Neither time includes loading the
+model. Nibble's includes reading, the prefix and writing; the server has the prefix cached in every slot
+before its clock starts. Other options go to `nibble classify`.
+"""
+
+import argparse
+import contextlib
+import csv
+import http.client
+import json
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+PREFIX_TOKENS, ROW_TOKENS = 256, 64
+LABELS = ["Y", "N"]
+LETTERS = "abcdefghijklmnopqrstuvwxy"
+
+
+def run(*words, input=None):
+    done = subprocess.run(list(map(str, words)), input=input, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{words[0]} failed:\n{done.stderr}")
+    return json.loads(done.stdout)
+
+
+def make_text(rng, length):
+    return "".join(" " if i % 6 == 5 else rng.choice(LETTERS) for i in range(length))
+
+
+def tokenize(arguments, text):
+    return run(arguments.nibble, "tokenize", arguments.model, input=text)
+
+
+def time_nibble(arguments, extra, prefix, rows, folder):
+    """Returns the median rows/s, and each row's probability of the first label."""
+    source, out = folder / "rows.csv", folder / "scored.csv"
+    source.write_text("id,text\n" + "".join(f"{i},{row}\n" for i, row in enumerate(rows)))
+    words = [arguments.nibble, "classify", arguments.model, source, "-o", out, "--json", "--raw"]
+    words += ["--prompt", prefix + "{text}", "--labels", ",".join(LABELS), "--device", arguments.device]
+    words += ["-t", arguments.threads, *extra]
+    summaries = [run(*words) for _ in range(arguments.repeats)]
+    if any(summary["errors"] or summary["rows"] != len(rows) for summary in summaries):
+        sys.exit(f"not every row was scored: {summaries}")
+    with out.open() as scored:
+        probabilities = [float(row[f"p_{LABELS[0]}"]) for row in csv.DictReader(scored)]
+    return statistics.median(summary["rows_per_s"] for summary in summaries), probabilities
+
+
+def request(port, path, body=None):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
+        connection.request("POST" if body else "GET", path, body and json.dumps(body))
+        reply = connection.getresponse()
+        if reply.status != 200:
+            raise ConnectionError(f"{path}: {reply.status} {reply.read().decode()}")
+        return json.load(reply)
+
+
+@contextlib.contextmanager
+def llama_server(arguments, slots, log):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = [arguments.llama_server, "-m", arguments.model, "--host", "127.0.0.1", "--port", port]
+    words += ["-np", slots, "-c", 512 * slots, "-fa", "on", "--cache-ram", 0, "--threads-http", slots + 2]
+    words += ["-ngl", 0] if arguments.device.startswith("cpu") else ["-ngl", 999, "-ub", 2048]
+    words += ["-t", arguments.threads] if arguments.threads else []
+    with log.open("w") as output:
+        server = subprocess.Popen(list(map(str, words)), stdout=output, stderr=output)
+    try:
+        while server.poll() is None:
+            with contextlib.suppress(ConnectionError):
+                request(port, "/health")
+                break
+            time.sleep(0.1)
+        else:
+            sys.exit(f"llama-server failed:\n{log.read_text()[-2000:]}")
+        yield port
+    finally:
+        server.kill()
+        server.wait()
+
+
+def time_server(port, slots, prefix, rows, label_ids, repeats):
+    """As time_nibble, and also how many tokens the server computed for a row."""
+
+    def score(row, slot=-1):
+        # The bias leaves only the labels after top-k, which spares a softmax over the vocabulary.
+        body = {"prompt": prefix + row, "n_predict": 1, "cache_prompt": True, "id_slot": slot}
+        body |= {"logit_bias": [[token, 100] for token in label_ids], "samplers": ["top_k"]}
+        body |= {"top_k": len(label_ids), "n_probs": len(label_ids), "post_sampling_probs": True}
+        return request(port, "/completion", body)
+
+    speeds = []
+    with ThreadPoolExecutor(slots) as pool:
+        for _ in range(repeats):
+            list(pool.map(score, ["0"] * slots, range(slots)))
+            start = time.perf_counter()
+            replies = list(pool.map(score, rows))
+            speeds.append(len(rows) / (time.perf_counter() - start))
+    tops = [reply["completion_probabilities"][0]["top_probs"] for reply in replies]
+    probabilities = [sum(entry["prob"] for entry in top if entry["id"] == label_ids[0]) for top in tops]
+    computed = statistics.mean(reply["timings"]["prompt_n"] for reply in replies)
+    return statistics.median(speeds), probabilities, computed
+
+
+def measure(arguments, extra, folder):
+    rng = random.Random(0)
+    prefix = make_text(rng, PREFIX_TOKENS)
+    rows = [make_text(rng, ROW_TOKENS) for _ in range(arguments.rows)]
+    tokens = len(tokenize(arguments, prefix + "".join(rows)))
+    if tokens != PREFIX_TOKENS + ROW_TOKENS * len(rows):
+        sys.exit(f"the text has {tokens} tokens: this model's vocabulary is not one token a byte")
+    speed, ours = time_nibble(arguments, extra, prefix, rows, folder)
+    result = {"model": Path(arguments.model).name, "device": arguments.device, "rows": len(rows)}
+    result |= {"prefix_tokens": PREFIX_TOKENS, "row_tokens": ROW_TOKENS, "rows_per_s": speed}
+    if not arguments.llama_server:
+        return result
+    label_ids = [tokenize(arguments, label)[0] for label in LABELS]
+    trials = []
+    for slots in arguments.slots or ([1, 4] if arguments.device.startswith("cpu") else [8, 32]):
+        with llama_server(arguments, slots, folder / "server.log") as port:
+            rate, theirs, computed = time_server(port, slots, prefix, rows, label_ids, arguments.repeats)
+        difference = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+        trials.append(
+            {"slots": slots, "rows_per_s": rate, "tokens_per_row": computed, "largest_difference": difference}
+        )
+    return result | {"llama_server": trials, "ratio": speed / max(trial["rows_per_s"] for trial in trials)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("model", help="a GGUF file")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rows", type=int, default=256)
+    parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
+    parser.add_argument("-t", "--threads", type=int, default=0)
+    parser.add_argument("--nibble", default=Path(__file__).resolve().parents[1] / "build/nibble")
+    parser.add_argument("--llama-server", metavar="PATH", help="one built for this machine")
+    parser.add_argument("--slots", type=int, nargs="+", help="to try (default: 1 4; on a GPU 8 32)")
+    parser.add_argument("--json", action="store_true")
+    arguments, extra = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as folder:
+        result = measure(arguments, extra, Path(folder))
+    if arguments.json:
+        print(json.dumps(result))
+        return
+    print(f"Nibble: {result['rows_per_s']:.2f} rows/s")
+    for trial in result.get("llama_server", []):
+        print(
+            "llama-server, -np {slots}: {rows_per_s:.2f} rows/s, {tokens_per_row:.1f} tokens computed a row, "
+            "probabilities within {largest_difference:.3f}".format(**trial)
+        )
+    if "ratio" in result:
+        print(f"Nibble is {result['ratio']:.2f} times the best of those")
+
+
+if __name__ == "__main__":
+    main()
