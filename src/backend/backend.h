@@ -4,7 +4,7 @@
 
 #include "backend/ops.h"
 
-enum { NB_DESCRIPTION_BYTES = 320, NB_DEVICE_ALIGNMENT = 256 };
+enum { NB_DESCRIPTION_BYTES = 320, NB_DEVICE_ALIGNMENT = 256, NB_MOST_LENT_BYTES = 256 };
 
 typedef struct nb_program {
     const nb_op *ops;
@@ -25,6 +25,9 @@ typedef struct nb_backend {
     void (*free)(void *state, void *memory, uint64_t bytes);
     /* Host memory at either end is free for reuse on return. */
     nb_status (*copy)(void *state, void *to, const void *from, uint64_t bytes, bool to_host);
+    /* May be NULL. Puts a copy of a few bytes where the device can read them until the call has run, which is
+     * quicker than allocating and copying. */
+    nb_status (*lend)(void *state, const void *from, uint64_t bytes, const void **address);
     nb_status (*wait)(void *state);
     /* Reads memory as fast as it can, to measure the bandwidth. */
     nb_status (*scan)(void *state, const void *memory, uint64_t bytes);

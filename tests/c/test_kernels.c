@@ -57,6 +57,15 @@ static void products(void **state) {
     nb_device_close(device);
 }
 
+/* Enough rows and inputs for a GPU's widest blocks, and a row too long for its shared memory. */
+static void large_products(void **state) {
+    nb_device *device = start(state);
+    expect_match(device, product_case(NB_Q4_K, 4400, 70, 400));
+    expect_match(device, product_case(NB_Q6_K, 17, 90000, 1));
+    expect_match(device, product_case(NB_Q8_0, 70000, 64, 1));
+    nb_device_close(device);
+}
+
 static void routed_products(void **state) {
     nb_device *device = start(state);
     static const uint64_t shapes[][5] = {
@@ -140,8 +149,8 @@ static void selections(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {ON_EVERY_DEVICE(products), ON_EVERY_DEVICE(routed_products),
-                                       ON_EVERY_DEVICE(expansions), ON_EVERY_DEVICE(gathers),
-                                       ON_EVERY_DEVICE(selections)};
+    const struct CMUnitTest tests[] = {ON_EVERY_DEVICE(products),        ON_EVERY_DEVICE(large_products),
+                                       ON_EVERY_DEVICE(routed_products), ON_EVERY_DEVICE(expansions),
+                                       ON_EVERY_DEVICE(gathers),         ON_EVERY_DEVICE(selections)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

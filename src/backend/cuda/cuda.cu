@@ -7,6 +7,10 @@
 
 /* Freed memory up to this stays with the pool, so that a call's temporary buffers cost microseconds. */
 constexpr uint64_t KEPT_POOL_BYTES = 256 << 20;
+/* What every card from sm_80 on gives a block. Their code keeps to it, so one test of that code covers all.
+ */
+constexpr uint32_t LEAST_SHARED_BYTES = 99 << 10;
+constexpr uint32_t LENT_SLOTS = 1024;
 constexpr uint32_t SCAN_THREADS = 256, SCAN_LOADS = 8;
 
 /* Makes our GPU current for one call, and gives the host program its own back. */
@@ -80,6 +84,15 @@ static nb_status copy(void *state, void *to, const void *from, uint64_t bytes, b
     return to_host || source.type == cudaMemoryTypeHost ? wait(state) : NB_OK;
 }
 
+static nb_status lend(void *state, const void *from, uint64_t bytes, const void **address) {
+    nb_cuda *cuda = (nb_cuda *)state;
+    uint32_t slot = cuda->lent_count++ % LENT_SLOTS;
+    if (slot % (LENT_SLOTS / 2) == 0) /* twice a lap, so that a wait always follows a slot's call */
+        NB_TRY(wait(state));
+    *address = memcpy(cuda->lent + slot * NB_MOST_LENT_BYTES, from, bytes);
+    return NB_OK;
+}
+
 static __global__ void read_all(const uint4 *memory, unsigned *sink) {
     let_next_kernel_start();
     uint4 loaded[SCAN_LOADS];
@@ -124,6 +137,8 @@ static void close_cuda(void *state) {
         cudaStreamSynchronize(cuda->stream);
         cudaStreamDestroy(cuda->stream);
     }
+    if (cuda->lent)
+        cudaFreeHost(cuda->lent);
     if (cuda->pool)
         cudaMemPoolDestroy(cuda->pool);
     free(state);
@@ -139,6 +154,7 @@ static nb_status start(void *state) {
     NB_TRY(nb_cuda_check(cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking)));
     NB_TRY(nb_cuda_check(cudaMemPoolCreate(&cuda->pool, &properties)));
     NB_TRY(nb_cuda_check(cudaMemPoolSetAttribute(cuda->pool, cudaMemPoolAttrReleaseThreshold, &kept)));
+    NB_TRY(nb_cuda_check(cudaMallocHost(&cuda->lent, LENT_SLOTS * NB_MOST_LENT_BYTES)));
     return allocate(state, MOST_SPLIT_BLOCKS * sizeof *cuda->arrivals, (void **)&cuda->arrivals);
 }
 
@@ -185,7 +201,10 @@ static nb_status open_cuda(const char *variant, uint32_t, void **state, char *de
         return status;
     }
     cuda->can_overlap = loaded.ptxVersion >= 90;
-    snprintf(description, NB_DESCRIPTION_BYTES, "cuda:%d (%s)", ordinal, properties.name);
+    cuda->shared_bytes =
+        (cuda->can_overlap ? properties.sharedMemPerBlockOptin : LEAST_SHARED_BYTES) - STATIC_SHARED_BYTES;
+    snprintf(description, NB_DESCRIPTION_BYTES, "cuda:%d (%s%s)", ordinal, properties.name,
+             properties.major >= 9 && !cuda->can_overlap ? ", sm_80 code" : "");
     *state = cuda;
     return NB_OK;
 }
@@ -198,6 +217,7 @@ const nb_backend nb_cuda_backend = {
     .allocate = allocate,
     .free = release,
     .copy = copy,
+    .lend = lend,
     .wait = wait,
     .scan = scan,
     .packed_bytes = nb_cuda_packed_bytes,

@@ -12,19 +12,26 @@ extern "C" {
 #include "base/error.h"
 }
 
+#define DEVICE_INLINE static __device__ __forceinline__
+
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
-/* Attention splits its keys only while it has fewer blocks than this. */
+/* A kernel splits a sum between blocks only while it has no more of them than this. */
 constexpr uint32_t MOST_SPLIT_BLOCKS = 264;
+
+constexpr uint32_t STATIC_SHARED_BYTES = 3 << 10;
 
 struct nb_cuda {
     int ordinal;
-    int processors;
+    uint32_t processors;
+    uint32_t shared_bytes; /* the most that a block may ask for, beside STATIC_SHARED_BYTES */
     cudaStream_t stream;
     cudaMemPool_t pool;
     bool can_overlap;
     bool overlap_next;  /* false after packing: the next kernel must not read weights early */
     unsigned *arrivals; /* MOST_SPLIT_BLOCKS counters, zero between kernels */
+    char *lent;         /* a ring of slots in host memory that kernels can read */
+    uint32_t lent_count;
     cudaError_t launch_error;
 };
 
@@ -57,64 +64,124 @@ void nb_cuda_gather(const nb_cuda_job &job);
 void nb_cuda_norm(const nb_cuda_job &job);
 void nb_cuda_route(const nb_cuda_job &job);
 void nb_cuda_pick_rows(const nb_cuda_job &job);
+void nb_cuda_top_k(const nb_cuda_job &job);
 void nb_cuda_angles(const nb_cuda_job &job);
 void nb_cuda_rope_store(const nb_cuda_job &job);
-uint64_t nb_cuda_attention_workspace();
-void nb_cuda_attention(const nb_cuda_job &job);
+uint64_t nb_cuda_decode_attention_workspace();
+void nb_cuda_decode_attention(const nb_cuda_job &job);
+void nb_cuda_prefill_attention(const nb_cuda_job &job);
+
+#include <stdlib.h>
+#define TUNE(name, value)                                                                                    \
+    ([] {                                                                                                    \
+        static const char *text = getenv(name);                                                              \
+        return text ? (uint32_t)atoi(text) : (uint32_t)(value);                                              \
+    }())
+
+struct block_size {
+    uint32_t threads;
+    uint32_t shared_bytes;
+    block_size(uint32_t threads, uint32_t shared_bytes = 0) : threads(threads), shared_bytes(shared_bytes) {}
+};
 
 /* The first failure is kept in cuda->launch_error. */
 template <typename... Parameters, typename... Arguments>
-static void launch(nb_cuda *cuda, void (*kernel)(Parameters...), dim3 blocks, unsigned threads,
+static void launch(nb_cuda *cuda, void (*kernel)(Parameters...), dim3 blocks, block_size block,
                    Arguments... arguments) {
+    if (block.shared_bytes) {
+        /* Kernels can only share a processor if they agree on how its memory is divided. */
+        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared);
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, cuda->shared_bytes);
+    } else if (TUNE("CARVE", 0))
+        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared);
     cudaLaunchAttribute overlap = {};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {blocks,       dim3(threads), 0,
-                                 cuda->stream, &overlap,      cuda->overlap_next ? 1U : 0U};
+    cudaLaunchConfig_t config = {blocks,   dim3(block.threads),         block.shared_bytes, cuda->stream,
+                                 &overlap, cuda->overlap_next ? 1U : 0U};
     cuda->overlap_next = cuda->can_overlap;
     if (cuda->launch_error == cudaSuccess)
         cuda->launch_error = cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-static __device__ __forceinline__ void let_next_kernel_start() {
+DEVICE_INLINE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-static __device__ __forceinline__ void await_inputs() {
+DEVICE_INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-/* For data that is read once: it bypasses L1, and stays where it is written, ahead of await_inputs(). */
-static __device__ __forceinline__ uint4 load_once(const void *from) {
+/* The same in every lane, in a way that the compiler can see. */
+DEVICE_INLINE uint32_t warp_index() {
+    return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+}
+
+/* Each of `blocks` blocks calls this after it has written its part of a sum. The last one gets true. */
+DEVICE_INLINE bool is_last_to_arrive(unsigned *arrivals, uint32_t blocks) {
+    __syncthreads();
+    unsigned earlier = 0;
+    if (threadIdx.x == 0)
+        asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                     : "=r"(earlier)
+                     : "l"(arrivals), "r"(blocks - 1)
+                     : "memory");
+    return __syncthreads_or(earlier == blocks - 1);
+}
+
+/* A whole warp calls this. */
+DEVICE_INLINE void prefetch_to_l2(const void *from, uint32_t bytes) {
+    constexpr uint32_t LINE_BYTES = 128;
+    for (uint32_t at = threadIdx.x % WARP * LINE_BYTES; at < bytes; at += WARP * LINE_BYTES)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)from + at));
+}
+
+/* The exponent of a value that is not negative, within a range whose powers of two can be inverted. */
+DEVICE_INLINE int exponent_of(float value, int least) {
+    return min(max((__float_as_int(value) >> 23) - 127, least), 126);
+}
+
+DEVICE_INLINE float power_of_two(int exponent) {
+    return __int_as_float((127 + exponent) << 23);
+}
+
+/* For data that is read once. The load stays where it is written, ahead of await_inputs(). */
+DEVICE_INLINE uint4 load_once(const void *from) {
     uint4 value;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                  : "l"(from));
     return value;
 }
 
-static __device__ __forceinline__ uint32_t word_of(const uint4 &words, int index) {
+DEVICE_INLINE uint32_t word_of(const uint4 &words, int index) {
     return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
 }
 
-static __device__ __forceinline__ uint32_t pack_halves(float low, float high) {
+DEVICE_INLINE uint32_t pack_halves(float low, float high) {
     half2 pair = __floats2half2_rn(low, high);
     return reinterpret_cast<uint32_t &>(pair);
 }
 
-static __device__ __forceinline__ float2 unpack_halves(uint32_t pair) {
+DEVICE_INLINE float2 unpack_halves(uint32_t pair) {
     return __half22float2(reinterpret_cast<half2 &>(pair));
+}
+
+DEVICE_INLINE half2 as_halves(uint32_t pair) {
+    return reinterpret_cast<half2 &>(pair);
 }
 
 /* c += a (16 x 16) * b (16 x 8). With g = lane / 4 and t = lane % 4, a lane holds
  *   a[0], a[2]: row g; a[1], a[3]: row g + 8; two values each, at the same depths as b0 and b1
  *   b0, b1:     column g
  *   c[0], c[1]: row g, columns 2t and 2t + 1; c[2], c[3]: row g + 8 */
-static __device__ __forceinline__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+DEVICE_INLINE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
         "{%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
@@ -122,13 +189,13 @@ static __device__ __forceinline__ void mma(float (&c)[4], const uint32_t (&a)[4]
 }
 
 /* Over each run of `LANES` lanes. */
-template <int LANES> static __device__ __forceinline__ float sum_lanes(float value) {
+template <int LANES> DEVICE_INLINE float sum_lanes(float value) {
     for (int distance = 1; distance < LANES; distance *= 2)
         value += __shfl_xor_sync(ALL_LANES, value, distance);
     return value;
 }
 
-template <int LANES> static __device__ __forceinline__ float max_lanes(float value) {
+template <int LANES> DEVICE_INLINE float max_lanes(float value) {
     for (int distance = 1; distance < LANES; distance *= 2)
         value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
     return value;

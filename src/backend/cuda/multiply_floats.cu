@@ -1,68 +1,98 @@
-/* F32, F16 and BF16 weights, in plain f32 arithmetic: a warp takes one row and up to 8 inputs. These are
- * for checking and for selected logits, so accuracy comes before prefill speed. */
+/* F32, F16 and BF16 weights, in plain f32 arithmetic, on up to 8 inputs at a time. These are for checking,
+ * routers and selected logits, so accuracy comes before prefill speed. A warp takes a row; with few rows a
+ * block does, as the time is then that of one warp's loads. */
+#include "backend/cuda/input_row.cuh"
 #include "backend/cuda/product.cuh"
 
-template <nb_type TYPE>
-static __device__ __forceinline__ void load_weights(const uint8_t *from, float (&weights)[FLOAT_RUN]) {
+constexpr uint32_t MOST_WARPS = 16, ROW_WARPS = 8;
+
+template <nb_type TYPE> DEVICE_INLINE void load_weights(const uint8_t *from, float4 (&runs)[2]) {
     uint4 first = load_once(from), second = TYPE == NB_F32 ? load_once(from + sizeof first) : first;
-#pragma unroll
-    for (uint32_t i = 0; i < 4; i++) {
-        uint32_t word = word_of(first, i);
-        if (TYPE == NB_F32) {
-            weights[i] = __uint_as_float(word);
-            weights[i + 4] = __uint_as_float(word_of(second, i));
-        } else {
-            weights[2 * i] = TYPE == NB_F16 ? unpack_halves(word).x : __uint_as_float(word << 16);
-            weights[2 * i + 1] = TYPE == NB_F16 ? unpack_halves(word).y : __uint_as_float(word & 0xffff0000);
-        }
-    }
+    auto pair = [&](uint32_t word) {
+        return TYPE == NB_F16 ? unpack_halves(word)
+                              : float2{__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+    };
+    float2 a = pair(first.x), b = pair(first.y), c = pair(first.z), d = pair(first.w);
+    runs[0] = TYPE == NB_F32 ? (float4 &)first : float4{a.x, a.y, b.x, b.y};
+    runs[1] = TYPE == NB_F32 ? (float4 &)second : float4{c.x, c.y, d.x, d.y};
 }
 
-template <nb_type TYPE> static __global__ void multiply_floats(const __grid_constant__ product_launch work) {
-    let_next_kernel_start();
+/* The grid is (rows, passes). */
+template <nb_type TYPE>
+static __global__ void __launch_bounds__(MOST_WARPS *WARP)
+    multiply_floats(const __grid_constant__ product_launch work) {
+    __shared__ float2 warp_sums[MOST_WARPS][FLOAT_INPUTS];
+    input_pass pass = begin_pass(work, blockIdx.y);
+    if (!pass.count)
+        return;
+    uint32_t lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, row_threads = blockDim.x / work.block_rows;
+    uint32_t choice = blockIdx.x * work.block_rows + threadIdx.x / row_threads,
+             part = threadIdx.x % row_threads;
+    row_range rows = work.selected ? row_range{0, work.selected[min(choice, work.selected_count - 1)]}
+                                   : rows_of_block(work, blockIdx.x);
+    uint32_t row = rows.first + (work.selected ? 0 : threadIdx.x / row_threads);
+    row_writer writer(work, rows.projection, pass.expert, row, choice);
+    const nb_packed &matrix = work.op.projections[rows.projection].matrix;
+    const nb_operand &operand = work.op.input;
+    const uint8_t *weights =
+        float_row(matrix, (uint64_t)pass.expert * matrix.rows + min(row, matrix.rows - 1));
+    value_row norm(operand.norm, NB_F32, 0, matrix.columns);
+    if (part < WARP)
+        prefetch_to_l2(weights,
+                       min(matrix.columns, MOST_WARPS * WARP * FLOAT_RUN) * nb_facts(TYPE).block_bytes);
+    uint32_t input_rows[FLOAT_INPUTS];
+#pragma unroll
+    for (uint32_t i = 0; i < FLOAT_INPUTS; i++)
+        input_rows[i] = i < pass.count ? input_row(work, pass, i) : 0;
     await_inputs();
-    uint32_t lane = threadIdx.x % WARP, unit = blockIdx.x * PRODUCT_WARPS + threadIdx.x / WARP;
-    if (unit >= work.units)
-        return;
-    assignment mine = assign(work, unit, 1, true);
-    if (!mine.inputs)
-        return;
-    const nb_packed &matrix = mine.projection->matrix;
-    const uint8_t *row = float_row(matrix, (uint64_t)mine.expert * matrix.rows + mine.first_row);
-    uint64_t input_stride = column_tiles(matrix.columns) * TILE_COLUMNS;
-    float sums[FLOAT_INPUTS] = {};
-#pragma unroll 2
-    for (uint64_t column = lane * FLOAT_RUN; column < matrix.columns; column += WARP * FLOAT_RUN) {
-        float w[FLOAT_RUN];
-        load_weights<TYPE>(row + column * nb_facts(TYPE).block_bytes, w);
+
+    float sums[FLOAT_INPUTS] = {}, squares[FLOAT_INPUTS] = {};
+    for (uint32_t column = part * FLOAT_RUN; column < matrix.columns; column += row_threads * FLOAT_RUN) {
+        float4 w[2];
+        load_weights<TYPE>(weights + (uint64_t)column * nb_facts(TYPE).block_bytes, w);
+        if (operand.norm) {
+            uint4 low = norm.load(column), high = norm.load(column + INPUT_RUN);
+            w[0] = times(w[0], norm.values(low));
+            w[1] = times(w[1], norm.values(high));
+        }
 #pragma unroll
         for (uint32_t i = 0; i < FLOAT_INPUTS; i++) {
-            if (i >= mine.inputs)
+            if (i >= pass.count)
                 break;
-            const float4 *x =
-                (const float4 *)(work.inputs.floats + input_row(work, mine, i) * input_stride + column);
-            float4 a = x[0], b = x[1];
-            sums[i] += w[0] * a.x + w[1] * a.y + w[2] * a.z + w[3] * a.w + w[4] * b.x + w[5] * b.y +
-                       w[6] * b.z + w[7] * b.w;
+            value_row input(operand.data, operand.type, input_rows[i], matrix.columns);
+            uint4 low = input.load(column), high = input.load(column + INPUT_RUN);
+            float4 a = input.values(low), b = input.values(high);
+            sums[i] += dot(w[0], a) + dot(w[1], b);
+            squares[i] += dot(a, a) + dot(b, b);
         }
     }
-    float own = 0;
 #pragma unroll
     for (uint32_t i = 0; i < FLOAT_INPUTS; i++) {
-        float sum = sum_lanes<WARP>(sums[i]);
-        own = lane == i ? sum : own;
+        if (i >= pass.count)
+            break;
+        float2 both = {sum_lanes<WARP>(sums[i]), sum_lanes<WARP>(squares[i])};
+        if (lane == 0)
+            warp_sums[warp][i] = both;
     }
-    store_result(work, mine, unit, mine.first_row, lane, own, 1);
+    __syncthreads();
+    if (part >= pass.count || !writer.has_row())
+        return;
+    float2 total = {};
+    for (uint32_t other = warp; other < warp + row_threads / WARP; other++)
+        total = {total.x + warp_sums[other][part].x, total.y + warp_sums[other][part].y};
+    writer.write(work, output_row(work, pass, part), total.x * norm_factor(operand, total.y, matrix.columns),
+                 0);
 }
 
 void nb_cuda_multiply_floats(nb_cuda *cuda, product_launch work) {
-    for (uint32_t i = 0; !work.selected && i < work.op.projection_count; i++)
-        work.units += work.op.projections[i].matrix.rows;
-    nb_type type = work.op.projections[0].matrix.type;
-    dim3 blocks(nb_ceil_div(work.units, PRODUCT_WARPS), work.passes);
+    const nb_packed &matrix = work.op.projections[0].matrix;
+    bool few_rows = (uint64_t)divide_rows(work, 1) * work.passes <= 2 * cuda->processors;
+    uint32_t blocks = divide_rows(work, few_rows ? 1 : ROW_WARPS);
+    uint32_t warps = few_rows ? NB_MIN(nb_ceil_div(matrix.columns, WARP * FLOAT_RUN), MOST_WARPS) : ROW_WARPS;
     launch(cuda,
-           type == NB_F32   ? multiply_floats<NB_F32>
-           : type == NB_F16 ? multiply_floats<NB_F16>
-                            : multiply_floats<NB_BF16>,
-           blocks, PRODUCT_WARPS * WARP, work);
+           matrix.type == NB_F32   ? multiply_floats<NB_F32>
+           : matrix.type == NB_F16 ? multiply_floats<NB_F16>
+                                   : multiply_floats<NB_BF16>,
+           dim3(work.selected ? nb_ceil_div(work.selected_count, work.block_rows) : blocks, work.passes),
+           warps * WARP, work);
 }

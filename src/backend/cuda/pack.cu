@@ -4,6 +4,18 @@
 constexpr uint32_t PACK_THREADS = TILE_ROWS * NB_GROUPS_PER_SUPER_BLOCK, ROW_THREADS = 256;
 constexpr uint32_t LARGEST_TILE_WORDS = TILE_ROWS * NB_GROUPS_PER_SUPER_BLOCK * sizeof(nb_block_q8_0) / 4;
 
+/* The value that a code has in one place of a tile. */
+static __device__ float value_in(nb_type type, const uint8_t *tile, uint32_t row, uint32_t column,
+                                 uint32_t code) {
+    nb_type_facts facts = nb_facts(type);
+    uint8_t header[sizeof(nb_k_header) + 2];
+#pragma unroll
+    for (uint32_t i = 0; i < sizeof header; i++)
+        header[i] =
+            i < facts.header_bytes ? tile[header_place(type, row, column / facts.block_values, i)] : 0;
+    return nb_code_value(type, header, column % facts.block_values, code);
+}
+
 /* A block for each tile, and a thread for each group of a row. */
 static __global__ void pack_tiles(nb_rows source, nb_packed matrix) {
     __shared__ uint32_t tile[LARGEST_TILE_WORDS];
@@ -38,6 +50,15 @@ static __global__ void pack_tiles(nb_rows source, nb_packed matrix) {
     __syncthreads();
     for (uint32_t i = threadIdx.x; i < words; i += PACK_THREADS)
         ((uint32_t *)matrix.data)[(uint64_t)blockIdx.x * words + i] = tile[i];
+
+    float bound = 0; /* from the lowest and the highest code, in both halves of the group */
+    for (uint32_t i = 0; i < 4; i++)
+        bound =
+            fmaxf(bound, fabsf(value_in(type, (const uint8_t *)tile, row_in_tile, first_in_tile + i / 2 * 16,
+                                        i % 2 * ((1U << nb_facts(type).code_bits) - 1))));
+    bound = max_lanes<NB_GROUPS_PER_SUPER_BLOCK>(bound);
+    if (first_in_tile == 0)
+        atomicMax((int *)row_bounds(matrix) + row_tile * TILE_ROWS + row_in_tile, __float_as_int(bound));
 }
 
 static __global__ void pack_floats(nb_rows source, nb_packed matrix) {
@@ -53,8 +74,9 @@ uint64_t nb_cuda_packed_bytes(const nb_packed *matrix) {
     if (nb_is_float(matrix->type))
         return (uint64_t)matrix->experts * matrix->rows *
                nb_row_bytes(matrix->type, padded_float_columns(matrix->columns));
-    return nb_size_mul((uint64_t)matrix->experts * row_tiles(matrix->rows) * column_tiles(matrix->columns),
-                       tile_bytes(matrix->type));
+    return nb_size_mul((uint64_t)matrix->experts * row_tiles(matrix->rows),
+                       (uint64_t)column_tiles(matrix->columns) * tile_bytes(matrix->type) +
+                           TILE_ROWS * sizeof(float));
 }
 
 void nb_cuda_pack(nb_cuda *cuda, const nb_rows *source, const nb_packed *matrix) {
@@ -81,13 +103,7 @@ static __device__ float weight_at(const nb_packed &matrix, uint32_t row, uint32_
         code |= (((const uint32_t *)tile)[place.word] >> place.shift & ((1U << place.bits) - 1))
                 << place.from;
     }
-    nb_type_facts facts = nb_facts(type);
-    uint8_t header[sizeof(nb_k_header) + 2];
-#pragma unroll
-    for (uint32_t i = 0; i < sizeof header; i++)
-        header[i] =
-            i < facts.header_bytes ? tile[header_place(type, row, column / facts.block_values, i)] : 0;
-    return nb_code_value(type, header, column % facts.block_values, code);
+    return value_in(type, tile, row, column, code);
 }
 
 static __global__ void embed(nb_embed_op op, const nb_step_token *tokens) {

@@ -1,45 +1,12 @@
-/* Plans a product: its workspace, its passes over the weights, and the kernel for each projection's type. */
+/* Plans a product: its passes over the weights, the kernel for each projection, and what follows them. */
 #include "backend/cuda/product.cuh"
 
-constexpr uint32_t SUM_THREADS = 256;
-constexpr uint64_t ROUTE_BYTES = sizeof(route_pass) + sizeof(uint32_t);
-
-/* Points `staged` into the workspace, and returns the bytes used. */
-static uint64_t place_inputs(const nb_product_op &op, uint32_t rows, void *workspace, staged_inputs &staged) {
-    bool floats = false, halves = false;
-    for (uint32_t i = 0; i < op.projection_count; i++)
-        (nb_is_float(op.projections[i].matrix.type) ? floats : halves) = true;
-    uint64_t padded = (uint64_t)column_tiles(op.projections[0].matrix.columns) * TILE_COLUMNS, used = 0;
-    auto take = [&](bool wanted, uint64_t bytes) {
-        uintptr_t start = (uintptr_t)workspace + used;
-        used += wanted ? nb_round_up(bytes, NB_DEVICE_ALIGNMENT) : 0;
-        return wanted ? (void *)start : nullptr;
-    };
-    staged.rows = rows;
-    staged.tiles = (staged_tile *)take(halves, nb_ceil_div(rows, MMA_INPUTS) * padded / TILE_COLUMNS *
-                                                   sizeof(staged_tile));
-    staged.floats = (float *)take(floats, rows * padded * sizeof(float));
-    staged.factors = (float *)take(true, rows * sizeof(float));
-    return used;
-}
-
-/* A GLU's activation is left to the staging of the product that follows it. */
-static nb_glu unfinished_glu(const nb_op *previous) {
-    if (!previous || (previous->kind != NB_OP_LINEAR && previous->kind != NB_OP_EXPERTS))
-        return {};
-    const nb_product_op &op = previous->kind == NB_OP_EXPERTS ? previous->experts.product : previous->product;
-    nb_glu glu = op.glu;
-    if (op.projection_count > 1) {
-        glu.ups = (const float *)op.projections[1].output;
-        glu.up_stride = op.projections[1].matrix.rows;
-    }
-    return glu;
-}
+constexpr uint32_t SUM_THREADS = 256, LEAST_PASS_INPUTS = 16, MOST_PASS_INPUTS = 128;
 
 /* One block, with a thread for each expert. The order of an expert's routes varies, but changes no result. */
 static __global__ void __launch_bounds__(NB_MAX_ROUTED_EXPERTS)
     sort_routes(const uint32_t *experts, uint32_t routes, uint32_t pass_inputs, uint32_t passes,
-                route_pass *planned, uint32_t *sorted) {
+                input_pass *planned, uint32_t *sorted) {
     __shared__ uint32_t counts[NB_MAX_ROUTED_EXPERTS], places[NB_MAX_ROUTED_EXPERTS];
     let_next_kernel_start();
     uint32_t expert = threadIdx.x, first = 0, pass = 0;
@@ -63,50 +30,14 @@ static __global__ void __launch_bounds__(NB_MAX_ROUTED_EXPERTS)
         sorted[atomicAdd(&places[experts[route]], 1)] = route;
 }
 
-/* Once routes begin to meet in the same experts, they are grouped, so that weights are read once for many. */
-static void plan_passes(nb_cuda *cuda, product_launch &work, uint32_t routes, void *memory) {
-    const nb_packed &matrix = work.op.projections[0].matrix;
-    uint32_t inputs = work.experts ? routes / matrix.experts : work.inputs.rows;
-    work.pass_inputs = nb_is_float(matrix.type)   ? FLOAT_INPUTS
-                       : inputs <= MMA_INPUTS     ? MMA_INPUTS
-                       : inputs <= 2 * MMA_INPUTS ? 2 * MMA_INPUTS
-                                                  : MOST_INPUT_TILES * MMA_INPUTS;
-    work.passes = work.experts ? routes : nb_ceil_div(inputs, work.pass_inputs);
-    if (!work.experts || routes <= NB_MAX(matrix.experts / 2, MMA_INPUTS) ||
-        matrix.experts > NB_MAX_ROUTED_EXPERTS)
-        return;
-    work.passes = NB_MIN(routes, matrix.experts + routes / work.pass_inputs);
-    route_pass *planned = (route_pass *)memory;
-    uint32_t *sorted = (uint32_t *)(planned + routes);
-    launch(cuda, sort_routes, 1, NB_MAX_ROUTED_EXPERTS, work.experts, routes, work.pass_inputs, work.passes,
-           planned, sorted);
-    work.route_passes = planned;
-    work.sorted_routes = sorted;
-}
-
-static void stage_and_multiply(const nb_cuda_job &job, product_launch work, uint32_t routes,
-                               void *route_memory) {
-    const nb_product_op op = work.op;
-    nb_cuda_stage(job.cuda, op.input, unfinished_glu(job.previous), op.projections[0].matrix.columns,
-                  work.inputs);
-    for (uint32_t next = 0; next < op.projection_count;) {
-        nb_type type = op.projections[next].matrix.type;
-        work.op.projection_count = 0;
-        while (next < op.projection_count && op.projections[next].matrix.type == type)
-            work.op.projections[work.op.projection_count++] = op.projections[next++];
-        plan_passes(job.cuda, work, routes, route_memory);
-        (nb_is_float(type) ? nb_cuda_multiply_floats : nb_cuda_multiply_tiles)(job.cuda, work);
-    }
-}
-
-void nb_cuda_product(const nb_cuda_job &job) {
-    product_launch work = {job.op->product};
-    place_inputs(work.op, job.rows, job.workspace, work.inputs);
-    if (job.op->kind == NB_OP_LOGITS && job.step->shape.selected) {
-        work.selected = job.step->selected;
-        work.units = job.step->shape.selected;
-    }
-    stage_and_multiply(job, work, 0, nullptr);
+/* For the GLUs that no product kernel can finish: those of float weights, and those whose `up` is given. */
+static __global__ void finish_glu(nb_glu glu, float *gates, uint32_t width) {
+    let_next_kernel_start();
+    await_inputs();
+    uint64_t row = blockIdx.x, column = blockIdx.y * SUM_THREADS + threadIdx.x;
+    if (column < width)
+        gates[row * width + column] =
+            activate(glu, gates[row * width + column], glu.ups[row * glu.up_stride + column]);
 }
 
 static __global__ void sum_slots(nb_experts_op op, const float *results) {
@@ -117,35 +48,116 @@ static __global__ void sum_slots(nb_experts_op op, const float *results) {
         nb_sum_slots(&op, results, blockIdx.y, column);
 }
 
-static uint32_t input_rows(const nb_op *op, uint32_t rows) {
-    return op->kind == NB_OP_EXPERTS && op->experts.input_per_slot ? rows * op->experts.slots : rows;
+/* Once routes begin to meet in the same experts, they are grouped, so that weights are read once for many. */
+static bool sorts_routes(uint32_t routes, uint32_t experts) {
+    return routes > NB_MAX(experts / 2, 8) && experts <= NB_MAX_ROUTED_EXPERTS;
+}
+
+/* Wide enough for the inputs of an average expert, with some to spare. */
+static uint32_t quantized_pass_inputs(uint32_t inputs, uint32_t experts) {
+    uint32_t wanted = experts == 1 ? inputs : experts > NB_MAX_ROUTED_EXPERTS ? 1 : inputs / experts * 3 / 2;
+    uint32_t width = LEAST_PASS_INPUTS;
+    while (width < NB_MIN(wanted, MOST_PASS_INPUTS))
+        width *= 2;
+    return width;
+}
+
+static uint64_t sorted_route_bytes(uint64_t routes) {
+    return nb_round_up(routes * (sizeof(input_pass) + sizeof(uint32_t)), NB_DEVICE_ALIGNMENT);
+}
+
+/* The workspace holds the sorted routes, and then what multiply_many needs. */
+static void multiply(nb_cuda *cuda, product_launch work, char *workspace) {
+    const nb_packed &matrix = work.op.projections[0].matrix;
+    bool floats = nb_is_float(matrix.type);
+    work.pass_inputs = floats ? FLOAT_INPUTS : quantized_pass_inputs(work.inputs, matrix.experts);
+    work.passes = work.experts ? work.inputs : nb_ceil_div(work.inputs, work.pass_inputs);
+    if (work.experts && sorts_routes(work.inputs, matrix.experts)) {
+        work.passes = NB_MIN(work.inputs, matrix.experts + work.inputs / work.pass_inputs);
+        input_pass *passes = (input_pass *)workspace;
+        uint32_t *sorted = (uint32_t *)(passes + work.inputs);
+        launch(cuda, sort_routes, 1, NB_MAX_ROUTED_EXPERTS, work.experts, work.inputs, work.pass_inputs,
+               work.passes, passes, sorted);
+        work.sorted_passes = passes;
+        work.sorted_routes = sorted;
+        work.awaits_routes = true;
+    }
+    bool one_at_a_time = work.passes == work.inputs && !work.sorted_passes;
+    if (floats)
+        nb_cuda_multiply_floats(cuda, work);
+    else if (!one_at_a_time || !nb_cuda_multiply_one(cuda, work))
+        nb_cuda_multiply_many(cuda, work, workspace + sorted_route_bytes(work.inputs));
+}
+
+static bool share_a_launch(nb_type a, nb_type b) {
+    return a == b || (!nb_is_float(a) && !nb_is_float(b));
+}
+
+static void multiply_all(nb_cuda *cuda, product_launch work, char *workspace) {
+    const nb_product_op op = work.op;
+    for (uint32_t next = 0; next < op.projection_count;) {
+        nb_type type = op.projections[next].matrix.type;
+        work.op.projection_count = 0;
+        while (next < op.projection_count && share_a_launch(type, op.projections[next].matrix.type))
+            work.op.projections[work.op.projection_count++] = op.projections[next++];
+        work.paired = op.glu.activation && work.op.projection_count == 2 && !nb_is_float(type);
+        multiply(cuda, work, workspace);
+    }
+    if (!op.glu.activation || work.paired)
+        return;
+    nb_glu glu = op.glu;
+    uint32_t width = op.projections[0].matrix.rows;
+    if (op.projection_count > 1) {
+        glu.ups = (const float *)op.projections[1].output;
+        glu.up_stride = width;
+    }
+    launch(cuda, finish_glu, dim3(work.inputs, nb_ceil_div(width, SUM_THREADS)), SUM_THREADS, glu,
+           (float *)op.projections[0].output, width);
+}
+
+void nb_cuda_product(const nb_cuda_job &job) {
+    product_launch work = {job.op->product};
+    work.inputs = job.rows;
+    work.routes_per_input = 1;
+    work.keeps_order = job.op->kind == NB_OP_LOGITS;
+    if (job.op->kind == NB_OP_LOGITS && job.step->shape.selected) {
+        work.selected = job.step->selected;
+        work.selected_count = job.step->shape.selected;
+    }
+    multiply_all(job.cuda, work, (char *)job.workspace);
+}
+
+/* The routes' results come first in the workspace, if they are to be summed. */
+static uint64_t route_result_bytes(const nb_experts_op &op, uint64_t routes) {
+    return op.weights ? nb_round_up(routes * op.product.projections[0].matrix.rows * sizeof(float),
+                                    NB_DEVICE_ALIGNMENT)
+                      : 0;
 }
 
 void nb_cuda_experts(const nb_cuda_job &job) {
     const nb_experts_op &op = job.op->experts;
-    product_launch work = {};
-    uint64_t staged_bytes =
-        place_inputs(op.product, input_rows(job.op, job.rows), job.workspace, work.inputs);
-    uint32_t routes = job.rows * op.slots;
-    char *route_memory = (char *)job.workspace + staged_bytes;
-    float *results = (float *)(route_memory + routes * ROUTE_BYTES);
-    work.op = nb_route_product(&op, results);
+    product_launch work = {nb_route_product(&op, (float *)job.workspace)};
+    work.inputs = job.rows * op.slots;
     work.experts = op.experts;
     work.routes_per_input = op.input_per_slot ? 1 : op.slots;
-    stage_and_multiply(job, work, routes, route_memory);
+    work.awaits_routes = job.previous && job.previous->kind != NB_OP_EXPERTS;
+    multiply_all(job.cuda, work, (char *)job.workspace + route_result_bytes(op, work.inputs));
     if (op.weights)
         launch(job.cuda, sum_slots,
                dim3(nb_ceil_div(op.product.projections[0].matrix.rows, SUM_THREADS), job.rows), SUM_THREADS,
-               op, (const float *)results);
+               op, (const float *)job.workspace);
 }
 
 uint64_t nb_cuda_product_workspace(const nb_op *op, uint32_t rows) {
-    staged_inputs staged;
-    if (op->kind != NB_OP_EXPERTS)
-        return place_inputs(op->product, rows, nullptr, staged);
-    const nb_experts_op &experts = op->experts;
-    uint64_t results =
-        experts.weights ? (uint64_t)rows * experts.slots * experts.product.projections[0].matrix.rows : 0;
-    return place_inputs(experts.product, input_rows(op, rows), nullptr, staged) +
-           rows * experts.slots * ROUTE_BYTES + results * sizeof(float);
+    bool routed = op->kind == NB_OP_EXPERTS;
+    const nb_packed &matrix = (routed ? op->experts.product : op->product).projections[0].matrix;
+    uint64_t inputs = routed ? rows * op->experts.slots : rows;
+    uint64_t width = quantized_pass_inputs(inputs, matrix.experts);
+    /* Each expert's last pass may be nearly empty, and so is each pass of routes too few to sort. */
+    uint64_t thin_passes = !routed ? 1
+                           : matrix.experts > NB_MAX_ROUTED_EXPERTS
+                               ? inputs
+                               : NB_MIN(inputs, NB_MAX(matrix.experts, 8));
+    return (routed ? route_result_bytes(op->experts, inputs) : 0) + sorted_route_bytes(inputs) +
+           nb_cuda_multiply_many_workspace(inputs + thin_passes * width, width, matrix.columns);
 }

@@ -1,111 +1,143 @@
-/* A product takes two kernels: one stages the input rows, and one multiplies. The second loads its first
- * weights while the first still runs. */
+/* What the three product kernels share: which rows and inputs a block takes, and how a sum becomes an output.
+ *
+ *   multiply_one     quantized weights and one input, which each block stages for itself
+ *   multiply_many    quantized weights and up to 128 inputs at a time, which a kernel before it stages
+ *   multiply_floats  float weights */
 #ifndef NB_BACKEND_CUDA_PRODUCT_CUH
 #define NB_BACKEND_CUDA_PRODUCT_CUH
 
 #include "backend/cuda/tile.cuh"
 
-constexpr uint32_t PRODUCT_WARPS = 8, MMA_INPUTS = 8, MOST_INPUT_TILES = 4, FLOAT_INPUTS = 8;
-/* A code that is masked in place is read as code * CODE_UNIT. */
-constexpr float CODE_UNIT = 0x1p-24F;
+constexpr uint32_t FLOAT_INPUTS = 8;
 
-/* 256 columns of 8 inputs, as B operands: slot 4 * input + t is for the lanes with lane % 4 == t. */
-struct staged_tile {
-    uint4 halves[NB_GROUPS_PER_SUPER_BLOCK][WARP]; /* two mma steps each */
-    uint2 sums[WARP]; /* of groups 2t and 2t + 1: rounded to f16, and then what the rounding lost */
-};
-
-/* Each row is scaled by a power of two to suit f16, so inputs of any size keep their precision. */
-struct staged_inputs {
-    uint32_t rows;
-    staged_tile *tiles; /* [rows / 8][column tile], for quantized weights; may be NULL */
-    float *floats;      /* [row][padded columns], for float weights; may be NULL */
-    float *factors;     /* for each row: undoes the scaling, and applies the RMS norm's divisor */
-};
-
-/* Some of the routes to one expert, which share a reading of its weights. */
-struct route_pass {
+/* The inputs that share a reading of the weights. */
+struct input_pass {
     uint32_t expert;
-    uint32_t first; /* in the sorted routes */
+    uint32_t first; /* input row, route, or place in the sorted routes */
     uint32_t count; /* 0 for a pass that was not needed */
 };
 
-/* The projections all have one type. */
 struct product_launch {
-    nb_product_op op;
-    staged_inputs inputs;
-    uint32_t units;      /* row tiles or rows in all projections, or selected rows */
-    uint32_t split_bits; /* log2 of the warps that share a row tile */
+    nb_product_op op; /* its projections are all floats or all quantized */
+    bool keeps_order; /* of each sum, whichever rows are selected */
+    bool paired;      /* a block takes the same rows of two projections, and applies op.glu */
     const uint32_t *selected;
-    uint32_t pass_inputs; /* blockIdx.y is a pass over the weights, for this many inputs at most */
+    uint32_t selected_count;
+
+    uint32_t inputs; /* rows, or routes */
+    uint32_t pass_inputs;
     uint32_t passes;
-    const uint32_t *experts; /* if set, a pass is one route, or else: */
-    const route_pass *route_passes;
+    const uint32_t *experts; /* if set, a pass is one route, unless the routes have been sorted: */
+    const input_pass *sorted_passes;
     const uint32_t *sorted_routes;
     uint32_t routes_per_input;
+    bool awaits_routes; /* a kernel that may still be running writes them */
+
+    uint32_t block_rows;                     /* of one projection */
+    uint32_t block_ends[NB_MAX_PROJECTIONS]; /* the first block past each projection's */
 };
 
-/* What one warp multiplies. */
-struct assignment {
-    const nb_projection *projection;
-    uint32_t first_row; /* of the matrix */
-    uint32_t expert;
-    uint32_t first; /* input row, route, or place in the sorted routes */
-    uint32_t inputs;
-    bool routed;
+/* Divides the rows between blocks, and returns how many those are. */
+static inline uint32_t divide_rows(product_launch &work, uint32_t block_rows) {
+    uint32_t blocks = 0;
+    work.block_rows = block_rows;
+    for (uint32_t i = 0; i < (work.paired ? 1 : work.op.projection_count); i++)
+        work.block_ends[i] = blocks += nb_ceil_div(work.op.projections[i].matrix.rows, block_rows);
+    return blocks;
+}
+
+static inline uint32_t largest_tile_bytes(const nb_product_op &op) {
+    uint32_t bytes = 0;
+    for (uint32_t i = 0; i < op.projection_count; i++)
+        bytes = NB_MAX(bytes, tile_bytes(op.projections[i].matrix.type));
+    return bytes;
+}
+
+struct row_range {
+    uint32_t projection;
+    uint32_t first;
 };
 
-static __device__ __forceinline__ assignment assign(const product_launch &work, uint32_t unit,
-                                                    uint32_t unit_rows, bool may_route) {
-    assignment mine = {work.op.projections, unit * unit_rows, 0, blockIdx.y * work.pass_inputs, 1, false};
-    if (work.selected) /* the whole tile is computed, so a selected logit has the bits of the full one */
-        mine.first_row = work.selected[unit] / unit_rows * unit_rows;
-    for (; mine.first_row >= mine.projection->matrix.rows; mine.projection++)
-        mine.first_row -= (mine.projection->matrix.rows + unit_rows - 1) / unit_rows * unit_rows;
-    if (!may_route || !work.experts) {
-        mine.inputs = min(work.inputs.rows - mine.first, work.pass_inputs);
-        return mine;
+DEVICE_INLINE row_range rows_of_block(const product_launch &work, uint32_t block) {
+    uint32_t projection = block < work.block_ends[0] ? 0 : block < work.block_ends[1] ? 1 : 2;
+    return {projection, (block - (projection ? work.block_ends[projection - 1] : 0)) * work.block_rows};
+}
+
+/* A kernel that has to wait for its routes does so before it lets the next one start, which can then read
+ * the same routes, and fetch weights, at once. */
+DEVICE_INLINE input_pass begin_pass(const product_launch &work, uint32_t index) {
+    if (work.awaits_routes)
+        await_inputs();
+    let_next_kernel_start();
+    if (work.sorted_passes)
+        return work.sorted_passes[index];
+    if (work.experts)
+        return {work.experts[index], index, 1};
+    return {0, index * work.pass_inputs, min(work.inputs - index * work.pass_inputs, work.pass_inputs)};
+}
+
+DEVICE_INLINE uint32_t output_row(const product_launch &work, const input_pass &pass, uint32_t input) {
+    return work.sorted_passes ? work.sorted_routes[pass.first + input] : pass.first + input;
+}
+
+DEVICE_INLINE uint32_t input_row(const product_launch &work, const input_pass &pass, uint32_t input) {
+    return output_row(work, pass, input) / work.routes_per_input;
+}
+
+DEVICE_INLINE float activate(const nb_glu &glu, float gate, float up) {
+    float slope = glu.activation == NB_GELU ? gate * gate * NB_GELU_CUBIC + NB_GELU_LINEAR : 1;
+    if (glu.activation == NB_CLAMPED) {
+        gate = gate > glu.limit ? glu.limit : gate;
+        up = (fabsf(up) > glu.limit ? copysignf(glu.limit, up) : up) + 1;
+        slope = NB_CLAMPED_SLOPE;
     }
-    await_inputs(); /* the router is one of the kernels before */
-    route_pass pass = work.route_passes ? work.route_passes[blockIdx.y]
-                                        : route_pass{work.experts[blockIdx.y], blockIdx.y, 1};
-    return {mine.projection, mine.first_row, pass.expert, pass.first, pass.count, true};
+    return __fdividef(gate, 1 + __expf(-gate * slope)) * up;
 }
 
-static __device__ __forceinline__ uint32_t output_row(const product_launch &work, const assignment &mine,
-                                                      uint32_t input) {
-    return mine.routed && work.route_passes ? work.sorted_routes[mine.first + input] : mine.first + input;
-}
+/* Writes the results of one row of a matrix. */
+struct row_writer {
+    void *output;
+    uint32_t column, width; /* in the output */
+    float bias = 0, up_bias = 0;
 
-static __device__ __forceinline__ uint32_t input_row(const product_launch &work, const assignment &mine,
-                                                     uint32_t input) {
-    return mine.routed ? output_row(work, mine, input) / work.routes_per_input : mine.first + input;
-}
+    /* `choice` is the row's place among the selected ones, if there are any. */
+    __device__ __forceinline__ row_writer(const product_launch &work, uint32_t projection, uint32_t expert,
+                                          uint32_t row, uint32_t choice) {
+        const nb_projection &own = work.op.projections[projection];
+        output = own.output;
+        column = work.selected ? choice : row;
+        width = work.selected ? work.selected_count : own.matrix.rows;
+        if (own.bias && has_row())
+            bias = own.bias[expert * own.matrix.rows + row];
+        if (work.paired && work.op.projections[1].bias && has_row())
+            up_bias = work.op.projections[1].bias[expert * own.matrix.rows + row];
+    }
 
-static __device__ __forceinline__ void store_result(const product_launch &work, const assignment &mine,
-                                                    uint32_t unit, uint32_t row, uint32_t input, float sum,
-                                                    float unit_factor) {
-    const nb_projection &projection = *mine.projection;
-    if (input >= mine.inputs || row >= projection.matrix.rows ||
-        (work.selected && work.selected[unit] != row))
-        return;
-    uint64_t to = output_row(work, mine, input);
-    uint64_t at = work.selected ? to * work.units + unit : to * projection.matrix.rows + row;
-    float value = sum * (work.inputs.factors[input_row(work, mine, input)] * unit_factor) * work.op.alpha;
-    if (projection.bias)
-        value += projection.bias[mine.expert * projection.matrix.rows + row];
-    if (work.op.softcap > 0)
-        value = work.op.softcap * tanhf(value / work.op.softcap);
-    if (work.op.output_type == NB_F16)
-        ((half *)projection.output)[at] = __float2half_rn(value);
-    else
-        ((float *)projection.output)[at] =
-            work.op.accumulate ? ((float *)projection.output)[at] + value : value;
-}
+    __device__ __forceinline__ bool has_row() const {
+        return column < width;
+    }
 
-void nb_cuda_stage(nb_cuda *cuda, const nb_operand &input, const nb_glu &glu, uint32_t columns,
-                   const staged_inputs &staged);
-void nb_cuda_multiply_tiles(nb_cuda *cuda, product_launch work);
+    __device__ __forceinline__ void write(const product_launch &work, uint32_t to, float sum,
+                                          float up_sum) const {
+        float value = fmaf(sum, work.op.alpha, bias);
+        if (work.paired)
+            value = activate(work.op.glu, value, fmaf(up_sum, work.op.alpha, up_bias));
+        else if (work.op.softcap > 0)
+            value = work.op.softcap * tanhf(value / work.op.softcap);
+        uint64_t at = (uint64_t)to * width + column;
+        if (work.op.output_type == NB_F16)
+            ((half *)output)[at] = __float2half_rn(value);
+        else if (work.op.accumulate) /* no other thread adds here: the atomic only saves waiting for a load */
+            asm volatile("red.global.add.f32 [%0], %1;" ::"l"((float *)output + at), "f"(value));
+        else
+            ((float *)output)[at] = value;
+    }
+};
+
+/* False if the input is too long for shared memory; nothing is launched then. */
+bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch work);
+uint64_t nb_cuda_multiply_many_workspace(uint64_t staged_rows, uint32_t pass_inputs, uint32_t columns);
+void nb_cuda_multiply_many(nb_cuda *cuda, product_launch work, void *workspace);
 void nb_cuda_multiply_floats(nb_cuda *cuda, product_launch work);
 
 #endif

@@ -17,6 +17,7 @@ struct recording {
 };
 
 static void launch_op(const nb_cuda_job &job) {
+    bool decodes = job.step->shape.longest_span == 1;
     switch (job.op->kind) {
     case NB_OP_LINEAR:
     case NB_OP_LOGITS: nb_cuda_product(job); break;
@@ -25,9 +26,13 @@ static void launch_op(const nb_cuda_job &job) {
     case NB_OP_GATHER: nb_cuda_gather(job); break;
     case NB_OP_EMBED: nb_cuda_embed(job); break;
     case NB_OP_ANGLES: nb_cuda_angles(job); break;
-    case NB_OP_ROPE_STORE: nb_cuda_rope_store(job); break;
-    case NB_OP_ATTENTION: nb_cuda_attention(job); break;
+    case NB_OP_ROPE_STORE: /* attention rotates its own queries, and in decoding also writes the cache */
+        if (!decodes)
+            nb_cuda_rope_store(job);
+        break;
+    case NB_OP_ATTENTION: (decodes ? nb_cuda_decode_attention : nb_cuda_prefill_attention)(job); break;
     case NB_OP_NORM: nb_cuda_norm(job); break;
+    case NB_OP_TOP_K: nb_cuda_top_k(job); break;
     case NB_OP_ROUTE: nb_cuda_route(job); break;
     case NB_OP_PICK_ROWS: nb_cuda_pick_rows(job); break;
     }
@@ -36,7 +41,6 @@ static void launch_op(const nb_cuda_job &job) {
 static nb_status launch_all(nb_cuda *cuda, const nb_program *program, const nb_step *step) {
     const nb_op *end = program->ops + program->count;
     for (const nb_op *op = program->ops; op < end; op++) {
-
         nb_cuda_job job = {cuda,
                            op,
                            op == program->ops ? nullptr : op - 1,
@@ -102,7 +106,7 @@ uint64_t nb_cuda_workspace_bytes(const nb_op *op, uint32_t rows) {
     case NB_OP_LINEAR:
     case NB_OP_LOGITS:
     case NB_OP_EXPERTS: return nb_cuda_product_workspace(op, rows);
-    case NB_OP_ATTENTION: return nb_cuda_attention_workspace();
+    case NB_OP_ATTENTION: return nb_cuda_decode_attention_workspace();
     default: return 0;
     }
 }

@@ -1,7 +1,7 @@
-/* Norms and rotation of the heads, and the KV cache's writes. The page layout is drawn in attention.cu. */
-#include "backend/cuda/cuda.cuh"
+/* The rotation's angles, and the KV cache's writes for steps with several tokens of a sequence. */
+#include "backend/cuda/kv_page.cuh"
 
-constexpr uint32_t ROPE_WARPS = 4;
+constexpr uint32_t STORE_THREADS = 2 * NB_SPAN_TOKENS * HEAD_LANES;
 
 static __global__ void compute_angles(nb_angles_op op, const nb_step_token *tokens) {
     let_next_kernel_start();
@@ -16,59 +16,48 @@ void nb_cuda_angles(const nb_cuda_job &job) {
     launch(job.cuda, compute_angles, job.rows, job.op->angles.pairs, job.op->angles, job.step->tokens);
 }
 
-static __device__ __forceinline__ float inverse_rms(const nb_attention_op &op, const float *head) {
-    float squares = 0;
-    for (uint32_t i = threadIdx.x % WARP; i < op.head_size; i += WARP)
-        squares += head[i] * head[i];
-    return rsqrtf(sum_lanes<WARP>(squares) / op.head_size + op.epsilon);
-}
-
-template <typename Store>
-static __device__ __forceinline__ void rotate(const nb_attention_op &op, const float *head, const float *norm,
-                                              Store store) {
-    uint32_t pairs = op.head_size / 2, step = op.split_halves ? 1 : 2, gap = op.split_halves ? pairs : 1;
-    float factor = norm ? inverse_rms(op, head) : 1;
-    for (uint32_t pair = threadIdx.x % WARP; pair < pairs; pair += WARP) {
-        uint32_t i = pair * step, j = i + gap;
-        float2 angle = ((const float2 *)op.angles)[blockIdx.x * pairs + pair];
-        float first = head[i] * (norm ? factor * norm[i] : 1),
-              second = head[j] * (norm ? factor * norm[j] : 1);
-        store(i, first * angle.x - second * angle.y);
-        store(j, first * angle.y + second * angle.x);
-    }
-}
-
-/* A warp for each query head, then for each head of keys, then of values. */
-static __global__ void rotate_and_store(nb_attention_op op, const nb_step_token *tokens) {
+/* The grid is (KV heads, spans). */
+template <uint32_t SIZE>
+static __global__ void __launch_bounds__(STORE_THREADS)
+    store_span(const __grid_constant__ nb_attention_op op, nb_step step) {
+    __shared__ half_head<SIZE> heads[2][NB_SPAN_TOKENS]; /* keys, then values */
+    __shared__ bool damaged[2][NB_SPAN_TOKENS];
     let_next_kernel_start();
-    uint64_t row = blockIdx.x;
-    uint32_t slot = tokens[row].position % NB_PAGE_TOKENS, page = tokens[row].pages[nb_pool_of(&op)];
-    uint32_t head = blockIdx.y * ROPE_WARPS + threadIdx.x / WARP, padded = nb_padded_head_size(op.head_size);
+    nb_span span = step.spans[blockIdx.y];
+    const uint32_t *pages = page_table(op, step, span) + span.first_position / NB_PAGE_TOKENS;
+    uint32_t first_slot = span.first_position % NB_PAGE_TOKENS;
+    uint16_t *first_page = nb_page_keys(&op, pages[0], blockIdx.x);
+    uint16_t *last_page =
+        nb_page_keys(&op, pages[(first_slot + span.tokens - 1) / NB_PAGE_TOKENS], blockIdx.x);
+    uint32_t of_values = threadIdx.x / HEAD_LANES / NB_SPAN_TOKENS,
+             own = threadIdx.x / HEAD_LANES % NB_SPAN_TOKENS;
+    uint32_t token = span.first_token + min(own, span.tokens - 1);
     await_inputs();
-    if (head < op.heads) {
-        float *query = op.queries + (row * op.heads + head) * op.head_size;
-        rotate(op, query, op.query_norm, [&](uint32_t i, float value) { query[i] = value; });
-        return;
+    bool holds_nan =
+        prepare_head(op, token, cached_head(op, token, blockIdx.x, of_values), heads[of_values][own]);
+    if (threadIdx.x % HEAD_LANES == 0)
+        damaged[of_values][own] = holds_nan;
+    __syncthreads();
+
+    auto page_of = [&](uint32_t i) { return first_slot + i < NB_PAGE_TOKENS ? first_page : last_page; };
+#pragma unroll 4
+    for (uint32_t at = threadIdx.x; at < NB_SPAN_TOKENS * SIZE; at += STORE_THREADS) {
+        uint32_t i = at / SIZE, column = at % SIZE; /* neighbouring threads write neighbouring places */
+        if (i < span.tokens)
+            store_key(page_of(i), (first_slot + i) % NB_PAGE_TOKENS, column, heads[0][i].values[column],
+                      damaged[1][i]);
+        i = at % NB_SPAN_TOKENS, column = at / NB_SPAN_TOKENS;
+        if (i < span.tokens)
+            store_value<SIZE>(page_of(i), (first_slot + i) % NB_PAGE_TOKENS, column,
+                              heads[1][i].values[column], damaged[1][i]);
     }
-    head -= op.heads;
-    if (!op.keys || head >= 2 * op.kv_heads)
-        return;
-    half *keys = (half *)nb_page_keys(&op, page, head % op.kv_heads);
-    uint64_t at = (row * op.kv_heads + head % op.kv_heads) * op.head_size;
-    if (head < op.kv_heads) {
-        rotate(op, op.keys + at, op.key_norm, [&](uint32_t i, float value) {
-            keys[slot * padded + i] = __float2half_rn(nb_clamp_to_half(value));
-        });
-        return;
-    }
-    half *values = keys + NB_PAGE_TOKENS * padded + slot % 8 / 2 * 8 + slot / 8 * 2 + slot % 2;
-    float factor = op.normalizes_values ? inverse_rms(op, op.values + at) : 1;
-    for (uint32_t i = threadIdx.x % WARP; i < op.head_size; i += WARP)
-        values[i * NB_PAGE_TOKENS] = __float2half_rn(nb_clamp_to_half(op.values[at + i] * factor));
 }
 
 void nb_cuda_rope_store(const nb_cuda_job &job) {
     const nb_attention_op &op = job.op->attention;
-    dim3 blocks(job.rows, nb_ceil_div(op.heads + 2 * op.kv_heads, ROPE_WARPS));
-    launch(job.cuda, rotate_and_store, blocks, ROPE_WARPS * WARP, op, job.step->tokens);
+    if (op.keys)
+        with_head_size(op, [&](auto size) {
+            launch(job.cuda, store_span<size.value>, dim3(op.kv_heads, job.step->shape.spans), STORE_THREADS,
+                   op, *job.step);
+        });
 }

@@ -1,82 +1,56 @@
-/* Turns input rows into what the products read: see staged_inputs. */
-#include "backend/cuda/product.cuh"
+#include "backend/cuda/stage.cuh"
 
-constexpr uint32_t STAGE_RUN = 4, MOST_STAGE_THREADS = 1024;
-/* A row's largest value is scaled to about 2^7: low enough that no weight's scale can overflow a sum. */
+#include "backend/cuda/input_row.cuh"
+
+constexpr uint32_t STEP_COLUMNS = 16, STEP_RUNS = STEP_COLUMNS / INPUT_RUN, MOST_STAGE_THREADS = 1024;
+/* A row's largest value is scaled to about 2^7. */
 constexpr int LARGEST_EXPONENT = 7;
 
-static __device__ __forceinline__ float4 load_run(const void *array, nb_type type, uint64_t row_start,
-                                                  uint32_t column, uint32_t columns) {
-    uint64_t at = row_start + column;
-    if (type == NB_F32 && column + STAGE_RUN <= columns &&
-        (uintptr_t)((const float *)array + at) % sizeof(float4) == 0)
-        return *(const float4 *)((const float *)array + at);
-    float values[STAGE_RUN];
-    for (uint32_t i = 0; i < STAGE_RUN; i++)
-        values[i] = column + i >= columns ? 0
-                    : type == NB_F32      ? ((const float *)array)[at + i]
-                                          : __half2float(((const half *)array)[at + i]);
-    return make_float4(values[0], values[1], values[2], values[3]);
-}
+struct step_values {
+    float4 runs[STEP_RUNS];
 
-static __device__ __forceinline__ float activate(const nb_glu &glu, float gate, float up) {
-    float slope = glu.activation == NB_GELU ? gate * gate * NB_GELU_CUBIC + NB_GELU_LINEAR : 1;
-    if (glu.activation == NB_CLAMPED) {
-        gate = gate > glu.limit ? glu.limit : gate;
-        up = (fabsf(up) > glu.limit ? copysignf(glu.limit, up) : up) + 1;
-        slope = NB_CLAMPED_SLOPE;
+    /* Weighted by the norm. `squares` gets the squares from before that. */
+    __device__ __forceinline__ step_values(const value_row &input, const float *norm, uint32_t column,
+                                           float &squares) {
+        value_row weights(norm, NB_F32, 0, norm ? input.columns : 0);
+        uint4 loaded[STEP_RUNS], loaded_weights[STEP_RUNS];
+#pragma unroll
+        for (uint32_t i = 0; i < STEP_RUNS; i++) {
+            loaded[i] = input.load(column + i * INPUT_RUN);
+            loaded_weights[i] = weights.load(column + i * INPUT_RUN);
+        }
+#pragma unroll
+        for (uint32_t i = 0; i < STEP_RUNS; i++) {
+            float4 x = input.values(loaded[i]);
+            squares += dot(x, x);
+            runs[i] = norm ? times(x, weights.values(loaded_weights[i])) : x;
+        }
     }
-    return __fdividef(gate, 1 + __expf(-gate * slope)) * up;
-}
 
-/* Four values of the input, weighted by the norm. `squares` gets their squares from before that. */
-static __device__ __forceinline__ float4 input_run(const nb_operand &input, const nb_glu &glu,
-                                                   uint32_t column, uint32_t columns, float &squares) {
-    float4 x = load_run(input.data, input.type, (uint64_t)blockIdx.x * columns, column, columns);
-    if (glu.activation) {
-        float4 up = load_run(glu.ups, NB_F32, (uint64_t)blockIdx.x * glu.up_stride, column, columns);
-        x = make_float4(activate(glu, x.x, up.x), activate(glu, x.y, up.y), activate(glu, x.z, up.z),
-                        activate(glu, x.w, up.w));
+    __device__ __forceinline__ float largest() const {
+        return fmaxf(fmaxf(largest_of(runs[0]), largest_of(runs[1])),
+                     fmaxf(largest_of(runs[2]), largest_of(runs[3])));
     }
-    squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
-    if (!input.norm)
-        return x;
-    float4 norm = load_run(input.norm, NB_F32, 0, column, columns);
-    return make_float4(x.x * norm.x, x.y * norm.y, x.z * norm.z, x.w * norm.w);
-}
+};
 
-/* Eight neighbouring lanes have a group between them. */
-static __device__ __forceinline__ void stage_halves(staged_tile &tile, uint32_t input, uint32_t column,
-                                                    float4 x) {
-    uint32_t group = column / NB_GROUP;
-    uint2 halves = {pack_halves(x.x, x.y), pack_halves(x.z, x.w)};
-    ((uint2 *)&tile.halves[group][input * 4 + column / STAGE_RUN % 4])[column / 16 % 2] = halves;
-    float2 low = unpack_halves(halves.x), high = unpack_halves(halves.y);
-    float sum = sum_lanes<NB_GROUP / STAGE_RUN>(low.x + low.y + high.x + high.y);
-    if (column % NB_GROUP == 0) {
-        half *sums = (half *)&tile.sums[input * 4 + group / 2] + group % 2, rounded = __float2half_rn(sum);
-        sums[0] = rounded;
-        sums[2] = __float2half_rn(sum - __half2float(rounded));
-    }
-}
-
-/* A block for each row. With an activation, the input is the gate of the GLU before, which is finished here.
- */
+/* The grid is (inputs of a pass, passes). A thread keeps its first 16 values, and reads any others twice. */
 static __global__ void __launch_bounds__(MOST_STAGE_THREADS)
-    stage(nb_operand input, nb_glu glu, uint32_t columns, staged_inputs staged) {
+    stage(const __grid_constant__ product_launch work, staged_inputs staged) {
     __shared__ float warp_squares[WARP], warp_largest[WARP];
-    let_next_kernel_start();
+    input_pass pass = begin_pass(work, blockIdx.y);
     await_inputs();
-    uint32_t padded = column_tiles(columns) * TILE_COLUMNS, first = threadIdx.x * STAGE_RUN;
-    uint32_t stride = blockDim.x * STAGE_RUN, lane = threadIdx.x % WARP, row = blockIdx.x;
-    float squares = 0, largest = 0;
-    float4 kept = {};
-#pragma unroll 2
-    for (uint32_t column = first; column < padded; column += stride) {
-        float4 x = input_run(input, glu, column, columns, squares);
-        largest = fmaxf(fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))), largest);
-        kept = column == first ? x : kept;
-    }
+    if (blockIdx.x >= pass.count)
+        return;
+    const nb_operand &operand = work.op.input;
+    uint32_t columns = work.op.projections[0].matrix.columns, padded = column_tiles(columns) * TILE_COLUMNS;
+    uint32_t first = threadIdx.x * STEP_COLUMNS, stride = blockDim.x * STEP_COLUMNS,
+             lane = threadIdx.x % WARP;
+    value_row input(operand.data, operand.type, input_row(work, pass, blockIdx.x), columns);
+    float squares = 0;
+    step_values values(input, operand.norm, first, squares);
+    float largest = values.largest();
+    for (uint32_t column = first + stride; column < padded; column += stride)
+        largest = fmaxf(largest, step_values(input, operand.norm, column, squares).largest());
     squares = sum_lanes<WARP>(squares);
     largest = max_lanes<WARP>(largest);
     if (lane == 0) {
@@ -86,27 +60,28 @@ static __global__ void __launch_bounds__(MOST_STAGE_THREADS)
     __syncthreads();
     squares = sum_lanes<WARP>(lane < blockDim.x / WARP ? warp_squares[lane] : 0);
     largest = max_lanes<WARP>(lane < blockDim.x / WARP ? warp_largest[lane] : 0);
-    int exponent = max((__float_as_int(largest) >> 23) - 127 - LARGEST_EXPONENT, -126);
-    float scale = __int_as_float((127 - exponent) << 23);
+    int exponent = exponent_of(largest, LARGEST_EXPONENT - 126) - LARGEST_EXPONENT;
     if (threadIdx.x == 0)
-        staged.factors[row] = __int_as_float((127 + exponent) << 23) *
-                              (input.norm ? rsqrtf(squares / columns + input.epsilon) : 1);
+        staged.factors[blockIdx.y * work.pass_inputs + blockIdx.x] =
+            power_of_two(exponent) * norm_factor(operand, squares, columns);
 
-#pragma unroll 2
     for (uint32_t column = first; column < padded; column += stride) {
-        float4 x = column == first ? kept : input_run(input, glu, column, columns, squares);
-        x = make_float4(x.x * scale, x.y * scale, x.z * scale, x.w * scale);
-        if (staged.floats)
-            *(float4 *)(staged.floats + (uint64_t)row * padded + column) = x;
-        if (staged.tiles)
-            stage_halves(
-                staged.tiles[(uint64_t)(row / MMA_INPUTS) * column_tiles(columns) + column / TILE_COLUMNS],
-                row % MMA_INPUTS, column % TILE_COLUMNS, x);
+        if (column != first)
+            values = step_values(input, operand.norm, column, squares);
+        uint2 halves[STEP_RUNS];
+#pragma unroll
+        for (uint32_t i = 0; i < STEP_RUNS; i++)
+            halves[i] = scaled_halves(values.runs[i], power_of_two(-exponent));
+        uint64_t chunk = ((uint64_t)blockIdx.y * padded + column) / CHUNK_COLUMNS;
+        uint4 *units = staged.units + (chunk * work.pass_inputs + blockIdx.x) * CHUNK_UNITS;
+        uint32_t unit = (column / 8 ^ blockIdx.x) % CHUNK_UNITS;
+        units[unit] = {halves[0].x, halves[1].x, halves[2].x, halves[3].x};
+        units[unit ^ 1] = {halves[0].y, halves[1].y, halves[2].y, halves[3].y};
     }
 }
 
-void nb_cuda_stage(nb_cuda *cuda, const nb_operand &input, const nb_glu &glu, uint32_t columns,
-                   const staged_inputs &staged) {
-    uint32_t threads = NB_MIN(column_tiles(columns) * (TILE_COLUMNS / STAGE_RUN), MOST_STAGE_THREADS);
-    launch(cuda, stage, staged.rows, threads, input, glu, columns, staged);
+void nb_cuda_stage(nb_cuda *cuda, const product_launch &work, const staged_inputs &staged) {
+    uint64_t steps = column_tiles(work.op.projections[0].matrix.columns) * (TILE_COLUMNS / STEP_COLUMNS);
+    launch(cuda, stage, dim3(NB_MIN(work.pass_inputs, work.inputs), work.passes),
+           NB_MIN(nb_round_up(steps, WARP), MOST_STAGE_THREADS), work, staged);
 }

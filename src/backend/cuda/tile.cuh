@@ -6,7 +6,8 @@
  * A lane's first 16 words hold the low nibbles of the tile's 16 mma steps, and the rest hold the higher
  * bits. In each half of such a word the nibbles are, from the bottom, a[0], a[1], a[2] and a[3]. A nibble
  * that is masked in place is an f16 subnormal, which tensor cores take as it is: four masks and a shift
- * feed an mma, with no conversion. Floats are stored row by row instead. */
+ * feed an mma, with no conversion. The rows' bounds follow the last tile. Floats are stored row by row
+ * instead. */
 #ifndef NB_BACKEND_CUDA_TILE_CUH
 #define NB_BACKEND_CUDA_TILE_CUH
 
@@ -29,6 +30,11 @@ NB_INLINE uint32_t tile_bytes(nb_type type) {
 /* Row tiles are numbered through all experts. */
 NB_INLINE uint8_t *first_tile(const nb_packed &matrix, uint64_t row_tile) {
     return (uint8_t *)matrix.data + row_tile * column_tiles(matrix.columns) * tile_bytes(matrix.type);
+}
+
+/* For each row, through all experts and padded as the tiles are: no weight of it is larger than this. */
+NB_INLINE float *row_bounds(const nb_packed &matrix) {
+    return (float *)first_tile(matrix, (uint64_t)matrix.experts * row_tiles(matrix.rows));
 }
 
 NB_INLINE uint32_t padded_float_columns(uint32_t columns) {

@@ -1,0 +1,209 @@
+/* Rotation, the cache's write and attention in one launch, for steps with one token a sequence.
+ *
+ * A block takes 8 query heads that share a KV head, so each page is read once for all of them. Its warps take
+ * pages in turn, and have their first in registers before the queries are ready. The new token's key and
+ * value join the softmax from shared memory, so nothing waits for their write. Over a long context more
+ * blocks join in, and the last to finish merges their sums in a fixed order. */
+#include "backend/cuda/softmax.cuh"
+
+enum { KEY, VALUE, FIRST_QUERY };
+constexpr uint32_t QUERIES = 8, WARPS = 4, MOST_SPLITS = 32;
+/* Merging blocks takes as long as a warp does for this many pages. */
+constexpr uint32_t UNSPLIT_PAGES = 2;
+
+/* A softmax over some of the keys, not yet divided by its total. */
+template <uint32_t WIDTH> struct alignas(16) partial_softmax {
+    float2 largest_and_total[QUERIES];
+    float output[QUERIES][WIDTH + 8]; /* padded against bank conflicts */
+};
+
+/* The same for four columns of one query. */
+struct softmax_run {
+    float largest = NO_SCORE, total = 0;
+    float4 output = {};
+
+    __device__ __forceinline__ void add(float2 other, float4 x) {
+        float most = fmaxf(largest, other.x), keep = two_to(largest - most), take = two_to(other.x - most);
+        largest = most;
+        total = total * keep + other.y * take;
+        output = {output.x * keep + x.x * take, output.y * keep + x.y * take, output.z * keep + x.z * take,
+                  output.w * keep + x.w * take};
+    }
+};
+
+template <uint32_t SIZE> struct decode_memory {
+    half_head<SIZE> heads[WARPS * WARP / HEAD_LANES];
+    partial_softmax<COLUMNS<SIZE>> warps[WARPS];
+    float own_scores[QUERIES];
+    bool damaged;
+};
+
+template <uint32_t SIZE>
+DEVICE_INLINE void prepare_heads(const nb_attention_op &op, uint32_t token, uint32_t kv_head,
+                                 uint32_t first_head, uint32_t queries, decode_memory<SIZE> &memory) {
+    static_assert(FIRST_QUERY + QUERIES <= WARPS * WARP / HEAD_LANES, "one round");
+
+    uint32_t index = threadIdx.x / HEAD_LANES;
+    if (threadIdx.x / WARP * (WARP / HEAD_LANES) >= FIRST_QUERY + queries)
+        return;
+    head_source source = index < FIRST_QUERY && op.keys
+                             ? cached_head(op, token, kv_head, index == VALUE)
+                             : query_head(op, token, first_head + min(index - FIRST_QUERY, queries - 1));
+    bool damaged = prepare_head(op, token, source, memory.heads[index]);
+    if (threadIdx.x == VALUE * HEAD_LANES)
+        memory.damaged = damaged;
+}
+
+template <uint32_t SIZE>
+DEVICE_INLINE void score_own_key(decode_memory<SIZE> &memory, uint32_t queries, float scale) {
+    uint32_t lane = threadIdx.x % WARP, query = min(lane / 4, queries - 1);
+    float sums[4] = {};
+#pragma unroll
+    for (uint32_t unit = 0; unit < SIZE / 8; unit += 4) {
+        uint4 a = ((const uint4 *)memory.heads[FIRST_QUERY + query].values)[unit + lane % 4];
+        uint4 b = ((const uint4 *)memory.heads[KEY].values)[unit + lane % 4];
+        mma(sums, {a.x, 0, a.y, 0}, b.x, b.y);
+        mma(sums, {a.z, 0, a.w, 0}, b.z, b.w);
+    }
+    if (lane % 4 == 0)
+        memory.own_scores[lane / 4] = sums[0] * scale;
+}
+
+/* The grid is (each span's blocks of queries, each KV head's column ranges, splits). */
+template <uint32_t SIZE>
+static __global__ void __launch_bounds__(WARPS *WARP)
+    attend_one(const __grid_constant__ nb_attention_op op, nb_step step, uint32_t blocks_per_span,
+               partial_softmax<COLUMNS<SIZE>> *partials, unsigned *arrivals) {
+    constexpr uint32_t WIDTH = COLUMNS<SIZE>;
+    constexpr bool HOLDS_KEYS = SIZE <= 128;
+    using softmax_type = warp_softmax<SIZE, 1>;
+    extern __shared__ uint4 shared[];
+    auto &memory = *(decode_memory<SIZE> *)shared;
+    let_next_kernel_start();
+    uint32_t lane = threadIdx.x % WARP, warp = warp_index(), sharing = op.heads / op.kv_heads;
+    nb_span span = step.spans[blockIdx.x / blocks_per_span];
+    uint32_t kv_head = blockIdx.y / (SIZE / WIDTH), first_column = blockIdx.y % (SIZE / WIDTH) * WIDTH;
+    uint32_t first = blockIdx.x % blocks_per_span * QUERIES, queries = min(sharing - first, QUERIES);
+    uint32_t first_head = kv_head * sharing + first, position = span.first_position;
+
+    softmax_type softmax;
+    softmax.first_key[0] = nb_first_key(&op, position);
+    softmax.end_key[0] = position + !op.keys; /* a cache that is another layer's has this token already */
+    uint32_t first_page = softmax.first_key[0] / NB_PAGE_TOKENS;
+    uint32_t end_page = (softmax.end_key[0] + NB_PAGE_TOKENS - 1) / NB_PAGE_TOKENS,
+             rounds = (end_page - first_page + WARPS - 1) / WARPS;
+    uint32_t splits = rounds <= UNSPLIT_PAGES ? 1 : min(gridDim.z, rounds);
+    if (blockIdx.z >= splits)
+        return;
+    const uint32_t *pages = page_table(op, step, span);
+    uint16_t *own_page = nb_page_keys(&op, pages[position / NB_PAGE_TOKENS], kv_head);
+    if (!op.keys)
+        await_inputs();
+
+    uint32_t page = first_page + blockIdx.z * WARPS + warp, stride = splits * WARPS;
+    const uint4 *source;
+    uint4 keys[HOLDS_KEYS ? softmax_type::KEY_LOADS : 1], values[softmax_type::VALUE_LOADS];
+    auto load_page = [&] {
+        source = (const uint4 *)nb_page_keys(&op, pages[page], kv_head) + lane;
+#pragma unroll
+        for (uint32_t i = 0; HOLDS_KEYS && i < softmax_type::KEY_LOADS; i++)
+            keys[i] = load_once(source + i * WARP);
+#pragma unroll
+        for (uint32_t i = 0; i < softmax_type::VALUE_LOADS; i++)
+            values[i] = load_once(source + ((SIZE + first_column) / 8 + i) * WARP);
+        if (page + stride < end_page)
+            prefetch_to_l2(nb_page_keys(&op, pages[page + stride], kv_head),
+                           2 * NB_PAGE_TOKENS * SIZE * sizeof(half));
+    };
+    if (page < end_page)
+        load_page();
+    await_inputs();
+    prepare_heads(op, span.first_token, kv_head, first_head, queries, memory);
+    __syncthreads();
+
+    softmax.load_query(0, memory.heads[FIRST_QUERY + min(lane / 4, queries - 1)]);
+    float scale = op.scale * LOG2_E;
+    while (page < end_page) {
+        softmax.add_page(
+            scale, page * NB_PAGE_TOKENS, true,
+            [&](uint32_t i) {
+                if constexpr (HOLDS_KEYS)
+                    return keys[i];
+                else
+                    return source[i * WARP];
+            },
+            [&](uint32_t i) { return values[i]; });
+        if ((page += stride) < end_page)
+            load_page();
+    }
+    float total = sum_lanes<4>(softmax.total[0]);
+    if (lane % 4 == 0)
+        memory.warps[warp].largest_and_total[lane / 4] = {softmax.largest[0], total};
+#pragma unroll
+    for (uint32_t i = 0; i < softmax_type::VALUE_LOADS; i++)
+        (float2 &)memory.warps[warp].output[lane / 4][i * 8 + lane % 4 * 2] = {softmax.output[i][0],
+                                                                               softmax.output[i][1]};
+    if (op.keys && warp == WARPS - 1)
+        score_own_key(memory, queries, scale);
+    __syncthreads();
+
+    auto merge = [&](const partial_softmax<WIDTH> *parts, uint32_t count, uint32_t at) {
+        softmax_run run;
+#pragma unroll 4
+        for (uint32_t i = 0; i < count; i++)
+            run.add(parts[i].largest_and_total[at / WIDTH],
+                    (const float4 &)parts[i].output[at / WIDTH][at % WIDTH]);
+        return run;
+    };
+    uint32_t team = blockIdx.y * gridDim.x + blockIdx.x;
+    partials += team * gridDim.z;
+    if (splits > 1) {
+        for (uint32_t at = threadIdx.x * 4; at < queries * WIDTH; at += WARPS * WARP * 4) {
+            softmax_run run = merge(memory.warps, WARPS, at);
+            (float4 &)partials[blockIdx.z].output[at / WIDTH][at % WIDTH] = run.output;
+            if (at % WIDTH == 0)
+                partials[blockIdx.z].largest_and_total[at / WIDTH] = {run.largest, run.total};
+        }
+        if (!is_last_to_arrive(arrivals + team, splits))
+            return;
+    }
+    for (uint32_t at = threadIdx.x * 4; at < queries * WIDTH; at += WARPS * WARP * 4) {
+        uint32_t query = at / WIDTH, column = first_column + at % WIDTH;
+        softmax_run run = splits > 1 ? merge(partials, splits, at) : merge(memory.warps, WARPS, at);
+        if (op.keys) {
+            const half *own = memory.heads[VALUE].values + column;
+            run.add({memory.own_scores[query], 1}, {own[0], own[1], own[2], own[3]});
+        }
+        float factor = __fdividef(1, run.total + sink_weight(op, first_head + query, run.largest));
+        float2 *to =
+            (float2 *)(op.output +
+                       ((uint64_t)span.first_token * op.heads + first_head + query) * op.head_size + column);
+        if (column < op.head_size)
+            to[0] = {run.output.x * factor, run.output.y * factor};
+        if (column + 2 < op.head_size)
+            to[1] = {run.output.z * factor, run.output.w * factor};
+    }
+    for (uint32_t i = threadIdx.x; op.keys && first == 0 && i < WIDTH; i += WARPS * WARP) {
+        uint32_t slot = position % NB_PAGE_TOKENS, column = first_column + i;
+        store_key(own_page, slot, column, memory.heads[KEY].values[column], memory.damaged);
+        store_value<SIZE>(own_page, slot, column, memory.heads[VALUE].values[column], memory.damaged);
+    }
+}
+
+void nb_cuda_decode_attention(const nb_cuda_job &job) {
+    const nb_attention_op &op = job.op->attention;
+    with_head_size(op, [&](auto size) {
+        constexpr uint32_t SIZE = size.value;
+        uint32_t blocks_per_span = nb_ceil_div(op.heads / op.kv_heads, QUERIES);
+        dim3 blocks(blocks_per_span * job.step->shape.spans, op.kv_heads * (SIZE / COLUMNS<SIZE>));
+        uint64_t room = NB_MIN(TUNE("ATT_BLOCKS", 0) + job.cuda->processors, MOST_SPLIT_BLOCKS) /
+                        ((uint64_t)blocks.x * blocks.y);
+        blocks.z = NB_MAX(NB_MIN(room, MOST_SPLITS), 1);
+        launch(job.cuda, attend_one<SIZE>, blocks, {WARPS * WARP, sizeof(decode_memory<SIZE>)}, op, *job.step,
+               blocks_per_span, (partial_softmax<COLUMNS<SIZE>> *)job.workspace, job.cuda->arrivals);
+    });
+}
+
+uint64_t nb_cuda_decode_attention_workspace() {
+    return MOST_SPLIT_BLOCKS * sizeof(partial_softmax<COLUMNS<NB_MAX_HEAD_SIZE>>);
+}

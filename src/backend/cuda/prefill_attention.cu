@@ -1,0 +1,127 @@
+/* Attention for steps with several tokens of a sequence. A block takes a span's queries that share a KV head,
+ * 16 to a warp, and rotates them itself. Its warps read each page together from shared memory, while the next
+ * ones are on their way. */
+#include "backend/cuda/fetch.cuh"
+#include "backend/cuda/softmax.cuh"
+
+constexpr uint32_t QUERIES = 16;
+
+template <uint32_t SIZE> constexpr uint32_t MOST_WARPS = SIZE <= 64 ? 8 : 4;
+template <uint32_t SIZE> constexpr uint32_t PAGE_SLOTS = SIZE <= 128 ? 3 : 2;
+
+template <uint32_t SIZE> struct shared_page {
+    uint4 keys[SIZE / 8][WARP];
+    uint4 values[COLUMNS<SIZE> / 8][WARP];
+};
+
+/* The queries are in registers before the first page comes. */
+template <uint32_t SIZE> union prefill_memory {
+    half_head<SIZE> queries[MOST_WARPS<SIZE>][QUERIES];
+    shared_page<SIZE> pages[PAGE_SLOTS<SIZE>];
+};
+
+/* The grid is (each KV head's column ranges and blocks of queries, spans). Later spans see more keys, and go
+ * first. */
+template <uint32_t SIZE>
+static __global__ void __launch_bounds__(MOST_WARPS<SIZE> *WARP, SIZE <= 64    ? 2
+                                                                 : SIZE <= 128 ? 3
+                                                                               : 1)
+    attend_many(const __grid_constant__ nb_attention_op op, nb_step step, uint32_t blocks_per_span) {
+    constexpr uint32_t WIDTH = COLUMNS<SIZE>, SLOTS = PAGE_SLOTS<SIZE>;
+    extern __shared__ uint4 shared[];
+    __shared__ barrier landed[SLOTS];
+    auto &memory = *(prefill_memory<SIZE> *)shared;
+    let_next_kernel_start();
+    uint32_t lane = threadIdx.x % WARP, warp = warp_index(), sharing = op.heads / op.kv_heads;
+    nb_span span = step.spans[gridDim.y - 1 - blockIdx.y];
+    uint32_t range = blockIdx.x / blocks_per_span, kv_head = range / (SIZE / WIDTH),
+             first_column = range % (SIZE / WIDTH) * WIDTH;
+    uint32_t block_queries = blockDim.x / WARP * QUERIES,
+             first = blockIdx.x % blocks_per_span * block_queries;
+    uint32_t end = min(span.tokens * sharing, first + block_queries), own = first + warp * QUERIES;
+    if (first >= end)
+        return;
+    auto token_of = [&](uint32_t query) { return min(query, end - 1) / sharing; }; /* the last one repeats */
+    auto head_of = [&](uint32_t query) { return kv_head * sharing + query % sharing; };
+    uint32_t first_position = span.first_position + token_of(first),
+             last_position = span.first_position + token_of(end);
+    uint32_t first_page = nb_first_key(&op, first_position) / NB_PAGE_TOKENS,
+             end_page = last_position / NB_PAGE_TOKENS + 1;
+    const uint32_t *pages = page_table(op, step, span);
+    if (threadIdx.x < SLOTS)
+        landed[threadIdx.x].init(2 * FETCH_ARRIVALS);
+    await_inputs();
+
+#pragma unroll(SIZE <= 128 ? 2 : 1)
+    for (uint32_t i = lane / HEAD_LANES; i < QUERIES; i += WARP / HEAD_LANES) {
+        uint32_t token = span.first_token + token_of(own + i);
+        prepare_head(op, token, query_head(op, token, head_of(own + i)), memory.queries[warp][i]);
+    }
+    __syncwarp();
+    warp_softmax<SIZE, 2> softmax;
+#pragma unroll
+    for (uint32_t half = 0; half < 2; half++) {
+        uint32_t position = span.first_position + token_of(own + lane / 4 + half * 8);
+        softmax.first_key[half] = nb_first_key(&op, position);
+        softmax.end_key[half] = position + 1;
+        softmax.load_query(half, memory.queries[warp][lane / 4 + half * 8]);
+    }
+    fence_before_fetch();
+    __syncthreads();
+
+    auto fill = [&](uint32_t slot, uint32_t page_id) {
+        const uint16_t *from = nb_page_keys(&op, page_id, kv_head);
+        shared_page<SIZE> &to = memory.pages[slot];
+        fetch(to.keys, from, sizeof to.keys, &landed[slot], cache_policy(false));
+        fetch(to.values, from + (SIZE + first_column) * NB_PAGE_TOKENS, sizeof to.values, &landed[slot],
+              cache_policy(false));
+    };
+    for (uint32_t slot = 0; warp == 0 && slot < min(SLOTS, end_page - first_page); slot++)
+        fill(slot, pages[first_page + slot]);
+    uint32_t seen_by_all = nb_first_key(&op, last_position);
+    ring_place head;
+    for (uint32_t page = first_page; page < end_page; page++, head.advance(SLOTS)) {
+        uint32_t start = page * NB_PAGE_TOKENS, later = pages[min(page + SLOTS, end_page - 1)];
+        const shared_page<SIZE> &held = memory.pages[head.slot];
+        landed[head.slot].wait(head.parity);
+        if (own < end)
+            softmax.add_page(
+                op.scale * LOG2_E, start, start < seen_by_all || start + NB_PAGE_TOKENS > first_position + 1,
+                [&](uint32_t i) { return held.keys[i][lane]; },
+                [&](uint32_t i) { return held.values[i][lane]; });
+        if (page + SLOTS >= end_page)
+            continue;
+        __syncthreads();
+        if (warp == 0)
+            fill(head.slot, later);
+    }
+
+#pragma unroll
+    for (uint32_t half = 0; half < 2; half++) {
+        uint32_t query = own + lane / 4 + half * 8;
+        float factor = __fdividef(1, sum_lanes<4>(softmax.total[half]) +
+                                         sink_weight(op, head_of(query), softmax.largest[half]));
+        float *to = op.output + ((uint64_t)(span.first_token + token_of(query)) * op.heads + head_of(query)) *
+                                    op.head_size;
+#pragma unroll
+        for (uint32_t i = 0; i < WIDTH / 8; i++) {
+            uint32_t column = first_column + i * 8 + lane % 4 * 2;
+            if (query < end && column < op.head_size)
+                (float2 &)to[column] = {softmax.output[i][2 * half] * factor,
+                                        softmax.output[i][2 * half + 1] * factor};
+        }
+    }
+}
+
+void nb_cuda_prefill_attention(const nb_cuda_job &job) {
+    const nb_attention_op &op = job.op->attention;
+    with_head_size(op, [&](auto size) {
+        constexpr uint32_t SIZE = size.value;
+        uint32_t span_warps = nb_ceil_div(job.step->shape.longest_span * (op.heads / op.kv_heads), QUERIES);
+        uint32_t blocks_per_span = nb_ceil_div(span_warps, MOST_WARPS<SIZE>),
+                 warps = nb_ceil_div(span_warps, blocks_per_span);
+        dim3 blocks(op.kv_heads * (SIZE / COLUMNS<SIZE>)*blocks_per_span, job.step->shape.spans);
+        launch(job.cuda, attend_many<SIZE>, blocks, {warps * WARP, sizeof(prefill_memory<SIZE>)}, op,
+               *job.step, blocks_per_span);
+    });
+}
