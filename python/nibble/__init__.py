@@ -2,8 +2,9 @@
 
 from . import kernels, litert
 from ._native import Error, library
+from ._tables import Note
 from .device import Device, DeviceArray, to_device
 from .model import Model, Score
 
 __version__: str = library.nb_version().decode()
-__all__ = ["Device", "DeviceArray", "Error", "Model", "Score", "kernels", "litert", "to_device"]
+__all__ = ["Device", "DeviceArray", "Error", "Model", "Note", "Score", "kernels", "litert", "to_device"]

@@ -83,6 +83,10 @@ Piece = struct("nb_piece", text=Text, token=c_int32, finish=c_int, prompt_tokens
                generated_tokens=c_size_t, reasoning=Text, still_reasoning=c_bool)
 Choices = struct("nb_choices", size=c_size_t, texts=POINTER(Text), count=c_size_t, exact=c_bool)
 Score = struct("nb_score", probability=c_double, logprob=c_double, tokens=Ids, token_count=c_size_t)
+Table = struct("nb_table", size=c_size_t, cells=c_void_p, rows=c_size_t, columns=c_size_t, cut=c_bool)
+Scored = struct("nb_scored", error=c_char_p, values=c_void_p, mass=c_double, tokens=c_size_t,
+                cut_bytes=c_size_t)
+Task = struct("nb_task", size=c_size_t, parts=POINTER(Text), system=Text, raw=c_bool)
 # fmt: on
 
 
@@ -139,6 +143,9 @@ _declare("nb_generation_create", _handle, POINTER(Prompt), POINTER(GenerateOptio
 _declare("nb_generation_next", _handle, POINTER(POINTER(Piece)))
 _declare("nb_generation_free", _handle, returns=None)
 _declare("nb_choose", _handle, POINTER(Prompt), POINTER(Choices), POINTER(POINTER(Score)))
+_declare("nb_classify", _handle, POINTER(Task), POINTER(Choices), POINTER(Table), POINTER(POINTER(Scored)))
+_declare("nb_rerank", _handle, Text, Text, POINTER(Table), POINTER(POINTER(Scored)))
+_declare("nb_embed", _handle, POINTER(Table), POINTER(POINTER(Scored)))
 
 
 def c_string(text: str, name: str) -> bytes:

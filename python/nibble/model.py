@@ -1,4 +1,4 @@
-"""Language models: logits, text and choices."""
+"""Language models: logits, text, choices, and scores for many rows."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, c_char, c_char_p, c_size_t, c_void_p
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,11 @@ from . import _native as native
 from ._arrays import integers, require_axes
 from ._interrupts import Interrupts
 from ._native import Error, Handle, Resource, c_string, library, result
+from ._tables import OnNote, Row, score_rows, split_prompt
 
 Messages = Sequence[Mapping[str, str]]
 Prompt = str | Messages | Sequence[int] | NDArray[np.integer[Any]]
+TABLE_SEQUENCES = 128  # so that short rows fill a step
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,14 @@ def _prompt(prompt: Any, raw: bool, thinking: bool | None) -> Any:
     return native.Prompt(ids=ids, id_count=len(ids), thinking=mode)
 
 
+def _choices(choices: Iterable[str], exact: bool) -> tuple[list[str], Any]:
+    if isinstance(choices, str):
+        raise Error("choices must be a list of strings, not one string")
+    texts = list(choices)
+    described = _array(native.Text, [_text(text, "a choice") for text in texts])
+    return texts, native.Choices(texts=described, count=len(texts), exact=exact)
+
+
 class Model(Resource):
     """A GGUF file, a checkpoint folder or a hub name. Threads may share it.
 
@@ -129,7 +140,7 @@ class Model(Resource):
             progress=interrupts.progress,
         )
         self._session_options = native.SessionOptions(context=context, batch=batch)
-        self._idle: list[tuple[Handle, Interrupts]] = []
+        self._idle: dict[int, list[tuple[Handle, Interrupts]]] = {}  # by their sequences
         located = _locate(os.fsencode(path))
         with interrupts:
             handle = Handle.create(library.nb_model_open, library.nb_model_close, located, options)
@@ -139,18 +150,18 @@ class Model(Resource):
 
     def close(self) -> None:
         super().close()
-        self._idle = []
+        self._idle = {}
 
     @contextmanager
-    def _session(self) -> Iterator[Handle]:
+    def _session(self, sequences: int = 0) -> Iterator[Handle]:
         """Each call under way has a session to itself. The last one used is first to be used again, since it
         is the likeliest to hold the start of the next prompt."""
-        idle, model = self._idle, self._open_handle()
+        idle, model = self._idle.setdefault(sequences, []), self._open_handle()
         try:
             session, interrupts = idle.pop()
         except IndexError:
             interrupts, options = Interrupts(), native.SessionOptions.from_buffer_copy(self._session_options)
-            options.progress = interrupts.progress
+            options.progress, options.sequences = interrupts.progress, options.sequences or sequences
             session = Handle.create(library.nb_session_create, library.nb_session_free, model, options)
         try:
             with interrupts:
@@ -300,14 +311,7 @@ class Model(Resource):
         thinking: bool | None = None,
     ) -> list[Score]:
         """As `choose`, with each choice's tokens and, with `exact`, its log-likelihood."""
-        if isinstance(choices, str):
-            raise Error("choices must be a list of strings, not one string")
-        texts = list(choices)
-        described = native.Choices(
-            texts=_array(native.Text, [_text(text, "a choice") for text in texts]),
-            count=len(texts),
-            exact=exact,
-        )
+        texts, described = _choices(choices, exact)
         with self._session() as session, result(POINTER(native.Score)) as scores:
             library.nb_choose(session, _prompt(prompt, raw, thinking), described, scores)
             return [
@@ -316,3 +320,64 @@ class Model(Resource):
                 )
                 for text, each in zip(texts, scores[: len(texts)], strict=True)
             ]
+
+    def _score_rows(
+        self,
+        call: Callable[..., None],
+        rows: Iterable[Row],
+        width: int,
+        cut: bool,
+        on_note: OnNote,
+        *arguments: Any,
+        columns: Sequence[str] = ("text",),
+    ) -> NDArray[np.float32]:
+        with self._session(TABLE_SEQUENCES) as session:
+            return score_rows(partial(call, session, *arguments), rows, columns, width, cut, on_note)
+
+    def classify(
+        self,
+        texts: Iterable[Row],
+        labels: Iterable[str],
+        prompt: str = "{text}",
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        exact: bool = False,
+        cut: bool = False,
+        on_note: OnNote = None,
+    ) -> NDArray[np.float32]:
+        """[len(texts), len(labels)]: for each row, what `choose` gives after the prompt with its cells in.
+
+        A row is a dict with each {column} of the prompt or, if there is only one, a string. One that is too
+        long or not UTF-8 raises `Error`; `cut` shortens long ones instead, with a RuntimeWarning. If
+        `on_note` is given it hears of both, and a row that failed is NaN.
+        """
+        parts, columns = split_prompt(prompt)
+        task = native.Task(parts=_array(native.Text, [_text(part, "the prompt") for part in parts]), raw=raw)
+        if system is not None:
+            task.system = _text(system, "system")
+        names, choices = _choices(labels, exact)
+        return self._score_rows(
+            library.nb_classify, texts, len(names), cut, on_note, task, choices, columns=columns
+        )
+
+    def rerank(
+        self,
+        query: str,
+        passages: Iterable[Row],
+        *,
+        instruction: str | None = None,
+        cut: bool = False,
+        on_note: OnNote = None,
+    ) -> NDArray[np.float32]:
+        """For each passage, in the order given, the probability that it suits the query. `instruction` says
+        what suits; the default is web search. `cut` and `on_note` are those of `classify`."""
+        asked = _text(query, "the query"), _text(instruction or "", "the instruction")
+        return self._score_rows(library.nb_rerank, passages, 1, cut, on_note, *asked)[:, 0]
+
+    def embed(
+        self, texts: Iterable[Row], *, cut: bool = False, on_note: OnNote = None
+    ) -> NDArray[np.float32]:
+        """[len(texts), width]: vectors of length 1. `cut` and `on_note` are those of `classify`."""
+        width = library.nb_model_get_info(self._open_handle()).contents.width
+        return self._score_rows(library.nb_embed, texts, width, cut, on_note)

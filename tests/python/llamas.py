@@ -112,6 +112,17 @@ def gguf_tensors(model):
         yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor, order
 
 
+def add_tokenizer(writer, tokenizer, count, pre):
+    kinds = {
+        index: 3 if token.special else 4 for index, token in tokenizer.get_added_tokens_decoder().items()
+    }
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list([tokenizer.id_to_token(index) or f"spare{index}" for index in range(count)])
+    writer.add_token_types([kinds.get(index, 1) for index in range(count)])
+    writer.add_token_merges([" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]])
+
+
 def add_settings(writer, config, tokenizer, pre):
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -122,15 +133,7 @@ def add_settings(writer, config, tokenizer, pre):
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     if tokenizer:
-        controls = tokenizer.get_added_tokens_decoder()
-        ids = range(config.vocab_size)
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(pre)
-        writer.add_token_list([tokenizer.id_to_token(index) or f"spare{index}" for index in ids])
-        writer.add_token_types([3 if index in controls else 1 for index in ids])
-        writer.add_token_merges(
-            [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
-        )
+        add_tokenizer(writer, tokenizer, config.vocab_size, pre)
         writer.add_eos_token_id(config.eos_token_id)
 
 
