@@ -1,7 +1,7 @@
 file(GLOB backend_sources CONFIGURE_DEPENDS backend/*.c backend/cpu/*.c)
 target_sources(kernel-objects PRIVATE ${backend_sources})
 
-# Only a tier's own file is compiled for its instruction set, so one binary runs on any x86-64.
+# Only a tier's own file is compiled for its instruction set, so one binary runs on any processor of its family.
 function(nibble_cpu_tier source)
   target_sources(kernel-objects PRIVATE ${source})
   set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
@@ -13,6 +13,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   nibble_cpu_tier(backend/cpu/x86/avx2.c ${avx2})
   nibble_cpu_tier(backend/cpu/x86/avx512.c ${avx512})
   nibble_cpu_tier(backend/cpu/x86/avx512vnni.c ${avx512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  nibble_cpu_tier(backend/cpu/arm/neon.c -march=armv8.2-a+dotprod)
 endif()
 
 if(CUDAToolkit_FOUND)

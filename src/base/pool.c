@@ -23,9 +23,9 @@ struct nb_pool {
     nb_pool_task *task;
     void *context;
     size_t items;
-    atomic_size_t unclaimed;
-    atomic_size_t unfinished;
-    atomic_uint sleepers;
+    atomic_ptrdiff_t unclaimed; /* threads that come too late take it below 0 */
+    _Alignas(CACHE_LINE) atomic_size_t unfinished;
+    _Alignas(CACHE_LINE) atomic_uint sleepers;
     atomic_bool closing;
     uint32_t threads;
     pid_t owner;
@@ -42,26 +42,23 @@ static bool relax(unsigned *spins) {
     }
 #ifdef __x86_64__
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
 #endif
     return false;
 }
 
+/* A claim is one subtraction, which cannot fail and be tried again as many threads' exchanges would. */
 static void run_items(nb_pool *pool) {
     size_t finished = 0;
-    size_t left = atomic_load_explicit(&pool->unclaimed, memory_order_relaxed);
-    while (left) {
-        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1))
-            continue;
-        pool->task(pool->context, pool->items - left);
-        finished++;
-        left = atomic_load_explicit(&pool->unclaimed, memory_order_relaxed);
-    }
+    for (ptrdiff_t left; (left = atomic_fetch_sub(&pool->unclaimed, 1)) > 0; finished++)
+        pool->task(pool->context, pool->items - (size_t)left);
     if (finished)
         atomic_fetch_sub(&pool->unfinished, finished);
 }
 
 static bool called(nb_pool *pool) {
-    return atomic_load(&pool->unclaimed) || atomic_load(&pool->closing);
+    return atomic_load(&pool->unclaimed) > 0 || atomic_load(&pool->closing);
 }
 
 static void await_call(nb_pool *pool) {
@@ -111,7 +108,7 @@ void nb_pool_run(nb_pool *pool, size_t items, nb_pool_task *task, void *context)
     pool->context = context;
     pool->items = items;
     atomic_store_explicit(&pool->unfinished, items, memory_order_relaxed);
-    atomic_store(&pool->unclaimed, items);
+    atomic_store(&pool->unclaimed, (ptrdiff_t)items);
     wake_sleepers(pool);
     run_items(pool);
     for (unsigned spins = 0; atomic_load(&pool->unfinished);)

@@ -111,8 +111,8 @@ static void run_step(rig *r, const scene *s, const arrays *host, nb_attention_op
     release(r, kept);
 }
 
-/* The last `singly` tokens go one at a time. */
-static void check_scene(nb_device *device, scene s, uint32_t singly) {
+/* The last `singly` tokens go one at a time. Returns a digest of the output. */
+static uint64_t check_scene(nb_device *device, scene s, uint32_t singly) {
     nb_arena arena = {0};
     size_t queries = (size_t)s.length * s.heads * s.size, keys = (size_t)s.length * s.kv_heads * s.size;
     arrays host = {random_floats(&arena, queries, 1), random_floats(&arena, keys, 2),
@@ -143,8 +143,12 @@ static void check_scene(nb_device *device, scene s, uint32_t singly) {
         for (size_t head = 0; (token % (s.length / 12 + 1) == 0 || token + 4 > s.length) && head < s.heads;
              head++)
             check_head(&s, &host, token, head);
+    uint64_t digest = 0;
+    for (size_t i = 0; i < queries; i++)
+        digest = digest * 1099511628211 + nb_float_bits(host.output[i]);
     release(&r, 0);
     nb_arena_free(&arena);
+    return digest;
 }
 
 static void grouped_heads_of_any_size(void **state) {
@@ -169,12 +173,24 @@ static void windows(void **state) {
 
 static void many_equal_keys(void **state) {
     nb_device *device = open_or_skip(state);
-    check_scene(device, (scene){1, 1, 8, 0, 4096, true}, 1);
+    check_scene(device, (scene){1, 1, 8, 0, 4200, true}, 1);
+    nb_device_close(device);
+}
+
+/* Long enough for several stripes of keys, which decoding gives to different threads and prefill does not. */
+static void decoding_has_the_bits_of_prefill(void **state) {
+    nb_device *device = open_or_skip(state), *one_thread;
+    assert_ok(nb_device_open(*state, 1, &one_thread));
+    static const scene scenes[] = {{3, 1, 16, 0, 1060, false}, {2, 2, 16, 40, 1060, false}};
+    for (size_t i = 0; i < NB_COUNT(scenes); i++)
+        assert_int_equal(check_scene(device, scenes[i], 70), check_scene(one_thread, scenes[i], 0));
+    nb_device_close(one_thread);
     nb_device_close(device);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {ON_EVERY_DEVICE(grouped_heads_of_any_size), ON_EVERY_DEVICE(windows),
-                                       ON_EVERY_DEVICE(many_equal_keys)};
+                                       ON_EVERY_DEVICE(many_equal_keys),
+                                       ON_EVERY_TIER(decoding_has_the_bits_of_prefill)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -90,7 +90,8 @@ def device(request):
 
 
 @pytest.fixture(
-    scope="session", params=["reference", "cpu:portable", "cpu:avx2", "cpu:avx512", "cpu:avx512vnni", "cuda"]
+    scope="session",
+    params=["reference", "cpu:portable", "cpu:avx2", "cpu:avx512", "cpu:avx512vnni", "cpu:neon", "cuda"],
 )
 def tier(request):
     """Every implementation of the kernels."""

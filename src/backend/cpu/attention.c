@@ -1,10 +1,11 @@
-/* Rotation, the KV cache's writes, and the sharing of attention between threads. The page layout is
- * drawn in simd/attend.h. */
+/* Shares rotation and attention between threads. Keys are summed in stripes at absolute positions, and the
+ * stripes are merged in order. That gives the same bits whether one thread does all of a block, as in
+ * prefill, or each stripe goes to another, as when a few heads decode from a long context. */
 #include "backend/cpu/cpu.h"
 
 #include <math.h>
 
-enum { WORTHWHILE_TOKENS = 4 };
+enum { WORTHWHILE_TOKENS = 4, MOST_SPREAD_BLOCKS = 32, BLOCKS_PER_THREAD = 4 };
 
 static void compute_angles(const void *context, uint64_t first, uint64_t end) {
     const nb_cpu_job *job = context;
@@ -22,81 +23,121 @@ void nb_cpu_angles(const nb_cpu_job *job) {
     nb_cpu_split(job->cpu, job->rows, WORTHWHILE_TOKENS, compute_angles, job);
 }
 
-static void rotate(const nb_attention_op *op, const float *from, const float *norm, const float *angles,
-                   float *to) {
-    size_t pairs = op->head_size / 2, step = op->split_halves ? 1 : 2, gap = op->split_halves ? pairs : 1;
-    if (norm) {
-        float factor = nb_inverse_rms(from, op->head_size, op->epsilon);
-        for (size_t i = 0; i < op->head_size; i++)
-            to[i] = from[i] * factor * norm[i];
-        from = to;
-    }
-    for (size_t pair = 0; pair < pairs; pair++) {
-        float first = from[pair * step], second = from[pair * step + gap];
-        to[pair * step] = first * angles[2 * pair] - second * angles[2 * pair + 1];
-        to[pair * step + gap] = first * angles[2 * pair + 1] + second * angles[2 * pair];
-    }
-}
-
-static void rotate_and_store(const void *context, uint64_t first, uint64_t end) {
+/* One head after another: neighbouring tokens write to the same lines of keys. */
+static void rotate_heads(const void *context, uint64_t first, uint64_t end) {
     const nb_cpu_job *job = context;
-    const nb_attention_op *op = &job->op->attention;
-    size_t size = op->head_size, padded = nb_padded_head_size(op->head_size);
-    float key[NB_MAX_HEAD_SIZE] = {0};
-    for (uint64_t row = first; row < end; row++) {
-        const float *angles = op->angles + row * size;
-        for (size_t head = 0; head < op->heads; head++) {
-            float *query = op->queries + (row * op->heads + head) * size;
-            rotate(op, query, op->query_norm, angles, query);
-        }
-        nb_step_token token = job->step->tokens[row];
-        size_t slot = token.position % NB_PAGE_TOKENS;
-        for (uint32_t head = 0; op->keys && head < op->kv_heads; head++) {
-            size_t at = (row * op->kv_heads + head) * size;
-            uint16_t *keys = nb_page_keys(op, token.pages[nb_pool_of(op)], head),
-                     *values = keys + NB_PAGE_TOKENS * padded;
-            rotate(op, op->keys + at, op->key_norm, angles, key);
-            float factor = op->normalizes_values ? nb_inverse_rms(op->values + at, size, op->epsilon) : 1;
-            for (size_t i = 0; i < size; i++) {
-                keys[i * NB_PAGE_TOKENS + slot] = nb_float_to_half(nb_clamp_to_half(key[i]));
-                values[slot * padded + i] = nb_float_to_half(nb_clamp_to_half(op->values[at + i] * factor));
-            }
-        }
-    }
+    for (uint64_t item = first; item < end; item++)
+        job->cpu->tier->rotate_and_store(&job->op->attention, item % job->rows,
+                                         job->step->tokens[item % job->rows], (uint32_t)(item / job->rows));
 }
 
 void nb_cpu_rope_store(const nb_cpu_job *job) {
-    nb_cpu_split(job->cpu, job->rows, WORTHWHILE_TOKENS, rotate_and_store, job);
+    nb_cpu_split(job->cpu, (uint64_t)job->rows * job->op->attention.kv_heads,
+                 NB_MIN(job->rows, NB_PAGE_TOKENS), rotate_heads, job);
 }
 
-static size_t blocks_per_span(const nb_cpu_job *job) {
-    const nb_attention_op *op = &job->op->attention;
-    return nb_ceil_div((uint64_t)job->step->shape.longest_span * (op->heads / op->kv_heads), NB_QUERY_BLOCK);
-}
+typedef struct attention_job {
+    const nb_cpu_job *job;
+    const nb_attention_op *op;
+    size_t block_queries;
+    size_t span_blocks;
+    uint32_t stripes;        /* that any query reaches */
+    nb_softmax_sums *spread; /* [block][stripe], if the stripes are items of their own */
+} attention_job;
 
-/* Items go through one KV head at a time, which keeps its pages in the cache. */
-static void attend_block(void *context, size_t item) {
-    const nb_cpu_job *job = context;
-    const nb_attention_op *op = &job->op->attention;
-    size_t blocks = blocks_per_span(job), spans = job->step->shape.spans, sharing = op->heads / op->kv_heads;
-    nb_span span = job->step->spans[item / blocks % spans];
-    size_t first = item % blocks * NB_QUERY_BLOCK, queries = span.tokens * sharing;
-    if (first >= queries)
-        return;
-    nb_query_block block = {.pages = job->step->pages,
-                            .page_table = span.page_tables[nb_pool_of(op)],
-                            .kv_head = (uint32_t)(item / blocks / spans)};
-    for (size_t i = 0; i < NB_QUERY_BLOCK; i++) {
-        size_t query = NB_MIN(first + i, queries - 1); /* a short block repeats its last query */
-        size_t token = query / sharing, head = block.kv_head * sharing + query % sharing;
-        block.positions[i] = span.first_position + (uint32_t)token;
-        block.sinks[i] = op->sinks ? op->sinks[head] : -INFINITY;
-        block.offsets[i] = ((span.first_token + token) * op->heads + head) * op->head_size;
+/* Blocks go through one KV head at a time, which keeps its pages in the cache. False for an empty one. */
+static bool find_block(const attention_job *work, size_t index, nb_query_block *block) {
+    const nb_attention_op *op = work->op;
+    const nb_step *step = work->job->step;
+    size_t sharing = op->heads / op->kv_heads, first = index % work->span_blocks * work->block_queries;
+    nb_span span = step->spans[index / work->span_blocks % step->shape.spans];
+    if (first >= span.tokens * sharing)
+        return false;
+    block->pages = step->pages;
+    block->page_table = span.page_tables[nb_pool_of(op)];
+    block->kv_head = (uint32_t)(index / work->span_blocks / step->shape.spans);
+    block->count = (uint32_t)NB_MIN(span.tokens * sharing - first, work->block_queries);
+    for (size_t i = 0; i < block->count; i++) {
+        size_t token = (first + i) / sharing, head = block->kv_head * sharing + (first + i) % sharing;
+        block->positions[i] = span.first_position + (uint32_t)token;
+        block->offsets[i] = ((span.first_token + token) * op->heads + head) * op->head_size;
     }
-    job->cpu->tier->attend(op, &block);
+    return true;
+}
+
+static uint32_t stripes_up_to(uint32_t position) {
+    return NB_MIN(position / NB_PAGE_TOKENS / NB_STRIPE_PAGES + 1, NB_STRIPES);
+}
+
+/* A stripe in which a query sees no key leaves its sums exactly as they are. */
+static void merge(const nb_attention_op *op, size_t queries, nb_softmax_sums *restrict sums,
+                  const nb_softmax_sums *restrict stripe) {
+    size_t padded = nb_padded_head_size(op->head_size);
+    for (size_t q = 0; q < queries; q++) {
+        if (stripe->totals[q] == 0)
+            continue;
+        float rise = (stripe->largest[q] - sums->largest[q]) * op->scale, decay = expf(-fabsf(rise));
+        float kept = rise > 0 ? decay : 1, added = rise > 0 ? 1 : decay;
+        sums->largest[q] = NB_MAX(sums->largest[q], stripe->largest[q]);
+        sums->totals[q] = sums->totals[q] * kept + stripe->totals[q] * added;
+        for (size_t i = q * padded; i < (q + 1) * padded; i++)
+            sums->values[i] = sums->values[i] * kept + stripe->values[i] * added;
+    }
+}
+
+static void divide(const nb_attention_op *op, const nb_query_block *block, const nb_softmax_sums *sums) {
+    size_t size = op->head_size, padded = nb_padded_head_size(op->head_size);
+    for (size_t q = 0; q < block->count; q++) {
+        float total = sums->totals[q], *restrict output = op->output + block->offsets[q];
+        if (op->sinks)
+            total += expf(op->sinks[block->offsets[q] / size % op->heads] - sums->largest[q] * op->scale);
+        float inverse = 1 / total;
+        for (size_t i = 0; i < size; i++)
+            output[i] = sums->values[q * padded + i] * inverse;
+    }
+}
+
+static void attend_stripe(void *context, size_t item) {
+    const attention_job *work = context;
+    nb_query_block block;
+    if (find_block(work, item / work->stripes, &block))
+        work->job->cpu->tier->attend(work->op, &block, (uint32_t)(item % work->stripes), &work->spread[item]);
+}
+
+static void finish_block(void *context, size_t index) {
+    const attention_job *work = context;
+    nb_query_block block;
+    if (!find_block(work, index, &block))
+        return;
+    nb_softmax_sums own[2], *sums = work->spread ? &work->spread[index * work->stripes] : own;
+    for (uint32_t stripe = 0; stripe < stripes_up_to(block.positions[block.count - 1]); stripe++) {
+        nb_softmax_sums *part = sums + (work->spread ? stripe : stripe > 0);
+        if (!work->spread)
+            work->job->cpu->tier->attend(work->op, &block, stripe, part);
+        if (stripe)
+            merge(work->op, block.count, sums, part);
+    }
+    divide(work->op, &block, sums);
+}
+
+uint64_t nb_cpu_attention_workspace(void) {
+    return sizeof(nb_softmax_sums) * MOST_SPREAD_BLOCKS * NB_STRIPES;
 }
 
 void nb_cpu_attention(const nb_cpu_job *job) {
-    nb_pool_run(job->cpu->pool, blocks_per_span(job) * job->step->shape.spans * job->op->attention.kv_heads,
-                attend_block, (void *)job);
+    const nb_attention_op *op = &job->op->attention;
+    const nb_step *step = job->step;
+    attention_job work = {.job = job, .op = op};
+    work.block_queries = NB_MIN(NB_BLOCK_VALUES / nb_padded_head_size(op->head_size), NB_BLOCK_QUERIES);
+    work.span_blocks =
+        nb_ceil_div((uint64_t)step->shape.longest_span * (op->heads / op->kv_heads), work.block_queries);
+    for (const nb_span *span = step->spans; span < step->spans + step->shape.spans; span++)
+        work.stripes = NB_MAX(work.stripes, stripes_up_to(span->first_position + span->tokens - 1));
+    size_t blocks = work.span_blocks * step->shape.spans * op->kv_heads;
+    if (work.stripes > 1 && blocks <= MOST_SPREAD_BLOCKS &&
+        blocks < (size_t)BLOCKS_PER_THREAD * nb_pool_threads(job->cpu->pool)) {
+        work.spread = job->workspace;
+        nb_pool_run(job->cpu->pool, blocks * work.stripes, attend_stripe, &work);
+    }
+    nb_pool_run(job->cpu->pool, blocks, finish_block, &work);
 }

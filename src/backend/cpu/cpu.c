@@ -95,6 +95,7 @@ static uint64_t workspace_bytes(const nb_op *op, uint32_t rows) {
     case NB_OP_LINEAR:
     case NB_OP_LOGITS: return nb_cpu_product_workspace(&op->product, rows);
     case NB_OP_EXPERTS: return nb_cpu_experts_workspace(&op->experts, rows);
+    case NB_OP_ATTENTION: return nb_cpu_attention_workspace();
     default: return 0;
     }
 }

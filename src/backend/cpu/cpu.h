@@ -30,7 +30,6 @@ uint64_t nb_cpu_product_workspace(const nb_product_op *op, uint64_t rows);
 void nb_cpu_product(const nb_cpu_job *job);
 uint64_t nb_cpu_experts_workspace(const nb_experts_op *op, uint64_t rows);
 void nb_cpu_experts(const nb_cpu_job *job);
-float nb_inverse_rms(const float *values, size_t count, float epsilon);
 void nb_cpu_embed(const nb_cpu_job *job);
 void nb_cpu_norm(const nb_cpu_job *job);
 void nb_cpu_route(const nb_cpu_job *job);
@@ -38,6 +37,7 @@ void nb_cpu_pick_rows(const nb_cpu_job *job);
 void nb_cpu_top_k(const nb_cpu_job *job);
 void nb_cpu_angles(const nb_cpu_job *job);
 void nb_cpu_rope_store(const nb_cpu_job *job);
+uint64_t nb_cpu_attention_workspace(void);
 void nb_cpu_attention(const nb_cpu_job *job);
 
 #endif

@@ -1,5 +1,6 @@
 /* The tier that runs anywhere: 128-bit vectors in the compiler's own terms, with no intrinsics. */
 #define LANES 4
+#define REGISTERS 16
 #include "backend/cpu/simd/vector.h"
 
 NB_INLINE floats multiply_add(floats a, floats b, floats c) {
@@ -53,13 +54,34 @@ NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return load_words(bytes);
 }
 
-NB_INLINE shorts multiply_byte_pairs(words unsigned_bytes, words signed_bytes) {
-    shorts even = (shorts)(signed_bytes << 8) >> 8, odd = (shorts)signed_bytes >> 8;
-    return ((shorts)unsigned_bytes & 255) * even + ((shorts)unsigned_bytes >> 8) * odd;
+NB_INLINE void store_bytes(void *to, words values) {
+    for (int i = 0; i < LANES; i++)
+        ((uint8_t *)to)[i] = (uint8_t)values[i];
 }
 
-NB_INLINE ints add_short_pairs(shorts pairs) {
-    return ((ints)((words)pairs << 16) >> 16) + ((ints)pairs >> 16);
+NB_INLINE ints larger_ints(ints a, ints b) {
+    return (ints)choose(a > b, (floats)a, (floats)b);
+}
+
+NB_INLINE int32_t largest_lane(ints values) {
+    values = larger_ints(values, (ints){values[2], values[3]});
+    return NB_MAX(values[0], values[1]);
+}
+
+NB_INLINE bool any_set(ints mask) {
+    return mask[0] | mask[1] | mask[2] | mask[3];
+}
+
+typedef int16_t signed_shorts __attribute__((vector_size(VECTOR_BYTES)));
+
+NB_INLINE shorts multiply_byte_pairs(words codes, words inputs) {
+    signed_shorts even = (signed_shorts)(inputs << 8) >> 8, odd = (signed_shorts)inputs >> 8;
+    return ((shorts)codes & 255) * (shorts)even + ((shorts)codes >> 8) * (shorts)odd;
+}
+
+/* Both factors of a lane are always the same. */
+NB_INLINE ints add_short_pairs(shorts pairs, shorts factors) {
+    return (((ints)((words)pairs << 16) >> 16) + ((ints)pairs >> 16)) * ((ints)factors >> 16);
 }
 
 #include "backend/cpu/simd/kernels.h"

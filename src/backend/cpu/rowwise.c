@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { WORTHWHILE_VALUES = 8192, PARTIAL_SUMS = 16 };
+enum { WORTHWHILE_VALUES = 8192 };
 
 static void embed_rows(const void *context, uint64_t first, uint64_t end) {
     const nb_cpu_job *job = context;
@@ -28,22 +28,13 @@ void nb_cpu_pick_rows(const nb_cpu_job *job) {
     }
 }
 
-float nb_inverse_rms(const float *values, size_t count, float epsilon) {
-    float squares[PARTIAL_SUMS] = {0}, total = 0;
-    size_t at = 0;
-    for (; at + PARTIAL_SUMS <= count; at += PARTIAL_SUMS)
-        for (size_t i = 0; i < PARTIAL_SUMS; i++)
-            squares[i] += values[at + i] * values[at + i];
-    for (size_t i = 0; i < PARTIAL_SUMS; i++)
-        total += squares[i] + (at + i < count ? values[at + i] * values[at + i] : 0);
-    return 1 / sqrtf(total / (float)count + epsilon);
-}
-
 static void normalize_parts(const void *context, uint64_t first, uint64_t end) {
-    nb_norm_op op = ((const nb_cpu_job *)context)->op->norm;
+    const nb_cpu_job *job = context;
+    nb_norm_op op = job->op->norm;
     for (uint64_t part = first; part < end; part++) {
         const float *input = op.input + part * op.width;
-        float *output = op.output + part * op.width, factor = nb_inverse_rms(input, op.width, op.epsilon);
+        float *output = op.output + part * op.width;
+        float factor = job->cpu->tier->inverse_rms(NB_F32, input, op.width, op.epsilon);
         for (size_t i = 0; i < op.width; i++)
             output[i] = (output[i] * op.kept + input[i] * factor * op.weight[i]) * op.scale;
     }

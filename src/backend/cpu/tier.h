@@ -4,44 +4,67 @@
 
 #include "backend/cpu/panel.h"
 
-enum { NB_QUERY_BLOCK = 4 };
+enum {
+    NB_PAIR_ROWS = 2 * NB_PANEL_ROWS,
+    NB_CENTRE = 32, /* the code that means 0 in Q6_K, and in MXFP4 once it is unpacked */
+    NB_BLOCK_QUERIES = 32,
+    NB_BLOCK_VALUES = 4096, /* a block's queries times their padded size, at most */
+    NB_STRIPES = 8,
+    NB_STRIPE_PAGES = 16,
+};
+
+typedef enum nb_group_part { NB_FIRST_HALF, NB_SECOND_HALF, NB_BOTH_HALVES, NB_GROUP_PARTS } nb_group_part;
 
 /* 32 activations in 8 bits. For 16 bits, a second group holds what the first one rounded away. */
 typedef struct nb_int8_group {
     int8_t codes[NB_GROUP];
     float scale;
     float sum; /* of the codes */
-    float half_sums[2];
+    uint32_t
+        starts[NB_GROUP_PARTS]; /* a lane of a dot product starts from this, which takes NB_CENTRE away */
 } nb_int8_group;
 
 typedef struct nb_float_group {
     float values[NB_GROUP];
 } nb_float_group;
 
-typedef float nb_panel_sums[NB_PANEL_ROWS];
+/* One input's results for two panels. */
+typedef float nb_pair_sums[NB_PAIR_ROWS];
 
 /* Query heads that share their keys and values. */
 typedef struct nb_query_block {
     const uint32_t *pages;
     int64_t page_table;
     uint32_t kv_head;
-    uint32_t positions[NB_QUERY_BLOCK]; /* not decreasing */
-    float sinks[NB_QUERY_BLOCK];
-    size_t offsets[NB_QUERY_BLOCK]; /* into the operation's queries and output */
+    uint32_t count;
+    uint32_t positions[NB_BLOCK_QUERIES]; /* not decreasing */
+    size_t offsets[NB_BLOCK_QUERIES];     /* into the operation's queries and output */
 } nb_query_block;
+
+/* A block's softmax over some of its keys, before the division. */
+typedef struct nb_softmax_sums {
+    _Alignas(NB_LINE_BYTES) float largest[NB_BLOCK_QUERIES];
+    float totals[NB_BLOCK_QUERIES];
+    float values[NB_BLOCK_VALUES]; /* [query][padded head size] */
+} nb_softmax_sums;
 
 typedef struct nb_cpu_tier {
     const char *name;
     bool streams_quickly; /* large outputs are written faster past the caches */
+    float (*inverse_rms)(nb_type type, const void *values, uint32_t count, float epsilon);
     /* Normalises one input row, and writes its groups `stride` apart in each form that is not NULL. */
     void (*prepare)(const nb_operand *input, uint64_t row, uint32_t columns, size_t stride, size_t parts,
                     nb_int8_group *int8s, nb_float_group *floats);
-    /* One panel times `count` inputs, which are stored [group][count]. */
-    void (*multiply)(nb_type type, const uint8_t *panel, uint32_t groups, const void *inputs, uint32_t count,
-                     nb_panel_sums *sums);
+    /* Two panels times `count` inputs, which are stored [group][count]. */
+    void (*multiply)(nb_type type, const uint8_t *first_panel, const uint8_t *second_panel, uint32_t groups,
+                     const void *inputs, uint32_t count, nb_pair_sums *sums);
     /* Leaves the result in `gates`. */
-    void (*activate)(const nb_glu *glu, nb_panel_sums *gates, nb_panel_sums *ups, uint32_t count);
-    void (*attend)(const nb_attention_op *op, const nb_query_block *block);
+    void (*activate)(const nb_glu *glu, nb_pair_sums *gates, nb_pair_sums *ups, uint32_t count);
+    /* One token's KV head, with the query heads that share it. */
+    void (*rotate_and_store)(const nb_attention_op *op, uint64_t row, nb_step_token token, uint32_t kv_head);
+    /* Over the pages of one stripe: page p is in stripe p / NB_STRIPE_PAGES % NB_STRIPES. */
+    void (*attend)(const nb_attention_op *op, const nb_query_block *block, uint32_t stripe,
+                   nb_softmax_sums *sums);
     void (*expand)(const nb_expand_op *op, uint64_t first_row, uint64_t end_row, bool streaming);
     void (*gather)(const nb_gather_op *op, uint64_t first_row, uint64_t end_row, bool streaming);
     /* Reads `bytes`, a multiple of 4096, and returns something that depends on them. */
@@ -52,5 +75,6 @@ extern const nb_cpu_tier nb_tier_portable;
 extern const nb_cpu_tier nb_tier_avx2;
 extern const nb_cpu_tier nb_tier_avx512;
 extern const nb_cpu_tier nb_tier_avx512vnni;
+extern const nb_cpu_tier nb_tier_neon;
 
 #endif

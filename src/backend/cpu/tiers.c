@@ -15,6 +15,8 @@ static bool has_avx512(void) {
     return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 nb_status nb_cpu_find_tier(const char *name, const nb_cpu_tier **tier) {
@@ -26,6 +28,8 @@ nb_status nb_cpu_find_tier(const char *name, const nb_cpu_tier **tier) {
         {&nb_tier_avx512vnni, has_avx512() && __builtin_cpu_supports("avx512vnni")},
         {&nb_tier_avx512, has_avx512()},
         {&nb_tier_avx2, has_avx2()},
+#elif defined(__aarch64__)
+        {&nb_tier_neon, getauxval(AT_HWCAP) & HWCAP_ASIMDDP},
 #endif
         {&nb_tier_portable, true},
     };

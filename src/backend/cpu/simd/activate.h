@@ -5,10 +5,10 @@ NB_INLINE floats sigmoid(floats x) {
     return choose(x < 0, decay, splat(1)) / (1 + decay);
 }
 
-static void activate(const nb_glu *glu, nb_panel_sums *gates, nb_panel_sums *ups, uint32_t count) {
+static void activate(const nb_glu *glu, nb_pair_sums *gates, nb_pair_sums *ups, uint32_t count) {
     floats limit = splat(glu->limit);
     for (size_t i = 0; i < count; i++) {
-        for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
+        for (size_t lane = 0; lane < NB_PAIR_ROWS; lane += LANES) {
             floats gate = load_floats(gates[i] + lane), up = load_floats(ups[i] + lane), slope = splat(1);
             if (glu->activation == NB_GELU)
                 slope = gate * gate * NB_GELU_CUBIC + NB_GELU_LINEAR;

@@ -2,7 +2,7 @@
  * that of the stores. A nibble goes to a lane, and values leave 32 at a time: past the caches if the
  * caller says so, and otherwise to lines that were requested well ahead. */
 
-enum { AHEAD_BYTES = 2048, GATHER_AHEAD_ROWS = 2, GROUP_VECTORS = NB_GROUP / LANES };
+enum { AHEAD_BYTES = 2048, GATHER_AHEAD_ROWS = 2 };
 
 NB_INLINE void narrow(nb_type type, const floats *values, words *stored) {
     UNROLL for (size_t i = 0; i < GROUP_VECTORS; i++) {

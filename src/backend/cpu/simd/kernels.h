@@ -4,6 +4,7 @@
 #include "backend/cpu/simd/decode.h"
 #include "backend/cpu/simd/multiply.h"
 #include "backend/cpu/simd/prepare.h"
+#include "backend/cpu/simd/rotate.h"
 
 /* Several streams keep more lines in flight than one. */
 static uint32_t scan(const uint8_t *memory, size_t bytes) {
@@ -19,4 +20,4 @@ static uint32_t scan(const uint8_t *memory, size_t bytes) {
     return seen[0];
 }
 
-#define TIER_KERNELS prepare, multiply, activate, attend, expand, gather, scan
+#define TIER_KERNELS inverse_rms, prepare, multiply, activate, rotate_and_store, attend, expand, gather, scan

@@ -1,254 +1,251 @@
-/* One panel (see panel.h) times any number of inputs.
+/* Two panels (see panel.h) times any number of inputs.
  *
- *   for each group:  unpack its 32 columns of LANES rows into 8 registers, once
- *     for each input:  8 byte dot products against broadcast activations, then 4 float operations
+ *   for each group:  unpack its 32 columns of WIDE * LANES rows into registers, once
+ *     for each input:  8 broadcasts, and for each vector 8 byte dot products and 3 or 4 float operations
  *
  * With one input this streams the weights at the speed of memory; with many, the unpacking is shared
  * and the arithmetic is the limit. Either way a sum takes the same steps in the same order, so a result
  * does not depend on the batch. */
+#include "backend/cpu/simd/unpack.h"
 
 /* Weights are asked for twice: into L2 from far ahead, and into L1 just before their turn. */
-enum {
-    PAGE_BYTES = 4096,
-    FAR_BYTES = 4096,
-    NEAR_BYTES = 1024,
-    SPREAD_GROUPS = 48,
-    MOST_TOGETHER = 4,
-    MXFP4_ZERO_CODE = 12
-};
+enum { FAR_BYTES = 4096, NEAR_BYTES = 512, MOST_TOGETHER = 4 };
+enum { WIDE = REGISTERS / 16, PANEL_VECTORS = NB_PANEL_ROWS / LANES };
 
-typedef struct group_weights {
-    words codes[NB_GROUP_WORDS];
-    floats scale;
-    floats second; /* the negated minimum, or Q6_K's scale for the group's second half */
-} group_weights;
-
-/* Memory serves four pages at once faster than one. With `spread`, a step of four lines, as Q4_K takes, asks
- * for one line from each page of a later run of four. That looks too far ahead for narrow matrices. */
-NB_INLINE void prefetch(bool spread, const uint8_t *from, size_t bytes) {
-    uintptr_t step = ((uintptr_t)from + 5 * PAGE_BYTES) % (4 * PAGE_BYTES);
-    const uint8_t *far = from + (spread ? 5 * PAGE_BYTES - step + step / 4 : FAR_BYTES);
+NB_INLINE void prefetch(const uint8_t *from, size_t bytes) {
     UNROLL for (size_t at = 0; at < bytes; at += NB_LINE_BYTES) {
-        __builtin_prefetch(far + at * (spread ? PAGE_BYTES / NB_LINE_BYTES : 1), 0, 2);
+        __builtin_prefetch(from + at + FAR_BYTES, 0, 2);
         __builtin_prefetch(from + at + NEAR_BYTES, 0, 3);
     }
 }
 
-NB_INLINE void unpack_codes(nb_type type, const uint8_t *lines, words *codes) {
-    static const uint8_t mxfp4_doubled[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-    uint32_t bits = nb_facts(type).code_bits, extra = bits - 4;
-    UNROLL for (size_t i = 0; i < NB_GROUP_WORDS; i++) {
-        if (bits == 8) {
-            codes[i] = load_words(lines + i * NB_LINE_BYTES);
-            continue;
-        }
-        codes[i] = load_words(lines + i % 4 * NB_LINE_BYTES) >> i / 4 * 4 & 0x0f0f0f0f;
-        if (extra) {
-            words high = load_words(lines + (4 + i * extra / 8) * NB_LINE_BYTES);
-            size_t at = i * extra % 8;
-            codes[i] |= (at < 4 ? high << (4 - at) : high >> (at - 4)) & (2 * extra - 1) * 0x10101010;
-        }
-        if (type == NB_MXFP4)
-            codes[i] = look_up_bytes(mxfp4_doubled, codes[i]);
-    }
+NB_INLINE floats add_scaled(nb_type type, const group_weights *weights, const nb_int8_group *input, ints dot,
+                            floats sums) {
+    if (is_centred(type)) /* the weights' scale comes last: MXFP4's can be 2^126 */
+        return multiply_add(to_floats(dot) * input->scale, weights->scale, sums);
+    return multiply_add(multiply_add(to_floats(dot), weights->scale, weights->second * input->sum),
+                        splat(input->scale), sums);
 }
 
-/* A block's scales for LANES rows. `bytes` holds the group scales, then the minimums, four to a word. */
-typedef struct block_scales {
-    floats scale;
-    floats second;
-    words bytes[4];
-} block_scales;
-
-NB_INLINE void unpack_header(nb_type type, const uint8_t *header, size_t lane, block_scales *block) {
-#define FIELD(offset, width) (header + (size_t)(offset)*NB_PANEL_ROWS + lane * (width))
-    if (type == NB_MXFP4) {
-        words exponent = load_bytes(FIELD(0, 1));
-        block->scale = choose(exponent == 255, splat(0), (floats)(exponent << 23));
-        return;
-    }
-    block->scale = load_halves(FIELD(type == NB_Q6_K ? 16 : 0, 2));
-    if (nb_has_minimums(type))
-        block->second = type == NB_Q4_1 ? load_halves(FIELD(2, 2)) : -load_halves(FIELD(2, 2));
-    if (type == NB_Q4_K || type == NB_Q5_K) {
-        words scales = load_words(FIELD(4, 4)), mins = load_words(FIELD(8, 4)),
-              rest = load_words(FIELD(12, 4));
-        block->bytes[0] = scales & 0x3f3f3f3f;
-        block->bytes[1] = (rest & 0x0f0f0f0f) | (scales >> 2 & 0x30303030);
-        block->bytes[2] = mins & 0x3f3f3f3f;
-        block->bytes[3] = (rest >> 4 & 0x0f0f0f0f) | (mins >> 2 & 0x30303030);
-    }
-    for (size_t i = 0; type == NB_Q6_K && i < 4; i++)
-        block->bytes[i] = load_words(FIELD(4 * i, 4));
-#undef FIELD
-}
-
-NB_INLINE floats header_byte(const block_scales *block, uint32_t index) {
-    return to_floats((ints)(block->bytes[index / 4] << (24 - index % 4 * 8)) >> 24);
-}
-
-NB_INLINE void unpack_scales(nb_type type, const block_scales *block, uint32_t group,
-                             group_weights *weights) {
-    weights->scale = block->scale;
-    weights->second = block->second;
-    if (type == NB_Q4_K || type == NB_Q5_K) {
-        weights->scale *= header_byte(block, group);
-        weights->second *= header_byte(block, NB_GROUPS_PER_SUPER_BLOCK + group);
-    } else if (type == NB_Q6_K) {
-        weights->scale *= header_byte(block, 2 * group);
-        weights->second = block->scale * header_byte(block, 2 * group + 1);
-    }
-}
-
-/* The exact dot products of `count` words of codes, from word `first` on, with each of `together` inputs.
- * The inputs advance in step, so that their chains of additions overlap. */
-NB_INLINE void dots(const words *codes, uint32_t bits, size_t first, size_t count,
-                    const nb_int8_group *inputs, size_t together, floats *results) {
-    ints sums[MOST_TOGETHER] = {0};
 #ifdef HAS_BYTE_DOT
-    (void)bits;
-    UNROLL for (size_t word = first; word < first + count; word++) {
-        UNROLL for (size_t i = 0; i < together; i++) {
-            sums[i] = add_byte_dots(sums[i], codes[word], splat_word(inputs[i].codes + 4 * word));
-        }
-    }
-#else
-    /* Sums stay in 16 bits for as long as they fit. Eight-bit codes go as two nibbles. */
-    size_t run = bits == 5 ? 4 : bits == 6 ? 2 : 8;
-    shorts pairs[MOST_TOGETHER] = {0};
-    int top_shift = bits == 8 ? 4 : 0;
-    UNROLL for (int shift = top_shift; shift >= 0; shift -= 4) {
-        UNROLL for (size_t word = first; word < first + count; word++) {
-            words small = bits == 8 ? codes[word] >> shift & 0x0f0f0f0f : codes[word];
-            UNROLL for (size_t i = 0; i < together; i++) {
-                pairs[i] += multiply_byte_pairs(small, splat_word(inputs[i].codes + 4 * word));
-                if (together > 1)
-                    KEEP_ORDER(pairs[i]);
-                if ((word + 1) % run == 0) {
-                    sums[i] += add_short_pairs(pairs[i]) * (1 << shift);
-                    pairs[i] = (shorts){0};
-                }
-            }
-        }
-    }
-#endif
-    UNROLL for (size_t i = 0; i < together; i++) {
-        results[i] = to_floats(sums[i]);
-    }
+
+NB_INLINE size_t vectors_together(nb_type type) {
+    (void)type;
+    return WIDE;
 }
 
-/* Q6_K has a dot product for each half of the group; the other types have one. */
-NB_INLINE floats add_scaled(nb_type type, const group_weights *weights, const nb_int8_group *input,
-                            floats dot, floats second_dot, floats sums) {
-    floats zero = splat(type == NB_MXFP4 ? -(float)MXFP4_ZERO_CODE : -(float)nb_facts(type).zero_code);
-    if (type == NB_Q6_K) {
-        dot = multiply_add(zero, splat(input->half_sums[0]), dot) * weights->scale;
-        second_dot = multiply_add(zero, splat(input->half_sums[1]), second_dot);
-        return multiply_add(multiply_add(second_dot, weights->second, dot), splat(input->scale), sums);
-    }
-    if (nb_has_minimums(type))
-        return multiply_add(multiply_add(dot, weights->scale, weights->second * input->sum),
-                            splat(input->scale), sums);
-    /* The weights' scale comes last: MXFP4's can be 2^127. */
-    dot = multiply_add(zero, splat(input->sum), dot);
-    return multiply_add(dot * (type == NB_MXFP4 ? 0.5F * input->scale : input->scale), weights->scale, sums);
+/* Enough separate chains of additions to cover the dot product's latency. */
+NB_INLINE size_t inputs_together(nb_type type) {
+    return type == NB_Q6_K ? MOST_TOGETHER / 2 : MOST_TOGETHER;
 }
 
 NB_INLINE void add_group(nb_type type, const group_weights *weights, const nb_int8_group *inputs,
                          size_t together, float *sums) {
-    uint32_t bits = type == NB_MXFP4 ? 5 : nb_facts(type).code_bits;
-    floats first[MOST_TOGETHER], second[MOST_TOGETHER] = {0};
-    dots(weights->codes, bits, 0, type == NB_Q6_K ? 4 : 8, inputs, together, first);
-    if (type == NB_Q6_K)
-        dots(weights->codes, bits, 4, 4, inputs, together, second);
+    size_t halves = type == NB_Q6_K ? 2 : 1, length = NB_GROUP_WORDS / halves;
+    ints dots[MOST_TOGETHER][WIDE][2];
+    UNROLL for (size_t step = 0; step < NB_GROUP_WORDS; step++) {
+        size_t half = step % halves, word = half * length + step / halves;
+        UNROLL for (size_t i = 0; i < together; i++) {
+            const uint32_t *start = &inputs[i].starts[halves == 2 ? half : NB_BOTH_HALVES];
+            UNROLL for (size_t v = 0; v < WIDE; v++) {
+                if (step < halves)
+                    dots[i][v][half] = is_centred(type) ? (ints)splat_word(start) : (ints){0};
+                dots[i][v][half] =
+                    add_byte_dots(dots[i][v][half], weights[v].codes[word], inputs[i].codes, word);
+            }
+        }
+    }
     UNROLL for (size_t i = 0; i < together; i++) {
-        float *sum = sums + i * NB_PANEL_ROWS;
-        store_floats(sum, add_scaled(type, weights, inputs + i, first[i], second[i], load_floats(sum)));
+        UNROLL for (size_t v = 0; v < WIDE; v++) {
+            float *sum = sums + i * NB_PAIR_ROWS + v * NB_PANEL_ROWS;
+            if (halves == 1) {
+                store_floats(sum, add_scaled(type, &weights[v], &inputs[i], dots[i][v][0], load_floats(sum)));
+                continue;
+            }
+            floats both = multiply_add(to_floats(dots[i][v][0]), (floats)weights[v].half_scales[0],
+                                       to_floats(dots[i][v][1]) * (floats)weights[v].half_scales[1]);
+            store_floats(sum, multiply_add(both, splat(inputs[i].scale), load_floats(sum)));
+        }
     }
 }
 
-NB_INLINE void multiply_group(nb_type type, bool spread, const block_scales *block, uint32_t group,
-                              const uint8_t *lines, size_t lane, const nb_int8_group *inputs, uint32_t count,
-                              nb_panel_sums *restrict sums) {
-    size_t group_bytes = (size_t)nb_facts(type).code_bits * NB_LINE_BYTES, i = 0;
-    lines += group * group_bytes;
+#else
+
+/* Eight-bit codes go as two nibbles, which takes twice the registers. */
+NB_INLINE size_t vectors_together(nb_type type) {
+    return type == NB_Q8_0 ? 1 : WIDE;
+}
+
+NB_INLINE size_t inputs_together(nb_type type) {
+    (void)type;
+    return 1;
+}
+
+/* As a tree: each addition in a chain would wait behind the slower multiplications. */
+NB_INLINE shorts add_four(const shorts *pairs) {
+    shorts left = pairs[0] + pairs[1], right = pairs[2] + pairs[3];
+    KEEP_ORDER(left);
+    KEEP_ORDER(right);
+    left += right;
+    KEEP_ORDER(left);
+    return left;
+}
+
+/* Sums stay in 16 bits for as long as they fit. Those of centred codes may wrap on the way: with their
+ * start added they fit again. */
+NB_INLINE ints exact_dot(nb_type type, const group_weights *weights, const nb_int8_group *input, int shift) {
+    shorts pairs[NB_GROUP_WORDS], factor = (shorts){0} + (uint16_t)(1 << shift);
+    UNROLL for (size_t word = 0; word < NB_GROUP_WORDS; word++) {
+        words codes = type == NB_Q8_0 ? weights->codes[word] >> shift & 0x0f0f0f0f : weights->codes[word];
+        pairs[word] = multiply_byte_pairs(codes, splat_word(input->codes + 4 * word));
+    }
+    shorts first = add_four(pairs), second = add_four(pairs + 4);
+    if (type == NB_Q6_K)
+        return add_short_pairs(first + (shorts)splat_word(&input->starts[NB_FIRST_HALF]),
+                               (shorts)weights->half_scales[0]) +
+               add_short_pairs(second + (shorts)splat_word(&input->starts[NB_SECOND_HALF]),
+                               (shorts)weights->half_scales[1]);
+    if (type == NB_MXFP4)
+        first += (shorts)splat_word(&input->starts[NB_BOTH_HALVES]);
+    if (nb_facts(type).code_bits == 5)
+        return add_short_pairs(first, factor) + add_short_pairs(second, factor);
+    return add_short_pairs(first + second, factor);
+}
+
+NB_INLINE void add_group(nb_type type, const group_weights *weights, const nb_int8_group *inputs,
+                         size_t together, float *sums) {
+    floats results[MOST_TOGETHER][WIDE];
+    UNROLL for (size_t i = 0; i < together; i++) {
+        UNROLL for (size_t v = 0; v < vectors_together(type); v++) {
+            ints dot = exact_dot(type, &weights[v], &inputs[i], 0);
+            if (type == NB_Q8_0)
+                dot += exact_dot(type, &weights[v], &inputs[i], 4);
+            results[i][v] = add_scaled(type, &weights[v], &inputs[i], dot,
+                                       load_floats(sums + i * NB_PAIR_ROWS + v * NB_PANEL_ROWS));
+        }
+        UNROLL for (size_t v = 0; v < vectors_together(type); v++) {
+            store_floats(sums + i * NB_PAIR_ROWS + v * NB_PANEL_ROWS, results[i][v]);
+        }
+    }
+}
+
+#endif
+
+/* One group of the same lanes of one panel, or of both. `lines` is where each panel has its first group. */
+NB_INLINE void multiply_group(nb_type type, const block_scales *blocks, uint32_t group,
+                              const uint8_t *const *lines, size_t lane, const nb_int8_group *inputs,
+                              uint32_t count, float *restrict sums) {
+    size_t group_bytes = (size_t)nb_facts(type).code_bits * NB_LINE_BYTES, together = inputs_together(type);
+    size_t share = nb_round_up(group_bytes / PANEL_VECTORS, NB_LINE_BYTES);
+    group_weights weights[WIDE];
+    UNROLL for (size_t v = 0; v < vectors_together(type); v++) {
+        const uint8_t *from = lines[v] + group * group_bytes;
+        prefetch(from + lane / LANES * share, share); /* so that every pass keeps memory busy */
+        unpack_codes(type, from + lane * 4, weights[v].codes);
+        unpack_scales(type, &blocks[v], group, &weights[v]);
+    }
     inputs += (size_t)group * count;
-    if (lane == 0)
-        prefetch(spread, lines, group_bytes);
-    group_weights weights;
-    unpack_codes(type, lines + lane * 4, weights.codes);
-    unpack_scales(type, block, group, &weights);
-    for (; i + MOST_TOGETHER <= count; i += MOST_TOGETHER)
-        add_group(type, &weights, inputs + i, MOST_TOGETHER, sums[i] + lane);
-    for (; i < count; i++)
-        add_group(type, &weights, inputs + i, 1, sums[i] + lane);
+    for (size_t left = count / together; left; left--, inputs += together, sums += together * NB_PAIR_ROWS)
+        add_group(type, weights, inputs, together, sums);
+    for (size_t left = count % together; left; left--, inputs++, sums += NB_PAIR_ROWS)
+        add_group(type, weights, inputs, 1, sums);
 }
 
 /* `alone` is a constant: decoding gets its own copy, in which the scales' places are constants too. */
-NB_INLINE void multiply_codes(nb_type type, bool alone, const uint8_t *panel, uint32_t groups,
-                              const nb_int8_group *inputs, uint32_t count, nb_panel_sums *restrict sums) {
-    nb_type_facts facts = nb_facts(type);
-    uint32_t block_groups = facts.block_values / NB_GROUP;
-    size_t header_bytes = (size_t)facts.header_bytes * NB_PANEL_ROWS;
-    bool spread = type == NB_Q4_K && groups >= SPREAD_GROUPS;
-    for (uint32_t first = 0; first < groups; first += block_groups) {
-        uint32_t used = NB_MIN(block_groups, groups - first);
-        prefetch(spread, panel, header_bytes);
-        for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
-            block_scales block = {0};
-            unpack_header(type, panel, lane, &block);
-            if (alone) {
-                UNROLL for (uint32_t group = 0; group < block_groups; group++) {
-                    if (group < used)
-                        multiply_group(type, spread, &block, group, panel + header_bytes, lane, inputs, 1,
-                                       sums);
-                }
-            }
-            for (uint32_t group = 0; !alone && group < used; group++)
-                multiply_group(type, spread, &block, group, panel + header_bytes, lane, inputs, count, sums);
+NB_INLINE void multiply_block(nb_type type, bool alone, const uint8_t *const *panels, size_t offset,
+                              uint32_t groups, const nb_int8_group *inputs, uint32_t count,
+                              float *restrict sums) {
+    size_t header_bytes = (size_t)nb_facts(type).header_bytes * NB_PANEL_ROWS;
+    const uint8_t *lines[WIDE];
+    UNROLL for (size_t v = 0; v < vectors_together(type); v++) {
+        prefetch(panels[v] + offset, header_bytes);
+        lines[v] = panels[v] + offset + header_bytes;
+    }
+    NO_UNROLL for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
+        block_scales blocks[WIDE] = {0};
+        UNROLL for (size_t v = 0; v < vectors_together(type); v++) {
+            unpack_header(type, panels[v] + offset, lane, &blocks[v]);
         }
-        panel += header_bytes + (size_t)used * facts.code_bits * NB_LINE_BYTES;
-        inputs += (size_t)used * count;
+        if (alone) {
+            UNROLL for (uint32_t group = 0; group < nb_facts(type).block_values / NB_GROUP; group++) {
+                if (group < groups)
+                    multiply_group(type, blocks, group, lines, lane, inputs, 1, sums + lane);
+            }
+        } else {
+            NO_UNROLL for (uint32_t group = 0; group < groups; group++) {
+                multiply_group(type, blocks, group, lines, lane, inputs, count, sums + lane);
+            }
+        }
     }
 }
 
-NB_INLINE void multiply_floats(nb_type type, const uint8_t *panel, uint32_t groups,
-                               const nb_float_group *inputs, uint32_t count, nb_panel_sums *restrict sums) {
+NB_INLINE void multiply_codes(nb_type type, bool alone, const uint8_t *const *panels, uint32_t groups,
+                              const nb_int8_group *inputs, uint32_t count, float *restrict sums) {
+    nb_type_facts facts = nb_facts(type);
+    uint32_t block_groups = facts.block_values / NB_GROUP;
+    for (size_t first = 0, offset = 0; first < groups; first += block_groups) {
+        NO_UNROLL for (size_t panel = 0; panel < 2; panel += vectors_together(type)) {
+            multiply_block(type, alone, panels + panel, offset, NB_MIN(block_groups, groups - first),
+                           inputs + first * count, count, sums + panel * NB_PANEL_ROWS);
+        }
+        offset += (size_t)facts.block_bytes * NB_PANEL_ROWS;
+    }
+}
+
+NB_INLINE void multiply_floats(nb_type type, const uint8_t *const *panels, uint32_t groups,
+                               const nb_float_group *inputs, uint32_t count, nb_pair_sums *restrict sums) {
     enum { RUN = 8 };
     size_t column_bytes = (size_t)nb_facts(type).block_bytes * NB_PANEL_ROWS;
     for (size_t column = 0; column < (size_t)groups * NB_GROUP; column += RUN) {
-        prefetch(false, panel + column * column_bytes, RUN * column_bytes);
-        for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
-            floats weights[RUN];
-            UNROLL for (size_t k = 0; k < RUN; k++) {
-                weights[k] = load_as_floats(type, panel, (column + k) * NB_PANEL_ROWS + lane);
+        prefetch(panels[0] + column * column_bytes, RUN * column_bytes);
+        prefetch(panels[1] + column * column_bytes, RUN * column_bytes);
+        NO_UNROLL for (size_t row = 0; row < NB_PAIR_ROWS; row += (size_t)WIDE * LANES) {
+            floats weights[WIDE][RUN], parts[WIDE];
+            UNROLL for (size_t j = 0; j < (size_t)WIDE * RUN; j++) {
+                size_t at = row + j / RUN * LANES;
+                weights[j / RUN][j % RUN] =
+                    load_as_floats(type, panels[at / NB_PANEL_ROWS],
+                                   (column + j % RUN) * NB_PANEL_ROWS + at % NB_PANEL_ROWS);
             }
             for (size_t i = 0; i < count; i++) {
                 const float *values = inputs[column / NB_GROUP * count + i].values + column % NB_GROUP;
-                floats part = weights[0] * values[0];
-                UNROLL for (size_t k = 1; k < RUN; k++) {
-                    part = multiply_add(weights[k], splat(values[k]), part);
+                UNROLL for (size_t j = 0; j < (size_t)WIDE * RUN; j++) {
+                    size_t k = j / WIDE, v = j % WIDE;
+                    parts[v] = k ? multiply_add(weights[v][k], splat(values[k]), parts[v])
+                                 : weights[v][k] * values[k];
                 }
-                store_floats(sums[i] + lane, load_floats(sums[i] + lane) + part);
+                UNROLL for (size_t v = 0; v < WIDE; v++) {
+                    store_floats(sums[i] + row + v * LANES,
+                                 load_floats(sums[i] + row + v * LANES) + parts[v]);
+                }
             }
         }
     }
 }
 
-static void multiply(nb_type type, const uint8_t *panel, uint32_t groups, const void *inputs, uint32_t count,
-                     nb_panel_sums *sums) {
+/* A function for each type, so that each gets the registers to itself. */
+#define MULTIPLY(type)                                                                                       \
+    __attribute__((noinline)) static void multiply_##type(const uint8_t *const *panels, uint32_t groups,     \
+                                                          const nb_int8_group *restrict inputs,              \
+                                                          uint32_t count, float *restrict sums) {            \
+        if (count == 1)                                                                                      \
+            multiply_codes(type, true, panels, groups, inputs, 1, sums);                                     \
+        else                                                                                                 \
+            multiply_codes(type, false, panels, groups, inputs, count, sums);                                \
+    }
+NB_FOR_QUANTIZED_TYPES(MULTIPLY)
+#undef MULTIPLY
+
+static void multiply(nb_type type, const uint8_t *first_panel, const uint8_t *second_panel, uint32_t groups,
+                     const void *inputs, uint32_t count, nb_pair_sums *sums) {
+    const uint8_t *panels[] = {first_panel, second_panel};
     memset(sums, 0, count * sizeof *sums);
     switch (type) {
-    case NB_F32: multiply_floats(NB_F32, panel, groups, inputs, count, sums); break;
-    case NB_F16: multiply_floats(NB_F16, panel, groups, inputs, count, sums); break;
-    case NB_BF16: multiply_floats(NB_BF16, panel, groups, inputs, count, sums); break;
+    case NB_F32: multiply_floats(NB_F32, panels, groups, inputs, count, sums); break;
+    case NB_F16: multiply_floats(NB_F16, panels, groups, inputs, count, sums); break;
+    case NB_BF16: multiply_floats(NB_BF16, panels, groups, inputs, count, sums); break;
 #define MULTIPLY(type)                                                                                       \
-    case type:                                                                                               \
-        if (count == 1)                                                                                      \
-            multiply_codes(type, true, panel, groups, inputs, 1, sums);                                      \
-        else                                                                                                 \
-            multiply_codes(type, false, panel, groups, inputs, count, sums);                                 \
-        break;
+    case type: multiply_##type(panels, groups, inputs, count, (float *)sums); break;
         NB_FOR_QUANTIZED_TYPES(MULTIPLY)
 #undef MULTIPLY
     }

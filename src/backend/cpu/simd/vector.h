@@ -1,25 +1,31 @@
-/* The kernels in this folder are written once, on the compiler's vector types. A tier defines LANES,
- * includes this file, defines the primitives declared here, and then includes kernels.h. */
+/* The kernels in this folder are written once, on the compiler's vector types. A tier defines LANES and
+ * REGISTERS, includes this file, defines the primitives declared here, and then includes kernels.h. */
 #ifndef NB_BACKEND_CPU_SIMD_VECTOR_H
 #define NB_BACKEND_CPU_SIMD_VECTOR_H
 
 #include "backend/cpu/tier.h"
 
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
-/* Stops the compiler from regrouping a sum, which would undo the interleaving of several. */
+/* Stops the compiler from regrouping a sum, which would make a chain of it. */
 #ifdef __x86_64__
 #define KEEP_ORDER(value) __asm__ volatile("" : "+v"(value))
 #else
 #define KEEP_ORDER(value) (void)(value)
 #endif
 
-enum { VECTOR_BYTES = LANES * 4, STREAM_ALIGNMENT = 16 };
+enum { VECTOR_BYTES = LANES * 4, GROUP_VECTORS = NB_GROUP / LANES, STREAM_ALIGNMENT = 16 };
+
+/* Set by a tier whose byte dot product takes signed codes. */
+#ifndef SIGNED_CODES
+#define SIGNED_CODES false
+#endif
 
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t ints __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
-typedef int16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
 
 NB_INLINE floats multiply_add(floats a, floats b, floats c);
 /* These put one stored item in each lane. Nibbles come low one first. */
@@ -27,6 +33,8 @@ NB_INLINE floats load_halves(const void *from);
 NB_INLINE words load_shorts(const void *from);
 NB_INLINE words load_bytes(const void *from);
 NB_INLINE words load_nibbles(const void *from);
+/* The low byte of each lane. */
+NB_INLINE void store_bytes(void *to, words values);
 /* These narrow each lane to 16 bits. */
 NB_INLINE words pack_halves(floats low, floats high);
 NB_INLINE words pack_shorts(words low, words high);
@@ -34,13 +42,17 @@ NB_INLINE words pack_shorts(words low, words high);
 NB_INLINE void stream_words(void *to, words values);
 /* Each byte, from 0 to 15, replaced by its entry in the table. */
 NB_INLINE words look_up_bytes(const uint8_t table[16], words indices);
+NB_INLINE ints larger_ints(ints a, ints b);
+NB_INLINE int32_t largest_lane(ints values);
+/* Of a comparison's result. */
+NB_INLINE bool any_set(ints mask);
 #ifdef HAS_BYTE_DOT
-/* Adds to each lane the products of its four unsigned and four signed bytes. */
-NB_INLINE ints add_byte_dots(ints sums, words unsigned_bytes, words signed_bytes);
+/* Adds to each lane the products of its four codes and the four bytes of one word of a group's inputs. */
+NB_INLINE ints add_byte_dots(ints sums, words codes, const int8_t *inputs, size_t word);
 #else
-/* The same in two steps. The unsigned bytes are below 128. */
-NB_INLINE shorts multiply_byte_pairs(words unsigned_bytes, words signed_bytes);
-NB_INLINE ints add_short_pairs(shorts pairs);
+/* The same in two steps. The codes are below 128, and shorts are read as signed. */
+NB_INLINE shorts multiply_byte_pairs(words codes, words inputs);
+NB_INLINE ints add_short_pairs(shorts pairs, shorts factors);
 #endif
 
 NB_INLINE words load_words(const void *from) {
@@ -76,10 +88,11 @@ NB_INLINE floats choose(ints mask, floats if_set, floats if_clear) {
 }
 
 NB_INLINE float sum_lanes(floats values) {
-    float sum = 0;
-    for (int i = 0; i < LANES; i++)
-        sum += values[i];
-    return sum;
+    float quarters[4] = {0};
+    UNROLL for (int i = 0; i < LANES; i++) {
+        quarters[i % 4] += values[i];
+    }
+    return (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
 }
 
 NB_INLINE floats load_as_floats(nb_type type, const void *array, size_t index) {
@@ -87,6 +100,22 @@ NB_INLINE floats load_as_floats(nb_type type, const void *array, size_t index) {
         return load_floats((const float *)array + index);
     const uint16_t *from = (const uint16_t *)array + index;
     return type == NB_F16 ? load_halves(from) : (floats)(load_shorts(from) << 16);
+}
+
+/* With zeros past the end of the row. */
+NB_INLINE void load_group(nb_type type, const void *row, uint32_t columns, size_t first, floats *values) {
+    float padded[NB_GROUP];
+    if (first + NB_GROUP > columns) {
+        NO_UNROLL for (size_t j = 0; j < NB_GROUP; j++) {
+            padded[j] = first + j < columns ? nb_load_float(type, row, first + j) : 0;
+        }
+        type = NB_F32;
+        row = padded;
+        first = 0;
+    }
+    UNROLL for (size_t i = 0; i < GROUP_VECTORS; i++) {
+        values[i] = load_as_floats(type, row, first + i * LANES);
+    }
 }
 
 /* Adding this leaves the nearest integer in a float's low bits. */

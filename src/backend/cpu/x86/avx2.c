@@ -1,5 +1,6 @@
 /* AVX2 with FMA and F16C: half a panel at a time. */
 #define LANES 8
+#define REGISTERS 16
 #include "backend/cpu/simd/vector.h"
 
 #include <immintrin.h>
@@ -43,12 +44,32 @@ NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)_mm256_shuffle_epi8(entries, (__m256i)indices);
 }
 
-NB_INLINE shorts multiply_byte_pairs(words unsigned_bytes, words signed_bytes) {
-    return (shorts)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
+NB_INLINE void store_bytes(void *to, words values) {
+    __m256i bytes = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0c080400));
+    _mm_storel_epi64(to,
+                     _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
 }
 
-NB_INLINE ints add_short_pairs(shorts pairs) {
-    return (ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+NB_INLINE ints larger_ints(ints a, ints b) {
+    return (ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
+}
+
+NB_INLINE int32_t largest_lane(ints values) {
+    values = larger_ints(values, (ints)_mm256_permute4x64_epi64((__m256i)values, 0x4e));
+    values = larger_ints(values, (ints)_mm256_shuffle_epi32((__m256i)values, 0x4e));
+    return larger_ints(values, (ints)_mm256_shuffle_epi32((__m256i)values, 0xb1))[0];
+}
+
+NB_INLINE bool any_set(ints mask) {
+    return _mm256_movemask_ps((__m256)mask);
+}
+
+NB_INLINE shorts multiply_byte_pairs(words codes, words inputs) {
+    return (shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+}
+
+NB_INLINE ints add_short_pairs(shorts pairs, shorts factors) {
+    return (ints)_mm256_madd_epi16((__m256i)pairs, (__m256i)factors);
 }
 
 #include "backend/cpu/simd/kernels.h"

@@ -1,5 +1,6 @@
 /* What the two AVX-512 tiers share: a whole panel in each vector. */
 #define LANES 16
+#define REGISTERS 32
 #include "backend/cpu/simd/vector.h"
 
 #include <immintrin.h>
@@ -50,4 +51,20 @@ NB_INLINE void stream_words(void *to, words values) {
 NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
     return (words)_mm512_shuffle_epi8(entries, (__m512i)indices);
+}
+
+NB_INLINE void store_bytes(void *to, words values) {
+    _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)values));
+}
+
+NB_INLINE ints larger_ints(ints a, ints b) {
+    return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
+}
+
+NB_INLINE int32_t largest_lane(ints values) {
+    return _mm512_reduce_max_epi32((__m512i)values);
+}
+
+NB_INLINE bool any_set(ints mask) {
+    return _mm512_movepi32_mask((__m512i)mask);
 }

@@ -2,8 +2,8 @@
 #define HAS_BYTE_DOT
 #include "backend/cpu/x86/avx512.h"
 
-NB_INLINE ints add_byte_dots(ints sums, words unsigned_bytes, words signed_bytes) {
-    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
+NB_INLINE ints add_byte_dots(ints sums, words codes, const int8_t *inputs, size_t word) {
+    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)splat_word(inputs + 4 * word));
 }
 
 #include "backend/cpu/simd/kernels.h"

@@ -1,0 +1,157 @@
+/* What the CPU promises on every tier: the same bits for any threads and batch, and exact integer sums. */
+#include "backend/device.h"
+#include "base/arena.h"
+#include "devices.h"
+
+#include <math.h>
+
+enum { ROWS = 83, COLUMNS = 1024, INPUTS = 141, OUTPUTS = INPUTS * ROWS };
+
+static uint32_t next(uint32_t *seed) {
+    *seed = *seed * 1664525 + 1013904223;
+    return *seed >> 8;
+}
+
+/* Clearing these bits of every byte keeps each scale and float finite, wherever it lies. */
+static nb_rows random_rows(nb_arena *arena, nb_type type, uint32_t seed) {
+    size_t stride = nb_row_bytes(type, COLUMNS);
+    uint8_t *bytes = nb_arena_array(arena, ROWS, stride);
+    for (size_t i = 0; i < ROWS * stride; i++)
+        bytes[i] = (uint8_t)(next(&seed) & (nb_is_float(type) ? 0xbf : 0xb7));
+    for (size_t i = 0; type == NB_MXFP4 && i < ROWS * stride; i += sizeof(nb_block_mxfp4))
+        bytes[i] = (uint8_t)(120 + bytes[i] % 4);
+    return nb_plain_rows(type, ROWS, COLUMNS, bytes, stride);
+}
+
+/* Runs `count` inputs, `batch` at a time. A second matrix is the `up` of a gated activation. */
+static void run(const char *tier, uint32_t threads, const nb_rows *sources, nb_product_op product,
+                uint32_t count, uint32_t batch, float *output) {
+    nb_device *device;
+    assert_ok(nb_device_open(tier, threads, &device));
+    nb_memory owned[3] = {0};
+    for (size_t i = 0; i < product.projection_count; i++) {
+        nb_packed *matrix = &product.projections[i].matrix;
+        *matrix = nb_packed_shape(&sources[i]);
+        assert_ok(nb_device_allocate(device, device->backend->packed_bytes(matrix), &owned[i]));
+        matrix->data = owned[i].data;
+        assert_ok(nb_device_pack(device, &sources[i], matrix));
+    }
+    nb_op op = {NB_OP_LINEAR, .product = product};
+    nb_program program = {.ops = &op, .count = 1};
+    assert_ok(nb_device_allocate(device, nb_program_workspace_bytes(device, &program, batch), &owned[2]));
+    program.workspace = owned[2].data;
+    for (size_t first = 0; first < count; first += batch) {
+        op.product.input.data = (const float *)product.input.data + first * COLUMNS;
+        op.product.projections[0].output = output + first * sources->rows;
+        assert_ok(nb_device_run(device, &program, &(nb_step){.shape.tokens = NB_MIN(batch, count - first)}));
+    }
+    for (size_t i = 0; i < NB_COUNT(owned); i++)
+        nb_device_free(device, owned[i]);
+    nb_device_close(device);
+}
+
+static nb_product_op product_of(const float *inputs, nb_precision precision) {
+    return (nb_product_op){{inputs, NB_F32, .precision = precision}, .projection_count = 1, .alpha = 1};
+}
+
+static float *random_inputs(nb_arena *arena) {
+    float *inputs = nb_arena_array(arena, (size_t)INPUTS * COLUMNS, sizeof *inputs);
+    for (uint32_t i = 0, seed = 1; i < INPUTS * COLUMNS; i++)
+        inputs[i] = ((float)next(&seed) * 0x1p-23F - 1) * (i % 5003 ? 1.0F : 300.0F);
+    return inputs;
+}
+
+static void same_bits_for_any_threads_and_batch(void **state) {
+    nb_device_close(open_or_skip(state));
+    static const nb_type types[] = {NB_Q4_K, NB_Q6_K, NB_Q8_0, NB_MXFP4, NB_Q5_K,
+                                    NB_Q5_0, NB_Q4_0, NB_Q4_1, NB_F16};
+    static const nb_precision precisions[] = {NB_8_BIT, NB_8_BIT_IF_CLOSE, NB_8_BIT, NB_16_BIT};
+    static const uint32_t batches[] = {1, 7};
+    static float whole[OUTPUTS], pieces[OUTPUTS];
+    nb_arena arena = {0};
+    float *inputs = random_inputs(&arena);
+    for (uint32_t i = 0; i < NB_COUNT(types); i++) {
+        nb_rows source = random_rows(&arena, types[i], i);
+        nb_product_op product = product_of(inputs, precisions[i % NB_COUNT(precisions)]);
+        product.input.norm = i % 2 ? NULL : inputs;
+        run(*state, 3, &source, product, INPUTS, INPUTS, whole);
+        for (size_t j = 0; j < OUTPUTS; j++)
+            assert_true(isfinite(whole[j]) && whole[j] != 0);
+        for (uint32_t j = 0; j < NB_COUNT(batches); j++) {
+            run(*state, j + 1, &source, product, INPUTS, batches[j], pieces);
+            assert_memory_equal(whole, pieces, sizeof whole);
+        }
+    }
+    nb_arena_free(&arena);
+}
+
+/* Equal codes times inputs at full scale come closest to overflowing a kernel's 16-bit sums. */
+static void extreme_codes_and_inputs(void **state) {
+    nb_device_close(open_or_skip(state));
+    static const nb_type types[] = {NB_Q4_K, NB_Q5_K, NB_Q6_K, NB_Q8_0, NB_Q5_0, NB_Q4_0, NB_Q4_1, NB_MXFP4};
+    static const uint8_t fills[] = {0x00, 0xff, 0x77, 0x7f, 0x80};
+    static const int signs[][4] = {{1, 1, 1, 1}, {-1, -1, -1, -1}, {1, 1, -1, -1}, {-1, -1, 1, 0}};
+    float inputs[NB_COUNT(signs)][COLUMNS], weights[COLUMNS], output[NB_COUNT(signs)];
+    for (size_t i = 0; i < NB_COUNT(signs) * COLUMNS; i++)
+        inputs[i / COLUMNS][i % COLUMNS] = (float)(127 * signs[i / COLUMNS][i % 4]);
+    for (size_t i = 0; i < NB_COUNT(types) * NB_COUNT(fills); i++) {
+        nb_type type = types[i / NB_COUNT(fills)];
+        nb_type_facts facts = nb_facts(type);
+        uint8_t bytes[2 * COLUMNS];
+        memset(bytes, fills[i % NB_COUNT(fills)], sizeof bytes);
+        for (size_t block = 0; block < COLUMNS / facts.block_values; block++)
+            memset(bytes + block * facts.block_bytes + facts.header_offset, type == NB_MXFP4 ? 127 : 0x3b,
+                   facts.header_bytes);
+        nb_rows source = nb_plain_rows(type, 1, COLUMNS, bytes, sizeof bytes);
+        nb_decode_row(&source, 0, weights);
+        run(*state, 1, &source, product_of((float *)inputs, NB_8_BIT), NB_COUNT(signs), NB_COUNT(signs),
+            output);
+        for (size_t row = 0; row < NB_COUNT(signs); row++) {
+            double exact = 0, size = 0;
+            for (size_t k = 0; k < COLUMNS; k++) {
+                exact += (double)weights[k] * inputs[row][k];
+                size += fabs((double)weights[k] * inputs[row][k]);
+            }
+            if (!(fabs(output[row] - exact) <= 1e-5 * size))
+                fail_msg("%s, case %zu, input %zu: %g, not %g", facts.name, i, row, output[row], exact);
+        }
+    }
+}
+
+static double gated(nb_activation activation, double gate, double up, double limit) {
+    if (activation == NB_SILU)
+        return gate / (1 + exp(-gate)) * up;
+    if (activation == NB_GELU)
+        return gate / 2 * (1 + tanh(sqrt(2 / M_PI) * (gate + 0.044715 * gate * gate * gate))) * up;
+    gate = fmin(gate, limit);
+    return gate / (1 + exp(-1.702 * gate)) * (fmax(-limit, fmin(up, limit)) + 1);
+}
+
+static void gated_activations(void **state) {
+    nb_device_close(open_or_skip(state));
+    enum { COUNT = 9 };
+    nb_arena arena = {0};
+    nb_rows sources[] = {random_rows(&arena, NB_Q4_0, 1), random_rows(&arena, NB_MXFP4, 2)};
+    nb_product_op product = product_of(random_inputs(&arena), NB_8_BIT);
+    float gates[COUNT * ROWS], ups[COUNT * ROWS], output[COUNT * ROWS];
+    run(*state, 2, &sources[0], product, COUNT, COUNT, gates);
+    run(*state, 2, &sources[1], product, COUNT, COUNT, ups);
+    product.projection_count = 2;
+    for (nb_activation activation = NB_SILU; activation <= NB_CLAMPED; activation++) {
+        product.glu = (nb_glu){activation, .limit = 2};
+        run(*state, 2, sources, product, COUNT, COUNT, output);
+        for (size_t i = 0; i < NB_COUNT(output); i++) {
+            double exact = gated(activation, gates[i], ups[i], 2);
+            if (!(fabs(output[i] - exact) <= 1e-5 * (fabs(exact) + 1)))
+                fail_msg("activation %d of %g and %g: %g", (int)activation, gates[i], ups[i], output[i]);
+        }
+    }
+    nb_arena_free(&arena);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {ON_EVERY_TIER(same_bits_for_any_threads_and_batch),
+                                       ON_EVERY_TIER(extreme_codes_and_inputs),
+                                       ON_EVERY_TIER(gated_activations)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
