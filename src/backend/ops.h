@@ -261,8 +261,8 @@ typedef struct nb_step_shape {
     uint32_t candidates;
 } nb_step_shape;
 
-/* What changes between runs. A program sees the same addresses every time, so a GPU can replay the
- * launches that it recorded for an earlier step of the same shape. */
+/* What changes between runs. A program sees the same addresses in all steps of one shape, so a GPU can
+ * replay the launches that it recorded for an earlier one. */
 typedef struct nb_step {
     nb_step_shape shape;
     const nb_step_token *tokens;

@@ -7,25 +7,33 @@ enum { FULL_LOGIT_ROWS = 64 };
 
 static nb_status create_step_buffer(nb_runner *runner, nb_arena *arena, const nb_session_options *settings) {
     uint64_t batch = runner->batch;
-    uint64_t spans = batch * sizeof(nb_step_token), output_rows = spans + batch * sizeof(nb_span);
-    uint64_t pages = output_rows + batch * sizeof(uint32_t);
-    uint64_t bytes = pages + NB_POOLS * NB_MIN(batch, settings->sequences) *
-                                 nb_page_count(settings->context) * sizeof(uint32_t);
-    char *host = nb_arena_array(arena, bytes, 1);
-    if (!host)
+    uint64_t pages = NB_POOLS * NB_MIN(batch, settings->sequences) * nb_page_count(settings->context);
+    uint64_t bytes = batch * (sizeof(nb_step_token) + sizeof(nb_span)) + (batch + pages) * sizeof(uint32_t);
+    runner->tokens = nb_arena_array(arena, batch, sizeof *runner->tokens);
+    runner->spans = nb_arena_array(arena, batch, sizeof *runner->spans);
+    runner->output_rows = nb_arena_array(arena, batch, sizeof *runner->output_rows);
+    runner->pages = nb_arena_array(arena, pages, sizeof *runner->pages);
+    runner->packed = nb_arena_array(arena, bytes, 1);
+    if (!runner->tokens || !runner->spans || !runner->output_rows || !runner->pages || !runner->packed)
         return NB_ERROR_MEMORY;
-    runner->tokens = (nb_step_token *)host;
-    runner->spans = (nb_span *)(host + spans);
-    runner->output_rows = (uint32_t *)(host + output_rows);
-    runner->pages = (uint32_t *)(host + pages);
+    return nb_device_allocate(runner->model->device, bytes, &runner->step_buffer);
+}
 
-    NB_TRY(nb_device_allocate(runner->model->device, bytes, &runner->step_buffer));
-    const char *device = runner->step_buffer.data;
-    runner->step = (nb_step){.tokens = (const nb_step_token *)device,
-                             .spans = (const nb_span *)(device + spans),
-                             .output_rows = (const uint32_t *)(device + output_rows),
-                             .pages = (const uint32_t *)(device + pages),
-                             .selected = runner->selected.data};
+static nb_status create_programs(nb_runner *runner, const nb_op *ops, nb_forward forward) {
+    nb_device *device = runner->model->device;
+    uint64_t bytes =
+        nb_program_workspace_bytes(device, &(nb_program){.ops = ops, .count = forward.count}, runner->batch);
+    NB_TRY(nb_device_allocate(device, bytes, &runner->workspace));
+    for (size_t headless = 0; headless < 2; headless++) {
+        for (nb_pass pass = 0; pass < NB_PASSES; pass++) {
+            size_t first = pass == NB_SECOND_PART ? forward.split : 0;
+            size_t end = pass == NB_FIRST_PART ? forward.split : forward.count - headless * NB_HEAD_OPS;
+            runner->programs[headless][pass] = (nb_program){.ops = ops + first,
+                                                            .count = end - first,
+                                                            .workspace = runner->workspace.data,
+                                                            .repeats = true};
+        }
+    }
     return NB_OK;
 }
 
@@ -64,13 +72,7 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
     nb_op *ops = nb_arena_array(arena, nb_most_forward_ops(transformer), sizeof *ops);
     if (!ops || !runner->table_rows || !runner->host_candidates)
         return NB_ERROR_MEMORY;
-    runner->program = (nb_program){
-        .ops = ops, .count = nb_write_forward_ops(transformer, &activations, ops), .repeats = true};
-    NB_TRY(nb_device_allocate(device, nb_program_workspace_bytes(device, &runner->program, runner->batch),
-                              &runner->workspace));
-    runner->program.workspace = runner->workspace.data;
-    runner->headless = runner->program;
-    runner->headless.count -= NB_HEAD_OPS;
+    NB_TRY(create_programs(runner, ops, nb_write_forward_ops(transformer, &activations, ops)));
     runner->states = activations.picked_residual;
     return create_step_buffer(runner, arena, settings);
 }
@@ -78,8 +80,9 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
 void nb_runner_free(nb_runner *runner) {
     if (!runner->model)
         return;
-    nb_device_forget(runner->model->device, &runner->program);
-    nb_device_forget(runner->model->device, &runner->headless);
+    for (size_t headless = 0; headless < 2; headless++)
+        for (nb_pass pass = 0; pass < NB_PASSES; pass++)
+            nb_device_forget(runner->model->device, &runner->programs[headless][pass]);
     nb_memory owned[] = {runner->caches[NB_POOL_FULL],
                          runner->caches[NB_POOL_WINDOW],
                          runner->activations,
@@ -102,7 +105,7 @@ static nb_status copy_page(nb_runner *runner, nb_kv_pool pool, nb_page_copy copy
 }
 
 static void start_step(nb_runner *runner, uint32_t selected, uint32_t candidates) {
-    runner->step.shape = (nb_step_shape){.selected = selected, .candidates = candidates};
+    runner->shape = (nb_step_shape){.selected = selected, .candidates = candidates};
     runner->page_count = 0;
 }
 
@@ -116,13 +119,13 @@ nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch, nb_head head
 }
 
 static uint64_t logit_width(const nb_runner *runner) {
-    return runner->step.shape.selected ? runner->step.shape.selected
-                                       : nb_head_width(&runner->model->transformer, runner->head);
+    return runner->shape.selected ? runner->shape.selected
+                                  : nb_head_width(&runner->model->transformer, runner->head);
 }
 
 static void add_tokens(nb_runner *runner, const nb_sequence *sequence, uint32_t first,
                        uint32_t first_output) {
-    nb_step_shape *shape = &runner->step.shape;
+    nb_step_shape *shape = &runner->shape;
     nb_span span = {0};
     for (int pool = 0; pool < NB_POOLS; pool++) { /* a table starts at page 0, but only held pages are sent */
         uint32_t skipped = sequence->first_page[pool], held = nb_page_count(sequence->cached) - skipped;
@@ -152,7 +155,7 @@ static void add_tokens(nb_runner *runner, const nb_sequence *sequence, uint32_t 
 }
 
 nb_status nb_runner_add(nb_runner *runner, nb_pages *pages, nb_sequence *sequence, uint32_t first_output) {
-    const nb_step_shape *shape = &runner->step.shape;
+    const nb_step_shape *shape = &runner->shape;
     uint32_t first = sequence->cached;
     uint64_t rows =
         runner->head == NB_HEAD_NONE ? runner->batch : runner->logit_capacity / logit_width(runner);
@@ -169,7 +172,7 @@ nb_status nb_runner_add(nb_runner *runner, nb_pages *pages, nb_sequence *sequenc
 
 static nb_status send_table_rows(nb_runner *runner) {
     const nb_layer_table *table = &runner->model->layer_table;
-    size_t tokens = table->width ? runner->step.shape.tokens : 0;
+    size_t tokens = table->width ? runner->shape.tokens : 0;
     for (size_t i = 0; i < tokens; i++)
         NB_TRY(nb_layer_table_read(table, runner->tokens[i].id, runner->table_rows + i * table->width));
     return nb_device_copy(runner->model->device, runner->layer_embeddings,
@@ -187,22 +190,67 @@ static nb_status read_candidates(nb_runner *runner, uint64_t count) {
     return NB_OK;
 }
 
+static const void *pack(nb_runner *runner, size_t *used, const void *items, size_t bytes) {
+    memcpy(runner->packed + *used, items, bytes);
+    *used += bytes;
+    return (const char *)runner->step_buffer.data + *used - bytes;
+}
+
+/* The arrays go end to end, so a small step is a small copy, and their places depend on the shape alone. */
+static nb_status run_pass(nb_runner *runner, nb_pass pass) {
+    nb_step step = {.shape = runner->shape, .selected = runner->selected.data};
+    size_t used = 0;
+    step.tokens = pack(runner, &used, runner->tokens, step.shape.tokens * sizeof *step.tokens);
+    step.spans = pack(runner, &used, runner->spans, step.shape.spans * sizeof *step.spans);
+    step.output_rows = pack(runner, &used, runner->output_rows, step.shape.outputs * sizeof(uint32_t));
+    step.pages = pack(runner, &used, runner->pages, runner->page_count * sizeof(uint32_t));
+    NB_TRY(nb_device_copy(runner->model->device, runner->step_buffer, nb_host(runner->packed, used)));
+    return nb_device_run(runner->model->device, &runner->programs[runner->head == NB_HEAD_NONE][pass], &step);
+}
+
+/* Leaves the step with only its outputs' tokens. In each span those are the last. */
+static void keep_outputs(nb_runner *runner) {
+    nb_step_shape all = runner->shape, *kept = &runner->shape;
+    kept->tokens = kept->spans = kept->longest_span = 0;
+    for (uint32_t i = 0; i < all.spans; i++) {
+        nb_span span = runner->spans[i];
+        uint32_t first = kept->tokens, end = span.first_token + span.tokens;
+        for (; kept->tokens < all.outputs && runner->output_rows[kept->tokens] < end; kept->tokens++) {
+            runner->tokens[kept->tokens] = runner->tokens[runner->output_rows[kept->tokens]];
+            runner->output_rows[kept->tokens] = kept->tokens;
+        }
+        if (kept->tokens == first)
+            continue;
+        span.first_token = first;
+        span.tokens = kept->tokens - first;
+        span.first_position = runner->tokens[first].position;
+        runner->spans[kept->spans++] = span;
+        kept->longest_span = NB_MAX(kept->longest_span, span.tokens);
+    }
+}
+
+static nb_status run_forward(nb_runner *runner) {
+    if (!runner->programs[0][NB_FIRST_PART].count || runner->shape.outputs == runner->shape.tokens)
+        return run_pass(runner, NB_WHOLE_PASS);
+    NB_TRY(run_pass(runner, NB_FIRST_PART));
+    keep_outputs(runner);
+    return runner->shape.tokens ? run_pass(runner, NB_SECOND_PART) : NB_OK;
+}
+
 nb_status nb_runner_step(nb_runner *runner) {
     nb_device *device = runner->model->device;
-    uint64_t used = (uint64_t)((char *)(runner->pages + runner->page_count) - (char *)runner->tokens);
-    NB_TRY(nb_device_copy(device, runner->step_buffer, nb_host(runner->tokens, used)));
     NB_TRY(send_table_rows(runner));
-    bool headless = runner->head == NB_HEAD_NONE;
-    NB_TRY(nb_device_run(device, headless ? &runner->headless : &runner->program, &runner->step));
-    nb_step_shape ran = runner->step.shape;
+    NB_TRY(run_forward(runner));
+    nb_step_shape ran = runner->shape;
     start_step(runner, ran.selected, ran.candidates);
     if (!ran.outputs)
         return nb_device_wait(device); /* so that progress is real and a failure belongs to this step */
     if (ran.candidates)
         return read_candidates(runner, (uint64_t)ran.outputs * ran.candidates);
     uint64_t values = ran.outputs * logit_width(runner), bytes = values * sizeof(float);
-    NB_TRY(nb_device_copy(device, nb_host(runner->next_logit, bytes),
-                          nb_on_device(headless ? runner->states : runner->logits.data, bytes)));
+    NB_TRY(nb_device_copy(
+        device, nb_host(runner->next_logit, bytes),
+        nb_on_device(runner->head == NB_HEAD_NONE ? runner->states : runner->logits.data, bytes)));
     runner->next_logit += values;
     return NB_OK;
 }

@@ -6,22 +6,26 @@
 #include "engine/pages.h"
 #include "model/model.h"
 
+/* The forward pass, and its parts before and from its split. */
+typedef enum nb_pass { NB_WHOLE_PASS, NB_FIRST_PART, NB_SECOND_PART, NB_PASSES } nb_pass;
+
 typedef struct nb_runner {
     const nb_model *model;
     uint32_t batch;
     uint64_t logit_capacity;
     nb_memory caches[NB_POOLS], activations, logits, candidates, workspace, selected, step_buffer;
-    nb_program program, headless;
-    const float *states; /* what `headless` leaves */
+    nb_program programs[2][NB_PASSES]; /* with the head, and without */
+    const float *states;               /* what the latter leave */
     nb_head head;
-    nb_step step; /* its pointers lead into step_buffer */
 
-    /* The host's copy of step_buffer, in the same order. */
+    /* The step being filled. */
+    nb_step_shape shape;
     nb_step_token *tokens;
     nb_span *spans;
     uint32_t *output_rows;
     uint32_t *pages;
     size_t page_count;
+    char *packed; /* the host's copy of step_buffer */
 
     nb_candidate *host_candidates;
     float *next_logit; /* where the batch's next row goes */

@@ -188,7 +188,7 @@ static nb_status run_steps(nb_session *session, const nb_batch *batch, nb_head h
             if (uncached(sequence))
                 break;
         }
-        uint32_t tokens = runner->step.shape.tokens;
+        uint32_t tokens = runner->shape.tokens;
         NB_TRY(nb_runner_step(runner));
         for (; first <= input && first < end; first++)
             nb_sequence_slide(&session->pages, &session->sequences[first->sequence]);

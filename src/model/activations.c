@@ -48,7 +48,7 @@ uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void
         {&activations->layer_embeddings, model->layer_embedding_projection.weight.rows},
         {&activations->picked_residual, model->width},
         {&activations->picked_attended, most.queries},
-        {&activations->picked_embedding, model->layer_embedding_width},
+        {&activations->picked_embeddings, model->layer_embedding_projection.weight.rows},
     };
     uint64_t bytes = 0;
     for (size_t i = 0; i < NB_COUNT(arrays); i++) {

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { MOST_OPS_PER_LAYER = 18, MOST_OTHER_OPS = 10 };
+enum { MOST_OPS_PER_LAYER = 18, MOST_OTHER_OPS = 12 };
 
 /* The values that the layers before `end` keep in one page of a pool. */
 static uint64_t page_values(const nb_transformer *model, nb_kv_pool pool, uint32_t end) {
@@ -59,16 +59,20 @@ static void add_to_residual(writer *list, const float *input, nb_linear linear, 
             state->branch, post_norm, list->model->epsilon, list->model->width, 1, 1, scale, state->residual};
 }
 
+static void add_angles(writer *list) {
+    for (int pool = 0; pool < NB_POOLS; pool++) {
+        nb_rotation rotation = list->model->rotations[pool];
+        if (rotation.pairs)
+            add(list, NB_OP_ANGLES)->angles = (nb_angles_op){rotation.frequencies, rotation.pairs,
+                                                             rotation.magnitude, list->state.angles[pool]};
+    }
+}
+
 static void add_inputs(writer *list) {
     const nb_transformer *model = list->model;
     const nb_activations *state = &list->state;
     add(list, NB_OP_EMBED)->embed = (nb_embed_op){model->embedding, model->embedding_scale, state->residual};
-    for (int pool = 0; pool < NB_POOLS; pool++) {
-        nb_rotation rotation = model->rotations[pool];
-        if (rotation.pairs)
-            add(list, NB_OP_ANGLES)->angles =
-                (nb_angles_op){rotation.frequencies, rotation.pairs, rotation.magnitude, state->angles[pool]};
-    }
+    add_angles(list);
     if (!model->layer_embedding_width)
         return;
     nb_product_op projection =
@@ -168,30 +172,41 @@ static void add_layer_embedding(writer *list, const nb_layer *layer, uint32_t in
     nb_product_op gate = product_of(list, state->residual, NULL, layer->embedding_gate, state->gate);
     gate.glu =
         (nb_glu){list->model->glu.activation, 0, state->layer_embeddings + (size_t)index * width, stride};
-    if (list->outputs_only) {
-        gate.glu.ups = pick(list, gate.glu.ups, NB_OUTPUT_ROWS, width, stride, state->picked_embedding);
-        gate.glu.up_stride = width;
-    }
     add(list, NB_OP_LINEAR)->product = gate;
     add_to_residual(list, state->gate, layer->embedding_output, layer->post_embedding_norm,
                     layer->output_scale);
 }
 
-size_t nb_write_forward_ops(const nb_transformer *model, const nb_activations *activations, nb_op *ops) {
+/* The cache is complete: only the outputs' rows go on. */
+static void pick_outputs(writer *list, const nb_layer *layer) {
+    nb_activations *state = &list->state;
+    uint32_t width = list->model->width, queries = layer->query.weight.rows;
+    uint32_t embeddings = list->model->layer_embedding_width * list->model->layer_count;
+    list->outputs_only = true;
+    state->residual = pick(list, state->residual, NB_OUTPUT_ROWS, width, width, state->picked_residual);
+    state->attended = pick(list, state->attended, NB_OUTPUT_ROWS, queries, queries, state->picked_attended);
+    if (embeddings)
+        state->layer_embeddings = pick(list, state->layer_embeddings, NB_OUTPUT_ROWS, embeddings, embeddings,
+                                       state->picked_embeddings);
+}
+
+nb_forward nb_write_forward_ops(const nb_transformer *model, const nb_activations *activations, nb_op *ops) {
     writer list = {model, *activations, ops, false};
     nb_activations *state = &list.state;
+    nb_forward forward = {0};
+    uint32_t caching_layers = model->layer_count;
+    while (!model->layers[caching_layers - 1].key.weight.rows)
+        caching_layers--;
     add_inputs(&list);
     for (uint32_t i = 0; i < model->layer_count; i++) {
         const nb_layer *layer = &model->layers[i];
-        add_attention(&list, layer);
-        if (i + 1 == model->layer_count) { /* the cache is complete: only the outputs' rows go on */
-            uint32_t queries = layer->query.weight.rows;
-            list.outputs_only = true;
-            state->residual = pick(&list, state->residual, NB_OUTPUT_ROWS, model->width, model->width,
-                                   state->picked_residual);
-            state->attended =
-                pick(&list, state->attended, NB_OUTPUT_ROWS, queries, queries, state->picked_attended);
+        if (i == caching_layers) {
+            forward.split = (size_t)(list.next - ops);
+            add_angles(&list);
         }
+        add_attention(&list, layer);
+        if (i + 1 == caching_layers)
+            pick_outputs(&list, layer);
         add_to_residual(&list, state->attended, layer->attention_output, layer->post_attention_norm, 1);
         add_mlp(&list, layer);
         if (model->layer_embedding_width)
@@ -202,5 +217,6 @@ size_t nb_write_forward_ops(const nb_transformer *model, const nb_activations *a
     logits.softcap = model->softcap;
     add(&list, NB_OP_LOGITS)->product = logits;
     add(&list, NB_OP_TOP_K)->top = (nb_top_op){state->logits, output.weight.rows, state->candidates};
-    return (size_t)(list.next - ops);
+    forward.count = (size_t)(list.next - ops);
+    return forward;
 }

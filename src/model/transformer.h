@@ -92,7 +92,7 @@ typedef struct nb_activations {
     float *branch; /* a result on its way to a norm, or the input of two mixtures */
     float *router_logits, *route_weights, *routes;
     float *layer_embeddings; /* each token's row of the table, put there by the caller */
-    float *picked_residual, *picked_attended, *picked_embedding;
+    float *picked_residual, *picked_attended, *picked_embeddings;
     float *logits;
     nb_candidate *candidates;
     uint16_t *caches[NB_POOLS];
@@ -103,7 +103,14 @@ uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void
                               nb_activations *activations);
 uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool);
 size_t nb_most_forward_ops(const nb_transformer *model);
-/* Returns how many it wrote. */
-size_t nb_write_forward_ops(const nb_transformer *model, const nb_activations *activations, nb_op *ops);
+
+typedef struct nb_forward {
+    size_t count;
+    /* Where the layers start that only read earlier layers' caches, or 0. The operations from there on need a
+     * step whose tokens are all outputs. */
+    size_t split;
+} nb_forward;
+
+nb_forward nb_write_forward_ops(const nb_transformer *model, const nb_activations *activations, nb_op *ops);
 
 #endif

@@ -249,3 +249,23 @@ def test_forks_and_truncation_of_windowed_models(sample, device, variant, batch)
             kept = max(0, len(history[target]) - int(rng.choice([0, 2, 30, 80])))
             native.library.nb_session_truncate(session, target, kept)
             history[target] = history[target][:kept]
+
+
+@pytest.mark.parametrize("batch", [0, 23])
+@pytest.mark.parametrize("variant", ["gemma4", "gemma4_biases"])
+def test_layers_that_share_kv_run_on_the_outputs_alone(sample, device, variant, batch):
+    ids, ragged = sample(variant).ids, [(75, 20), (9, 0), (33, 1), (1, 1), (40, 40)]
+    tokens = (ctypes.c_int32 * len(ids))(*ids)
+    inputs = [native.Input(sequence=i, tokens=tokens, count=n, outputs=k) for i, (n, k) in enumerate(ragged)]
+    rows = [row for count, outputs in ragged for row in range(count - outputs, count)]
+    got = np.empty((len(rows), families.VOCABULARY), np.float32)
+    described = native.Batch(
+        inputs=(native.Input * len(inputs))(*inputs),
+        input_count=len(inputs),
+        logits=got.ctypes.data,
+        logits_capacity=got.size,
+    )
+    with Model(sample(variant).folder, device, type="keep", batch=batch) as model:
+        with model._session() as session:
+            native.library.nb_session_run(session, described)
+        np.testing.assert_allclose(got, model.logits(ids)[rows], atol=0 if device == "cpu" else 0.02, rtol=0)
