@@ -36,7 +36,9 @@ def tallies(done):
 @pytest.fixture(scope="module")
 def unbroken(cli, tiny, device, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    source = write_rows(folder / "in.csv", 1000 if device == "cpu" else 50_000)
+    # About a second's work, so that a signal finds the job under way.
+    rows = 50_000 if device == "cuda" else 300 if "ASAN_OPTIONS" in os.environ else 2000
+    source = write_rows(folder / "in.csv", rows)
     done = cli(*words(tiny, source, folder / "out.csv", device=device))
     return source, (folder / "out.csv").read_bytes(), tallies(done)
 

@@ -82,6 +82,7 @@ def test_other_encodings(classify, clean, encoding, line):
     [
         ("in.csv", "id,body\n1,a\n", "no column 'review text'; its columns are 'id', 'body'\n"),
         ("in.csv", "Title\n\nid;body\n1;a, b, c\n2;d\n", "its columns are 'id', 'body'\n"),
+        ("in.csv", "id,kind\n1,photo\n2,review text\n3,film\n", "its columns are 'id', 'kind'\n"),
         ("in.csv", "body\na, b\nc\n", "its columns are 'body'\n"),
         ("in.jsonl", '{"id": 1}\n{"body": "a"}\n', "its columns are 'id', 'body'\n"),
         ("in.csv", "Review text,REVIEW TEXT\na,b\n", "2 columns that could be"),
@@ -212,3 +213,16 @@ def test_damaged_rows_leave_a_well_formed_output(classify, name):
     rows = records(classify("\n".join(lines), "--json", name=name).stdout)
     assert len(rows) > 250
     assert all((row["label"] is None) != (row["error"] is None) for row in rows)
+
+
+def test_json_lines_are_accepted_as_python_accepts_them(classify):
+    rng = random.Random(1)
+    sample = '{"review text": "a", "n": -1.5, "m": {"k": [true]}}'
+    places = [rng.randrange(len(sample)) for _ in range(400)]
+    lines = [sample[:at] + rng.choice(["", *'{}:," 1']) + sample[at + rng.randrange(2) :] for at in places]
+    for line, row in zip(lines, records(classify("\n".join(lines), name="in.jsonl").stdout), strict=True):
+        try:
+            expected = json.loads(line)
+        except ValueError:
+            expected = {}
+        assert {name: value for name, value in row.items() if name not in ADDED} == expected

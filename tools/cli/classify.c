@@ -124,7 +124,7 @@ static nb_status check_prompt(nb_session *session, nb_table first, bool *checked
     if (count && mass / (double)count < least_mass) {
         clear_progress();
         fprintf(stderr,
-                "Warning: on the first rows the labels hold only %.2g%% of the model's probability. It would "
+                "Warning: on the first rows the labels hold only %.1f%% of the model's probability. It would "
                 "rather answer something else: name the labels in the prompt, and spell them as it would.\n",
                 100 * mass / (double)count);
     }

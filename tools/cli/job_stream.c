@@ -2,11 +2,15 @@
 
 #include "prompt.h"
 
+#include <stdio_ext.h>
 #include <stdlib.h>
+#include <string.h>
 
 outcome check_output_flags(void) {
+    if (job_flag.out && strcmp(job_flag.out, "-") == 0)
+        job_flag.out = NULL;
     if (job_flag.resume && !job_flag.out)
-        return wrong_usage("--resume needs -o");
+        return wrong_usage("--resume needs -o with a file");
     if (job_flag.out && format_of_path(job_flag.out) == FORMAT_BINARY)
         return wrong_usage("cannot write %s: the formats are .csv, .tsv and .jsonl", job_flag.out);
     return DONE;
@@ -34,6 +38,7 @@ static bool write_chunk(const job *work, table_writer *writer, journal *output) 
     char *text = NULL;
     size_t length = 0;
     writer->to = allocated(open_memstream(&text, &length));
+    __fsetlocking(writer->to, FSETLOCKING_BYCALLER); /* libcsv writes a byte at a time */
     if (!output->out_bytes)
         write_header(writer);
     const nb_scored *result = work->results;

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { NO_CHARACTER = 0xff /* never in UTF-8 */, HEADER_ROWS = 100 };
+enum { NO_CHARACTER = 0xff /* never in UTF-8 */, HEADER_ROWS = 100, MOST_NOTES = 8 };
 
 /* ---- Records ---- */
 
@@ -126,8 +126,19 @@ typedef struct candidate {
     unsigned char separator;
     size_t matches; /* with the wanted names */
     size_t cells, filled;
+    bool has_number;
     bool typical; /* most of the rows from here on have as many cells */
 } candidate;
+
+/* Whether the last row goes on with a table, so that a wanted name in it is only a value. A few rows of the
+ * header's shape may be notes about the export. */
+static bool is_data(const candidate *list, size_t last) {
+    size_t above = 0;
+    while (above < last && list[last - above - 1].cells == list[last].cells &&
+           list[last - above - 1].filled >= list[last].filled)
+        above++;
+    return above >= (list[last].has_number ? 1 : MOST_NOTES + 1);
+}
 
 static size_t read_candidates(table *input, candidate *list) {
     input->text.place = (text_place){0};
@@ -139,9 +150,12 @@ static size_t read_candidates(table *input, candidate *list) {
         if (!read_record(input, &next, false))
             break;
         entry->cells = next.count;
-        for (size_t i = 0; i < next.count; i++)
-            entry->filled += trimmed(next.cells[i].text).length > 0;
-        for (size_t i = 0; i < input->wanted.count; i++)
+        for (size_t i = 0; i < next.count; i++) {
+            nb_text text = trimmed(next.cells[i].text);
+            entry->filled += text.length > 0;
+            entry->has_number |= text.length && strspn(text.data, "0123456789.,:/-") >= text.length;
+        }
+        for (size_t i = 0; i < input->wanted.count && !is_data(list, count); i++)
             entry->matches += find_name(&next, input->wanted.items[i], &column) > 0;
     }
     clear_row(&next);

@@ -11,16 +11,20 @@ static nb_text string_of(const json_t *string) {
     return (nb_text){json_string_value(string), json_string_length(string)};
 }
 
-/* The next key or value of an object that is known to be valid, or NULL at its end. */
+static bool take_mark(nb_text *rest, char mark) {
+    *rest = trimmed(*rest);
+    bool found = rest->length && rest->data[0] == mark;
+    *rest = (nb_text){rest->data + found, rest->length - found};
+    return found;
+}
+
 static json_t *take_value(nb_text *rest, nb_text *spelling) {
-    while (strchr(" \t,:", rest->data[0]))
-        *rest = (nb_text){rest->data + 1, rest->length - 1};
-    if (rest->data[0] == '}')
-        return NULL;
     json_error_t end;
-    json_t *value = allocated(json_loadb(rest->data, rest->length, DECODING | JSON_DISABLE_EOF_CHECK, &end));
-    *spelling = (nb_text){rest->data, (size_t)end.position};
-    *rest = (nb_text){rest->data + spelling->length, rest->length - spelling->length};
+    json_t *value = json_loadb(rest->data, rest->length, DECODING | JSON_DISABLE_EOF_CHECK, &end);
+    if (value) {
+        *spelling = trimmed((nb_text){rest->data, (size_t)end.position});
+        *rest = (nb_text){rest->data + end.position, rest->length - (size_t)end.position};
+    }
     return value;
 }
 
@@ -34,23 +38,40 @@ static size_t column_of(table *input, const char *key) {
     return column;
 }
 
-static void add_members(table *input, nb_text object, row *next) {
-    nb_text rest = {object.data + 1, object.length - 1}, spelling = {0};
-    for (json_t *key; (key = take_value(&rest, &spelling));) {
-        json_t *value = take_value(&rest, &spelling);
-        add_cell(next, column_of(input, json_string_value(key)),
-                 json_is_string(value) ? string_of(value) : spelling, !json_is_string(value));
-        json_decref(key);
-        json_decref(value);
+/* Adds a cell for the key and one for the value. */
+static bool take_member(nb_text *rest, row *members) {
+    nb_text spelling;
+    json_t *key = take_value(rest, &spelling);
+    bool is_key = json_is_string(key) && strlen(json_string_value(key)) == json_string_length(key);
+    json_t *value = is_key && take_mark(rest, ':') ? take_value(rest, &spelling) : NULL;
+    bool taken = value != NULL;
+    if (taken) {
+        add_cell(members, 0, string_of(key), false);
+        add_cell(members, 0, json_is_string(value) ? string_of(value) : spelling, !json_is_string(value));
     }
+    json_decref(key);
+    json_decref(value);
+    return taken;
 }
 
-bool parse_json_row(table *input, nb_text line, row *next) {
+static bool take_object(table *input, nb_text rest, row *next) {
+    row members = {0};
+    bool valid = take_mark(&rest, '{');
+    while (valid && !take_mark(&rest, '}'))
+        valid = (!members.count || take_mark(&rest, ',')) && take_member(&rest, &members);
+    valid = valid && !rest.length;
+    for (size_t i = 0; valid && i < members.count; i += 2) {
+        const cell *key = &members.cells[i], *value = key + 1;
+        add_cell(next, column_of(input, key->text.data), value->text, value->is_json);
+    }
+    clear_row(&members);
+    return valid;
+}
+
+static void take_other(table *input, nb_text line, row *next) {
     json_error_t problem;
     json_t *value = json_loadb(line.data, line.length, DECODING, &problem);
-    if (json_is_object(value)) {
-        add_members(input, trimmed(line), next);
-    } else if (json_is_string(value)) {
+    if (json_is_string(value)) {
         add_cell(next, column_of(input, input->wanted.items[0]), string_of(value), false);
     } else if (value) {
         next->error = format_text("line %" PRIu64 " is not a JSON object", next->line);
@@ -62,6 +83,11 @@ bool parse_json_row(table *input, nb_text line, row *next) {
                                   problem.text, problem.column);
     }
     json_decref(value);
+}
+
+bool parse_json_row(table *input, nb_text line, row *next) {
+    if (!take_object(input, line, next))
+        take_other(input, line, next);
     if (input->header.count <= MOST_COLUMNS)
         return true;
     input->text.failed = true;
