@@ -6,7 +6,7 @@
 #include "nibble/engine.h"
 
 /* As nb_session_run, but the batch's `logits` get the values of `head`. */
-nb_status nb_session_read(nb_session *session, const nb_batch *batch, nb_head head);
+nb_status nb_session_read(nb_session *session, const nb_batch *given, nb_head head);
 /* Empties all sequences but 0. */
 void nb_session_clear_others(nb_session *session);
 /* Fails if the session's progress callback cancels. */
