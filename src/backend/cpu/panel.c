@@ -13,17 +13,22 @@ NB_INLINE size_t field_bytes(nb_type type, size_t offset) {
     }
 }
 
-/* A lane's word in each line of a group, from its codes, four to a word. */
-NB_INLINE void codes_to_lines(uint32_t bits, const uint32_t *codes, uint32_t *lines) {
-    if (bits == 8) {
-        memcpy(lines, codes, NB_GROUP);
-        return;
+typedef uint32_t four_words __attribute__((vector_size(16)));
+
+/* Writes a lane's word in each line of a group, from the two halves of its codes. */
+NB_INLINE void codes_to_lines(uint32_t bits, four_words first, four_words second, uint8_t *to) {
+    four_words low = bits == 8 ? first : (first & 15 * EACH_BYTE) | (second & 15 * EACH_BYTE) << 4;
+    uint32_t extra = bits - 4, lines[NB_GROUP_WORDS] = {low[0], low[1], low[2], low[3]};
+    UNROLL for (uint32_t i = 0; i < NB_GROUP_WORDS; i++) {
+        if (bits == 8 && i >= 4)
+            lines[i] = second[i % 4];
+        if (bits == 5 || bits == 6)
+            lines[4 + i * extra / 8] |= ((i < 4 ? first : second) >> 4 & 3 * EACH_BYTE)[i % 4]
+                                        << i * extra % 8;
     }
-    uint32_t extra = bits - 4;
-    for (uint32_t i = 0; i < bits; i++)
-        lines[i] = i < 4 ? (codes[i] & 15 * EACH_BYTE) | (codes[i + 4] & 15 * EACH_BYTE) << 4 : 0;
-    for (uint32_t i = 0; extra && i < NB_GROUP_WORDS; i++)
-        lines[4 + i * extra / 8] |= (codes[i] >> 4 & 3 * EACH_BYTE) << i * extra % 8;
+    UNROLL for (size_t i = 0; i < bits; i++) {
+        memcpy(to + i * NB_LINE_BYTES, &lines[i], 4);
+    }
 }
 
 static void lines_to_codes(uint32_t bits, const uint32_t *lines, uint32_t *codes) {
@@ -35,28 +40,40 @@ static void lines_to_codes(uint32_t bits, const uint32_t *lines, uint32_t *codes
     }
 }
 
+/* Unrolled, so that each group finds its bits with constant shifts. */
+NB_INLINE void pack_block(const nb_rows *source, uint64_t row, uint64_t block, size_t lane,
+                          uint8_t *restrict to) {
+    nb_type type = source->type;
+    nb_type_facts facts = nb_facts(type);
+    const uint8_t *header = nb_block_header(source, row, block);
+    UNROLL for (size_t at = 0; at < facts.header_bytes; at++) {
+        if (at % field_bytes(type, at) == 0)
+            memcpy(to + at * NB_PANEL_ROWS + lane * field_bytes(type, at), header + at,
+                   field_bytes(type, at));
+    }
+    to += (size_t)facts.header_bytes * NB_PANEL_ROWS + lane * 4;
+    UNROLL for (size_t i = 0; i < facts.block_values / NB_GROUP; i++) {
+        uint64_t group = block * (facts.block_values / NB_GROUP) + i;
+        if (group >= nb_group_count(source->columns))
+            break;
+        four_words codes[2];
+        nb_group_codes(source, row, group, (uint8_t *)codes);
+        codes_to_lines(facts.code_bits, codes[0], codes[1], to + i * facts.code_bits * NB_LINE_BYTES);
+    }
+}
+
 NB_INLINE void pack_codes(nb_type type, nb_rows source, uint64_t first_row, size_t rows, uint8_t *to) {
     source.type = type; /* now a constant, so each type gets its own straight code */
     nb_type_facts facts = nb_facts(type);
-    uint32_t block_groups = facts.block_values / NB_GROUP;
-    for (uint32_t group = 0; group < nb_group_count(source.columns); group++) {
-        if (group % block_groups == 0) {
-            for (size_t lane = 0; lane < rows; lane++) {
-                const uint8_t *header = nb_block_header(&source, first_row + lane, group / block_groups);
-                for (size_t at = 0; at < facts.header_bytes; at += field_bytes(type, at))
-                    memcpy(to + at * NB_PANEL_ROWS + lane * field_bytes(type, at), header + at,
-                           field_bytes(type, at));
+    const uint8_t *later = nb_row_data(&source, first_row + rows - 1) + source.row_stride;
+    for (uint64_t block = 0; block < nb_ceil_div(source.columns, facts.block_values); block++) {
+        for (size_t lane = 0; lane < rows; lane++, later += facts.block_bytes) {
+            UNROLL for (size_t at = 0; at < facts.block_bytes; at += NB_LINE_BYTES) {
+                __builtin_prefetch(later + at, 0, 2); /* the next panel's rows, in the order of memory */
             }
-            to += (size_t)facts.header_bytes * NB_PANEL_ROWS;
+            pack_block(&source, first_row + lane, block, lane, to);
         }
-        for (size_t lane = 0; lane < rows; lane++) {
-            uint32_t codes[NB_GROUP_WORDS] = {0}, lines[NB_GROUP_WORDS] = {0};
-            nb_group_codes(&source, first_row + lane, group, (uint8_t *)codes);
-            codes_to_lines(facts.code_bits, codes, lines);
-            for (size_t i = 0; i < facts.code_bits; i++)
-                memcpy(to + i * NB_LINE_BYTES + lane * 4, &lines[i], 4);
-        }
-        to += (size_t)facts.code_bits * NB_LINE_BYTES;
+        to += (size_t)facts.block_bytes * NB_PANEL_ROWS;
     }
 }
 

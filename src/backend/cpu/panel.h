@@ -13,6 +13,9 @@
 
 #include "backend/ops.h"
 
+#define UNROLL _Pragma("GCC unroll 32")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+
 enum { NB_PANEL_ROWS = 16, NB_LINE_BYTES = 64, NB_GROUP_WORDS = NB_GROUP / 4 };
 
 NB_INLINE uint32_t nb_group_count(uint32_t columns) {

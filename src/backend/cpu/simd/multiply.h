@@ -19,12 +19,10 @@ NB_INLINE void prefetch(const uint8_t *from, size_t bytes) {
     }
 }
 
-NB_INLINE floats add_scaled(nb_type type, const group_weights *weights, const nb_int8_group *input, ints dot,
-                            floats sums) {
-    if (is_centred(type)) /* the weights' scale comes last: MXFP4's can be 2^126 */
-        return multiply_add(to_floats(dot) * input->scale, weights->scale, sums);
-    return multiply_add(multiply_add(to_floats(dot), weights->scale, weights->second * input->sum),
-                        splat(input->scale), sums);
+/* The weights' scale comes last: MXFP4's can be 2^126. */
+NB_INLINE floats add_centred(const group_weights *weights, const nb_int8_group *input, ints dot,
+                             floats sums) {
+    return multiply_add(to_floats(dot) * input->scale, weights->scale, sums);
 }
 
 #ifdef HAS_BYTE_DOT
@@ -39,6 +37,22 @@ NB_INLINE size_t inputs_together(nb_type type) {
     return type == NB_Q6_K ? MOST_TOGETHER / 2 : MOST_TOGETHER;
 }
 
+/* A dot product that starts from ROUNDER's bits is a float already, too large by ROUNDER. A scale has so few
+ * bits that its product with ROUNDER is exact, so one operation converts and scales. */
+NB_INLINE floats add_scaled(nb_type type, const group_weights *weights, const nb_int8_group *input,
+                            const ints *dots, floats sums) {
+    if (type == NB_MXFP4)
+        return add_centred(weights, input, dots[0], sums);
+    floats both;
+    if (type == NB_Q6_K)
+        both = multiply_add(to_floats(dots[0]), (floats)weights->half_scales[0],
+                            to_floats(dots[1]) * (floats)weights->half_scales[1]);
+    else
+        both = multiply_add(weights->second, splat(input->sum),
+                            multiply_add((floats)dots[0], weights->scale, weights->scale * -ROUNDER));
+    return multiply_add(both, splat(input->scale), sums);
+}
+
 NB_INLINE void add_group(nb_type type, const group_weights *weights, const nb_int8_group *inputs,
                          size_t together, float *sums) {
     size_t halves = type == NB_Q6_K ? 2 : 1, length = NB_GROUP_WORDS / halves;
@@ -49,7 +63,7 @@ NB_INLINE void add_group(nb_type type, const group_weights *weights, const nb_in
             const uint32_t *start = &inputs[i].starts[halves == 2 ? half : NB_BOTH_HALVES];
             UNROLL for (size_t v = 0; v < WIDE; v++) {
                 if (step < halves)
-                    dots[i][v][half] = is_centred(type) ? (ints)splat_word(start) : (ints){0};
+                    dots[i][v][half] = is_centred(type) ? (ints)splat_word(start) : (ints)splat(ROUNDER);
                 dots[i][v][half] =
                     add_byte_dots(dots[i][v][half], weights[v].codes[word], inputs[i].codes, word);
             }
@@ -58,13 +72,7 @@ NB_INLINE void add_group(nb_type type, const group_weights *weights, const nb_in
     UNROLL for (size_t i = 0; i < together; i++) {
         UNROLL for (size_t v = 0; v < WIDE; v++) {
             float *sum = sums + i * NB_PAIR_ROWS + v * NB_PANEL_ROWS;
-            if (halves == 1) {
-                store_floats(sum, add_scaled(type, &weights[v], &inputs[i], dots[i][v][0], load_floats(sum)));
-                continue;
-            }
-            floats both = multiply_add(to_floats(dots[i][v][0]), (floats)weights[v].half_scales[0],
-                                       to_floats(dots[i][v][1]) * (floats)weights[v].half_scales[1]);
-            store_floats(sum, multiply_add(both, splat(inputs[i].scale), load_floats(sum)));
+            store_floats(sum, add_scaled(type, &weights[v], &inputs[i], dots[i][v], load_floats(sum)));
         }
     }
 }
@@ -112,20 +120,23 @@ NB_INLINE ints exact_dot(nb_type type, const group_weights *weights, const nb_in
     return add_short_pairs(first + second, factor);
 }
 
+NB_INLINE floats add_scaled(nb_type type, const group_weights *weights, const nb_int8_group *input,
+                            floats sums) {
+    ints dot = exact_dot(type, weights, input, 0);
+    if (is_centred(type))
+        return add_centred(weights, input, dot, sums);
+    if (type == NB_Q8_0)
+        dot += exact_dot(type, weights, input, 4);
+    return multiply_add(multiply_add(to_floats(dot), weights->scale, weights->second * input->sum),
+                        splat(input->scale), sums);
+}
+
 NB_INLINE void add_group(nb_type type, const group_weights *weights, const nb_int8_group *inputs,
                          size_t together, float *sums) {
-    floats results[MOST_TOGETHER][WIDE];
-    UNROLL for (size_t i = 0; i < together; i++) {
-        UNROLL for (size_t v = 0; v < vectors_together(type); v++) {
-            ints dot = exact_dot(type, &weights[v], &inputs[i], 0);
-            if (type == NB_Q8_0)
-                dot += exact_dot(type, &weights[v], &inputs[i], 4);
-            results[i][v] = add_scaled(type, &weights[v], &inputs[i], dot,
-                                       load_floats(sums + i * NB_PAIR_ROWS + v * NB_PANEL_ROWS));
-        }
-        UNROLL for (size_t v = 0; v < vectors_together(type); v++) {
-            store_floats(sums + i * NB_PAIR_ROWS + v * NB_PANEL_ROWS, results[i][v]);
-        }
+    UNROLL for (size_t j = 0; j < together * vectors_together(type); j++) {
+        size_t i = j / vectors_together(type), v = j % vectors_together(type);
+        float *sum = sums + i * NB_PAIR_ROWS + v * NB_PANEL_ROWS;
+        store_floats(sum, add_scaled(type, &weights[v], &inputs[i], load_floats(sum)));
     }
 }
 

@@ -5,9 +5,6 @@
 
 #include "backend/cpu/tier.h"
 
-#define UNROLL _Pragma("GCC unroll 16")
-#define NO_UNROLL _Pragma("GCC unroll 1")
-
 /* Stops the compiler from regrouping a sum, which would make a chain of it. */
 #ifdef __x86_64__
 #define KEEP_ORDER(value) __asm__ volatile("" : "+v"(value))
