@@ -2,17 +2,10 @@
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-
-def run(*words):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{words[0]} failed:\n{done.stderr}")
-    return done.stdout
+from commands import NIBBLE, run
 
 
 def write_files(arguments, folder):
@@ -39,7 +32,7 @@ def main():
     parser.add_argument("text", help="a UTF-8 text")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a checkpoint")
     parser.add_argument("--chunks", default=16, help="of 512 tokens; -1 for the whole text")
-    parser.add_argument("--nibble", default=Path(__file__).resolve().parents[1] / "build" / "nibble")
+    parser.add_argument("--nibble", default=NIBBLE)
     arguments = parser.parse_args()
     options = ["--against", arguments.model, "--chunks", arguments.chunks, "--json"]
     print("| written by | type | MB | KL divergence | top-token agreement | perplexity |")
