@@ -43,20 +43,20 @@ static void an_outlier_with_eight_bits(void **state) {
     uint8_t block[144];
     nb_weights weights = q4k_row(block, 15);
     block[16] = 0xf4;
-    float x[2][256], y[2], alone;
+    float x[3][256], y[2], calm[2];
     double exact = 0;
     for (int k = 0; k < 256; k++) {
         x[0][k] = k ? 0.9F : 250;
-        x[1][k] = 1 + sinf((float)k);
+        x[1][k] = x[2][k] = 1 + sinf((float)k);
         exact += k ? x[0][k] * (15.0 / 16 - 0.25) : 0;
     }
     nb_product both = {sizeof both, 2, nb_host(x, sizeof x), NB_F32, nb_host(y, sizeof y), NB_F32, true};
     nb_product second = {
-        sizeof second, 1, nb_host(x[1], sizeof x[1]), NB_F32, nb_host(&alone, sizeof alone), NB_F32, true};
+        sizeof second, 2, nb_host(x[1], 2 * sizeof x[1]), NB_F32, nb_host(calm, sizeof calm), NB_F32, true};
     assert_ok(nb_q4k_matmul(device, &weights, 1, &both));
     assert_ok(nb_q4k_matmul(device, &weights, 1, &second));
     assert_close(y[0], exact, 1e-2);
-    assert_close(y[1], alone, 0);
+    assert_close(y[1], calm[1], 0); /* an outlier leaves its neighbour alone */
     nb_device_close(device);
 }
 

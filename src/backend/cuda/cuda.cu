@@ -93,6 +93,10 @@ static nb_status lend(void *state, const void *from, uint64_t bytes, const void 
     return NB_OK;
 }
 
+bool nb_cuda_is_lent(const nb_cuda *cuda, const void *address) {
+    return (uintptr_t)address - (uintptr_t)cuda->lent < LENT_SLOTS * NB_MOST_LENT_BYTES;
+}
+
 static __global__ void read_all(const uint4 *memory, unsigned *sink) {
     let_next_kernel_start();
     uint4 loaded[SCAN_LOADS];

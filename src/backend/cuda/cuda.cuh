@@ -17,7 +17,7 @@ extern "C" {
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
 /* A kernel splits a sum between blocks only while it has no more of them than this. */
-constexpr uint32_t MOST_SPLIT_BLOCKS = 264;
+constexpr uint32_t MOST_SPLIT_BLOCKS = 192;
 
 constexpr uint32_t STATIC_SHARED_BYTES = 3 << 10;
 
@@ -28,9 +28,10 @@ struct nb_cuda {
     cudaStream_t stream;
     cudaMemPool_t pool;
     bool can_overlap;
-    bool overlap_next;  /* false after packing: the next kernel must not read weights early */
-    unsigned *arrivals; /* MOST_SPLIT_BLOCKS counters, zero between kernels */
-    char *lent;         /* a ring of slots in host memory that kernels can read */
+    bool overlap_next;      /* false after packing: the next kernel must not read weights early */
+    unsigned *arrivals;     /* MOST_SPLIT_BLOCKS counters, zero between kernels */
+    bool took_larger_share; /* of shared memory, in the last multiply_one */
+    char *lent;             /* a ring of slots in host memory that kernels can read */
     uint32_t lent_count;
     cudaError_t launch_error;
 };
@@ -46,6 +47,7 @@ struct nb_cuda_job {
 };
 
 nb_status nb_cuda_check(cudaError_t error);
+bool nb_cuda_is_lent(const nb_cuda *cuda, const void *address);
 /* Reports and clears launch_error. */
 nb_status nb_cuda_launched(nb_cuda *cuda);
 
@@ -64,6 +66,7 @@ void nb_cuda_gather(const nb_cuda_job &job);
 void nb_cuda_norm(const nb_cuda_job &job);
 void nb_cuda_route(const nb_cuda_job &job);
 void nb_cuda_pick_rows(const nb_cuda_job &job);
+uint64_t nb_cuda_top_k_workspace(uint32_t rows);
 void nb_cuda_top_k(const nb_cuda_job &job);
 void nb_cuda_angles(const nb_cuda_job &job);
 void nb_cuda_rope_store(const nb_cuda_job &job);
@@ -71,12 +74,8 @@ uint64_t nb_cuda_decode_attention_workspace();
 void nb_cuda_decode_attention(const nb_cuda_job &job);
 void nb_cuda_prefill_attention(const nb_cuda_job &job);
 
-#include <stdlib.h>
-#define TUNE(name, value)                                                                                    \
-    ([] {                                                                                                    \
-        static const char *text = getenv(name);                                                              \
-        return text ? (uint32_t)atoi(text) : (uint32_t)(value);                                              \
-    }())
+/* Passes a constant to a generic lambda. */
+template <auto VALUE> struct constant { static constexpr auto value = VALUE; };
 
 struct block_size {
     uint32_t threads;
@@ -93,9 +92,7 @@ static void launch(nb_cuda *cuda, void (*kernel)(Parameters...), dim3 blocks, bl
         cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared);
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, cuda->shared_bytes);
-    } else if (TUNE("CARVE", 0))
-        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared);
+    }
     cudaLaunchAttribute overlap = {};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -186,6 +183,11 @@ DEVICE_INLINE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint3
         "{%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE_INLINE float max_or_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
 }
 
 /* Over each run of `LANES` lanes. */

@@ -7,7 +7,7 @@
 #include "backend/cuda/softmax.cuh"
 
 enum { KEY, VALUE, FIRST_QUERY };
-constexpr uint32_t QUERIES = 8, WARPS = 4, MOST_SPLITS = 32;
+constexpr uint32_t QUERIES = 8, WARPS = 4, MOST_SPLITS = 32, SPLITS_AT_ONCE = 16;
 /* Merging blocks takes as long as a warp does for this many pages. */
 constexpr uint32_t UNSPLIT_PAGES = 2;
 
@@ -22,17 +22,34 @@ struct softmax_run {
     float largest = NO_SCORE, total = 0;
     float4 output = {};
 
-    __device__ __forceinline__ void add(float2 other, float4 x) {
-        float most = fmaxf(largest, other.x), keep = two_to(largest - most), take = two_to(other.x - most);
-        largest = most;
-        total = total * keep + other.y * take;
-        output = {output.x * keep + x.x * take, output.y * keep + x.y * take, output.z * keep + x.z * take,
-                  output.w * keep + x.w * take};
+    __device__ __forceinline__ void scale_and_add(float weight, float other_total, float4 x) {
+        total += other_total * weight;
+        output = {output.x + x.x * weight, output.y + x.y * weight, output.z + x.z * weight,
+                  output.w + x.w * weight};
+    }
+
+    /* Adds the first `count` parts, and no more than MOST. `at` counts through all queries' columns. */
+    template <uint32_t MOST, uint32_t WIDTH>
+    __device__ __forceinline__ void add(const partial_softmax<WIDTH> *parts, uint32_t count, uint32_t at) {
+        float2 heads[MOST];
+        float4 outputs[MOST];
+        softmax_run before = *this;
+#pragma unroll
+        for (uint32_t i = 0; i < MOST; i++) {
+            heads[i] = i < count ? parts[i].largest_and_total[at / WIDTH] : float2{NO_SCORE, 0};
+            outputs[i] = i < count ? (const float4 &)parts[i].output[at / WIDTH][at % WIDTH] : float4{};
+            largest = fmaxf(largest, heads[i].x);
+        }
+        *this = {largest};
+        scale_and_add(two_to(before.largest - largest), before.total, before.output);
+#pragma unroll
+        for (uint32_t i = 0; i < MOST; i++)
+            scale_and_add(two_to(heads[i].x - largest), heads[i].y, outputs[i]);
     }
 };
 
 template <uint32_t SIZE> struct decode_memory {
-    half_head<SIZE> heads[WARPS * WARP / HEAD_LANES];
+    half_head<SIZE> heads[FIRST_QUERY + QUERIES + 2]; /* two more for a warp's idle lanes */
     partial_softmax<COLUMNS<SIZE>> warps[WARPS];
     float own_scores[QUERIES];
     bool damaged;
@@ -41,17 +58,18 @@ template <uint32_t SIZE> struct decode_memory {
 template <uint32_t SIZE>
 DEVICE_INLINE void prepare_heads(const nb_attention_op &op, uint32_t token, uint32_t kv_head,
                                  uint32_t first_head, uint32_t queries, decode_memory<SIZE> &memory) {
-    static_assert(FIRST_QUERY + QUERIES <= WARPS * WARP / HEAD_LANES, "one round");
-
-    uint32_t index = threadIdx.x / HEAD_LANES;
-    if (threadIdx.x / WARP * (WARP / HEAD_LANES) >= FIRST_QUERY + queries)
-        return;
-    head_source source = index < FIRST_QUERY && op.keys
-                             ? cached_head(op, token, kv_head, index == VALUE)
-                             : query_head(op, token, first_head + min(index - FIRST_QUERY, queries - 1));
-    bool damaged = prepare_head(op, token, source, memory.heads[index]);
-    if (threadIdx.x == VALUE * HEAD_LANES)
-        memory.damaged = damaged;
+    constexpr uint32_t LANES = SIZE <= 64 ? 8 : 16;
+#pragma unroll 1
+    for (uint32_t first = warp_index() * (WARP / LANES); first < FIRST_QUERY + queries;
+         first += WARPS * WARP / LANES) {
+        uint32_t index = first + threadIdx.x % WARP / LANES;
+        head_source source = index < FIRST_QUERY && op.keys
+                                 ? cached_head(op, token, kv_head, index == VALUE)
+                                 : query_head(op, token, first_head + min(index - FIRST_QUERY, queries - 1));
+        bool damaged = prepare_head<LANES>(op, token, source, memory.heads[index]);
+        if (index == VALUE && threadIdx.x % LANES == 0)
+            memory.damaged = damaged;
+    }
 }
 
 template <uint32_t SIZE>
@@ -97,6 +115,9 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         return;
     const uint32_t *pages = page_table(op, step, span);
     uint16_t *own_page = nb_page_keys(&op, pages[position / NB_PAGE_TOKENS], kv_head);
+    float *output = op.output + ((uint64_t)span.first_token * op.heads + first_head) * op.head_size;
+    if (const float *norm = warp == 0 ? op.query_norm : warp == 1 ? op.key_norm : nullptr)
+        prefetch_to_l2(norm, op.head_size * sizeof(float));
     if (!op.keys)
         await_inputs();
 
@@ -136,6 +157,11 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         if ((page += stride) < end_page)
             load_page();
     }
+    if (op.keys && first == 0 && blockIdx.z == 0 && threadIdx.x < WIDTH) {
+        uint32_t slot = position % NB_PAGE_TOKENS, column = first_column + threadIdx.x;
+        store_key(own_page, slot, column, memory.heads[KEY].values[column], memory.damaged);
+        store_value<SIZE>(own_page, slot, column, memory.heads[VALUE].values[column], memory.damaged);
+    }
     float total = sum_lanes<4>(softmax.total[0]);
     if (lane % 4 == 0)
         memory.warps[warp].largest_and_total[lane / 4] = {softmax.largest[0], total};
@@ -147,19 +173,12 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         score_own_key(memory, queries, scale);
     __syncthreads();
 
-    auto merge = [&](const partial_softmax<WIDTH> *parts, uint32_t count, uint32_t at) {
-        softmax_run run;
-#pragma unroll 4
-        for (uint32_t i = 0; i < count; i++)
-            run.add(parts[i].largest_and_total[at / WIDTH],
-                    (const float4 &)parts[i].output[at / WIDTH][at % WIDTH]);
-        return run;
-    };
     uint32_t team = blockIdx.y * gridDim.x + blockIdx.x;
     partials += team * gridDim.z;
     if (splits > 1) {
         for (uint32_t at = threadIdx.x * 4; at < queries * WIDTH; at += WARPS * WARP * 4) {
-            softmax_run run = merge(memory.warps, WARPS, at);
+            softmax_run run;
+            run.add<WARPS>(memory.warps, WARPS, at);
             (float4 &)partials[blockIdx.z].output[at / WIDTH][at % WIDTH] = run.output;
             if (at % WIDTH == 0)
                 partials[blockIdx.z].largest_and_total[at / WIDTH] = {run.largest, run.total};
@@ -167,26 +186,25 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         if (!is_last_to_arrive(arrivals + team, splits))
             return;
     }
+#pragma unroll 1
     for (uint32_t at = threadIdx.x * 4; at < queries * WIDTH; at += WARPS * WARP * 4) {
         uint32_t query = at / WIDTH, column = first_column + at % WIDTH;
-        softmax_run run = splits > 1 ? merge(partials, splits, at) : merge(memory.warps, WARPS, at);
-        if (op.keys) {
-            const half *own = memory.heads[VALUE].values + column;
-            run.add({memory.own_scores[query], 1}, {own[0], own[1], own[2], own[3]});
-        }
-        float factor = __fdividef(1, run.total + sink_weight(op, first_head + query, run.largest));
-        float2 *to =
-            (float2 *)(op.output +
-                       ((uint64_t)span.first_token * op.heads + first_head + query) * op.head_size + column);
+        float sink = sink_score(op, first_head + query);
+        const half *own = memory.heads[VALUE].values + column;
+        softmax_run run;
+        if (op.keys)
+            run = {memory.own_scores[query], 1, {own[0], own[1], own[2], own[3]}};
+        if (splits == 1)
+            run.add<WARPS>(memory.warps, WARPS, at);
+#pragma unroll 1
+        for (uint32_t split = 0; splits > 1 && split < splits; split += SPLITS_AT_ONCE)
+            run.add<SPLITS_AT_ONCE>(partials + split, splits - split, at);
+        float factor = __fdividef(1, run.total + two_to(sink - run.largest));
+        float2 *to = (float2 *)(output + query * op.head_size + column);
         if (column < op.head_size)
             to[0] = {run.output.x * factor, run.output.y * factor};
         if (column + 2 < op.head_size)
             to[1] = {run.output.z * factor, run.output.w * factor};
-    }
-    for (uint32_t i = threadIdx.x; op.keys && first == 0 && i < WIDTH; i += WARPS * WARP) {
-        uint32_t slot = position % NB_PAGE_TOKENS, column = first_column + i;
-        store_key(own_page, slot, column, memory.heads[KEY].values[column], memory.damaged);
-        store_value<SIZE>(own_page, slot, column, memory.heads[VALUE].values[column], memory.damaged);
     }
 }
 
@@ -196,8 +214,7 @@ void nb_cuda_decode_attention(const nb_cuda_job &job) {
         constexpr uint32_t SIZE = size.value;
         uint32_t blocks_per_span = nb_ceil_div(op.heads / op.kv_heads, QUERIES);
         dim3 blocks(blocks_per_span * job.step->shape.spans, op.kv_heads * (SIZE / COLUMNS<SIZE>));
-        uint64_t room = NB_MIN(TUNE("ATT_BLOCKS", 0) + job.cuda->processors, MOST_SPLIT_BLOCKS) /
-                        ((uint64_t)blocks.x * blocks.y);
+        uint64_t room = NB_MIN(job.cuda->processors, MOST_SPLIT_BLOCKS) / ((uint64_t)blocks.x * blocks.y);
         blocks.z = NB_MAX(NB_MIN(room, MOST_SPLITS), 1);
         launch(job.cuda, attend_one<SIZE>, blocks, {WARPS * WARP, sizeof(decode_memory<SIZE>)}, op, *job.step,
                blocks_per_span, (partial_softmax<COLUMNS<SIZE>> *)job.workspace, job.cuda->arrivals);

@@ -1,5 +1,4 @@
-/* Reads a product's input four values at a time, whatever its type, alignment and length. Loading is apart
- * from using, so that a thread can have many loads in flight. */
+/* Reads a product's input four values at a time, whatever its type, alignment and length. */
 #ifndef NB_BACKEND_CUDA_INPUT_ROW_CUH
 #define NB_BACKEND_CUDA_INPUT_ROW_CUH
 
@@ -7,43 +6,58 @@
 
 constexpr uint32_t INPUT_RUN = 4;
 
-DEVICE_INLINE uint4 load_ragged_run(const uint16_t *from, uint32_t halves) {
-    uint4 bits = {};
-#pragma unroll 1
-    while (halves--)
-        bits = {bits.x << 16 | from[halves], __funnelshift_l(bits.x, bits.y, 16),
-                __funnelshift_l(bits.y, bits.z, 16), __funnelshift_l(bits.z, bits.w, 16)};
-    return bits;
-}
-
 struct value_row {
-    const uint16_t *data;
+    const void *data;
     uint32_t columns;
-    uint32_t whole_columns; /* those in aligned runs */
-    bool is_f32;
+    bool is_f32, in_runs;
 
     __device__ __forceinline__ value_row(const void *array, nb_type type, uint64_t row, uint32_t columns)
         : columns(columns), is_f32(type == NB_F32) {
-        data = (const uint16_t *)array + (row * columns << is_f32);
-        whole_columns = (uintptr_t)data & (is_f32 ? 15 : 7) ? 0 : columns / INPUT_RUN * INPUT_RUN;
+        data = (const half *)array + (row * columns << is_f32);
+        in_runs = columns % INPUT_RUN == 0 && ((uintptr_t)data & (is_f32 ? 15 : 7)) == 0;
     }
 
-    /* Zeros past the end. */
-    __device__ __forceinline__ uint4 load(uint32_t column) const {
-        const uint16_t *from = data + ((uint64_t)column << is_f32);
-        uint4 bits = {};
-        if (column < whole_columns && is_f32)
-            bits = *(const uint4 *)from;
-        if (column < whole_columns && !is_f32)
-            (uint2 &)bits = *(const uint2 *)from;
-        if (column >= whole_columns && column < columns)
-            bits = load_ragged_run(from, min(columns - column, INPUT_RUN) << is_f32);
-        return bits;
+    /* The runs at `first + offset(i)`, with zeros past the end. All their loads are in flight together. */
+    template <uint32_t COUNT, typename Offset>
+    __device__ __forceinline__ void load(float4 (&runs)[COUNT], uint32_t first, Offset offset) const {
+        int32_t left = columns - first;
+        if (__builtin_expect(in_runs && is_f32, true)) {
+#pragma unroll
+            for (uint32_t i = 0; i < COUNT; i++)
+                runs[i] = (int32_t)offset(i) < left
+                              ? *(const float4 *)((const float *)data + first + offset(i))
+                              : float4{};
+        } else if (in_runs) {
+            uint2 halves[COUNT];
+#pragma unroll
+            for (uint32_t i = 0; i < COUNT; i++)
+                halves[i] = (int32_t)offset(i) < left
+                                ? *(const uint2 *)((const half *)data + first + offset(i))
+                                : uint2{};
+#pragma unroll
+            for (uint32_t i = 0; i < COUNT; i++) {
+                float2 low = unpack_halves(halves[i].x), high = unpack_halves(halves[i].y);
+                runs[i] = {low.x, low.y, high.x, high.y};
+            }
+        } else {
+#pragma unroll
+            for (uint32_t i = 0; i < COUNT; i++)
+                runs[i] = load_ragged(first + offset(i));
+        }
     }
 
-    __device__ __forceinline__ float4 values(uint4 bits) const {
-        float2 low = unpack_halves(bits.x), high = unpack_halves(bits.y);
-        return is_f32 ? (float4 &)bits : make_float4(low.x, low.y, high.x, high.y);
+    template <uint32_t COUNT>
+    __device__ __forceinline__ void load(float4 (&runs)[COUNT], uint32_t first) const {
+        load(runs, first, [](uint32_t i) { return i * INPUT_RUN; });
+    }
+
+    __device__ __forceinline__ float4 load_ragged(uint32_t first) const {
+        float4 run = {};
+#pragma unroll 1
+        for (uint32_t at = min(first + INPUT_RUN, columns); at-- > first;)
+            run = {is_f32 ? ((const float *)data)[at] : __half2float(((const half *)data)[at]), run.x, run.y,
+                   run.z};
+        return run;
     }
 };
 
@@ -57,10 +71,6 @@ DEVICE_INLINE float4 times(float4 a, float4 b) {
 
 DEVICE_INLINE float largest_of(float4 x) {
     return fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w)));
-}
-
-DEVICE_INLINE uint2 scaled_halves(float4 x, float scale) {
-    return {pack_halves(x.x * scale, x.y * scale), pack_halves(x.z * scale, x.w * scale)};
 }
 
 /* What the RMS norm multiplies a row by, beside its weights. */

@@ -9,8 +9,6 @@
 
 #include "backend/cuda/cuda.cuh"
 
-constexpr uint32_t HEAD_LANES = 8;
-
 /* Padded against bank conflicts. */
 template <uint32_t SIZE> struct alignas(16) half_head { half values[SIZE + 8]; };
 
@@ -32,45 +30,44 @@ DEVICE_INLINE head_source cached_head(const nb_attention_op &op, uint64_t token,
                      : head_source{op.keys + at, op.key_norm, op.key_norm != nullptr, true};
 }
 
-/* Each HEAD_LANES lanes of a warp take a head. Returns whether it holds a NaN. */
-template <uint32_t SIZE>
+/* Each LANES lanes of a warp take a head. Returns whether any of its values is not finite. */
+template <uint32_t LANES, uint32_t SIZE>
 DEVICE_INLINE bool prepare_head(const nb_attention_op &op, uint64_t token, head_source source,
                                 half_head<SIZE> &head) {
-    constexpr uint32_t OWN_PAIRS = SIZE / 2 / HEAD_LANES;
-    uint32_t pairs = op.head_size / 2, step = op.split_halves ? 1 : 2, gap = op.split_halves ? pairs : 1;
-    const float2 *angles = (const float2 *)op.angles + token * pairs;
-    float2 x[OWN_PAIRS];
+    constexpr uint32_t OWN_PAIRS = SIZE / 2 / LANES;
+    uint32_t pairs = op.head_size / 2, own = threadIdx.x % LANES;
+    uint32_t step = op.split_halves ? 1 : 2, gap = op.split_halves ? pairs : 1;
+    float2 x[OWN_PAIRS], angles[OWN_PAIRS], weights[OWN_PAIRS];
+#pragma unroll
+    for (uint32_t i = 0; i < OWN_PAIRS; i++) { /* all loads come before any use */
+        uint32_t pair = i * LANES + own, first = pair * step;
+        x[i] = pair < pairs ? float2{source.values[first], source.values[first + gap]} : float2{};
+        angles[i] =
+            pair < pairs && source.rotated ? ((const float2 *)op.angles + token * pairs)[pair] : float2{1, 0};
+        weights[i] =
+            pair < pairs && source.norm ? float2{source.norm[first], source.norm[first + gap]} : float2{1, 1};
+    }
     float squares = 0;
 #pragma unroll
-    for (uint32_t i = 0; i < OWN_PAIRS; i++) {
-        uint32_t pair = i * HEAD_LANES + threadIdx.x % HEAD_LANES, first = min(pair, pairs - 1) * step;
-        float2 value = {source.values[first], source.values[first + gap]};
-        float2 angle = source.rotated ? angles[min(pair, pairs - 1)] : float2{1, 0};
-        squares += pair < pairs ? value.x * value.x + value.y * value.y : 0;
-        if (source.norm)
-            value = {value.x * source.norm[first], value.y * source.norm[first + gap]};
-        x[i] = {value.x * angle.x - value.y * angle.y, value.x * angle.y + value.y * angle.x};
-    }
-    squares = sum_lanes<HEAD_LANES>(squares);
+    for (float2 value : x) /* times 0, an infinity is NaN too */
+        squares += value.x * value.x + value.y * value.y + (value.x + value.y) * 0;
+    squares = sum_lanes<LANES>(squares);
     float factor = source.normed ? rsqrtf(__fdividef(squares, op.head_size) + op.epsilon) : 1;
-    bool damaged = false;
 #pragma unroll
     for (uint32_t i = 0; i < OWN_PAIRS; i++) {
-        uint32_t pair = i * HEAD_LANES + threadIdx.x % HEAD_LANES;
-        uint32_t both; /* finite values stay finite, and NaN stays NaN */
-        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(x[i].x * factor), "f"(x[i].y * factor));
-        half2 clamped = __hmin2_nan(__hmax2_nan(as_halves(both), __float2half2_rn(-NB_HALF_MAX)),
-                                    __float2half2_rn(NB_HALF_MAX));
-        damaged |= !__hbeq2(clamped, clamped);
-        clamped = pair < pairs ? clamped : half2{0, 0};
-        head.values[pair < pairs ? pair * step : 2 * pair] = clamped.x;
-        head.values[pair < pairs ? pair * step + gap : 2 * pair + 1] = clamped.y;
+        uint32_t pair = i * LANES + own;
+        float a = x[i].x * weights[i].x * factor, b = x[i].y * weights[i].y * factor;
+        half2 both = __floats2half2_rn(a * angles[i].x - b * angles[i].y, a * angles[i].y + b * angles[i].x);
+        /* Finite values stay finite, and NaN stays NaN. */
+        both = __hmin2_nan(__hmax2_nan(both, __float2half2_rn(-NB_HALF_MAX)), __float2half2_rn(NB_HALF_MAX));
+        head.values[pair < pairs ? pair * step : 2 * pair] = both.x;
+        head.values[pair < pairs ? pair * step + gap : 2 * pair + 1] = both.y;
     }
-    return __ballot_sync(ALL_LANES, damaged) >> (threadIdx.x % WARP & -HEAD_LANES) & ((1 << HEAD_LANES) - 1);
+    return isnan(squares);
 }
 
-/* A masked key is replaced, but its value is only weighted by 0. So a value that holds a NaN is kept as a NaN
- * key: it still spoils its own sequence, and not one that later gets the page. */
+/* A masked key is replaced, but its value is only weighted by 0. So a value that is not finite is kept as a
+ * NaN key: it still spoils its own sequence, and not one that later gets the page. */
 DEVICE_INLINE void store_key(uint16_t *page, uint32_t slot, uint32_t column, half key, bool damaged) {
     page[(column / 32 * NB_PAGE_TOKENS + slot) * 32 + column % 32] = damaged ? 0x7fff : __half_as_ushort(key);
 }
@@ -86,16 +83,14 @@ DEVICE_INLINE const uint32_t *page_table(const nb_attention_op &op, const nb_ste
     return step.pages + (op.window ? span.page_tables[NB_POOL_WINDOW] : span.page_tables[NB_POOL_FULL]);
 }
 
-/* Calls `run` with the padded head size as a constant: its argument's `value`. */
-template <uint32_t SIZE> struct head_size { static constexpr uint32_t value = SIZE; };
-
+/* Calls `run` with the padded head size as a constant. */
 template <typename Run> static void with_head_size(const nb_attention_op &op, Run run) {
     switch (nb_padded_head_size(op.head_size)) {
-    case 32: run(head_size<32>()); break;
-    case 64: run(head_size<64>()); break;
-    case 128: run(head_size<128>()); break;
-    case 256: run(head_size<256>()); break;
-    default: run(head_size<NB_MAX_HEAD_SIZE>()); break;
+    case 32: run(constant<32U>()); break;
+    case 64: run(constant<64U>()); break;
+    case 128: run(constant<128U>()); break;
+    case 256: run(constant<256U>()); break;
+    default: run(constant<(uint32_t)NB_MAX_HEAD_SIZE>()); break;
     }
 }
 

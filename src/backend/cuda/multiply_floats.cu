@@ -51,19 +51,19 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP)
         float4 w[2];
         load_weights<TYPE>(weights + (uint64_t)column * nb_facts(TYPE).block_bytes, w);
         if (operand.norm) {
-            uint4 low = norm.load(column), high = norm.load(column + INPUT_RUN);
-            w[0] = times(w[0], norm.values(low));
-            w[1] = times(w[1], norm.values(high));
+            float4 scales[2];
+            norm.load(scales, column);
+            w[0] = times(w[0], scales[0]);
+            w[1] = times(w[1], scales[1]);
         }
 #pragma unroll
         for (uint32_t i = 0; i < FLOAT_INPUTS; i++) {
             if (i >= pass.count)
                 break;
-            value_row input(operand.data, operand.type, input_rows[i], matrix.columns);
-            uint4 low = input.load(column), high = input.load(column + INPUT_RUN);
-            float4 a = input.values(low), b = input.values(high);
-            sums[i] += dot(w[0], a) + dot(w[1], b);
-            squares[i] += dot(a, a) + dot(b, b);
+            float4 x[2];
+            value_row(operand.data, operand.type, input_rows[i], matrix.columns).load(x, column);
+            sums[i] += dot(w[0], x[0]) + dot(w[1], x[1]);
+            squares[i] += dot(x[0], x[0]) + dot(x[1], x[1]);
         }
     }
 #pragma unroll
@@ -80,8 +80,8 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP)
     float2 total = {};
     for (uint32_t other = warp; other < warp + row_threads / WARP; other++)
         total = {total.x + warp_sums[other][part].x, total.y + warp_sums[other][part].y};
-    writer.write(work, output_row(work, pass, part), total.x * norm_factor(operand, total.y, matrix.columns),
-                 0);
+    writer.write(work, work.ends, output_row(work, pass, part),
+                 total.x * norm_factor(operand, total.y, matrix.columns), 0);
 }
 
 void nb_cuda_multiply_floats(nb_cuda *cuda, product_launch work) {

@@ -5,16 +5,25 @@
  * and take turns to refill it. When there are too few blocks, several split the columns, and the last to
  * finish adds their sums in a fixed order. */
 #include "backend/cuda/stage.cuh"
+
 #include "backend/cuda/tensor_core.cuh"
 #include "backend/cuda/tile_reader.cuh"
 
-constexpr uint32_t FEW_WARPS = 8, MOST_WARPS = 16, MOST_INPUT_SLOTS = 6;
+constexpr uint32_t FEW_WARPS = 8, MOST_WARPS = 16, MOST_INPUT_SLOTS = 6, LEAST_SPLIT_TILES = 2;
+/* Shared memory that leaves room for a block of decoding's attention, and that keeps memory busy. */
+constexpr uint32_t BESIDE_ATTENTION = 200 << 10, ENOUGH_RING_BYTES = 80 << 10;
 /* A slot is refilled once the warp whose turn it is has come this far past it: by then all have left it. */
 constexpr uint32_t REFILL_LAG = 2;
 /* Each row is scaled to have its bound here, so that weights of any size fit f16. */
 constexpr int BOUND_EXPONENT = 14;
 /* Codes are centred exactly, and come out as multiples of this. Then a scale's rounding has no bias. */
 constexpr float CENTRED_UNIT = 0x1p-9F;
+
+constexpr float MXFP4_UNIT = 0x1p-14F;
+
+template <nb_type TYPE> DEVICE_INLINE float centre() {
+    return 1 << (nb_facts(TYPE).code_bits - 1);
+}
 
 struct many_launch : product_launch {
     staged_inputs staged;
@@ -72,54 +81,31 @@ template <uint32_t INPUTS> struct input_ring {
     }
 };
 
-/* A lane's scales for its two rows and a quarter of a tile, as pairs of halves. */
-template <nb_type TYPE> struct half_scales {
-    using view = tile_view<TYPE>;
-    uint32_t pairs[2][2]; /* two scales and their offsets, or four scales */
+/* A row's two f16 weights of a step: columns 0 and 2, or 1 and 3. Codes enter as subnormals. */
+template <nb_type TYPE>
+DEVICE_INLINE uint32_t step_weights(const code_run<TYPE> &codes, uint32_t step, uint32_t half,
+                                    uint32_t column, half2 scales) {
+    code_field low = field_of(TYPE, step, half, column, 0), high = field_of(TYPE, step, half, column, 1);
+    uint32_t to = TYPE == NB_MXFP4 ? 9 : TYPE == NB_Q8_0 ? 0 : 4 * half;
+    half2 value =
+        as_halves(codes.field(low, to, 0x10001) | codes.field(high, TYPE == NB_MXFP4 ? 15 : to + 4, 0x10001));
+    if (TYPE != NB_MXFP4)
+        value = __hfma2(value, __float2half2_rn(CENTRED_UNIT * 0x1p24F / (1 << to)),
+                        __float2half2_rn(-centre<TYPE>() * CENTRED_UNIT));
+    if (nb_has_minimums(TYPE))
+        value = __hfma2(value, __low2half2(scales), __high2half2(scales));
+    else
+        value = __hmul2(value, step / 4 % 2 ? __high2half2(scales) : __low2half2(scales));
+    return reinterpret_cast<uint32_t &>(value);
+}
 
-    static __device__ __forceinline__ float centre() {
-        return 1 << (nb_facts(TYPE).code_bits - 1);
-    }
-
-    static __device__ __forceinline__ half_scales decode(view tile, const float (&row_factors)[2]) {
-        half_scales result = {};
-#pragma unroll
-        for (uint32_t half = 0; half < 2; half++) {
-            float scales[view::SCALES], offsets[view::SCALES];
-            tile.decode_scales(half, row_factors[half], scales, offsets);
-            result.pairs[half][0] = pack_halves(scales[0], scales[1]);
-            if constexpr (view::SCALES == 4)
-                result.pairs[half][1] = pack_halves(scales[2], scales[3]);
-            else if (nb_has_minimums(TYPE))
-                result.pairs[half][1] = pack_halves(fmaf(scales[0], centre(), offsets[0]) * CENTRED_UNIT,
-                                                    fmaf(scales[1], centre(), offsets[1]) * CENTRED_UNIT);
-        }
-        return result;
-    }
-
-    __device__ __forceinline__ half_scales of_quarter(uint32_t quarter) const {
-        half_scales result = {};
-#pragma unroll
-        for (uint32_t i = 0; i < (view::SCALES == 4 || nb_has_minimums(TYPE) ? 4 : 2); i++)
-            result.pairs[i % 2][i / 2] = __shfl_sync(ALL_LANES, pairs[i % 2][i / 2], quarter, 4);
-        return result;
-    }
-
-    /* `step` counts within the quarter. */
-    __device__ __forceinline__ uint32_t weights(uint32_t operand, uint32_t step, uint32_t half) const {
-        auto pick = [&](uint32_t index) {
-            half2 pair = as_halves(pairs[half][index / 2]);
-            return index % 2 ? __high2half2(pair) : __low2half2(pair);
-        };
-        half2 value = as_halves(operand), scale = pick(step * view::SCALES / 4);
-        if (TYPE != NB_MXFP4)
-            value =
-                __hfma2(value, __float2half2_rn(CENTRED_UNIT / view::UNIT / (1 << view::code_shift(half))),
-                        __float2half2_rn(-centre() * CENTRED_UNIT));
-        value = nb_has_minimums(TYPE) ? __hfma2(value, scale, pick(2 + step / 2)) : __hmul2(value, scale);
-        return reinterpret_cast<uint32_t &>(value);
-    }
-};
+/* A group's scale and its centre's value, or the scales of its two runs. */
+template <nb_type TYPE> DEVICE_INLINE half2 half_scales(const group_scales &group) {
+    return __floats2half2_rn(group.scales[0],
+                             nb_has_minimums(TYPE)
+                                 ? fmaf(group.scales[0], centre<TYPE>(), group.offset) * CENTRED_UNIT
+                                 : group.scales[1]);
+}
 
 /* `next` is the first tile that the ring has not asked for. */
 template <nb_type TYPE, uint32_t INPUTS>
@@ -129,28 +115,36 @@ DEVICE_INLINE void multiply_tiles(tile_ring &ring, const uint8_t *next, uint32_t
 #pragma unroll 1
     for (uint32_t left = tiles; left; left--, next += tile_bytes(TYPE)) {
         tile_view<TYPE> tile = {ring.front()};
-        auto own_scales = half_scales<TYPE>::decode(tile, row_factors);
+        half2 scales[2][2];
+#pragma unroll
+        for (uint32_t half = 0; half < 2; half++) {
+            group_scales groups[2];
+            tile.decode_scales(half, row_factors[half], groups);
+            scales[half][0] = half_scales<TYPE>(groups[0]);
+            scales[half][1] = half_scales<TYPE>(groups[1]);
+        }
         uint32_t chunk = 0;
 #pragma unroll
         for (uint32_t quarter = 0; quarter < TILE_CHUNKS; quarter++) {
             auto codes = tile.codes(quarter);
-            auto scales = own_scales.of_quarter(quarter);
+
             bool starts_slot = quarter % slot_chunks(INPUTS) == 0;
             chunk = starts_slot ? inputs.front() : chunk + INPUTS * CHUNK_UNITS * sizeof(uint4);
 #pragma unroll
             for (uint32_t group = 0; group < 2; group++) {
                 uint32_t a[2][4];
 #pragma unroll
-                for (uint32_t i = 0; i < 8; i++) {
-                    uint32_t step = group * 2 + i / 4;
-                    a[i / 4][i % 4] = scales.weights(codes.operand(quarter * 4 + step, i % 4), step, i % 2);
-                }
+                for (uint32_t i = 0; i < 8; i++)
+                    a[i / 4][i % 4] = step_weights(codes, quarter * 4 + group * 2 + i / 4, i % 2, i / 2 % 2,
+                                                   scales[i % 2][quarter / 2]);
                 multiply_group(sums, a, chunk, group);
                 if (starts_slot && group == 0)
                     inputs.advance();
             }
         }
-        ring.pop(left > ring.slots ? next : nullptr);
+        if (left > ring.slots)
+            ring.refill(next);
+        ring.pop();
     }
     finish_groups(sums);
 }
@@ -158,11 +152,11 @@ DEVICE_INLINE void multiply_tiles(tile_ring &ring, const uint8_t *next, uint32_t
 /* The last block of the splits gets true, and the sums of all. */
 template <uint32_t EIGHTS> DEVICE_INLINE bool add_splits(const many_launch &work, float (&sums)[EIGHTS][4]) {
     uint32_t team = blockIdx.y * gridDim.x + blockIdx.x;
-    constexpr uint32_t THREADS = FEW_WARPS * WARP;
-    float4 *parts = work.partial_sums + (uint64_t)team * gridDim.z * EIGHTS * THREADS + threadIdx.x;
+    uint32_t threads = blockDim.x;
+    float4 *parts = work.partial_sums + (uint64_t)team * gridDim.z * EIGHTS * threads + threadIdx.x;
 #pragma unroll
     for (uint32_t j = 0; j < EIGHTS; j++)
-        parts[(blockIdx.z * EIGHTS + j) * THREADS] = {sums[j][0], sums[j][1], sums[j][2], sums[j][3]};
+        parts[(blockIdx.z * EIGHTS + j) * threads] = {sums[j][0], sums[j][1], sums[j][2], sums[j][3]};
     if (!is_last_to_arrive(work.arrivals + team, gridDim.z))
         return false;
 #pragma unroll
@@ -172,7 +166,7 @@ template <uint32_t EIGHTS> DEVICE_INLINE bool add_splits(const many_launch &work
     for (uint32_t split = 0; split < gridDim.z; split++) {
 #pragma unroll
         for (uint32_t j = 0; j < EIGHTS; j++) {
-            float4 part = __ldcg(&parts[(split * EIGHTS + j) * THREADS]);
+            float4 part = __ldcg(&parts[(split * EIGHTS + j) * threads]);
             sums[j][0] += part.x;
             sums[j][1] += part.y;
             sums[j][2] += part.z;
@@ -192,22 +186,28 @@ struct pass_input {
     uint32_t output_row;
 };
 
-DEVICE_INLINE void write_results(const many_launch &work, uint32_t block, row_range rows,
-                                 const input_pass &pass, const pass_input *inputs, const float *results) {
+DEVICE_INLINE row_writer own_writer(const many_launch &work, uint32_t block, row_range rows,
+                                    uint32_t expert) {
     uint32_t place = threadIdx.x & (work.block_rows - 1), row = rows.first + place;
     uint32_t choice = (block * work.block_rows + place) / TILE_ROWS;
     if (work.selected &&
         (choice >= work.selected_count || (row = work.selected[choice]) % TILE_ROWS != place % TILE_ROWS))
-        return;
-    row_writer writer(work, rows.projection, pass.expert, row, choice);
-    if (!writer.has_row())
-        return;
+        choice = UINT32_MAX;
+    return row_writer(work, rows.projection, expert, row, choice);
+}
+
+DEVICE_INLINE void write_results(const many_launch &work, const row_writer &writer, uint32_t count,
+                                 const pass_input *inputs, const float *results) {
+    uint32_t place = threadIdx.x & (work.block_rows - 1);
     uint32_t stride = result_stride(blockDim.x / WARP), up = work.paired ? work.block_rows : 0;
+    with_ending(work, [&](auto ending) {
 #pragma unroll 4
-    for (uint32_t i = threadIdx.x / work.block_rows; i < pass.count; i += 2 << work.paired) {
-        const float *sum = results + i * stride + place;
-        writer.write(work, inputs[i].output_row, sum[0] * inputs[i].factor, sum[up] * inputs[i].factor);
-    }
+        for (uint32_t i = threadIdx.x >> (__ffs(work.block_rows) - 1); i < count; i += 2 << work.paired) {
+            const float *sum = results + i * stride + place;
+            writer.write(work, ending.value, inputs[i].output_row, sum[0] * inputs[i].factor,
+                         sum[up] * inputs[i].factor);
+        }
+    });
 }
 
 template <uint32_t INPUTS>
@@ -234,22 +234,20 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
     uint32_t all_tiles = column_tiles(matrix.columns), first = blockIdx.z * work.split_tiles;
     uint32_t tiles = min(all_tiles - first, work.split_tiles), bytes = tile_bytes(matrix.type);
 
-    tile_ring ring(shared + work.input_slots * slot_bytes(INPUTS) + warp * work.ring_bytes, work.ring_bytes,
-                   landed[warp], bytes, work.passes == 1);
+    tile_ring ring(shared + work.input_slots * slot_bytes(INPUTS) + warp * work.ring_bytes,
+                   min(work.ring_bytes / bytes, MOST_RING_TILES), landed[warp], bytes, work.passes == 1);
     const uint8_t *next = first_tile(matrix, row_tile) + (uint64_t)first * bytes;
     for (uint32_t slot = 0; slot < min(ring.slots, tiles); slot++, next += bytes)
-        ring.fill(slot, next);
-    float row_factors[2];
-    for (uint32_t half = 0; half < 2; half++)
-        row_factors[half] = power_of_two(
-            BOUND_EXPONENT - exponent_of(row_bounds(matrix)[row_tile * TILE_ROWS + lane / 4 + half * 8],
-                                         BOUND_EXPONENT - 126));
+        ring.start(slot, next, work.passes == 1);
     if (threadIdx.x < work.input_slots) {
         barriers.landed[threadIdx.x].init(FETCH_ARRIVALS);
         barriers.left[threadIdx.x].init(warps);
     }
     __syncthreads();
 
+    const float *own_bounds = row_bounds(matrix) + row_tile * TILE_ROWS + lane / 4;
+    float bounds[2] = {own_bounds[0], own_bounds[8]};
+    row_writer writer = own_writer(work, block, rows, pass.expert);
     await_inputs();
     uint64_t first_chunk = ((uint64_t)pass_index * all_tiles + first) * TILE_CHUNKS;
     input_ring<INPUTS> inputs = {shared,
@@ -264,27 +262,29 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
         pass_inputs[threadIdx.x] = {work.staged.factors[pass_index * INPUTS + threadIdx.x],
                                     output_row(work, pass, threadIdx.x)};
 
+    float row_factors[2];
+    for (uint32_t half = 0; half < 2; half++) /* f16 scales are never under 2^-24 */
+        row_factors[half] = power_of_two(
+            BOUND_EXPONENT - exponent_of(bounds[half], matrix.type == NB_MXFP4 ? BOUND_EXPONENT - 126 : -24));
+
     float sums[INPUTS / 8][4] = {};
-    switch (matrix.type) {
-#define MULTIPLY(type)                                                                                       \
-    case type: multiply_tiles<type>(ring, next, tiles, inputs, row_factors, sums); break;
-        NB_FOR_QUANTIZED_TYPES(MULTIPLY)
-#undef MULTIPLY
-    default: break;
-    }
+    with_quantized_type(matrix.type, [&](auto type) {
+        multiply_tiles<type.value>(ring, next, tiles, inputs, row_factors, sums);
+    });
     if (gridDim.z > 1 && !add_splits(work, sums))
         return;
 
     __syncthreads();
-    float *results = (float *)shared,
-          unit = matrix.type == NB_MXFP4 ? tile_view<NB_MXFP4>::UNIT : CENTRED_UNIT;
-    float undo[2] = {1 / (row_factors[0] * unit), 1 / (row_factors[1] * unit)};
+    float *results = (float *)shared, unit = matrix.type == NB_MXFP4 ? MXFP4_UNIT : CENTRED_UNIT;
+    float undo[2] = {__fdividef(1 / STAGED_GAIN, row_factors[0] * unit),
+                     __fdividef(1 / STAGED_GAIN, row_factors[1] * unit)};
 #pragma unroll
     for (uint32_t i = 0; i < INPUTS / 2; i++)
         results[(i / 4 * 8 + lane % 4 * 2 + i % 2) * result_stride(warps) + warp * TILE_ROWS + lane / 4 +
                 i / 2 % 2 * 8] = sums[i / 4][i % 4] * undo[i / 2 % 2];
     __syncthreads();
-    write_results(work, block, rows, pass, pass_inputs, results);
+    if (writer.has_row())
+        write_results(work, writer, pass.count, pass_inputs, results);
 }
 
 static uint64_t unit_bytes(uint64_t staged_rows, uint32_t columns) {
@@ -299,20 +299,14 @@ uint64_t nb_cuda_multiply_many_workspace(uint64_t staged_rows, uint32_t pass_inp
     return partial_sum_bytes(pass_inputs) + unit_bytes(staged_rows, columns) + staged_rows * sizeof(float);
 }
 
-/* Returns the bytes used. Few inputs are bound by memory, and leave room for the next kernel's weights. */
+/* Returns the bytes to ask for: most of a processor's, as two blocks on one would leave another idle. */
 static uint32_t divide_shared_memory(const nb_cuda *cuda, many_launch &work, uint32_t warps) {
-    uint32_t tile = largest_tile_bytes(work.op), slot = slot_bytes(work.pass_inputs);
-    bool few = work.pass_inputs <= TUNE("FEW_INPUTS", 64);
-    uint32_t room = cuda->shared_bytes, half = room / 2 - STATIC_SHARED_BYTES,
-             least = (work.pass_inputs == 16 ? MOST_INPUT_SLOTS : 4) * slot + 2 * warps * tile;
-    room = few ? NB_MIN(NB_MAX(half, least), room) : room;
-    work.input_slots = room < least ? REFILL_LAG + 1
-                       : few        ? (work.pass_inputs == 16 ? MOST_INPUT_SLOTS : 4)
-                             : NB_MIN((room - 2 * warps * tile) / slot, TUNE("SLOTS", MOST_INPUT_SLOTS));
+    uint32_t room = NB_MIN(cuda->shared_bytes, work.passes == 1 ? BESIDE_ATTENTION : UINT32_MAX);
+    uint32_t slot = slot_bytes(work.pass_inputs), weights = 2 * warps * largest_tile_bytes(work.op);
+    work.input_slots = NB_MIN(NB_MAX((room - weights) / slot, REFILL_LAG + 1), MOST_INPUT_SLOTS);
     work.ring_bytes =
-        NB_MIN((room - work.input_slots * slot) / warps / 16 * 16, (few ? work.split_tiles : 2) * tile);
-    return NB_MAX(work.input_slots * slot + warps * work.ring_bytes,
-                  work.pass_inputs * result_stride(warps) * sizeof(float));
+        NB_MIN(room - work.input_slots * slot, NB_MAX(weights, ENOUGH_RING_BYTES)) / warps / 16 * 16;
+    return room;
 }
 
 void nb_cuda_multiply_many(nb_cuda *cuda, product_launch product, void *workspace) {
@@ -325,21 +319,21 @@ void nb_cuda_multiply_many(nb_cuda *cuda, product_launch product, void *workspac
         (float *)((char *)work.staged.units + unit_bytes((uint64_t)work.passes * work.pass_inputs, columns));
     nb_cuda_stage(cuda, work, work.staged);
 
-    auto blocks_with = [&](uint32_t warps) { return divide_rows(work, warps * TILE_ROWS >> work.paired); };
+    auto blocks_with = [&](uint32_t warps) {
+        return (uint64_t)divide_rows(work, warps * TILE_ROWS >> work.paired);
+    };
     /* More rows in a block read the inputs less often. */
-    bool wide = work.pass_inputs == 128 &&
-                (uint64_t)blocks_with(MOST_WARPS) * work.passes > cuda->processors / 2 &&
-                cuda->shared_bytes > 200 << 10 && TUNE("WIDE", 1);
-    uint32_t warps = wide ? MOST_WARPS : FEW_WARPS, blocks = blocks_with(warps);
-    uint64_t splits = wide ? 1
-                           : NB_MIN(TUNE("SPLIT_BLOCKS", 0) + cuda->processors * 9 / 8, MOST_SPLIT_BLOCKS) /
-                                 ((uint64_t)blocks * work.passes);
-    if (work.pass_inputs == 128)
-        splits = wide ? 1 : NB_MIN(cuda->processors, MOST_SPLIT_BLOCKS) / ((uint64_t)blocks * work.passes);
-    work.split_tiles =
-        work.keeps_order ? tiles : NB_MAX(nb_ceil_div(tiles, NB_MAX(splits, 1)), TUNE("SPLIT_TILES", 2));
+    bool wide =
+        blocks_with(FEW_WARPS) * work.passes > cuda->processors && cuda->shared_bytes >= BESIDE_ATTENTION;
+    uint32_t warps = wide ? MOST_WARPS : FEW_WARPS;
+    uint64_t blocks = blocks_with(warps),
+             splits = wide || work.keeps_order
+                          ? 1
+                          : NB_MIN(cuda->processors, MOST_SPLIT_BLOCKS) / (blocks * work.passes);
+    work.split_tiles = NB_MAX(nb_ceil_div(tiles, NB_MAX(splits, 1)), LEAST_SPLIT_TILES);
     if (work.selected)
         blocks = nb_ceil_div(work.selected_count, warps);
+    /* Blocks that run together should share the larger of what they read. */
     work.passes_first = !work.experts && blocks <= UINT16_MAX;
     dim3 grid(work.passes_first ? work.passes : blocks, work.passes_first ? blocks : work.passes,
               nb_ceil_div(tiles, work.split_tiles));

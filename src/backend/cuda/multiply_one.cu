@@ -1,43 +1,70 @@
 /* Quantized weights (see tile.cuh) times one input: the kernel that decoding spends its time in.
  *
- * A launch has about one block for each processor, in under half of its shared memory, so the next launch
- * sits beside it and fetches weights through the gap between the two. Each block norms and rounds the input
- * for itself, which saves a launch. The B operand's eight columns are a tile's eight groups, so a lane loads
- * its part of the input once a tile; of each group's mma, only that group's column is kept. Codes enter the
- * mma exactly and are scaled afterwards, so the only rounding is that of the input to f16. */
+ * A launch has one block on each processor. The next launch sits beside it, and fetches weights through the
+ * gap between the two. Each block norms and rounds the input for itself, which saves a launch.
+ *
+ * Each group of the input becomes 16-bit integers, as a high and a low byte for the 8-bit mma. The B operand
+ * is zero but for lane t's bytes in columns 2t and 2t + 1, so each lane gets the exact dot product of its own
+ * group, and scales that. */
 #include "backend/cuda/input_row.cuh"
 #include "backend/cuda/product.cuh"
 #include "backend/cuda/tile_reader.cuh"
 
-constexpr uint32_t WARPS = 8, MOST_BLOCK_TILES = WARPS * WARP / TILE_ROWS;
-/* Each group is scaled to have its largest value here, so inputs of any size keep their precision. */
-constexpr int GROUP_EXPONENT = 14;
+constexpr uint32_t WARP_BITS = 3, WARPS = 1 << WARP_BITS, MOST_BLOCK_TILES = WARPS * WARP / TILE_ROWS;
+
+/* Left to itself the GPU puts two blocks of a launch on one processor, and none on another. So launches take
+ * turns: one asks for over half of Hopper's shared memory, and the next for what fits just once beside that
+ * and attention. */
+constexpr uint32_t LARGER_SHARE = 114 << 10, SMALLER_SHARE = 84 << 10, LAUNCH_NANOSECONDS = 2000;
+
+struct staged_group {
+    float factor;  /* what 1 stands for */
+    float sums[3]; /* of the first 16 values, of the second, and of all */
+};
 
 struct staged_tile {
-    uint4 halves[WARP];
-    float4 sums[4];    /* for each quarter: of its groups' first halves, then of their second */
-    float2 factors[4]; /* undo the scaling, but for GROUP_EXPONENT */
+    uint2 bytes[4][8][2]; /* [run of 16][column of B] */
+    alignas(16) staged_group groups[NB_GROUPS_PER_SUPER_BLOCK];
 };
 
 struct one_launch : product_launch {
+    uint32_t pass_blocks;
+    uint32_t tile_bytes[NB_MAX_PROJECTIONS], ring_tiles[NB_MAX_PROJECTIONS];
     uint32_t split_bits; /* log2 of the warps that share a row tile */
     uint32_t ring_bytes; /* of each warp */
 };
 
+/* A lane has eight values in a row. */
 DEVICE_INLINE void stage_tile(staged_tile &tile, float4 first, float4 second) {
-    uint32_t lane = threadIdx.x % WARP;
-    int exponent =
-        exponent_of(max_lanes<4>(fmaxf(largest_of(first), largest_of(second))), GROUP_EXPONENT - 127);
-    float scale = power_of_two(GROUP_EXPONENT - exponent), sums[2][4] = {};
-    uint2 low = scaled_halves(first, scale), high = scaled_halves(second, scale);
-    tile.halves[lane] = {low.x, low.y, high.x, high.y};
-    constexpr uint32_t ONES = 0x10001; /* as codes */
-    mma(sums[0], {ONES, ONES, ONES, ONES}, low.x, low.y);
-    mma(sums[1], {ONES, ONES, ONES, ONES}, high.x, high.y);
-    if (lane < 4)
-        tile.sums[lane] = {sums[0][0], sums[0][1], sums[1][0], sums[1][1]};
+    /* Adding this leaves the rounded value in the low bits, and 128 more, so that the low byte is signed. */
+    constexpr float ROUNDER = 0x1.8p23F + 128;
+    constexpr int TOP_BIT = 14;
+    const float x[8] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+    float largest = 0;
+#pragma unroll
+    for (float value : x)
+        largest = max_or_nan(largest, fabsf(value));
+    largest = max_or_nan(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
+    largest = max_or_nan(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
+    int exponent = exponent_of(largest * (1 + 0x1p-7F), TOP_BIT - 126) - TOP_BIT; /* room for that 128 */
+    uint32_t bits[8], highs[2], lows[2], sum = 0 - 8 * __float_as_uint(ROUNDER);
+#pragma unroll
+    for (uint32_t i = 0; i < 8; i++)
+        sum += bits[i] = __float_as_uint(fmaf(x[i], power_of_two(-exponent), ROUNDER));
+#pragma unroll
+    for (uint32_t i = 0; i < 2; i++) {
+        uint32_t a = __byte_perm(bits[4 * i], bits[4 * i + 1], 0x5140),
+                 b = __byte_perm(bits[4 * i + 2], bits[4 * i + 3], 0x5140);
+        lows[i] = __byte_perm(a, b, 0x5410) ^ 0x80808080;
+        highs[i] = __byte_perm(a, b, 0x7632);
+    }
+    uint32_t lane = threadIdx.x % WARP, group = lane / 4, run = group / 4 * 2 + lane % 4 / 2;
+    tile.bytes[run][group % 4 * 2][lane % 2] = {highs[0], highs[1]};
+    tile.bytes[run][group % 4 * 2 + 1][lane % 2] = {lows[0], lows[1]};
+    float factor = largest < 0x1p126F ? power_of_two(exponent) : NAN;
+    int32_t own = sum + __shfl_xor_sync(ALL_LANES, sum, 1), other = __shfl_xor_sync(ALL_LANES, own, 2);
     if (lane % 4 == 0)
-        ((float *)tile.factors)[lane / 4] = power_of_two(exponent);
+        (float4 &)tile.groups[group] = {factor, own * factor, other * factor, (own + other) * factor};
 }
 
 /* Returns this lane's part of the sum of squares. */
@@ -46,99 +73,118 @@ DEVICE_INLINE float stage_input(const value_row &input, const float *norm, stage
                                 uint32_t warp) {
     constexpr uint32_t BATCH = NORMED ? 2 : 4;
     value_row weights(norm, NB_F32, 0, input.columns);
-    uint32_t tiles = column_tiles(input.columns),
-             own = threadIdx.x % WARP / 4 * NB_GROUP + threadIdx.x % 4 * INPUT_RUN;
+    uint32_t tiles = column_tiles(input.columns), own = threadIdx.x % WARP * 2 * INPUT_RUN;
     float squares = 0;
     uint32_t first = warp;
     do {
-        uint4 loaded[BATCH][2], loaded_weights[BATCH][2];
-        auto column_of = [&](uint32_t i) {
-            return (first + i / 2 * WARPS) * TILE_COLUMNS + own + i % 2 * 16;
-        };
-#pragma unroll
-        for (uint32_t i = 0; NORMED && i < 2 * BATCH; i++)
-            loaded_weights[i / 2][i % 2] = weights.load(column_of(i));
+        float4 x[2 * BATCH], scales[2 * BATCH];
+        auto offset = [](uint32_t i) { return i / 2 * WARPS * TILE_COLUMNS + i % 2 * INPUT_RUN; };
+        if (NORMED)
+            weights.load(scales, first * TILE_COLUMNS + own, offset);
         if (first == warp)
             await_inputs();
-#pragma unroll
-        for (uint32_t i = 0; i < 2 * BATCH; i++)
-            loaded[i / 2][i % 2] = input.load(column_of(i));
+        input.load(x, first * TILE_COLUMNS + own, offset);
 #pragma unroll
         for (uint32_t i = 0; i < BATCH; i++) {
             if (first + i * WARPS >= tiles)
                 break;
-            float4 x[2] = {input.values(loaded[i][0]), input.values(loaded[i][1])};
 #pragma unroll
-            for (uint32_t j = 0; NORMED && j < 2; j++) {
+            for (uint32_t j = 2 * i; NORMED && j < 2 * i + 2; j++) {
                 squares += dot(x[j], x[j]);
-                x[j] = times(x[j], weights.values(loaded_weights[i][j]));
+                x[j] = times(x[j], scales[j]);
             }
-            stage_tile(staged[first + i * WARPS], x[0], x[1]);
+            stage_tile(staged[first + i * WARPS], x[2 * i], x[2 * i + 1]);
         }
         first += BATCH * WARPS;
     } while (first < tiles);
     return squares;
 }
 
-/* Adds this lane's quarter of its two rows. */
+/* c += a (16 x 32, unsigned) * b (32 x 8, signed), with the lanes' rows and columns as in mma(). */
+DEVICE_INLINE void mma_bytes(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, "
+        "%1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/* A half's bytes are its codes, or MXFP4 values, times 2 to this. */
+template <nb_type TYPE> DEVICE_INLINE uint32_t byte_shift(uint32_t half) {
+    return TYPE == NB_MXFP4 ? 1 : half * (8 - nb_facts(TYPE).code_bits);
+}
+
+/* One row's four codes of a step. MXFP4 gives the magnitudes of one sign, and zeros for the other. */
 template <nb_type TYPE>
-DEVICE_INLINE void add_tile(tile_view<TYPE> tile, const staged_tile &input, float (&sums)[2]) {
-    constexpr uint32_t PER_GROUP = tile.SCALES / 2;
-    uint32_t mine = threadIdx.x % 4;
-    uint4 b = input.halves[threadIdx.x % WARP];
-    float dots[2][tile.SCALES];
-#pragma unroll
-    for (uint32_t quarter = 0; quarter < 4; quarter++) {
-        auto codes = tile.codes(quarter);
-        float c[tile.SCALES][4] = {};
-#pragma unroll
-        for (uint32_t i = 0; i < 4; i++) {
-            uint32_t step = quarter * 4 + i;
-            mma(c[i * PER_GROUP / 2],
-                {codes.operand(step, 0), codes.operand(step, 1), codes.operand(step, 2),
-                 codes.operand(step, 3)},
-                i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
-        }
-#pragma unroll
-        for (uint32_t i = 0; i < 2 * tile.SCALES; i++)
-            if (quarter == 0 || quarter == mine)
-                dots[i % 2][i / 2] = c[i / 2][i % 2 * 2 + i / 2 / PER_GROUP];
+DEVICE_INLINE uint32_t step_bytes(const code_run<TYPE> &codes, uint32_t step, uint32_t half, bool negative) {
+    code_field low = field_of(TYPE, step, half, 0, 0), high = field_of(TYPE, step, half, 0, 1);
+    if (TYPE == NB_MXFP4) {
+        uint32_t nibbles = __byte_perm(codes.word(low), 0, half ? 0x31 : 0x20) ^ (negative ? 0x8888 : 0),
+                 bytes;
+        /* An index with its top bit set gives the entry's sign, which is 0. */
+        asm("prmt.b32 %0, 0x03020100, 0x0c080604, %1;" : "=r"(bytes) : "r"(nibbles));
+        return bytes;
     }
-    float4 halves = input.sums[mine];
-    float2 factors = input.factors[mine];
-    float input_sums[2][2] = {{halves.x, halves.z}, {halves.y, halves.w}};
+    uint32_t to = byte_shift<TYPE>(half);
+    return codes.field(low, to, 0x01010101) | codes.field(high, to + 4, 0x01010101);
+}
+
+/* Adds this lane's two groups of its two rows. `b` stays zero in the lanes that load nothing to it. */
+template <nb_type TYPE>
+DEVICE_INLINE void add_tile(tile_view<TYPE> tile, const staged_tile &input, uint4 (&b)[4], float (&sums)[2]) {
+    constexpr uint32_t PARTS = TYPE == NB_Q6_K ? 2 : 1; /* of a group, each with its scale */
+    uint32_t own = threadIdx.x % 4, column = threadIdx.x % WARP / 4;
 #pragma unroll
-    for (uint32_t half = 0; half < 2; half++) {
-        float scales[tile.SCALES], offsets[tile.SCALES];
-        tile.decode_scales(half, 1, scales, offsets);
+    for (uint32_t run = 0; run < 4; run++)
+        if (column / 2 == own)
+            b[run] = (const uint4 &)input.bytes[run][column];
+    group_scales weights[2][2];
+    tile.decode_scales(0, 1, weights[0]);
+    tile.decode_scales(1, 1, weights[1]);
 #pragma unroll
-        for (uint32_t i = 0; i < tile.SCALES; i++) {
-            const float *group = input_sums[i / PER_GROUP];
-            float part = dots[half][i] * (1.0F / (1 << tile.code_shift(half))) * scales[i];
-            if (TYPE != NB_MXFP4)
-                part = fmaf(offsets[i], PER_GROUP == 2 ? group[i % 2] : group[0] + group[1], part);
-            sums[half] = fmaf(part, i / PER_GROUP ? factors.y : factors.x, sums[half]);
+    for (uint32_t slab = 0; slab < 2; slab++) {
+        int32_t dots[PARTS][4] = {}, negative_dots[4] = {};
+#pragma unroll
+        for (uint32_t step = slab * SLAB_STEPS; step < (slab + 1) * SLAB_STEPS; step += 2) {
+            code_run<TYPE> codes = tile.codes(step / 4);
+#pragma unroll
+            for (uint32_t negative = 0; negative <= (TYPE == NB_MXFP4); negative++) {
+                uint32_t a[4];
+#pragma unroll
+                for (uint32_t i = 0; i < 4; i++)
+                    a[i] = step_bytes(codes, step + i / 2, i % 2, negative);
+                mma_bytes(negative ? negative_dots : dots[step / 4 % PARTS], a,
+                          word_of(b[step / 4], step % 4), word_of(b[step / 4], step % 4 + 1));
+            }
+        }
+        staged_group group;
+        (float4 &)group = (const float4 &)input.groups[slab * 4 + own];
+#pragma unroll
+        for (uint32_t i = 0; i < 2 * PARTS; i++) {
+            uint32_t half = i % 2, part = i / 2;
+            int32_t dot = (dots[part][2 * half] - negative_dots[2 * half]) * 256 + dots[part][2 * half + 1] -
+                          negative_dots[2 * half + 1];
+            float value = dot * (group.factor * (1.0F / (1 << byte_shift<TYPE>(half)))),
+                  sum = group.sums[PARTS == 2 ? part : 2];
+            if (nb_has_minimums(TYPE))
+                sums[half] = fmaf(weights[half][slab].offset, sum, sums[half]);
+            else if (TYPE != NB_MXFP4)
+                value = fmaf(sum, -(float)nb_facts(TYPE).zero_code, value);
+            sums[half] = fmaf(weights[half][slab].scales[part], value, sums[half]);
         }
     }
 }
 
 /* A warp's tiles: every n-th of a row, for every m-th row tile. */
 struct tile_walk {
-    const uint8_t *row; /* at the warp's first tile in it */
-    uint64_t row_stride;
-    uint32_t stride, row_count, per_row, in_row = 0;
+    const uint8_t *tile;
+    uint32_t stride, row_end_stride, per_row, left, in_row = 0;
 
-    /* NULL at the end. */
     __device__ __forceinline__ const uint8_t *next() {
-        if (!row_count)
-            return nullptr;
-        const uint8_t *tile = row + in_row * stride;
-        if (++in_row == per_row) {
-            in_row = 0;
-            row += row_stride;
-            row_count--;
-        }
-        return tile;
+        const uint8_t *current = tile;
+        in_row = in_row + 1 == per_row ? 0 : in_row + 1;
+        tile += in_row ? stride : row_end_stride;
+        left--;
+        return current;
     }
 };
 
@@ -147,91 +193,105 @@ template <nb_type TYPE>
 DEVICE_INLINE void multiply_rows(tile_ring &ring, tile_walk &ahead, uint32_t row_count,
                                  const staged_tile *input, uint32_t input_stride,
                                  float (*results)[TILE_ROWS]) {
+    uint4 b[4] = {};
 #pragma unroll 1
     for (uint32_t row = 0; row < row_count; row++) {
         float sums[2] = {};
 #pragma unroll 1
         for (uint32_t i = 0; i < ahead.per_row; i++) {
-            add_tile<TYPE>({ring.front()}, input[i * input_stride], sums);
-            ring.pop(ahead.next());
+            add_tile<TYPE>({ring.front()}, input[i * input_stride], b, sums);
+            if (ahead.left)
+                ring.refill(ahead.next());
+            ring.pop();
         }
 #pragma unroll
         for (uint32_t half = 0; half < 2; half++) {
-            float sum = sum_lanes<4>(sums[half]) * (1 / (tile_view<TYPE>::UNIT * (1 << GROUP_EXPONENT)));
+            float sum = sum_lanes<4>(sums[half]);
             if (threadIdx.x % 4 == 0)
                 results[row * WARPS][threadIdx.x % WARP / 4 + half * 8] = sum;
         }
     }
 }
 
-/* The grid is (rows, passes). Shared memory holds the rings, the staged input, and the warps' sums. */
-static __global__ void __launch_bounds__(WARPS *WARP, 3)
+/* Shared memory holds the rings, the staged input, and the warps' sums. */
+static __global__ void __launch_bounds__(WARPS *WARP, 4)
     multiply_one(const __grid_constant__ one_launch work) {
     extern __shared__ uint4 shared[];
     __shared__ barrier landed[WARPS][MOST_RING_TILES];
     __shared__ float warp_squares[WARPS];
-    input_pass pass = begin_pass(work, blockIdx.y);
+    uint32_t route = work.passes > 1 ? blockIdx.x / work.pass_blocks : blockIdx.x >= work.pass_blocks,
+             block = blockIdx.x - route * work.pass_blocks;
+    input_pass pass = begin_pass(work, min(route, work.passes - 1));
+    if (route >= work.passes) { /* only holds its processor's place until the next launch has been laid out */
+        await_inputs();
+        if (work.awaits_routes)
+            __nanosleep(LAUNCH_NANOSECONDS);
+        return;
+    }
     /* A selected row's whole tile is computed, so that it has the bits of the full result. */
-    row_range rows = work.selected ? row_range{0, work.selected[blockIdx.x] / TILE_ROWS * TILE_ROWS}
-                                   : rows_of_block(work, blockIdx.x);
-    uint32_t warp = warp_index(), team = WARPS >> work.paired; /* the warps on one projection */
-    const nb_packed &matrix = work.op.projections[rows.projection + (warp >= team)].matrix;
-    uint32_t tiles = column_tiles(matrix.columns), bytes = tile_bytes(matrix.type);
+    row_range rows = work.selected ? row_range{0, work.selected[block] / TILE_ROWS * TILE_ROWS}
+                                   : rows_of_block(work, block);
+    uint32_t warp = warp_index(), team_bits = WARP_BITS - work.paired,
+             team = 1 << team_bits; /* the warps on one projection */
+    uint32_t projection = rows.projection + (warp >> team_bits);
+    const nb_packed &matrix = work.op.projections[projection].matrix;
+    uint32_t tiles = column_tiles(matrix.columns), bytes = work.tile_bytes[projection];
     uint32_t split = 1 << work.split_bits, part = warp & (split - 1);
-    uint32_t own_row = (warp & (team - 1)) >> work.split_bits, row_step = team >> work.split_bits;
+    uint32_t own_row = (warp & (team - 1)) >> work.split_bits, step_bits = team_bits - work.split_bits;
     uint32_t block_tiles = row_tiles(min(work.block_rows, matrix.rows - rows.first));
-    uint32_t row_count = (block_tiles + row_step - 1 - own_row) / row_step;
-    tile_walk ahead = {
-        first_tile(matrix, pass.expert * row_tiles(matrix.rows) + rows.first / TILE_ROWS + own_row) +
-            part * bytes,
-        (uint64_t)row_step * tiles * bytes, split * bytes, row_count,
-        (tiles - part + split - 1) >> work.split_bits};
-    tile_ring ring((uint8_t *)shared + warp * work.ring_bytes, work.ring_bytes, landed[warp], bytes, true);
-    for (uint32_t slot = 0; slot < ring.slots && ahead.row_count; slot++)
-        ring.fill(slot, ahead.next());
+    uint32_t row_count = (block_tiles + (1 << step_bits) - 1 - own_row) >> step_bits;
+    uint64_t first_tile =
+        (uint64_t)(pass.expert * row_tiles(matrix.rows) + rows.first / TILE_ROWS + own_row) * tiles + part;
+    uint32_t per_row = (tiles - part + split - 1) >> work.split_bits;
+    tile_walk ahead = {(const uint8_t *)matrix.data + first_tile * bytes, split * bytes,
+                       ((tiles << step_bits) - (per_row - 1) * split) * bytes, per_row, per_row * row_count};
+    tile_ring ring((uint8_t *)shared + warp * work.ring_bytes, work.ring_tiles[projection], landed[warp],
+                   bytes, true);
+#pragma unroll 1
+    for (uint32_t slot = 0; slot < ring.slots && ahead.left; slot++)
+        ring.start(slot, ahead.next(), true);
 
     uint32_t row = rows.first + threadIdx.x;
-    bool writes = work.selected ? row == work.selected[blockIdx.x] : threadIdx.x < work.block_rows;
+    bool writes = work.selected ? row == work.selected[block] : threadIdx.x < work.block_rows;
     row_writer writer(work, rows.projection, pass.expert, writes ? row : UINT32_MAX,
-                      writes ? blockIdx.x : UINT32_MAX);
-    uint32_t item = threadIdx.x / TILE_ROWS << work.split_bits;
-    uint32_t first_result = item / team * WARPS + item % team;
+                      writes ? block : UINT32_MAX);
 
     staged_tile *staged = (staged_tile *)((uint8_t *)shared + WARPS * work.ring_bytes);
     auto results = (float(*)[TILE_ROWS])(staged + tiles);
     const nb_operand &operand = work.op.input;
-    value_row input(operand.data, operand.type, input_row(work, pass, 0), matrix.columns);
+    value_row input(operand.data, operand.type, work.routes_per_input > 1 ? input_row(work, pass, 0) : route,
+                    matrix.columns);
     float squares = operand.norm ? sum_lanes<WARP>(stage_input<true>(input, operand.norm, staged, warp))
                                  : stage_input<false>(input, nullptr, staged, warp);
     if (threadIdx.x % WARP == 0)
         warp_squares[warp] = squares;
     __syncthreads();
 
-    switch (matrix.type) {
-#define MULTIPLY(type)                                                                                       \
-    case type: multiply_rows<type>(ring, ahead, row_count, staged + part, split, results + warp); break;
-        NB_FOR_QUANTIZED_TYPES(MULTIPLY)
-#undef MULTIPLY
-    default: break;
-    }
-    float factor = norm_factor(operand, sum_lanes<WARPS>(warp_squares[threadIdx.x % WARPS]), matrix.columns);
+    with_quantized_type(matrix.type, [&](auto type) {
+        multiply_rows<type.value>(ring, ahead, row_count, staged + part, split, results + warp);
+    });
     __syncthreads();
     if (!writer.has_row())
         return;
+    uint32_t item = threadIdx.x / TILE_ROWS << work.split_bits;
+    const float *own = &results[(item >> team_bits) * WARPS + (item & (team - 1))][threadIdx.x % TILE_ROWS];
     float sum = 0, up_sum = 0;
+    squares = 0;
 #pragma unroll
     for (uint32_t i = 0; i < WARPS; i++) {
-        sum += i < split ? results[first_result + i][threadIdx.x % TILE_ROWS] : 0;
-        up_sum += i < split && work.paired ? results[first_result + team + i][threadIdx.x % TILE_ROWS] : 0;
+        squares += warp_squares[i];
+        sum += i < split ? own[i * TILE_ROWS] : 0;
+        up_sum += i < WARPS / 2 && i < split && work.paired ? own[(WARPS / 2 + i) * TILE_ROWS] : 0;
     }
-    writer.write(work, pass.first, sum * factor, up_sum * factor);
+    float factor = norm_factor(operand, squares, matrix.columns);
+    writer.write(work, work.ends, route, sum * factor, up_sum * factor);
 }
 
 bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
     one_launch work = {product};
     uint32_t tiles = column_tiles(work.op.projections[0].matrix.columns), team = WARPS >> work.paired;
-    uint32_t most_tiles = TUNE("ONE_TILES", MOST_BLOCK_TILES) >> work.paired, block_tiles = 1, blocks;
-    while ((blocks = divide_rows(work, block_tiles * TILE_ROWS)) * (uint64_t)work.passes > cuda->processors &&
+    uint32_t most_tiles = MOST_BLOCK_TILES >> work.paired, block_tiles = 1;
+    while (divide_rows(work, block_tiles * TILE_ROWS) * (uint64_t)work.passes > cuda->processors &&
            block_tiles < most_tiles)
         block_tiles++;
 
@@ -240,22 +300,23 @@ bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
     for (uint32_t bits = 1; 1U << bits <= NB_MIN(team, tiles); bits++)
         if (warp_tiles(bits) < warp_tiles(work.split_bits))
             work.split_bits = bits;
-    if (work.selected) {
-        work.block_rows = TILE_ROWS;
-        blocks = work.selected_count;
-    }
+    work.pass_blocks = work.selected ? work.selected_count : divide_rows(work, block_tiles * TILE_ROWS);
+    work.block_rows = work.selected ? TILE_ROWS : work.block_rows;
 
-    uint32_t bytes = largest_tile_bytes(work.op);
     uint64_t fixed =
         (uint64_t)tiles * sizeof(staged_tile) + rounds(work.split_bits) * WARPS * TILE_ROWS * sizeof(float);
-    if (fixed + 2 * WARPS * bytes > cuda->shared_bytes)
+    uint64_t least = fixed + 2 * WARPS * largest_tile_bytes(work.op),
+             blocks = (uint64_t)work.pass_blocks * work.passes;
+    if (least > cuda->shared_bytes)
         return false;
-    uint32_t half =
-        TUNE("ONE_KB", 0) ? TUNE("ONE_KB", 0) << 10 : cuda->shared_bytes / 2 - STATIC_SHARED_BYTES;
-    uint32_t room = half > fixed ? (half - fixed) / WARPS / 16 * 16 : 0;
-    work.ring_bytes =
-        NB_MIN(NB_MAX(room, 2 * bytes), NB_MIN(warp_tiles(work.split_bits), MOST_RING_TILES) * bytes);
-    launch(cuda, multiply_one, dim3(blocks, work.passes),
-           {WARPS * WARP, WARPS * work.ring_bytes + (uint32_t)fixed}, work);
+    cuda->took_larger_share = !cuda->took_larger_share && blocks <= cuda->processors;
+    uint32_t share = cuda->took_larger_share ? LARGER_SHARE : SMALLER_SHARE;
+    uint32_t shared_bytes = NB_MAX(NB_MIN(share, cuda->shared_bytes), least);
+    work.ring_bytes = (shared_bytes - fixed) / WARPS / 16 * 16;
+    for (uint32_t i = 0; i < work.op.projection_count; i++) {
+        work.tile_bytes[i] = tile_bytes(work.op.projections[i].matrix.type);
+        work.ring_tiles[i] = NB_MIN(work.ring_bytes / work.tile_bytes[i], MOST_RING_TILES);
+    }
+    launch(cuda, multiply_one, NB_MAX(blocks, cuda->processors), {WARPS * WARP, shared_bytes}, work);
     return true;
 }

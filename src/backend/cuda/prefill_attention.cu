@@ -4,7 +4,7 @@
 #include "backend/cuda/fetch.cuh"
 #include "backend/cuda/softmax.cuh"
 
-constexpr uint32_t QUERIES = 16;
+constexpr uint32_t QUERIES = 16, HEAD_LANES = 8;
 
 template <uint32_t SIZE> constexpr uint32_t MOST_WARPS = SIZE <= 64 ? 8 : 4;
 template <uint32_t SIZE> constexpr uint32_t PAGE_SLOTS = SIZE <= 128 ? 3 : 2;
@@ -55,7 +55,7 @@ static __global__ void __launch_bounds__(MOST_WARPS<SIZE> *WARP, SIZE <= 64    ?
 #pragma unroll(SIZE <= 128 ? 2 : 1)
     for (uint32_t i = lane / HEAD_LANES; i < QUERIES; i += WARP / HEAD_LANES) {
         uint32_t token = span.first_token + token_of(own + i);
-        prepare_head(op, token, query_head(op, token, head_of(own + i)), memory.queries[warp][i]);
+        prepare_head<HEAD_LANES>(op, token, query_head(op, token, head_of(own + i)), memory.queries[warp][i]);
     }
     __syncwarp();
     warp_softmax<SIZE, 2> softmax;
@@ -100,7 +100,7 @@ static __global__ void __launch_bounds__(MOST_WARPS<SIZE> *WARP, SIZE <= 64    ?
     for (uint32_t half = 0; half < 2; half++) {
         uint32_t query = own + lane / 4 + half * 8;
         float factor = __fdividef(1, sum_lanes<4>(softmax.total[half]) +
-                                         sink_weight(op, head_of(query), softmax.largest[half]));
+                                         two_to(sink_score(op, head_of(query)) - softmax.largest[half]));
         float *to = op.output + ((uint64_t)(span.first_token + token_of(query)) * op.heads + head_of(query)) *
                                     op.head_size;
 #pragma unroll

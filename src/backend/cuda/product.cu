@@ -50,7 +50,7 @@ static __global__ void sum_slots(nb_experts_op op, const float *results) {
 
 /* Once routes begin to meet in the same experts, they are grouped, so that weights are read once for many. */
 static bool sorts_routes(uint32_t routes, uint32_t experts) {
-    return routes > NB_MAX(experts / 2, 8) && experts <= NB_MAX_ROUTED_EXPERTS;
+    return routes > NB_MAX(experts / 2, FEW_ROUTES) && experts <= NB_MAX_ROUTED_EXPERTS;
 }
 
 /* Wide enough for the inputs of an average expert, with some to spare. */
@@ -101,6 +101,10 @@ static void multiply_all(nb_cuda *cuda, product_launch work, char *workspace) {
         while (next < op.projection_count && share_a_launch(type, op.projections[next].matrix.type))
             work.op.projections[work.op.projection_count++] = op.projections[next++];
         work.paired = op.glu.activation && work.op.projection_count == 2 && !nb_is_float(type);
+        work.ends = work.paired                                  ? ACTIVATE
+                    : op.accumulate                              ? ADD
+                    : op.softcap > 0 || op.output_type != NB_F32 ? CONVERT
+                                                                 : STORE;
         multiply(cuda, work, workspace);
     }
     if (!op.glu.activation || work.paired)
@@ -139,6 +143,9 @@ void nb_cuda_experts(const nb_cuda_job &job) {
     product_launch work = {nb_route_product(&op, (float *)job.workspace)};
     work.inputs = job.rows * op.slots;
     work.experts = op.experts;
+    work.has_few_experts = work.inputs <= FEW_ROUTES && nb_cuda_is_lent(job.cuda, op.experts);
+    if (work.has_few_experts) /* spares every warp a read of host memory */
+        memcpy(work.few_experts, op.experts, work.inputs * sizeof *op.experts);
     work.routes_per_input = op.input_per_slot ? 1 : op.slots;
     work.awaits_routes = job.previous && job.previous->kind != NB_OP_EXPERTS;
     multiply_all(job.cuda, work, (char *)job.workspace + route_result_bytes(op, work.inputs));
@@ -157,7 +164,7 @@ uint64_t nb_cuda_product_workspace(const nb_op *op, uint32_t rows) {
     uint64_t thin_passes = !routed ? 1
                            : matrix.experts > NB_MAX_ROUTED_EXPERTS
                                ? inputs
-                               : NB_MIN(inputs, NB_MAX(matrix.experts, 8));
+                               : NB_MIN(inputs, NB_MAX(matrix.experts, FEW_ROUTES));
     return (routed ? route_result_bytes(op->experts, inputs) : 0) + sorted_route_bytes(inputs) +
            nb_cuda_multiply_many_workspace(inputs + thin_passes * width, width, matrix.columns);
 }

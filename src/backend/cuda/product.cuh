@@ -8,7 +8,7 @@
 
 #include "backend/cuda/tile.cuh"
 
-constexpr uint32_t FLOAT_INPUTS = 8;
+constexpr uint32_t FLOAT_INPUTS = 8, FEW_ROUTES = 8;
 
 /* The inputs that share a reading of the weights. */
 struct input_pass {
@@ -17,10 +17,14 @@ struct input_pass {
     uint32_t count; /* 0 for a pass that was not needed */
 };
 
+/* What becomes of a sum. */
+enum ending { STORE, ADD, ACTIVATE, CONVERT };
+
 struct product_launch {
     nb_product_op op; /* its projections are all floats or all quantized */
     bool keeps_order; /* of each sum, whichever rows are selected */
     bool paired;      /* a block takes the same rows of two projections, and applies op.glu */
+    ending ends;
     const uint32_t *selected;
     uint32_t selected_count;
 
@@ -30,6 +34,8 @@ struct product_launch {
     const uint32_t *experts; /* if set, a pass is one route, unless the routes have been sorted: */
     const input_pass *sorted_passes;
     const uint32_t *sorted_routes;
+    uint32_t few_experts[FEW_ROUTES]; /* a copy of `experts`, if has_few_experts */
+    bool has_few_experts;
     uint32_t routes_per_input;
     bool awaits_routes; /* a kernel that may still be running writes them */
 
@@ -72,7 +78,7 @@ DEVICE_INLINE input_pass begin_pass(const product_launch &work, uint32_t index) 
     if (work.sorted_passes)
         return work.sorted_passes[index];
     if (work.experts)
-        return {work.experts[index], index, 1};
+        return {work.has_few_experts ? work.few_experts[index] : work.experts[index], index, 1};
     return {0, index * work.pass_inputs, min(work.inputs - index * work.pass_inputs, work.pass_inputs)};
 }
 
@@ -117,22 +123,41 @@ struct row_writer {
         return column < width;
     }
 
-    __device__ __forceinline__ void write(const product_launch &work, uint32_t to, float sum,
+    __device__ __forceinline__ void write(const product_launch &work, ending how, uint32_t to, float sum,
                                           float up_sum) const {
-        float value = fmaf(sum, work.op.alpha, bias);
-        if (work.paired)
-            value = activate(work.op.glu, value, fmaf(up_sum, work.op.alpha, up_bias));
-        else if (work.op.softcap > 0)
-            value = work.op.softcap * tanhf(value / work.op.softcap);
-        uint64_t at = (uint64_t)to * width + column;
-        if (work.op.output_type == NB_F16)
+        float value = fmaf(sum, work.op.alpha, bias),
+              *floats = (float *)output + ((uint64_t)to * width + column);
+        if (how == STORE)
+            *floats = value;
+        else if (how == ADD) /* no other thread adds here: the atomic only saves waiting for a load */
+            asm volatile("red.global.add.f32 [%0], %1;" ::"l"(floats), "f"(value));
+        else if (how == ACTIVATE)
+            *floats = activate(work.op.glu, value, fmaf(up_sum, work.op.alpha, up_bias));
+        else
+            convert(work.op, (uint64_t)to * width + column, value);
+    }
+
+    __device__ __forceinline__ void convert(const nb_product_op &op, uint64_t at, float value) const {
+        if (op.softcap > 0)
+            value = op.softcap * tanhf(value / op.softcap);
+        if (op.output_type == NB_F16)
             ((half *)output)[at] = __float2half_rn(value);
-        else if (work.op.accumulate) /* no other thread adds here: the atomic only saves waiting for a load */
-            asm volatile("red.global.add.f32 [%0], %1;" ::"l"((float *)output + at), "f"(value));
         else
             ((float *)output)[at] = value;
     }
 };
+
+/* Calls `run` with the launch's ending as a constant. */
+template <typename Run> DEVICE_INLINE void with_ending(const product_launch &work, Run run) {
+    if (work.ends == STORE)
+        run(constant<STORE>());
+    else if (work.ends == ADD)
+        run(constant<ADD>());
+    else if (work.ends == ACTIVATE)
+        run(constant<ACTIVATE>());
+    else
+        run(constant<CONVERT>());
+}
 
 /* False if the input is too long for shared memory; nothing is launched then. */
 bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch work);

@@ -40,6 +40,8 @@ static void launch_op(const nb_cuda_job &job) {
 
 static nb_status launch_all(nb_cuda *cuda, const nb_program *program, const nb_step *step) {
     const nb_op *end = program->ops + program->count;
+    if (program->repeats)
+        cuda->took_larger_share = false; /* so that each step is laid out alike */
     for (const nb_op *op = program->ops; op < end; op++) {
         nb_cuda_job job = {cuda,
                            op,
@@ -107,6 +109,7 @@ uint64_t nb_cuda_workspace_bytes(const nb_op *op, uint32_t rows) {
     case NB_OP_LOGITS:
     case NB_OP_EXPERTS: return nb_cuda_product_workspace(op, rows);
     case NB_OP_ATTENTION: return nb_cuda_decode_attention_workspace();
+    case NB_OP_TOP_K: return nb_cuda_top_k_workspace(rows);
     default: return 0;
     }
 }

@@ -1,7 +1,7 @@
 /* The rotation's angles, and the KV cache's writes for steps with several tokens of a sequence. */
 #include "backend/cuda/kv_page.cuh"
 
-constexpr uint32_t STORE_THREADS = 2 * NB_SPAN_TOKENS * HEAD_LANES;
+constexpr uint32_t HEAD_LANES = 8, STORE_THREADS = 2 * NB_SPAN_TOKENS * HEAD_LANES;
 
 static __global__ void compute_angles(nb_angles_op op, const nb_step_token *tokens) {
     let_next_kernel_start();
@@ -33,10 +33,10 @@ static __global__ void __launch_bounds__(STORE_THREADS)
              own = threadIdx.x / HEAD_LANES % NB_SPAN_TOKENS;
     uint32_t token = span.first_token + min(own, span.tokens - 1);
     await_inputs();
-    bool holds_nan =
-        prepare_head(op, token, cached_head(op, token, blockIdx.x, of_values), heads[of_values][own]);
+    bool not_finite = prepare_head<HEAD_LANES>(op, token, cached_head(op, token, blockIdx.x, of_values),
+                                               heads[of_values][own]);
     if (threadIdx.x % HEAD_LANES == 0)
-        damaged[of_values][own] = holds_nan;
+        damaged[of_values][own] = not_finite;
     __syncthreads();
 
     auto page_of = [&](uint32_t i) { return first_slot + i < NB_PAGE_TOKENS ? first_page : last_page; };

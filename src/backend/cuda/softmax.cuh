@@ -18,9 +18,8 @@ DEVICE_INLINE float two_to(float exponent) {
     return power;
 }
 
-/* A sink's share of a total that is counted from `largest`. */
-DEVICE_INLINE float sink_weight(const nb_attention_op &op, uint32_t head, float largest) {
-    return op.sinks ? two_to(op.sinks[head] * LOG2_E - largest) : 0;
+DEVICE_INLINE float sink_score(const nb_attention_op &op, uint32_t head) {
+    return op.sinks ? op.sinks[head] * LOG2_E : -INFINITY;
 }
 
 /* A lane has row lane / 4 of each half. */

@@ -3,8 +3,6 @@
 #include "backend/cuda/input_row.cuh"
 
 constexpr uint32_t STEP_COLUMNS = 16, STEP_RUNS = STEP_COLUMNS / INPUT_RUN, MOST_STAGE_THREADS = 1024;
-/* A row's largest value is scaled to about 2^7. */
-constexpr int LARGEST_EXPONENT = 7;
 
 struct step_values {
     float4 runs[STEP_RUNS];
@@ -12,18 +10,17 @@ struct step_values {
     /* Weighted by the norm. `squares` gets the squares from before that. */
     __device__ __forceinline__ step_values(const value_row &input, const float *norm, uint32_t column,
                                            float &squares) {
-        value_row weights(norm, NB_F32, 0, norm ? input.columns : 0);
-        uint4 loaded[STEP_RUNS], loaded_weights[STEP_RUNS];
+        float4 weights[STEP_RUNS];
+        uint32_t first = column / SLAB_COLUMNS * SLAB_COLUMNS + column % SLAB_COLUMNS / STEP_RUNS;
+        auto offset = [](uint32_t i) { return i * NB_GROUP; };
+        input.load(runs, first, offset);
+        if (!norm)
+            return;
+        value_row(norm, NB_F32, 0, input.columns).load(weights, first, offset);
 #pragma unroll
         for (uint32_t i = 0; i < STEP_RUNS; i++) {
-            loaded[i] = input.load(column + i * INPUT_RUN);
-            loaded_weights[i] = weights.load(column + i * INPUT_RUN);
-        }
-#pragma unroll
-        for (uint32_t i = 0; i < STEP_RUNS; i++) {
-            float4 x = input.values(loaded[i]);
-            squares += dot(x, x);
-            runs[i] = norm ? times(x, weights.values(loaded_weights[i])) : x;
+            squares += dot(runs[i], runs[i]);
+            runs[i] = times(runs[i], weights[i]);
         }
     }
 
@@ -60,7 +57,7 @@ static __global__ void __launch_bounds__(MOST_STAGE_THREADS)
     __syncthreads();
     squares = sum_lanes<WARP>(lane < blockDim.x / WARP ? warp_squares[lane] : 0);
     largest = max_lanes<WARP>(lane < blockDim.x / WARP ? warp_largest[lane] : 0);
-    int exponent = exponent_of(largest, LARGEST_EXPONENT - 126) - LARGEST_EXPONENT;
+    int exponent = min(exponent_of(largest, -120) + 2, 126);
     if (threadIdx.x == 0)
         staged.factors[blockIdx.y * work.pass_inputs + blockIdx.x] =
             power_of_two(exponent) * norm_factor(operand, squares, columns);
@@ -69,9 +66,12 @@ static __global__ void __launch_bounds__(MOST_STAGE_THREADS)
         if (column != first)
             values = step_values(input, operand.norm, column, squares);
         uint2 halves[STEP_RUNS];
+        float scale = power_of_two(-exponent) * STAGED_GAIN;
 #pragma unroll
-        for (uint32_t i = 0; i < STEP_RUNS; i++)
-            halves[i] = scaled_halves(values.runs[i], power_of_two(-exponent));
+        for (uint32_t i = 0; i < STEP_RUNS; i++) {
+            float4 x = values.runs[i];
+            halves[i] = {pack_halves(x.x * scale, x.z * scale), pack_halves(x.y * scale, x.w * scale)};
+        }
         uint64_t chunk = ((uint64_t)blockIdx.y * padded + column) / CHUNK_COLUMNS;
         uint4 *units = staged.units + (chunk * work.pass_inputs + blockIdx.x) * CHUNK_UNITS;
         uint32_t unit = (column / 8 ^ blockIdx.x) % CHUNK_UNITS;

@@ -2,9 +2,8 @@
  *
  *   [pass][chunk of 64 columns][input][8 units of 16 bytes]
  *
- * Unit u lies at u ^ input % 8, so that eight inputs' units fall in different banks. Each 16 columns are in
- * the order of a tile's steps: 0 1 4 5 8 9 12 13, then 2 3 6 7 10 11 14 15. Each input is scaled by a power
- * of two to suit f16, so inputs of any size keep their precision. */
+ * Unit u lies at u ^ input % 8, so that eight inputs' units fall in different banks. A step of a tile (see
+ * tile.cuh) takes two units: columns 0 and 2 of its four groups, and then columns 1 and 3 */
 #ifndef NB_BACKEND_CUDA_STAGE_CUH
 #define NB_BACKEND_CUDA_STAGE_CUH
 
@@ -12,9 +11,13 @@
 
 constexpr uint32_t CHUNK_COLUMNS = 64, CHUNK_UNITS = 8, TILE_CHUNKS = TILE_COLUMNS / CHUNK_COLUMNS;
 
+/* An input is its factor times a row whose values are under 1/2, and that row is staged times this. So inputs
+ * of any size keep their precision. */
+constexpr float STAGED_GAIN = 512;
+
 struct staged_inputs {
     uint4 *units;
-    float *factors; /* [pass][input]: undoes the scaling, and applies the RMS norm's divisor */
+    float *factors; /* [pass][input]: with the RMS norm's divisor */
 };
 
 void nb_cuda_stage(nb_cuda *cuda, const product_launch &work, const staged_inputs &staged);

@@ -3,17 +3,18 @@
  *   | plane 0 | ... a plane for each bit of a code ... | 16 row headers | a second set, for some types |
  *   plane:  32 lanes x 16 bytes, so a warp reads it with one load
  *
- * A lane's first 16 words hold the low nibbles of the tile's 16 mma steps, and the rest hold the higher
- * bits. In each half of such a word the nibbles are, from the bottom, a[0], a[1], a[2] and a[3]. A nibble
- * that is masked in place is an f16 subnormal, which tensor cores take as it is: four masks and a shift
- * feed an mma, with no conversion. The rows' bounds follow the last tile. Floats are stored row by row
- * instead. */
+ * Lane 4g + t holds rows g and g + 8 (its two halves), and of those, group t of each 128-column slab. So a
+ * lane needs no scales but those of its own groups. A step is the next four values of both rows. The lane's
+ * first 16 words hold the low nibbles of its 16 steps, a byte for each column, and the rest the higher bits.
+ * One mask then gives four 8-bit operands, or two f16 subnormals, which tensor cores take as they are.
+ * The rows' bounds follow the last tile. Floats are stored row by row instead. */
 #ifndef NB_BACKEND_CUDA_TILE_CUH
 #define NB_BACKEND_CUDA_TILE_CUH
 
 #include "backend/cuda/cuda.cuh"
 
-constexpr uint32_t TILE_ROWS = 16, TILE_COLUMNS = 256, PLANE_BYTES = 512, FLOAT_RUN = 8;
+constexpr uint32_t TILE_ROWS = 16, TILE_COLUMNS = 256, SLAB_COLUMNS = 128, SLAB_STEPS = 8, PLANE_BYTES = 512,
+                   FLOAT_RUN = 8;
 
 NB_INLINE uint32_t row_tiles(uint32_t rows) {
     return (rows + TILE_ROWS - 1) / TILE_ROWS;
@@ -59,31 +60,32 @@ NB_INLINE uint32_t header_place(nb_type type, uint32_t row, uint32_t block, uint
     return first + row * 16 + block * 2 + index;
 }
 
-/* Part of a code: `bits` bits from bit `from` on, kept in one of a lane's words, in each half at `shift`. */
+/* Part of a code: `bits` bits from bit `from` on, kept in one of a lane's words at `shift`. */
 struct code_field {
     uint32_t from, bits, word, shift;
 };
 
-/* The low (0) or high (1) field of the code in operand register `reg` of mma step `step`. An MXFP4 code is
- * split so that one shift each puts its magnitude and its sign where an f16 has them. */
-NB_INLINE code_field field_of(nb_type type, uint32_t step, uint32_t reg, uint32_t high) {
+/* The low (0) or high (1) field of a step's code. The column two further on is 16 bits further up. */
+NB_INLINE code_field field_of(nb_type type, uint32_t step, uint32_t half, uint32_t column, uint32_t high) {
     uint32_t extra = nb_facts(type).code_bits - 4;
-    if (type == NB_MXFP4)
-        return high ? code_field{3, 1, step, 0xdecfU >> reg * 4 & 15} : code_field{0, 3, step, 9 - 3 * reg};
     if (type == NB_Q8_0)
-        return code_field{0, high ? 0U : 8U, 2 * step + reg % 2, reg / 2 * 8};
+        return code_field{0, high ? 0U : 8U, 2 * step + half, column * 8};
+    if (type == NB_MXFP4) { /* magnitude and sign, with a row's nibbles side by side to index a table */
+        uint32_t nibble = column / 2 * 4 + half * 2 + column % 2;
+        return high ? code_field{3, 1, step, nibble * 4 + 3} : code_field{0, 3, step, nibble * 4};
+    }
     if (!high)
-        return code_field{0, 4, step, reg * 4};
-    uint32_t at = (step * 4 + reg) * extra;
-    return code_field{4, extra, extra ? 16 + at / 16 : 0, at % 16};
+        return code_field{0, 4, step, column * 8 + half * 4};
+    uint32_t at = (step * 2 + half) * extra;
+    return code_field{4, extra, extra ? 16 + at / 8 : 0, column * 8 + (at + 4) % 8};
 }
 
 /* The same for one weight of a tile, with `word` counted from the tile's start. */
 NB_INLINE code_field place_of(nb_type type, uint32_t row, uint32_t column, uint32_t high) {
-    code_field field = field_of(type, column / 16, row / 8 + (column & 2), high);
-    uint32_t lane = row % 8 * 4 + column % 16 / 4;
+    uint32_t step = column / SLAB_COLUMNS * SLAB_STEPS + column % NB_GROUP / 4;
+    code_field field = field_of(type, step, row / 8, column % 4, high);
+    uint32_t lane = row % 8 * 4 + column / NB_GROUP % 4;
     field.word = field.word / 4 * (PLANE_BYTES / 4) + lane * 4 + field.word % 4;
-    field.shift += column % 2 * 16;
     return field;
 }
 

@@ -16,10 +16,9 @@ struct tile_ring {
     uint64_t policy;
     ring_place head;
 
-    __device__ __forceinline__ tile_ring(uint8_t *memory, uint32_t memory_bytes, barrier *landed,
-                                         uint32_t bytes, bool read_once)
-        : memory(memory), landed(landed), bytes(bytes), slots(min(memory_bytes / bytes, MOST_RING_TILES)),
-          policy(cache_policy(read_once)) {
+    __device__ __forceinline__ tile_ring(uint8_t *memory, uint32_t slots, barrier *landed, uint32_t bytes,
+                                         bool read_once)
+        : memory(memory), landed(landed), bytes(bytes), slots(slots), policy(cache_policy(read_once)) {
         if (threadIdx.x % WARP < slots)
             landed[threadIdx.x % WARP].init(FETCH_ARRIVALS);
         __syncwarp();
@@ -29,73 +28,79 @@ struct tile_ring {
         fetch(memory + slot * bytes, tile, bytes, &landed[slot], policy);
     }
 
+    /* For a slot's first tile. Asking for all at once would delay the loads of the kernel that is running. */
+    __device__ __forceinline__ void start(uint32_t slot, const uint8_t *tile, bool one_by_one) {
+        if (slot && one_by_one)
+            landed[slot - 1].wait(0);
+        fill(slot, tile);
+    }
+
     __device__ __forceinline__ const uint8_t *front() {
         landed[head.slot].wait(head.parity);
         return memory + head.slot * bytes;
     }
 
-    /* `next` takes the front tile's slot, unless it is NULL. */
-    __device__ __forceinline__ void pop(const uint8_t *next) {
+    /* Gives the front tile's slot to another. */
+    __device__ __forceinline__ void refill(const uint8_t *tile) {
         __syncwarp();
-        if (next)
-            fill(head.slot, next);
+        fill(head.slot, tile);
+    }
+
+    __device__ __forceinline__ void pop() {
         head.advance(slots);
     }
 };
 
-/* One instruction, which also picks the byte out of its word. */
-template <typename Byte> DEVICE_INLINE float byte_value(uint32_t word) {
-    float value;
-    if ((Byte)-1 < (Byte)1)
-        asm("cvt.rn.f32.s8 %0, %1;" : "=f"(value) : "r"(word));
-    else
-        asm("cvt.rn.f32.u8 %0, %1;" : "=f"(value) : "r"(word));
-    return value;
+/* Calls `run` with the type as a constant. The commonest is tested first, as a jump table costs a load. */
+template <typename Run> DEVICE_INLINE void with_quantized_type(nb_type type, Run run) {
+    if (__builtin_expect(type == NB_Q4_K, true))
+        return run(constant<NB_Q4_K>());
+#define RUN(other)                                                                                           \
+    if constexpr (other != NB_Q4_K)                                                                          \
+        if (type == other)                                                                                   \
+            return run(constant<other>());
+    NB_FOR_QUANTIZED_TYPES(RUN)
+#undef RUN
 }
 
-/* A lane's view of a tile. Its rows are lane / 4 (half 0) and eight below that (half 1). The four lanes of a
- * row share the work of decoding its scales: each takes a quarter of the columns. */
-template <nb_type TYPE> struct tile_view {
-    static constexpr uint32_t SCALES = TYPE == NB_Q6_K ? 4 : 2; /* in a quarter of a row */
-    /* An operand is its code times this, or an MXFP4 value times this. */
-    static constexpr float UNIT = TYPE == NB_MXFP4 ? 0x1p-14F : 0x1p-24F;
-    const uint8_t *tile;
+DEVICE_INLINE uint32_t move_bits(uint32_t word, uint32_t from, uint32_t to) {
+    return from > to ? word >> (from - to) : word << (to - from);
+}
 
-    /* How far up the codes of a half lie in their f16. */
-    static __device__ __forceinline__ uint32_t code_shift(uint32_t half) {
-        return TYPE == NB_MXFP4 || TYPE == NB_Q8_0 ? 0 : 4 * half;
+/* A lane's words for four steps, which are 16 values of each of its rows. */
+template <nb_type TYPE> struct code_run {
+    uint4 low, other;
+
+    __device__ __forceinline__ uint32_t word(code_field field) const {
+        bool in_other = TYPE == NB_Q8_0 ? field.word / 4 % 2 : field.word >= 16;
+        return word_of(in_other ? other : low, field.word % 4);
     }
+
+    /* A field of one column, moved to bit `to`, and of each column that `repeat` has a bit for. */
+    __device__ __forceinline__ uint32_t field(code_field place, uint32_t to, uint32_t repeat) const {
+        return move_bits(word(place), place.shift, to) & (((1U << place.bits) - 1) << to) * repeat;
+    }
+};
+
+/* A weight is its scale times its code (or its MXFP4 value), plus its offset. */
+struct group_scales {
+    float scales[2]; /* of the group's two runs of 16, which differ only in Q6_K */
+    float offset;    /* for a type with minimums; the others' is that of their zero code */
+};
+
+/* A lane's view of a tile in shared memory. */
+template <nb_type TYPE> struct tile_view {
+    const uint8_t *tile;
 
     __device__ __forceinline__ uint4 plane(uint32_t index) const {
         return ((const uint4 *)(tile + index * PLANE_BYTES))[threadIdx.x % WARP];
     }
 
-    /* The planes that the four steps of a quarter need. */
-    struct quarter {
-        uint4 low, other;
-
-        __device__ __forceinline__ uint32_t field(uint32_t step, uint32_t reg, uint32_t high,
-                                                  uint32_t to) const {
-            code_field place = field_of(TYPE, step, reg, high);
-            bool in_other = TYPE == NB_Q8_0 ? place.word / 4 % 2 : place.word >= 16;
-            uint32_t word = word_of(in_other ? other : low, place.word % 4);
-            word = place.shift > to ? word >> (place.shift - to) : word << (to - place.shift);
-            return word & (((1U << place.bits) - 1) << to) * 0x10001;
-        }
-
-        /* Register `reg` of the A operand of one of the tile's 16 steps. */
-        __device__ __forceinline__ uint32_t operand(uint32_t step, uint32_t reg) const {
-            uint32_t shift = code_shift(reg % 2);
-            return TYPE == NB_MXFP4 ? field(step, reg, 0, 9) | field(step, reg, 1, 15)
-                                    : field(step, reg, 0, shift) | field(step, reg, 1, shift + 4);
-        }
-    };
-
-    __device__ __forceinline__ quarter codes(uint32_t index) const {
+    __device__ __forceinline__ code_run<TYPE> codes(uint32_t run) const {
         uint32_t extra = nb_facts(TYPE).code_bits - 4;
         if (TYPE == NB_Q8_0)
-            return {plane(2 * index), plane(2 * index + 1)};
-        return {plane(index), extra ? plane(4 + index * extra / 4) : uint4{}};
+            return {plane(2 * run), plane(2 * run + 1)};
+        return {plane(run), extra ? plane(4 + run * extra / 4) : uint4{}};
     }
 
     template <typename Value>
@@ -103,42 +108,43 @@ template <nb_type TYPE> struct tile_view {
         return *(const Value *)(tile + header_place(TYPE, threadIdx.x % WARP / 4 + half * 8, block, index));
     }
 
-    /* For this lane's quarter: a weight, times `factor`, is its scale times its code, plus its offset. */
-    __device__ __forceinline__ void decode_scales(uint32_t half, float factor, float (&scales)[SCALES],
-                                                  float (&offsets)[SCALES]) const {
-        uint32_t mine = threadIdx.x % 4;
+    /* Of this lane's group in both slabs, times `factor`. */
+    __device__ __forceinline__ void decode_scales(uint32_t half, float factor,
+                                                  group_scales (&groups)[2]) const {
+        uint32_t own = threadIdx.x % 4;
         if constexpr (TYPE == NB_Q4_K || TYPE == NB_Q5_K) {
+            /* A scale and a minimum side by side, as f16 subnormals: those convert quicker than integers. */
             uint4 words = header<uint4>(half, 0, 0);
+            uint32_t pick = own * 0x0101 + 0x0400, bytes = __byte_perm(words.y, words.z, pick);
+            uint32_t nibbles = __byte_perm(words.w, words.w >> 4, pick);
+            uint32_t pairs[2] = {bytes & 0x003f003f, (nibbles & 0x000f000f) | (bytes >> 2 & 0x00300030)};
             float2 block = unpack_halves(words.x);
-            uint32_t steps =
-                mine < 2 ? words.y & 0x3f3f3f3f : (words.w & 0x0f0f0f0f) | (words.y >> 2 & 0x30303030);
-            uint32_t minimums =
-                mine < 2 ? words.z & 0x3f3f3f3f : (words.w >> 4 & 0x0f0f0f0f) | (words.z >> 2 & 0x30303030);
-            uint32_t bytes = __byte_perm(steps, minimums, mine % 2 ? 0x7632 : 0x5410);
 #pragma unroll
-            for (uint32_t i = 0; i < SCALES; i++) {
-                scales[i] = byte_value<uint8_t>(bytes >> 8 * i) * (block.x * factor);
-                offsets[i] = byte_value<uint8_t>(bytes >> (16 + 8 * i)) * (-block.y * factor);
+            for (uint32_t slab = 0; slab < 2; slab++) {
+                float2 pair = unpack_halves(pairs[slab]);
+                float scale = pair.x * (block.x * (factor * 0x1p24F));
+                groups[slab] = {{scale, scale}, pair.y * (block.y * (factor * -0x1p24F))};
             }
         } else {
 #pragma unroll
-            for (uint32_t i = 0; i < SCALES; i++) {
-                auto half_of = [&](uint32_t index) {
-                    float2 pair = unpack_halves(header<uint32_t>(half, 2 * mine, index));
-                    return (i ? pair.y : pair.x) * factor;
-                };
-                if constexpr (TYPE == NB_Q6_K) {
-                    uint32_t bytes = header<uint32_t>(half, 2 * mine, 0); /* a block counts as two bytes */
-                    scales[i] = byte_value<int8_t>(bytes >> 8 * i) *
-                                (__half2float(header<__half>(half, 0, 16)) * factor);
-                } else if constexpr (TYPE == NB_MXFP4) {
-                    uint32_t exponent = header<uint16_t>(half, 2 * mine, 0) >> 8 * i & 255;
-                    scales[i] = exponent == 255 ? 0 : __uint_as_float(exponent << 23) * factor;
-                } else {
-                    scales[i] = half_of(0);
-                }
-                offsets[i] = TYPE == NB_Q4_1 ? half_of(2) : -(float)nb_facts(TYPE).zero_code * scales[i];
-            }
+            for (uint32_t slab = 0; slab < 2; slab++)
+                groups[slab] = plain_scales(half, slab * 4 + own, factor);
+        }
+    }
+
+    __device__ __forceinline__ group_scales plain_scales(uint32_t half, uint32_t group, float factor) const {
+        if constexpr (TYPE == NB_Q6_K) { /* its header is laid out as two bytes for each group */
+            float block = __half2float(header<__half>(half, 0, 16)) * factor;
+            char2 bytes = header<char2>(half, group, 0);
+            return {{bytes.x * block, bytes.y * block}};
+        } else if constexpr (TYPE == NB_MXFP4) {
+            uint32_t exponent = header<uint8_t>(half, group, 0);
+            float scale = exponent == 255 ? 0 : __uint_as_float(exponent << 23) * factor;
+            return {{scale, scale}};
+        } else {
+            float scale = __half2float(header<__half>(half, group, 0)) * factor;
+            return {{scale, scale},
+                    TYPE == NB_Q4_1 ? __half2float(header<__half>(half, group, 2)) * factor : 0};
         }
     }
 };

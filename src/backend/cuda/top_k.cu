@@ -1,36 +1,43 @@
 /* The largest logits of each row, so that only they cross to the host.
  *
- * Each thread finds the best of its share of the row. The k-th best of those is a bar that the k best logits
- * all reach, and that few others do. They are collected, and ranked by counting. */
-#include "backend/cuda/input_row.cuh"
+ * One kernel finds the best of each of a row's slices. The k-th best of those is a bar that the k best logits
+ * all reach, and that few others do: a second kernel collects them, and ranks them by counting. */
+#include "backend/cuda/cuda.cuh"
 
-constexpr uint32_t THREADS = 1024, RUNS_IN_FLIGHT = 8;
+constexpr uint32_t SLICES = 1024, SLICE_WARPS = 8, LOADS_IN_FLIGHT = 8;
 
-/* Orders as the logits do, with those that are not finite first. */
-DEVICE_INLINE uint32_t rank_of(float logit) {
-    uint32_t bits = __float_as_uint(logit + 0.0F); /* -0 is 0 */
-    return !isfinite(logit) ? UINT32_MAX : bits >> 31 ? ~bits : bits | 1U << 31;
+/* Orders logits as top-k does. No two are equal, and none is 0. */
+DEVICE_INLINE uint64_t key_of(float logit, uint32_t token) {
+    uint32_t bits = __float_as_uint(nb_rank(logit) + 0.0F); /* -0 is 0 */
+    return (uint64_t)(bits >> 31 ? ~bits : bits | 1U << 31) << 32 | ~token;
 }
 
-/* No two are equal, and none is 0. */
-DEVICE_INLINE uint64_t key_of(uint32_t rank, uint32_t token) {
-    return (uint64_t)rank << 32 | ~token;
-}
-
-template <typename Visit> DEVICE_INLINE void for_own_logits(const value_row &row, Visit visit) {
-    constexpr uint32_t STRIDE = THREADS * INPUT_RUN;
-    for (uint32_t first = threadIdx.x * INPUT_RUN; first < row.columns; first += RUNS_IN_FLIGHT * STRIDE) {
-        uint4 runs[RUNS_IN_FLIGHT];
+/* A whole warp calls this. */
+template <typename Visit>
+DEVICE_INLINE void for_keys(const nb_top_op &op, uint64_t row, uint32_t slice, Visit visit) {
+    uint32_t length = (op.width + SLICES - 1) / SLICES, end = min((slice + 1) * length, op.width);
+    for (uint32_t first = slice * length + threadIdx.x % WARP; first < end; first += LOADS_IN_FLIGHT * WARP) {
+        float logits[LOADS_IN_FLIGHT];
 #pragma unroll
-        for (uint32_t i = 0; i < RUNS_IN_FLIGHT; i++)
-            runs[i] = row.load(first + i * STRIDE);
+        for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++)
+            logits[i] = op.logits[row * op.width + min(first + i * WARP, end - 1)];
 #pragma unroll
-        for (uint32_t i = 0; i < RUNS_IN_FLIGHT * INPUT_RUN; i++) {
-            uint32_t token = first + i / INPUT_RUN * STRIDE + i % INPUT_RUN;
-            if (token < row.columns)
-                visit(__uint_as_float(word_of(runs[i / INPUT_RUN], i % INPUT_RUN)), token);
-        }
+        for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++)
+            if (first + i * WARP < end)
+                visit(key_of(logits[i], first + i * WARP));
     }
+}
+
+static __global__ void best_of_slices(nb_top_op op, uint64_t *bests) {
+    let_next_kernel_start();
+    await_inputs();
+    uint32_t slice = blockIdx.x * SLICE_WARPS + threadIdx.x / WARP;
+    uint64_t best = 0;
+    for_keys(op, blockIdx.y, slice, [&](uint64_t key) { best = max(best, key); });
+    uint32_t high = __reduce_max_sync(ALL_LANES, (uint32_t)(best >> 32));
+    uint32_t low = __reduce_max_sync(ALL_LANES, best >> 32 == high ? (uint32_t)best : 0);
+    if (threadIdx.x % WARP == 0)
+        bests[blockIdx.y * SLICES + slice] = (uint64_t)high << 32 | low;
 }
 
 /* A key that `count` of the threads' keys reach, and no more; 0 if there are not that many. */
@@ -45,40 +52,30 @@ DEVICE_INLINE uint64_t find_bar(uint64_t key, uint32_t count) {
     return bar;
 }
 
-/* A block for each row. */
-static __global__ void __launch_bounds__(THREADS) top_k(nb_top_op op, uint32_t count) {
-    __shared__ uint64_t keys[THREADS];
+/* A block for each row, and a thread for each slice. */
+static __global__ void __launch_bounds__(SLICES) top_k(nb_top_op op, const uint64_t *bests, uint32_t count) {
+    __shared__ uint64_t keys[SLICES];
     __shared__ uint32_t found;
     let_next_kernel_start();
     await_inputs();
-    value_row row(op.logits, NB_F32, blockIdx.x, op.width);
-    uint32_t best_rank = 0, best_token = UINT32_MAX;
-    for_own_logits(row, [&](float logit, uint32_t token) {
-        if (rank_of(logit) > best_rank) {
-            best_rank = rank_of(logit);
-            best_token = token;
-        }
-    });
-    uint64_t best = key_of(best_rank, best_token), key = best;
-    uint32_t total;
+    /* Neighbouring slices go to different warps, since likely tokens are often neighbours. */
+    uint32_t warp = threadIdx.x / WARP, total;
+    uint64_t best = bests[blockIdx.x * SLICES + threadIdx.x % WARP * WARP + warp], key = best;
     do { /* if too many reach the bar, those that were kept give a higher one */
-        uint64_t bar = find_bar(key, count);
+        uint64_t bar = max(find_bar(key, count), (uint64_t)1);
         if (threadIdx.x == 0)
             found = 0;
         __syncthreads();
-        auto collect = [&](uint64_t own) {
-            uint32_t place = own >= bar ? atomicAdd(&found, 1) : THREADS;
-            if (place < THREADS)
-                keys[place] = own;
-        };
-        if (count == 1)
-            collect(best);
-        else if (best >= bar)
-            for_own_logits(row, [&](float logit, uint32_t token) { collect(key_of(rank_of(logit), token)); });
+        for (uint32_t lanes = __ballot_sync(ALL_LANES, best >= bar); lanes; lanes &= lanes - 1)
+            for_keys(op, blockIdx.x, (__ffs(lanes) - 1) * WARP + warp, [&](uint64_t own) {
+                uint32_t place = own >= bar ? atomicAdd(&found, 1) : SLICES;
+                if (place < SLICES)
+                    keys[place] = own;
+            });
         __syncthreads();
         total = found;
         key = threadIdx.x < total ? keys[threadIdx.x] : 0;
-    } while (total > THREADS);
+    } while (total > SLICES);
 
     if (threadIdx.x >= total)
         return;
@@ -90,7 +87,15 @@ static __global__ void __launch_bounds__(THREADS) top_k(nb_top_op op, uint32_t c
         op.output[blockIdx.x * count + place] = {(int32_t)token, logit};
 }
 
+uint64_t nb_cuda_top_k_workspace(uint32_t rows) {
+    return (uint64_t)rows * SLICES * sizeof(uint64_t);
+}
+
 void nb_cuda_top_k(const nb_cuda_job &job) {
-    if (job.step->shape.candidates)
-        launch(job.cuda, top_k, job.rows, THREADS, job.op->top, job.step->shape.candidates);
+    if (!job.step->shape.candidates)
+        return;
+    launch(job.cuda, best_of_slices, dim3(SLICES / SLICE_WARPS, job.rows), SLICE_WARPS * WARP, job.op->top,
+           (uint64_t *)job.workspace);
+    launch(job.cuda, top_k, job.rows, SLICES, job.op->top, (const uint64_t *)job.workspace,
+           job.step->shape.candidates);
 }
