@@ -215,7 +215,7 @@ typedef enum nb_op_kind {
     NB_OP_EMBED,      /* embed */
     NB_OP_ANGLES,     /* angles */
     NB_OP_ROPE_STORE, /* attention: normalises and rotates the heads, and writes the cache */
-    NB_OP_ATTENTION,  /* attention */
+    NB_OP_ATTENTION,  /* attention: always follows the ROPE_STORE, and may do that one's work instead */
     NB_OP_PICK_ROWS,  /* pick: copies rows */
     NB_OP_TOP_K,      /* top */
 } nb_op_kind;

@@ -196,6 +196,8 @@ static void exhausted_memory_is_an_error(void **state) {
     nb_device *device = open_or_skip(state);
     nb_memory memory;
     assert_int_equal(nb_device_allocate(device, (uint64_t)1 << 50, &memory), NB_ERROR_MEMORY);
+    if (strcmp(*state, "cuda") == 0)
+        assert_non_null(strstr(nb_error_message(), "1125899907 MB are needed"));
     assert_ok(nb_device_allocate(device, 64, &memory));
     nb_device_free(device, memory);
     nb_device_close(device);

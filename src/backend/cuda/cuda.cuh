@@ -103,16 +103,20 @@ static void launch(nb_cuda *cuda, void (*kernel)(Parameters...), dim3 blocks, bl
         cuda->launch_error = cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-DEVICE_INLINE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
+constexpr bool OVERLAPS = true;
+#else
+constexpr bool OVERLAPS = false;
 #endif
+
+DEVICE_INLINE void let_next_kernel_start() {
+    if constexpr (OVERLAPS)
+        asm volatile("griddepcontrol.launch_dependents;");
 }
 
 DEVICE_INLINE void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+    if constexpr (OVERLAPS)
+        asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 /* The same in every lane, in a way that the compiler can see. */

@@ -30,7 +30,7 @@ struct tile_ring {
 
     /* For a slot's first tile. Asking for all at once would delay the loads of the kernel that is running. */
     __device__ __forceinline__ void start(uint32_t slot, const uint8_t *tile, bool one_by_one) {
-        if (slot && one_by_one)
+        if (OVERLAPS && slot && one_by_one)
             landed[slot - 1].wait(0);
         fill(slot, tile);
     }
