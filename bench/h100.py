@@ -53,9 +53,7 @@ def print_table(header, rows):
 
 def time_kernels(nibble):
     report = json.loads(run(nibble, "bench", "--kernels", "--device", "cuda", "--json"))
-    print(
-        f"{report['device']}: read {report['read_gb_per_s']:,.0f} GB/s, copy {report['copy_gb_per_s']:,.0f} GB/s\n"
-    )
+    print("{device}: read {read_gb_per_s:,.0f} GB/s, copy {copy_gb_per_s:,.0f} GB/s\n".format(**report))
     rows, others = [], report["kernels"]
     for start, name, peer, limit in KERNELS:
         own = next(kernel["microseconds"] for kernel in others if kernel["name"].startswith(start))

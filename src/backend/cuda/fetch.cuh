@@ -82,11 +82,11 @@ DEVICE_INLINE void fetch(void *to, const void *from, uint32_t bytes, barrier *la
                  "l"(from), "r"(bytes), "r"(shared_address(landed)), "l"(policy)
                  : "memory");
 #else
+    /* With no policy: given one, CUDA 13.0 turns this PTX into illegal instructions for later cards. */
     for (uint32_t at = threadIdx.x % WARP * 16; at < bytes; at += WARP * 16)
-        asm volatile(
-            "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to) + at),
-            "l"((const char *)from + at), "l"(policy)
-            : "memory");
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to) + at),
+                     "l"((const char *)from + at)
+                     : "memory");
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(landed)) : "memory");
 #endif
 }

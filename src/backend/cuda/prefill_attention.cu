@@ -7,7 +7,7 @@
 constexpr uint32_t QUERIES = 16, HEAD_LANES = 8;
 
 template <uint32_t SIZE> constexpr uint32_t MOST_WARPS = SIZE <= 64 ? 8 : 4;
-template <uint32_t SIZE> constexpr uint32_t PAGE_SLOTS = SIZE <= 128 ? 3 : 2;
+template <uint32_t SIZE> constexpr uint32_t PAGE_SLOTS = SIZE <= 64 ? 3 : 2;
 
 template <uint32_t SIZE> struct shared_page {
     uint4 keys[SIZE / 8][WARP];

@@ -1,9 +1,11 @@
-/* Launches a list of operations, and replays it as a graph once a step's shape has come twice. */
+/* Launches a list of operations, and replays it as a graph once a short step's shape has come twice. */
 #include "backend/cuda/cuda.cuh"
 
 #include <stdlib.h>
 
 constexpr uint32_t RECORDED_SHAPES = 16;
+/* A longer step takes longer to run than to launch. */
+constexpr uint32_t MOST_RECORDED_TOKENS = 512;
 
 struct recorded_shape {
     nb_step_shape shape;
@@ -76,7 +78,7 @@ static void clear(recorded_shape *entry) {
 }
 
 nb_status nb_cuda_run(nb_cuda *cuda, nb_program *program, const nb_step *step) {
-    if (!program->repeats)
+    if (!program->repeats || step->shape.tokens > MOST_RECORDED_TOKENS)
         return launch_all(cuda, program, step);
     if (!program->recording && !(program->recording = calloc(1, sizeof(recording))))
         return NB_FAIL_MEMORY();
