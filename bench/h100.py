@@ -1,11 +1,13 @@
 """Runs the H100 tables of docs/performance.md, prints them, and draws the chart.
 
-MODELS is a folder with llama-3.1-8b.gguf, llama-3.2-1b.gguf, qwen3-0.6b.gguf and gpt-oss-20b.gguf. The peer's
-figures and the limits were measured apart, on the same card and files; that page says how.
+MODELS is a folder with llama-3.1-8b.gguf, llama-3.2-1b.gguf, qwen3-0.6b.gguf and gpt-oss-20b.gguf: the
+first three as Q4_K_M, and the last as published. Weights may be random; the scoring rows need a vocabulary of
+one token a byte. The peer's figures and the limits were measured apart on the same card; that page says how.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -40,8 +42,8 @@ WORK = [
     ("qwen3-0.6b", "decode", "-p 0", 739, 8150),
     ("gpt-oss-20b", "decode", "-p 0", 344, 1240),
     ("gpt-oss-20b", "prefill 2048", "-n 0 -p 2048 -r 10", 12672, 130000),
-    ("qwen3-0.6b", "scoring, rows/s", None, 885, 14000),
-    ("llama-3.1-8b", "scoring, rows/s", None, 162, 890),
+    ("qwen3-0.6b", "scoring, rows", None, 885, 14000),
+    ("llama-3.1-8b", "scoring, rows", None, 162, 890),
 ]
 
 
@@ -75,8 +77,9 @@ def time_work(nibble, path, options):
 
 def measure_start(nibble, path):
     """The seconds that `run` takes in all for one token, and its peak device memory in bytes."""
-    words = [nibble, "run", path, "--raw", "Once upon a time", "--device", "cuda", "-n"]
-    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    words = [nibble, "run", path, "--raw", "Once upon a time", "--device", "cuda", "-c", 4096, "-n"]
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    query = ["nvidia-smi", f"--id={card}", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     before = int(run(*query))
     with subprocess.Popen([*query, "--loop-ms=20"], stdout=subprocess.PIPE, text=True) as watcher:
         try:
@@ -101,7 +104,7 @@ def draw(results, path):
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 860 {bottom + 26}"',
         '  font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        text(left, 22, "Nibble against llama.cpp on an H100, in tokens/s, with random weights"),
+        text(left, 22, "Nibble against llama.cpp on an H100, in tokens or rows a second"),
     ]
     for i, (name, own, peer) in enumerate(results):
         top, width = 40 + step * i, own / peer * unit
@@ -134,7 +137,7 @@ def main():
         own = time_work(arguments.nibble, paths[model], options)
         rows.append([NAMES[model], work, f"{own:,.0f}", f"{peer:,}", f"{own / limit:.0%}"])
         results.append((f"{NAMES[model]}, {work}", own, peer))
-    print_table(["Model", "Work", "Tokens/s", "llama.cpp", "Share of the limit"], rows)
+    print_table(["Model", "Work", "Per second", "llama.cpp", "Share of the limit"], rows)
     if arguments.chart:
         draw(results, arguments.chart)
 
@@ -144,7 +147,9 @@ def main():
         rows.append(
             [NAMES[model], f"{path.stat().st_size / 1e9:.2f}", f"{memory / 1e9:.2f}", f"{seconds:.1f}"]
         )
-    print_table(["Model", "File, GB", "Device memory, GB", "Start to first token, s"], rows)
+    print_table(
+        ["Model", "File, GB", "Device memory with a context of 4,096, GB", "Start to first token, s"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ static void large_products(void **state) {
     expect_match(device, product_case(NB_Q4_K, 4400, 70, 400));
     expect_match(device, product_case(NB_Q6_K, 17, 90000, 1));
     expect_match(device, product_case(NB_Q8_0, 70000, 64, 1));
+    expect_match(device, (kernel_case){ROUTED, NB_MXFP4, 1500, 1100, .experts = 8, .count = 40, .picks = 2});
     nb_device_close(device);
 }
 

@@ -381,6 +381,20 @@ static void test_top_logits_are_the_largest_of_all(void **state) {
     nb_model_close(model);
 }
 
+static void test_a_cache_that_does_not_fit_is_refused_with_sizes(void **state) {
+    nb_model *model = open_model(&(family){"llama", MOST_LAYERS, 0}, state);
+    nb_session *session;
+    nb_session_options vast = {.size = sizeof vast, .cache_tokens = 1 << 28}; /* over 200 GB */
+    assert_int_equal(nb_session_create(model, &vast, &session), NB_ERROR_MEMORY);
+    assert_non_null(strstr(nb_error_message(), "a KV cache of 268435456 tokens"));
+    assert_non_null(strstr(nb_error_message(), "MB are needed"));
+    assert_ok(nb_session_create(model, NULL, &session));
+    nb_input input = {.tokens = (int32_t[]){1, 2}, .count = 2};
+    assert_ok(nb_session_run(session, &(nb_batch){.size = sizeof(nb_batch), .inputs = &input, .input_count = 1}));
+    nb_session_free(session);
+    nb_model_close(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_DEVICE(test_histories_match_lone_runs, "cpu"),
@@ -388,7 +402,7 @@ int main(void) {
         ON_DEVICE(test_threads_repeat_the_same_bits, "cpu"),
         ON_DEVICE(test_threads_repeat_the_same_bits, "cuda"),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, "cpu"),
-        ON_DEVICE(test_top_logits_are_the_largest_of_all, "cuda"),
+        ON_DEVICE(test_top_logits_are_the_largest_of_all, "cuda"), ON_DEVICE(test_a_cache_that_does_not_fit_is_refused_with_sizes, "cuda"),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

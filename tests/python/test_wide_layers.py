@@ -1,4 +1,4 @@
-"""Layers that are wide enough for a GPU to split their sums, with the types of weights mixed."""
+"""Layers wide enough for a GPU to split sums and to give a block many rows, in weights of mixed types."""
 
 import copy
 
@@ -25,7 +25,12 @@ def wide(tmp_path_factory):
     """A file, and its logits from transformers. Biases take the inputs of products past f16's range."""
     path, rng = tmp_path_factory.mktemp("wide") / "model.gguf", np.random.default_rng(3)
     model = llamas.random_llama(
-        hidden_size=1024, intermediate_size=1280, num_attention_heads=8, attention_bias=True, mlp_bias=True
+        hidden_size=1024,
+        intermediate_size=4352,
+        num_attention_heads=16,
+        head_dim=128,
+        attention_bias=True,
+        mlp_bias=True,
     )
     model.model.layers[1].mlp.up_proj.bias *= 1e6
     model.model.layers[1].mlp.down_proj.weight *= 1e-2
@@ -60,6 +65,6 @@ def test_a_nan_stays_in_its_own_sequence(tmp_path, device, batch):
     damaged.model.embed_tokens.weight[0, 3] = np.nan
     with Model(llamas.save(tmp_path, damaged), device, type="keep", context=32, batch=batch) as model:
         spoiled = model.logits([*IDS[:20], 0, *IDS[:5]])
-        assert  np.isnan(spoiled[20:]).all()
+        assert np.isnan(spoiled[20:]).all()
         later = model.logits(IDS[1:9])  # in the same page
     assert relative_error(later, llamas.logits_of(reference, IDS[1:9])) <= 1e-2

@@ -2,32 +2,29 @@
  * loads the driver itself, so a build with this file starts on a machine that has none. */
 #include "backend/cuda/cuda.cuh"
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 /* Freed memory up to this stays with the pool, so that a call's temporary buffers cost microseconds. */
 constexpr uint64_t KEPT_POOL_BYTES = 256 << 20;
-/* What every card from sm_80 on gives a block. Their code keeps to it, so one test of that code covers all.
- */
+/* The least that a card from sm_80 on gives a block. Hopper keeps to it when it tests their code. */
 constexpr uint32_t LEAST_SHARED_BYTES = 99 << 10;
 constexpr uint32_t LENT_SLOTS = 1024;
 constexpr uint32_t SCAN_THREADS = 256, SCAN_LOADS = 8;
 
-/* Makes our GPU current for one call, and gives the host program its own back. */
+/* Makes our GPU current for one call, and gives the host program its own context back. The runtime could only
+ * give back a device, and would start one on GPU 0 for a thread that had none. */
 struct current_device {
     nb_cuda *cuda;
-    int before;
+    void *before = nullptr;
 
-    explicit current_device(void *state) : cuda((nb_cuda *)state), before(cuda->ordinal) {
-        cudaGetDevice(&before);
-        if (before != cuda->ordinal)
-            cudaSetDevice(cuda->ordinal);
-        else
-            before = -1;
+    explicit current_device(void *state) : cuda((nb_cuda *)state) {
+        cuda->get_context(&before);
+        cudaSetDevice(cuda->ordinal);
     }
     ~current_device() {
-        if (before >= 0)
-            cudaSetDevice(before);
+        cuda->set_context(before);
     }
     nb_cuda *operator->() const {
         return cuda;
@@ -192,6 +189,13 @@ static nb_status open_cuda(const char *variant, uint32_t, void **state, char *de
     if (!cuda)
         return NB_FAIL_MEMORY();
     cuda->ordinal = ordinal;
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD); /* the runtime has loaded it, and keeps it */
+    cuda->get_context = (int (*)(void **))dlsym(driver, "cuCtxGetCurrent");
+    cuda->set_context = (int (*)(void *))dlsym(driver, "cuCtxSetCurrent");
+    if (!cuda->get_context || !cuda->set_context) {
+        free(cuda);
+        return NB_FAIL(NB_ERROR_DEVICE, "device cuda is not available: the NVIDIA driver is not libcuda.so.1");
+    }
     cuda->processors = properties.multiProcessorCount;
     nb_status status = start(cuda);
     /* The code that was loaded decides, not the card: an older target's has no wait in it. */
@@ -205,10 +209,9 @@ static nb_status open_cuda(const char *variant, uint32_t, void **state, char *de
         return status;
     }
     cuda->can_overlap = loaded.ptxVersion >= 90;
-    cuda->shared_bytes =
-        (cuda->can_overlap ? properties.sharedMemPerBlockOptin : LEAST_SHARED_BYTES) - STATIC_SHARED_BYTES;
-    snprintf(description, NB_DESCRIPTION_BYTES, "cuda:%d (%s%s)", ordinal, properties.name,
-             properties.major >= 9 && !cuda->can_overlap ? ", sm_80 code" : "");
+    bool stands_in = properties.major == 9 && !cuda->can_overlap;
+    cuda->shared_bytes = (stands_in ? LEAST_SHARED_BYTES : properties.sharedMemPerBlockOptin) - STATIC_SHARED_BYTES;
+    snprintf(description, NB_DESCRIPTION_BYTES, "cuda:%d (%s%s)", ordinal, properties.name, stands_in ? ", sm_80 code" : "");
     *state = cuda;
     return NB_OK;
 }

@@ -1,6 +1,7 @@
 /* What the CUDA back end's files share. Kernels are chained by programmatic dependent launch on Hopper:
  * each starts while the one before it runs, and must call await_inputs() before it reads or writes
- * anything that an earlier kernel touches. Weights and the step buffer may be read before that. */
+ * anything that an earlier kernel touches. Before that it may read weights, the step buffer, the KV
+ * pages of earlier steps, and routes that the kernel before it has waited for. */
 #ifndef NB_BACKEND_CUDA_CUDA_CUH
 #define NB_BACKEND_CUDA_CUDA_CUH
 
@@ -19,10 +20,13 @@ constexpr unsigned ALL_LANES = 0xffffffff;
 /* A kernel splits a sum between blocks only while it has no more of them than this. */
 constexpr uint32_t MOST_SPLIT_BLOCKS = 192;
 
+/* No kernel that asks for shared memory at launch declares more than this besides. */
 constexpr uint32_t STATIC_SHARED_BYTES = 3 << 10;
 
 struct nb_cuda {
     int ordinal;
+    int (*get_context)(void **context); /* these two are the driver's */
+    int (*set_context)(void *context);
     uint32_t processors;
     uint32_t shared_bytes; /* the most that a block may ask for, beside STATIC_SHARED_BYTES */
     cudaStream_t stream;
@@ -87,7 +91,7 @@ struct block_size {
 template <typename... Parameters, typename... Arguments>
 static void launch(nb_cuda *cuda, void (*kernel)(Parameters...), dim3 blocks, block_size block,
                    Arguments... arguments) {
-    if (block.shared_bytes) {
+    if (block.shared_bytes) { /* if these fail, so does the launch */
         /* Kernels can only share a processor if they agree on how its memory is divided. */
         cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared);

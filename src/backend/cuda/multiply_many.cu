@@ -198,11 +198,11 @@ DEVICE_INLINE row_writer own_writer(const many_launch &work, uint32_t block, row
 
 DEVICE_INLINE void write_results(const many_launch &work, const row_writer &writer, uint32_t count,
                                  const pass_input *inputs, const float *results) {
-    uint32_t place = threadIdx.x & (work.block_rows - 1);
-    uint32_t stride = result_stride(blockDim.x / WARP), up = work.paired ? work.block_rows : 0;
+    uint32_t row_bits = __ffs(work.block_rows) - 1, place = threadIdx.x & (work.block_rows - 1);
+ uint32_t stride = result_stride(blockDim.x / WARP), up = work.paired ? work.block_rows : 0;
     with_ending(work, [&](auto ending) {
 #pragma unroll 4
-        for (uint32_t i = threadIdx.x >> (__ffs(work.block_rows) - 1); i < count; i += 2 << work.paired) {
+        for (uint32_t i = threadIdx.x >> row_bits; i < count; i += blockDim.x >> row_bits) {
             const float *sum = results + i * stride + place;
             writer.write(work, ending.value, inputs[i].output_row, sum[0] * inputs[i].factor,
                          sum[up] * inputs[i].factor);
@@ -279,10 +279,11 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
     float undo[2] = {__fdividef(1 / STAGED_GAIN, row_factors[0] * unit),
                      __fdividef(1 / STAGED_GAIN, row_factors[1] * unit)};
 #pragma unroll
-    for (uint32_t i = 0; i < INPUTS / 2; i++)
-        results[(i / 4 * 8 + lane % 4 * 2 + i % 2) * result_stride(warps) + warp * TILE_ROWS + lane / 4 +
-                i / 2 % 2 * 8] = sums[i / 4][i % 4] * undo[i / 2 % 2];
-    __syncthreads();
+    for (uint32_t i = 0; i < INPUTS / 2; i++) {
+        uint32_t input = i / 4 * 8 + lane % 4 * 2 + i % 2, half = i / 2 % 2;
+        results[input * result_stride(warps) + warp * TILE_ROWS + lane / 4 + half * 8] = sums[i / 4][i % 4] * undo[half];
+    }
+__syncthreads();
     if (writer.has_row())
         write_results(work, writer, pass.count, pass_inputs, results);
 }

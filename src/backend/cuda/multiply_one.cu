@@ -1,7 +1,7 @@
 /* Quantized weights (see tile.cuh) times one input: the kernel that decoding spends its time in.
  *
- * A launch has one block on each processor. The next launch sits beside it, and fetches weights through the
- * gap between the two. Each block norms and rounds the input for itself, which saves a launch.
+ * Unless the matrix is too large for that, a launch has one block on each processor. The next launch sits
+ * beside it, and fetches weights through the gap between the two. Each block norms and rounds the input for itself, which saves a launch.
  *
  * Each group of the input becomes 16-bit integers, as a high and a low byte for the 8-bit mma. The B operand
  * is zero but for lane t's bytes in columns 2t and 2t + 1, so each lane gets the exact dot product of its own
@@ -15,7 +15,9 @@ constexpr uint32_t WARP_BITS = 3, WARPS = 1 << WARP_BITS, MOST_BLOCK_TILES = WAR
 /* Left to itself the GPU puts two blocks of a launch on one processor, and none on another. So launches take
  * turns: one asks for over half of Hopper's shared memory, and the next for what fits just once beside that
  * and attention. */
-constexpr uint32_t LARGER_SHARE = 114 << 10, SMALLER_SHARE = 84 << 10, LAUNCH_NANOSECONDS = 2000;
+constexpr uint32_t LARGER_SHARE = 114 << 10, SMALLER_SHARE = 84 << 10;
+/* About how long the GPU takes to lay a launch out, once it may. */
+constexpr uint32_t LAUNCH_NANOSECONDS = 2000;
 
 struct staged_group {
     float factor;  /* what 1 stands for */
@@ -219,10 +221,11 @@ static __global__ void __launch_bounds__(WARPS *WARP, 4)
     extern __shared__ uint4 shared[];
     __shared__ barrier landed[WARPS][MOST_RING_TILES];
     __shared__ float warp_squares[WARPS];
-    uint32_t route = work.passes > 1 ? blockIdx.x / work.pass_blocks : blockIdx.x >= work.pass_blocks,
-             block = blockIdx.x - route * work.pass_blocks;
-    input_pass pass = begin_pass(work, min(route, work.passes - 1));
-    if (route >= work.passes) { /* only holds its processor's place until the next launch has been laid out */
+    bool is_placeholder = blockIdx.x >= work.pass_blocks * work.passes;
+    uint32_t route = work.passes > 1 && !is_placeholder ? blockIdx.x / work.pass_blocks : 0;
+    uint32_t block = blockIdx.x - route * work.pass_blocks;
+    input_pass pass = begin_pass(work, route);
+    if (is_placeholder) { /* holds its processor until the next launch has been laid out */
         await_inputs();
         if (work.awaits_routes)
             __nanosleep(LAUNCH_NANOSECONDS);

@@ -57,18 +57,18 @@ static nb_status launch_all(nb_cuda *cuda, const nb_program *program, const nb_s
     return nb_cuda_launched(cuda);
 }
 
-static nb_status record(nb_cuda *cuda, const nb_program *program, const nb_step *step,
-                        cudaGraphExec_t *result) {
-    NB_TRY(nb_cuda_check(cudaStreamBeginCapture(cuda->stream, cudaStreamCaptureModeThreadLocal)));
-    nb_status status = launch_all(cuda, program, step);
+/* NULL if that fails, as it does when memory is short or another thread synchronises the device. */
+static cudaGraphExec_t record(nb_cuda *cuda, const nb_program *program, const nb_step *step) {
     cudaGraph_t graph = nullptr;
-    cudaError_t ended = cudaStreamEndCapture(cuda->stream, &graph);
-    if (status == NB_OK)
-        status =
-            nb_cuda_check(ended == cudaSuccess ? cudaGraphInstantiateWithFlags(result, graph, 0) : ended);
+    cudaGraphExec_t result = nullptr;
+    bool launched = cudaStreamBeginCapture(cuda->stream, cudaStreamCaptureModeThreadLocal) == cudaSuccess &&
+                    launch_all(cuda, program, step) == NB_OK;
+    if (cudaStreamEndCapture(cuda->stream, &graph) != cudaSuccess || !launched ||
+        cudaGraphInstantiateWithFlags(&result, graph, 0) != cudaSuccess)
+        result = nullptr;
     if (graph)
         cudaGraphDestroy(graph);
-    return status;
+    return result;
 }
 
 static void clear(recorded_shape *entry) {
@@ -87,8 +87,8 @@ nb_status nb_cuda_run(nb_cuda *cuda, nb_program *program, const nb_step *step) {
     for (recorded_shape &entry : known->shapes) {
         if (memcmp(&entry.shape, &step->shape, sizeof entry.shape) == 0) {
             entry.last_use = ++known->clock;
-            if (!entry.graph)
-                NB_TRY(record(cuda, program, step, &entry.graph));
+            if (!entry.graph && !(entry.graph = record(cuda, program, step)))
+                return launch_all(cuda, program, step);
             return nb_cuda_check(cudaGraphLaunch(entry.graph, cuda->stream));
         }
         oldest = entry.last_use < oldest->last_use ? &entry : oldest;

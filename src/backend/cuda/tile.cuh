@@ -6,7 +6,7 @@
  * Lane 4g + t holds rows g and g + 8 (its two halves), and of those, group t of each 128-column slab. So a
  * lane needs no scales but those of its own groups. A step is the next four values of both rows. The lane's
  * first 16 words hold the low nibbles of its 16 steps, a byte for each column, and the rest the higher bits.
- * One mask then gives four 8-bit operands, or two f16 subnormals, which tensor cores take as they are.
+ * One mask then gives four 8-bit operands, or two codes as f16 subnormals.
  * The rows' bounds follow the last tile. Floats are stored row by row instead. */
 #ifndef NB_BACKEND_CUDA_TILE_CUH
 #define NB_BACKEND_CUDA_TILE_CUH

@@ -7,7 +7,7 @@ constexpr uint32_t DECODE_THREADS = 128, RUNS_IN_FLIGHT = 4;
 template <nb_type TYPE> constexpr uint32_t RUN = TYPE == NB_F32 ? 4 : 8;
 
 template <nb_type TYPE>
-static __device__ __forceinline__ void store_run(void *output, uint64_t at, const float (&values)[RUN<TYPE>],
+DEVICE_INLINE void store_run(void *output, uint64_t at, const float (&values)[RUN<TYPE>],
                                                  bool aligned) {
     uint32_t words[4];
 #pragma unroll
@@ -32,7 +32,7 @@ static __device__ __forceinline__ void store_run(void *output, uint64_t at, cons
 
 /* The codes of a run, one to a nibble. */
 template <uint32_t COUNT>
-static __device__ __forceinline__ uint32_t load_codes(const uint8_t *row, uint32_t column, bool paired) {
+DEVICE_INLINE uint32_t load_codes(const uint8_t *row, uint32_t column, bool paired) {
     uint32_t codes = 0;
     if (paired) {
 #pragma unroll
