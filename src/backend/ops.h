@@ -323,6 +323,11 @@ NB_INLINE uint32_t nb_first_key(const nb_attention_op *op, uint32_t position) {
     return op->window && position >= op->window ? position + 1 - op->window : 0;
 }
 
+/* Logits that are not finite rank first, so that top-k does not hide damage. */
+NB_INLINE float nb_rank(float logit) {
+    return fabsf(logit) <= FLT_MAX ? logit : INFINITY;
+}
+
 NB_INLINE float nb_gather_scale(const nb_gather_op *op, uint64_t row, uint32_t column) {
     if (!op->scales)
         return op->scale;

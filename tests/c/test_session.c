@@ -390,7 +390,8 @@ static void test_a_cache_that_does_not_fit_is_refused_with_sizes(void **state) {
     assert_non_null(strstr(nb_error_message(), "MB are needed"));
     assert_ok(nb_session_create(model, NULL, &session));
     nb_input input = {.tokens = (int32_t[]){1, 2}, .count = 2};
-    assert_ok(nb_session_run(session, &(nb_batch){.size = sizeof(nb_batch), .inputs = &input, .input_count = 1}));
+    assert_ok(
+        nb_session_run(session, &(nb_batch){.size = sizeof(nb_batch), .inputs = &input, .input_count = 1}));
     nb_session_free(session);
     nb_model_close(model);
 }
@@ -402,7 +403,8 @@ int main(void) {
         ON_DEVICE(test_threads_repeat_the_same_bits, "cpu"),
         ON_DEVICE(test_threads_repeat_the_same_bits, "cuda"),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, "cpu"),
-        ON_DEVICE(test_top_logits_are_the_largest_of_all, "cuda"), ON_DEVICE(test_a_cache_that_does_not_fit_is_refused_with_sizes, "cuda"),
+        ON_DEVICE(test_top_logits_are_the_largest_of_all, "cuda"),
+        ON_DEVICE(test_a_cache_that_does_not_fit_is_refused_with_sizes, "cuda"),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -189,12 +189,14 @@ static nb_status open_cuda(const char *variant, uint32_t, void **state, char *de
     if (!cuda)
         return NB_FAIL_MEMORY();
     cuda->ordinal = ordinal;
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD); /* the runtime has loaded it, and keeps it */
+    void *driver =
+        dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD); /* the runtime has loaded it, and keeps it */
     cuda->get_context = (int (*)(void **))dlsym(driver, "cuCtxGetCurrent");
     cuda->set_context = (int (*)(void *))dlsym(driver, "cuCtxSetCurrent");
     if (!cuda->get_context || !cuda->set_context) {
         free(cuda);
-        return NB_FAIL(NB_ERROR_DEVICE, "device cuda is not available: the NVIDIA driver is not libcuda.so.1");
+        return NB_FAIL(NB_ERROR_DEVICE,
+                       "device cuda is not available: the NVIDIA driver is not libcuda.so.1");
     }
     cuda->processors = properties.multiProcessorCount;
     nb_status status = start(cuda);
@@ -210,8 +212,10 @@ static nb_status open_cuda(const char *variant, uint32_t, void **state, char *de
     }
     cuda->can_overlap = loaded.ptxVersion >= 90;
     bool stands_in = properties.major == 9 && !cuda->can_overlap;
-    cuda->shared_bytes = (stands_in ? LEAST_SHARED_BYTES : properties.sharedMemPerBlockOptin) - STATIC_SHARED_BYTES;
-    snprintf(description, NB_DESCRIPTION_BYTES, "cuda:%d (%s%s)", ordinal, properties.name, stands_in ? ", sm_80 code" : "");
+    cuda->shared_bytes =
+        (stands_in ? LEAST_SHARED_BYTES : properties.sharedMemPerBlockOptin) - STATIC_SHARED_BYTES;
+    snprintf(description, NB_DESCRIPTION_BYTES, "cuda:%d (%s%s)", ordinal, properties.name,
+             stands_in ? ", sm_80 code" : "");
     *state = cuda;
     return NB_OK;
 }

@@ -8,7 +8,8 @@
 
 enum { KEY, VALUE, FIRST_QUERY };
 constexpr uint32_t QUERIES = 8, WARPS = 4;
-/* The last block merges the splits alone, with this many in registers; more would take it longer than they save. */
+/* The last block merges the splits alone, with this many in registers; more would take it longer than they
+ * save. */
 constexpr uint32_t SPLITS_AT_ONCE = 16, MOST_SPLITS = 2 * SPLITS_AT_ONCE;
 /* Merging blocks takes as long as a warp does for this many pages. */
 constexpr uint32_t UNSPLIT_PAGES = 2;

@@ -7,8 +7,7 @@ constexpr uint32_t DECODE_THREADS = 128, RUNS_IN_FLIGHT = 4;
 template <nb_type TYPE> constexpr uint32_t RUN = TYPE == NB_F32 ? 4 : 8;
 
 template <nb_type TYPE>
-DEVICE_INLINE void store_run(void *output, uint64_t at, const float (&values)[RUN<TYPE>],
-                                                 bool aligned) {
+DEVICE_INLINE void store_run(void *output, uint64_t at, const float (&values)[RUN<TYPE>], bool aligned) {
     uint32_t words[4];
 #pragma unroll
     for (uint32_t i = 0; i < 4; i++) {

@@ -199,7 +199,7 @@ DEVICE_INLINE row_writer own_writer(const many_launch &work, uint32_t block, row
 DEVICE_INLINE void write_results(const many_launch &work, const row_writer &writer, uint32_t count,
                                  const pass_input *inputs, const float *results) {
     uint32_t row_bits = __ffs(work.block_rows) - 1, place = threadIdx.x & (work.block_rows - 1);
- uint32_t stride = result_stride(blockDim.x / WARP), up = work.paired ? work.block_rows : 0;
+    uint32_t stride = result_stride(blockDim.x / WARP), up = work.paired ? work.block_rows : 0;
     with_ending(work, [&](auto ending) {
 #pragma unroll 4
         for (uint32_t i = threadIdx.x >> row_bits; i < count; i += blockDim.x >> row_bits) {
@@ -281,9 +281,10 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
 #pragma unroll
     for (uint32_t i = 0; i < INPUTS / 2; i++) {
         uint32_t input = i / 4 * 8 + lane % 4 * 2 + i % 2, half = i / 2 % 2;
-        results[input * result_stride(warps) + warp * TILE_ROWS + lane / 4 + half * 8] = sums[i / 4][i % 4] * undo[half];
+        results[input * result_stride(warps) + warp * TILE_ROWS + lane / 4 + half * 8] =
+            sums[i / 4][i % 4] * undo[half];
     }
-__syncthreads();
+    __syncthreads();
     if (writer.has_row())
         write_results(work, writer, pass.count, pass_inputs, results);
 }

@@ -1,7 +1,8 @@
 /* Quantized weights (see tile.cuh) times one input: the kernel that decoding spends its time in.
  *
  * Unless the matrix is too large for that, a launch has one block on each processor. The next launch sits
- * beside it, and fetches weights through the gap between the two. Each block norms and rounds the input for itself, which saves a launch.
+ * beside it, and fetches weights through the gap between the two. Each block norms and rounds the input for
+ * itself, which saves a launch.
  *
  * Each group of the input becomes 16-bit integers, as a high and a low byte for the 8-bit mma. The B operand
  * is zero but for lane t's bytes in columns 2t and 2t + 1, so each lane gets the exact dot product of its own

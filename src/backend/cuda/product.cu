@@ -147,7 +147,8 @@ void nb_cuda_experts(const nb_cuda_job &job) {
     if (work.has_few_experts) /* spares every warp a read of host memory */
         memcpy(work.few_experts, op.experts, work.inputs * sizeof *op.experts);
     work.routes_per_input = op.input_per_slot ? 1 : op.slots;
-    work.awaits_routes = job.previous && !(job.previous->kind == NB_OP_EXPERTS && job.previous->experts.experts == op.experts);
+    work.awaits_routes =
+        job.previous && !(job.previous->kind == NB_OP_EXPERTS && job.previous->experts.experts == op.experts);
     multiply_all(job.cuda, work, (char *)job.workspace + route_result_bytes(op, work.inputs));
     if (op.weights)
         launch(job.cuda, sum_slots,
