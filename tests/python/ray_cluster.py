@@ -1,8 +1,10 @@
-"""ray_cluster.py MODEL PROMPT FOLDER: labels FOLDER/in on a new local cluster, once with the example and once
-while an actor is killed. test_ray.py starts it, with the settings that keep Ray on this machine."""
+"""ray_cluster.py MODEL PROMPT FOLDER: runs the example on a new local cluster, and kills an actor midway.
 
+test_ray.py starts it, with the settings that keep Ray on this machine.
+"""
+
+import importlib
 import os
-import runpy
 import signal
 import sys
 import tempfile
@@ -16,16 +18,13 @@ model, prompt, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 
 
 class Mortal(Classifier):
-    """The first actor to finish a second batch is killed before it can hand that over."""
-
-    batches = 0
+    """One actor is killed when it has scored a later batch, before it can hand that over."""
 
     def __call__(self, batch):
-        labelled = super().__call__(batch)
-        self.batches += 1
+        labelled, later = super().__call__(batch), (folder / "actors").exists()
         with open(folder / "actors", "a") as log:
             print(os.getpid(), self._model.device, file=log)
-        if self.batches == 2:
+        if later:
             try:
                 (folder / "killed").touch(exist_ok=False)
             except FileExistsError:
@@ -46,17 +45,10 @@ with tempfile.TemporaryDirectory() as scratch:  # a short path, as Ray's sockets
     )
     try:
         assert ray.util.get_node_ip_address() == "127.0.0.1"
-        example = runpy.run_path(str(Path(__file__).parents[2] / "examples/label_parquet.py"))
-        example["main"](
-            [model, f"{folder}/in", f"{folder}/example", "--labels=yes,no,very good", "--prompt", prompt]
-        )
-        ray.data.read_parquet(f"{folder}/in", override_num_blocks=8).map_batches(
-            Mortal,
-            fn_constructor_args=(model, ["yes", "no", "very good"], prompt),
-            batch_format="pyarrow",
-            batch_size=17,
-            compute=ray.data.ActorPoolStrategy(size=2),
-            num_cpus=1,
-        ).write_parquet(f"{folder}/survived")
+        sys.path.append(str(Path(__file__).parents[2] / "examples"))
+        example = importlib.import_module("label_parquet")
+        example.Classifier = Mortal
+        options = ["--labels=yes,no,very good", "--prompt", prompt, "--actors=2"]
+        example.main([model, f"{folder}/in", f"{folder}/out", *options])
     finally:
         ray.shutdown()

@@ -14,12 +14,12 @@ from nibble import Error, Model
 from nibble.ray import Classifier
 
 pytestmark = pytest.mark.unsanitized
-LABELS, PROMPT, ROWS, TOO_LONG = ["yes", "no", "very good"], "{stars} stars: {text}", 400, 77
+LABELS, PROMPT, ROWS, TOO_LONG = ["yes", "no", "very good"], "{stars}: {text}", 8400, 77
 TABLE = pyarrow.table(
     {
         "id": range(ROWS),
         "stars": [None if i % 50 == 0 else i % 5 for i in range(ROWS)],
-        "text": ["x" * 2000 if i == TOO_LONG else f"very {i} " + "good " * (i % 9) for i in range(ROWS)],
+        "text": ["x" * 2000 if i == TOO_LONG else f"very {i} " + "good " * (i % 3) for i in range(ROWS)],
     }
 )
 
@@ -28,8 +28,8 @@ def test_a_cluster_gives_the_scores_of_one_process_even_if_an_actor_is_killed(ti
     with Model(tiny, "cpu") as model:
         expected = model.classify(TABLE.to_pylist(), LABELS, PROMPT, on_note=lambda note: None)
     (tmp_path / "in").mkdir()
-    for first in range(0, ROWS, 100):
-        parquet.write_table(TABLE.slice(first, 100), tmp_path / f"in/{first}.parquet")
+    for first in range(0, ROWS, 2100):
+        parquet.write_table(TABLE.slice(first, 2100), tmp_path / f"in/{first}.parquet")
     # Without this file Ray asks the clouds' metadata servers where it runs, even with statistics off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
@@ -48,14 +48,13 @@ def test_a_cluster_gives_the_scores_of_one_process_even_if_an_actor_is_killed(ti
     actors = set((tmp_path / "actors").read_text().splitlines())
     assert len(actors) >= 2
     assert all("(1 thread)" in actor for actor in actors)
-    for name in ("example", "survived"):
-        got = parquet.read_table(tmp_path / name).sort_by("id")
-        assert got.select(TABLE.column_names).equals(TABLE)
-        scores = np.column_stack([got[f"p_{label}"].to_numpy() for label in LABELS])
-        np.testing.assert_array_equal(scores, expected)
-        labels = [None if i == TOO_LONG else LABELS[best] for i, best in enumerate(expected.argmax(1))]
-        assert got["label"].to_pylist() == labels
-        assert [i for i, error in enumerate(got["error"].to_pylist()) if error] == [TOO_LONG]
+    got = parquet.read_table(tmp_path / "out").sort_by("id")
+    assert got.select(TABLE.column_names).equals(TABLE)
+    scores = np.column_stack([got[f"p_{label}"].to_numpy() for label in LABELS])
+    np.testing.assert_array_equal(scores, expected)
+    labels = [None if i == TOO_LONG else LABELS[best] for i, best in enumerate(expected.argmax(1))]
+    assert got["label"].to_pylist() == labels
+    assert [i for i, error in enumerate(got["error"].to_pylist()) if error] == [TOO_LONG]
 
 
 def test_numpy_batches_prefixes_and_cutting(tiny):
