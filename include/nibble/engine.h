@@ -86,6 +86,9 @@ NB_API nb_status nb_tokenize_chat(const nb_tokenizer *tokenizer, const nb_messag
 /* The text of `ids`, NUL-terminated, without control tokens. */
 NB_API nb_status nb_detokenize(const nb_tokenizer *tokenizer, const int32_t *ids, size_t count, char **text,
                                size_t *length);
+/* One token's bytes, which may be part of a character, or a control token's name. The tokenizer owns them.
+ * Empty for an id that it lacks. */
+NB_API nb_text nb_token_text(const nb_tokenizer *tokenizer, int32_t id);
 
 /* ---- Models ---- */
 
@@ -278,6 +281,54 @@ NB_API nb_status nb_rerank(nb_session *session, nb_text query, nb_text instructi
 /* A text's values are the last layer's state at a closing end-of-text token: the model's `width` of them,
  * scaled to length 1. */
 NB_API nb_status nb_embed(nb_session *session, const nb_table *texts, nb_scored **results);
+
+/* ---- Many answers at once ----
+ * A batcher runs requests together as they come and go, oldest first. Prompts are read a step's worth at a
+ * time, less whatever start a present or past request shares. Requests wait for a sequence and for pages. */
+
+typedef struct nb_batcher nb_batcher;
+
+enum { NB_MOST_TOP_LOGPROBS = 20 };
+
+/* From the model's own distribution, before any penalty, filter or temperature. */
+typedef struct nb_logprob {
+    int32_t token;
+    float logprob;
+} nb_logprob;
+
+/* Valid during the call that it is given to. Later versions may add fields at the end. */
+typedef struct nb_event {
+    nb_status status;      /* a failure has its nb_error_message, and no other field */
+    const nb_piece *piece; /* NULL for a token of the prompt */
+    nb_logprob token;      /* NaN without `logprobs`, and for the prompt's first token */
+    const nb_logprob *top; /* the likeliest tokens in its place, descending */
+    size_t top_count;
+    size_t cached_tokens; /* of the prompt, which did not have to run */
+} nb_event;
+
+/* Both callbacks are called from nb_batcher_step. The last event is a failure or a piece with a `finish`. */
+typedef struct nb_request {
+    size_t size;
+    void (*hear)(void *user, const nb_event *event);
+    bool (*wanted)(void *user); /* asked before each step, unless NULL; false gives NB_ERROR_CANCELLED */
+    void *user;
+    bool logprobs;
+    bool prompt_logprobs; /* first, an event for each token of the prompt, all of which then runs */
+    uint32_t top_logprobs;
+    bool endless; /* go on past the end of the turn */
+} nb_request;
+
+/* The batcher has a session of its own, whose cache must hold a context. `options` may be NULL. */
+NB_API nb_status nb_batcher_create(const nb_model *model, const nb_session_options *options,
+                                   nb_batcher **batcher);
+/* Unfinished requests get no further event. */
+NB_API void nb_batcher_free(nb_batcher *batcher);
+/* Tokenizes and checks a prompt, and queues it. Any thread may call this, even during a step. No argument
+ * need outlive the call, but for the request's `user`. */
+NB_API nb_status nb_batcher_add(nb_batcher *batcher, const nb_prompt *prompt,
+                                const nb_generate_options *options, const nb_request *request);
+/* Runs one step, for one caller at a time. Returns how many requests were in it: 0 if there are none. */
+NB_API size_t nb_batcher_step(nb_batcher *batcher);
 
 #ifdef __cplusplus
 }

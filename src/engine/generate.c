@@ -1,28 +1,20 @@
 #include "backend/ops.h"
 #include "base/error.h"
-#include "engine/prompt.h"
-#include "engine/sampler.h"
-#include "engine/session.h"
-#include "engine/stream.h"
-#include "text/reasoning.h"
+#include "engine/decoder.h"
 
 #include <stdlib.h>
 
 struct nb_generation {
     nb_session *session;
-    const nb_tokenizer *tokenizer;
     nb_arena arena;
-    nb_sampler sampler;
-    nb_reply reply;
-    nb_stream answer, reasoning;
-    nb_batch batch;       /* holds the last logits */
-    bool token_waits;     /* the piece's token has not been run; the last one never is */
-    bool drop_next_space; /* SentencePiece puts one before a chat's answer */
-    nb_piece piece;
+    nb_decoder decoder;
+    nb_batch batch;   /* holds the last logits */
+    bool token_waits; /* the piece's token has not been run; the last one never is */
 };
 
 static nb_status prepare_batch(nb_generation *generation) {
-    uint32_t top = generation->sampler.top, count = top ? top : generation->sampler.vocabulary;
+    const nb_sampler *sampler = &generation->decoder.sampler;
+    uint32_t top = sampler->top, count = top ? top : sampler->vocabulary;
     generation->batch =
         (nb_batch){.size = sizeof(nb_batch),
                    .logits = nb_arena_array(&generation->arena, count, sizeof(float)),
@@ -33,25 +25,12 @@ static nb_status prepare_batch(nb_generation *generation) {
 }
 
 static nb_status start(nb_generation *generation, const nb_prompt *prompt, const nb_generate_options *options,
-                       nb_prompt_text *text) {
+                       nb_buffer *ids) {
     uint32_t vocabulary = nb_session_vocabulary(generation->session);
-    NB_TRY(nb_sampler_init(&generation->sampler, options, vocabulary, &generation->arena));
-    NB_TRY(nb_prompt_render(generation->session, prompt, text));
-    NB_TRY(nb_prompt_encode(text));
-    size_t longest = nb_longest_token_bytes(text->tokenizer);
-    NB_TRY(
-        nb_stream_init(&generation->answer, options->stop, options->stop_count, longest, &generation->arena));
-    NB_TRY(nb_stream_init(&generation->reasoning, NULL, 0, longest, &generation->arena));
+    NB_TRY(nb_sampler_init(&generation->decoder.sampler, options, vocabulary, &generation->arena));
+    NB_TRY(nb_decoder_start(&generation->decoder, generation->session, prompt, &generation->arena, ids));
     NB_TRY(prepare_batch(generation));
-    NB_TRY(nb_read_prompt(generation->session, &text->ids, generation->batch));
-    generation->tokenizer = text->tokenizer;
-    if (text->form == NB_PROMPT_CHAT)
-        generation->reply = nb_reply_after(text->tokenizer, &text->marked);
-    generation->drop_next_space = text->form == NB_PROMPT_CHAT && nb_tokenizer_adds_space(text->tokenizer);
-    generation->piece.prompt_tokens = nb_id_count(&text->ids);
-    for (size_t i = 0; i < nb_id_count(&text->ids); i++)
-        nb_sampler_note(&generation->sampler, nb_ids(&text->ids)[i]);
-    return NB_OK;
+    return nb_read_prompt(generation->session, ids, generation->batch);
 }
 
 nb_status nb_generation_create(nb_session *session, const nb_prompt *prompt,
@@ -65,9 +44,9 @@ nb_status nb_generation_create(nb_session *session, const nb_prompt *prompt,
     if (!made)
         return NB_FAIL_MEMORY();
     made->session = session;
-    nb_prompt_text text = {0};
-    nb_status status = start(made, prompt, &settings, &text);
-    nb_prompt_text_free(&text);
+    nb_buffer ids = {0};
+    nb_status status = start(made, prompt, &settings, &ids);
+    nb_buffer_free(&ids);
     if (status == NB_OK)
         *generation = made;
     else
@@ -76,7 +55,7 @@ nb_status nb_generation_create(nb_session *session, const nb_prompt *prompt,
 }
 
 static nb_status run_waiting_token(nb_generation *generation) {
-    nb_input input = {.tokens = &generation->piece.token, .count = 1, .outputs = 1};
+    nb_input input = {.tokens = &generation->decoder.piece.token, .count = 1, .outputs = 1};
     nb_batch batch = generation->batch;
     batch.inputs = &input;
     batch.input_count = 1;
@@ -85,53 +64,15 @@ static nb_status run_waiting_token(nb_generation *generation) {
     return NB_OK;
 }
 
-static nb_finish finish_of(const nb_generation *generation) {
-    const nb_piece *piece = &generation->piece;
-    if (nb_token_ends_turn(generation->tokenizer, piece->token))
-        return NB_FINISH_END_OF_TURN;
-    if (piece->generated_tokens == generation->sampler.settings.max_tokens)
-        return NB_FINISH_MAX_TOKENS;
-    if (piece->prompt_tokens + piece->generated_tokens > nb_session_settings(generation->session)->context)
-        return NB_FINISH_CONTEXT;
-    return NB_FINISH_NONE;
-}
-
-static nb_text answer_bytes(nb_generation *generation, nb_text bytes) {
-    if (bytes.length == 0)
-        return bytes;
-    size_t dropped = generation->drop_next_space && bytes.data[0] == ' ';
-    generation->drop_next_space = false;
-    return (nb_text){bytes.data + dropped, bytes.length - dropped};
-}
-
-static void fill_texts(nb_generation *generation) {
-    nb_piece *piece = &generation->piece;
-    nb_reply *reply = &generation->reply;
-    nb_text none = {0}, bytes = none;
-    if (piece->finish != NB_FINISH_END_OF_TURN)
-        bytes = nb_reply_read(reply, piece->token, nb_token_bytes(generation->tokenizer, piece->token));
-    bool last = piece->finish != NB_FINISH_NONE, reasons = reply->part == NB_PART_REASONING;
-    piece->reasoning = nb_stream_push(&generation->reasoning, reasons ? bytes : none, last || !reasons);
-    piece->text = nb_stream_push(&generation->answer, reasons ? none : answer_bytes(generation, bytes), last);
-    piece->still_reasoning = nb_reply_is_reasoning(reply);
-}
-
 nb_status nb_generation_next(nb_generation *generation, const nb_piece **piece) {
     NB_REQUIRE(generation && piece, "generation or piece is NULL");
-    nb_piece *next = &generation->piece;
+    const nb_piece *next = &generation->decoder.piece;
     NB_REQUIRE(next->finish == NB_FINISH_NONE, "the generation has finished");
     if (generation->token_waits)
         NB_TRY(run_waiting_token(generation));
     const nb_batch *batch = &generation->batch;
-    NB_TRY(batch->top
-               ? nb_sampler_pick_among(&generation->sampler, batch->logits, batch->top_ids, &next->token)
-               : nb_sampler_pick(&generation->sampler, batch->logits, &next->token));
+    NB_TRY(nb_decoder_pick(&generation->decoder, batch->logits, batch->top ? batch->top_ids : NULL));
     generation->token_waits = true;
-    next->generated_tokens++;
-    next->finish = finish_of(generation);
-    fill_texts(generation);
-    if (generation->answer.stopped)
-        next->finish = NB_FINISH_STOP;
     *piece = next;
     return NB_OK;
 }

@@ -21,8 +21,7 @@ static uint32_t deciding_logits(const nb_generate_options *settings, uint32_t vo
     return top_k && !lifts && top <= NB_MIN(vocabulary, NB_MAX_CANDIDATES) ? (uint32_t)top : 0;
 }
 
-nb_status nb_sampler_init(nb_sampler *sampler, const nb_generate_options *settings, uint32_t vocabulary,
-                          nb_arena *arena) {
+nb_status nb_sampler_reset(nb_sampler *sampler, const nb_generate_options *settings) {
     NB_REQUIRE(isfinite(settings->temperature) && settings->temperature >= 0,
                "temperature must be 0 or more");
     NB_REQUIRE(settings->top_p >= 0 && settings->top_p <= 1, "top_p must be from 0 to 1");
@@ -30,11 +29,18 @@ nb_status nb_sampler_init(nb_sampler *sampler, const nb_generate_options *settin
     NB_REQUIRE(isfinite(settings->repeat_penalty) && settings->repeat_penalty >= 0,
                "repeat_penalty must be 0 or more");
     *sampler = (nb_sampler){.settings = *settings,
-                            .vocabulary = vocabulary,
-                            .top = deciding_logits(settings, vocabulary),
+                            .vocabulary = sampler->vocabulary,
+                            .top = deciding_logits(settings, sampler->vocabulary),
+                            .candidates = sampler->candidates,
                             .random = settings->seed};
+    return NB_OK;
+}
+
+nb_status nb_sampler_init(nb_sampler *sampler, const nb_generate_options *settings, uint32_t vocabulary,
+                          nb_arena *arena) {
+    sampler->vocabulary = vocabulary;
     sampler->candidates = nb_arena_array(arena, vocabulary, sizeof(candidate));
-    return sampler->candidates ? NB_OK : NB_ERROR_MEMORY;
+    return sampler->candidates ? nb_sampler_reset(sampler, settings) : NB_ERROR_MEMORY;
 }
 
 void nb_sampler_note(nb_sampler *sampler, int32_t token) {
@@ -79,6 +85,13 @@ nb_status nb_likeliest(const float *logits, size_t count, int32_t *index) {
         *index = (int32_t)i;
     }
     return NB_OK;
+}
+
+double nb_log_total(const float *logits, size_t count, float highest) {
+    double total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += expf(logits[i] - highest);
+    return highest + log(total);
 }
 
 static float penalised(const nb_sampler *sampler, float logit) {

@@ -21,6 +21,8 @@ typedef struct nb_sampler {
 /* Checks the settings, and takes all the memory that picking needs. */
 nb_status nb_sampler_init(nb_sampler *sampler, const nb_generate_options *settings, uint32_t vocabulary,
                           nb_arena *arena);
+/* Starts again with other settings. Copies of a sampler share its memory, so they pick one at a time. */
+nb_status nb_sampler_reset(nb_sampler *sampler, const nb_generate_options *settings);
 /* Notes a token of the prompt, for the repeat penalty. */
 void nb_sampler_note(nb_sampler *sampler, int32_t token);
 /* The penalty changes `logits` in place. */
@@ -30,5 +32,7 @@ nb_status nb_sampler_pick_among(nb_sampler *sampler, const float *logits, const 
 
 /* The first of the highest logits. Fails if any is not finite. */
 nb_status nb_likeliest(const float *logits, size_t count, int32_t *index);
+/* The logarithm of the sum of their exponentials. */
+double nb_log_total(const float *logits, size_t count, float highest);
 
 #endif

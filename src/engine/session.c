@@ -99,7 +99,8 @@ static nb_status check_sequence(const nb_session *session, uint32_t sequence) {
     return NB_OK;
 }
 
-static nb_status check_ids(const nb_session *session, const int32_t *ids, size_t count, const char *name) {
+nb_status nb_session_check_ids(const nb_session *session, const int32_t *ids, size_t count,
+                               const char *name) {
     uint32_t vocabulary = session->runner.model->info.vocabulary;
     NB_REQUIRE(ids || !count, "the %ss are NULL", name);
     for (size_t i = 0; i < count; i++)
@@ -118,7 +119,7 @@ static nb_status check_input(nb_session *session, const nb_input *input) {
     if (length > session->settings.context)
         return NB_FAIL(NB_ERROR_LIMIT, "%" PRIu64 " tokens do not fit the context of %u", length,
                        session->settings.context);
-    return check_ids(session, input->tokens, input->count, "token id");
+    return nb_session_check_ids(session, input->tokens, input->count, "token id");
 }
 
 static uint32_t uncached(const nb_sequence *sequence) {
@@ -147,7 +148,7 @@ static nb_status check_batch(nb_session *session, const nb_batch *batch, nb_head
     if (batch->select_count > vocabulary)
         return NB_FAIL(NB_ERROR_LIMIT, "%zu ids are selected from a vocabulary of %" PRIu64,
                        batch->select_count, vocabulary);
-    NB_TRY(check_ids(session, batch->select, batch->select_count, "selected id"));
+    NB_TRY(nb_session_check_ids(session, batch->select, batch->select_count, "selected id"));
     NB_REQUIRE(!batch->top || (batch->top_ids && !batch->select), "top needs top_ids, and no select");
     if (batch->top > NB_MIN(vocabulary, NB_MAX_CANDIDATES))
         return NB_FAIL(NB_ERROR_LIMIT, "top is %u; the limit is %" PRIu64, batch->top,
@@ -257,6 +258,10 @@ size_t nb_session_common_prefix(const nb_session *session, uint32_t index, const
                                 size_t count) {
     const nb_sequence *sequence = &session->sequences[index];
     return nb_common_tokens((nb_tokens){tokens, count}, (nb_tokens){sequence->tokens, sequence->length});
+}
+
+size_t nb_session_cached(const nb_session *session, uint32_t index) {
+    return session->sequences[index].cached;
 }
 
 size_t nb_session_free_pages(const nb_session *session) {

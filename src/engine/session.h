@@ -18,6 +18,10 @@ const nb_session_options *nb_session_settings(const nb_session *session);
 /* How many tokens at the start of a sequence equal those of `tokens`. */
 size_t nb_session_common_prefix(const nb_session *session, uint32_t index, const int32_t *tokens,
                                 size_t count);
+/* How many tokens of a sequence have pages, and so will not run again. */
+size_t nb_session_cached(const nb_session *session, uint32_t index);
+/* Fails if an id is outside the vocabulary. `name` is what the message calls one. */
+nb_status nb_session_check_ids(const nb_session *session, const int32_t *ids, size_t count, const char *name);
 size_t nb_session_free_pages(const nb_session *session);
 /* The most pages that a fork of `length` tokens takes when `added` more are run. */
 size_t nb_pages_for_branch(size_t length, size_t added);

@@ -97,10 +97,7 @@ static nb_status credit(void *user, size_t prompt, size_t owner, size_t depth, c
     NB_TRY(nb_likeliest(row, tree->plan.width, &likeliest));
     double log_total;
     if (tree->exact) {
-        double total = 0;
-        for (size_t i = 0; i < tree->plan.width; i++)
-            total += expf(row[i] - row[likeliest]);
-        log_total = row[likeliest] + log(total);
+        log_total = nb_log_total(row, tree->plan.width, row[likeliest]);
     } else {
         log_total = logit_of(tree, row, owner, depth);
         for (size_t i = owner + 1; i < end; i++)

@@ -218,6 +218,11 @@ nb_text nb_token_bytes(const nb_tokenizer *tokenizer, int32_t id) {
     return nb_vocabulary_text(vocabulary, id);
 }
 
+nb_text nb_token_text(const nb_tokenizer *tokenizer, int32_t id) {
+    bool known = tokenizer && (uint32_t)id < tokenizer->vocabulary.size;
+    return known ? nb_vocabulary_text(&tokenizer->vocabulary, id) : nb_text_of("");
+}
+
 size_t nb_longest_token_bytes(const nb_tokenizer *tokenizer) {
     return tokenizer->vocabulary.longest;
 }

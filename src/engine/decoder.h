@@ -1,0 +1,28 @@
+/* From logits to the pieces of one answer, for a generation and for a batcher's requests alike. */
+#ifndef NB_ENGINE_DECODER_H
+#define NB_ENGINE_DECODER_H
+
+#include "engine/prompt.h"
+#include "engine/sampler.h"
+#include "engine/stream.h"
+#include "text/reasoning.h"
+
+typedef struct nb_decoder {
+    const nb_tokenizer *tokenizer;
+    uint32_t context;
+    nb_sampler sampler;
+    nb_reply reply;
+    nb_stream answer, reasoning;
+    bool drop_next_space; /* SentencePiece puts one before a chat's answer */
+    bool endless;         /* the end of the turn is a token like any other */
+    nb_piece piece;
+} nb_decoder;
+
+/* The decoder is zeroed but for its sampler, which is ready. Gives the prompt's ids; free them even after a
+ * failure. Of the session, only the model and the settings are read. */
+nb_status nb_decoder_start(nb_decoder *decoder, const nb_session *session, const nb_prompt *prompt,
+                           nb_arena *arena, nb_buffer *ids);
+/* Fills in the next piece, from a whole row or, with `top_ids`, from at least the sampler's `top`. */
+nb_status nb_decoder_pick(nb_decoder *decoder, float *logits, const int32_t *top_ids);
+
+#endif
