@@ -44,5 +44,5 @@ need_python() {
 }
 
 need_packages ca-certificates gcc g++ libc6-dev cmake ninja-build pkg-config libjansson-dev libpcre2-dev \
-    libutf8proc-dev libedit-dev libcsv-dev
+    libutf8proc-dev libedit-dev libcsv-dev libmicrohttpd-dev
 pkg-config --exists libcurl || need_packages libcurl4-openssl-dev # any of its three flavours will do

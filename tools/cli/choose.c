@@ -1,6 +1,5 @@
 #include "prompt.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 static prompt_flags flags;
@@ -13,32 +12,9 @@ static const option options[] = {
     {0},
 };
 
-static double mass_of(const nb_score *scores, size_t count) {
-    double mass = 0;
-    for (size_t i = 0; i < count; i++)
-        mass += exp(scores[i].logprob);
-    return mass;
-}
-
-static json_t *as_json(const nb_choices *choices, const nb_score *scores) {
-    json_t *list = json_array();
-    for (size_t i = 0; i < choices->count; i++) {
-        json_t *entry =
-            json_pack("{s:s, s:o, s:f, s:o*}", "text", choices->texts[i].data, "tokens",
-                      ids_as_json(scores[i].tokens, scores[i].token_count), "probability",
-                      scores[i].probability, "logprob", exact ? json_real(scores[i].logprob) : NULL);
-        if (json_array_append_new(list, entry) != 0) {
-            json_decref(list);
-            return NULL;
-        }
-    }
-    return json_pack("{s:o, s:o*}", "choices", list, "mass",
-                     exact ? json_real(mass_of(scores, choices->count)) : NULL);
-}
-
 static bool print_scores(const nb_choices *choices, const nb_score *scores) {
     if (common.json)
-        return print_json(as_json(choices, scores));
+        return print_json(scores_as_json(choices, scores));
     for (size_t i = 0; i < choices->count; i++) {
         printf("%.4f  ", scores[i].probability);
         if (exact)

@@ -4,12 +4,23 @@
 #include <string.h>
 
 extern const command run_command, choose_command, tokenize_command, bench_command, download_command,
-    inspect_command, quantize_command, perplexity_command, classify_command, rerank_command, embed_command;
+    inspect_command, quantize_command, perplexity_command, classify_command, rerank_command, embed_command,
+    serve_command;
 
 static const command *const commands[] = {
-    &run_command,      &choose_command,   &classify_command,   &rerank_command,
-    &embed_command,    &tokenize_command, &inspect_command,    &bench_command,
-    &download_command, &quantize_command, &perplexity_command, NULL,
+    &run_command,
+    &choose_command,
+    &classify_command,
+    &rerank_command,
+    &embed_command,
+    &tokenize_command,
+    &inspect_command,
+    &bench_command,
+    &download_command,
+    &quantize_command,
+    &perplexity_command,
+    &serve_command,
+    NULL,
 };
 
 static void print_overview(FILE *to) {

@@ -30,5 +30,8 @@ bool is_utf8(const char *string);
 /* All of stdin, from malloc. */
 bool read_input(char **data, size_t *length);
 json_t *ids_as_json(const int32_t *ids, size_t count);
+/* The choices' share of the model's probability, from exact scores. */
+double mass_of(const nb_score *scores, size_t count);
+json_t *scores_as_json(const nb_choices *choices, const nb_score *scores);
 
 #endif

@@ -1,0 +1,340 @@
+#include "http.h"
+
+#include "../cli/cli.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+enum {
+    MOST_BODY_BYTES = 8 << 20,
+    MOST_JSON_DEPTH = 32,
+    MOST_JSON_VALUES = 1 << 20,
+    SPARE_CONNECTIONS = 128, /* past the limit, these are told so; any more are closed at once */
+    EVENT_BLOCK_BYTES = 4096,
+};
+
+typedef struct route {
+    const char *method, *path;
+    void (*serve)(exchange *request);
+} route;
+
+static const route routes[] = {
+    {"POST", "/v1/chat/completions", chat_route},
+    {"POST", "/v1/completions", completions_route},
+    {"POST", "/v1/embeddings", embeddings_route},
+    {"POST", "/v1/rerank", rerank_route},
+    {"POST", "/v1/choose", choose_route},
+    {"POST", "/tokenize", tokenize_route},
+    {"GET", "/v1/models", models_route},
+    {"GET", "/v1/models/", model_route}, /* and the model's name */
+    {"GET", "/health", health_route},
+    {"GET", "/metrics", metrics_route},
+    {0},
+};
+
+typedef struct transfer {
+    exchange request;
+    server *host;
+    struct MHD_Connection *connection;
+    const route *chosen; /* NULL if there is none, or for a browser's preflight */
+    bool crowded, replying;
+
+    /* The body; later, the events being sent. */
+    FILE *incoming;
+    char *bytes;
+    size_t length, received, sent;
+    bool streams_on;
+} transfer;
+
+/* ---- The head ---- */
+
+static const char *header(const transfer *at, const char *name) {
+    const char *value = MHD_lookup_connection_value(at->connection, MHD_HEADER_KIND, name);
+    return value ? value : "";
+}
+
+/* The time depends on the length of the guess alone. */
+static bool is_key(const char *guess, const char *key) {
+    size_t length = strlen(guess), key_length = strlen(key);
+    volatile unsigned difference = length != key_length;
+    for (size_t i = 0; i < length; i++)
+        difference |= (unsigned char)(guess[i] ^ key[i % key_length]);
+    return difference == 0;
+}
+
+static bool is_authorized(const transfer *at) {
+    static const char scheme[] = "Bearer ";
+    const char *given = header(at, MHD_HTTP_HEADER_AUTHORIZATION);
+    return !at->host->api_key || (strncasecmp(given, scheme, sizeof scheme - 1) == 0 &&
+                                  is_key(given + sizeof scheme - 1, at->host->api_key));
+}
+
+static const route *find_route(const server *host, const char *path) {
+    for (const route *entry = routes; entry->path; entry++) {
+        size_t length = strlen(entry->path);
+        if (strncmp(path, entry->path, length) == 0 &&
+            strcmp(path + length, entry->serve == model_route ? host->model_name : "") == 0)
+            return entry;
+    }
+    return NULL;
+}
+
+static void read_head(transfer *at, const char *method, const char *path) {
+    exchange *request = &at->request;
+    const server *host = at->host;
+    if (at->crowded)
+        refuse(request, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "there are more than %u connections",
+               host->most_connections);
+    if (host->cors_origin && strcmp(method, MHD_HTTP_METHOD_OPTIONS) == 0)
+        return;
+    at->chosen = find_route(host, path);
+    if (!(at->chosen && at->chosen->serve == health_route) && !is_authorized(at))
+        refuse(request, MHD_HTTP_UNAUTHORIZED, NULL, "the API key is missing or wrong");
+    else if (!at->chosen)
+        refuse(request, MHD_HTTP_NOT_FOUND, NULL, "there is nothing at %.100s", path);
+    else if (strcmp(method, at->chosen->method) != 0)
+        refuse(request, MHD_HTTP_METHOD_NOT_ALLOWED, NULL, "%s takes %s", at->chosen->path,
+               at->chosen->method);
+}
+
+/* ---- The body ---- */
+
+static bool fits(transfer *at, uint64_t bytes) {
+    return bytes <= MOST_BODY_BYTES || refuse(&at->request, MHD_HTTP_CONTENT_TOO_LARGE, NULL,
+                                              "the body is longer than %d MiB", MOST_BODY_BYTES >> 20);
+}
+
+/* No reply can be sent in the middle of a body, so one that is refused is read on, but not for ever. */
+static bool receive(transfer *at, const char *bytes, size_t count) {
+    at->received += count;
+    if (!fits(at, at->received) || at->request.refusal)
+        return at->received <= 2 * (size_t)MOST_BODY_BYTES;
+    if (!at->incoming)
+        at->incoming = open_memstream(&at->bytes, &at->length);
+    if (!at->incoming || fwrite(bytes, 1, count, at->incoming) != count)
+        refuse_for_memory(&at->request);
+    return true;
+}
+
+/* Before Jansson sees the text, as its tree can take a hundred times the memory. */
+static bool is_modest(exchange *request, const char *text, size_t length) {
+    size_t depth = 0, values = 0;
+    bool in_string = false;
+    for (size_t i = 0; i < length; i++) {
+        char c = text[i];
+        in_string ^= c == '"';
+        if (in_string) {
+            i += c == '\\';
+            continue;
+        }
+        bool opens = c == '[' || c == '{';
+        depth += opens;
+        depth -= depth && (c == ']' || c == '}');
+        values += opens || c == ',';
+        if (depth > MOST_JSON_DEPTH || values > MOST_JSON_VALUES)
+            return refuse(request, MHD_HTTP_BAD_REQUEST, NULL,
+                          "the body is nested more than %d deep, or has more than %d values", MOST_JSON_DEPTH,
+                          MOST_JSON_VALUES);
+    }
+    return true;
+}
+
+static void drop_bytes(transfer *at) {
+    free(at->bytes);
+    at->bytes = NULL;
+    at->length = at->sent = 0;
+}
+
+static void parse_body(transfer *at) {
+    exchange *request = &at->request;
+    if (at->incoming && fclose(at->incoming) != 0)
+        refuse_for_memory(request);
+    at->incoming = NULL;
+    const char *text = at->bytes ? at->bytes : "";
+    if (!request->refusal && at->chosen && strcmp(at->chosen->method, MHD_HTTP_METHOD_POST) == 0 &&
+        is_modest(request, text, at->length)) {
+        json_error_t error;
+        request->body = json_loadb(text, at->length, JSON_ALLOW_NUL, &error);
+        if (!json_is_object(request->body))
+            refuse(request, MHD_HTTP_BAD_REQUEST, NULL, "the body must be a JSON object: %s",
+                   request->body ? "it is a list" : error.text);
+    }
+    drop_bytes(at);
+}
+
+/* ---- The reply ---- */
+
+/* Time spent on the model is not the client's. Turning the limit off and on starts it afresh. */
+static void restart_idle_clock(const transfer *at) {
+    MHD_set_connection_option(at->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
+    MHD_set_connection_option(at->connection, MHD_CONNECTION_OPTION_TIMEOUT,
+                              (unsigned)at->host->idle_seconds);
+}
+
+static ssize_t read_events(void *user, uint64_t position, char *block, size_t room) {
+    (void)position;
+    transfer *at = user;
+    while (at->sent == at->length) {
+        if (!at->streams_on)
+            return MHD_CONTENT_READER_END_OF_STREAM;
+        drop_bytes(at);
+        FILE *to = open_memstream(&at->bytes, &at->length);
+        at->streams_on = to && at->request.next_events(&at->request, to);
+        if (!to || (ferror(to) | fclose(to)))
+            return MHD_CONTENT_READER_END_WITH_ERROR;
+        restart_idle_clock(at);
+    }
+    size_t count = at->length - at->sent < room ? at->length - at->sent : room;
+    memcpy(block, at->bytes + at->sent, count);
+    at->sent += count;
+    return (ssize_t)count;
+}
+
+static struct MHD_Response *create_response(transfer *at, const char **type) {
+    exchange *request = &at->request;
+    if (request->next_events) {
+        *type = "text/event-stream";
+        at->streams_on = true;
+        return MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, EVENT_BLOCK_BYTES, read_events, at, NULL);
+    }
+    if (request->text && !request->refusal) {
+        *type = "text/plain; version=0.0.4";
+        return MHD_create_response_from_buffer(strlen(request->text), request->text, MHD_RESPMEM_PERSISTENT);
+    }
+    if (!request->reply)
+        refuse_for_memory(request);
+    *type = "application/json";
+    FILE *to = open_memstream(&at->bytes, &at->length);
+    if (!to)
+        return NULL;
+    bool written = write_json(to, request->reply);
+    request->reply = NULL;
+    if (fclose(to) != 0 || !written)
+        return NULL;
+    return MHD_create_response_from_buffer(at->length, at->bytes, MHD_RESPMEM_PERSISTENT);
+}
+
+static enum MHD_Result respond(transfer *at) {
+    const char *type, *origin = at->host->cors_origin;
+    struct MHD_Response *response = create_response(at, &type);
+    if (!response)
+        return MHD_NO;
+    unsigned refusal = at->request.refusal;
+    bool preflight = origin && !at->chosen && !refusal;
+    const char *const headers[][2] = {
+        {MHD_HTTP_HEADER_CONTENT_TYPE, type},
+        {MHD_HTTP_HEADER_CACHE_CONTROL, at->streams_on ? "no-cache" : NULL},
+        {MHD_HTTP_HEADER_CONNECTION, at->crowded || at->host->draining ? "close" : NULL},
+        {MHD_HTTP_HEADER_WWW_AUTHENTICATE, refusal == MHD_HTTP_UNAUTHORIZED ? "Bearer" : NULL},
+        {MHD_HTTP_HEADER_ALLOW,
+         refusal == MHD_HTTP_METHOD_NOT_ALLOWED && at->chosen ? at->chosen->method : NULL},
+        {MHD_HTTP_HEADER_RETRY_AFTER, refusal == MHD_HTTP_SERVICE_UNAVAILABLE ? "1" : NULL},
+        {"Access-Control-Allow-Origin", origin},
+        {"Access-Control-Allow-Headers", preflight ? "Authorization, *" : NULL},
+    };
+    enum MHD_Result result = MHD_YES;
+    for (size_t i = 0; result == MHD_YES && i < sizeof headers / sizeof *headers; i++)
+        if (headers[i][1])
+            result = MHD_add_response_header(response, headers[i][0], headers[i][1]);
+    at->host->engine.counts[REQUESTS]++;
+    at->host->engine.counts[REFUSED] += refusal != 0;
+    if (result == MHD_YES)
+        result = MHD_queue_response(at->connection, refusal ? refusal : MHD_HTTP_OK, response);
+    MHD_destroy_response(response);
+    return result;
+}
+
+/* ---- libmicrohttpd's callbacks ---- */
+
+static enum MHD_Result serve(transfer *at) {
+    exchange *request = &at->request;
+    at->replying = true;
+    at->host->replying++; /* before `draining` is read, so that stop_http misses no request */
+    if (at->host->draining)
+        refuse(request, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "the server is stopping");
+    parse_body(at);
+    if (!request->refusal && at->chosen)
+        at->chosen->serve(request);
+    else if (!request->refusal)
+        request->reply = json_object();
+    restart_idle_clock(at);
+    return respond(at);
+}
+
+/* Called for the head, for each part of the body, and once more. */
+static enum MHD_Result on_request(void *user, struct MHD_Connection *connection, const char *path,
+                                  const char *method, const char *version, const char *bytes, size_t *count,
+                                  void **state) {
+    (void)version;
+    transfer *at = *state;
+    if (at && *count) {
+        bool goes_on = receive(at, bytes, *count);
+        *count = 0;
+        return goes_on ? MHD_YES : MHD_NO;
+    }
+    if (at)
+        return serve(at);
+    server *host = user;
+    if (!(*state = at = malloc(sizeof *at)))
+        return MHD_NO;
+    int socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    *at = (transfer){
+        .request = {.engine = &host->engine, .model_name = host->model_name, .socket = socket},
+        .host = host,
+        .connection = connection,
+        .crowded = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context};
+    read_head(at, method, path);
+    return fits(at, strtoull(header(at, MHD_HTTP_HEADER_CONTENT_LENGTH), NULL, 10)) ? MHD_YES : respond(at);
+}
+
+static void on_request_done(void *user, struct MHD_Connection *connection, void **state,
+                            enum MHD_RequestTerminationCode reason) {
+    (void)user, (void)connection, (void)reason;
+    transfer *at = *state;
+    if (!at)
+        return;
+    if (at->request.state)
+        at->request.release(at->request.state);
+    if (at->incoming)
+        fclose(at->incoming);
+    json_decref(at->request.body);
+    json_decref(at->request.reply);
+    free(at->request.text);
+    free(at->bytes);
+    at->host->replying -= at->replying;
+    free(at);
+    *state = NULL;
+}
+
+/* A connection that comes past the limit is not counted, and is marked by a state that is not NULL. */
+static void on_connection(void *user, struct MHD_Connection *connection, void **state,
+                          enum MHD_ConnectionNotificationCode code) {
+    (void)connection;
+    server *host = user;
+    if (code == MHD_CONNECTION_NOTIFY_CLOSED)
+        host->connections -= !*state;
+    else if (host->connections < host->most_connections)
+        host->connections++;
+    else
+        *state = host;
+}
+
+bool start_http(server *host, int socket) {
+    json_object_seed(0); /* before there are threads */
+    host->daemon = MHD_start_daemon(
+        MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC, 0, NULL, NULL, on_request,
+        host, MHD_OPTION_LISTEN_SOCKET, socket, MHD_OPTION_CONNECTION_LIMIT,
+        (unsigned)host->most_connections + SPARE_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
+        (unsigned)host->idle_seconds, MHD_OPTION_NOTIFY_COMPLETED, on_request_done, NULL,
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, host, MHD_OPTION_END);
+    return host->daemon || fail("cannot start the HTTP server");
+}
+
+void stop_http(server *host) {
+    host->draining = true;
+    while (host->replying)
+        usleep(10000);
+    MHD_stop_daemon(host->daemon);
+}

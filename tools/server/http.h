@@ -1,0 +1,26 @@
+/* HTTP, on libmicrohttpd: who may ask, how much, and of which route. */
+#ifndef NIBBLE_SERVER_HTTP_H
+#define NIBBLE_SERVER_HTTP_H
+
+#include "exchange.h"
+
+typedef struct server {
+    worker engine;
+    const char *model_name;
+    const char *api_key;     /* or NULL */
+    const char *cors_origin; /* or NULL */
+    uint32_t idle_seconds;
+    uint32_t most_connections;
+
+    struct MHD_Daemon *daemon;
+    atomic_uint connections;
+    atomic_uint replying; /* requests that were read whole and are not done */
+    atomic_bool draining;
+} server;
+
+/* Takes over a listening socket. Reports its own failure. */
+bool start_http(server *host, int socket);
+/* Refuses new requests, and returns when the others are done. */
+void stop_http(server *host);
+
+#endif

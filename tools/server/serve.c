@@ -1,0 +1,149 @@
+#include "http.h"
+
+#include "../cli/prompt.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum { DEFAULT_CONTEXT = 8192, DEFAULT_CONTEXTS_CACHED = 4, MOST_CONNECTIONS = 1 << 16 };
+
+static const char *address = "127.0.0.1";
+static uint32_t port = 8080, sequences = 32, cache_tokens;
+static server host = {.engine = {.queue = 1024}, .idle_seconds = 60, .most_connections = 256};
+static sem_t stop_asked;
+
+static const option options[] = {
+    {"--host ADDRESS", OPTION_TEXT, &address, "where to listen (default 127.0.0.1: this machine only)"},
+    {"--port N", OPTION_COUNT, &port, "default 8080; 0 takes a free one"},
+    {"--api-key KEY", OPTION_TEXT, &host.api_key, "the key that clients must send (default: NIBBLE_API_KEY)"},
+    {"-a, --alias NAME", OPTION_TEXT, &host.model_name, "the model's name in replies (default: MODEL)"},
+    {"-np, --parallel N", OPTION_COUNT, &sequences, "answers that run together (default 32)"},
+    {"--cache-tokens N", OPTION_COUNT, &cache_tokens, "KV cache for all of them (default: four contexts)"},
+    {"--queue N", OPTION_COUNT, &host.engine.queue, "answers that may wait beyond those (default 1024)"},
+    {"--connections N", OPTION_COUNT, &host.most_connections, "most open connections (default 256)"},
+    {"-to, --timeout N", OPTION_COUNT, &host.idle_seconds, "seconds that a client may be idle (default 60)"},
+    {"--cors ORIGIN", OPTION_TEXT, &host.cors_origin, "let web pages from ORIGIN, or from *, read replies"},
+    {0},
+};
+
+/* Returns the socket, or -1. */
+static int bind_address(void) {
+    char service[16];
+    snprintf(service, sizeof service, "%u", port);
+    struct addrinfo *found;
+    int error = getaddrinfo(address, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+    if (error) {
+        fail("cannot listen on %s: %s", address, gai_strerror(error));
+        return -1;
+    }
+    int bound = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (bound < 0 || setsockopt(bound, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        bind(bound, found->ai_addr, found->ai_addrlen) != 0) {
+        fail("cannot listen on %s, port %u: %s", address, port, strerror(errno));
+        if (bound >= 0)
+            close(bound);
+        bound = -1;
+    }
+    freeaddrinfo(found);
+    return bound;
+}
+
+static bool announce(int bound) {
+    struct sockaddr_storage own = {0};
+    socklen_t size = sizeof own;
+    char name[NI_MAXHOST], service[NI_MAXSERV];
+    if (getsockname(bound, (struct sockaddr *)&own, &size) != 0 ||
+        getnameinfo((struct sockaddr *)&own, size, name, sizeof name, service, sizeof service,
+                    NI_NUMERICHOST | NI_NUMERICSERV) != 0)
+        return fail("cannot tell the server's address");
+    char *url = format_text(own.ss_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", name, service);
+    fprintf(stderr, "Serving %s on %s at %s%s\n", host.model_name,
+            nb_device_description(nb_model_get_device(host.engine.model)), url,
+            host.api_key ? "" : ", with no API key");
+    bool told = !common.json || print_json(json_pack("{s:s}", "url", url));
+    free(url);
+    return told;
+}
+
+static void ask_to_stop(int number) {
+    (void)number;
+    sem_post(&stop_asked);
+}
+
+static void handle_stop_signals(void (*handler)(int)) {
+    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+}
+
+static bool serve_until_signal(int bound) {
+    sem_init(&stop_asked, 0, 0);
+    handle_stop_signals(ask_to_stop);
+    if (listen(bound, SOMAXCONN) != 0)
+        return fail("cannot listen on %s, port %u: %s", address, port, strerror(errno));
+    if (!start_http(&host, bound))
+        return false;
+    bool announced = announce(bound);
+    while (announced && sem_wait(&stop_asked) != 0)
+        continue;
+    handle_stop_signals(SIG_DFL); /* a second signal does not wait */
+    stop_http(&host);
+    return announced;
+}
+
+static bool serve_model(const nb_model *model, int bound) {
+    nb_session_options settings = session_options();
+    uint32_t trained = nb_model_get_info(model)->trained_context;
+    if (!settings.context)
+        settings.context = trained < DEFAULT_CONTEXT ? trained : DEFAULT_CONTEXT;
+    uint64_t contexts = sequences < DEFAULT_CONTEXTS_CACHED ? sequences : DEFAULT_CONTEXTS_CACHED;
+    settings.cache_tokens = cache_tokens ? cache_tokens : contexts * settings.context;
+    settings.sequences = sequences;
+    settings.progress = (nb_progress){0};
+    host.engine.model = model;
+    host.engine.settings = settings;
+    if (!start_worker(&host.engine))
+        return false;
+    bool served = serve_until_signal(bound);
+    stop_worker(&host.engine);
+    return served;
+}
+
+static outcome serve(char **arguments, size_t count) {
+    (void)count;
+    host.api_key = host.api_key ? host.api_key : getenv("NIBBLE_API_KEY");
+    host.model_name = host.model_name ? host.model_name : arguments[0];
+    if (host.api_key && !*host.api_key)
+        return wrong_usage("the API key is empty");
+    if (!is_utf8(host.model_name))
+        return wrong_usage("the model's name is not UTF-8; give another with --alias");
+    if (host.cors_origin && (!*host.cors_origin || strpbrk(host.cors_origin, " \t\r\n")))
+        return wrong_usage("--cors takes one origin, such as http://localhost:3000, or *");
+    if (port > UINT16_MAX || host.most_connections > MOST_CONNECTIONS)
+        return wrong_usage("--port may be %d at most, and --connections %d", UINT16_MAX, MOST_CONNECTIONS);
+    if (!sequences || !host.most_connections || !host.idle_seconds)
+        return wrong_usage("-np, --connections and --timeout must be above 0");
+    int bound = bind_address(); /* first, so that a port in use does not cost a load */
+    nb_model *model = NULL;
+    bool served = bound >= 0 && open_model(arguments[0], &model) && serve_model(model, bound);
+    nb_model_close(model);
+    return served ? DONE : FAILED;
+}
+
+const command serve_command = {
+    .name = "serve",
+    .arguments = "MODEL",
+    .least_arguments = 1,
+    .most_arguments = 1,
+    .summary = "Serve a model over HTTP, to OpenAI's clients",
+    .example = "nibble serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8080",
+    .options = options,
+    .runs_model = true,
+    .run = serve,
+};

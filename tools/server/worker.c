@@ -1,0 +1,249 @@
+#include "worker.h"
+
+#include "../cli/cli.h"
+
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+enum { SCORING_SEQUENCES = 128, MOST_EVENT_BYTES = 32 << 20 };
+
+/* ---- A job's state. These need its lock. ---- */
+
+static void fail_job(job *work, nb_status status, const char *message) {
+    if (work->status == NB_OK) {
+        work->status = status;
+        snprintf(work->message, sizeof work->message, "%s", message);
+    }
+    work->abandoned = true;
+}
+
+static void begin_part(job *work) {
+    work->unfinished++;
+    work->engine->counts[IN_FLIGHT]++;
+}
+
+static void end_part(job *work, nb_status status) {
+    if (status != NB_OK)
+        fail_job(work, status, nb_error_message());
+    work->engine->counts[CANCELLED] += status == NB_ERROR_CANCELLED;
+    work->engine->counts[IN_FLIGHT]--;
+    if (--work->unfinished == 0)
+        eventfd_write(work->bell, 1);
+}
+
+static nb_text copy_text(nb_text text, char *to) {
+    if (text.length)
+        memcpy(to, text.data, text.length);
+    return (nb_text){to, text.length};
+}
+
+static void keep_event(job *work, size_t choice, const nb_event *heard) {
+    nb_piece piece = heard->piece ? *heard->piece : (nb_piece){0};
+    size_t top_bytes = heard->top_count * sizeof *heard->top;
+    size_t bytes = sizeof(event) + top_bytes + piece.text.length + piece.reasoning.length;
+    work->event_bytes += bytes;
+    if (work->event_bytes > MOST_EVENT_BYTES) {
+        fail_job(work, NB_ERROR_LIMIT,
+                 "more than 32 MiB of tokens wait to be sent: ask for fewer, or stream");
+        return;
+    }
+    event *kept = malloc(bytes);
+    if (!kept) {
+        fail_job(work, NB_ERROR_MEMORY, "out of memory");
+        return;
+    }
+    *kept = (event){NULL, choice, !heard->piece, piece, heard->token, heard->cached_tokens, heard->top_count};
+    memcpy(kept->top, heard->top, top_bytes);
+    char *texts = (char *)(kept->top + kept->top_count);
+    kept->piece.text = copy_text(piece.text, texts);
+    kept->piece.reasoning = copy_text(piece.reasoning, texts + piece.text.length);
+    if (work->eager && !work->first)
+        eventfd_write(work->bell, 1);
+    *work->last = kept;
+    work->last = &kept->next;
+}
+
+/* ---- On the worker's thread ---- */
+
+static void count_tokens(worker *engine, const nb_event *heard) {
+    engine->counts[GENERATED_TOKENS]++;
+    if (heard->piece->generated_tokens == 1) {
+        engine->counts[PROMPT_TOKENS] += heard->piece->prompt_tokens;
+        engine->counts[CACHED_TOKENS] += heard->cached_tokens;
+    }
+}
+
+static void hear(void *user, const nb_event *heard) {
+    const listener *answer = user;
+    job *work = answer->work;
+    if (heard->piece)
+        count_tokens(work->engine, heard);
+    pthread_mutex_lock(&work->lock);
+    if (heard->status == NB_OK)
+        keep_event(work, answer->choice, heard);
+    if (heard->status != NB_OK || (heard->piece && heard->piece->finish))
+        end_part(work, heard->status);
+    pthread_mutex_unlock(&work->lock);
+}
+
+static bool is_wanted(void *user) {
+    return !((const listener *)user)->work->abandoned;
+}
+
+static bool step(worker *engine) {
+    size_t running = nb_batcher_step(engine->batcher);
+    engine->counts[RUNNING] = running;
+    engine->counts[STEPS] += running > 0;
+    return running > 0;
+}
+
+/* The answers get a step after each of a scoring call's, so neither holds the other up. */
+static bool between_scoring_steps(void *user, const char *stage, uint64_t done, uint64_t total) {
+    (void)stage, (void)done, (void)total;
+    worker *engine = user;
+    step(engine);
+    return !engine->scoring->abandoned;
+}
+
+static void run_scoring(worker *engine, job *work) {
+    nb_session_options settings = engine->settings;
+    settings.sequences = SCORING_SEQUENCES;
+    settings.cache_tokens = 0;
+    settings.progress = (nb_progress){between_scoring_steps, engine};
+    engine->scoring = work;
+    nb_status status = work->abandoned ? NB_ERROR_CANCELLED : NB_OK;
+    if (status == NB_OK && !engine->scorer)
+        status = nb_session_create(engine->model, &settings, &engine->scorer);
+    if (status == NB_OK)
+        status = work->score(engine->scorer, work->argument);
+    pthread_mutex_lock(&work->lock);
+    end_part(work, status);
+    pthread_mutex_unlock(&work->lock);
+}
+
+static void *run_worker(void *user) {
+    worker *engine = user;
+    for (bool busy = false, stopping = false; !stopping; busy = step(engine)) {
+        pthread_mutex_lock(&engine->lock);
+        while (!busy && !engine->woken && STAILQ_EMPTY(&engine->to_score))
+            pthread_cond_wait(&engine->changed, &engine->lock);
+        engine->woken = false;
+        stopping = engine->stopping;
+        job *work = STAILQ_FIRST(&engine->to_score);
+        if (work)
+            STAILQ_REMOVE_HEAD(&engine->to_score, link);
+        pthread_mutex_unlock(&engine->lock);
+        if (work)
+            run_scoring(engine, work);
+    }
+    return NULL;
+}
+
+/* ---- On other threads ---- */
+
+static void wake(worker *engine, job *to_score, bool to_stop) {
+    pthread_mutex_lock(&engine->lock);
+    if (to_score)
+        STAILQ_INSERT_TAIL(&engine->to_score, to_score, link);
+    engine->stopping = to_stop;
+    engine->woken = true;
+    pthread_cond_signal(&engine->changed);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+bool start_worker(worker *engine) {
+    pthread_mutex_init(&engine->lock, NULL);
+    pthread_cond_init(&engine->changed, NULL);
+    STAILQ_INIT(&engine->to_score);
+    if (!check(nb_model_get_tokenizer(engine->model, &engine->tokenizer)) ||
+        !check(nb_batcher_create(engine->model, &engine->settings, &engine->batcher)))
+        return false;
+    int error = pthread_create(&engine->thread, NULL, run_worker, engine);
+    if (error)
+        nb_batcher_free(engine->batcher);
+    return !error || fail("cannot start a thread: %s", strerror(error));
+}
+
+void stop_worker(worker *engine) {
+    wake(engine, NULL, true);
+    pthread_join(engine->thread, NULL);
+    nb_session_free(engine->scorer);
+    nb_batcher_free(engine->batcher);
+}
+
+bool begin_job(job *work, worker *engine, int socket, bool eager) {
+    int bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (bell < 0)
+        return false;
+    *work = (job){.engine = engine, .socket = socket, .bell = bell, .eager = eager, .last = &work->first};
+    pthread_mutex_init(&work->lock, NULL);
+    return true;
+}
+
+nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generate_options *options,
+                     nb_request wishes) {
+    job *work = answer->work;
+    wishes.hear = hear;
+    wishes.wanted = is_wanted;
+    wishes.user = answer;
+    pthread_mutex_lock(&work->lock);
+    begin_part(work);
+    pthread_mutex_unlock(&work->lock);
+    nb_status status = nb_batcher_add(work->engine->batcher, prompt, options, &wishes);
+    if (status == NB_OK) {
+        wake(work->engine, NULL, false);
+    } else {
+        pthread_mutex_lock(&work->lock);
+        end_part(work, status);
+        pthread_mutex_unlock(&work->lock);
+    }
+    return status;
+}
+
+void add_scoring(job *work, scoring_call *score, void *argument) {
+    work->score = score;
+    work->argument = argument;
+    begin_part(work); /* the worker does not have the job yet */
+    wake(work->engine, work, false);
+}
+
+bool await_job(job *work, event **events) {
+    pthread_mutex_lock(&work->lock);
+    while (work->unfinished && !(work->eager && work->first)) {
+        pthread_mutex_unlock(&work->lock);
+        struct pollfd watched[] = {{work->bell, POLLIN, 0}, {work->socket, POLLRDHUP, 0}};
+        poll(watched, work->abandoned ? 1 : 2, -1);
+        eventfd_read(work->bell, &(eventfd_t){0});
+        pthread_mutex_lock(&work->lock);
+        if (watched[1].revents)
+            fail_job(work, NB_ERROR_CANCELLED, "the client has left");
+    }
+    bool over = !work->unfinished;
+    *events = work->first;
+    work->first = NULL;
+    work->last = &work->first;
+    work->event_bytes = 0;
+    pthread_mutex_unlock(&work->lock);
+    return over;
+}
+
+void free_events(event *events) {
+    for (event *next; events; events = next) {
+        next = events->next;
+        free(events);
+    }
+}
+
+void end_job(job *work) {
+    work->abandoned = true;
+    for (bool over = false; !over;) {
+        event *events;
+        over = await_job(work, &events);
+        free_events(events);
+    }
+    pthread_mutex_destroy(&work->lock);
+    close(work->bell);
+}

@@ -1,0 +1,102 @@
+/* The one thread that runs the model, and the jobs that connections give it. */
+#ifndef NIBBLE_SERVER_WORKER_H
+#define NIBBLE_SERVER_WORKER_H
+
+#include "nibble/engine.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+enum { MESSAGE_BYTES = 512 };
+
+/* An nb_event that outlives its call. From malloc, with its texts. */
+typedef struct event {
+    struct event *next;
+    size_t choice;
+    bool in_prompt;
+    nb_piece piece;
+    nb_logprob token;
+    size_t cached_tokens;
+    size_t top_count;
+    nb_logprob top[];
+} event;
+
+typedef nb_status scoring_call(nb_session *session, void *argument);
+
+/* What one request has the worker do: some answers, or one scoring call. */
+typedef struct job {
+    struct worker *engine;
+    int socket; /* the client's, which is watched */
+    int bell;   /* an eventfd */
+    bool eager; /* ring it for each event, and not only for the last */
+    atomic_bool abandoned;
+
+    pthread_mutex_t lock; /* for the fields below */
+    size_t unfinished;
+    event *first, **last;
+    size_t event_bytes;
+    nb_status status; /* the first failure, which abandons the job */
+    char message[MESSAGE_BYTES];
+
+    scoring_call *score;
+    void *argument;
+    STAILQ_ENTRY(job) link;
+} job;
+
+/* One answer of a job. */
+typedef struct listener {
+    job *work;
+    size_t choice;
+} listener;
+
+typedef enum counter {
+    IN_FLIGHT,
+    RUNNING,
+    REQUESTS,
+    REFUSED,
+    CANCELLED,
+    STEPS,
+    PROMPT_TOKENS,
+    CACHED_TOKENS,
+    GENERATED_TOKENS,
+    COUNTERS
+} counter;
+
+typedef struct worker {
+    const nb_model *model;
+    const nb_tokenizer *tokenizer;
+    nb_session_options settings;
+    uint32_t queue; /* how many may wait for a sequence */
+    _Atomic uint64_t counts[COUNTERS];
+
+    pthread_t thread;
+    nb_batcher *batcher;
+    nb_session *scorer; /* scoring takes a whole session; it is made when first needed */
+    job *scoring;
+
+    pthread_mutex_t lock; /* for the fields below */
+    pthread_cond_t changed;
+    bool woken, stopping;
+    STAILQ_HEAD(, job) to_score;
+} worker;
+
+/* Set the model, settings and queue first. Reports its own failure. */
+bool start_worker(worker *engine);
+/* All jobs must have ended. */
+void stop_worker(worker *engine);
+
+/* False if the system has no descriptor left; then there is nothing to end. */
+bool begin_job(job *work, worker *engine, int socket, bool eager);
+/* Sets the callbacks of `wishes`. The listener must last until the job has ended. */
+nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generate_options *options,
+                     nb_request wishes);
+void add_scoring(job *work, scoring_call *score, void *argument);
+/* Waits until the job is over or, if it is eager, has events, and takes those. A client that leaves fails the
+ * job. Once this returns true the job is over, and its status may be read. */
+bool await_job(job *work, event **events);
+void free_events(event *events);
+/* Stops what is left of the job, and waits for that. */
+void end_job(job *work);
+
+#endif
