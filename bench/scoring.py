@@ -6,12 +6,9 @@ before its clock starts. Other options go to `nibble classify`.
 """
 
 import argparse
-import contextlib
 import csv
-import http.client
 import json
 import random
-import socket
 import statistics
 import subprocess
 import sys
@@ -19,6 +16,8 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from servers import llama_server, request
 
 PREFIX_TOKENS, ROW_TOKENS = 256, 64
 LABELS = ["Y", "N"]
@@ -55,39 +54,6 @@ def time_nibble(arguments, extra, prefix, rows, folder):
     return statistics.median(summary["rows_per_s"] for summary in summaries), probabilities
 
 
-def request(port, path, body=None):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
-        connection.request("POST" if body else "GET", path, body and json.dumps(body))
-        reply = connection.getresponse()
-        if reply.status != 200:
-            raise ConnectionError(f"{path}: {reply.status} {reply.read().decode()}")
-        return json.load(reply)
-
-
-@contextlib.contextmanager
-def llama_server(arguments, slots, log):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    words = [arguments.llama_server, "-m", arguments.model, "--host", "127.0.0.1", "--port", port]
-    words += ["-np", slots, "-c", 512 * slots, "-fa", "on", "--cache-ram", 0, "--threads-http", slots + 2]
-    words += ["-ngl", 0] if arguments.device.startswith("cpu") else ["-ngl", 999, "-ub", 2048]
-    words += ["-t", arguments.threads] if arguments.threads else []
-    with log.open("w") as output:
-        server = subprocess.Popen(list(map(str, words)), stdout=output, stderr=output)
-    try:
-        while server.poll() is None:
-            with contextlib.suppress(ConnectionError):
-                request(port, "/health")
-                break
-            time.sleep(0.1)
-        else:
-            sys.exit(f"llama-server failed:\n{log.read_text()[-2000:]}")
-        yield port
-    finally:
-        server.kill()
-        server.wait()
-
-
 def time_server(port, slots, prefix, rows, label_ids, repeats):
     """As time_nibble, and also how many tokens the server computed for a row."""
 
@@ -96,7 +62,7 @@ def time_server(port, slots, prefix, rows, label_ids, repeats):
         body = {"prompt": prefix + row, "n_predict": 1, "cache_prompt": True, "id_slot": slot}
         body |= {"logit_bias": [[token, 100] for token in label_ids], "samplers": ["top_k"]}
         body |= {"top_k": len(label_ids), "n_probs": len(label_ids), "post_sampling_probs": True}
-        return request(port, "/completion", body)
+        return json.loads(request(port, "/completion", body))
 
     speeds = []
     with ThreadPoolExecutor(slots) as pool:
@@ -126,7 +92,7 @@ def measure(arguments, extra, folder):
     label_ids = [tokenize(arguments, label)[0] for label in LABELS]
     trials = []
     for slots in arguments.slots or ([1, 4] if arguments.device.startswith("cpu") else [8, 32]):
-        with llama_server(arguments, slots, folder / "server.log") as port:
+        with llama_server(arguments, slots) as port:
             rate, theirs, computed = time_server(port, slots, prefix, rows, label_ids, arguments.repeats)
         difference = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
         trials.append(
