@@ -133,6 +133,18 @@ def test_resuming_refuses_another_job(cli, finished, tmp_path, change, message):
     assert finished[2].read_bytes() == before
 
 
+def test_resuming_never_undoes_a_persons_edits(cli, finished):
+    out = finished[2]
+    whole = out.read_text()
+    out.write_text(shorter := whole.replace("p_yes", "p"))
+    refused = cli(*words(*finished, "--resume"))
+    assert (refused.returncode, "has been changed" in refused.stderr) == (1, True)
+    assert out.read_text() == shorter
+    out.write_text(longer := whole + "checked on Monday\n")
+    assert json.loads(cli(*words(*finished, "--resume")).stdout)["resumed"] == 5
+    assert out.read_text() == longer
+
+
 def test_files_are_known_by_content_not_by_name_or_date(cli, finished, tmp_path):
     model, source, out = finished
     copies = shutil.copytree(model, tmp_path / "copy", copy_function=shutil.copy), shutil.copy(source, model)

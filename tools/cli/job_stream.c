@@ -62,7 +62,8 @@ bool stream_rows(job *work, journal *output, table_format default_format) {
     table_writer writer = {0};
     bool fine = open_journal(output, fileno(work->input.text.file), work->model_path, job_flag.resume) &&
                 start_job(work);
-    if (fine) {
+    bool finished_before = output->out_bytes && !has_more_rows(work);
+    if (fine && !finished_before) {
         open_job_writer(work, &writer, output_format(default_format));
         do
             fine = (!has_more_rows(work) || score_chunk(work)) && write_chunk(work, &writer, output);

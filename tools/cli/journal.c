@@ -106,24 +106,45 @@ static bool check_fingerprint(const journal *output) {
     return true;
 }
 
+static bool fail_as_changed(const journal *output) {
+    return fail(
+        "cannot resume: %s has been changed since it was written; without --resume the job starts over",
+        output->path);
+}
+
+static bool holds_next(const journal *output, size_t length, uint64_t hash) {
+    char *chunk = allocated(malloc(length));
+    bool same = pread(output->out, chunk, length, (off_t)output->out_bytes) == (ssize_t)length &&
+                hash_text(0, (nb_text){chunk, length}) == hash;
+    free(chunk);
+    return same;
+}
+
 static bool find_last_chunk(journal *output, uint64_t out_size) {
     size_t size = entry_bytes(output);
     uint64_t *entry = allocated(malloc(size));
     bool intact = true;
     output->log_bytes = sizeof output->fingerprint;
     while (intact && pread(output->log, entry, size, (off_t)output->log_bytes) == (ssize_t)size &&
-           entry[ENTRY_BYTES] && entry[ENTRY_BYTES] <= out_size - output->out_bytes) {
-        size_t length = entry[ENTRY_BYTES];
-        char *chunk = allocated(malloc(length));
-        intact = pread(output->out, chunk, length, (off_t)output->out_bytes) == (ssize_t)length &&
-                 hash_text(0, (nb_text){chunk, length}) == entry[ENTRY_HASH];
-        free(chunk);
-        output->out_bytes += length;
+           entry[ENTRY_BYTES]) {
+        if (entry[ENTRY_BYTES] > out_size - output->out_bytes) {
+            output->doubtful_bytes = out_size - output->out_bytes;
+            break;
+        }
+        intact = holds_next(output, entry[ENTRY_BYTES], entry[ENTRY_HASH]);
+        output->out_bytes += entry[ENTRY_BYTES];
         output->log_bytes += size;
         memcpy(output->tallies, entry + ENTRY_TALLIES, output->tally_count * sizeof *entry);
     }
     free(entry);
-    return intact || fail("cannot resume: %s has been changed since it was written", output->path);
+    return intact || fail_as_changed(output);
+}
+
+/* A crash of the machine may have cut that chunk short, or a person edited it. Only making it again tells. */
+static bool settle_doubt(journal *output, nb_text chunk) {
+    chunk.length = output->doubtful_bytes < chunk.length ? output->doubtful_bytes : chunk.length;
+    output->doubtful_bytes = 0;
+    return !chunk.length || holds_next(output, chunk.length, hash_text(0, chunk)) || fail_as_changed(output);
 }
 
 /* ---- Writing ---- */
@@ -200,6 +221,8 @@ bool commit_chunk(journal *output, nb_text chunk) {
         output->out_bytes += chunk.length;
         return write_all(output->out, chunk.data, chunk.length) || fail_to_write(output->path);
     }
+    if (!settle_doubt(output, chunk))
+        return false;
     uint64_t *entry = allocated(malloc(entry_bytes(output)));
     entry[ENTRY_BYTES] = chunk.length;
     entry[ENTRY_HASH] = hash_text(0, chunk);

@@ -28,6 +28,7 @@ typedef struct journal {
     char *log_path;
     bool created, begun;
     uint64_t out_bytes, log_bytes;
+    uint64_t doubtful_bytes; /* what OUT has of a chunk that the log knows to have been longer */
 } journal;
 
 /* Refuses to write to the input or the model, and fingerprints them. Nothing is overwritten before the first
