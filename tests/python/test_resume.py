@@ -168,6 +168,14 @@ def test_nothing_is_overwritten_by_mistake(cli, finished, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
+def test_stdout_by_name_is_not_emptied(cli, tiny, tmp_path):
+    source, log = write_rows(tmp_path / "in.csv", 1), tmp_path / "log"
+    log.write_text("earlier\n")
+    cli(*words(tiny, source, "/dev/stdout"), prefix=["sh", "-c", f'exec "$0" "$@" >> "{log}"'])
+    assert log.read_text().startswith('earlier\n{"id": "0"')
+    assert sorted(tmp_path.iterdir()) == [source, log]
+
+
 def test_a_terminal_shows_speed_and_time_left(build_dir, tiny, tmp_path):
     ours, theirs = pty.openpty()
     command = [

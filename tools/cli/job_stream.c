@@ -7,7 +7,8 @@
 #include <string.h>
 
 outcome check_output_flags(void) {
-    if (job_flag.out && strcmp(job_flag.out, "-") == 0)
+    /* Opened by name, a file that stdout appends to would be emptied. */
+    if (job_flag.out && (strcmp(job_flag.out, "-") == 0 || strcmp(job_flag.out, "/dev/stdout") == 0))
         job_flag.out = NULL;
     if (job_flag.resume && !job_flag.out)
         return wrong_usage("--resume needs -o with a file");
