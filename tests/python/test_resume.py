@@ -113,6 +113,7 @@ def flip_last_digit(path):
     [
         (["--prompt", "{text}!"], "prompt has changed"),
         (["--system", "Be brief."], "prompt has changed"),
+        (["--system", ""], "prompt has changed"),
         (["--labels", "no,yes"], "labels have changed"),
         (["--exact"], "options have changed"),
         (["--type", "keep"], "options have changed"),

@@ -174,8 +174,9 @@ static outcome classify(char **arguments, size_t count) {
     task.raw = flags.raw;
     choices = (nb_choices){sizeof choices, texts_of(&answers), answers.count, exact};
 
+    uint64_t form = flags.raw ? 1 : flags.system ? 2 : 0; /* an empty system message is not the lack of one */
     journal output = {.fingerprint = {[OF_OPTIONS] = exact}};
-    output.fingerprint[OF_PROMPT] = hash_text(hash_text(task.raw, text_of(template_text)), task.system);
+    output.fingerprint[OF_PROMPT] = hash_text(hash_text(form, text_of(template_text)), task.system);
     for (size_t i = 0; i < choices.count; i++)
         output.fingerprint[OF_LABELS] = hash_text(output.fingerprint[OF_LABELS], choices.texts[i]);
 
