@@ -166,6 +166,11 @@ def test_embed_writes_a_vector_for_each_line(cli, tiny, model, tmp_path):
     assert json.loads(parse((tmp_path / "out.csv").read_text())[1][1]) == rows[0]["embedding"]
 
 
+def test_a_column_makes_a_pipe_a_table(cli, tiny):
+    done = cli("embed", tiny, "-", "--column", "body", "--device", "cpu", input='id,body\n7,"a, b"\n')
+    assert [(row["id"], row["body"]) for row in records(done.stdout)] == [("7", "a, b")]
+
+
 def test_the_benchmark_runs(tmp_path, build_dir):
     tokenizer = llamas.small_tokenizer()
     settings = json.loads(tokenizer.to_str())

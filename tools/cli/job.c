@@ -10,7 +10,7 @@
 enum { CPU_CHUNK_ROWS = 32, GPU_CHUNK_ROWS = 2048, CHUNK_BYTES_PER_ROW = 1024 };
 enum { SEQUENCES = 128, ERRORS_SHOWN = 5 };
 
-job_flags job_flag = {.column = "text"};
+job_flags job_flag;
 
 /* ---- Progress ---- */
 
@@ -70,7 +70,8 @@ bool open_job(job *work, const char *model, const char *path) {
     work->rows = allocated(calloc(GPU_CHUNK_ROWS, sizeof *work->rows));
     if (!work->input.wanted.count) {
         work->input.wanted = (text_list){&job_flag.column, 1};
-        work->input.plain_lines = true;
+        work->input.plain_lines = !job_flag.column;
+        job_flag.column = job_flag.column ? job_flag.column : "text";
         if (!is_utf8(job_flag.column))
             return fail("--column is not UTF-8");
     }
