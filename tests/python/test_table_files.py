@@ -90,7 +90,7 @@ def test_other_encodings(classify, clean, encoding, line):
         ("in.csv", b"review text\na\n\xf6\x80\x80\x80\n", "line 3"),
         ("in.csv", b"review text\na\xc3", "line 2"),
         ("in.json", '[{"review text": "a"}]', "JSON array"),
-        ("in.jsonl", "review text\na\n", "line 1 is not JSON"),
+        ("in.jsonl", "review text\na\n", "line 1: the row is not JSON"),
         ("in.xlsx", "PK", "save it as CSV"),
     ],
 )
@@ -146,7 +146,11 @@ def test_json_lines_keep_their_values_as_spelled(classify, clean):
     assert done.stdout.startswith(kept + ', "label": ')
     rows = records(done.stdout)
     assert [rows[0]["p_yes"], rows[-1]["p_yes"]] == [float(clean[1][3]), float(clean[2][3])]
-    for row, cause in zip(rows[1:-1], ["line 3", "line 4", "no 'review text'", "empty"], strict=True):
+    assert [row["review text"] for row in rows[1:3]] == lines[2:4]
+    assert "line 3: the row is not JSON" in done.stderr
+    for row, cause in zip(
+        rows[1:-1], ["not JSON", "not a JSON object", "no 'review text'", "empty"], strict=True
+    ):
         assert row["label"] is row["p_yes"] is None
         assert cause in row["error"]
 
@@ -224,5 +228,5 @@ def test_json_lines_are_accepted_as_python_accepts_them(classify):
         try:
             expected = json.loads(line)
         except ValueError:
-            expected = {}
+            expected = {"review text": line}
         assert {name: value for name, value in row.items() if name not in ADDED} == expected

@@ -213,7 +213,8 @@ static bool survey(table *input) {
         keep_cells(&input->header, width);
     bool readable = !input->text.failed;
     if (readable && !input->header.count && first.error)
-        readable = fail("%s has no row that can be read: %s", input->text.name, first.error);
+        readable = fail("%s has no row that can be read; line %" PRIu64 ": %s", input->text.name, first.line,
+                        first.error);
     clear_row(&first);
     clear_row(&next);
     return readable;

@@ -2,7 +2,6 @@
  * a round trip would change 1.10, and lose digits of a 20-digit id. */
 #include "table.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 enum { DECODING = JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL };
@@ -74,15 +73,17 @@ static void take_other(table *input, nb_text line, row *next) {
     if (json_is_string(value)) {
         add_cell(next, column_of(input, input->wanted.items[0]), string_of(value), false);
     } else if (value) {
-        next->error = format_text("line %" PRIu64 " is not a JSON object", next->line);
+        next->error = format_text("the row is not a JSON object");
     } else {
         /* The excerpt that Jansson adds may end inside a character. */
         const char *excerpt = strstr(problem.text, " near '");
-        next->error = format_text("line %" PRIu64 " is not JSON: %.*s at column %d", next->line,
+        next->error = format_text("the row is not JSON: %.*s at column %d",
                                   (int)(excerpt ? (size_t)(excerpt - problem.text) : strlen(problem.text)),
                                   problem.text, problem.column);
     }
     json_decref(value);
+    if (next->error && input->picked) /* so that the output loses no text */
+        add_cell(next, input->picked[0], line, false);
 }
 
 bool parse_json_row(table *input, nb_text line, row *next) {
