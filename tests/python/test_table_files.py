@@ -89,6 +89,8 @@ def test_other_encodings(classify, clean, encoding, line):
         ("in.csv", "\n\n", "is empty"),
         ("in.csv", b"review text\na\n\xf6\x80\x80\x80\n", "line 3"),
         ("in.csv", b"review text\na\xc3", "line 2"),
+        ("in.csv", "review text\na\n".encode("utf-16le"), "--encoding utf-16le"),
+        ("in.txt", "review text\na\n".encode("utf-16be"), "--encoding utf-16be"),
         ("in.json", '[{"review text": "a"}]', "JSON array"),
         ("in.jsonl", "review text\na\n", "line 1: the row is not JSON"),
         ("in.xlsx", "PK", "save it as CSV"),

@@ -184,6 +184,9 @@ static bool settle_format(table *input) {
         line = trimmed(line);
     if (!line.length)
         return !input->text.failed && fail("%s is empty", input->text.name);
+    if (line.length > 1 && (!line.data[0] || !line.data[1])) /* valid UTF-8, but surely not meant as that */
+        return fail("%s, line %" PRIu64 ": the text has NUL bytes; if it is UTF-16, give --encoding utf-16%s",
+                    input->text.name, input->text.place.line, line.data[0] ? "le" : "be");
     if (input->format == FORMAT_JSON_LINES && line.data[0] == '[')
         return fail("%s is a JSON array, not JSON Lines; jq -c '.[]' converts it", input->text.name);
     if (input->format == FORMAT_UNKNOWN || (input->format == FORMAT_LINES && !input->plain_lines)) {
