@@ -115,12 +115,13 @@ def test_text_is_cut_only_when_asked(classify):
     assert shares(cut) == shares(by_hand)
 
 
-def test_a_warning_when_the_model_would_say_something_else(classify, tmp_path):
+@pytest.mark.parametrize("options", [[], ["--exact"]])
+def test_a_warning_when_the_model_would_say_something_else(classify, tmp_path, options):
     tokenizer = llamas.small_tokenizer()
     folder = llamas.save(tmp_path, llamas.scripted_llama(tokenizer, {"Ċ": "yes"}), tokenizer)
     rows = [{"text": "hi"}] * 40
-    assert "Warning" not in classify(rows, ["yes", "no"], "{text}", model=folder)[1]
-    assert classify(rows, ["very", "no"], "{text}", model=folder)[1].count("Warning") == 1
+    assert "Warning" not in classify(rows, ["yes", "no"], "{text}", *options, model=folder)[1]
+    assert classify(rows, ["very", "no"], "{text}", *options, model=folder)[1].count("Warning") == 1
 
 
 @pytest.mark.parametrize(

@@ -103,38 +103,44 @@ static nb_text *texts_of(const row *list) {
 
 /* ---- Scoring ---- */
 
-/* Restricted to the labels, even a model that would never say one gives confident numbers. */
-static nb_status check_prompt(nb_session *session, nb_table first, bool *checked) {
-    nb_choices whole = choices;
-    whole.exact = true;
-    first.rows = first.rows < CHECKED_ROWS ? first.rows : CHECKED_ROWS;
-    nb_scored *results;
-    nb_status status = nb_classify(session, &task, &whole, &first, &results);
-    if (status != NB_OK)
-        return status;
+/* Restricted to the labels, even a model that would never say one gives confident numbers. False if no row
+ * could tell. */
+static bool check_mass(const nb_scored *results, size_t rows) {
     double mass = 0;
     size_t count = 0;
-    for (size_t i = 0; i < first.rows; i++)
+    for (size_t i = 0; i < rows; i++)
         if (!results[i].error) {
             mass += results[i].mass;
             count++;
         }
-    nb_free(results);
-    *checked = count > 0;
     if (count && mass / (double)count < least_mass) {
         clear_progress();
-        fprintf(stderr,
-                "Warning: on the first rows the labels hold only %.1f%% of the model's probability. It would "
-                "rather answer something else: name the labels in the prompt, and spell them as it would.\n",
-                100 * mass / (double)count);
+        fprintf(
+            stderr,
+            "Warning: on the first rows the labels hold only %.1f%% of the model's probability. It would "
+            "rather answer something else: name the labels in the prompt, and spell them as it would.%s\n",
+            100 * mass / (double)count,
+            flags.raw ? " With --raw, a space before a label is part of it." : "");
     }
-    return NB_OK;
+    return count > 0;
 }
 
 static nb_status score(job *work, const nb_table *cells) {
     static bool checked;
     nb_status status = nb_classify(work->session, &task, &choices, cells, &work->results);
-    return status != NB_OK || checked ? status : check_prompt(work->session, *cells, &checked);
+    if (status != NB_OK || checked)
+        return status;
+    nb_table first = *cells;
+    first.rows = first.rows < CHECKED_ROWS ? first.rows : CHECKED_ROWS;
+    nb_scored *again = NULL;
+    if (!exact) { /* only whole-vocabulary likelihoods have a mass */
+        nb_choices whole = choices;
+        whole.exact = true;
+        status = nb_classify(work->session, &task, &whole, &first, &again);
+    }
+    checked = status == NB_OK && check_mass(exact ? work->results : again, first.rows);
+    nb_free(again);
+    return status;
 }
 
 static void write_scores(const job *work, table_writer *writer, const nb_scored *result) {
