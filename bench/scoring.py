@@ -10,13 +10,13 @@ import csv
 import json
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from commands import NIBBLE, run
 from servers import llama_server, request
 
 PREFIX_TOKENS, ROW_TOKENS = 256, 64
@@ -24,19 +24,12 @@ LABELS = ["Y", "N"]
 LETTERS = "abcdefghijklmnopqrstuvwxy"
 
 
-def run(*words, input=None):
-    done = subprocess.run(list(map(str, words)), input=input, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{words[0]} failed:\n{done.stderr}")
-    return json.loads(done.stdout)
-
-
 def make_text(rng, length):
     return "".join(" " if i % 6 == 5 else rng.choice(LETTERS) for i in range(length))
 
 
 def tokenize(arguments, text):
-    return run(arguments.nibble, "tokenize", arguments.model, input=text)
+    return json.loads(run(arguments.nibble, "tokenize", arguments.model, input=text))
 
 
 def time_nibble(arguments, extra, prefix, rows, folder):
@@ -46,7 +39,7 @@ def time_nibble(arguments, extra, prefix, rows, folder):
     words = [arguments.nibble, "classify", arguments.model, source, "-o", out, "--json", "--raw"]
     words += ["--prompt", prefix + "{text}", "--labels", ",".join(LABELS), "--device", arguments.device]
     words += ["-t", arguments.threads, *extra]
-    summaries = [run(*words) for _ in range(arguments.repeats)]
+    summaries = [json.loads(run(*words)) for _ in range(arguments.repeats)]
     if any(summary["errors"] or summary["rows"] != len(rows) for summary in summaries):
         sys.exit(f"not every row was scored: {summaries}")
     with out.open() as scored:
@@ -108,7 +101,7 @@ def main():
     parser.add_argument("--rows", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
     parser.add_argument("-t", "--threads", type=int, default=0)
-    parser.add_argument("--nibble", default=Path(__file__).resolve().parents[1] / "build/nibble")
+    parser.add_argument("--nibble", default=NIBBLE)
     parser.add_argument("--llama-server", metavar="PATH", help="one built for this machine")
     parser.add_argument("--slots", type=int, nargs="+", help="to try (default: 1 4; on a GPU 8 32)")
     parser.add_argument("--json", action="store_true")
