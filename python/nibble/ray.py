@@ -36,7 +36,13 @@ class Classifier:
         prefix: str = "",
         **model_options: Any,
     ) -> None:
-        self._labels, self._prefix, self._columns = labels, prefix, set(split_prompt(prompt)[1])
+        if isinstance(labels, str):
+            raise Error("labels must be a list of strings, not one string")
+        self._names = [label.strip() for label in labels]
+        if len(set(self._names)) < len(self._names):
+            raise Error("two labels are the same but for spaces, and would share a column")
+        self._labels = labels if raw else self._names  # as in the command
+        self._prefix, self._columns = prefix, set(split_prompt(prompt)[1])
         self._task: dict[str, Any] = {
             "prompt": prompt,
             "system": system,
@@ -52,7 +58,9 @@ class Classifier:
                 "threads": max(int(resources.get("CPU", 1)), 1),
             }
         self._model = Model(model, **given | model_options)
-        self._model.classify([], labels, **self._task)  # a bad prompt or label fails here, not in each batch
+        self._model.classify(
+            [], self._labels, **self._task
+        )  # a bad prompt or label fails here, not in each batch
 
     def __call__(self, batch: Any) -> Any:
         """Takes and gives a pyarrow Table, which keeps every column's type, or a dict of numpy arrays."""
@@ -83,7 +91,7 @@ class Classifier:
         for note in notes:
             errors[note.row], cut_bytes[note.row] = note.error, note.cut_bytes
         failed = np.isnan(scores[:, 0])
-        names = [label.strip() for label in self._labels]
+        names = self._names
         added = {"label": pyarrow.array(np.array(names)[scores.argmax(1)], pyarrow.string(), mask=failed)}
         added |= {f"p_{name}": pyarrow.array(scores[:, i], mask=failed) for i, name in enumerate(names)}
         added["error"] = pyarrow.array(errors, pyarrow.string())

@@ -72,5 +72,9 @@ def test_numpy_batches_prefixes_and_cutting(tiny):
     with pytest.raises(Error, match="no column 'body', only 'text', 'label'"):
         Classifier(tiny, LABELS, "{body}", device="cpu")(batch)
     with pytest.raises(Error, match="are the same"):
-        Classifier(tiny, ["a", "a"], "{text}", device="cpu")
+        Classifier(tiny, ["a", " a"], "{text}", raw=True, device="cpu")
+    spaced = Classifier(
+        tiny, [f" {label}" for label in LABELS], "{text}", cut=True, prefix="new_", device="cpu"
+    )
+    np.testing.assert_array_equal(spaced(batch)["new_p_no"], got["new_p_no"])
     assert Classifier(tiny, LABELS, PROMPT, device="cpu")(TABLE.slice(0, 0)).num_rows == 0
