@@ -37,11 +37,18 @@ def test_a_cluster_gives_the_scores_of_one_process_even_if_an_actor_is_killed(ti
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps it to loopback
         "PYTHONPATH": str(build_dir / "python"),
+        # The time goes into starting workers, seconds each: start few, keep them, and wait for them.
+        "RAY_DATA_PARQUET_FOOTER_NUM_ACTORS": "1",
+        "RAY_enable_worker_prestart": "0",
+        "RAY_kill_idle_workers_interval_ms": "0",
+        "RAY_worker_register_timeout_seconds": "300",
+        "RAY_memory_monitor_refresh_ms": "0",  # other programs' memory must not cost a worker
     }
-    script = Path(__file__).with_name("ray_cluster.py")
-    done = subprocess.run(
-        [sys.executable, script, tiny, PROMPT, tmp_path], env=env, capture_output=True, text=True, timeout=500
-    )
+    command = [sys.executable, Path(__file__).with_name("ray_cluster.py"), tiny, PROMPT, tmp_path]
+    for _ in range(3):  # Ray gives a node a fixed 30 s to start, which a busy machine can miss
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=500)
+        if "timed out during startup" not in done.stderr:
+            break
     assert done.returncode == 0, done.stderr[-4000:]
 
     assert (tmp_path / "killed").exists()
