@@ -19,7 +19,7 @@ from . import _native as native
 from ._native import Error
 
 CHUNK_ROWS = 4096
-Row = str | bytes | Mapping[str, Any]
+Row = str | bytes | Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,15 @@ def split_prompt(prompt: str) -> tuple[list[str], list[str]]:
     return parts, columns
 
 
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
+
+
 def _cell(value: Any) -> bytes:
     """What is not UTF-8 goes through, so that it fails its own row only."""
     if isinstance(value, bytes):
         return value
-    missing = value is None or (isinstance(value, float | np.floating) and math.isnan(value))
-    return b"" if missing else str(value).encode(errors="surrogatepass")
+    return b"" if _is_missing(value) else str(value).encode(errors="surrogatepass")
 
 
 def _cells(rows: Iterable[Row], columns: Sequence[str]) -> Iterator[bytes]:
@@ -66,7 +69,7 @@ def _cells(rows: Iterable[Row], columns: Sequence[str]) -> Iterator[bytes]:
         raise Error(f"the rows must be a list of strings or dicts, not a {type(rows).__name__}")
     one_column = len(set(columns)) == 1
     for index, row in enumerate(rows):
-        if isinstance(row, str | bytes) and one_column:
+        if one_column and (isinstance(row, str | bytes) or _is_missing(row)):
             yield from [_cell(row)] * len(columns)
         elif not isinstance(row, Mapping):
             raise Error(f"row {index} must be a {'string or a ' * one_column}dict, not {type(row).__name__}")

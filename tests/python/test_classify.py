@@ -215,6 +215,11 @@ def test_bad_rows_fail_alone(model):
         model.classify(rows, VERY)
 
 
+def test_a_gap_in_a_column_of_texts_is_an_empty_cell(model):
+    got = model.classify(["", None, float("nan")], LABELS)
+    np.testing.assert_array_equal(got, got[[0, 0, 0]])
+
+
 def test_a_row_may_fill_the_context_exactly(tiny):
     notes = []
     with Model(tiny, "cpu", type="keep", context=64) as model:
@@ -255,7 +260,7 @@ def test_more_rows_than_a_chunk_from_an_iterator(model):
         (["hi"], VERY, "no column", "names no"),
         (["hi"], VERY, "{text", "write {{"),
         (["hi"], VERY, "{a} {b}", "row 0 must be a dict"),
-        ([None], VERY, "{a}", "row 0 must be a string or a dict"),
+        ([7], VERY, "{a}", "row 0 must be a string or a dict"),
         ([{"a": 1, "c": 2}], VERY, "{a} {b}", "no column 'b', only 'a', 'c'"),
         (["hi"], VERY, "1" * 1100 + "{text}", "^the prompt has 11"),
     ],
