@@ -38,7 +38,7 @@ class Case:
 
 
 CASES = {
-    **{model: Case(model, prompt=512, decode=32) for model in MODELS},
+    **{model: Case(model, prompt=512, decode=32 if model in MODELS[:2] else 16) for model in MODELS},
     "long-prefill": Case(SMALL, prompt=4096),
     "long-decode": Case(SMALL, decode=32, depth=4096),
     "parallel": Case(SMALL, decode=32, sequences=8),

@@ -92,8 +92,9 @@ static void extreme_codes_and_inputs(void **state) {
     static const uint8_t fills[] = {0x00, 0xff, 0x77, 0x7f, 0x80};
     static const int signs[][4] = {{1, 1, 1, 1}, {-1, -1, -1, -1}, {1, 1, -1, -1}, {-1, -1, 1, 0}};
     float inputs[NB_COUNT(signs)][COLUMNS], weights[COLUMNS], output[NB_COUNT(signs)];
-    for (size_t i = 0; i < NB_COUNT(signs) * COLUMNS; i++)
-        inputs[i / COLUMNS][i % COLUMNS] = (float)(127 * signs[i / COLUMNS][i % 4]);
+    for (size_t row = 0; row < NB_COUNT(signs); row++)
+        for (size_t k = 0; k < COLUMNS; k++)
+            inputs[row][k] = 127.0F * (float)signs[row][k % 4];
     for (size_t i = 0; i < NB_COUNT(types) * NB_COUNT(fills); i++) {
         nb_type type = types[i / NB_COUNT(fills)];
         nb_type_facts facts = nb_facts(type);

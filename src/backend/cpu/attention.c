@@ -99,14 +99,14 @@ static void divide(const nb_attention_op *op, const nb_query_block *block, const
 
 static void attend_stripe(void *context, size_t item) {
     const attention_job *work = context;
-    nb_query_block block;
+    nb_query_block block = {0};
     if (find_block(work, item / work->stripes, &block))
         work->job->cpu->tier->attend(work->op, &block, (uint32_t)(item % work->stripes), &work->spread[item]);
 }
 
 static void finish_block(void *context, size_t index) {
     const attention_job *work = context;
-    nb_query_block block;
+    nb_query_block block = {0};
     if (!find_block(work, index, &block))
         return;
     nb_softmax_sums own[2], *sums = work->spread ? &work->spread[index * work->stripes] : own;
