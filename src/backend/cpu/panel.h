@@ -13,7 +13,11 @@
 
 #include "backend/ops.h"
 
+#ifdef __SANITIZE_ADDRESS__ /* gcc refuses to unroll a loop whose condition has a sanitizer check */
+#define UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
 enum { NB_PANEL_ROWS = 16, NB_LINE_BYTES = 64, NB_GROUP_WORDS = NB_GROUP / 4 };
