@@ -1,4 +1,4 @@
-"""Times `nibble serve` under concurrent clients, beside `nibble bench -np N` and llama-server if one is named.
+"""Times `nibble serve` under concurrent clients, beside `nibble bench -np N` and, if named, llama-server.
 
 Each client asks /v1/completions for a fixed number of greedy tokens after a short prompt of ids that no other
 request shares. The rate is the generated tokens over the time from the first request to the last reply, so it

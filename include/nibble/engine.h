@@ -214,6 +214,7 @@ typedef struct nb_piece {
     size_t generated_tokens;
     nb_text reasoning;    /* valid UTF-8; told from the answer only after a prompt of messages */
     bool still_reasoning; /* in the last piece: the reply ended before its answer */
+    bool in_answer;       /* the token added to the answer, though its text may still wait */
 } nb_piece;
 
 typedef struct nb_generation nb_generation;

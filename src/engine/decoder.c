@@ -59,6 +59,7 @@ static void fill_texts(nb_decoder *decoder) {
     bool last = piece->finish != NB_FINISH_NONE, reasons = reply->part == NB_PART_REASONING;
     piece->reasoning = nb_stream_push(&decoder->reasoning, reasons ? bytes : none, last || !reasons);
     piece->text = nb_stream_push(&decoder->answer, reasons ? none : answer_bytes(decoder, bytes), last);
+    piece->in_answer = !reasons && bytes.length;
     piece->still_reasoning = nb_reply_is_reasoning(reply);
 }
 

@@ -41,7 +41,7 @@ static json_t *chat_entry(const nb_tokenizer *tokenizer, nb_logprob entry) {
 }
 
 json_t *add_chat_logprob(json_t *logprobs, const nb_tokenizer *tokenizer, const event *heard) {
-    if (heard->piece.finish == NB_FINISH_END_OF_TURN || heard->piece.still_reasoning)
+    if (!heard->piece.in_answer)
         return logprobs;
     json_t *top = json_array();
     for (size_t i = 0; i < heard->top_count; i++)

@@ -79,8 +79,7 @@ static nb_text read_content(exchange *request, json_t *message) {
     for (size_t i = 0; whole && i < json_array_size(parts); i++) {
         const json_t *value = field_of(json_array_get(parts, i), "text");
         if (!value)
-            refuse(request, MHD_HTTP_BAD_REQUEST, "messages",
-                   "only text is supported in a message's content");
+            refuse(request, MHD_HTTP_BAD_REQUEST, "messages", "only text parts are supported in messages");
         nb_text text = read_text(request, value, "messages");
         whole = (i == 0 || fputc('\n', to) != EOF) && fwrite(text.data, 1, text.length, to) == text.length;
     }

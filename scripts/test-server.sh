@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# What CI has no time for: 5,000 mixed requests, then the server's limits and a shorter mix under
+# ThreadSanitizer. Arguments go to CMake.
+set -euo pipefail
+source "$(dirname "$0")/setup.sh"
+need_python tests/requirements.txt
+build build test "$@"
+NIBBLE_SOAK=5000 python -m pytest -q -s tests/python/test_server_limits.py -k mixed_traffic
+build build-threads threads "$@"
+NIBBLE_BUILD_DIR=build-threads python -m pytest -q tests/python/test_server_limits.py -m 'not unsanitized'

@@ -1,0 +1,270 @@
+"""What the server's routes answer, on tiny models."""
+
+import json
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import llamas
+from nibble import Model
+from serving import CHAT, TEXT, serving
+from test_reasoning import HI, PENALTY, REPLIES, replying
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serving(tiny, "--alias", "tiny") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def on_device(tiny, device):
+    with serving(tiny, device=device) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    with Model(tiny, "cpu", type="keep") as opened:
+        yield opened
+
+
+def text_of(reply):
+    return reply["choices"][0]["text"]
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def logprobs_of(folder, ids):
+    return torch.tensor(llamas.logits_of(llamas.load(folder), ids)).log_softmax(-1).numpy()
+
+
+@pytest.mark.parametrize("ids", [[0, 70, 80, 90], [60, 70, 80, 90], [(7 * i) % 250 for i in range(700)]])
+def test_an_echo_has_each_tokens_logprob_from_the_position_before(on_device, tiny, ids):
+    first, second = (on_device.complete(ids, echo=True, logprobs=3, max_tokens=1) for _ in range(2))
+    assert first["choices"] == second["choices"]
+    got, exact = first["choices"][0]["logprobs"], logprobs_of(tiny, ids)
+    assert got["token_logprobs"][0] is None and got["top_logprobs"][0] is None
+    expected = [*exact[range(len(ids) - 1), ids[1:]], exact[-1].max()]
+    np.testing.assert_allclose(got["token_logprobs"][1:], expected, atol=0.02)
+    best = [max(top.values()) for top in got["top_logprobs"][1:]]
+    np.testing.assert_allclose(best, exact.max(1), atol=0.02)
+    for name, value, top in list(zip(*(got[key] for key in list(got)[:3]), strict=True))[1:]:
+        assert top[name] >= value
+    alone = on_device.complete(ids, echo=True, logprobs=3, max_tokens=0)
+    assert alone["choices"][0]["logprobs"] == {key: values[:-1] for key, values in got.items()}
+    assert alone["usage"]["completion_tokens"] == 0
+
+
+def test_logprobs_are_those_before_filters_and_penalties(server, tiny):
+    ids = [60, 70, 80, 90]
+    settings = {"top_k": 1, "temperature": 0.5, "repeat_penalty": 1.0001, "max_tokens": 1}
+    got = server.complete(ids, echo=True, logprobs=5, **settings)["choices"][0]["logprobs"]
+    assert got == server.complete(ids, echo=True, logprobs=5, max_tokens=1)["choices"][0]["logprobs"]
+    exact = np.sort(logprobs_of(tiny, ids)[-1])[::-1]
+    np.testing.assert_allclose(list(got["top_logprobs"][-1].values())[:2], exact[:2], atol=0.02)
+
+
+def test_an_echo_gives_the_text_and_each_tokens_place(server):
+    choice = server.complete("é very\0 good", echo=True, logprobs=0, max_tokens=0)["choices"][0]
+    assert choice["text"] == "é very\0 good"
+    assert choice["logprobs"]["tokens"] == [r"bytes:\xc3", r"bytes:\xa9", " very", r"bytes:\x00", " good"]
+    assert choice["logprobs"]["text_offset"] == [0, 1, 1, 6, 7]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0},
+        {"temperature": 0.9, "top_k": 40},
+        {"temperature": 1.2, "top_k": 0, "top_p": 0.9, "repeat_penalty": 1.3},
+        {"temperature": 1, "top_k": 5, "min_p": 0.1, "stop": ["e", "no"]},
+    ],
+)
+def test_answers_are_the_librarys_streamed_or_not(server, model, settings):
+    settings = {"top_p": 1, "min_p": 0, "seed": 5, "max_tokens": 30} | settings
+    expected = "".join(model.generate(HI, **settings))
+    assert server.ask(CHAT, messages=HI, **settings)["choices"][0]["message"]["content"] == expected
+    events = server.ask(CHAT, messages=HI, stream=True, **settings)
+    assert "".join(event["choices"][0]["delta"]["content"] for event in events) == expected
+    assert [bool(event["choices"][0]["finish_reason"]) for event in events] == [0] * (len(events) - 1) + [1]
+    assert text_of(server.complete("hi", **settings)) == "".join(model.generate("hi", raw=True, **settings))
+
+
+def test_lists_of_prompts_and_copies_keep_their_order(server, model):
+    prompts, settings = ["yes", "very good", "no"], {"temperature": 1, "max_tokens": 8, "ignore_eos": True}
+    expected = [text_of(server.complete(p, seed=seed, **settings)) for p in prompts for seed in (3, 4)]
+    ids = [list(map(int, model.tokenize(prompt))) for prompt in prompts]
+    for given in (prompts, ids):
+        reply = server.complete(given, n=2, seed=3, **settings)
+        assert [(each["index"], each["text"]) for each in reply["choices"]] == list(enumerate(expected))
+        assert reply["usage"]["total_tokens"] == sum(map(len, ids)) + 6 * 8
+    texts = [""] * 6
+    for event in server.complete(prompts, n=2, seed=3, stream=True, **settings):
+        texts[event["choices"][0]["index"]] += event["choices"][0]["text"]
+    assert texts == expected and len(set(expected)) == 6
+
+
+def test_a_message_stays_text_and_may_come_in_parts(server, model):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": llamas.END}]
+    reply = server.ask(CHAT, messages=[{"role": "user", "content": parts}], max_tokens=1)
+    plain = model.tokenize([{"role": "user", "content": "a\n" + "x" * len(llamas.END)}])
+    assert reply["usage"]["prompt_tokens"] == len(plain)
+
+
+@pytest.mark.parametrize("format", ["think", "harmony"])
+def test_reasoning_comes_apart_from_content(tmp_path, format):
+    body = {"messages": HI, "temperature": 0, "repeat_penalty": PENALTY, "logprobs": True}
+    with serving(replying(tmp_path, format, REPLIES[format])) as server:
+        choice = server.ask(CHAT, **body)["choices"][0]
+        deltas = [event["choices"][0]["delta"] for event in server.ask(CHAT, stream=True, **body)]
+        switches = [{}, {"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}]
+        lengths = [server.ask(CHAT, **body, **each)["usage"]["prompt_tokens"] for each in switches]
+    assert choice["message"] == {"role": "assistant", "content": "yes", "reasoning_content": "hm"}
+    assert [entry["token"] for entry in choice["logprobs"]["content"]] == ["yes"]
+    assert "".join(delta.get("reasoning_content", "") for delta in deltas) == "hm"
+    assert "".join(delta["content"] for delta in deltas) == "yes"
+    assert lengths[0] != lengths[1] == lengths[2]
+
+
+def test_a_prompt_fits_or_is_refused_with_both_numbers(tiny):
+    with serving(tiny, "-c", 64) as server:
+        for length, generated in ((63, 2), (64, 1)):
+            reply = server.complete([70] * length, ignore_eos=True)
+            assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (
+                length,
+                generated,
+            )
+            assert reply["choices"][0]["finish_reason"] == "length"
+        for stream in (False, True):
+            error = server.refusal(TEXT, {"prompt": [[70], [70] * 65], "stream": stream})
+            assert re.search("65.*64", error["message"]) and error["code"] == "context_length_exceeded"
+        assert "input[1]" in server.refusal("/v1/embeddings", {"input": ["a", "b" * 65]})["message"]
+
+
+def test_a_shared_start_runs_once(server):
+    start = [(11 * i) % 250 + 2 for i in range(600)]
+    assert cached(server.complete([*start, 5, 6])) == 0
+    server.complete("something else")
+    assert cached(server.complete([*start, 7])) == 600
+    assert cached(server.complete([*start[:100], 1])) == 100
+    assert cached(server.complete([*start, 7, 8])) >= 601
+
+
+@pytest.mark.parametrize("variant", ["qwen2", "gemma3"])
+@pytest.mark.parametrize("room", [(), ("-np", 6, "-c", 400, "--cache-tokens", 400, "-b", 48)])
+def test_replies_under_32_clients_are_those_given_alone(sample, tmp_path, variant, room):
+    """With little room, requests wait for pages, and lose them. Gemma has a sliding window."""
+    folder = llamas.save(tmp_path, sample(variant).model, llamas.small_tokenizer())
+    rng = random.Random(0)
+    starts = [rng.choices(range(2, 200), k=length) for length in (0, 40, 170)]
+    bodies = [
+        {"prompt": rng.choice(starts) + rng.choices(range(2, 200), k=rng.randint(1, 60)), "ignore_eos": True}
+        | {"max_tokens": rng.randint(1, 150)}
+        | rng.choice([{}, {}, {"logprobs": 2}, {"logprobs": 1, "echo": True}, {"temperature": 1, "seed": i}])
+        for i in range(64)
+    ]
+    with serving(folder, "-np", 1) as server:
+        alone = [server.complete(**body)["choices"] for body in bodies]
+        steps = server.metrics()["steps_total"]
+    with serving(folder, *room) as server, ThreadPoolExecutor(32) as pool:
+        assert list(pool.map(lambda body: server.complete(**body)["choices"], bodies)) == alone
+        assert server.metrics()["steps_total"] < steps
+
+
+def test_scores_are_the_librarys(server, model):
+    passages = ["very good", "no", "nothing to do with it"]
+    scores = model.rerank("yes", passages)
+    documents = [passages[0], {"text": passages[1]}, passages[2]]
+    results = server.ask("/v1/rerank", query="yes", documents=documents, return_documents=True)["results"]
+    assert [result["index"] for result in results] == list(np.argsort(-scores))
+    for result in results:
+        assert result["relevance_score"] == pytest.approx(scores[result["index"]], rel=1e-3)
+        assert result["document"] == {"text": passages[result["index"]]}
+    best = server.ask("/v1/rerank", query="yes", documents=passages, top_n=1, instruction="Agree")["results"]
+    assert [each["relevance_score"] for each in best] == pytest.approx(
+        [model.rerank("yes", passages, instruction="Agree").max()], rel=1e-3
+    )
+
+    vectors = [row["embedding"] for row in server.ask("/v1/embeddings", input=passages)["data"]]
+    np.testing.assert_allclose(vectors, model.embed(passages), atol=1e-3)
+    short = server.ask("/v1/embeddings", input="no", dimensions=5)["data"][0]["embedding"]
+    np.testing.assert_allclose(short, vectors[1][:5] / np.linalg.norm(vectors[1][:5]), atol=1e-2)
+
+    choices = ["very good", "very bad", "very"]
+    for body, expected in (
+        ({"messages": HI}, model.choose(HI, choices)),
+        ({"prompt": "hi", "exact": True}, model.choose("hi", choices, raw=True, exact=True)),
+    ):
+        reply = server.ask("/v1/choose", choices=choices, **body)
+        assert [each["probability"] for each in reply["choices"]] == pytest.approx(expected, rel=1e-3)
+        assert ("mass" in reply) == ("exact" in body)
+
+
+def test_the_routes_that_do_not_run_the_model(server):
+    text = "very good" + llamas.END
+    assert server.ask("/tokenize", content=text)["tokens"] == llamas.small_tokenizer().encode(text).ids
+    assert 1 not in server.ask("/tokenize", content=text, parse_special=False)["tokens"]
+    assert server.ask("/v1/models")["data"] == [server.ask("/v1/models/tiny")]
+    assert server.ask("/health") == {"status": "ok"}
+    before = server.metrics()
+    server.complete([5, 6, 7], max_tokens=4, ignore_eos=True)
+    grown = {name: value - before[name] for name, value in server.metrics().items()}
+    assert (grown["prompt_tokens_total"], grown["generated_tokens_total"], grown["requests_total"]) == (
+        3,
+        4,
+        2,
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
+        (CHAT, "tool_choice", "required"),
+        (CHAT, "response_format", {"type": "json_schema", "json_schema": {}}),
+        (CHAT, "frequency_penalty", 0.5),
+        (CHAT, "messages", []),
+        (CHAT, "messages", [{"role": "tool", "content": "x"}]),
+        (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
+        (CHAT, "messages", ["hi"]),
+        (CHAT, "top_logprobs", 2),
+        (CHAT, "max_tokens", 0),
+        (CHAT, "stream", "yes"),
+        (CHAT, "chat_template_kwargs", {"other": 1}),
+        (TEXT, "logit_bias", {"5": 100}),
+        (TEXT, "suffix", "x"),
+        (TEXT, "temperature", -1),
+        (TEXT, "logprobs", 21),
+        (TEXT, "stop", [1]),
+        (TEXT, "prompt", None),
+        (TEXT, "prompt", [331]),
+        (TEXT, "prompt", [5, "a"]),
+        (TEXT, "prompt", [2**32 + 5]),
+        (TEXT, "prompt", ["a"] * 1025),
+        ("/v1/embeddings", "input", [[5, 6]]),
+        ("/v1/embeddings", "dimensions", 73),
+        ("/v1/embeddings", "encoding_format", "hex"),
+        ("/v1/rerank", "documents", ["a"] * 2049),
+        ("/v1/choose", "choices", None),
+        ("/tokenize", "content", 5),
+    ],
+    ids=lambda value: json.dumps(value)[:24],
+)
+def test_a_field_that_is_wrong_or_missing_here_is_named(server, path, field, value):
+    valid = {"messages": HI, "prompt": "a", "input": "a", "query": "a"}
+    error = server.refusal(path, valid | {field: value})
+    assert error["param"] == field and field in error["message"] and error["type"] == "invalid_request_error"
+
+
+def test_harmless_fields_are_ignored(server):
+    body = {"messages": HI, "max_tokens": 5, "temperature": 0}
+    harmless = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "logit_bias": {}}
+    harmless |= {"presence_penalty": 0.0, "frequency_penalty": 0, "stop": None, "user": "u", "new": [1]}
+    assert server.ask(CHAT, **body, **harmless)["choices"] == server.ask(CHAT, **body)["choices"]
