@@ -17,6 +17,7 @@ typedef struct nb_program {
 typedef struct nb_backend {
     const char *name;
     bool uses_host_memory;
+    const char *automatic_variant; /* what "auto" asks it for; may be NULL */
     /* `variant` is what followed the colon in the device's name, or NULL. */
     nb_status (*open)(const char *variant, uint32_t threads, void **state, char *description);
     void (*close)(void *state);
@@ -45,5 +46,6 @@ typedef struct nb_backend {
 extern const nb_backend nb_reference_backend;
 extern const nb_backend nb_cpu_backend;
 extern const nb_backend nb_cuda_backend;
+extern const nb_backend nb_webgpu_backend;
 
 #endif

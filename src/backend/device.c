@@ -11,6 +11,9 @@ static const nb_backend *const backends[] = {
 #ifdef NB_WITH_CUDA
     &nb_cuda_backend,
 #endif
+#ifdef NB_WITH_WEBGPU
+    &nb_webgpu_backend,
+#endif
     &nb_cpu_backend,
     &nb_reference_backend,
 };
@@ -27,16 +30,19 @@ static nb_status open_backend(nb_device *device, const char *name, uint32_t thre
         if (!automatic && !names(name, backends[i]->name))
             continue;
         device->backend = backends[i];
-        nb_status status =
-            backends[i]->open(colon ? colon + 1 : NULL, threads, &device->state, device->description);
+        const char *variant = automatic ? backends[i]->automatic_variant : colon ? colon + 1 : NULL;
+        nb_status status = backends[i]->open(variant, threads, &device->state, device->description);
         if (!automatic || status == NB_OK || backends[i] == &nb_cpu_backend)
             return status;
     }
     if (name && names(name, "cuda"))
         return NB_FAIL(NB_ERROR_DEVICE, "device cuda is not available: this build was made without nvcc");
     if (name && names(name, "webgpu"))
-        return NB_FAIL(NB_ERROR_DEVICE, "device webgpu is not available: Nibble has no WebGPU back end yet");
-    return NB_FAIL(NB_ERROR_ARGUMENT, "unknown device \"%s\": use auto, cpu or cuda", name ? name : "auto");
+        return NB_FAIL(NB_ERROR_DEVICE,
+                       "device webgpu is not available: this build was made without wgpu-native; run "
+                       "scripts/get-wgpu.sh and build again");
+    return NB_FAIL(NB_ERROR_ARGUMENT, "unknown device \"%s\": use auto, cpu, cuda or webgpu",
+                   name ? name : "auto");
 }
 
 nb_status nb_device_open(const char *name, uint32_t threads, nb_device **result) {
