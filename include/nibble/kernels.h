@@ -50,9 +50,9 @@ typedef enum nb_type {
 
 typedef struct nb_device nb_device;
 
-/* `name` is "auto" (or NULL), "cpu", "cuda", "cuda:N", one CPU tier ("cpu:portable", "cpu:avx2",
- * "cpu:avx512", "cpu:avx512vnni", "cpu:neon"), or "reference" for plain float64 code. With `threads` 0, the
- * CPU uses the physical cores that the affinity mask and the cgroup quota allow. */
+/* `name` is "auto" (or NULL), "cpu", "cuda", "cuda:N", "webgpu", "webgpu:N", one CPU tier ("cpu:portable",
+ * "cpu:avx2", "cpu:avx512", "cpu:avx512vnni", "cpu:neon"), or "reference" for plain float64 code. With
+ * `threads` 0, the CPU uses the physical cores that the affinity mask and the cgroup quota allow. */
 NB_API nb_status nb_device_open(const char *name, uint32_t threads, nb_device **device);
 NB_API void nb_device_close(nb_device *device);
 /* Such as "cpu:avx2 (8 threads)" or "cuda:0 (NVIDIA H100 80GB HBM3)". */

@@ -15,7 +15,7 @@ from ._native import Error, Handle, Memory, Resource, c_string, library, whole
 
 
 class Device(Resource):
-    """`name` is "auto", "cpu", "cuda", "cuda:N", a CPU tier such as "cpu:avx2", or "reference".
+    """`name` is "auto", "cpu", "cuda", "cuda:N", "webgpu", a CPU tier like "cpu:avx2", or "reference".
     With `threads` 0, the CPU uses the usable cores."""
 
     def __init__(self, name: str = "auto", threads: int = 0) -> None:

@@ -29,3 +29,7 @@ if(CUDAToolkit_FOUND)
   target_compile_options(kernel-objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
   target_link_libraries(kernel-objects PUBLIC CUDA::cudart_static)
 endif()
+
+if(NIBBLE_WEBGPU)
+  include(backend/webgpu/sources.cmake)
+endif()

@@ -1,0 +1,180 @@
+/* Chooses an adapter, opens its device, and takes wgpu's reports of failure. */
+#include "backend/webgpu/gpu.h"
+
+#include <ctype.h>
+#include <glob.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* So that a byte's place in a binding fits 32 bits, and an offset fits in an address. */
+static const uint64_t MOST_BINDING_BYTES = (uint64_t)1 << 30, MOST_BUFFER_BYTES = (uint64_t)1 << 39;
+
+typedef struct settings {
+    uint64_t index, binding, groups;
+    bool hardware, no_f16, no_subgroups;
+} settings;
+
+static bool is_word(const char *text, size_t length, const char *word) {
+    return length == strlen(word) && strncmp(text, word, length) == 0;
+}
+
+static bool read_number(const char *text, size_t length, const char *prefix, uint64_t *number) {
+    size_t start = strlen(prefix);
+    if (length <= start || strncmp(text, prefix, start) != 0 ||
+        strspn(text + start, "0123456789") != length - start)
+        return false;
+    *number = strtoull(text + start, NULL, 10);
+    return true;
+}
+
+static nb_status read_settings(const char *text, settings *wanted) {
+    *wanted = (settings){.binding = MOST_BINDING_BYTES, .groups = UINT32_MAX};
+    while (text) {
+        size_t length = strcspn(text, ",");
+        if (is_word(text, length, "hardware"))
+            wanted->hardware = true;
+        else if (is_word(text, length, "no-f16"))
+            wanted->no_f16 = true;
+        else if (is_word(text, length, "no-subgroups"))
+            wanted->no_subgroups = true;
+        else
+            NB_REQUIRE(read_number(text, length, "", &wanted->index) ||
+                           read_number(text, length, "binding=", &wanted->binding) ||
+                           read_number(text, length, "groups=", &wanted->groups),
+                       "\"%.*s\" is not an adapter's number, hardware, no-f16, no-subgroups, binding=N or "
+                       "groups=N",
+                       (int)length, text);
+        text = text[length] ? text + length + 1 : NULL;
+    }
+    NB_REQUIRE(wanted->binding >= 4096 && wanted->groups,
+               "binding must be at least 4096, and groups at least 1");
+    return NB_OK;
+}
+
+/* wgpu's messages run over several lines. */
+static void record_failure(nb_webgpu *gpu, nb_status status, const char *kind, WGPUStringView text) {
+    if (gpu->failure != NB_OK)
+        return;
+    gpu->failure = status;
+    size_t used = (size_t)snprintf(gpu->message, sizeof gpu->message, "%s: ", kind);
+    for (size_t i = 0; text.data && i < text.length && text.data[i] && used + 1 < sizeof gpu->message; i++) {
+        char next = isspace((unsigned char)text.data[i]) ? ' ' : text.data[i];
+        if (next != ' ' || gpu->message[used - 1] != ' ')
+            gpu->message[used++] = next;
+    }
+    gpu->message[used - (gpu->message[used - 1] == ' ')] = 0;
+}
+
+static void on_error(const WGPUDevice *device, WGPUErrorType type, WGPUStringView text, void *gpu,
+                     void *unused) {
+    (void)device, (void)unused;
+    record_failure(gpu, type == WGPUErrorType_OutOfMemory ? NB_ERROR_MEMORY : NB_ERROR_DEVICE,
+                   "WebGPU failed", text);
+}
+
+static void on_loss(const WGPUDevice *device, WGPUDeviceLostReason reason, WGPUStringView text, void *gpu,
+                    void *unused) {
+    (void)device, (void)reason, (void)unused;
+    record_failure(gpu, NB_ERROR_DEVICE, "the WebGPU device was lost", text);
+}
+
+static void on_device(WGPURequestDeviceStatus status, WGPUDevice device, WGPUStringView text, void *gpu,
+                      void *unused) {
+    (void)unused;
+    ((nb_webgpu *)gpu)->device = device;
+    if (status != WGPURequestDeviceStatus_Success)
+        record_failure(gpu, NB_ERROR_DEVICE, "the adapter gave no device", text);
+}
+
+nb_status nb_webgpu_status(const nb_webgpu *gpu) {
+    return gpu->failure == NB_OK ? NB_OK : NB_FAIL(gpu->failure, "%s", gpu->message);
+}
+
+static nb_status request_device(nb_webgpu *gpu, WGPUAdapter adapter, const settings *wanted) {
+    WGPULimits limits = {0};
+    nb_wgpu.AdapterGetLimits(adapter, &limits);
+    gpu->buffer_limit = NB_MIN(limits.maxBufferSize, MOST_BUFFER_BYTES);
+    uint64_t binding =
+        NB_MIN(limits.maxStorageBufferBindingSize, NB_MIN(wanted->binding, MOST_BINDING_BYTES));
+    gpu->binding_limit = binding / NB_WEBGPU_SLOT_BYTES * NB_WEBGPU_SLOT_BYTES;
+    gpu->group_limit = (uint32_t)NB_MIN(limits.maxComputeWorkgroupsPerDimension, wanted->groups);
+    limits.maxStorageBufferBindingSize = gpu->binding_limit;
+
+    WGPUFeatureName features[2], subgroups = (WGPUFeatureName)WGPUNativeFeature_Subgroup;
+    size_t count = 0;
+    if ((gpu->has_f16 = !wanted->no_f16 && nb_wgpu.AdapterHasFeature(adapter, WGPUFeatureName_ShaderF16)))
+        features[count++] = WGPUFeatureName_ShaderF16;
+    if ((gpu->has_subgroups = !wanted->no_subgroups && nb_wgpu.AdapterHasFeature(adapter, subgroups)))
+        features[count++] = subgroups;
+    WGPUDeviceDescriptor descriptor = {
+        .requiredFeatureCount = count,
+        .requiredFeatures = features,
+        .requiredLimits = &limits,
+        .deviceLostCallbackInfo = {NULL, WGPUCallbackMode_AllowSpontaneous, on_loss, gpu, NULL},
+        .uncapturedErrorCallbackInfo = {NULL, on_error, gpu, NULL}};
+    nb_wgpu.AdapterRequestDevice(/* wgpu-native calls back before it returns */
+                                 adapter, &descriptor,
+                                 (WGPURequestDeviceCallbackInfo){NULL, WGPUCallbackMode_AllowSpontaneous,
+                                                                 on_device, gpu, NULL});
+    NB_TRY(nb_webgpu_status(gpu));
+    gpu->queue = nb_wgpu.DeviceGetQueue(gpu->device);
+    return NB_OK;
+}
+
+/* Adapters are numbered from the best kind to the worst. */
+static nb_status open_adapter(nb_webgpu *gpu, const WGPUAdapter *adapters, size_t count,
+                              const settings *wanted, char *description) {
+    static const WGPUAdapterType kinds[] = {WGPUAdapterType_DiscreteGPU, WGPUAdapterType_IntegratedGPU,
+                                            WGPUAdapterType_Unknown, WGPUAdapterType_CPU};
+    uint32_t found = 0;
+    for (size_t i = 0; i < NB_COUNT(kinds) * count; i++) {
+        WGPUAdapterInfo info = {0};
+        nb_wgpu.AdapterGetInfo(adapters[i % count], &info);
+        bool software = info.adapterType == WGPUAdapterType_CPU;
+        bool chosen = info.adapterType == kinds[i / count] && !(software && wanted->hardware) &&
+                      found++ == wanted->index;
+        nb_status status = chosen ? request_device(gpu, adapters[i % count], wanted) : NB_OK;
+        if (chosen)
+            snprintf(description, NB_DESCRIPTION_BYTES, "webgpu:%u (%.*s%s%s%s)", found - 1,
+                     (int)info.device.length, info.device.data, software ? ", software" : "",
+                     gpu->has_f16 ? ", f16" : "", gpu->has_subgroups ? ", subgroups" : "");
+        nb_wgpu.AdapterInfoFreeMembers(info);
+        if (chosen)
+            return status;
+    }
+    if (found)
+        return NB_FAIL(NB_ERROR_DEVICE, "the last adapter is number %u", found - 1);
+    return NB_FAIL(
+        NB_ERROR_DEVICE,
+        "no %sadapter was found; install libvulkan1 and the GPU's Vulkan driver (mesa-vulkan-drivers "
+        "for AMD and Intel)",
+        wanted->hardware ? "hardware " : "");
+}
+
+/* Looking for adapters loads every Vulkan driver, which a machine with no GPU's device file can be spared. */
+static bool may_have_a_gpu(void) {
+    glob_t files;
+    bool found =
+        glob("/dev/{dri/renderD*,nvidia[0-9]*,dxg,mali*,kgsl*}", GLOB_BRACE | GLOB_NOSORT, NULL, &files) == 0;
+    globfree(&files);
+    return found;
+}
+
+nb_status nb_webgpu_connect(nb_webgpu *gpu, const char *options, char *description) {
+    settings wanted;
+    WGPUInstance instance;
+    NB_TRY(read_settings(options, &wanted));
+    if (wanted.hardware && !may_have_a_gpu())
+        return NB_FAIL(NB_ERROR_DEVICE, "no hardware adapter was found: /dev has no GPU");
+    NB_TRY(nb_wgpu_load(&instance));
+    WGPUAdapter *adapters =
+        calloc(nb_wgpu.InstanceEnumerateAdapters(instance, NULL, NULL) + 1, sizeof(WGPUAdapter));
+    if (!adapters)
+        return NB_FAIL_MEMORY();
+    size_t count = nb_wgpu.InstanceEnumerateAdapters(instance, NULL, adapters);
+    nb_status status = open_adapter(gpu, adapters, count, &wanted, description);
+    for (size_t i = 0; i < count; i++)
+        nb_wgpu.AdapterRelease(adapters[i]);
+    free(adapters);
+    return status;
+}

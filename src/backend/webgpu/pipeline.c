@@ -1,0 +1,177 @@
+/* Puts a launch's shader together from its declarations and its sources, and compiles it the first time. */
+#include "backend/webgpu/gpu.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+typedef struct known_pipeline {
+    const char *sources[4];
+    nb_type type;
+    uint32_t constant, threads;
+    nb_webgpu_pipeline made;
+} known_pipeline;
+
+static const struct {
+    const char *type;
+    uint32_t unit;
+} elements[] = {
+    [NB_WGSL_F32] = {"f32", 4},
+    [NB_WGSL_U32] = {"u32", 4},
+    [NB_WGSL_VEC4F] = {"vec4f", 16},
+    [NB_WGSL_VEC4U] = {"vec4u", 16},
+    [NB_WGSL_WEIGHTS] = {"vec4u", 16},
+    [NB_WGSL_F16] = {"f16", 2},
+    [NB_WGSL_BYTES] = {"u32", 1},
+    [NB_WGSL_HALVES] = {"u32", 2},
+    [NB_WGSL_ATOMIC_HALVES] = {"atomic<u32>", 2},
+};
+
+uint32_t nb_wgsl_unit(nb_wgsl_element element) {
+    return elements[element].unit;
+}
+
+void nb_webgpu_add_output(const nb_webgpu *gpu, nb_webgpu_launch *launch, nb_type type, void *output) {
+    bool native = type == NB_F16 && gpu->has_f16;
+    nb_wgsl_array *array = launch->arrays;
+    while (array->name)
+        array++;
+    *array = (nb_wgsl_array){"output",
+                             type == NB_F32 ? NB_WGSL_U32
+                             : native       ? NB_WGSL_F16
+                                            : NB_WGSL_ATOMIC_HALVES,
+                             output};
+    launch->sources[3] = type == NB_F32 ? nb_wgsl_store_f32
+                         : native       ? nb_wgsl_store_f16
+                                        : nb_wgsl_store_half_word;
+    launch->constant = nb_wgsl_uint("OUTPUT_TYPE", type);
+}
+
+typedef struct source {
+    nb_buffer text;
+    nb_status status;
+} source;
+
+static void append(source *code, const char *text) {
+    if (text && code->status == NB_OK)
+        code->status = nb_buffer_append(&code->text, text, strlen(text));
+}
+
+__attribute__((format(printf, 2, 3))) static void declare(source *code, const char *format, ...) {
+    char line[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    append(code, line);
+}
+
+static void declare_constants(source *code, const nb_webgpu_launch *launch) {
+    for (nb_type type = NB_F32; type <= NB_MXFP4; type++)
+        if (nb_facts(type).name)
+            declare(code, "const %s = %uu;\n", nb_facts(type).name, (unsigned)type);
+    nb_type_facts facts = nb_facts(launch->type);
+    declare(code, "const TYPE = %s; const BITS = %uu; const ZERO_CODE = %uu;\n", facts.name,
+            nb_webgpu_bits(launch->type), facts.zero_code);
+    declare(code, "const BLOCK_VALUES = %uu; const BLOCK_BYTES = %uu;\n", facts.block_values,
+            facts.block_bytes);
+    declare(code, "const THREADS = %uu;\n", launch->threads ? launch->threads : NB_WEBGPU_THREADS);
+    if (launch->constant.name)
+        declare(code, "const %s = %uu;\n", launch->constant.name, launch->constant.bits);
+}
+
+/* `at` and `p` are the two slots that queue.c fills for a dispatch. */
+static void declare_bindings(source *code, const nb_webgpu_launch *launch, size_t arrays) {
+    append(code, "struct Starts {");
+    for (size_t i = 0; i < arrays; i++)
+        declare(code, " %s: u32,", launch->arrays[i].name);
+    append(code, " }\nstruct Parameters { workgroups: u32,");
+    for (size_t i = 0; i < NB_WEBGPU_VALUES && launch->values[i].name; i++)
+        declare(code, " %s: %s,", launch->values[i].name, launch->values[i].is_float ? "f32" : "u32");
+    append(code, " }\n@group(0) @binding(0) var<uniform> at: Starts;\n"
+                 "@group(0) @binding(1) var<uniform> p: Parameters;\n");
+    for (size_t i = 0; i < arrays; i++)
+        declare(code, "@group(0) @binding(%zu) var<storage, %s> %s: array<%s>;\n", i + 2,
+                launch->arrays[i].element == NB_WGSL_WEIGHTS ? "read" : "read_write", launch->arrays[i].name,
+                elements[launch->arrays[i].element].type);
+}
+
+/* WebGPU will not have one buffer both read-only and writable in a dispatch, and any two arrays may share
+ * one. So all are writable but packed weights, whose buffers are their own. */
+static WGPUBindGroupLayout create_layout(nb_webgpu *gpu, const nb_webgpu_launch *launch, size_t arrays) {
+    WGPUBindGroupLayoutEntry entries[2 + NB_WEBGPU_ARRAYS];
+    for (uint32_t i = 0; i < 2 + arrays; i++) {
+        WGPUBufferBindingType type = i < 2 ? WGPUBufferBindingType_Uniform
+                                     : launch->arrays[i - 2].element == NB_WGSL_WEIGHTS
+                                         ? WGPUBufferBindingType_ReadOnlyStorage
+                                         : WGPUBufferBindingType_Storage;
+        entries[i] = (WGPUBindGroupLayoutEntry){.binding = i,
+                                                .visibility = WGPUShaderStage_Compute,
+                                                .buffer = {.type = type, .hasDynamicOffset = i < 2}};
+    }
+    return nb_wgpu.DeviceCreateBindGroupLayout(
+        gpu->device, &(WGPUBindGroupLayoutDescriptor){.entryCount = 2 + arrays, .entries = entries});
+}
+
+static void compile(nb_webgpu *gpu, const nb_buffer *text, nb_webgpu_pipeline *made) {
+    WGPUShaderSourceWGSL wgsl = {{NULL, WGPUSType_ShaderSourceWGSL}, {text->data, text->length}};
+    WGPUShaderModule module = nb_wgpu.DeviceCreateShaderModule(
+        gpu->device, &(WGPUShaderModuleDescriptor){.nextInChain = &wgsl.chain});
+    WGPUPipelineLayout layout = nb_wgpu.DeviceCreatePipelineLayout(
+        gpu->device,
+        &(WGPUPipelineLayoutDescriptor){.bindGroupLayoutCount = 1, .bindGroupLayouts = &made->layout});
+    WGPUComputePipelineDescriptor descriptor = {
+        .layout = layout, .compute = {.module = module, .entryPoint = {"main", WGPU_STRLEN}}};
+    made->pipeline = nb_wgpu.DeviceCreateComputePipeline(gpu->device, &descriptor);
+    nb_wgpu.PipelineLayoutRelease(layout);
+    nb_wgpu.ShaderModuleRelease(module);
+}
+
+static nb_status create_pipeline(nb_webgpu *gpu, const nb_webgpu_launch *launch, nb_webgpu_pipeline *made) {
+    size_t arrays = 0;
+    while (arrays < NB_WEBGPU_ARRAYS && launch->arrays[arrays].name)
+        arrays++;
+    source code = {0};
+    append(&code, gpu->has_f16 ? "enable f16;\n" : NULL);
+    declare_constants(&code, launch);
+    declare_bindings(&code, launch, arrays);
+    append(&code, nb_wgsl_common);
+    append(&code, gpu->has_subgroups ? nb_wgsl_subgroups : nb_wgsl_no_subgroups);
+    for (size_t i = 0; i < NB_COUNT(launch->sources); i++)
+        append(&code, launch->sources[i]);
+    if (code.status == NB_OK) {
+        made->layout = create_layout(gpu, launch, arrays);
+        compile(gpu, &code.text, made);
+    }
+    nb_buffer_free(&code.text);
+    return code.status;
+}
+
+nb_status nb_webgpu_find_pipeline(nb_webgpu *gpu, const nb_webgpu_launch *launch,
+                                  nb_webgpu_pipeline *pipeline) {
+    for (size_t at = 0; at < gpu->pipelines.length; at += sizeof(known_pipeline)) {
+        const known_pipeline *known = (const known_pipeline *)(gpu->pipelines.data + at);
+        if (known->type == launch->type && known->constant == launch->constant.bits &&
+            known->threads == launch->threads &&
+            memcmp(known->sources, launch->sources, sizeof known->sources) == 0) {
+            *pipeline = known->made;
+            return NB_OK;
+        }
+    }
+    known_pipeline added = {
+        .type = launch->type, .constant = launch->constant.bits, .threads = launch->threads};
+    memcpy(added.sources, launch->sources, sizeof added.sources);
+    NB_TRY(nb_buffer_reserve(&gpu->pipelines, sizeof added));
+    NB_TRY(create_pipeline(gpu, launch, &added.made));
+    NB_TRY(nb_buffer_append(&gpu->pipelines, &added, sizeof added));
+    *pipeline = added.made;
+    return nb_webgpu_status(gpu);
+}
+
+void nb_webgpu_free_pipelines(nb_webgpu *gpu) {
+    for (size_t at = 0; at < gpu->pipelines.length; at += sizeof(known_pipeline)) {
+        const known_pipeline *known = (const known_pipeline *)(gpu->pipelines.data + at);
+        nb_wgpu.ComputePipelineRelease(known->made.pipeline);
+        nb_wgpu.BindGroupLayoutRelease(known->made.layout);
+    }
+    nb_buffer_free(&gpu->pipelines);
+}

@@ -1,0 +1,32 @@
+# Only wgpu-native's headers are needed to build. The library is loaded at run time, and looked for last where it
+# was found here.
+set(wgpu_prefixes ${PROJECT_SOURCE_DIR}/.wgpu $ENV{CONDA_PREFIX})
+find_path(WGPU_INCLUDE_DIR wgpu.h HINTS ${wgpu_prefixes} PATH_SUFFIXES include include/webgpu webgpu)
+find_library(WGPU_LIBRARY wgpu_native HINTS ${wgpu_prefixes} PATH_SUFFIXES lib)
+if(NOT WGPU_INCLUDE_DIR)
+  message(STATUS "No wgpu.h: building without WebGPU")
+  return()
+endif()
+
+# shaders/NAME.wgsl becomes the string nb_wgsl_NAME.
+file(GLOB shaders CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/shaders/*.wgsl)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shaders})
+foreach(shader ${shaders})
+  get_filename_component(name ${shader} NAME_WE)
+  file(READ ${shader} bytes HEX)
+  string(REGEX REPLACE "(..)" "0x\\1," bytes ${bytes})
+  string(APPEND declarations "extern const char nb_wgsl_${name}[];\n")
+  string(APPEND definitions "const char nb_wgsl_${name}[] = {${bytes}0};\n")
+endforeach()
+set(generated ${PROJECT_BINARY_DIR}/generated)
+file(CONFIGURE OUTPUT ${generated}/wgsl.h CONTENT "${declarations}")
+file(CONFIGURE OUTPUT ${generated}/wgsl.c CONTENT "${definitions}")
+
+file(GLOB webgpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
+target_sources(kernel-objects PRIVATE ${webgpu_sources} ${generated}/wgsl.c)
+target_link_libraries(kernel-objects PUBLIC ${CMAKE_DL_LIBS})
+add_library(webgpu-headers INTERFACE)
+target_include_directories(webgpu-headers SYSTEM INTERFACE ${WGPU_INCLUDE_DIR} ${generated})
+set_source_files_properties(${webgpu_sources} PROPERTIES COMPILE_OPTIONS "-idirafter${WGPU_INCLUDE_DIR};-I${generated}")
+set_property(SOURCE backend/device.c APPEND PROPERTY COMPILE_DEFINITIONS NB_WITH_WEBGPU)
+set_property(SOURCE backend/webgpu/library.c PROPERTY COMPILE_DEFINITIONS NB_WGPU_LIBRARY="${WGPU_LIBRARY}")

@@ -1,0 +1,243 @@
+/* Packs matrices into the tiles of shaders/packed.wgsl, and runs what reads them. Each piece of a matrix
+ * takes a dispatch; where ids choose the rows, a workgroup whose row is in another piece does nothing. */
+#include "backend/webgpu/gpu.h"
+
+enum {
+    TILE_ROWS = 16,
+    PLANE_BYTES = TILE_ROWS * 4,
+    PANEL = 64,       /* the rows and the inputs of a workgroup of multiply_many.wgsl */
+    MANY_INPUTS = 24, /* from here on, that is faster though it pads them */
+};
+
+typedef struct tile_layout {
+    uint32_t groups, scale_plane, block_plane, planes;
+} tile_layout;
+
+#define LAYOUT_VALUES(layout)                                                                                \
+    nb_wgsl_uint("groups", (layout).groups), nb_wgsl_uint("scale_plane", (layout).scale_plane),              \
+        nb_wgsl_uint("block_plane", (layout).block_plane), nb_wgsl_uint("planes", (layout).planes)
+#define PIECE_VALUES(piece)                                                                                  \
+    nb_wgsl_uint("first_tile", (piece)->first_tile), nb_wgsl_uint("tiles", (piece)->tiles)
+
+static tile_layout layout_of(const nb_packed *matrix) {
+    uint32_t groups = (uint32_t)nb_ceil_div(matrix->columns, NB_GROUP);
+    uint32_t block_values = nb_facts(matrix->type).block_values;
+    tile_layout layout = {groups, .scale_plane = groups * nb_webgpu_bits(matrix->type)};
+    layout.planes = layout.block_plane =
+        layout.scale_plane + (nb_is_float(matrix->type) ? 0 : (groups + 1) / 2);
+    if (block_values == NB_SUPER_BLOCK || matrix->type == NB_Q4_1)
+        layout.planes += (uint32_t)nb_ceil_div(matrix->columns, block_values);
+    return layout;
+}
+
+static nb_status pack_piece(nb_webgpu *gpu, const nb_rows *source, tile_layout layout,
+                            const nb_webgpu_piece *piece) {
+    bool transposed =
+        source->column_stride > source->row_stride && source->columns > 1 && nb_is_float(source->type);
+    uint64_t stride =
+        transposed ? 2 * source->column_stride : source->row_stride; /* a word holds two columns */
+    uint64_t expert_tiles = nb_ceil_div(source->rows, TILE_ROWS), last = piece->first_tile + piece->tiles - 1;
+    uint64_t first =
+        piece->first_tile / expert_tiles * source->rows + piece->first_tile % expert_tiles * TILE_ROWS;
+    uint64_t end =
+        last / expert_tiles * source->rows + NB_MIN((last % expert_tiles + 1) * TILE_ROWS, source->rows);
+    if (transposed) {
+        first = 0;
+        end = nb_ceil_div(source->columns, 2);
+    } else if (source->order) { /* which may name any row that the buffers hold */
+        first = 0;
+        end = NB_MIN(nb_webgpu_items_from(gpu, source->data, stride),
+                     source->scales ? nb_webgpu_items_from(gpu, source->scales, layout.groups) : UINT64_MAX);
+        NB_REQUIRE(end, "the weights' memory did not come from this device");
+    }
+    uint32_t window;
+    NB_TRY(nb_webgpu_window(gpu, stride, &window));
+    for (; first < end; first += window) {
+        bool more = first + window < end; /* the last window of columns takes the padding too */
+        nb_webgpu_launch launch = {
+            {nb_wgsl_pack, nb_wgsl_stored},
+            source->type,
+            .workgroups = piece->tiles * nb_ceil_div(layout.planes, NB_WEBGPU_THREADS / TILE_ROWS),
+            .arrays = {{"data", NB_WGSL_BYTES, source->data + first * stride},
+                       {"scales", NB_WGSL_BYTES,
+                        source->scales ? source->scales + first * layout.groups : NULL},
+                       {"order", NB_WGSL_U32, source->order},
+                       {"packed", NB_WGSL_U32, piece->data}},
+            .values = {LAYOUT_VALUES(layout), nb_wgsl_uint("first_tile", piece->first_tile),
+                       nb_wgsl_uint("expert_tiles", expert_tiles), nb_wgsl_uint("rows", source->rows),
+                       nb_wgsl_uint("columns", source->columns),
+                       nb_wgsl_uint("row_stride", source->row_stride),
+                       nb_wgsl_uint("column_stride", source->column_stride),
+                       nb_wgsl_uint("first_row", transposed ? 0 : first),
+                       nb_wgsl_uint("window_rows", transposed ? UINT32_MAX : window),
+                       nb_wgsl_uint("first_column", transposed ? 2 * first : 0),
+                       nb_wgsl_uint("window_columns", transposed && more ? 2 * window : INT32_MAX)}};
+        NB_TRY(nb_webgpu_dispatch(gpu, &launch));
+    }
+    return NB_OK;
+}
+
+nb_status nb_webgpu_pack(void *state, const nb_rows *source, const nb_packed *matrix) {
+    uint32_t window;
+    NB_TRY(nb_webgpu_window(state, TILE_ROWS * nb_trimmed_row_bytes(matrix->type, matrix->columns), &window));
+    tile_layout layout = layout_of(matrix); /* which cannot overflow, now that a tile is known to be small */
+    uint64_t tile_bytes = (uint64_t)layout.planes * PLANE_BYTES;
+    uint64_t tiles = matrix->experts * nb_ceil_div(matrix->rows, TILE_ROWS);
+    NB_TRY(nb_webgpu_window(state, tile_bytes, &window));
+    for (uint64_t first = 0; first < tiles; first += window) {
+        nb_webgpu_piece piece = {matrix->data, (uint32_t)first,
+                                 .tiles = (uint32_t)NB_MIN(window, tiles - first)};
+        piece.bytes = piece.tiles * tile_bytes;
+        NB_TRY(nb_webgpu_add_piece(state, &piece));
+        NB_TRY(pack_piece(state, source, layout, &piece));
+    }
+    return NB_OK;
+}
+
+nb_status nb_webgpu_embed(const nb_webgpu_job *job) {
+    const nb_embed_op *op = &job->op->embed;
+    tile_layout layout = layout_of(&op->table);
+    for (const nb_webgpu_piece *piece = NULL;
+         (piece = nb_webgpu_next_piece(job->gpu, op->table.data, piece));) {
+        nb_webgpu_launch launch = {
+            {nb_wgsl_embed, nb_wgsl_packed},
+            op->table.type,
+            .workgroups = job->rows,
+            .arrays = {{"weights", NB_WGSL_WEIGHTS, piece->data},
+                       {"tokens", NB_WGSL_VEC4U, job->step->tokens + job->first},
+                       {"output", NB_WGSL_F32, op->output + job->first * op->table.columns}},
+            .values = {LAYOUT_VALUES(layout), PIECE_VALUES(piece), nb_wgsl_uint("columns", op->table.columns),
+                       nb_wgsl_float("scale", op->scale)}};
+        NB_TRY(nb_webgpu_dispatch(job->gpu, &launch));
+    }
+    return NB_OK;
+}
+
+/* A plain product is one with a single slot and no experts. */
+static nb_experts_op as_experts(const nb_op *op) {
+    return op->kind == NB_OP_EXPERTS ? op->experts : (nb_experts_op){op->product, .slots = 1};
+}
+
+static uint32_t inputs_per_row(const nb_experts_op *op) {
+    return op->input_per_slot ? op->slots : 1;
+}
+
+static uint64_t prepared_row_bytes(const nb_experts_op *op) {
+    return inputs_per_row(op) * nb_round_up(op->product.projections[0].matrix.columns, NB_GROUP) *
+           sizeof(float);
+}
+
+uint64_t nb_webgpu_product_row_bytes(const nb_op *op, uint32_t selected) {
+    nb_experts_op whole = as_experts(op);
+    uint64_t widest = whole.product.glu.up_stride;
+    for (uint32_t i = 0; i < whole.product.projection_count; i++)
+        widest = NB_MAX(widest, selected ? selected : whole.product.projections[i].matrix.rows);
+    return NB_MAX(prepared_row_bytes(&whole), widest * whole.slots * sizeof(float));
+}
+
+/* The prepared inputs, then the results that wait to be combined. */
+uint64_t nb_webgpu_product_workspace(const nb_op *op, uint32_t rows) {
+    nb_experts_op whole = as_experts(op);
+    uint64_t results = whole.weights ? (uint64_t)whole.slots * whole.product.projections[0].matrix.rows : 0;
+    return rows * (prepared_row_bytes(&whole) + results * sizeof(float));
+}
+
+/* The products read aligned f32 in whole groups. */
+static nb_status prepare_input(const nb_webgpu_job *job, const nb_experts_op *op, const void **input) {
+    const nb_operand *given = &op->product.input;
+    uint32_t columns = op->product.projections[0].matrix.columns;
+    *input = nb_webgpu_rows(job, given->data, inputs_per_row(op) * nb_row_bytes(given->type, columns));
+    if (!given->norm && given->type == NB_F32 && columns % NB_GROUP == 0 && (uintptr_t)*input % 16 == 0)
+        return NB_OK;
+    nb_norm_op norm = {*input, given->norm, given->epsilon, columns, .scale = 1, .output = job->workspace};
+    *input = job->workspace;
+    return nb_webgpu_normalize(job->gpu, &norm, given->type, (uint64_t)job->rows * inputs_per_row(op),
+                               (uint32_t)nb_round_up(columns, NB_GROUP));
+}
+
+/* A workgroup's start and end weigh least when its threads are few, so they are added only to fill a large
+ * GPU. The choice, and with it the order of a sum, depends on the matrix alone. */
+static uint32_t tile_threads(const nb_packed *matrix, uint32_t slots) {
+    enum { FEWEST = 64, MOST = 256, ENOUGH_IN_ALL = 100000 };
+    uint64_t tiles = slots * nb_ceil_div(matrix->rows, TILE_ROWS);
+    uint32_t threads = FEWEST;
+    while (threads < MOST && tiles * threads < ENOUGH_IN_ALL && threads / 2 <= matrix->columns / NB_GROUP)
+        threads *= 2;
+    return threads;
+}
+
+static nb_status project(const nb_webgpu_job *job, const nb_experts_op *op, uint32_t index, const void *input,
+                         float *results) {
+    static const float linear[] = {
+        [NB_SILU] = 1, [NB_GELU] = NB_GELU_LINEAR, [NB_CLAMPED] = NB_CLAMPED_SLOPE};
+    const nb_product_op *product = &op->product;
+    const nb_glu *glu = &product->glu;
+    const nb_packed *matrix = &product->projections[index].matrix;
+    tile_layout layout = layout_of(matrix);
+    uint32_t selected = job->op->kind == NB_OP_LOGITS ? job->step->shape.selected : 0;
+    uint64_t width = selected ? selected : matrix->rows, routes = (uint64_t)job->rows * op->slots;
+    bool is_up = glu->activation && index == 1, many = !op->experts && !selected && routes >= MANY_INPUTS;
+    void *output = nb_webgpu_rows(job, product->projections[is_up ? 0 : index].output,
+                                  op->slots * nb_row_bytes(product->output_type, width));
+
+    for (const nb_webgpu_piece *piece = NULL;
+         (piece = nb_webgpu_next_piece(job->gpu, matrix->data, piece));) {
+        uint64_t places = selected      ? selected
+                          : op->experts ? nb_ceil_div(matrix->rows, TILE_ROWS)
+                                        : piece->tiles;
+        nb_webgpu_launch launch = {
+            {many ? nb_wgsl_multiply_many : nb_wgsl_multiply_one, nb_wgsl_packed, nb_wgsl_finish},
+            matrix->type,
+            .threads = many ? 0 : tile_threads(matrix, op->slots),
+            .workgroups =
+                many ? nb_ceil_div(routes, PANEL) * nb_ceil_div(places, PANEL / TILE_ROWS) : routes * places,
+            .arrays = {{"weights", NB_WGSL_WEIGHTS, piece->data},
+                       {"input", NB_WGSL_VEC4F, input},
+                       {"previous", NB_WGSL_F32, is_up || (product->accumulate && !results) ? output : NULL},
+                       {"bias", NB_WGSL_F32, product->projections[index].bias},
+                       {"ups", NB_WGSL_F32, nb_webgpu_rows(job, glu->ups, glu->up_stride * sizeof(float))},
+                       {"experts", NB_WGSL_U32,
+                        nb_webgpu_rows(job, op->experts, op->slots * sizeof(uint32_t))},
+                       {"selected", NB_WGSL_U32, selected ? job->step->selected : NULL}},
+            .values = {LAYOUT_VALUES(layout), PIECE_VALUES(piece), nb_wgsl_uint("rows", matrix->rows),
+                       nb_wgsl_uint("width", width), nb_wgsl_uint("routes", routes),
+                       nb_wgsl_uint("routes_per_input", op->slots / inputs_per_row(op)),
+                       nb_wgsl_float("alpha", product->alpha), nb_wgsl_float("softcap", product->softcap),
+
+                       nb_wgsl_uint("is_up", is_up), nb_wgsl_uint("up_stride", glu->up_stride),
+                       nb_wgsl_uint("clamps", glu->activation == NB_CLAMPED),
+                       nb_wgsl_float("limit", glu->limit), nb_wgsl_float("linear", linear[glu->activation]),
+                       nb_wgsl_float("cubic", glu->activation == NB_GELU ? NB_GELU_CUBIC : 0)}};
+        nb_webgpu_add_output(job->gpu, &launch, results ? NB_F32 : product->output_type,
+                             results ? results : output);
+        NB_TRY(nb_webgpu_dispatch(job->gpu, &launch));
+    }
+    return NB_OK;
+}
+
+static nb_status combine(const nb_webgpu_job *job, const nb_experts_op *op, const float *results) {
+    const nb_product_op *product = &op->product;
+    uint64_t width = product->projections[0].matrix.rows;
+    void *output =
+        nb_webgpu_rows(job, product->projections[0].output, nb_row_bytes(product->output_type, width));
+    nb_webgpu_launch launch = {
+        {nb_wgsl_combine},
+        .workgroups = job->rows * nb_ceil_div(width, NB_WEBGPU_THREADS),
+        .arrays = {{"results", NB_WGSL_F32, results},
+                   {"shares", NB_WGSL_F32, nb_webgpu_rows(job, op->weights, op->slots * sizeof(float))},
+                   {"previous", NB_WGSL_F32, product->accumulate ? output : NULL}},
+        .values = {nb_wgsl_uint("width", width), nb_wgsl_uint("slots", op->slots)}};
+    nb_webgpu_add_output(job->gpu, &launch, product->output_type, output);
+    return nb_webgpu_dispatch(job->gpu, &launch);
+}
+
+nb_status nb_webgpu_product(const nb_webgpu_job *job) {
+    nb_experts_op op = as_experts(job->op);
+    float *results =
+        op.weights ? (float *)((char *)job->workspace + job->rows * prepared_row_bytes(&op)) : NULL;
+    const void *input;
+    NB_TRY(prepare_input(job, &op, &input));
+    for (uint32_t i = 0; i < op.product.projection_count; i++)
+        NB_TRY(project(job, &op, i, input, results));
+    return results ? combine(job, &op, results) : NB_OK;
+}
