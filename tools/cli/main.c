@@ -1,26 +1,21 @@
 #include "cli.h"
 
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 
 extern const command run_command, choose_command, tokenize_command, bench_command, download_command,
     inspect_command, quantize_command, perplexity_command, classify_command, rerank_command, embed_command,
-    serve_command;
+    serve_command, devices_command;
 
 static const command *const commands[] = {
-    &run_command,
-    &choose_command,
-    &classify_command,
-    &rerank_command,
-    &embed_command,
-    &tokenize_command,
-    &inspect_command,
-    &bench_command,
-    &download_command,
-    &quantize_command,
-    &perplexity_command,
-    &serve_command,
-    NULL,
+    &run_command,        &choose_command,
+    &classify_command,   &rerank_command,
+    &embed_command,      &tokenize_command,
+    &inspect_command,    &bench_command,
+    &download_command,   &quantize_command,
+    &perplexity_command, &serve_command,
+    &devices_command,    NULL,
 };
 
 static void print_overview(FILE *to) {
@@ -54,6 +49,8 @@ static outcome dispatch(char **words, size_t count) {
 }
 
 int main(int argc, char **argv) {
+    if (!getenv("XDG_RUNTIME_DIR")) /* Mesa's Vulkan layer would complain on stderr of having no display */
+        setenv("NODEVICE_SELECT", "1", 0);
     outcome result = dispatch(argv + 1, argc > 1 ? (size_t)argc - 1 : 0);
     if (result == DONE && !flush_output())
         result = FAILED;

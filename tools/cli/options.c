@@ -11,7 +11,8 @@ common_flags common;
 static bool wants_help;
 
 static const option model_options[] = {
-    {"--device NAME", OPTION_TEXT, &common.device, "auto (the default), cpu, cuda or cuda:N"},
+    {"--device NAME", OPTION_TEXT, &common.device,
+     "auto (the default), cpu, cuda or webgpu; see 'nibble devices'"},
     {"-t, --threads N", OPTION_COUNT, &common.threads, "CPU threads (default: the usable cores)"},
     {"-c, --ctx-size N", OPTION_COUNT, &common.context,
      "context in tokens (default: the model's, up to 8192)"},
