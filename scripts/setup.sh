@@ -45,4 +45,6 @@ need_python() {
 
 need_packages ca-certificates gcc g++ libc6-dev cmake ninja-build pkg-config libjansson-dev libpcre2-dev \
     libutf8proc-dev libedit-dev libcsv-dev libmicrohttpd-dev
+need_packages curl
+scripts/get-wgpu.sh || echo "Going on without WebGPU." >&2
 pkg-config --exists libcurl || need_packages libcurl4-openssl-dev # any of its three flavours will do

@@ -189,8 +189,8 @@ static void decoding_has_the_bits_of_prefill(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {ON_EVERY_DEVICE(grouped_heads_of_any_size), ON_EVERY_DEVICE(windows),
-                                       ON_EVERY_DEVICE(many_equal_keys),
+    const struct CMUnitTest tests[] = {ON_FAST_DEVICES(grouped_heads_of_any_size), ON_EVERY_DEVICE(windows),
+                                       ON_FAST_DEVICES(many_equal_keys),
                                        ON_EVERY_TIER(decoding_has_the_bits_of_prefill)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

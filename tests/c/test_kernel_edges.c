@@ -94,10 +94,13 @@ static void every_mxfp4_code_at_extreme_scales(void **state) {
     nb_routing routing = {sizeof routing, 1, .experts = nb_host(experts, sizeof experts)};
     nb_product product = {sizeof product, 16, nb_host(x, sizeof x), .output = nb_host(y, sizeof y)};
     assert_ok(nb_routed_matmul(matrix, &routing, &product));
-    for (int i = 0; i < 16 * 5; i++)
-        if (scales[i % 5] != 254 || strcmp(*state, "reference") != 0)
-            assert_close(y[i / 5][i % 5],
-                         scales[i % 5] % 255 ? ldexp(values[i / 5] / 4, scales[i % 5] - 127) : 0, 1e-3);
+    for (int i = 0; i < 16 * 5; i++) {
+        double exact = scales[i % 5] % 255 ? ldexp(values[i / 5] / 4, scales[i % 5] - 127) : 0;
+        /* WGSL lets a GPU flush subnormal results, and NVIDIA's does. */
+        bool flushed = strcmp(*state, "webgpu") == 0 && fabs(exact) < 0x1p-126 && y[i / 5][i % 5] == 0;
+        if (!flushed && (scales[i % 5] != 254 || strcmp(*state, "reference") != 0))
+            assert_close(y[i / 5][i % 5], exact, 1e-3);
+    }
     nb_matrix_free(matrix);
     nb_device_close(device);
 }
@@ -207,9 +210,9 @@ static void exhausted_memory_is_an_error(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        ON_REFERENCE_TOO(activations_of_any_size),      ON_REFERENCE_TOO(every_mxfp4_code_at_extreme_scales),
-        ON_REFERENCE_TOO(an_outlier_with_eight_bits),   ON_REFERENCE_TOO(soft_cap),
-        ON_REFERENCE_TOO(bad_arguments_write_nothing),  ON_DEVICE(exhausted_memory_is_an_error, "cpu"),
-        ON_DEVICE(exhausted_memory_is_an_error, "cuda")};
+        ON_REFERENCE_TOO(activations_of_any_size),       ON_REFERENCE_TOO(every_mxfp4_code_at_extreme_scales),
+        ON_REFERENCE_TOO(an_outlier_with_eight_bits),    ON_REFERENCE_TOO(soft_cap),
+        ON_REFERENCE_TOO(bad_arguments_write_nothing),   ON_DEVICE(exhausted_memory_is_an_error, "cpu"),
+        ON_DEVICE(exhausted_memory_is_an_error, "cuda"), ON_DEVICE(exhausted_memory_is_an_error, "webgpu")};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -294,7 +294,7 @@ static history *begin(const nb_model *model, void **state, unsigned seed, uint32
                       uint32_t cache_tokens) {
     history *story = test_calloc(1, sizeof *story);
     story->model = model;
-    story->tolerance = strcmp(*state, "cuda") == 0 ? 1e-2F : 0;
+    story->tolerance = strncmp(*state, "cpu", 3) == 0 ? 0 : 1e-2F;
     story->seed = seed;
     story->batch = batch;
     story->cache_tokens = cache_tokens;
@@ -400,11 +400,14 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         ON_DEVICE(test_histories_match_lone_runs, "cpu"),
         ON_DEVICE(test_histories_match_lone_runs, "cuda"),
+        ON_DEVICE(test_histories_match_lone_runs, WEBGPU_HARDWARE),
         ON_DEVICE(test_threads_repeat_the_same_bits, "cpu"),
         ON_DEVICE(test_threads_repeat_the_same_bits, "cuda"),
+        ON_DEVICE(test_threads_repeat_the_same_bits, WEBGPU_HARDWARE),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, "cpu"),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, "cuda"),
         ON_DEVICE(test_a_cache_that_does_not_fit_is_refused_with_sizes, "cuda"),
+        ON_DEVICE(test_top_logits_are_the_largest_of_all, WEBGPU_HARDWARE),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -71,6 +71,7 @@ int main(void) {
         ON_DEVICE(test_candidates_start_the_sorted_row, "reference"),
         ON_DEVICE(test_candidates_start_the_sorted_row, "cpu"),
         ON_DEVICE(test_candidates_start_the_sorted_row, "cuda"),
+        ON_DEVICE(test_candidates_start_the_sorted_row, "webgpu"),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

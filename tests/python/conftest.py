@@ -77,21 +77,37 @@ def present(name):
     try:
         Device(name).close()
     except Error as error:
-        required = name == "cuda" and os.environ.get("NIBBLE_REQUIRE_CUDA") == "1"
+        required = (
+            name != "webgpu:hardware"
+            and os.environ.get(f"NIBBLE_REQUIRE_{name.split(':')[0].upper()}") == "1"
+        )
         if required or name in ("reference", "cpu", "cpu:portable"):
             raise
         pytest.skip(str(error))
     return name
 
 
-@pytest.fixture(scope="session", params=["cpu", "cuda"])
+# A software adapter is too slow for these. test_webgpu.py has shorter runs for it.
+SLOW_WEBGPU = "webgpu" if os.environ.get("NIBBLE_SLOW_WEBGPU") == "1" else "webgpu:hardware"
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda", SLOW_WEBGPU])
 def device(request):
     return present(request.param)
 
 
 @pytest.fixture(
     scope="session",
-    params=["reference", "cpu:portable", "cpu:avx2", "cpu:avx512", "cpu:avx512vnni", "cpu:neon", "cuda"],
+    params=[
+        "reference",
+        "cpu:portable",
+        "cpu:avx2",
+        "cpu:avx512",
+        "cpu:avx512vnni",
+        "cpu:neon",
+        "cuda",
+        "webgpu",
+    ],
 )
 def tier(request):
     """Every implementation of the kernels."""

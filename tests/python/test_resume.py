@@ -37,7 +37,7 @@ def tallies(done):
 def unbroken(cli, tiny, device, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     # About a second's work, so that a signal finds the job under way.
-    rows = 50_000 if device == "cuda" else 300 if "ASAN_OPTIONS" in os.environ else 2000
+    rows = 50_000 if device != "cpu" else 300 if "ASAN_OPTIONS" in os.environ else 2000
     source = write_rows(folder / "in.csv", rows)
     done = cli(*words(tiny, source, folder / "out.csv", device=device))
     return source, (folder / "out.csv").read_bytes(), tallies(done)

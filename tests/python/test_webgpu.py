@@ -1,0 +1,74 @@
+"""The engine on WebGPU, in runs short enough for a software adapter, and the choice of a device."""
+
+import json
+
+import pytest
+
+import llamas
+from conftest import present
+from families import STANDARD
+from measures import relative_error
+from nibble import Model
+
+TOKENS = 27  # enough for the product of many inputs, and for two windows
+
+
+def assert_matches(folder, device, ids, expected, **options):
+    """In prefill, then token by token with selected logits."""
+    with Model(folder, present(device), type="keep", **options) as model:
+        assert relative_error(model.logits(ids), expected) <= 1e-2
+    with Model(folder, device, type="keep", **options | {"batch": 1}) as model:
+        assert relative_error(model.logits(ids[:3], [7, 2]), expected[:3, [7, 2]]) <= 1e-2
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("variant", STANDARD)
+def test_each_family(sample, variant):
+    made = sample(variant)
+    assert_matches(made.folder, "webgpu", made.ids[:TOKENS], made.logits[:TOKENS])
+
+
+@pytest.mark.parametrize("options", ["no-f16,no-subgroups", "binding=20480,groups=61"])
+def test_without_features_and_past_the_limits(tmp_path, options):
+    """These limits split the matrices, the logits and the activations, and leave one KV page to a binding."""
+    reference = llamas.random_llama(hidden_size=64, intermediate_size=160, num_attention_heads=2)
+    ids = list(range(5, 40))
+    folder = llamas.save(tmp_path, reference)
+    assert_matches(folder, f"webgpu:{options}", ids, llamas.logits_of(reference, ids), context=64, sequences=1)
+
+
+@pytest.mark.unsanitized
+def test_smollm_knows_paris(cli, smollm):
+    result = cli(
+        "run", smollm, "--raw", "France's capital is", "-n", 1, "--temp", 0, "--device", present("webgpu")
+    )
+    assert result.stdout.strip() == "Paris"
+
+
+def test_auto_takes_the_first_device_that_is_not_software(cli):
+    present("webgpu")
+    found = json.loads(cli("devices", "--json").stdout)
+    kinds = [line.split(":")[0] for line in found["devices"]]
+    assert kinds == sorted(kinds, key=["cuda", "webgpu", "cpu"].index)
+    assert {"webgpu", "cpu"} <= set(kinds)
+    assert found["auto"] == next(line for line in found["devices"] if ", software" not in line)
+    assert f"{found['auto']}  <- auto\n" in cli("devices").stdout
+
+
+@pytest.mark.parametrize(
+    ("missing", "advice"),
+    [
+        ({"NIBBLE_WGPU_LIBRARY": "/nonexistent"}, "get-wgpu.sh"),
+        ({"NIBBLE_WGPU_LIBRARY": "libm.so.6"}, "get-wgpu.sh"),
+        ({"VK_DRIVER_FILES": "/nonexistent", "VK_ICD_FILENAMES": "/nonexistent"}, "Vulkan driver"),
+    ],
+)
+def test_what_is_missing_is_named_and_the_rest_works(cli, tiny, missing, advice):
+    present("webgpu")
+    refused = cli("run", tiny, "hi", "--device", "webgpu", env=missing)
+    assert refused.returncode == 1
+    assert advice in refused.stderr
+    listed = cli("devices", env=missing)
+    assert advice in listed.stderr
+    assert "webgpu" not in listed.stdout
+    assert cli("run", tiny, "hi", "-n", 2, env=missing).returncode == 0
