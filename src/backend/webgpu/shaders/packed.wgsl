@@ -70,6 +70,11 @@ fn unscaled(quad: u32, group: u32, i: u32) -> mat4x4f {
                            (mask >> 4u) * 0x01010101u);
         codes = (codes & vec4u(0x0f0f0f0fu)) | (high << vec4u(4u));
     }
+    if ZERO_CODE == 0u { // as a subnormal f16 a code is its value over 2^24, and one mask serves two codes
+        let even = unpack_halves(codes & vec4u(mask * 0x10001u)) * 16777216.0;
+        let odd = unpack_halves(shifted(codes, 8u, mask * 0x10001u)) * 16777216.0;
+        return mat4x4f(even[0], odd[0], even[1], odd[1]);
+    }
     let upper = codes >> vec4u(16u);
     return mat4x4f(field_value(codes, 0u, mask, ZERO_CODE), field_value(codes, 8u, mask, ZERO_CODE),
                    field_value(upper, 0u, mask, ZERO_CODE), field_value(upper, 8u, mask, ZERO_CODE));
