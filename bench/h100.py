@@ -130,6 +130,7 @@ def main():
     paths = {model: arguments.models / f"{model}.gguf" for model in NAMES}
     if missing := [str(path) for path in paths.values() if not path.is_file()]:
         parser.error(f"missing: {', '.join(missing)}")
+    os.sync()  # files that were just made would otherwise hold up the scoring runs' writes
     time_kernels(arguments.nibble)
 
     rows, results = [], []
