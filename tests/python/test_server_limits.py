@@ -223,7 +223,7 @@ def test_mixed_traffic_loses_no_request_and_no_memory(tiny, build_dir):
         def run(seeds):
             list(pool.map(lambda seed: act(server, expected, seed), seeds))
             server.wait_for(lambda now: now["in_flight"] == 0)
-            time.sleep(0.3)
+            time.sleep(1.3)  # a quiet server gives freed memory back
             return server.kibibytes("VmRSS"), len(os.listdir(f"/proc/{server.process.pid}/fd"))
 
         began, ended = run(range(count, count + 300)), run(range(count))

@@ -2,10 +2,12 @@
 
 #include "../cli/cli.h"
 
+#include <malloc.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { SCORING_SEQUENCES = 128, MOST_EVENT_BYTES = 32 << 20 };
@@ -124,12 +126,25 @@ static void run_scoring(worker *engine, job *work) {
     pthread_mutex_unlock(&work->lock);
 }
 
+/* Needs the lock. After a second of quiet, the memory that requests have freed goes back to the system. */
+static void await_work(worker *engine) {
+    struct timespec later;
+    clock_gettime(CLOCK_REALTIME, &later);
+    later.tv_sec++;
+    for (bool trimmed = false; !engine->woken && STAILQ_EMPTY(&engine->to_score);) {
+        if (trimmed)
+            pthread_cond_wait(&engine->changed, &engine->lock);
+        else if ((trimmed = pthread_cond_timedwait(&engine->changed, &engine->lock, &later) != 0))
+            malloc_trim(0);
+    }
+}
+
 static void *run_worker(void *user) {
     worker *engine = user;
     for (bool busy = false, stopping = false; !stopping; busy = step(engine)) {
         pthread_mutex_lock(&engine->lock);
-        while (!busy && !engine->woken && STAILQ_EMPTY(&engine->to_score))
-            pthread_cond_wait(&engine->changed, &engine->lock);
+        if (!busy)
+            await_work(engine);
         engine->woken = false;
         stopping = engine->stopping;
         job *work = STAILQ_FIRST(&engine->to_score);
@@ -155,6 +170,7 @@ static void wake(worker *engine, job *to_score, bool to_stop) {
 }
 
 bool start_worker(worker *engine) {
+    mallopt(M_TRIM_THRESHOLD, 128 << 10); /* or it grows, and threads' heaps keep their peak size */
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->changed, NULL);
     STAILQ_INIT(&engine->to_score);
