@@ -72,7 +72,7 @@ static void find_top(const float *logits, size_t count, nb_logprob *top, size_t 
 
 /* With `logits`, the event has log-probabilities. */
 static nb_status send(const nb_pending *pending, const nb_piece *piece, int32_t token, const float *logits) {
-    nb_logprob top[NB_MOST_TOP_LOGPROBS];
+    nb_logprob top[NB_MOST_TOP_LOGPROBS] = {0};
     nb_event event = {NB_OK, piece, {token, NAN}, top, 0, pending->cached_tokens};
     if (logits) {
         size_t vocabulary = pending->decoder.sampler.vocabulary;
