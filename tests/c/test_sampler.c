@@ -159,6 +159,7 @@ static void bad_settings_and_logits_are_errors(void **state) {
     nb_sampler sampler;
     for (size_t i = 0; i < NB_COUNT(cases); i++)
         assert_int_equal(nb_sampler_init(&sampler, &cases[i], 3, &arena), NB_ERROR_ARGUMENT);
+    nb_arena_free(&arena);
     const float bad[] = {NAN, INFINITY, -INFINITY};
     for (size_t i = 0; i < NB_COUNT(bad) * VOCABULARY; i++) {
         float logits[VOCABULARY] = {1, 2};

@@ -34,9 +34,7 @@ def test_without_features_and_past_the_limits(tmp_path, options):
     reference = llamas.random_llama(hidden_size=64, intermediate_size=160, num_attention_heads=2)
     ids = list(range(5, 40))
     folder = llamas.save(tmp_path, reference)
-    assert_matches(
-        folder, f"webgpu:{options}", ids, llamas.logits_of(reference, ids), context=64, sequences=1
-    )
+    assert_matches(folder, f"webgpu:{options}", ids, llamas.logits_of(reference, ids), context=64)
 
 
 @pytest.mark.unsanitized
