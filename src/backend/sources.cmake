@@ -4,6 +4,9 @@ target_sources(kernel-objects PRIVATE ${backend_sources})
 # Only a tier's own file is compiled for its instruction set, so one binary runs on any processor of its family.
 function(nibble_cpu_tier source)
   target_sources(kernel-objects PRIVATE ${source})
+  if(NIBBLE_SANITIZE) # UBSan slows these loops tenfold, so it checks them in the portable tier alone
+    list(APPEND ARGN -O2 -fno-sanitize=undefined -fno-sanitize-address-use-after-scope -UNB_WITH_UBSAN)
+  endif()
   set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 

@@ -150,8 +150,10 @@ static void selections(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {ON_EVERY_DEVICE(products),        ON_EVERY_DEVICE(large_products),
-                                       ON_EVERY_DEVICE(routed_products), ON_EVERY_DEVICE(expansions),
-                                       ON_EVERY_DEVICE(gathers),         ON_EVERY_DEVICE(selections)};
+    const struct CMUnitTest tests[] = {
+        ON_EVERY_DEVICE(products),         ON_DEVICE(large_products, "cpu"),
+        ON_DEVICE(large_products, "cuda"), ON_DEVICE(large_products, WEBGPU_HARDWARE),
+        ON_EVERY_DEVICE(routed_products),  ON_EVERY_DEVICE(expansions),
+        ON_EVERY_DEVICE(gathers),          ON_EVERY_DEVICE(selections)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

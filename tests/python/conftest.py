@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ if "libasan" in os.environ.get("LD_PRELOAD", ""):  # meant for this process alon
     os.environ["ASAN_OPTIONS"] = "exitcode=99"  # 1 would pass for a clean failure
     os.environ["UBSAN_OPTIONS"] = "exitcode=99"
 sys.path.insert(0, str(BUILD / "python"))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@
 
 #include "backend/ops.h"
 
-#ifdef __SANITIZE_ADDRESS__ /* gcc refuses to unroll a loop whose condition has a sanitizer check */
+#ifdef NB_WITH_UBSAN /* gcc refuses to unroll a loop whose condition has one of its checks */
 #define UNROLL
 #else
 #define UNROLL _Pragma("GCC unroll 32")
