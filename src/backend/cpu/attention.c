@@ -110,13 +110,14 @@ static void finish_block(void *context, size_t index) {
     if (!find_block(work, index, &block))
         return;
     nb_softmax_sums own[2], *sums = work->spread ? &work->spread[index * work->stripes] : own;
-    for (uint32_t stripe = 0; stripe < stripes_up_to(block.positions[block.count - 1]); stripe++) {
+    uint32_t stripe = 0;
+    do {
         nb_softmax_sums *part = sums + (work->spread ? stripe : stripe > 0);
         if (!work->spread)
             work->job->cpu->tier->attend(work->op, &block, stripe, part);
         if (stripe)
             merge(work->op, block.count, sums, part);
-    }
+    } while (++stripe < stripes_up_to(block.positions[block.count - 1]));
     divide(work->op, &block, sums);
 }
 
