@@ -169,20 +169,17 @@ DEVICE_INLINE uint32_t word_of(const uint4 &words, int index) {
     return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
 }
 
-DEVICE_INLINE uint32_t as_word(half2 pair) {
+DEVICE_INLINE uint32_t pack_halves(float low, float high) {
+    half2 pair = __floats2half2_rn(low, high);
     return reinterpret_cast<uint32_t &>(pair);
+}
+
+DEVICE_INLINE float2 unpack_halves(uint32_t pair) {
+    return __half22float2(reinterpret_cast<half2 &>(pair));
 }
 
 DEVICE_INLINE half2 as_halves(uint32_t pair) {
     return reinterpret_cast<half2 &>(pair);
-}
-
-DEVICE_INLINE uint32_t pack_halves(float low, float high) {
-    return as_word(__floats2half2_rn(low, high));
-}
-
-DEVICE_INLINE float2 unpack_halves(uint32_t pair) {
-    return __half22float2(as_halves(pair));
 }
 
 /* c += a (16 x 16) * b (16 x 8). With g = lane / 4 and t = lane % 4, a lane holds

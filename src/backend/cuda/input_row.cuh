@@ -1,4 +1,4 @@
-/* Reads a row of floats four values at a time, whatever its type, alignment and length. */
+/* Reads a product's input four values at a time, whatever its type, alignment and length. */
 #ifndef NB_BACKEND_CUDA_INPUT_ROW_CUH
 #define NB_BACKEND_CUDA_INPUT_ROW_CUH
 

@@ -7,7 +7,7 @@
 #ifndef NB_BACKEND_CUDA_KV_PAGE_CUH
 #define NB_BACKEND_CUDA_KV_PAGE_CUH
 
-#include "backend/cuda/input_row.cuh"
+#include "backend/cuda/cuda.cuh"
 
 /* Padded against bank conflicts. */
 template <uint32_t SIZE> struct alignas(16) half_head { half values[SIZE + 8]; };
@@ -30,65 +30,38 @@ DEVICE_INLINE head_source cached_head(const nb_attention_op &op, uint64_t token,
                      : head_source{op.keys + at, op.key_norm, op.key_norm != nullptr, true};
 }
 
-/* Every LANES-th run of four pairs of a head, with zeros past its end. */
-template <uint32_t LANES, uint32_t RUNS> struct pair_runs {
-    float4 low[RUNS], high[RUNS];
-
-    __device__ __forceinline__ void load(const float *head, uint32_t size, bool split_halves) {
-        uint32_t stride = split_halves ? INPUT_RUN : 2 * INPUT_RUN,
-                 gap = split_halves ? size / 2 : min(size, INPUT_RUN);
-        auto offset = [&](uint32_t i) { return i * LANES * stride; };
-        uint32_t first = threadIdx.x % LANES * stride;
-        value_row(head, NB_F32, 0, split_halves ? gap : size).load(low, first, offset);
-        value_row(head + gap, NB_F32, 0, size - gap).load(high, first, offset);
-    }
-
-    __device__ __forceinline__ float2 pair(uint32_t run, uint32_t i, bool split_halves) const {
-        const float *both = i < 2 ? &low[run].x : &high[run].x;
-        return split_halves ? float2{(&low[run].x)[i], (&high[run].x)[i]}
-                            : float2{both[i % 2 * 2], both[i % 2 * 2 + 1]};
-    }
-};
-
-/* Each LANES lanes of a warp take a head. The two values of a rotated pair end up side by side, in queries
- * and keys alike. Returns whether any of the head's values is not finite. */
+/* Each LANES lanes of a warp take a head. Returns whether any of its values is not finite. */
 template <uint32_t LANES, uint32_t SIZE>
 DEVICE_INLINE bool prepare_head(const nb_attention_op &op, uint64_t token, head_source source,
                                 half_head<SIZE> &head) {
-    constexpr uint32_t RUNS = (SIZE / 8 + LANES - 1) / LANES;
-    bool split = source.rotated && op.split_halves;
-    pair_runs<LANES, RUNS> values, weights, angles; /* all are asked for before any is used */
-    values.load(source.values, op.head_size, split);
-    weights.load(source.norm, source.norm ? op.head_size : 0, split);
-    angles.load(op.angles + token * op.head_size, source.rotated ? op.head_size : 0, false);
+    constexpr uint32_t OWN_PAIRS = SIZE / 2 / LANES;
+    uint32_t pairs = op.head_size / 2, own = threadIdx.x % LANES;
+    uint32_t step = op.split_halves ? 1 : 2, gap = op.split_halves ? pairs : 1;
+    float2 x[OWN_PAIRS], angles[OWN_PAIRS], weights[OWN_PAIRS];
+#pragma unroll
+    for (uint32_t i = 0; i < OWN_PAIRS; i++) { /* all loads come before any use */
+        uint32_t pair = i * LANES + own, first = pair * step;
+        x[i] = pair < pairs ? float2{source.values[first], source.values[first + gap]} : float2{};
+        angles[i] =
+            pair < pairs && source.rotated ? ((const float2 *)op.angles + token * pairs)[pair] : float2{1, 0};
+        weights[i] =
+            pair < pairs && source.norm ? float2{source.norm[first], source.norm[first + gap]} : float2{1, 1};
+    }
     float squares = 0;
 #pragma unroll
-    for (uint32_t run = 0; run < RUNS; run++) /* times 0, an infinity is NaN too */
-        squares += dot(values.low[run], values.low[run]) + dot(values.high[run], values.high[run]) +
-                   dot(values.low[run], {}) + dot(values.high[run], {});
+    for (float2 value : x) /* times 0, an infinity is NaN too */
+        squares += value.x * value.x + value.y * value.y + (value.x + value.y) * 0;
     squares = sum_lanes<LANES>(squares);
     float factor = source.normed ? rsqrtf(__fdividef(squares, op.head_size) + op.epsilon) : 1;
 #pragma unroll
-    for (uint32_t run = 0; run < RUNS; run++) {
-        if (source.norm) {
-            values.low[run] = times(values.low[run], weights.low[run]);
-            values.high[run] = times(values.high[run], weights.high[run]);
-        }
-        half2 halves[4];
-#pragma unroll
-        for (uint32_t i = 0; i < 4; i++) {
-            float2 x = values.pair(run, i, split),
-                   angle = source.rotated ? angles.pair(run, i, false) : float2{1, 0};
-            half2 both = __floats2half2_rn((x.x * angle.x - x.y * angle.y) * factor,
-                                           (x.x * angle.y + x.y * angle.x) * factor);
-            /* Finite values stay finite, and NaN stays NaN. */
-            halves[i] =
-                __hmin2_nan(__hmax2_nan(both, __float2half2_rn(-NB_HALF_MAX)), __float2half2_rn(NB_HALF_MAX));
-        }
-        uint32_t place = run * LANES + threadIdx.x % LANES;
-        if (place < SIZE / 8)
-            ((uint4 *)head.values)[place] = {as_word(halves[0]), as_word(halves[1]), as_word(halves[2]),
-                                             as_word(halves[3])};
+    for (uint32_t i = 0; i < OWN_PAIRS; i++) {
+        uint32_t pair = i * LANES + own;
+        float a = x[i].x * weights[i].x * factor, b = x[i].y * weights[i].y * factor;
+        half2 both = __floats2half2_rn(a * angles[i].x - b * angles[i].y, a * angles[i].y + b * angles[i].x);
+        /* Finite values stay finite, and NaN stays NaN. */
+        both = __hmin2_nan(__hmax2_nan(both, __float2half2_rn(-NB_HALF_MAX)), __float2half2_rn(NB_HALF_MAX));
+        head.values[pair < pairs ? pair * step : 2 * pair] = both.x;
+        head.values[pair < pairs ? pair * step + gap : 2 * pair + 1] = both.y;
     }
     return isnan(squares);
 }

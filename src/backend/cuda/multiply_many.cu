@@ -96,7 +96,7 @@ DEVICE_INLINE uint32_t step_weights(const code_run<TYPE> &codes, uint32_t step, 
         value = __hfma2(value, __low2half2(scales), __high2half2(scales));
     else
         value = __hmul2(value, step / 4 % 2 ? __high2half2(scales) : __low2half2(scales));
-    return as_word(value);
+    return reinterpret_cast<uint32_t &>(value);
 }
 
 /* A group's scale and its centre's value, or the scales of its two runs. */
