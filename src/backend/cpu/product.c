@@ -191,18 +191,26 @@ static void request_outputs(const product_job *work, input_tile tile, const floa
         __builtin_prefetch(first + output_row(work, tile, i) * width, 1, 2);
 }
 
+/* Through a copy, or the compiler fears an overlap and adds one value at a time. */
+NB_INLINE void store_panel(float *to, const float *values, bool accumulate) {
+    float results[NB_PANEL_ROWS];
+    memcpy(results, values, sizeof results);
+    if (accumulate)
+        for (size_t i = 0; i < NB_PANEL_ROWS; i++)
+            results[i] += to[i];
+    memcpy(to, results, sizeof results);
+}
+
 static void store(const product_job *work, input_tile tile, void *output, uint64_t width, panel_place place,
-                  const float *restrict values) {
+                  const float *values) {
     const nb_product_op *op = work->op;
     bool plain = place.lanes == NB_PANEL_ROWS && op->output_type == NB_F32 && op->softcap <= 0;
     if (plain)
         request_outputs(work, tile, (float *)output + place.column, width);
     for (size_t row = 0; row < tile.rows; row++, values += NB_PAIR_ROWS) {
         uint64_t index = output_row(work, tile, row) * width + place.column;
-        if (plain && !op->accumulate)
-            memcpy((float *)output + index, values, NB_PANEL_ROWS * sizeof(float));
-        for (size_t i = 0; plain && op->accumulate && i < NB_PANEL_ROWS; i++)
-            ((float *)output)[index + i] += values[i];
+        if (plain)
+            store_panel((float *)output + index, values, op->accumulate);
         for (size_t i = 0; !plain && i < place.lanes; i++) {
             float value = op->softcap > 0 ? op->softcap * tanhf(values[i] / op->softcap) : values[i];
             nb_store_float(op->output_type, output, index + i,
