@@ -14,6 +14,7 @@ SMALL, LARGE = "llama-3.2-1b", "llama-3.1-8b"
 MODELS = ["qwen3-0.6b", SMALL, LARGE, "gpt-oss-20b"]
 OURS, LLAMA, IK = "Nibble", "llama.cpp", ["ik, `-rtr 0`", "ik, `-rtr 1`"]
 DECODE, FIRST_TOKEN = "decode", "start to first token, s"
+WARM_UP = 32
 
 
 @dataclass
@@ -58,7 +59,9 @@ def time_nibble(arguments, case, path):
 def time_peer(arguments, case, path, engine):
     if engine == LLAMA:
         program = arguments.llama_avx2 if case.avx2 else arguments.llama
-        options = ["-n", case.decode, "-d", case.depth, "-fa", "on", "--no-warmup"]
+        # Its own warm-up would run the whole prompt twice; a short one first does the same for less.
+        options = ["-p", WARM_UP] if not case.depth else []
+        options += ["-n", case.decode, "-d", case.depth, "-fa", "on", "--no-warmup"]
     else:
         program = arguments.ik_avx2 if case.avx2 else arguments.ik
         options = ["-n", 0, "-gp", f"{case.depth},{case.decode}"] if case.depth else ["-n", case.decode]
@@ -66,10 +69,8 @@ def time_peer(arguments, case, path, engine):
     if program:
         options += ["-m", path, "-p", case.prompt, "-t", arguments.threads, "-r", 1, "-o", "json"]
         output = run(program, *options)
-        rates = [
-            float(rate) for rate in re.findall(r'"avg_ts": ([\d.]+)', output)
-        ]  # ik prints more than JSON
-        yield engine, case.rows(rates[0], rates[-1])
+        rates = list(map(float, re.findall(r'"avg_ts": ([\d.]+)', output)))  # ik prints more than JSON
+        yield engine, case.rows(rates[-2 if case.prompt and case.decode else -1], rates[-1])
 
 
 def time_start(arguments, case, path):
