@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(nibble VERSION 0.1.0 LANGUAGES C)
+set(abi_version 0) # the number in the sonames, which only a break of the interface raises
+include(GNUInstallDirs)
 
 option(NIBBLE_ENGINE "Build libnibble and the command, beside libnibble-kernels" ON)
 option(NIBBLE_CUDA "Build the CUDA back end if nvcc is present" ON)
@@ -18,6 +20,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 # Without contraction the compiler cannot round one expression in two ways, which keeps results
 # the same for every batch size.
@@ -49,6 +52,7 @@ elseif(NIBBLE_CUDA)
 endif()
 
 find_package(Threads REQUIRED)
+include(cmake/library.cmake)
 add_subdirectory(src)
 if(NIBBLE_ENGINE OR NIBBLE_TESTS)
   add_subdirectory(tools/harness)
@@ -61,3 +65,12 @@ if(NIBBLE_TESTS)
   enable_testing()
   add_subdirectory(tests/c)
 endif()
+
+# The exported targets name no other package's, so their file is the whole of the CMake package.
+include(CMakePackageConfigHelpers)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/nibble)
+write_basic_package_version_file(nibbleConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/nibbleConfigVersion.cmake DESTINATION ${package_folder})
+install(EXPORT nibble FILE nibbleConfig.cmake NAMESPACE nibble:: DESTINATION ${package_folder})
+install(DIRECTORY docs/ TYPE DOC)
+install(FILES LICENSE TYPE DOC)

@@ -1,8 +1,17 @@
-# The package carries the library and the command beside its modules.
-if(SKBUILD)
-  set_target_properties(nibble-cli PROPERTIES INSTALL_RPATH $ORIGIN)
-  install(TARGETS nibble nibble-cli DESTINATION nibble)
-elseif(NIBBLE_TESTS)
+# The package carries the library and the command beside its modules. A wheel cannot hold links, so the library's
+# file is named as its soname.
+set(library $<TARGET_FILE:nibble>)
+set(soname $<TARGET_SONAME_FILE_NAME:nibble>)
+
+set(in_the_wheel DESTINATION nibble COMPONENT python EXCLUDE_FROM_ALL)
+install(PROGRAMS ${library} RENAME ${soname} ${in_the_wheel})
+install(PROGRAMS $<TARGET_FILE:nibble-cli> ${in_the_wheel})
+if(TARGET webgpu-headers AND WGPU_LIBRARY)
+  file(REAL_PATH ${WGPU_LIBRARY} wgpu_file)
+  install(PROGRAMS ${wgpu_file} RENAME libwgpu_native.so ${in_the_wheel})
+endif()
+
+if(NIBBLE_TESTS)
   # The same package, under build/python, for the tests. Copies let the build folder be moved.
   file(GLOB modules CONFIGURE_DEPENDS nibble/*.py nibble/py.typed)
   set(staged ${CMAKE_CURRENT_BINARY_DIR}/nibble)
@@ -10,7 +19,8 @@ elseif(NIBBLE_TESTS)
     OUTPUT staged.stamp
     COMMAND ${CMAKE_COMMAND} -E rm -rf ${staged}
     COMMAND ${CMAKE_COMMAND} -E make_directory ${staged}
-    COMMAND ${CMAKE_COMMAND} -E copy ${modules} $<TARGET_FILE:nibble> $<TARGET_FILE:nibble-cli> ${staged}
+    COMMAND ${CMAKE_COMMAND} -E copy ${modules} $<TARGET_FILE:nibble-cli> ${staged}
+    COMMAND ${CMAKE_COMMAND} -E copy ${library} ${staged}/${soname}
     COMMAND ${CMAKE_COMMAND} -E touch staged.stamp
     DEPENDS ${modules} nibble nibble-cli
     COMMENT "Staging the Python package")

@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 COMMAND = Path(__file__).with_name("nibble")
-library = ctypes.CDLL(str(Path(__file__).with_name("libnibble.so")))
+library = ctypes.CDLL(str(Path(__file__).with_name("libnibble.so.0")))
 
 
 class Error(Exception):

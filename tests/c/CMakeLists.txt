@@ -3,10 +3,10 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 # test_*.c are cmocka programs. probe_*.c let the Python tests reach code that has no public name.
 file(GLOB programs CONFIGURE_DEPENDS test_*.c probe_*.c)
-set(library nibble-static)
+set(library nibble-internal)
 if(NOT NIBBLE_ENGINE)
   list(FILTER programs INCLUDE REGEX "/test_(attention|base|cpu|kernels|kernel_edges)\\.c$")
-  set(library nibble-kernels-static)
+  set(library nibble-kernels-internal)
 endif()
 if(NOT TARGET webgpu-headers)
   list(FILTER programs EXCLUDE REGEX "/test_webgpu\\.c$")

@@ -3,6 +3,26 @@ pkg_check_modules(cli_dependencies REQUIRED IMPORTED_TARGET jansson libcurl libe
 find_library(csv_library csv REQUIRED) # libcsv has no pkg-config file
 
 file(GLOB cli_sources CONFIGURE_DEPENDS *.c ../server/*.c)
-add_executable(nibble-cli ${cli_sources})
-set_target_properties(nibble-cli PROPERTIES OUTPUT_NAME nibble)
-target_link_libraries(nibble-cli PRIVATE nibble harness PkgConfig::cli_dependencies ${csv_library} Threads::Threads m)
+add_library(cli-objects OBJECT ${cli_sources})
+target_link_libraries(cli-objects PUBLIC nibble harness PkgConfig::cli_dependencies ${csv_library} Threads::Threads m)
+
+# Linked twice: CMake pads the run path of a program that it will install with empty entries, and those would make
+# build/nibble load libraries from the current folder.
+foreach(target nibble-cli nibble-cli-installed)
+  add_executable(${target})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME nibble)
+  target_link_libraries(${target} PRIVATE cli-objects harness)
+endforeach()
+file(RELATIVE_PATH to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(nibble-cli-installed PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}
+                                                      INSTALL_RPATH $ORIGIN/${to_libraries})
+install(TARGETS nibble-cli-installed)
+
+if(NOT CMAKE_CROSSCOMPILING) # the page is written from what the command prints
+  set(page ${PROJECT_BINARY_DIR}/nibble.1)
+  add_custom_command(OUTPUT ${page}
+                     COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/man-page.sh $<TARGET_FILE:nibble-cli> > ${page}
+                     DEPENDS man-page.sh nibble-cli VERBATIM)
+  add_custom_target(man-page ALL DEPENDS ${page})
+  install(FILES ${page} DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+endif()
