@@ -2,7 +2,7 @@
 # Installs what is missing, builds build/nibble, and runs all tests. Arguments go to CMake.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
-need_packages libcmocka-dev qemu-user locales libvulkan1 mesa-vulkan-drivers
+need_packages libcmocka-dev groff-base qemu-user locales libvulkan1 mesa-vulkan-drivers
 need_python tests/requirements.txt
 build build test "$@"
 ctest --test-dir build --output-on-failure
