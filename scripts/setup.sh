@@ -43,6 +43,12 @@ need_python() {
     python -m pip install --quiet -r "$1"
 }
 
+# Makes the folder $scratch, which goes when the script ends.
+make_scratch() {
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+}
+
 need_packages ca-certificates gcc g++ libc6-dev cmake ninja-build pkg-config libjansson-dev libpcre2-dev \
     libutf8proc-dev libedit-dev libcsv-dev libmicrohttpd-dev
 need_packages curl
