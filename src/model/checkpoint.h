@@ -13,7 +13,7 @@
 nb_status nb_checkpoint_read(const char *folder, nb_store *store);
 
 /* The settings that every family has. */
-typedef struct nb_decoder {
+typedef struct nb_decoder_config {
     uint32_t layers;
     uint32_t context;
     uint32_t width;
@@ -26,7 +26,7 @@ typedef struct nb_decoder {
     double rope_base;
     bool tied;
     bool attention_bias;
-} nb_decoder;
+} nb_decoder_config;
 
 typedef struct nb_checkpoint nb_checkpoint;
 
@@ -36,13 +36,13 @@ typedef struct nb_checkpoint_family {
     const char *bare_class;      /* without an output layer, as embedding models are saved */
     const char *multimodal_type; /* of a checkpoint that has this model as its text part */
     const char *multimodal_class;
-    const char *architecture; /* GGUF's name, with which the keys of settings start */
-    const char *quant_method; /* the one quantization_config that it takes, if any */
-    bool gelu;                /* or else SiLU */
-    bool norms_from_zero;     /* a norm multiplies by 1 + weight, and GGUF holds that sum */
-    bool per_layer_config;    /* `convert` reads that setting */
-    nb_decoder defaults;      /* those of its configuration class in transformers */
-    /* Adds all but the nb_decoder, the embedding, the output layer and the last norm. */
+    const char *architecture;   /* GGUF's name, with which the keys of settings start */
+    const char *quant_method;   /* the one quantization_config that it takes, if any */
+    bool gelu;                  /* or else SiLU */
+    bool norms_from_zero;       /* a norm multiplies by 1 + weight, and GGUF holds that sum */
+    bool per_layer_config;      /* `convert` reads that setting */
+    nb_decoder_config defaults; /* those of its configuration class in transformers */
+    /* Adds all but the nb_decoder_config, the embedding, the output layer and the last norm. */
     nb_status (*convert)(nb_checkpoint *checkpoint);
 } nb_checkpoint_family;
 
@@ -54,7 +54,7 @@ struct nb_checkpoint {
     const nb_checkpoint_family *family;
     bool multimodal;
     const json_t *config; /* of the text model */
-    nb_decoder decoder;
+    nb_decoder_config decoder;
     const char *prefix; /* of the text model's tensors */
     nb_store stored;    /* under the checkpoint's names */
     bool *taken;        /* for each stored tensor; one that nobody takes is an error */

@@ -121,7 +121,7 @@ static nb_status check_activation(const nb_checkpoint *checkpoint) {
     return NB_OK;
 }
 
-static nb_status read_heads(nb_checkpoint *checkpoint, nb_decoder *decoder) {
+static nb_status read_heads(nb_checkpoint *checkpoint, nb_decoder_config *decoder) {
     NB_TRY(nb_checkpoint_count(checkpoint, "num_attention_heads", "attention.head_count", &decoder->heads));
     if (!decoder->kv_heads || json_is_null(json_object_get(checkpoint->config, "num_key_value_heads")))
         decoder->kv_heads = decoder->heads;
@@ -142,7 +142,7 @@ nb_status nb_checkpoint_decoder(nb_checkpoint *checkpoint) {
     if (!checkpoint->family->per_layer_config)
         NB_TRY(nb_config_refuse(config, "per_layer_config"));
 
-    nb_decoder *decoder = &checkpoint->decoder;
+    nb_decoder_config *decoder = &checkpoint->decoder;
     *decoder = checkpoint->family->defaults;
     NB_TRY(nb_checkpoint_count(checkpoint, "num_hidden_layers", "block_count", &decoder->layers));
     NB_TRY(nb_checkpoint_count(checkpoint, "max_position_embeddings", "context_length", &decoder->context));

@@ -149,7 +149,7 @@ static nb_status read_per_layer_config(nb_checkpoint *checkpoint, const bool *sl
 
 static nb_status add_heads(nb_checkpoint *checkpoint, const bool *sliding, bool keys_as_values,
                            heads *global) {
-    const nb_decoder *decoder = &checkpoint->decoder;
+    const nb_decoder_config *decoder = &checkpoint->decoder;
     *global = (heads){decoder->head_size, decoder->kv_heads};
     if (json_object_get(checkpoint->config, "per_layer_config")) {
         NB_TRY(read_per_layer_config(checkpoint, sliding, global));
@@ -176,7 +176,7 @@ static nb_status add_heads(nb_checkpoint *checkpoint, const bool *sliding, bool 
 
 /* The layers from `*first` on use an earlier layer's keys and values, and may have an MLP twice as wide. */
 static nb_status add_sharing(nb_checkpoint *checkpoint, uint32_t *first) {
-    const nb_decoder *decoder = &checkpoint->decoder;
+    const nb_decoder_config *decoder = &checkpoint->decoder;
     uint32_t shared = 0, *widths;
     NB_TRY(nb_config_amount(checkpoint->config, "num_kv_shared_layers", &shared));
     if (shared >= decoder->layers)

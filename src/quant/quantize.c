@@ -7,7 +7,7 @@
 #include <stdatomic.h>
 
 typedef struct encoder {
-    void (*quantize)(const nb_span *span, void *out); /* NULL for floats */
+    void (*quantize)(const nb_row_span *span, void *out); /* NULL for floats */
     float largest; /* a round number below what the largest F16 scale reaches */
 } encoder;
 
@@ -56,7 +56,7 @@ static void quantize_row(void *context, size_t index) {
     uint8_t *out = work->out + index * nb_trimmed_row_bytes(work->type, rows->columns);
     nb_squares squares = {0};
     for (uint64_t column = 0; column < rows->columns; column += NB_SUPER_BLOCK) {
-        nb_span span = {0};
+        nb_row_span span = {0};
         uint32_t count = nb_load_span(rows, work->slice.first + index, column, span.values);
         uint32_t good = 0;
         for (uint32_t j = 0; j < count; j++) {

@@ -40,10 +40,10 @@ void nb_importance_from_loudness(float *loudness, uint32_t count, float *importa
 
 /* ---- Spans: up to 256 values of a row, which become one block or eight ---- */
 
-typedef struct nb_span {
+typedef struct nb_row_span {
     float values[NB_SUPER_BLOCK];
     float importance[NB_SUPER_BLOCK]; /* both are zero past the end of the row */
-} nb_span;
+} nb_row_span;
 
 /* Returns how many values there are from `column` on. */
 uint32_t nb_load_span(const nb_rows *rows, uint64_t row, uint64_t column, float *values);
@@ -54,11 +54,11 @@ NB_INLINE void nb_join_nibbles(const uint8_t *codes, uint8_t *bytes) {
 }
 
 /* `out` must be zeroed. */
-void nb_quantize_q4_0(const nb_span *span, void *out);
-void nb_quantize_q5_0(const nb_span *span, void *out);
-void nb_quantize_q8_0(const nb_span *span, void *out);
-void nb_quantize_q4_k(const nb_span *span, void *out);
-void nb_quantize_q5_k(const nb_span *span, void *out);
-void nb_quantize_q6_k(const nb_span *span, void *out);
+void nb_quantize_q4_0(const nb_row_span *span, void *out);
+void nb_quantize_q5_0(const nb_row_span *span, void *out);
+void nb_quantize_q8_0(const nb_row_span *span, void *out);
+void nb_quantize_q4_k(const nb_row_span *span, void *out);
+void nb_quantize_q5_k(const nb_row_span *span, void *out);
+void nb_quantize_q6_k(const nb_row_span *span, void *out);
 
 #endif

@@ -1,7 +1,7 @@
 /* The types that have one F16 scale for each group of 32 values. */
 #include "quant/quantize_search.h"
 
-NB_INLINE void search(const nb_span *span, int zero_code, int trials, uint8_t *blocks, size_t block_bytes,
+NB_INLINE void search(const nb_row_span *span, int zero_code, int trials, uint8_t *blocks, size_t block_bytes,
                       uint8_t codes[NB_LANES][NB_GROUP]) {
     nb_groups groups;
     nb_load_groups(&groups, span, 0, NB_GROUP, -zero_code, zero_code - 1);
@@ -15,14 +15,14 @@ NB_INLINE void search(const nb_span *span, int zero_code, int trials, uint8_t *b
     }
 }
 
-NB_INLINE void search_q4_0(const nb_span *span, nb_block_q4_0 *blocks) {
+NB_INLINE void search_q4_0(const nb_row_span *span, nb_block_q4_0 *blocks) {
     uint8_t codes[NB_LANES][NB_GROUP];
     search(span, 8, 10, (uint8_t *)blocks, sizeof *blocks, codes);
     for (int group = 0; group < NB_LANES; group++)
         nb_join_nibbles(codes[group], blocks[group].codes);
 }
 
-NB_INLINE void search_q5_0(const nb_span *span, nb_block_q5_0 *blocks) {
+NB_INLINE void search_q5_0(const nb_row_span *span, nb_block_q5_0 *blocks) {
     uint8_t codes[NB_LANES][NB_GROUP];
     search(span, 16, 16, (uint8_t *)blocks, sizeof *blocks, codes);
     for (int group = 0; group < NB_LANES; group++) {
@@ -33,7 +33,7 @@ NB_INLINE void search_q5_0(const nb_span *span, nb_block_q5_0 *blocks) {
 }
 
 /* At 8 bits, a search would gain too little to pay for its time. */
-NB_INLINE void round_q8_0(const nb_span *span, nb_block_q8_0 *blocks) {
+NB_INLINE void round_q8_0(const nb_row_span *span, nb_block_q8_0 *blocks) {
     for (int group = 0; group < NB_LANES; group++) {
         const float *values = span->values + group * NB_GROUP;
         float largest = 0;

@@ -90,7 +90,7 @@ static void pack_multiples(nb_k_header *header, int group, int step, int minimum
     bytes[group] |= (uint8_t)(minimum >> 4 << 6);
 }
 
-NB_INLINE void search(const nb_span *span, int top_code, nb_k_header *header, uint8_t (*chunks)[NB_GROUP],
+NB_INLINE void search(const nb_row_span *span, int top_code, nb_k_header *header, uint8_t (*chunks)[NB_GROUP],
                       uint8_t *high_bits) {
     nb_groups groups;
     nb_load_groups(&groups, span, 0, NB_GROUP, 0, top_code);
@@ -117,11 +117,11 @@ NB_INLINE void search(const nb_span *span, int top_code, nb_k_header *header, ui
     }
 }
 
-NB_INLINE void search_q4_k(const nb_span *span, nb_block_q4_k *block) {
+NB_INLINE void search_q4_k(const nb_row_span *span, nb_block_q4_k *block) {
     search(span, 15, &block->header, block->chunks, NULL);
 }
 
-NB_INLINE void search_q5_k(const nb_span *span, nb_block_q5_k *block) {
+NB_INLINE void search_q5_k(const nb_row_span *span, nb_block_q5_k *block) {
     search(span, 31, &block->header, block->chunks, block->high_bits);
 }
 

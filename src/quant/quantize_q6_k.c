@@ -17,7 +17,7 @@ NB_INLINE nb_grid find_stored_steps(const nb_groups *groups, const nb_grid *want
     return best.grid;
 }
 
-NB_INLINE void search(const nb_span *span, nb_block_q6_k *block) {
+NB_INLINE void search(const nb_row_span *span, nb_block_q6_k *block) {
     nb_groups groups[2];
     nb_grid wanted[2];
     float largest = 0;

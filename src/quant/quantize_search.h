@@ -10,10 +10,10 @@
 /* Each search is compiled twice. target_clones would do that, but Clang exports its resolvers. */
 #ifdef __x86_64__
 #define NB_DEFINE_SEARCH(name, call)                                                                         \
-    __attribute__((target("avx2"))) static void name##_wide(const nb_span *span, void *out) {                \
+    __attribute__((target("avx2"))) static void name##_wide(const nb_row_span *span, void *out) {            \
         call;                                                                                                \
     }                                                                                                        \
-    void name(const nb_span *span, void *out) {                                                              \
+    void name(const nb_row_span *span, void *out) {                                                          \
         if (__builtin_cpu_supports("avx2"))                                                                  \
             name##_wide(span, out);                                                                          \
         else                                                                                                 \
@@ -21,7 +21,7 @@
     }
 #else
 #define NB_DEFINE_SEARCH(name, call)                                                                         \
-    void name(const nb_span *span, void *out) {                                                              \
+    void name(const nb_row_span *span, void *out) {                                                          \
         call;                                                                                                \
     }
 #endif
@@ -74,8 +74,8 @@ NB_INLINE float nb_store_half_above(float value, nb_half_bytes bytes) {
     return nb_half_to_float(half);
 }
 
-NB_INLINE void nb_load_groups(nb_groups *groups, const nb_span *span, int first, int size, int lowest_code,
-                              int highest_code) {
+NB_INLINE void nb_load_groups(nb_groups *groups, const nb_row_span *span, int first, int size,
+                              int lowest_code, int highest_code) {
     groups->size = size;
     groups->lowest_code = (float)lowest_code;
     groups->highest_code = (float)highest_code;
