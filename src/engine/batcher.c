@@ -2,8 +2,8 @@
  * request to go on from. No pages are set aside for answers, as most end far short of their limit. When they
  * run out, idle sequences are emptied, and then the youngest request goes back to wait, and later reads its
  * tokens again. The oldest therefore always goes on. */
-#include "backend/ops.h"
 #include "base/error.h"
+#include "engine/pages.h"
 #include "engine/request.h"
 #include "engine/session.h"
 

@@ -1,6 +1,7 @@
 #include "backend/ops.h"
 #include "base/error.h"
 #include "engine/decoder.h"
+#include "engine/session.h"
 
 #include <stdlib.h>
 

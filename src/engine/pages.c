@@ -1,7 +1,5 @@
 #include "engine/pages.h"
 
-#include "engine/session.h"
-
 enum { SPARE_PAGES = 2 }; /* for each sequence: its last page is partly empty, and may be a copy */
 
 uint32_t nb_page_count(uint64_t tokens) {

@@ -41,6 +41,8 @@ typedef struct nb_page_copy {
 } nb_page_copy;
 
 uint32_t nb_page_count(uint64_t tokens);
+/* The most pages that a fork of `length` tokens takes when `added` more are run. */
+size_t nb_pages_for_branch(size_t length, size_t added);
 /* `window` is 0 for a model without sliding layers. */
 nb_status nb_pages_create(nb_pages *pages, nb_arena *arena, const nb_session_options *settings,
                           uint32_t window);

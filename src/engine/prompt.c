@@ -32,17 +32,6 @@ void nb_prompt_text_free(nb_prompt_text *text) {
     nb_buffer_free(&text->ids);
 }
 
-uint32_t nb_session_vocabulary(const nb_session *session) {
-    return nb_model_get_info(nb_session_model(session))->vocabulary;
-}
-
-size_t nb_common_tokens(nb_tokens a, nb_tokens b) {
-    size_t same = 0;
-    while (same < a.count && same < b.count && a.ids[same] == b.ids[same])
-        same++;
-    return same;
-}
-
 nb_status nb_check_fit(const nb_session *session, size_t prompt_tokens, size_t choice_tokens) {
     uint32_t context = nb_session_settings(session)->context;
     NB_REQUIRE(prompt_tokens > 0, "the prompt is empty");

@@ -2,6 +2,7 @@
 #ifndef NB_ENGINE_PROMPT_H
 #define NB_ENGINE_PROMPT_H
 
+#include "engine/tokens.h"
 #include "text/tokenizer.h"
 
 /* A zeroed one is empty and ready. */
@@ -18,27 +19,6 @@ nb_status nb_prompt_render(const nb_session *session, const nb_prompt *prompt, n
 nb_status nb_prompt_encode(nb_prompt_text *text);
 void nb_prompt_text_free(nb_prompt_text *text);
 
-static inline const int32_t *nb_ids(const nb_buffer *ids) {
-    return (const int32_t *)(const void *)ids->data;
-}
-
-static inline size_t nb_id_count(const nb_buffer *ids) {
-    return ids->length / sizeof(int32_t);
-}
-
-typedef struct nb_tokens {
-    const int32_t *ids;
-    size_t count;
-} nb_tokens;
-
-static inline nb_tokens nb_tokens_of(const nb_buffer *ids) {
-    return (nb_tokens){nb_ids(ids), nb_id_count(ids)};
-}
-
-/* How many at the start of both are the same. */
-size_t nb_common_tokens(nb_tokens a, nb_tokens b);
-
-uint32_t nb_session_vocabulary(const nb_session *session);
 /* Fails for a prompt that is empty, or that with the tokens of a choice after it passes the context. */
 nb_status nb_check_fit(const nb_session *session, size_t prompt_tokens, size_t choice_tokens);
 

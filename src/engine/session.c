@@ -2,8 +2,8 @@
 #include "engine/session.h"
 
 #include "base/error.h"
-#include "engine/prompt.h"
 #include "engine/runner.h"
+#include "engine/tokens.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -101,7 +101,7 @@ static nb_status check_sequence(const nb_session *session, uint32_t sequence) {
 
 nb_status nb_session_check_ids(const nb_session *session, const int32_t *ids, size_t count,
                                const char *name) {
-    uint32_t vocabulary = session->runner.model->info.vocabulary;
+    uint32_t vocabulary = nb_session_vocabulary(session);
     NB_REQUIRE(ids || !count, "the %ss are NULL", name);
     for (size_t i = 0; i < count; i++)
         NB_REQUIRE((uint32_t)ids[i] < vocabulary, "%s %d is outside the vocabulary of %u", name, ids[i],
@@ -136,7 +136,7 @@ static nb_status check_head(const nb_transformer *model, nb_head head) {
 static nb_status check_batch(nb_session *session, const nb_batch *batch, nb_head head) {
     NB_REQUIRE(batch->inputs || !batch->input_count, "batch.inputs is NULL");
     memset(session->in_batch, 0, session->settings.sequences * sizeof *session->in_batch);
-    uint64_t outputs = 0, pages = 0, vocabulary = session->runner.model->info.vocabulary;
+    uint64_t outputs = 0, pages = 0, vocabulary = nb_session_vocabulary(session);
     for (size_t i = 0; i < batch->input_count; i++) {
         const nb_input *input = &batch->inputs[i];
         NB_TRY(check_input(session, input));
@@ -248,6 +248,10 @@ nb_status nb_session_fork(nb_session *session, uint32_t from, uint32_t to) {
 
 const nb_model *nb_session_model(const nb_session *session) {
     return session->runner.model;
+}
+
+uint32_t nb_session_vocabulary(const nb_session *session) {
+    return session->runner.model->info.vocabulary;
 }
 
 const nb_session_options *nb_session_settings(const nb_session *session) {

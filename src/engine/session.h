@@ -13,6 +13,7 @@ void nb_session_clear_others(nb_session *session);
 nb_status nb_session_report(const nb_session *session, const char *stage, uint64_t done, uint64_t total);
 
 const nb_model *nb_session_model(const nb_session *session);
+uint32_t nb_session_vocabulary(const nb_session *session);
 /* With the defaults filled in. */
 const nb_session_options *nb_session_settings(const nb_session *session);
 /* How many tokens at the start of a sequence equal those of `tokens`. */
@@ -23,7 +24,5 @@ size_t nb_session_cached(const nb_session *session, uint32_t index);
 /* Fails if an id is outside the vocabulary. `name` is what the message calls one. */
 nb_status nb_session_check_ids(const nb_session *session, const int32_t *ids, size_t count, const char *name);
 size_t nb_session_free_pages(const nb_session *session);
-/* The most pages that a fork of `length` tokens takes when `added` more are run. */
-size_t nb_pages_for_branch(size_t length, size_t added);
 
 #endif
