@@ -2,6 +2,7 @@
 #include "engine/session.h"
 
 #include "base/error.h"
+#include "base/progress.h"
 #include "engine/runner.h"
 #include "engine/tokens.h"
 
@@ -170,10 +171,7 @@ static nb_status check_batch(nb_session *session, const nb_batch *batch, nb_head
 }
 
 nb_status nb_session_report(const nb_session *session, const char *stage, uint64_t done, uint64_t total) {
-    nb_progress progress = session->settings.progress;
-    if (progress.report && !progress.report(progress.user, stage, done, total))
-        return NB_FAIL(NB_ERROR_CANCELLED, "%s was cancelled", stage);
-    return NB_OK;
+    return nb_report(session->settings.progress, stage, done, total);
 }
 
 static nb_status run_steps(nb_session *session, const nb_batch *batch, nb_head head, uint64_t total) {

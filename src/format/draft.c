@@ -1,6 +1,7 @@
 #include "format/draft.h"
 
 #include "base/error.h"
+#include "base/progress.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,17 +13,11 @@
 #include <time.h>
 #include <unistd.h>
 
-nb_status nb_report_quantizing(nb_progress progress, uint64_t done, uint64_t total) {
-    if (progress.report && !progress.report(progress.user, "quantizing", done, total))
-        return NB_FAIL(NB_ERROR_CANCELLED, "quantizing was cancelled");
-    return NB_OK;
-}
-
 static nb_status wait_for_lock(const nb_draft *draft, nb_progress progress) {
     while (flock(draft->descriptor, LOCK_EX | LOCK_NB) != 0) {
         if (errno != EWOULDBLOCK)
             return NB_FAIL_SYSTEM("cannot lock %s", draft->part_path);
-        NB_TRY(nb_report_quantizing(progress, 0, 1));
+        NB_TRY(nb_report(progress, "quantizing", 0, 1));
         nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL);
     }
     return NB_OK;

@@ -23,7 +23,4 @@ nb_status nb_draft_publish(nb_draft *draft);
 /* Removes a draft that was not published. */
 void nb_draft_close(nb_draft *draft);
 
-/* Fails if the callback asks to stop. */
-nb_status nb_report_quantizing(nb_progress progress, uint64_t done, uint64_t total);
-
 #endif

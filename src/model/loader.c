@@ -1,5 +1,7 @@
 #include "model/loader.h"
 
+#include "base/progress.h"
+
 typedef struct request {
     const nb_tensor *tensor; /* NULL for values that were computed */
     nb_packed *matrix;       /* or this, or neither: */
@@ -132,8 +134,7 @@ nb_status nb_loader_place(nb_loader *loader, nb_device *device, nb_progress prog
         if (wanted[i].tensor)
             nb_store_release(loader->store, wanted[i].tensor);
         done += placed_bytes(device, &wanted[i]);
-        if (progress.report && !progress.report(progress.user, "loading", done, total))
-            return NB_FAIL(NB_ERROR_CANCELLED, "loading was cancelled");
+        NB_TRY(nb_report(progress, "loading", done, total));
     }
     return nb_device_wait(device);
 }

@@ -1,6 +1,7 @@
 #include "model/quantize.h"
 
 #include "base/error.h"
+#include "base/progress.h"
 #include "format/gguf.h"
 #include "format/gguf_writer.h"
 #include "quant/quantize.h"
@@ -35,7 +36,7 @@ static nb_slice slice_at(const nb_rows *rows, uint64_t first) {
 
 static nb_status end_slice(const writer *out, const nb_tensor *tensor) {
     nb_store_release(out->source, tensor);
-    return nb_report_quantizing(out->progress, out->done, out->total);
+    return nb_report(out->progress, "quantizing", out->done, out->total);
 }
 
 static nb_status zeroed_floats(writer *out, size_t count, float **floats) {
@@ -183,7 +184,7 @@ static nb_status put_model(writer *out, nb_mix mix, bool measured, nb_quantized 
         return NB_ERROR_MEMORY;
     NB_TRY(nb_mix_plan(mix, out->source, out->plans));
     NB_TRY(put_header(out, result));
-    NB_TRY(nb_report_quantizing(out->progress, 0, out->total));
+    NB_TRY(nb_report(out->progress, "quantizing", 0, out->total));
     NB_TRY(survey_stream(out));
     const nb_gguf_entry *entry = out->entries;
     for (size_t i = 0; i < count; i++) {
