@@ -1,6 +1,7 @@
 /* The public calls on tokenizers. */
 #include "base/error.h"
 #include "engine/stream.h"
+#include "format/identify.h"
 #include "model/source.h"
 #include "text/tokenizer.h"
 #include "text/unicode.h"
@@ -10,11 +11,8 @@ nb_status nb_tokenizer_open(const char *path, nb_tokenizer **tokenizer) {
     *tokenizer = NULL;
     nb_store store = {0};
     nb_status status = nb_source_open_tokenizer(path, &store);
-    if (status == NB_OK) {
-        status = nb_tokenizer_create(&store.metadata, tokenizer);
-        if (status != NB_OK)
-            nb_prefix_error("%s", path);
-    }
+    if (status == NB_OK)
+        status = nb_in_file(path, nb_tokenizer_create(&store.metadata, tokenizer));
     nb_store_close(&store);
     return status;
 }

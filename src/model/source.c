@@ -7,10 +7,6 @@
 #include "text/checkpoint_tokenizer.h"
 
 nb_status nb_source_open(const char *path, const nb_model_options *options, nb_store *store) {
-    NB_REQUIRE(path, "path is NULL");
-    static const nb_model_options defaults = {.size = sizeof defaults};
-    if (!options)
-        options = &defaults;
     const char *type = options->type ? options->type : "compact";
     bool keep = strcmp(type, "keep") == 0;
     NB_REQUIRE(keep || strcmp(type, "compact") == 0, "unknown type \"%s\"; use compact or keep", type);
@@ -20,7 +16,6 @@ nb_status nb_source_open(const char *path, const nb_model_options *options, nb_s
 }
 
 nb_status nb_source_open_tokenizer(const char *path, nb_store *store) {
-    NB_REQUIRE(path, "path is NULL");
     return nb_is_folder(path) ? nb_read_checkpoint_tokenizer(path, 0, &store->metadata)
                               : nb_gguf_read_metadata(path, store);
 }
