@@ -62,7 +62,7 @@ static nb_status get_number(const nb_metadata *metadata, const char *key, double
 nb_status nb_metadata_get_u32(const nb_metadata *metadata, const char *key, uint32_t *result) {
     double number = *result;
     NB_TRY(get_number(metadata, key, &number));
-    if (!(number >= 0 && number <= UINT32_MAX) || number != (uint32_t)number)
+    if (!nb_is_u32(number))
         return NB_FAIL(NB_ERROR_FORMAT, "%s is not a whole number from 0 to %u", key, UINT32_MAX);
     *result = (uint32_t)number;
     return NB_OK;

@@ -41,6 +41,10 @@ size_t nb_value_item_bytes(nb_value_type type);
 /* Item `index` of any value that holds numbers. */
 double nb_value_number(const nb_value *value, uint64_t index);
 
+static inline bool nb_is_u32(double number) {
+    return number >= 0 && number <= UINT32_MAX && number == (uint32_t)number;
+}
+
 size_t nb_metadata_count(const nb_metadata *metadata);
 const nb_value *nb_metadata_at(const nb_metadata *metadata, size_t index);
 /* NULL if absent. A key that was added twice has its later value. */

@@ -12,7 +12,7 @@ const nb_value *nb_find_setting(const nb_loader *loader, const char *key) {
 static nb_status read_item(const nb_value *array, int layer, uint32_t *result) {
     double item =
         array->type != NB_VALUE_STRING && (uint64_t)layer < array->count ? nb_value_number(array, layer) : -1;
-    if (!(item >= 0 && item <= UINT32_MAX))
+    if (!nb_is_u32(item))
         return NB_FAIL(NB_ERROR_FORMAT, "%s has no whole number for layer %d", array->key, layer);
     *result = (uint32_t)item;
     return NB_OK;
