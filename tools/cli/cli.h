@@ -2,6 +2,7 @@
 #ifndef NIBBLE_CLI_H
 #define NIBBLE_CLI_H
 
+#include "../harness/clock.h"
 #include "nibble/engine.h"
 
 #include <jansson.h>
@@ -78,7 +79,6 @@ bool flush_output(void);
 
 /* ---- Progress (progress.c) ---- */
 
-double seconds(void);
 /* Draws a bar on stderr, if that is a terminal and the work takes a while. It goes when done == total. */
 void show_progress(const char *label, uint64_t done, uint64_t total);
 void clear_progress(void);

@@ -1,7 +1,6 @@
 #include "cli.h"
 
 #include <signal.h>
-#include <time.h>
 #include <unistd.h>
 
 enum { BAR_CELLS = 30 };
@@ -9,12 +8,6 @@ enum { BAR_CELLS = 30 };
 static double next_drawing; /* 0 while no work is under way */
 static bool drawn;
 static volatile sig_atomic_t interrupt_seen;
-
-double seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
 
 void clear_progress(void) {
     if (drawn)

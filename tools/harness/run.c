@@ -1,9 +1,9 @@
+#include "clock.h"
 #include "harness.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #define TRY(call)                                                                                            \
     do {                                                                                                     \
@@ -177,33 +177,27 @@ nb_status check_case(const kernel_case *shape, nb_device *device, bool on_device
     return status;
 }
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
 static int by_value(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static nb_status time_rounds(const case_data *data, nb_device *device, placement *places, double *seconds) {
+static nb_status time_rounds(const case_data *data, nb_device *device, placement *places, double *median) {
     for (uint64_t turn = 0; turn < data->turns; turn++)
         TRY(place_case(data, device, true, true, turn ? places : NULL, &places[turn]));
     double times[1 + ROUNDS];
     uint64_t passes = 1;
     for (int round = 0; round <= ROUNDS; round++) { /* the first warms up, and sets the length of the rest */
         TRY(nb_device_wait(device));
-        double start = now();
+        double start = seconds();
         for (uint64_t i = 0; i < passes * data->turns; i++)
             TRY(call(data, device, &places[i % data->turns], i % data->turns));
         TRY(nb_device_wait(device));
-        times[round] = (now() - start) / (double)(passes * data->turns);
+        times[round] = (seconds() - start) / (double)(passes * data->turns);
         if (round == 0)
-            passes += (uint64_t)(ROUND_SECONDS / (now() - start));
+            passes += (uint64_t)(ROUND_SECONDS / (seconds() - start));
     }
     qsort(times + 1, ROUNDS, sizeof *times, by_value);
-    *seconds = times[1 + ROUNDS / 2];
+    *median = times[1 + ROUNDS / 2];
     return NB_OK;
 }
 
