@@ -168,6 +168,7 @@ def test_every_command_has_help_with_an_example(cli):
         "run model -t",
         "run model -t 1.5",
         "run model -t -1",
+        "run model -c 5000000000",
         "run model -n 0",
         "run model --temp nan",
         "run model --top-p 2",
@@ -180,6 +181,11 @@ def test_every_command_has_help_with_an_example(cli):
 )
 def test_wrong_usage(cli, line):
     complaint(cli(*line.split()), status=2)
+
+
+def test_wrong_usage_says_what_is_right(cli):
+    assert "compact or keep, not 'q4_k_m'" in complaint(cli("run", "model", "--type", "q4_k_m"), status=2)
+    assert "not negative, not '-1'" in complaint(cli("run", "model", "-t", -1), status=2)
 
 
 def test_a_missing_cut_or_foreign_file(cli, tmp_path):

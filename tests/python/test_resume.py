@@ -165,7 +165,7 @@ def test_nothing_is_overwritten_by_mistake(cli, finished, tmp_path):
     assert "part of the model" in complaint(cli(*words(model, source, model / "model.safetensors")))
     assert "another process" in complaint(cli(*words(*finished), prefix=["flock", out]))
     for target in (out, tmp_path / "new.csv"):
-        complaint(cli(*words(model, source, target, "--type", "nonsense")))
+        complaint(cli(*words(model, source, target, "-b", 99999)))
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 

@@ -56,6 +56,12 @@ typedef struct common_flags {
 
 extern common_flags common;
 
+#define THREADS_OPTION                                                                                       \
+    { "-t, --threads N", OPTION_COUNT, &common.threads, "CPU threads (default: the usable cores)" }
+
+/* The place of an option's value among `words`, which end with NULL, in any case; the first if it was not
+ * given. Otherwise reports wrong usage and returns -1. */
+int find_word(const char *name, const char *value, const char *const *words);
 /* Reads the words after the command's name, then runs it or prints its help. */
 outcome execute(const command *chosen, char **words, size_t count);
 

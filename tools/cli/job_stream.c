@@ -26,9 +26,9 @@ static table_format output_format(table_format otherwise) {
 
 /* Those that can change the output. */
 static uint64_t hash_options(uint64_t hash, const job *work) {
-    char *options = format_text("%s %s %u %d %s %d %s", nb_version(), common.type ? common.type : "compact",
-                                common.context, job_flag.truncate, work->input.text.encoding,
-                                work->input.format, work->input.wanted.items[0]);
+    char *options =
+        format_text("%s %s %u %d %s %d %s", nb_version(), common.type, common.context, job_flag.truncate,
+                    work->input.text.encoding, work->input.format, work->input.wanted.items[0]);
     hash = hash_text(hash, text_of(options));
     free(options);
     return hash;

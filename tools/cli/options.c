@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 enum { TABLES = 3 };
 
@@ -13,7 +14,7 @@ static bool wants_help;
 static const option model_options[] = {
     {"--device NAME", OPTION_TEXT, &common.device,
      "auto (the default), cpu, cuda or webgpu; see 'nibble devices'"},
-    {"-t, --threads N", OPTION_COUNT, &common.threads, "CPU threads (default: the usable cores)"},
+    THREADS_OPTION,
     {"-c, --ctx-size N", OPTION_COUNT, &common.context,
      "context in tokens (default: the model's, up to 8192)"},
     {"-b, --batch-size N", OPTION_COUNT, &common.batch, "prompt tokens in one step (default 512; GPU 2048)"},
@@ -36,12 +37,12 @@ static void print_help(const command *chosen, const option *const *tables) {
     printf("\nExample:\n  %s\n", chosen->example);
 }
 
-static const option *find_option(const option *const *tables, const char *name, size_t length) {
+static const option *find_option(const option *const *tables, const char *name) {
     for (int i = 0; i < TABLES; i++)
         for (const option *entry = tables[i]; entry && entry->spelling; entry++)
             for (const char *at = entry->spelling; *at == '-'; at += strspn(at, ", ")) {
                 size_t spelled = strcspn(at, ", ");
-                if (spelled == length && memcmp(at, name, length) == 0)
+                if (spelled == strlen(name) && memcmp(at, name, spelled) == 0)
                     return entry;
                 at += spelled;
             }
@@ -53,15 +54,20 @@ static bool is_option(const char *word) {
     return word[0] == '-' && isalpha((unsigned char)word[word[1] == '-' ? 2 : 1]);
 }
 
+/* How large a count may be is for the library to say. */
 static outcome store_number(const option *entry, const char *name, const char *text) {
+    static const char *const wanted[] = {[OPTION_COUNT] = "a whole number that is not negative",
+                                         [OPTION_LIMIT] = "-1 or a whole number that is not negative",
+                                         [OPTION_REAL] = "a number that is not negative",
+                                         [OPTION_FRACTION] = "a number from 0 to 1"};
     char *end;
-    double number = strtod(text, &end);
+    double number = strtod(text, &end), least = entry->kind == OPTION_LIMIT ? -1 : 0;
     bool whole = entry->kind == OPTION_COUNT || entry->kind == OPTION_LIMIT;
-    double least = entry->kind == OPTION_LIMIT ? -1 : 0;
-    double most = entry->kind == OPTION_FRACTION ? 1 : UINT32_MAX;
-    if (end == text || *end || !(number >= least && number <= most) || (whole && number != floor(number)))
-        return wrong_usage("%s takes a %snumber from %.0f to %.0f, not '%s'", name, whole ? "whole " : "",
-                           least, most, text);
+    if (end == text || *end || !(number >= least) || (whole && number != floor(number)) ||
+        (entry->kind == OPTION_FRACTION && number > 1))
+        return wrong_usage("%s takes %s, not '%s'", name, wanted[entry->kind], text);
+    if (number > UINT32_MAX)
+        return wrong_usage("%s is too large for %s", text, name);
     if (entry->kind == OPTION_COUNT)
         *(uint32_t *)entry->value = (uint32_t)number;
     else if (entry->kind == OPTION_LIMIT)
@@ -85,14 +91,21 @@ static outcome store(const option *entry, const char *name, const char *text) {
     if (entry->kind != OPTION_TEXTS)
         return store_number(entry, name, text);
     text_list *list = entry->value;
-    const char **items = reallocarray(list->items, list->count + 1, sizeof *items);
-    if (!items) {
-        fail("out of memory");
-        return FAILED;
-    }
-    items[list->count++] = text;
-    list->items = items;
+    list->items = allocated(reallocarray(list->items, list->count + 1, sizeof *list->items));
+    list->items[list->count++] = text;
     return DONE;
+}
+
+int find_word(const char *name, const char *value, const char *const *words) {
+    char list[128] = "";
+    for (int i = 0; words[i]; i++) {
+        if (!value || strcasecmp(value, words[i]) == 0)
+            return i;
+        size_t used = strlen(list);
+        snprintf(list + used, sizeof list - used, "%s%s", !i ? "" : words[i + 1] ? ", " : " or ", words[i]);
+    }
+    wrong_usage("%s takes %s, not '%s'", name, list, value);
+    return -1;
 }
 
 outcome execute(const command *chosen, char **words, size_t count) {
@@ -109,14 +122,13 @@ outcome execute(const command *chosen, char **words, size_t count) {
         } else {
             char *value = word;
             const char *name = strsep(&value, "=");
-            const option *entry = find_option(tables, name, strlen(name));
+            const option *entry = find_option(tables, name);
             if (!entry)
                 return wrong_usage("unknown option %s; see 'nibble %s --help'", name, chosen->name);
             if (!value && entry->kind != OPTION_SWITCH && i + 1 < count)
                 value = words[++i];
-            outcome stored = store(entry, name, value);
-            if (stored != DONE)
-                return stored;
+            if (store(entry, name, value) != DONE)
+                return WRONG_USAGE;
         }
     }
     if (wants_help) {
@@ -127,5 +139,10 @@ outcome execute(const command *chosen, char **words, size_t count) {
         return wrong_usage("too %s arguments; usage: nibble %s %s",
                            arguments < chosen->least_arguments ? "few" : "many", chosen->name,
                            chosen->arguments);
+    static const char *const types[] = {"compact", "keep", NULL};
+    int type = find_word("--type", common.type, types);
+    if (type < 0)
+        return WRONG_USAGE;
+    common.type = types[type];
     return chosen->run(words, arguments);
 }

@@ -7,19 +7,16 @@
 
 enum { MOST_INPUT_BYTES = 1 << 28 };
 
-/* An nb_thinking, or -1. */
+/* An nb_thinking, or -1 after wrong usage. */
 static int thinking_of(const prompt_flags *flags) {
     static const char *const modes[] = {
-        [NB_THINKING_DEFAULT] = "auto", [NB_THINKING_ON] = "on", [NB_THINKING_OFF] = "off"};
-    for (int mode = 0; mode <= NB_THINKING_OFF; mode++)
-        if (!flags->reasoning || strcmp(flags->reasoning, modes[mode]) == 0)
-            return mode;
-    return -1;
+        [NB_THINKING_DEFAULT] = "auto", [NB_THINKING_ON] = "on", [NB_THINKING_OFF] = "off", NULL};
+    return find_word("--reasoning", flags->reasoning, modes);
 }
 
 outcome check_prompt_flags(const prompt_flags *flags) {
     if (thinking_of(flags) < 0)
-        return wrong_usage("--reasoning takes on, off or auto, not '%s'", flags->reasoning);
+        return WRONG_USAGE;
     if (flags->raw && (flags->system || thinking_of(flags) != NB_THINKING_DEFAULT))
         return wrong_usage("%s needs the chat template, which --raw turns off",
                            flags->system ? "--system" : "--reasoning");

@@ -2,24 +2,14 @@
 #include "hub.h"
 
 #include <stdlib.h>
-#include <strings.h>
 
 static const char *type = "compact";
 
 static const option options[] = {
     {"--type TYPE", OPTION_TEXT, &type, "compact (the default; for Nibble only), q4_k_m, q8_0 or f16"},
-    {"-t, --threads N", OPTION_COUNT, &common.threads, "CPU threads (default: the usable cores)"},
+    THREADS_OPTION,
     {0},
 };
-
-/* A slip should not cost a download. */
-static bool is_known_type(void) {
-    for (const char *const *known = (const char *const[]){"compact", "q4_k_m", "q8_0", "f16", NULL}; *known;
-         known++)
-        if (strcasecmp(type, *known) == 0)
-            return true;
-    return false;
-}
 
 static bool print_result(const char *out, const nb_quantized *result) {
     double bits = 8 * (double)result->weight_bytes / (double)result->parameters;
@@ -37,8 +27,8 @@ static bool print_result(const char *out, const nb_quantized *result) {
 
 static outcome quantize(char **arguments, size_t count) {
     (void)count;
-    if (!is_known_type())
-        return wrong_usage("--type takes compact, q4_k_m, q8_0 or f16, not '%s'", type);
+    if (find_word("--type", type, (const char *const[]){"compact", "q4_k_m", "q8_0", "f16", NULL}) < 0)
+        return WRONG_USAGE; /* here, so that a slip does not cost a download */
     char *path;
     if (!resolve_model(arguments[0], false, &path))
         return FAILED;
