@@ -114,12 +114,10 @@ static bool bench_workload(const nb_model *model, double read, workload *work) {
     if (longest > settings.context)
         return fail("%llu tokens do not fit the context of %u", (unsigned long long)longest,
                     settings.context);
-    work->tokens = calloc(longest + sequences, sizeof *work->tokens);
-    work->inputs = calloc(sequences, sizeof *work->inputs);
-    work->logits = calloc(sequences, sizeof *work->logits);
-    work->likeliest = calloc(sequences, sizeof *work->likeliest);
-    if (!work->tokens || !work->inputs || !work->logits || !work->likeliest)
-        return fail("out of memory");
+    work->tokens = allocated(calloc(longest + sequences, sizeof *work->tokens));
+    work->inputs = allocated(calloc(sequences, sizeof *work->inputs));
+    work->logits = allocated(calloc(sequences, sizeof *work->logits));
+    work->likeliest = allocated(calloc(sequences, sizeof *work->likeliest));
     for (uint64_t i = 0; i < longest + sequences; i++)
         work->tokens[i] = (int32_t)((i + 1) * 2654435761U % work->vocabulary);
     for (uint32_t i = 0; i < sequences; i++)

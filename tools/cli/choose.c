@@ -29,8 +29,8 @@ static bool print_scores(const nb_choices *choices, const nb_score *scores) {
 static outcome choose(char **arguments, size_t count) {
     if (check_prompt_flags(&flags) != DONE)
         return WRONG_USAGE;
-    nb_text *texts = calloc(count, sizeof *texts);
-    for (size_t i = 2; texts && i < count; i++)
+    nb_text *texts = allocated(calloc(count, sizeof *texts));
+    for (size_t i = 2; i < count; i++)
         texts[i - 2] = text_of(arguments[i]);
     nb_choices choices = {sizeof choices, texts, count - 2, exact};
     nb_message messages[2];
@@ -39,10 +39,8 @@ static outcome choose(char **arguments, size_t count) {
     nb_model *model = NULL;
     nb_session *session = NULL;
     nb_score *scores = NULL;
-    bool done =
-        texts ? open_model(arguments[0], &model) && check(nb_session_create(model, &settings, &session)) &&
-                    check(nb_choose(session, &prompt, &choices, &scores)) && print_scores(&choices, scores)
-              : fail("out of memory");
+    bool done = open_model(arguments[0], &model) && check(nb_session_create(model, &settings, &session)) &&
+                check(nb_choose(session, &prompt, &choices, &scores)) && print_scores(&choices, scores);
     nb_free(scores);
     nb_session_free(session);
     nb_model_close(model);

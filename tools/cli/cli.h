@@ -6,6 +6,11 @@
 #include "nibble/engine.h"
 
 #include <jansson.h>
+#include <string.h>
+
+static inline nb_text text_of(const char *string) {
+    return (nb_text){string, strlen(string)};
+}
 
 /* ---- Commands and their options (options.c) ---- */
 
@@ -76,8 +81,11 @@ outcome wrong_usage(const char *format, ...) __attribute__((format(printf, 1, 2)
 void *allocated(void *allocation) __attribute__((returns_nonnull));
 /* From malloc, through `allocated`. */
 char *format_text(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
-/* Takes over `value`, and exits as `allocated` does. */
+/* Only such a string can go into JSON. */
+bool is_utf8(const char *string);
+/* These take over `value`, and exit as `allocated` does. */
 void set_member(json_t *object, const char *key, json_t *value);
+void add_item(json_t *list, json_t *value);
 
 /* Prints a line of JSON and releases the value. NULL, from a failed json_pack, is a failure. */
 bool print_json(json_t *value);

@@ -4,16 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void add_line(json_t *list, const char *text) {
-    if (json_array_append_new(list, json_string(text)) != 0)
-        allocated(NULL);
-}
-
 static bool add_device(json_t *found, const char *name) {
     nb_device *device;
     if (nb_device_open(name, 0, &device) != NB_OK)
         return false;
-    add_line(found, nb_device_description(device));
+    add_item(found, json_string(nb_device_description(device)));
     nb_device_close(device);
     return true;
 }
@@ -24,7 +19,7 @@ static void add_gpus(json_t *found, json_t *missing, const char *kind) {
         char *name = format_text("%s:%u", kind, number);
         opened = add_device(found, name);
         if (!opened && number == 0)
-            add_line(missing, nb_error_message());
+            add_item(missing, json_string(nb_error_message()));
         free(name);
     }
 }
@@ -38,7 +33,7 @@ static outcome list_devices(char **arguments, size_t count) {
     add_gpus(found, missing, "cuda");
     add_gpus(found, missing, "webgpu");
     if (!add_device(found, "cpu"))
-        add_line(missing, nb_error_message());
+        add_item(missing, json_string(nb_error_message()));
     const char *chosen = nb_device_description(automatic);
     bool done = true;
     if (common.json) {

@@ -1,7 +1,5 @@
 #include "job.h"
 
-#include "prompt.h"
-
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>

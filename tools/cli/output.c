@@ -53,8 +53,19 @@ char *format_text(const char *format, ...) {
     return allocated(length < 0 ? NULL : text);
 }
 
+bool is_utf8(const char *string) {
+    json_t *checked = json_string(string);
+    bool valid = checked != NULL;
+    json_decref(checked);
+    return valid;
+}
+
 void set_member(json_t *object, const char *key, json_t *value) {
     allocated(json_object_set_new(object, key, value) == 0 ? object : NULL);
+}
+
+void add_item(json_t *list, json_t *value) {
+    allocated(json_array_append_new(list, value) == 0 ? list : NULL);
 }
 
 bool flush_output(void) {

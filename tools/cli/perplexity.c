@@ -165,12 +165,10 @@ static bool score_text(study *job) {
     for (reader *one = job->readers; one < job->readers + job->reader_count; one++) {
         if (!check(nb_session_create(one->model, &settings, &one->session)))
             return false;
-        one->logits = calloc(job->rows, job->vocabulary * sizeof *one->logits);
-        if (!one->logits)
-            return fail("out of memory");
+        one->logits = allocated(calloc(job->rows, job->vocabulary * sizeof *one->logits));
     }
-    job->ids = calloc(job->chunk, sizeof *job->ids);
-    bool done = job->ids || fail("out of memory");
+    job->ids = allocated(calloc(job->chunk, sizeof *job->ids));
+    bool done = true;
     for (uint64_t i = 0; done && i < job->chunks; i++)
         done = score_chunk(job, i);
     return done;

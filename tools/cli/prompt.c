@@ -40,17 +40,6 @@ nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messag
     return chat_prompt(flags, messages, count);
 }
 
-nb_text text_of(const char *string) {
-    return (nb_text){string, strlen(string)};
-}
-
-bool is_utf8(const char *string) {
-    json_t *checked = json_string(string);
-    bool valid = checked != NULL;
-    json_decref(checked);
-    return valid;
-}
-
 bool read_input(char **data, size_t *length) {
     *data = NULL;
     FILE *copy = open_memstream(data, length);

@@ -25,8 +25,6 @@ nb_prompt chat_prompt(const prompt_flags *flags, const nb_message *messages, siz
 /* A prompt of one turn, which points into `messages`. */
 nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messages[2]);
 
-nb_text text_of(const char *string);
-bool is_utf8(const char *string);
 /* All of stdin, from malloc. */
 bool read_input(char **data, size_t *length);
 json_t *ids_as_json(const int32_t *ids, size_t count);

@@ -1,5 +1,4 @@
 #include "job.h"
-#include "prompt.h"
 
 #include <ctype.h>
 #include <stdlib.h>

@@ -157,12 +157,9 @@ static bool chat(nb_session *session) {
     size_t first = flags.system != NULL, count = first;
     bool fine = true;
     for (char *line; fine && (line = readline("> "));) {
-        nb_message *more = reallocarray(messages, count + 2, sizeof *messages);
-        messages = more ? more : messages;
+        messages = allocated(reallocarray(messages, count + 2, sizeof *messages));
         reply result = {0};
-        if (!more) {
-            fine = fail("out of memory");
-        } else if (*line) {
+        if (*line) {
             add_history(line);
             if (flags.system)
                 messages[0] = (nb_message){"system", text_of(flags.system)};
