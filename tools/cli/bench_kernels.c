@@ -12,14 +12,14 @@ static const struct {
     const char *name;
     kernel_case shape;
 } cases[] = {
-    {"q4k 128256x4096, 1 input, 8-bit", Q4K(128256, 4096, 1, .eight_bit = true)},
-    {"q4k 128256x4096, 1 input, 16-bit", Q4K(128256, 4096, 1, .eight_bit = false)},
-    {"q4k 262144x1536, 1 input, 8-bit", Q4K(262144, 1536, 1, .eight_bit = true)},
-    {"q4k 14336x4096, 1 input, 8-bit", Q4K(14336, 4096, 1, .eight_bit = true)},
-    {"q4k 14336x4096, 8 inputs, 8-bit", Q4K(14336, 4096, 8, .eight_bit = true)},
-    {"q4k 14336x4096, 16 inputs, 8-bit", Q4K(14336, 4096, 16, .eight_bit = true)},
-    {"q6k 128256x4096, 1 input, 8-bit", {PRODUCT, NB_Q6_K, 128256, 4096, .count = 1, .eight_bit = true}},
-    {"mxfp4 routed 4x5760x2880, 1 input, 8-bit", {ROUTED, NB_MXFP4, 5760, 2880, 4, 1, 4, .eight_bit = true}},
+    {"q4k 128256x4096, 1 input", Q4K(128256, 4096, 1, .eight_bit = true)},
+    {"q4k 128256x4096, 1 input", Q4K(128256, 4096, 1, .eight_bit = false)},
+    {"q4k 262144x1536, 1 input", Q4K(262144, 1536, 1, .eight_bit = true)},
+    {"q4k 14336x4096, 1 input", Q4K(14336, 4096, 1, .eight_bit = true)},
+    {"q4k 14336x4096, 8 inputs", Q4K(14336, 4096, 8, .eight_bit = true)},
+    {"q4k 14336x4096, 16 inputs", Q4K(14336, 4096, 16, .eight_bit = true)},
+    {"q6k 128256x4096, 1 input", {PRODUCT, NB_Q6_K, 128256, 4096, .count = 1, .eight_bit = true}},
+    {"mxfp4 routed 4x5760x2880, 1 input", {ROUTED, NB_MXFP4, 5760, 2880, 4, 1, 4, .eight_bit = true}},
     {"mxfp4 expand 5760x2880 to f32", {EXPAND, NB_MXFP4, 5760, 2880, .scales_apart = true}},
     {"int4 gather 2048x3840 to f16", {GATHER, .rows = 262144, 3840, .count = 2048, .output_type = NB_F16}},
     {"int4 gather 32768x3840 to f16", {GATHER, .rows = 262144, 3840, .count = 32768, .output_type = NB_F16}},
@@ -41,12 +41,12 @@ static bool bench_case(nb_device *device, const char *name, const kernel_case *s
                     result.allowed);
     bool writes = shape->kernel == EXPAND || shape->kernel == GATHER;
     double rate = (double)case_traffic(shape) / result.seconds, share = rate / (writes ? copy : read);
-    if (common.json)
-        return json_array_append_new(results, json_pack("{ss sf sf sf ss sf}", "name", name, "microseconds",
-                                                        result.seconds * 1e6, "gb_per_s", rate / 1e9, "share",
-                                                        share, "share_of", writes ? "copy" : "read", "error",
-                                                        result.error)) == 0 ||
-               fail("out of memory");
+    if (common.json) {
+        add_item(results, json_pack("{ss sf sf sf ss sf}", "name", name, "microseconds", result.seconds * 1e6,
+                                    "gb_per_s", rate / 1e9, "share", share, "share_of",
+                                    writes ? "copy" : "read", "error", result.error));
+        return true;
+    }
     printf("%-44s %10.1f %8.1f %5.0f%% of %s %9.1e\n", name, result.seconds * 1e6, rate / 1e9, share * 100,
            writes ? "copy" : "read", result.error);
     return flush_output();
@@ -62,10 +62,17 @@ static bool bench_cases(nb_device *device, const char *filter, json_t *results) 
                "error");
     size_t matches = 0;
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
-        if (filter && !strstr(cases[i].name, filter))
+        kernel_case shape = cases[i].shape;
+        shape.eight_bit &= !is_gpu(device); /* a GPU has one path, so twins would time it twice */
+        bool repeats = i > 0 && is_gpu(device) && strcmp(cases[i].name, cases[i - 1].name) == 0;
+        const char *path = shape.eight_bit ? ", 8-bit" : ", 16-bit";
+        char name[64];
+        snprintf(name, sizeof name, "%s%s", cases[i].name,
+                 shape.kernel == PRODUCT || shape.kernel == ROUTED ? path : "");
+        if (repeats || (filter && !strstr(name, filter)))
             continue;
         matches++;
-        if (!bench_case(device, cases[i].name, &cases[i].shape, read, copy, results))
+        if (!bench_case(device, name, &shape, read, copy, results))
             return false;
     }
     if (!matches)

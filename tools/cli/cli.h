@@ -112,5 +112,6 @@ bool find_model(const char *name, char **path);
 bool load_model(const char *path, nb_model **model);
 /* Session options as the common flags say. */
 nb_session_options session_options(void);
+bool is_gpu(const nb_device *device);
 
 #endif

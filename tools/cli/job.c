@@ -85,11 +85,6 @@ static bool read_next(job *work, row *next) {
            (!work->input.text.failed && fail("%s has changed while it was read", work->input.text.name));
 }
 
-static bool is_on_host(const nb_model *model) {
-    const char *device = nb_device_description(nb_model_get_device(model));
-    return strncmp(device, "cpu", 3) == 0 || strcmp(device, "reference") == 0;
-}
-
 bool start_job(job *work) {
     work->resumed_rows = work->tallies[ROWS_DONE];
     if (has_more_rows(work)) {
@@ -102,7 +97,7 @@ bool start_job(job *work) {
         if (!load_model(work->model_path, &work->model) ||
             !check(nb_session_create(work->model, &settings, &work->session)))
             return false;
-        work->on_gpu = !is_on_host(work->model);
+        work->on_gpu = is_gpu(nb_model_get_device(work->model));
     }
     catch_interrupt(true);
     work->started = seconds();

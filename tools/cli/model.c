@@ -36,3 +36,8 @@ nb_session_options session_options(void) {
                                 .batch = common.batch,
                                 .progress = progress_bar};
 }
+
+bool is_gpu(const nb_device *device) {
+    const char *description = nb_device_description(device);
+    return strncmp(description, "cpu", 3) != 0 && strcmp(description, "reference") != 0;
+}
