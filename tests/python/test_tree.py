@@ -1,0 +1,58 @@
+"""The shape of the source tree, as docs/architecture.md gives it."""
+
+import graphlib
+import os
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+# What the files of each folder may include, besides each other and the public headers.
+BELOW = {
+    "include": [],
+    "src/base": [],
+    "src/quant": ["src/base/"],
+    "src/backend": ["src/base/", "src/quant/"],
+    "src/format": ["src/base/", "src/quant/"],
+    "src/text": ["src/base/", "src/format/metadata.h", "src/format/json.h"],
+    "src/model": ["src/base/", "src/quant/", "src/backend/", "src/format/", "src/text/"],
+    "src/engine": ["src/base/", "src/quant/", "src/backend/", "src/format/", "src/text/", "src/model/"],
+    "tools/harness": [],
+    "tools/cli": ["tools/harness/"],
+    "tools/server": ["tools/cli/"],
+}
+
+
+def includes():
+    """Each source file, with each of the project's files that it includes."""
+    for top in ("include", "src", "tools"):
+        for path in sorted((ROOT / top).rglob("*")):
+            if path.suffix not in (".c", ".h", ".cu", ".cuh"):
+                continue
+            for name in re.findall(r'^ *# *include *["<](.+?)[">]', path.read_text("utf-8"), re.MULTILINE):
+                folders = path.parent, ROOT / "include", ROOT / "src", ROOT / "tools/harness"
+                if found := next((each / name for each in folders if (each / name).is_file()), None):
+                    yield os.path.relpath(path, ROOT), os.path.relpath(found, ROOT)
+
+
+INCLUDES = list(includes())
+
+
+def test_includes_point_down():
+    assert ("src/base/error.c", "src/base/error.h") in INCLUDES
+    for file, header in INCLUDES:
+        (folder,) = (each for each in BELOW if file.startswith(f"{each}/"))
+        assert header.startswith((f"{folder}/", "include/", *BELOW[folder])), f"{file} includes {header}"
+
+
+def test_a_back_end_keeps_its_headers_to_itself():
+    for file, header in INCLUDES:
+        if own := re.match(r"src/backend/\w+/", header):
+            assert file.startswith(own[0]), f"{file} includes {header}"
+
+
+def test_no_headers_include_each_other():
+    order = graphlib.TopologicalSorter()
+    for file, header in INCLUDES:
+        order.add(file, header)
+    order.prepare()  # raises CycleError
