@@ -14,7 +14,7 @@ extern "C" {
 /* Frees an array or a string that a call returned. */
 NB_API void nb_free(void *result);
 
-/* Called on the caller's thread during "quantizing", "loading" and "reading" (a prompt).
+/* Called on the caller's thread during "quantizing", "loading", "reading" (a prompt) and "scoring".
  * Returning false ends the call with NB_ERROR_CANCELLED. */
 typedef struct nb_progress {
     bool (*report)(void *user, const char *stage, uint64_t done, uint64_t total);
@@ -23,7 +23,8 @@ typedef struct nb_progress {
 
 /* ---- Files ---- */
 
-/* The metadata and tensors of a GGUF, safetensors or LiteRT file, or of a checkpoint folder, as JSON. */
+/* The metadata and tensors of a GGUF, safetensors or LiteRT file, or of a checkpoint folder, as JSON.
+ * Free `*json` with nb_free. */
 NB_API nb_status nb_inspect(const char *path, char **json);
 
 typedef struct nb_quantize_options {
@@ -34,18 +35,18 @@ typedef struct nb_quantize_options {
 } nb_quantize_options;
 
 /* Later versions may add fields at the end. */
-typedef struct nb_quantized {
+typedef struct nb_quantize_result {
     uint64_t file_bytes;
     uint64_t weight_bytes;
     uint64_t parameters;
     double error;       /* the root of the summed squared changes over the summed squared weights */
     const char *caveat; /* why llama.cpp will not run the file as Nibble does, or NULL */
-} nb_quantized;
+} nb_quantize_result;
 
 /* Writes a checkpoint or an unquantized GGUF file as the GGUF file `out`, which appears only once it is
  * whole. `options` and `result` may be NULL. Free `*result` with nb_free. See docs/quantize.md. */
 NB_API nb_status nb_quantize(const char *path, const char *out, const nb_quantize_options *options,
-                             nb_quantized **result);
+                             nb_quantize_result **result);
 
 /* ---- Text ---- */
 
@@ -72,11 +73,12 @@ typedef enum nb_thinking {
 NB_API nb_status nb_tokenizer_open(const char *path, nb_tokenizer **tokenizer);
 NB_API void nb_tokenizer_close(nb_tokenizer *tokenizer);
 
-enum {
+typedef enum nb_tokenize_flag {
     NB_TOKENIZE_ADD_SPECIAL = 1,  /* start with one BOS, if the model wants it */
     NB_TOKENIZE_PARSE_SPECIAL = 2 /* read "<|im_end|>" and the like as control tokens, not as text */
-};
+} nb_tokenize_flag;
 
+/* Free the ids or the text of these three with nb_free. */
 NB_API nb_status nb_tokenize(const nb_tokenizer *tokenizer, nb_text text, uint32_t flags, int32_t **ids,
                              size_t *count);
 /* Applies the model's chat template, up to where the assistant's reply starts. The messages stay text:
@@ -96,7 +98,7 @@ typedef struct nb_model nb_model;
 
 typedef struct nb_model_options {
     size_t size;
-    const char *device; /* as for nb_device_open */
+    const char *device; /* this and `threads` as for nb_device_open */
     uint32_t threads;
     const char *type; /* for a checkpoint: "compact" (or NULL) quantizes once and caches; "keep" does not */
     nb_progress progress;
@@ -105,7 +107,7 @@ typedef struct nb_model_options {
 /* Owned by the model. Later versions may add fields at the end. */
 typedef struct nb_model_info {
     const char *architecture;
-    uint32_t vocabulary;
+    uint32_t vocabulary; /* tokens, and so the logits in a row */
     uint32_t width;
     uint32_t layers;
     uint32_t trained_context;
@@ -119,6 +121,7 @@ typedef struct nb_model_info {
 NB_API nb_status nb_model_open(const char *path, const nb_model_options *options, nb_model **model);
 NB_API void nb_model_close(nb_model *model);
 NB_API const nb_model_info *nb_model_get_info(const nb_model *model);
+/* The model owns its device and its tokenizer: do not close them. */
 NB_API nb_device *nb_model_get_device(const nb_model *model);
 /* Fails, with the reason, for a model that has no usable tokenizer. Such a model still takes ids. */
 NB_API nb_status nb_model_get_tokenizer(const nb_model *model, const nb_tokenizer **tokenizer);
@@ -178,10 +181,10 @@ typedef struct nb_prompt {
     size_t size;
     const nb_message *messages; /* through the chat template */
     size_t message_count;
-    nb_text text;       /* raw: control tokens are read, and one BOS is added if the model wants it */
-    const int32_t *ids; /* used untouched */
-    size_t id_count;
     nb_thinking thinking; /* only with messages */
+    nb_text text;         /* raw: control tokens are read, and one BOS is added if the model wants it */
+    const int32_t *ids;   /* used untouched */
+    size_t id_count;
 } nb_prompt;
 
 typedef struct nb_generate_options {
@@ -219,7 +222,8 @@ typedef struct nb_piece {
 
 typedef struct nb_generation nb_generation;
 
-/* Reads the prompt. Until the generation is freed, the session must not be used for anything else. */
+/* Reads the prompt. Until the generation is freed, the session must not be used for anything else. `options`
+ * may be NULL. */
 NB_API nb_status nb_generation_create(nb_session *session, const nb_prompt *prompt,
                                       const nb_generate_options *options, nb_generation **generation);
 /* Picks one token. The last piece has a `finish`. */
@@ -228,9 +232,9 @@ NB_API void nb_generation_free(nb_generation *generation);
 
 typedef struct nb_choices {
     size_t size;
+    bool exact; /* normalise whole-vocabulary likelihoods instead of restricting decoding to the choices */
     const nb_text *texts;
     size_t count;
-    bool exact; /* normalise whole-vocabulary likelihoods instead of restricting decoding to the choices */
 } nb_choices;
 
 typedef struct nb_score {
@@ -251,37 +255,37 @@ NB_API nb_status nb_choose(nb_session *session, const nb_prompt *prompt, const n
 
 typedef struct nb_table {
     size_t size;
+    bool truncate;        /* fit a row into the context by cutting the ends off its longest cells */
     const nb_text *cells; /* row after row. They stay text: nothing in them becomes a control token */
     size_t rows;
     size_t columns; /* 1 for reranking and embedding */
-    bool cut;       /* fit a row into the context by cutting the ends off its longest cells */
 } nb_table;
 
 /* One for each row, in order, all freed by one nb_free. A row that is too long or not UTF-8 fails alone. */
-typedef struct nb_scored {
+typedef struct nb_row_result {
     const char *error;   /* one line, or NULL */
     const float *values; /* NaN after an error */
     double mass;         /* with `exact`, the labels' share of the model's probability; otherwise NaN */
     size_t tokens;       /* in the row's whole prompt */
     size_t cut_bytes;    /* left out of its cells */
-} nb_scored;
+} nb_row_result;
 
 typedef struct nb_task {
     size_t size;
     const nb_text *parts; /* columns + 1: a row's prompt is part 0, cell 0, part 1, cell 1, ... */
-    nb_text system;       /* a system message, unless its data is NULL */
     bool raw;             /* no chat template, and control tokens in the parts are read */
+    nb_text system;       /* a system message, unless its data is NULL */
 } nb_task;
 
 /* A row's values are the labels' probabilities, with the meaning that nb_choose gives them. */
 NB_API nb_status nb_classify(nb_session *session, const nb_task *task, const nb_choices *labels,
-                             const nb_table *table, nb_scored **results);
+                             const nb_table *table, nb_row_result **results);
 /* A passage's one value is the probability of "yes" against "no". An empty `instruction` is web search. */
 NB_API nb_status nb_rerank(nb_session *session, nb_text query, nb_text instruction, const nb_table *passages,
-                           nb_scored **results);
+                           nb_row_result **results);
 /* A text's values are the last layer's state at a closing end-of-text token: the model's `width` of them,
  * scaled to length 1. */
-NB_API nb_status nb_embed(nb_session *session, const nb_table *texts, nb_scored **results);
+NB_API nb_status nb_embed(nb_session *session, const nb_table *texts, nb_row_result **results);
 
 /* ---- Many answers at once ----
  * A batcher runs requests together as they come and go, oldest first. Prompts are read a step's worth at a
@@ -289,7 +293,7 @@ NB_API nb_status nb_embed(nb_session *session, const nb_table *texts, nb_scored 
 
 typedef struct nb_batcher nb_batcher;
 
-enum { NB_MOST_TOP_LOGPROBS = 20 };
+enum { NB_MAX_TOP_LOGPROBS = 20 };
 
 /* From the model's own distribution, before any penalty, filter or temperature. */
 typedef struct nb_logprob {
@@ -310,13 +314,13 @@ typedef struct nb_event {
 /* Both callbacks are called from nb_batcher_step. The last event is a failure or a piece with a `finish`. */
 typedef struct nb_request {
     size_t size;
-    void (*hear)(void *user, const nb_event *event);
-    bool (*wanted)(void *user); /* asked before each step, unless NULL; false gives NB_ERROR_CANCELLED */
-    void *user;
     bool logprobs;
     bool prompt_logprobs; /* first, an event for each token of the prompt, all of which then runs */
     uint32_t top_logprobs;
-    bool endless; /* go on past the end of the turn */
+    bool ignore_eos; /* go on past the end of the turn */
+    void (*on_event)(void *user, const nb_event *event);
+    bool (*is_wanted)(void *user); /* asked before each step, unless NULL; false gives NB_ERROR_CANCELLED */
+    void *user;
 } nb_request;
 
 /* The batcher has a session of its own, whose cache must hold a context. `options` may be NULL. */

@@ -1,6 +1,7 @@
 /* Nibble's four kernels, on the caller's memory and on any device. docs/kernels.md is the reference.
  *
- * A struct that starts with `size` may grow: set `size` to its sizeof and leave unused fields zero.
+ * A struct that starts with `size` may grow: set `size` to its sizeof, name the fields that you set, and
+ * leave the others zero. Enums may gain values. See docs/compatibility.md.
  * A call that refuses its arguments writes nothing. Any thread may use a device; calls take turns. */
 #ifndef NIBBLE_KERNELS_H
 #define NIBBLE_KERNELS_H
@@ -73,7 +74,7 @@ static inline nb_memory nb_host(const void *data, uint64_t bytes) {
 
 /* The memory starts as zeros. */
 NB_API nb_status nb_device_allocate(nb_device *device, uint64_t bytes, nb_memory *memory);
-NB_API void nb_device_free(nb_device *device, nb_memory memory);
+NB_API void nb_device_deallocate(nb_device *device, nb_memory memory);
 /* Copies all of `from`, in any direction. */
 NB_API nb_status nb_device_copy(nb_device *device, nb_memory to, nb_memory from);
 /* A call whose output is on a GPU may return early. Later calls run in order; this waits for all. */
@@ -91,9 +92,9 @@ typedef struct nb_weights {
     uint64_t columns;
     nb_memory data;
     uint64_t row_stride; /* in bytes; 0 for whole blocks. A Q4_K row may end after its last used chunk */
+    bool transposed;     /* stored `[columns][rows]`: F32, F16 and BF16 only, with no row_stride */
     uint64_t experts;    /* 0 means 1 */
     nb_memory scales;    /* MXFP4 as checkpoints store it: `data` has 16 bytes a group, and this has 1 */
-    bool transposed;     /* stored `[columns][rows]`: F32, F16 and BF16 only, with no row_stride */
 } nb_weights;
 
 /* Weights packed into a device's own layout. The source may be freed; the device must outlive it. */
@@ -110,9 +111,9 @@ typedef struct nb_product {
     uint64_t count; /* input rows */
     nb_memory input;
     nb_type input_type;
-    nb_memory output;
-    nb_type output_type;
     bool eight_bit; /* allow 8-bit activations: faster on the CPU, with error up to 1e-2, not 1e-3 */
+    nb_type output_type;
+    nb_memory output;
 } nb_product;
 
 /* output[m][n] = alpha * sum over k of input[m][k] * matrix[n][k], for a matrix of any type. */
@@ -126,9 +127,9 @@ NB_API nb_status nb_q4k_matmul(nb_device *device, const nb_weights *weights, flo
 typedef struct nb_expansion {
     size_t size;
     uint64_t expert;
-    nb_memory output;    /* [rows][columns] */
-    nb_type output_type; /* NB_F32, NB_F16 or NB_BF16 */
     bool ocp_scales;     /* scale byte 0 is 2^-127 and 255 is NaN; otherwise both give zeros */
+    nb_type output_type; /* NB_F32, NB_F16 or NB_BF16 */
+    nb_memory output;    /* [rows][columns] */
 } nb_expansion;
 
 NB_API nb_status nb_mxfp4_expert(nb_device *device, const nb_weights *weights, const nb_expansion *expansion);
@@ -136,9 +137,9 @@ NB_API nb_status nb_mxfp4_expert(nb_device *device, const nb_weights *weights, c
 typedef struct nb_routing {
     size_t size;
     uint64_t slots;      /* experts for each input row */
+    bool input_per_slot; /* the input is [count][slots][columns], as for a down projection */
     nb_memory experts;   /* uint32 [count][slots] */
     nb_memory weights;   /* f32 [count][slots], or empty */
-    bool input_per_slot; /* the input is [count][slots][columns], as for a down projection */
 } nb_routing;
 
 /* Multiplies each input row by its experts, never expanding them. The output is [count][slots][rows],
@@ -166,8 +167,8 @@ typedef struct nb_gather {
     uint64_t count; /* ids used, from index_offset on */
     uint64_t first_column;
     uint64_t columns;
-    nb_memory output;    /* [count][columns] */
     nb_type output_type; /* NB_F32 or NB_F16 */
+    nb_memory output;    /* [count][columns] */
 } nb_gather;
 
 NB_API nb_status nb_int4_gather(nb_device *device, const nb_int4_table *table, const nb_gather *gather);

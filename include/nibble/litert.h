@@ -21,7 +21,8 @@ NB_API void nb_litert_close(nb_litert *file);
  * Past the last one, the name is NULL. */
 NB_API const char *nb_litert_table_name(const nb_litert *file, size_t index);
 /* The table's data and scales point into the mapped file. One that the gather would read wrongly gives
- * NB_ERROR_UNSUPPORTED and the reason; the others stay usable. */
+ * NB_ERROR_UNSUPPORTED and the reason; the others stay usable. In a copy, set `size` again: the
+ * library's struct may be larger than yours. */
 NB_API nb_status nb_litert_get_table(const nb_litert *file, const char *name, const nb_int4_table **table);
 
 #ifdef __cplusplus

@@ -46,17 +46,17 @@ def struct(name: str, /, **fields: Any) -> Any:
 # fmt: off
 Memory = struct("nb_memory", data=c_void_p, bytes=u64, on_device=c_bool)
 Weights = struct("nb_weights", size=c_size_t, type=c_int, rows=u64, columns=u64, data=Memory, row_stride=u64,
-                 experts=u64, scales=Memory, transposed=c_bool)
-Product = struct("nb_product", size=c_size_t, count=u64, input=Memory, input_type=c_int, output=Memory,
-                 output_type=c_int, eight_bit=c_bool)
-Expansion = struct("nb_expansion", size=c_size_t, expert=u64, output=Memory, output_type=c_int,
-                   ocp_scales=c_bool)
-Routing = struct("nb_routing", size=c_size_t, slots=u64, experts=Memory, weights=Memory,
-                 input_per_slot=c_bool)
+                 transposed=c_bool, experts=u64, scales=Memory)
+Product = struct("nb_product", size=c_size_t, count=u64, input=Memory, input_type=c_int, eight_bit=c_bool,
+                 output_type=c_int, output=Memory)
+Expansion = struct("nb_expansion", size=c_size_t, expert=u64, ocp_scales=c_bool, output_type=c_int,
+                   output=Memory)
+Routing = struct("nb_routing", size=c_size_t, slots=u64, input_per_slot=c_bool, experts=Memory,
+                 weights=Memory)
 Int4Table = struct("nb_int4_table", size=c_size_t, rows=u64, width=u64, data=Memory, offset_binary=c_bool,
                    scales=Memory, scale_type=c_int, scale_block=u64)
 Gather = struct("nb_gather", size=c_size_t, ids=Memory, index_offset=u64, count=u64, first_column=u64,
-                columns=u64, output=Memory, output_type=c_int)
+                columns=u64, output_type=c_int, output=Memory)
 Selection = struct("nb_selection", size=c_size_t, hidden=Memory, hidden_offset=u64, hidden_count=u64,
                    ids=Memory, id_count=u64, softcap=c_float, output=Memory)
 
@@ -74,19 +74,19 @@ SessionOptions = struct("nb_session_options", size=c_size_t, context=u32, sequen
 Input = struct("nb_input", sequence=u32, tokens=Ids, count=c_size_t, outputs=c_size_t)
 Batch = struct("nb_batch", size=c_size_t, inputs=POINTER(Input), input_count=c_size_t, select=Ids,
                select_count=c_size_t, logits=c_void_p, logits_capacity=c_size_t, top=u32, top_ids=Ids)
-Prompt = struct("nb_prompt", size=c_size_t, messages=POINTER(Message), message_count=c_size_t, text=Text,
-                ids=Ids, id_count=c_size_t, thinking=c_int)
+Prompt = struct("nb_prompt", size=c_size_t, messages=POINTER(Message), message_count=c_size_t, thinking=c_int,
+                text=Text, ids=Ids, id_count=c_size_t)
 GenerateOptions = struct("nb_generate_options", size=c_size_t, max_tokens=u32, temperature=c_float, top_k=u32,
                          top_p=c_float, min_p=c_float, repeat_penalty=c_float, seed=u64,
                          stop=POINTER(c_char_p), stop_count=c_size_t)
 Piece = struct("nb_piece", text=Text, token=c_int32, finish=c_int, prompt_tokens=c_size_t,
-               generated_tokens=c_size_t, reasoning=Text, still_reasoning=c_bool)
-Choices = struct("nb_choices", size=c_size_t, texts=POINTER(Text), count=c_size_t, exact=c_bool)
+               generated_tokens=c_size_t, reasoning=Text, still_reasoning=c_bool, in_answer=c_bool)
+Choices = struct("nb_choices", size=c_size_t, exact=c_bool, texts=POINTER(Text), count=c_size_t)
 Score = struct("nb_score", probability=c_double, logprob=c_double, tokens=Ids, token_count=c_size_t)
-Table = struct("nb_table", size=c_size_t, cells=c_void_p, rows=c_size_t, columns=c_size_t, cut=c_bool)
-Scored = struct("nb_scored", error=c_char_p, values=c_void_p, mass=c_double, tokens=c_size_t,
-                cut_bytes=c_size_t)
-Task = struct("nb_task", size=c_size_t, parts=POINTER(Text), system=Text, raw=c_bool)
+Table = struct("nb_table", size=c_size_t, truncate=c_bool, cells=c_void_p, rows=c_size_t, columns=c_size_t)
+RowResult = struct("nb_row_result", error=c_char_p, values=c_void_p, mass=c_double, tokens=c_size_t,
+                   cut_bytes=c_size_t)
+Task = struct("nb_task", size=c_size_t, parts=POINTER(Text), raw=c_bool, system=Text)
 # fmt: on
 
 
@@ -104,6 +104,7 @@ def _declare(name: str, *arguments: Any, returns: Any = c_int) -> None:
 
 
 _handle, _made, _count = c_void_p, POINTER(c_void_p), POINTER(c_size_t)
+_rows = POINTER(POINTER(RowResult))
 _declare("nb_error_message", returns=c_char_p)
 _declare("nb_version", returns=c_char_p)
 _declare("nb_free", c_void_p, returns=None)
@@ -111,7 +112,7 @@ _declare("nb_device_open", c_char_p, u32, _made)
 _declare("nb_device_close", _handle, returns=None)
 _declare("nb_device_description", _handle, returns=c_char_p)
 _declare("nb_device_allocate", _handle, u64, POINTER(Memory))
-_declare("nb_device_free", _handle, Memory, returns=None)
+_declare("nb_device_deallocate", _handle, Memory, returns=None)
 _declare("nb_device_copy", _handle, Memory, Memory)
 _declare("nb_device_wait", _handle)
 _declare("nb_matrix_create", _handle, POINTER(Weights), _made)
@@ -143,9 +144,9 @@ _declare("nb_generation_create", _handle, POINTER(Prompt), POINTER(GenerateOptio
 _declare("nb_generation_next", _handle, POINTER(POINTER(Piece)))
 _declare("nb_generation_free", _handle, returns=None)
 _declare("nb_choose", _handle, POINTER(Prompt), POINTER(Choices), POINTER(POINTER(Score)))
-_declare("nb_classify", _handle, POINTER(Task), POINTER(Choices), POINTER(Table), POINTER(POINTER(Scored)))
-_declare("nb_rerank", _handle, Text, Text, POINTER(Table), POINTER(POINTER(Scored)))
-_declare("nb_embed", _handle, POINTER(Table), POINTER(POINTER(Scored)))
+_declare("nb_classify", _handle, POINTER(Task), POINTER(Choices), POINTER(Table), _rows)
+_declare("nb_rerank", _handle, Text, Text, POINTER(Table), _rows)
+_declare("nb_embed", _handle, POINTER(Table), _rows)
 
 
 def c_string(text: str, name: str) -> bytes:

@@ -80,14 +80,14 @@ def _cells(rows: Iterable[Row], columns: Sequence[str]) -> Iterator[bytes]:
 
 
 def _score_chunk(
-    call: Callable[[Any, Any], None], cells: list[bytes], columns: int, width: int, cut: bool, first: int
+    call: Callable[[Any, Any], None], cells: list[bytes], columns: int, width: int, truncate: bool, first: int
 ) -> tuple[NDArray[np.float32], list[Note]]:
     joined = ctypes.create_string_buffer(b"".join(cells))
     lengths = np.array([len(cell) for cell in cells], np.uintp)
     texts = np.column_stack([ctypes.addressof(joined) + lengths.cumsum() - lengths, lengths]).astype(np.uintp)
     values, notes = np.empty((len(cells) // columns, width), np.float32), []
-    table = native.Table(cells=texts.ctypes.data, rows=len(values), columns=columns, cut=cut)
-    with native.result(POINTER(native.Scored)) as results:
+    table = native.Table(cells=texts.ctypes.data, rows=len(values), columns=columns, truncate=truncate)
+    with native.result(POINTER(native.RowResult)) as results:
         call(table, results)
         address, stride = values.ctypes.data, width * values.itemsize
         for index, each in enumerate(results[: len(values)]):
@@ -103,7 +103,7 @@ def score_rows(
     rows: Iterable[Row],
     columns: Sequence[str],
     width: int,
-    cut: bool,
+    truncate: bool,
     on_note: OnNote,
 ) -> NDArray[np.float32]:
     """`call(table, results)` scores a chunk."""
@@ -111,7 +111,7 @@ def score_rows(
     chunks: list[NDArray[np.float32]] = []
     while not chunks or len(chunks[-1]) == CHUNK_ROWS:
         chunk = list(itertools.islice(cells, CHUNK_ROWS * len(columns)))
-        values, notes = _score_chunk(call, chunk, len(columns), width, cut, len(chunks) * CHUNK_ROWS)
+        values, notes = _score_chunk(call, chunk, len(columns), width, truncate, len(chunks) * CHUNK_ROWS)
         chunks.append(values)
         for note in notes:
             if on_note is not None:

@@ -61,7 +61,7 @@ class DeviceArray(Resource):
         library.nb_device_allocate(
             owner, whole(math.prod(self.shape) * self.dtype.itemsize, "the size"), memory
         )
-        self._handle = Handle(memory, functools.partial(library.nb_device_free, owner))
+        self._handle = Handle(memory, functools.partial(library.nb_device_deallocate, owner))
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host."""

@@ -110,19 +110,19 @@ def mxfp4_expert(
     device: str | Device = "cpu",
     *,
     dtype: DTypeLike = np.float32,
-    ocp: bool = False,
+    ocp_scales: bool = False,
     out: Array | None = None,
 ) -> Any:
     """Expands one expert to [rows, groups * 32], as float32, float16 or "bf16" (bits in uint16).
 
     `blocks` are [experts, rows, groups, 16] and `scales` [experts, rows, groups]. With `scales` None, blocks
-    have GGUF's 17 bytes. Scale bytes 0 and 255 give zeros; with `ocp` they are 2^-127 and NaN.
+    have GGUF's 17 bytes. Scale bytes 0 and 255 give zeros; with `ocp_scales` they are 2^-127 and NaN.
     """
     call, kind, array = Call(device), float_type(dtype), typed(blocks, "blocks", np.uint8)
     described = call.weights(array, "mxfp4", scales=scales, stacked=True)
     output = call.output((described.rows, described.columns), kind, array, out)
     expansion = native.Expansion(
-        expert=expert, output=call.memory(output), output_type=kind.number, ocp_scales=ocp
+        expert=expert, output=call.memory(output), output_type=kind.number, ocp_scales=ocp_scales
     )
     library.nb_mxfp4_expert(call.handle, described, expansion)
     return output
@@ -272,7 +272,7 @@ class Matrix(Resource):
         library.nb_matmul(self._open_handle(), alpha, product)
         return output
 
-    def routed(
+    def routed_matmul(
         self,
         x: Operand,
         experts: Operand,

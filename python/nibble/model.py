@@ -145,8 +145,10 @@ class Model(Resource):
         with interrupts:
             handle = Handle.create(library.nb_model_open, library.nb_model_close, located, options)
         self._handle = handle
-        self.vocabulary: int = library.nb_model_get_info(handle).contents.vocabulary
-        self.device: str = library.nb_device_description(library.nb_model_get_device(handle)).decode()
+        self.vocabulary_size: int = library.nb_model_get_info(handle).contents.vocabulary
+        self.device_description: str = library.nb_device_description(
+            library.nb_model_get_device(handle)
+        ).decode()
 
     def close(self) -> None:
         super().close()
@@ -178,7 +180,9 @@ class Model(Resource):
         """[len(ids), vocabulary], or the columns in `select`. Earlier calls have no effect on it."""
         tokens = _ids(ids, "ids")
         columns = None if select is None else _ids(select, "select")
-        logits = np.empty((len(tokens), self.vocabulary if columns is None else len(columns)), np.float32)
+        logits = np.empty(
+            (len(tokens), self.vocabulary_size if columns is None else len(columns)), np.float32
+        )
         batch = native.Batch(
             inputs=ctypes.pointer(native.Input(tokens=tokens, count=len(tokens), outputs=len(tokens))),
             input_count=1,
@@ -326,13 +330,13 @@ class Model(Resource):
         call: Callable[..., None],
         rows: Iterable[Row],
         width: int,
-        cut: bool,
+        truncate: bool,
         on_note: OnNote,
         *arguments: Any,
         columns: Sequence[str] = ("text",),
     ) -> NDArray[np.float32]:
         with self._session(TABLE_SEQUENCES) as session:
-            return score_rows(partial(call, session, *arguments), rows, columns, width, cut, on_note)
+            return score_rows(partial(call, session, *arguments), rows, columns, width, truncate, on_note)
 
     def classify(
         self,
@@ -343,13 +347,13 @@ class Model(Resource):
         system: str | None = None,
         raw: bool = False,
         exact: bool = False,
-        cut: bool = False,
+        truncate: bool = False,
         on_note: OnNote = None,
     ) -> NDArray[np.float32]:
         """[len(texts), len(labels)]: for each row, what `choose` gives after the prompt with its cells in.
 
         A row is a dict with each {column} of the prompt or, if there is only one, a string. One that is too
-        long or not UTF-8 raises `Error`; `cut` shortens long ones instead, with a RuntimeWarning. If
+        long or not UTF-8 raises `Error`; `truncate` shortens long ones instead, with a RuntimeWarning. If
         `on_note` is given it hears of both, and a row that failed is NaN.
         """
         parts, columns = split_prompt(prompt)
@@ -358,7 +362,7 @@ class Model(Resource):
             task.system = _text(system, "system")
         names, choices = _choices(labels, exact)
         return self._score_rows(
-            library.nb_classify, texts, len(names), cut, on_note, task, choices, columns=columns
+            library.nb_classify, texts, len(names), truncate, on_note, task, choices, columns=columns
         )
 
     def rerank(
@@ -367,17 +371,17 @@ class Model(Resource):
         passages: Iterable[Row],
         *,
         instruction: str | None = None,
-        cut: bool = False,
+        truncate: bool = False,
         on_note: OnNote = None,
     ) -> NDArray[np.float32]:
         """For each passage, in the order given, the probability that it suits the query. `instruction` says
-        what suits; the default is web search. `cut` and `on_note` are those of `classify`."""
+        what suits; the default is web search. `truncate` and `on_note` are those of `classify`."""
         asked = _text(query, "the query"), _text(instruction or "", "the instruction")
-        return self._score_rows(library.nb_rerank, passages, 1, cut, on_note, *asked)[:, 0]
+        return self._score_rows(library.nb_rerank, passages, 1, truncate, on_note, *asked)[:, 0]
 
     def embed(
-        self, texts: Iterable[Row], *, cut: bool = False, on_note: OnNote = None
+        self, texts: Iterable[Row], *, truncate: bool = False, on_note: OnNote = None
     ) -> NDArray[np.float32]:
-        """[len(texts), width]: vectors of length 1. `cut` and `on_note` are those of `classify`."""
+        """[len(texts), width]: vectors of length 1. `truncate` and `on_note` are those of `classify`."""
         width = library.nb_model_get_info(self._open_handle()).contents.width
-        return self._score_rows(library.nb_embed, texts, width, cut, on_note)
+        return self._score_rows(library.nb_embed, texts, width, truncate, on_note)

@@ -17,7 +17,7 @@ from .model import Model
 
 class Classifier:
     """For `Dataset.map_batches`, which makes one in each actor. It adds the columns `label`, `p_<label>` for
-    each label, `error` and, with `cut`, `cut_bytes`; `prefix` goes before these names.
+    each label, `error` and, with `truncate`, `cut_bytes`; `prefix` goes before these names.
 
     The arguments are those of `Model` and `Model.classify`. By default the model runs on the GPU or on as
     many threads as Ray gave the actor.
@@ -32,7 +32,7 @@ class Classifier:
         system: str | None = None,
         raw: bool = False,
         exact: bool = False,
-        cut: bool = False,
+        truncate: bool = False,
         prefix: str = "",
         **model_options: Any,
     ) -> None:
@@ -48,7 +48,7 @@ class Classifier:
             "system": system,
             "raw": raw,
             "exact": exact,
-            "cut": cut,
+            "truncate": truncate,
         }
         given: dict[str, Any] = {}
         if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
@@ -95,6 +95,6 @@ class Classifier:
         added = {"label": pyarrow.array(np.array(names)[scores.argmax(1)], pyarrow.string(), mask=failed)}
         added |= {f"p_{name}": pyarrow.array(scores[:, i], mask=failed) for i, name in enumerate(names)}
         added["error"] = pyarrow.array(errors, pyarrow.string())
-        if self._task["cut"]:
+        if self._task["truncate"]:
             added["cut_bytes"] = pyarrow.array(cut_bytes)
         return {self._prefix + name: column for name, column in added.items()}

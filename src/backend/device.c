@@ -64,7 +64,7 @@ nb_status nb_device_open(const char *name, uint32_t threads, nb_device **result)
 void nb_device_close(nb_device *device) {
     if (!device)
         return;
-    nb_device_free(device, device->workspace);
+    nb_device_deallocate(device, device->workspace);
     device->backend->close(device->state);
     pthread_mutex_destroy(&device->lock);
     free(device);
@@ -81,7 +81,7 @@ nb_status nb_device_allocate(nb_device *device, uint64_t bytes, nb_memory *memor
     return nb_call_end(&call, nb_call_allocate(&call, bytes, memory));
 }
 
-void nb_device_free(nb_device *device, nb_memory memory) {
+void nb_device_deallocate(nb_device *device, nb_memory memory) {
     if (!device || !memory.data)
         return;
     nb_call call = nb_call_begin(device);

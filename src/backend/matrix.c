@@ -100,6 +100,6 @@ nb_status nb_matrix_create(nb_device *device, const nb_weights *weights, nb_matr
 
 void nb_matrix_free(nb_matrix *matrix) {
     if (matrix)
-        nb_device_free(matrix->device, matrix->memory);
+        nb_device_deallocate(matrix->device, matrix->memory);
     free(matrix);
 }

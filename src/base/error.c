@@ -58,8 +58,8 @@ nb_status nb_read_sized(void *to, size_t known_size, const void *from, const cha
     memset(to, 0, known_size);
     NB_REQUIRE(from, "%s is NULL", name);
     size_t size = *(const size_t *)from;
-    NB_REQUIRE(size > sizeof size && size <= LARGEST_STRUCT, "%s.size is %zu; set it to the struct's sizeof",
-               name, size);
+    NB_REQUIRE(size > sizeof size && size % sizeof size == 0 && size <= LARGEST_STRUCT,
+               "%s.size is %zu; set it to the struct's sizeof", name, size);
     for (size_t i = known_size; i < size; i++)
         if (((const char *)from)[i])
             return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s sets a field that Nibble %s lacks", name, NB_VERSION);

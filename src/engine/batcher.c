@@ -210,14 +210,14 @@ static void end(nb_batcher *batcher, request_list *list, nb_pending *pending, nb
     else
         TAILQ_REMOVE(list, pending, link);
     if (status != NB_OK)
-        pending->request.hear(pending->request.user, &(nb_event){.status = status});
+        pending->request.on_event(pending->request.user, &(nb_event){.status = status});
     nb_pending_free(pending);
 }
 
 static void drop_unwanted(nb_batcher *batcher, request_list *list) {
     for (nb_pending *at = TAILQ_FIRST(list), *next; at; at = next) {
         next = TAILQ_NEXT(at, link);
-        if (at->request.wanted && !at->request.wanted(at->request.user))
+        if (at->request.is_wanted && !at->request.is_wanted(at->request.user))
             end(batcher, list, at, NB_FAIL(NB_ERROR_CANCELLED, "the request was cancelled"));
     }
 }

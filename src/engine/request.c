@@ -13,12 +13,12 @@ static nb_status start(nb_pending *pending, const nb_session *session, const nb_
     if (options)
         NB_TRY(nb_read_sized(&settings, sizeof settings, options, "options"));
     NB_TRY(nb_read_sized(&pending->request, sizeof pending->request, request, "request"));
-    NB_REQUIRE(pending->request.hear, "request.hear is NULL");
-    if (pending->request.top_logprobs > NB_MOST_TOP_LOGPROBS)
+    NB_REQUIRE(pending->request.on_event, "request.on_event is NULL");
+    if (pending->request.top_logprobs > NB_MAX_TOP_LOGPROBS)
         return NB_FAIL(NB_ERROR_LIMIT, "top_logprobs is %u; the limit is %d", pending->request.top_logprobs,
-                       NB_MOST_TOP_LOGPROBS);
+                       NB_MAX_TOP_LOGPROBS);
     nb_decoder *decoder = &pending->decoder;
-    decoder->endless = pending->request.endless;
+    decoder->endless = pending->request.ignore_eos;
     NB_TRY(nb_sampler_reset(&decoder->sampler, &settings));
     NB_TRY(nb_decoder_start(decoder, session, prompt, &pending->arena, &pending->ids));
     size_t count = nb_id_count(&pending->ids);
@@ -72,7 +72,7 @@ static void find_top(const float *logits, size_t count, nb_logprob *top, size_t 
 
 /* With `logits`, the event has log-probabilities. */
 static nb_status send(const nb_pending *pending, const nb_piece *piece, int32_t token, const float *logits) {
-    nb_logprob top[NB_MOST_TOP_LOGPROBS] = {0};
+    nb_logprob top[NB_MAX_TOP_LOGPROBS] = {0};
     nb_event event = {NB_OK, piece, {token, NAN}, top, 0, pending->cached_tokens};
     if (logits) {
         size_t vocabulary = pending->decoder.sampler.vocabulary;
@@ -85,7 +85,7 @@ static nb_status send(const nb_pending *pending, const nb_piece *piece, int32_t 
         for (size_t i = 0; i < event.top_count; i++)
             top[i].logprob = (float)(top[i].logprob - log_total);
     }
-    pending->request.hear(pending->request.user, &event);
+    pending->request.on_event(pending->request.user, &event);
     return NB_OK;
 }
 

@@ -92,7 +92,7 @@ void nb_runner_free(nb_runner *runner) {
                          runner->selected,
                          runner->step_buffer};
     for (size_t i = 0; i < NB_COUNT(owned); i++)
-        nb_device_free(runner->model->device, owned[i]);
+        nb_device_deallocate(runner->model->device, owned[i]);
 }
 
 static nb_status copy_page(nb_runner *runner, nb_kv_pool pool, nb_page_copy copy) {

@@ -53,8 +53,8 @@ typedef struct scorer {
     nb_arena row_arena;
 } scorer;
 
-static nb_scored *result_of(const scorer *work, size_t row) {
-    return (nb_scored *)(void *)work->results.data + row;
+static nb_row_result *result_of(const scorer *work, size_t row) {
+    return (nb_row_result *)(void *)work->results.data + row;
 }
 
 static float *values_of(const scorer *work, size_t row) {
@@ -170,7 +170,7 @@ static nb_status prepare_row(scorer *work, size_t row) {
                                           : NB_FAIL(NB_ERROR_LIMIT,
                                                     "a text of %zu bytes cannot fit the context of %u tokens",
                                                     longest, context);
-    if (status != NB_ERROR_LIMIT || !work->table->cut)
+    if (status != NB_ERROR_LIMIT || !work->table->truncate)
         return status;
     return cut_to_fit(work, cells, NB_MIN(longest, hopeless), &result_of(work, row)->cut_bytes);
 }
@@ -242,7 +242,7 @@ static nb_status finish_results(scorer *work) {
     NB_TRY(nb_buffer_append(&work->results, work->errors.data, work->errors.length));
     const char *error = work->results.data + work->results.length - work->errors.length;
     for (size_t row = 0; row < work->table->rows; row++) {
-        nb_scored *result = result_of(work, row);
+        nb_row_result *result = result_of(work, row);
         result->values = values_of(work, row);
         if (result->error) {
             result->error = error;
@@ -258,7 +258,7 @@ static nb_status score_rows(scorer *work) {
     NB_TRY(nb_model_get_tokenizer(nb_session_model(work->session), &tokenizer));
     NB_TRY(nb_frame_create(&work->frame, tokenizer, &job->task, work->table->columns, job->opening,
                            job->closing));
-    size_t bytes = nb_size_mul(work->table->rows, sizeof(nb_scored) + job->values * sizeof(float));
+    size_t bytes = nb_size_mul(work->table->rows, sizeof(nb_row_result) + job->values * sizeof(float));
     NB_TRY(nb_buffer_reserve(&work->results, bytes));
     work->results.length = bytes;
     work->cells = nb_arena_array(&work->arena, work->table->columns, sizeof *work->cells);
@@ -268,7 +268,7 @@ static nb_status score_rows(scorer *work) {
     if (job->labels)
         NB_TRY(study_labels(work));
     for (size_t row = 0; row < work->table->rows; row++) {
-        *result_of(work, row) = (nb_scored){.mass = NAN};
+        *result_of(work, row) = (nb_row_result){.mass = NAN};
         work->tokens = 0;
         nb_status status = prepare_row(work, row);
         result_of(work, row)->tokens = work->tokens;
@@ -280,7 +280,7 @@ static nb_status score_rows(scorer *work) {
     return finish_results(work);
 }
 
-nb_status nb_read_table(const nb_session *session, const nb_table *given, nb_scored **results,
+nb_status nb_read_table(const nb_session *session, const nb_table *given, nb_row_result **results,
                         nb_table *table) {
     NB_REQUIRE(session && results, "session or results is NULL");
     *results = NULL;
@@ -294,7 +294,7 @@ nb_status nb_read_table(const nb_session *session, const nb_table *given, nb_sco
 }
 
 nb_status nb_score_table(nb_session *session, const nb_table_job *job, const nb_table *table,
-                         nb_scored **results) {
+                         nb_row_result **results) {
     scorer work = {.session = session, .job = job, .table = table};
     nb_status status = score_rows(&work);
     if (status == NB_OK)

@@ -20,9 +20,9 @@ typedef struct nb_table_job {
 } nb_table_job;
 
 /* Checks the arguments that all calls on tables have, and reads the caller's struct. */
-nb_status nb_read_table(const nb_session *session, const nb_table *given, nb_scored **results,
+nb_status nb_read_table(const nb_session *session, const nb_table *given, nb_row_result **results,
                         nb_table *table);
 nb_status nb_score_table(nb_session *session, const nb_table_job *job, const nb_table *table,
-                         nb_scored **results);
+                         nb_row_result **results);
 
 #endif

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 
 nb_status nb_classify(nb_session *session, const nb_task *task, const nb_choices *labels,
-                      const nb_table *given, nb_scored **results) {
+                      const nb_table *given, nb_row_result **results) {
     nb_table table;
     nb_choices choices;
     NB_TRY(nb_read_table(session, given, results, &table));
@@ -55,7 +55,7 @@ static nb_status yes_against_no(const void *user, const float *logits, float *pr
 }
 
 static nb_status rerank(nb_session *session, nb_text query, nb_text instruction, const nb_table *table,
-                        nb_buffer *start, nb_scored **results) {
+                        nb_buffer *start, nb_row_result **results) {
     const nb_model *model = nb_session_model(session);
     const nb_tokenizer *tokenizer;
     NB_TRY(nb_model_get_tokenizer(model, &tokenizer));
@@ -82,7 +82,7 @@ static nb_status rerank(nb_session *session, nb_text query, nb_text instruction,
 }
 
 nb_status nb_rerank(nb_session *session, nb_text query, nb_text instruction, const nb_table *passages,
-                    nb_scored **results) {
+                    nb_row_result **results) {
     nb_table table;
     NB_TRY(nb_read_table(session, passages, results, &table));
     NB_REQUIRE(table.columns == 1, "passages are a table of one column, not %zu", table.columns);
@@ -118,7 +118,7 @@ static nb_status unit_vector(const void *user, const float *state, float *vector
     return NB_OK;
 }
 
-nb_status nb_embed(nb_session *session, const nb_table *texts, nb_scored **results) {
+nb_status nb_embed(nb_session *session, const nb_table *texts, nb_row_result **results) {
     nb_table table;
     NB_TRY(nb_read_table(session, texts, results, &table));
     NB_REQUIRE(table.columns == 1, "texts are a table of one column, not %zu", table.columns);

@@ -123,7 +123,7 @@ void nb_model_close(nb_model *model) {
     nb_tokenizer_close(model->tokenizer);
     nb_layer_table_close(&model->layer_table);
     nb_store_close(&model->store);
-    nb_device_free(model->device, model->weights);
+    nb_device_deallocate(model->device, model->weights);
     nb_device_close(model->device);
     free(model->transformer.layers);
     free(model->tokenizer_error);

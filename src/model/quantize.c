@@ -101,7 +101,7 @@ static const char *find_caveat(nb_mix mix, const nb_metadata *metadata) {
 }
 
 static nb_status quantize(const char *path, const char *out, const nb_quantize_options *options,
-                          nb_store *source, nb_quantized *result) {
+                          nb_store *source, nb_quantize_result *result) {
     nb_mix mix;
     NB_TRY(nb_mix_find(options->type ? options->type : "compact", &mix));
     NB_TRY(nb_source_open(path, &(nb_model_options){.type = "keep"}, source));
@@ -123,14 +123,14 @@ static nb_status quantize(const char *path, const char *out, const nb_quantize_o
 }
 
 nb_status nb_quantize(const char *path, const char *out, const nb_quantize_options *given,
-                      nb_quantized **result) {
+                      nb_quantize_result **result) {
     if (result)
         *result = NULL;
     NB_REQUIRE(path && out && *out, "the model's path or the output's is missing");
     nb_quantize_options options = {.size = sizeof options};
     if (given)
         NB_TRY(NB_READ_SIZED(options, given));
-    nb_quantized *summary = result ? calloc(1, sizeof *summary) : NULL;
+    nb_quantize_result *summary = result ? calloc(1, sizeof *summary) : NULL;
     if (result && !summary)
         return NB_FAIL_MEMORY();
     nb_store source = {0};

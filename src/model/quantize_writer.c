@@ -147,7 +147,7 @@ static nb_status put_tensor(writer *out, const nb_tensor *tensor, nb_tensor_plan
     return NB_OK;
 }
 
-static nb_status put_header(writer *out, nb_quantized *result) {
+static nb_status put_header(writer *out, nb_quantize_result *result) {
     size_t count = 0;
     for (size_t i = 0; i < nb_store_count(out->source); i++) {
         const nb_tensor *tensor = nb_store_at(out->source, i);
@@ -174,7 +174,7 @@ static nb_status put_header(writer *out, nb_quantized *result) {
     return NB_OK;
 }
 
-static nb_status put_model(writer *out, nb_mix mix, bool measured, nb_quantized *result) {
+static nb_status put_model(writer *out, nb_mix mix, bool measured, nb_quantize_result *result) {
     size_t count = nb_store_count(out->source);
     out->plans = nb_arena_array(&out->arena, count, sizeof *out->plans);
     out->entries = nb_arena_array(&out->arena, 2 * count, sizeof *out->entries);
@@ -197,10 +197,10 @@ static nb_status put_model(writer *out, nb_mix mix, bool measured, nb_quantized 
 }
 
 nb_status nb_write_quantized(nb_store *source, nb_mix mix, uint32_t threads, nb_progress progress,
-                             const nb_draft *draft, nb_quantized *result) {
+                             const nb_draft *draft, nb_quantize_result *result) {
     writer out = {.source = source, .progress = progress, .draft = draft};
     NB_TRY(nb_pool_create(threads, &out.pool));
-    nb_status status = put_model(&out, mix, result != NULL, result ? result : &(nb_quantized){0});
+    nb_status status = put_model(&out, mix, result != NULL, result ? result : &(nb_quantize_result){0});
     nb_pool_free(out.pool);
     nb_buffer_free(&out.bytes);
     nb_buffer_free(&out.floats);

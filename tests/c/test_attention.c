@@ -72,7 +72,7 @@ static void *place(rig *r, const void *host, uint64_t bytes) {
 
 static void release(rig *r, size_t keep) {
     while (r->owned_count > keep)
-        nb_device_free(r->device, r->owned[--r->owned_count]);
+        nb_device_deallocate(r->device, r->owned[--r->owned_count]);
 }
 
 static void run_step(rig *r, const scene *s, const arrays *host, nb_attention_op op, const uint32_t *pages,

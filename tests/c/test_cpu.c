@@ -46,7 +46,7 @@ static void run(const char *tier, uint32_t threads, const nb_rows *sources, nb_p
         assert_ok(nb_device_run(device, &program, &(nb_step){.shape.tokens = NB_MIN(batch, count - first)}));
     }
     for (size_t i = 0; i < NB_COUNT(owned); i++)
-        nb_device_free(device, owned[i]);
+        nb_device_deallocate(device, owned[i]);
     nb_device_close(device);
 }
 

@@ -26,8 +26,8 @@ static void activations_of_any_size(void **state) {
         float x[256] = {0}, y;
         for (int k = 64; k < 96; k++)
             x[k] = sizes[i / 2];
-        nb_product product = {sizeof product, 1,    nb_host(x, sizeof x), NB_F32, nb_host(&y, sizeof y),
-                              NB_F32,         i % 2};
+        nb_product product = {sizeof product, 1, nb_host(x, sizeof x), .eight_bit = i % 2,
+                              .output = nb_host(&y, sizeof y)};
         assert_ok(nb_q4k_matmul(device, &weights, 1, &product));
         assert_close(y, 32.0 * sizes[i / 2] * (15.0 / 16 - 0.25), 1e-3);
         x[3] = NAN;
@@ -50,9 +50,10 @@ static void an_outlier_with_eight_bits(void **state) {
         x[1][k] = x[2][k] = 1 + sinf((float)k);
         exact += k ? x[0][k] * (15.0 / 16 - 0.25) : 0;
     }
-    nb_product both = {sizeof both, 2, nb_host(x, sizeof x), NB_F32, nb_host(y, sizeof y), NB_F32, true};
-    nb_product second = {
-        sizeof second, 2, nb_host(x[1], 2 * sizeof x[1]), NB_F32, nb_host(calm, sizeof calm), NB_F32, true};
+    nb_product both = {sizeof both, 2, nb_host(x, sizeof x), .eight_bit = true,
+                       .output = nb_host(y, sizeof y)};
+    nb_product second = {sizeof second, 2, nb_host(x[1], 2 * sizeof x[1]), .eight_bit = true,
+                         .output = nb_host(calm, sizeof calm)};
     assert_ok(nb_q4k_matmul(device, &weights, 1, &both));
     assert_ok(nb_q4k_matmul(device, &weights, 1, &second));
     assert_close(y[0], exact, 1e-2);
@@ -71,7 +72,8 @@ static void every_mxfp4_code_at_extreme_scales(void **state) {
         sizeof weights, NB_MXFP4, 5, 32, nb_host(blocks, sizeof blocks), .scales = nb_host(scales, 5)};
     float output[5][32];
     for (int ocp = 0; ocp < 2; ocp++) {
-        nb_expansion expansion = {sizeof expansion, 0, nb_host(output, sizeof output), NB_F32, ocp};
+        nb_expansion expansion = {sizeof expansion, .ocp_scales = ocp,
+                                  .output = nb_host(output, sizeof output)};
         assert_ok(nb_mxfp4_expert(device, &weights, &expansion));
         for (int i = 0; i < 5 * 32; i++) {
             int scale = scales[i / 32];
@@ -202,7 +204,7 @@ static void exhausted_memory_is_an_error(void **state) {
     if (strcmp(*state, "cuda") == 0)
         assert_non_null(strstr(nb_error_message(), "1125899907 MB are needed"));
     assert_ok(nb_device_allocate(device, 64, &memory));
-    nb_device_free(device, memory);
+    nb_device_deallocate(device, memory);
     nb_device_close(device);
 }
 

@@ -40,9 +40,9 @@ static void find_top(nb_device *device, const float *logits, uint32_t width, uin
     nb_step step = {.shape = {.tokens = ROWS, .outputs = ROWS, .candidates = count}};
     assert_ok(nb_device_run(device, &program, &step));
     assert_ok(nb_device_copy(device, nb_host(found, output.bytes), output));
-    nb_device_free(device, input);
-    nb_device_free(device, output);
-    nb_device_free(device, workspace);
+    nb_device_deallocate(device, input);
+    nb_device_deallocate(device, output);
+    nb_device_deallocate(device, workspace);
 }
 
 static void test_candidates_start_the_sorted_row(void **state) {

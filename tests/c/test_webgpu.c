@@ -88,7 +88,7 @@ static void copies_of_any_bytes(void **state) {
                                  nb_on_device((char *)memory.data + skipped, sizeof host - skipped)));
         assert_memory_equal(host, expected + skipped, sizeof host - skipped);
     }
-    nb_device_free(device, memory);
+    nb_device_deallocate(device, memory);
     nb_device_close(device);
 }
 
@@ -129,7 +129,7 @@ static void assert_stays_failed(nb_device *device, nb_memory memory, const char 
     assert_fails(nb_device_copy(device, nb_host(&value, sizeof value), memory), NB_ERROR_DEVICE, cause);
     assert_fails(nb_device_copy(device, memory, nb_host(&value, sizeof value)), NB_ERROR_DEVICE, cause);
     assert_fails(nb_device_wait(device), NB_ERROR_DEVICE, cause);
-    nb_device_free(device, memory);
+    nb_device_deallocate(device, memory);
     assert_fails(nb_device_allocate(device, 8, &memory), NB_ERROR_DEVICE, cause);
     nb_device_close(device);
 }

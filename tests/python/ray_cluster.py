@@ -23,7 +23,7 @@ class Mortal(Classifier):
     def __call__(self, batch):
         labelled, later = super().__call__(batch), (folder / "actors").exists()
         with open(folder / "actors", "a") as log:
-            print(os.getpid(), self._model.device, file=log)
+            print(os.getpid(), self._model.device_description, file=log)
         if later:
             try:
                 (folder / "killed").touch(exist_ok=False)

@@ -232,10 +232,10 @@ def test_cutting_takes_the_least_from_the_longest_cells(tiny):
     kept = [{"a": "123", "b": "é" * 29}, rows[1], {"a": "3" * 31, "b": "4" * 31}]
     options, notes = {"labels": ["yes", "no"], "prompt": "{a}-{b}:", "raw": True}, []
     with Model(tiny, "cpu", type="keep", context=64) as model:
-        got = model.classify(rows, **options, cut=True, on_note=notes.append)
+        got = model.classify(rows, **options, truncate=True, on_note=notes.append)
         np.testing.assert_array_equal(got, model.classify(kept, **options))
         with pytest.warns(RuntimeWarning, match="2 of the rows") as caught:
-            model.classify(rows, **options, cut=True)
+            model.classify(rows, **options, truncate=True)
     assert caught[0].filename == __file__
     assert notes == [Note(0, None, 942), Note(2, None, 10**6 - 31 + 9)]
 

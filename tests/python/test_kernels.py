@@ -78,10 +78,12 @@ def test_mxfp4_expands_exactly_at_every_scale(tier, ocp):
     with np.errstate(over="ignore"):
         singles, halves = exact.astype(np.float32), exact.astype(np.float16)
     for layout in ((blocks, scales), (in_gguf_layout(blocks, scales), None)):
-        np.testing.assert_array_equal(kernels.mxfp4_expert(*layout, 1, tier, ocp=ocp), singles, strict=True)
-        got = kernels.mxfp4_expert(*layout, 1, tier, dtype=np.float16, ocp=ocp)
+        np.testing.assert_array_equal(
+            kernels.mxfp4_expert(*layout, 1, tier, ocp_scales=ocp), singles, strict=True
+        )
+        got = kernels.mxfp4_expert(*layout, 1, tier, dtype=np.float16, ocp_scales=ocp)
         np.testing.assert_array_equal(got, halves, strict=True)
-        bits = kernels.mxfp4_expert(*layout, 1, tier, dtype="bf16", ocp=ocp)
+        bits = kernels.mxfp4_expert(*layout, 1, tier, dtype="bf16", ocp_scales=ocp)
         np.testing.assert_array_equal((bits.astype(np.uint32) << 16).view(np.float32), singles)
 
 
@@ -102,9 +104,12 @@ def test_routed_product(rng, tier, gguf_layout):
     x, chosen = rng.normal(size=(7, 2, 96)).astype(np.float32), mxfp4_values(blocks, scales)[experts]
     stored, apart = (in_gguf_layout(blocks, scales), None) if gguf_layout else (blocks, scales)
     matrix = kernels.Matrix(stored, "mxfp4", tier, scales=apart)
-    assert relative_error(matrix.routed(x[:, 0], experts), np.einsum("msnk,mk->msn", chosen, x[:, 0])) <= 1e-3
+    assert (
+        relative_error(matrix.routed_matmul(x[:, 0], experts), np.einsum("msnk,mk->msn", chosen, x[:, 0]))
+        <= 1e-3
+    )
     summed = np.einsum("msnk,msk,ms->mn", chosen, x, shares)
-    assert relative_error(matrix.routed(x, experts, shares), summed) <= 1e-3
+    assert relative_error(matrix.routed_matmul(x, experts, shares), summed) <= 1e-3
 
 
 @pytest.mark.parametrize("offset_binary", [False, True])
@@ -202,7 +207,10 @@ BLOCKS, POWERS = np.zeros((2, 3, 4, 16), np.uint8), np.zeros((2, 3, 4), np.uint8
         (lambda: kernels.selected_logits(X, BYTES, [0]), "type"),
         (lambda: kernels.selected_logits(X, BYTES, [0], type="q3_k"), "q3_k"),
         (lambda: kernels.Matrix(HALVES).matmul(np.ones(512)), "512"),
-        (lambda: kernels.Matrix(BLOCKS, "mxfp4", scales=POWERS).routed(np.ones((1, 128)), [[2]]), "experts"),
+        (
+            lambda: kernels.Matrix(BLOCKS, "mxfp4", scales=POWERS).routed_matmul(np.ones((1, 128)), [[2]]),
+            "experts",
+        ),
     ],
 )
 def test_bad_arguments_are_named(call, message):

@@ -66,7 +66,7 @@ def test_a_cluster_gives_the_scores_of_one_process_even_if_an_actor_is_killed(ti
 
 def test_numpy_batches_prefixes_and_cutting(tiny):
     batch = {"text": np.array(["good", "x" * 2000], object), "label": np.array([1, 0])}
-    got = Classifier(tiny, LABELS, "{text}", cut=True, prefix="new_", device="cpu")(batch)
+    got = Classifier(tiny, LABELS, "{text}", truncate=True, prefix="new_", device="cpu")(batch)
     assert list(got) == [
         "text",
         "label",
@@ -81,7 +81,7 @@ def test_numpy_batches_prefixes_and_cutting(tiny):
     with pytest.raises(Error, match="are the same"):
         Classifier(tiny, ["a", " a"], "{text}", raw=True, device="cpu")
     spaced = Classifier(
-        tiny, [f" {label}" for label in LABELS], "{text}", cut=True, prefix="new_", device="cpu"
+        tiny, [f" {label}" for label in LABELS], "{text}", truncate=True, prefix="new_", device="cpu"
     )
     np.testing.assert_array_equal(spaced(batch)["new_p_no"], got["new_p_no"])
     assert Classifier(tiny, LABELS, PROMPT, device="cpu")(TABLE.slice(0, 0)).num_rows == 0

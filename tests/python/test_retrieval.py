@@ -172,7 +172,7 @@ def test_vectors_have_the_same_bits_alone_and_a_cut_text_keeps_its_end_token(qwe
     with Model(path, "cpu", 1) as alone, Model(path, "cpu", 3, context=40, batch=9) as model:
         expected = np.concatenate([alone.embed([text]) for text in ("good", "1" * 39, "")])
         np.testing.assert_array_equal(
-            model.embed(["good", "1" * 50, ""], cut=True, on_note=notes.append), expected
+            model.embed(["good", "1" * 50, ""], truncate=True, on_note=notes.append), expected
         )
     assert [(note.row, note.cut_bytes) for note in notes] == [(1, 11)]
 

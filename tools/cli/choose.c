@@ -32,7 +32,7 @@ static outcome choose(char **arguments, size_t count) {
     nb_text *texts = allocated(calloc(count, sizeof *texts));
     for (size_t i = 2; i < count; i++)
         texts[i - 2] = text_of(arguments[i]);
-    nb_choices choices = {sizeof choices, texts, count - 2, exact};
+    nb_choices choices = {.size = sizeof choices, .exact = exact, .texts = texts, .count = count - 2};
     nb_message messages[2];
     nb_prompt prompt = make_prompt(&flags, text_of(arguments[1]), messages);
     nb_session_options settings = session_options();

@@ -105,7 +105,7 @@ static nb_text *texts_of(const row *list) {
 
 /* Restricted to the labels, even a model that would never say one gives confident numbers. False if no row
  * could tell. */
-static bool check_mass(const nb_scored *results, size_t rows) {
+static bool check_mass(const nb_row_result *results, size_t rows) {
     double mass = 0;
     size_t count = 0;
     for (size_t i = 0; i < rows; i++)
@@ -132,7 +132,7 @@ static nb_status score(job *work, const nb_table *cells) {
         return status;
     nb_table first = *cells;
     first.rows = first.rows < CHECKED_ROWS ? first.rows : CHECKED_ROWS;
-    nb_scored *again = NULL;
+    nb_row_result *again = NULL;
     if (!exact) { /* only whole-vocabulary likelihoods have a mass */
         nb_choices whole = choices;
         whole.exact = true;
@@ -143,7 +143,7 @@ static nb_status score(job *work, const nb_table *cells) {
     return status;
 }
 
-static void write_scores(const job *work, table_writer *writer, const nb_scored *result) {
+static void write_scores(const job *work, table_writer *writer, const nb_row_result *result) {
     size_t best = 0;
     for (size_t i = 1; i < labels.count; i++)
         if (result->values[i] > result->values[best])
@@ -178,7 +178,8 @@ static outcome classify(char **arguments, size_t count) {
     task.parts = texts_of(&parts);
     task.system = flags.system ? text_of(flags.system) : (nb_text){0};
     task.raw = flags.raw;
-    choices = (nb_choices){sizeof choices, texts_of(&answers), answers.count, exact};
+    choices = (nb_choices){
+        .size = sizeof choices, .exact = exact, .texts = texts_of(&answers), .count = answers.count};
 
     uint64_t form = flags.raw ? 1 : flags.system ? 2 : 0; /* an empty system message is not the lack of one */
     journal output = {.fingerprint = {[OF_OPTIONS] = exact}};

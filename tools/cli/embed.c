@@ -6,7 +6,7 @@ static nb_status score(job *work, const nb_table *texts) {
     return nb_embed(work->session, texts, &work->results);
 }
 
-static void write_embedding(const job *work, table_writer *writer, const nb_scored *result) {
+static void write_embedding(const job *work, table_writer *writer, const nb_row_result *result) {
     write_vector(writer, result->values, nb_model_get_info(work->model)->width);
 }
 

@@ -144,10 +144,10 @@ static bool read_chunk(job *work, nb_table *cells) {
 
 /* Moves errors from the results to their rows, and closes the gaps. */
 static void settle_results(job *work) {
-    const nb_scored *result = work->results;
-    nb_scored *kept = work->results;
+    const nb_row_result *result = work->results;
+    nb_row_result *kept = work->results;
     for (row *source = work->rows; source < work->rows + work->count; source++) {
-        const nb_scored *own = source->error ? NULL : result++;
+        const nb_row_result *own = source->error ? NULL : result++;
         if (own && own->error) {
             source->error = format_text("%s", own->error);
         } else if (own) {
@@ -161,7 +161,10 @@ static void settle_results(job *work) {
 }
 
 bool score_chunk(job *work) {
-    nb_table cells = {sizeof cells, work->cells, 0, work->input.wanted.count, job_flag.truncate};
+    nb_table cells = {.size = sizeof cells,
+                      .truncate = job_flag.truncate,
+                      .cells = work->cells,
+                      .columns = work->input.wanted.count};
     nb_free(work->results);
     work->results = NULL;
     if (!read_chunk(work, &cells))
@@ -189,7 +192,7 @@ void open_job_writer(job *work, table_writer *writer, table_format format) {
     open_writer(writer, format, &work->input.header, &work->added);
 }
 
-void write_scored_row(const job *work, table_writer *writer, const row *source, const nb_scored *result) {
+void write_scored_row(const job *work, table_writer *writer, const row *source, const nb_row_result *result) {
     if (!source->error) {
         work->write(work, writer, result);
         if (job_flag.truncate)

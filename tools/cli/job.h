@@ -34,7 +34,7 @@ struct job {
     /* Set by the command. */
     table input; /* with nothing wanted, one text: a line, or the cell that --column names */
     nb_status (*score)(job *work, const nb_table *cells); /* sets `results` */
-    void (*write)(const job *work, table_writer *writer, const nb_scored *result);
+    void (*write)(const job *work, table_writer *writer, const nb_row_result *result);
     row added;         /* names of the columns that `write` fills */
     const row *labels; /* to be tallied and summed up, or NULL */
 
@@ -51,7 +51,7 @@ struct job {
     row *rows;
     size_t count;
     nb_text *cells;
-    nb_scored *results;
+    nb_row_result *results;
 };
 
 /* Checks the input and finds the model. Close the job after a failure too. */
@@ -65,7 +65,7 @@ void close_job(job *work);
 /* Adds the columns that every command ends with, and opens the writer. */
 void open_job_writer(job *work, table_writer *writer, table_format format);
 /* `result` is unused if the row has an error. */
-void write_scored_row(const job *work, table_writer *writer, const row *source, const nb_scored *result);
+void write_scored_row(const job *work, table_writer *writer, const row *source, const nb_row_result *result);
 /* On stderr, and if asked as JSON on stdout. */
 bool print_summary(const job *work, bool as_json);
 

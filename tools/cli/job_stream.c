@@ -40,7 +40,7 @@ static bool write_chunk(const job *work, table_writer *writer, journal *output) 
     __fsetlocking(writer->to, FSETLOCKING_BYCALLER); /* libcsv writes a byte at a time */
     if (!output->out_bytes)
         write_header(writer);
-    const nb_scored *result = work->results;
+    const nb_row_result *result = work->results;
     for (const row *source = work->rows; source < work->rows + work->count; source++) {
         begin_row(writer, source);
         write_scored_row(work, writer, source, source->error ? NULL : result++);

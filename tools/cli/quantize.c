@@ -11,7 +11,7 @@ static const option options[] = {
     {0},
 };
 
-static bool print_result(const char *out, const nb_quantized *result) {
+static bool print_result(const char *out, const nb_quantize_result *result) {
     double bits = 8 * (double)result->weight_bytes / (double)result->parameters;
     if (result->caveat)
         fprintf(stderr, "Note: %s.\n", result->caveat);
@@ -33,7 +33,7 @@ static outcome quantize(char **arguments, size_t count) {
     if (!resolve_model(arguments[0], false, &path))
         return FAILED;
     nb_quantize_options settings = {sizeof settings, type, common.threads, progress_bar};
-    nb_quantized *result;
+    nb_quantize_result *result;
     catch_interrupt(true); /* so that the unfinished file is removed */
     bool done = check(nb_quantize(path, arguments[1], &settings, &result));
     catch_interrupt(false);

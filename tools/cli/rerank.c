@@ -52,7 +52,7 @@ static void add_chunk(ranking *list, job *work) {
         list->capacity = 2 * list->count + work->count;
         list->passages = allocated(reallocarray(list->passages, list->capacity, sizeof *list->passages));
     }
-    const nb_scored *result = work->results;
+    const nb_row_result *result = work->results;
     for (size_t i = 0; i < work->count; i++) {
         passage next = {work->rows[i], work->tallies[ROWS_DONE] - work->count + i, -1, 0};
         if (!next.source.error) {
@@ -74,7 +74,7 @@ static void print_lines(const job *work, const ranking *list) {
     }
 }
 
-static void write_score(const job *work, table_writer *writer, const nb_scored *result) {
+static void write_score(const job *work, table_writer *writer, const nb_row_result *result) {
     (void)work;
     write_real(writer, result->values[0]);
 }
@@ -92,7 +92,7 @@ static void print_results(job *work, const ranking *list) {
         begin_row(&writer, &entry->source);
         write_count(&writer, entry->index);
         write_scored_row(work, &writer, &entry->source,
-                         &(nb_scored){.values = &entry->score, .cut_bytes = entry->cut_bytes});
+                         &(nb_row_result){.values = &entry->score, .cut_bytes = entry->cut_bytes});
     }
     puts("]}");
     close_writer(&writer);

@@ -43,7 +43,7 @@ static nb_status call_gather(const kernel_case *shape, nb_device *device, const 
     nb_gather gather = {sizeof gather,       buffers[IDS],
                         turn * shape->count, shape->count,
                         shape->first_column, shape->columns - shape->first_column - shape->skipped_columns,
-                        buffers[OUTPUT],     shape->output_type};
+                        shape->output_type,  buffers[OUTPUT]};
     return nb_int4_gather(device, &table, &gather);
 }
 
@@ -51,12 +51,12 @@ static nb_status call(const case_data *data, nb_device *device, const placement 
     const kernel_case *shape = &data->shape;
     const nb_memory *buffers = place->buffers;
     nb_weights weights = weights_of(data, buffers);
-    nb_product product = {sizeof product,  shape->count,       buffers[INPUT],  shape->input_type,
-                          buffers[OUTPUT], shape->output_type, shape->eight_bit};
-    nb_routing routing = {sizeof routing, shape->picks, buffers[IDS], buffers[SLOT_WEIGHTS],
-                          shape->input_per_slot};
-    nb_expansion expansion = {sizeof expansion, shape->experts - 1, buffers[OUTPUT], shape->output_type,
-                              shape->ocp_scales};
+    nb_product product = {sizeof product,   shape->count,       buffers[INPUT], shape->input_type,
+                          shape->eight_bit, shape->output_type, buffers[OUTPUT]};
+    nb_routing routing = {sizeof routing, shape->picks, shape->input_per_slot, buffers[IDS],
+                          buffers[SLOT_WEIGHTS]};
+    nb_expansion expansion = {sizeof expansion, shape->experts - 1, shape->ocp_scales, shape->output_type,
+                              buffers[OUTPUT]};
     nb_selection selection = {sizeof selection, buffers[INPUT], 0, shape->count, buffers[IDS], shape->picks,
                               shape->softcap,   buffers[OUTPUT]};
     switch (shape->kernel) {
@@ -74,7 +74,7 @@ static nb_status call(const case_data *data, nb_device *device, const placement 
 
 static void drop_buffer(nb_device *device, placement *place, int role) {
     if (place->owned[role])
-        nb_device_free(device, place->buffers[role]);
+        nb_device_deallocate(device, place->buffers[role]);
     place->owned[role] = false;
 }
 

@@ -82,8 +82,8 @@ void chat_route(exchange *request) {
     nb_request wishes = {.size = sizeof wishes,
                          .logprobs = read_flag(request, request->body, "logprobs", false),
                          .top_logprobs =
-                             (uint32_t)read_whole(request, "top_logprobs", 0, 0, NB_MOST_TOP_LOGPROBS),
-                         .endless = read_flag(request, request->body, "ignore_eos", false)};
+                             (uint32_t)read_whole(request, "top_logprobs", 0, 0, NB_MAX_TOP_LOGPROBS),
+                         .ignore_eos = read_flag(request, request->body, "ignore_eos", false)};
     if (wishes.top_logprobs && !wishes.logprobs)
         refuse(request, MHD_HTTP_BAD_REQUEST, "top_logprobs", "top_logprobs needs logprobs to be true");
     completion *made = create_completion(request, true, 1);
@@ -136,14 +136,14 @@ void completions_route(exchange *request) {
     bool several = json_is_array(given) && !json_is_number(json_array_get(given, 0));
     size_t prompts = several ? read_length(request, given, "prompt", MOST_CHOICES) : 1;
     int64_t most = read_whole(request, "max_tokens", DEFAULT_TEXT_TOKENS, 0, UINT32_MAX);
-    int64_t top = read_whole(request, "logprobs", -1, 0, NB_MOST_TOP_LOGPROBS);
+    int64_t top = read_whole(request, "logprobs", -1, 0, NB_MAX_TOP_LOGPROBS);
     bool echo = read_flag(request, request->body, "echo", false);
     nb_generate_options options = read_sampling(request, most ? (uint32_t)most : 1);
     nb_request wishes = {.size = sizeof wishes,
                          .logprobs = top >= 0,
                          .prompt_logprobs = top >= 0 && echo,
                          .top_logprobs = top >= 0 ? (uint32_t)top : 0,
-                         .endless = read_flag(request, request->body, "ignore_eos", false)};
+                         .ignore_eos = read_flag(request, request->body, "ignore_eos", false)};
     completion *made = create_completion(request, false, prompts);
     if (made) {
         made->logprobs = wishes.logprobs;

@@ -11,7 +11,7 @@ typedef struct scoring {
     nb_text *texts; /* the table's cells, or the choices */
     nb_table table;
     nb_text query, instruction;
-    nb_scored *rows;
+    nb_row_result *rows;
     json_int_t tokens;
 
     nb_prompt prompt;
@@ -191,8 +191,10 @@ void choose_route(exchange *request) {
     if (!raw || field_of(request->body, "messages"))
         read_chat(request, &task.prompt);
     read_texts(request, "choices", &task);
-    task.choices = (nb_choices){sizeof(nb_choices), task.texts, task.table.rows,
-                                read_flag(request, request->body, "exact", false)};
+    task.choices = (nb_choices){.size = sizeof(nb_choices),
+                                .exact = read_flag(request, request->body, "exact", false),
+                                .texts = task.texts,
+                                .count = task.table.rows};
     if (run(request, choose, &task))
         request->reply = scores_as_json(&task.choices, task.scores);
     free_scoring(&task);

@@ -202,8 +202,8 @@ bool begin_job(job *work, worker *engine, int socket, bool eager) {
 nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generate_options *options,
                      nb_request wishes) {
     job *work = answer->work;
-    wishes.hear = hear;
-    wishes.wanted = is_wanted;
+    wishes.on_event = hear;
+    wishes.is_wanted = is_wanted;
     wishes.user = answer;
     pthread_mutex_lock(&work->lock);
     begin_part(work);
