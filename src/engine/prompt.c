@@ -11,6 +11,7 @@ nb_status nb_prompt_render(const nb_session *session, const nb_prompt *prompt, n
     NB_REQUIRE(given.messages || given.thinking == NB_THINKING_DEFAULT,
                "thinking is set through the chat template, so it needs a prompt of messages");
     NB_TRY(nb_model_get_tokenizer(nb_session_model(session), &text->tokenizer));
+    text->context = nb_session_settings(session)->context;
     text->form = given.messages ? NB_PROMPT_CHAT : given.ids ? NB_PROMPT_IDS : NB_PROMPT_RAW;
     if (given.messages)
         return nb_render_chat(text->tokenizer, given.messages, given.message_count, given.thinking,
@@ -24,7 +25,7 @@ nb_status nb_prompt_encode(nb_prompt_text *text) {
     if (text->form == NB_PROMPT_IDS)
         return NB_OK;
     text->ids.length = 0;
-    return nb_encode(text->tokenizer, &text->marked, true, &text->ids);
+    return nb_encode_within(text->tokenizer, &text->marked, true, text->context, &text->ids);
 }
 
 void nb_prompt_text_free(nb_prompt_text *text) {

@@ -8,6 +8,7 @@
 /* A zeroed one is empty and ready. */
 typedef struct nb_prompt_text {
     const nb_tokenizer *tokenizer;
+    uint32_t context; /* as for nb_encode_within */
     enum { NB_PROMPT_CHAT, NB_PROMPT_RAW, NB_PROMPT_IDS } form;
     nb_marked_text marked; /* empty for a prompt of ids */
     nb_buffer ids;         /* int32_t */

@@ -256,6 +256,7 @@ static nb_status score_rows(scorer *work) {
     const nb_table_job *job = work->job;
     const nb_tokenizer *tokenizer;
     NB_TRY(nb_model_get_tokenizer(nb_session_model(work->session), &tokenizer));
+    work->frame.start.context = work->prompt.context = nb_session_settings(work->session)->context;
     NB_TRY(nb_frame_create(&work->frame, tokenizer, &job->task, work->table->columns, job->opening,
                            job->closing));
     size_t bytes = nb_size_mul(work->table->rows, sizeof(nb_row_result) + job->values * sizeof(float));

@@ -32,7 +32,8 @@ static nb_status join(nb_tail *tail, nb_window *with, const nb_marked_text *more
     tail->joint.length = 0;
     NB_TRY(nb_buffer_reserve(&tail->joint, 0));
     bool add_bos = with->whole && tail->prompt->form != NB_PROMPT_IDS;
-    NB_TRY(nb_encode(tail->prompt->tokenizer, &with->marked, add_bos, &tail->joint));
+    NB_TRY(nb_encode_within(tail->prompt->tokenizer, &with->marked, add_bos, tail->prompt->context,
+                            &tail->joint));
     size_t kept = nb_common_tokens(nb_tokens_of(&with->ids), nb_tokens_of(&tail->joint));
     *changed = nb_id_count(&with->ids) - kept;
     *added = (nb_tokens){nb_ids(&tail->joint) + kept, nb_id_count(&tail->joint) - kept};

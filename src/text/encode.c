@@ -7,6 +7,8 @@
 
 /* Even after NFC has tripled it, a word's offsets fit 32 bits. */
 enum { MAX_TEXT_MB = 256 };
+/* Up to this length a text is quick to encode, and one that does not fit is told its exact count. */
+enum { SHORT_TEXT_BYTES = 256 << 10 };
 
 typedef struct encoding {
     const nb_tokenizer *tokenizer;
@@ -104,11 +106,17 @@ static nb_status start_with_bos(int32_t bos, nb_buffer *ids, size_t start) {
 
 nb_status nb_encode(const nb_tokenizer *tokenizer, const nb_marked_text *marked, bool add_bos,
                     nb_buffer *ids) {
+    return nb_encode_within(tokenizer, marked, add_bos, 0, ids);
+}
+
+nb_status nb_encode_within(const nb_tokenizer *tokenizer, const nb_marked_text *marked, bool add_bos,
+                           uint32_t context, nb_buffer *ids) {
     nb_text text = nb_buffer_text(&marked->text);
     NB_TRY(nb_utf8_check(text));
     size_t start = ids->length;
     encoding job = {.tokenizer = tokenizer,
                     .merger = {.vocabulary = &tokenizer->vocabulary, .rules = tokenizer->rules, .ids = ids}};
+    job.merger.context = text.length > SHORT_TEXT_BYTES ? context : 0;
     nb_status status = encode_marked(&job, text, marked->is_literal.data);
     nb_buffer_free(&job.merger.scratch);
     nb_buffer_free(&job.normal);

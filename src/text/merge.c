@@ -6,6 +6,8 @@
 #include "base/numbers.h"
 #include "text/unicode.h"
 
+enum { SPARE_TOKENS = 256 }; /* text that follows may merge with the last few */
+
 typedef struct symbol {
     uint32_t start;
     int32_t id; /* -1 for a character that is not a token */
@@ -148,7 +150,27 @@ static nb_status emit_symbols(nb_merger *merger, const merging *job) {
     return NB_OK;
 }
 
+/* A token covers at most `longest` bytes. Units that have no token may be dropped, so they do not count. */
+static nb_status check_room(const nb_merger *merger, nb_text word) {
+    const nb_vocabulary *vocabulary = merger->vocabulary;
+    const merging job = {.vocabulary = vocabulary, .word = word};
+    uint64_t most = (uint64_t)merger->context + SPARE_TOKENS, room = most * vocabulary->longest;
+    uint64_t taken = merger->ids->length / sizeof(int32_t) * (uint64_t)vocabulary->longest;
+    for (size_t at = 0; taken <= room && taken + (word.length - at) > room;) {
+        nb_text unit = unit_at(&job, at);
+        if (has_byte_tokens(vocabulary, unit) || nb_vocabulary_find(vocabulary, unit) >= 0)
+            taken += unit.length;
+        at += unit.length;
+    }
+    if (taken > room)
+        return NB_FAIL(NB_ERROR_LIMIT, "the text has more than %llu tokens, but the context is %u",
+                       (unsigned long long)most, merger->context);
+    return NB_OK;
+}
+
 nb_status nb_merge_word(nb_merger *merger, nb_text word) {
+    if (merger->context)
+        NB_TRY(check_room(merger, word));
     int32_t whole = merger->rules.whole_words ? nb_vocabulary_find(merger->vocabulary, word) : -1;
     if (whole >= 0)
         return emit(merger, whole);
