@@ -94,8 +94,12 @@ double nb_log_total(const float *logits, size_t count, float highest) {
     return highest + log(total);
 }
 
+/* An extreme penalty must not make a sound logit look like a damaged one. */
 static float penalised(const nb_sampler *sampler, float logit) {
-    return logit > 0 ? logit / sampler->settings.repeat_penalty : logit * sampler->settings.repeat_penalty;
+    float penalty = sampler->settings.repeat_penalty;
+    if (!isfinite(logit))
+        return logit;
+    return logit > 0 ? fminf(logit / penalty, FLT_MAX) : fmaxf(logit * penalty, -FLT_MAX);
 }
 
 /* How many of the recent tokens the penalty falls on. */

@@ -149,6 +149,7 @@ static void the_penalty_falls_once_on_recent_tokens(void **state) {
     assert_int_equal(pick_after(-2, -3, 1, 0), 1);
     assert_int_equal(pick_after(10, 6, 1, 63), 1);
     assert_int_equal(pick_after(10, 6, 1, 64), 0);
+    assert_int_equal(pick_after(-3e38F, -3, 1, 0), 1); /* twice that is no float */
 }
 
 static void bad_settings_and_logits_are_errors(void **state) {
