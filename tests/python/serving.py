@@ -98,16 +98,20 @@ class Server:
         with open(f"/proc/{self.process.pid}/status") as status:
             return next(int(line.split()[1]) for line in status if line.startswith(field))
 
+    def processor_seconds(self):
+        with open(f"/proc/{self.process.pid}/stat") as stat:
+            return sum(map(int, stat.read().rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
+
 
 @contextlib.contextmanager
-def serving(model, *options, device="cpu", env=None):
+def serving(model, *options, device="cpu", env=None, prefix=()):
     """The server must stop cleanly, so a sanitizer's report fails the test."""
     words = [BUILD / "nibble", "serve", model, "--type", "keep", "--device", device, "--port", 0, "--json"]
     env = {name: value for name, value in os.environ.items() if name != "NIBBLE_API_KEY"} | (env or {})
     with (
         tempfile.TemporaryFile("a+") as log,
         subprocess.Popen(
-            map(str, [*words, *options]), stdout=subprocess.PIPE, stderr=log, env=env
+            map(str, [*prefix, *words, *options]), stdout=subprocess.PIPE, stderr=log, env=env
         ) as process,
     ):
         try:

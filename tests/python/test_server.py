@@ -71,6 +71,30 @@ def test_logprobs_are_those_before_filters_and_penalties(server, tiny):
     np.testing.assert_allclose(list(got["top_logprobs"][-1].values())[:2], exact[:2], atol=0.02)
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_an_extreme_penalty_is_obeyed(server, temperature):
+    ids = list(range(40, 100))
+    reply = server.complete(ids, repeat_penalty=1e-40, temperature=temperature, seed=1)
+    assert len(text_of(reply)) > 4
+    assert set(text_of(reply)) <= set(llamas.small_tokenizer().decode(ids))
+
+
+def test_logprobs_have_the_tokens_that_end_an_answer(tmp_path):
+    tokenizer = llamas.small_tokenizer()
+    model = llamas.scripted_llama(tokenizer, {"Ċ": "yes", "yes": "no", "no": "very"})
+    with serving(llamas.save(tmp_path, model, tokenizer)) as server:
+        for stop, text, tokens, ending in (
+            ("ov", "yesn", ["yes", "no", "very"], []),
+            ("n", "yes", ["yes", "no"], []),
+            (None, "yesnovery", ["yes", "no", "very"], [llamas.END]),
+        ):
+            plain = server.complete("\n", stop=stop, logprobs=0)["choices"][0]
+            assert (plain["text"], plain["logprobs"]["tokens"]) == (text, tokens + ending)
+            chat = server.ask(CHAT, messages=HI, temperature=0, stop=stop, logprobs=True)["choices"][0]
+            assert chat["message"]["content"] == text
+            assert [entry["token"] for entry in chat["logprobs"]["content"]] == tokens
+
+
 def test_an_echo_gives_the_text_and_each_tokens_place(server):
     choice = server.complete("é very\0 good", echo=True, logprobs=0, max_tokens=0)["choices"][0]
     assert choice["text"] == "é very\0 good"
@@ -145,7 +169,19 @@ def test_a_prompt_fits_or_is_refused_with_both_numbers(tiny):
         for stream in (False, True):
             error = server.refusal(TEXT, {"prompt": [[70], [70] * 65], "stream": stream})
             assert re.search("65.*64", error["message"]) and error["code"] == "context_length_exceeded"
-        assert "input[1]" in server.refusal("/v1/embeddings", {"input": ["a", "b" * 65]})["message"]
+
+
+def test_a_text_to_score_that_does_not_fit_has_the_same_code(server):
+    long = "b" * 1025
+    for path, body, place in (
+        ("/v1/embeddings", {"input": ["a", long]}, "input[1]"),
+        ("/v1/embeddings", {"input": long * 99}, "input[0]"),
+        ("/v1/rerank", {"query": "a", "documents": ["a", long]}, "documents[1]"),
+        ("/v1/rerank", {"query": long, "documents": ["a"]}, ""),
+        ("/v1/choose", {"prompt": long, "choices": ["a", "b"]}, ""),
+    ):
+        error = server.refusal(path, body)
+        assert error["code"] == "context_length_exceeded" and place in error["message"]
 
 
 def test_a_shared_start_runs_once(server):
@@ -213,6 +249,13 @@ def test_the_routes_that_do_not_run_the_model(server):
     assert 1 not in server.ask("/tokenize", content=text, parse_special=False)["tokens"]
     assert server.ask("/v1/models")["data"] == [server.ask("/v1/models/tiny")]
     assert server.ask("/health") == {"status": "ok"}
+    with server.connect(b"HEAD /health HTTP/1.0\r\n\r\n") as connection, connection.makefile("rb") as reply:
+        head, _, rest = reply.read().partition(b"\r\n\r\n")
+        assert b" 200 " in head and not rest
+    assert [server.send(path, method="PUT")[1]["Allow"] for path in ("/health", TEXT)] == [
+        "GET, HEAD",
+        "POST",
+    ]
     before = server.metrics()
     server.complete([5, 6, 7], max_tokens=4, ignore_eos=True)
     grown = {name: value - before[name] for name, value in server.metrics().items()}
@@ -230,6 +273,9 @@ def test_the_routes_that_do_not_run_the_model(server):
         (CHAT, "tool_choice", "required"),
         (CHAT, "response_format", {"type": "json_schema", "json_schema": {}}),
         (CHAT, "frequency_penalty", 0.5),
+        (CHAT, "web_search_options", {}),
+        (CHAT, "json_schema", {}),
+        (CHAT, "chat_template_kwargs", "a"),
         (CHAT, "messages", []),
         (CHAT, "messages", [{"role": "tool", "content": "x"}]),
         (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
@@ -253,14 +299,36 @@ def test_the_routes_that_do_not_run_the_model(server):
         ("/v1/embeddings", "encoding_format", "hex"),
         ("/v1/rerank", "documents", ["a"] * 2049),
         ("/v1/choose", "choices", None),
+        ("/v1/choose", "logit_bias", {"5": 100}),
         ("/tokenize", "content", 5),
     ],
     ids=lambda value: json.dumps(value)[:24],
 )
 def test_a_field_that_is_wrong_or_missing_here_is_named(server, path, field, value):
-    valid = {"messages": HI, "prompt": "a", "input": "a", "query": "a"}
+    valid = {"input": "a", "query": "a"} | ({"messages": HI} if path == CHAT else {"prompt": "a"})
     error = server.refusal(path, valid | {field: value})
     assert error["param"] == field and field in error["message"] and error["type"] == "invalid_request_error"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        (CHAT, {}, "messages is missing"),
+        (CHAT, {"messages": [*HI, "a"]}, "messages[1] must be an object"),
+        (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role is missing"),
+        (CHAT, {"messages": [*HI, {"role": "user", "content": 1}]}, "messages[1].content must be a string"),
+        (CHAT, {"messages": HI, "reasoning_effort": "high"}, "reasoning_effort must be none or medium"),
+        (CHAT, {"messages": HI, "presence_penalty": 1}, "presence_penalty is not supported, except as 0"),
+        (TEXT, {}, "prompt is missing"),
+        (TEXT, {"prompt": ["a", True]}, "prompt[1] must be a string"),
+        (TEXT, {"prompt": "a", "stop": 1}, "stop must be a string"),
+        ("/v1/embeddings", {"input": [1, 2]}, "input must be text; token ids"),
+        ("/v1/rerank", {"query": "a", "documents": [{}]}, "documents[0].text is missing"),
+        ("/v1/choose", {"choices": ["a"]}, "give either messages or prompt"),
+    ],
+)
+def test_a_refusal_says_what_to_change(server, path, body, message):
+    assert server.refusal(path, body)["message"].startswith(message)
 
 
 def test_harmless_fields_are_ignored(server):

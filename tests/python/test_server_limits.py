@@ -1,15 +1,20 @@
 """The server's guards and limits, and clients that misbehave."""
 
 import contextlib
+import json
 import os
 import random
+import re
+import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from tokenizers import Tokenizer
 
 import llamas
+from conftest import present
 from serving import CHAT, LOOPBACK, TEXT, encoded, events_of, read_reply, serving, strict_json
 
 LONG = 400_000  # tokens: minutes of work, even for the tiny model
@@ -37,25 +42,128 @@ def test_the_key_guards_all_but_health_and_nothing_is_logged(tiny, options, env)
         assert len(server.output().splitlines()) == 1 and "sesame" not in server.output()
 
 
-def test_cors_headers_come_only_when_asked_for(server, tiny):
-    origin = {"Origin": "http://page.invalid"}
-    for method, status in (("POST", 200), ("OPTIONS", 405)):
-        got, headers, _ = server.send(TEXT, SHORT, origin, method)
-        assert got == status and "access-control" not in str(headers).lower()
+def test_web_pages_get_in_only_when_asked_for(server, tiny):
+    origin, other = {"Origin": "http://page.invalid", "Content-Type": "text/plain"}, {"Origin": "null"}
+    steps = server.metrics()["steps_total"]
+    for method in ("POST", "OPTIONS"):
+        status, headers, data = server.send(TEXT, SHORT, origin, method)
+        assert status == 403 and b"--cors" in data and "access-control" not in str(headers).lower()
+    assert server.metrics()["steps_total"] == steps
+    assert "access-control" not in str(server.send(TEXT, SHORT)[1]).lower()
+    with serving(tiny, "--cors", "*") as asked:
+        assert asked.send(TEXT, SHORT, other)[0] == 200
     with serving(tiny, "--cors", origin["Origin"], "--api-key", "k") as asked:
         status, headers, _ = asked.send(TEXT, None, origin, "OPTIONS")
         assert status == 200 and "Authorization" in headers["Access-Control-Allow-Headers"]
         status, headers, _ = asked.send(TEXT, SHORT, origin)
         assert (status, headers["Access-Control-Allow-Origin"]) == (401, origin["Origin"])
+        key = {"Authorization": "Bearer k"}
+        assert [asked.send(TEXT, SHORT, each | key)[0] for each in (origin, other)] == [200, 403]
 
 
 def test_wrong_usage_and_a_port_in_use_are_told(cli, server, tiny):
-    for options in (("--api-key", ""), ("--port", 65536), ("-np", 0), ("--cors", "a b")):
+    for options in (("--api-key", ""), ("--port", 65536), ("-np", 0), ("--cors", "a b"), ("--cors", "a/")):
         assert cli("serve", tiny, "--port", 0, *options).returncode == 2
     done = cli("serve", tiny, "--port", server.port)
     assert done.returncode == 1 and f"{LOOPBACK}, port {server.port}" in done.stderr
     done = cli("serve", tiny, "--port", 0, "--type", "keep", "-c", 100, "--cache-tokens", 99)
     assert done.returncode == 1 and "99" in done.stderr
+
+
+def test_the_limit_on_open_files_is_raised_or_told(cli, tiny):
+    done = cli("serve", tiny, "--port", 0, prefix=["prlimit", "--nofile=100"])
+    assert done.returncode == 1 and "100" in done.stderr and "--connections" in done.stderr
+    with (
+        serving(tiny, "-c", LONG, "-np", 1, prefix=["prlimit", "--nofile=40:"]) as server,
+        contextlib.ExitStack() as stack,
+    ):
+        for _ in range(40):
+            stack.enter_context(server.connect(encoded(TEXT, ENDLESS)))
+        server.wait_for(lambda now: now["in_flight"] == 40)
+
+
+@pytest.fixture(scope="module")
+def hungry(tmp_path_factory):
+    """A model with a KV cache of 64 KiB a token: 2 GiB for the default of four contexts."""
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+    model = llamas.random_llama(hidden_size=32, num_hidden_layers=16, max_position_embeddings=8192, **heads)
+    return llamas.save(tmp_path_factory.mktemp("hungry"), model, llamas.small_tokenizer())
+
+
+@pytest.mark.unsanitized
+def test_default_sizes_are_halved_until_they_fit_the_memory(cli, hungry):
+    options = ["-np", 4, "-t", 1]
+    for megabytes, cache, context in ((1500, 16384, 8192), (450, 4096, 4096)):
+        capped = ["prlimit", f"--data={megabytes << 20}"]
+        with serving(hungry, *options, prefix=capped) as server:
+            assert f"holds {cache} tokens" in server.output()
+            assert server.ask("/v1/models")["data"][0]["max_model_len"] == context
+            assert server.send(TEXT, SHORT)[0] == 200
+            assert "--cache-tokens" in server.refusal("/v1/embeddings", {"input": "a"}, 503)["message"]
+    for size in ("-c", "--cache-tokens"):
+        done = cli(
+            "serve", hungry, "--port=0", "--type=keep", "--device=cpu", size, 8192, *options, prefix=capped
+        )
+        assert done.returncode == 1 and f"lower {size}" in done.stderr
+
+
+@pytest.mark.unsanitized
+def test_the_default_cache_fits_a_webgpu_buffer(hungry):
+    with serving(hungry, device=present("webgpu")) as server:
+        assert server.send("/health")[0] == 200
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("unit", ["very good ", "s"], ids=["words", "one word"])
+def test_a_huge_text_is_refused_before_it_is_all_tokenized(tiny, unit):
+    huge = unit * (8_000_000 // len(unit))
+    text = huge[:300_000]
+    with serving(tiny) as server:
+        before = server.processor_seconds()
+        server.refusal(TEXT, {"prompt": huge})
+        assert server.processor_seconds() - before < 1 and server.kibibytes("VmHWM") < 80_000
+        for path, body in (
+            (TEXT, {"prompt": text}),
+            (CHAT, {"messages": [{"role": "user", "content": text}]}),
+            ("/v1/choose", {"prompt": text, "choices": ["a", "b"]}),
+            ("/v1/choose", {"prompt": "a", "choices": ["a", text]}),
+            ("/v1/rerank", {"query": text, "documents": ["a"]}),
+        ):
+            error = server.refusal(path, body)
+            assert re.search(r"more than \d+ tokens, but the context is 1024", error["message"])
+            assert error["code"] == "context_length_exceeded"
+
+
+@pytest.fixture(scope="module")
+def thrifty(tmp_path_factory):
+    """A server whose tokenizer drops "~", and has a token that swallows the spaces after it."""
+    folder = tmp_path_factory.mktemp("thrifty")
+    llamas.save(folder, llamas.random_llama(), llamas.small_tokenizer())
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    spec["model"]["vocab"]["~~"] = spec["model"]["vocab"].pop("~")
+    spec["added_tokens"][0]["rstrip"] = True
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    with serving(folder) as running:
+        yield running, Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize("start", ["~" * 300_000, "<s>" + " " * 300_000], ids=["dropped", "swallowed"])
+def test_a_huge_text_of_few_tokens_is_taken(thrifty, start):
+    server, reference = thrifty
+    text = start + "no" + " very" * 1022
+    usage = server.complete(text, max_tokens=1)["usage"]
+    assert 1023 <= usage["prompt_tokens"] == len(reference.encode(text).ids)
+
+
+def test_what_each_choice_copies_is_limited(thrifty):
+    server, _ = thrifty
+    stops = [f"{i:x>1024}" for i in range(256)]
+    assert len(server.complete("a", stop=stops, n=4, max_tokens=1)["choices"]) == 4
+    assert server.refusal(TEXT, {"prompt": ["a"] * 8, "n": 128, "stop": stops})["param"] == "stop"
+    assert "1024" in server.refusal(TEXT, {"prompt": "a", "stop": "x" * 1025})["message"]
+    assert server.refusal(TEXT, {"prompt": "a" + "~" * 300_000, "n": 128, "echo": True})["param"] == "echo"
+    assert "65536" in server.refusal(CHAT, {"messages": [{}] * 65537})["message"]
+    server.wait_for(lambda now: now["in_flight"] == 0)
 
 
 def test_bodies_past_the_limits_are_refused(server):
@@ -111,6 +219,37 @@ def test_a_full_queue_is_a_503_and_those_in_it_are_served(server):
             assert "queue" in server.refusal("/v1/embeddings", {"input": "a"}, 503)["message"]
             running.close()
             assert read_reply(waiting)[0] == 200
+
+
+def test_requests_that_come_together_do_not_all_find_room(server):
+    """The first takes a while to tokenize, during which it already holds its places."""
+    many = encoded(TEXT, ENDLESS | {"prompt": "a" * 30_000, "n": 100})
+    with server.connect(many):
+        assert server.wait_for(lambda now: now["in_flight"])["in_flight"] == 100
+        server.refusal(TEXT, SHORT, 503)
+    server.wait_for(lambda now: now["in_flight"] == 0)
+
+
+def test_a_request_must_come_whole_in_time_but_its_reply_may_take_any(tiny):
+    with serving(tiny, "-c", LONG, "-np", 1, "--timeout", 1) as server, contextlib.ExitStack() as stack:
+        running = stack.enter_context(server.connect(encoded(TEXT, ENDLESS)))
+        server.wait_for(lambda now: now["running"] == 1)
+        waiting = stack.enter_context(server.connect(encoded(TEXT, SHORT)))
+        head, body = b"GET /health HTTP/1.1\r\nSlow: ", encoded(TEXT, b" " * 1000)[:-1000]
+        began = time.monotonic()
+        slow = [stack.enter_context(server.connect(data)) for data in (head, body, encoded("/nothing", {}))]
+        assert read_reply(slow[2])[0] == 404
+        slow[2].sendall(head)
+        while slow:
+            assert time.monotonic() - began < 30
+            for connection in slow:
+                with contextlib.suppress(ConnectionError):
+                    connection.sendall(b"a")
+            closed = select.select(slow, [], [], 0.1)[0]
+            assert not closed or time.monotonic() - began >= 2
+            slow = [connection for connection in slow if connection not in closed]
+        running.close()
+        assert read_reply(waiting)[0] == 200
 
 
 def test_connections_are_limited_and_idle_ones_closed_but_not_those_that_wait(tiny):

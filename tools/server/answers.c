@@ -103,7 +103,7 @@ void reply_whole(exchange *request) {
     event *events;
     await_job(&made->work, &events);
     if (made->work.status != NB_OK)
-        refuse_for(request, made->work.status, made->work.message);
+        refuse_for(request, made->work.status, NULL, made->work.message);
     for (const event *heard = events; heard && !request->refusal; heard = heard->next)
         gather(request, heard);
     free_events(events);
@@ -137,7 +137,7 @@ bool reply_in_events(exchange *request, FILE *to) {
     }
     free_events(events);
     if (over && made->work.status != NB_OK)
-        refuse_for(request, made->work.status, made->work.message);
+        refuse_for(request, made->work.status, NULL, made->work.message);
     if (request->refusal) { /* too late for a status */
         send_event(request, to, json_incref(request->reply));
         return false;

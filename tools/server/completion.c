@@ -2,9 +2,10 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
-enum { DEFAULT_TEXT_TOKENS = 16, MOST_COPIES = 128 };
+enum { DEFAULT_TEXT_TOKENS = 16, MOST_COPIES = 128, MOST_STOP_BYTES = 1 << 20, MOST_ECHO_BYTES = 32 << 20 };
 
 static void free_completion(void *state) {
     completion *made = state;
@@ -18,18 +19,31 @@ static void free_completion(void *state) {
     free(made);
 }
 
+/* Each choice has its own copy of them. */
+static void limit_stops(exchange *request, const nb_generate_options *options, size_t choices) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < options->stop_count; i++)
+        bytes += strlen(options->stop[i]);
+    if (bytes * choices > MOST_STOP_BYTES)
+        refuse(request, MHD_HTTP_BAD_REQUEST, "stop",
+               "%zu bytes of stop strings for each of %zu choices pass the limit of %d MiB", bytes, choices,
+               MOST_STOP_BYTES >> 20);
+}
+
 /* Reads what the two routes share. NULL after any refusal. */
-static completion *create_completion(exchange *request, bool chat, size_t prompts) {
+static completion *create_completion(exchange *request, bool chat, size_t prompts,
+                                     const nb_generate_options *options) {
     size_t copies = (size_t)read_whole(request, "n", 1, 1, MOST_COPIES), count = prompts * copies;
     if (count > MOST_CHOICES)
         refuse(request, MHD_HTTP_BAD_REQUEST, "n", "%zu choices are wanted; the limit is %d", count,
                MOST_CHOICES);
     bool stream = read_flag(request, request->body, "stream", false);
     bool usage = read_flag(request, field_of(request->body, "stream_options"), "include_usage", false);
-    if (!may_queue(request))
+    limit_stops(request, options, count);
+    if (request->refusal)
         return NULL;
     completion *made = calloc(1, sizeof *made + count * sizeof *made->choices);
-    if (!made || !begin_job(&made->work, request->engine, request->socket, stream)) {
+    if (!made || !queue_job(request, &made->work, count, stream)) {
         free(made);
         return NULL;
     }
@@ -86,7 +100,7 @@ void chat_route(exchange *request) {
                          .ignore_eos = read_flag(request, request->body, "ignore_eos", false)};
     if (wishes.top_logprobs && !wishes.logprobs)
         refuse(request, MHD_HTTP_BAD_REQUEST, "top_logprobs", "top_logprobs needs logprobs to be true");
-    completion *made = create_completion(request, true, 1);
+    completion *made = create_completion(request, true, 1, &options);
     if (made) {
         made->logprobs = wishes.logprobs;
         add_choices(request, 0, &prompt, options, wishes);
@@ -97,17 +111,17 @@ void chat_route(exchange *request) {
 }
 
 /* Free the prompt's ids. */
-static nb_prompt read_prompt(exchange *request, const json_t *given) {
+static nb_prompt read_prompt(exchange *request, size_t index, const json_t *given) {
     if (!json_is_array(given))
-        return (nb_prompt){.size = sizeof(nb_prompt), .text = read_text(request, given, "prompt")};
+        return (nb_prompt){.size = sizeof(nb_prompt), .text = read_text_item(request, "prompt", index)};
     size_t count = json_array_size(given);
     uint32_t vocabulary = nb_model_get_info(request->engine->model)->vocabulary;
     int32_t *ids = calloc(count + 1, sizeof *ids);
     for (size_t i = 0; ids && i < count; i++) {
         const json_t *id = json_array_get(given, i);
         if (!json_is_integer(id) || (uint64_t)json_integer_value(id) >= vocabulary)
-            refuse(request, MHD_HTTP_BAD_REQUEST, "prompt", "a token in prompt must be from 0 to %u",
-                   vocabulary - 1);
+            refuse(request, MHD_HTTP_BAD_REQUEST, "prompt",
+                   "a token in prompt must be a whole number from 0 to %u", vocabulary - 1);
         ids[i] = (int32_t)json_integer_value(id);
     }
     if (!ids)
@@ -119,13 +133,17 @@ static void add_prompt(exchange *request, size_t index, const json_t *given, nb_
                        nb_request wishes) {
     completion *made = request->state;
     choice *first = &made->choices[index * made->copies];
-    nb_prompt prompt = read_prompt(request, given);
+    nb_prompt prompt = read_prompt(request, index, given);
     first->prompt = prompt.text;
     if (prompt.ids && (made->echo || made->logprobs)) {
         passed(request, nb_detokenize(request->engine->tokenizer, prompt.ids, prompt.id_count,
                                       &first->own_prompt, &first->prompt.length));
         first->prompt.data = first->own_prompt;
     }
+    made->echo_bytes += made->echo ? first->prompt.length * made->copies : 0;
+    if (made->echo_bytes > MOST_ECHO_BYTES)
+        refuse(request, MHD_HTTP_BAD_REQUEST, "echo",
+               "the prompts to echo, times n, pass the limit of %d MiB", MOST_ECHO_BYTES >> 20);
     add_choices(request, index, &prompt, options, wishes);
     free((void *)prompt.ids);
 }
@@ -144,7 +162,7 @@ void completions_route(exchange *request) {
                          .prompt_logprobs = top >= 0 && echo,
                          .top_logprobs = top >= 0 ? (uint32_t)top : 0,
                          .ignore_eos = read_flag(request, request->body, "ignore_eos", false)};
-    completion *made = create_completion(request, false, prompts);
+    completion *made = create_completion(request, false, prompts, &options);
     if (made) {
         made->logprobs = wishes.logprobs;
         made->echo = echo;

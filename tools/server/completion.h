@@ -26,6 +26,7 @@ typedef struct completion {
     bool chat, stream, stream_usage, echo, logprobs;
     bool prompt_only; /* max_tokens is 0: the one token that the engine picks is left out */
     size_t copies;    /* choices for each prompt */
+    size_t echo_bytes;
     char id[48];
     json_int_t created, prompt_tokens, cached_tokens, completion_tokens;
     size_t count;

@@ -30,29 +30,29 @@ bool refuse(exchange *request, unsigned status, const char *field, const char *f
                      message);
 }
 
-bool refuse_for(exchange *request, nb_status status, const char *message) {
+bool refuse_for(exchange *request, nb_status status, const char *field, const char *message) {
     bool callers_fault = status == NB_ERROR_ARGUMENT || status == NB_ERROR_LIMIT ||
                          status == NB_ERROR_UNSUPPORTED || status == NB_ERROR_CANCELLED;
     unsigned code = callers_fault               ? MHD_HTTP_BAD_REQUEST
                     : status == NB_ERROR_MEMORY ? MHD_HTTP_SERVICE_UNAVAILABLE
                                                 : MHD_HTTP_INTERNAL_SERVER_ERROR;
     bool too_long = status == NB_ERROR_LIMIT && strstr(message, "context");
-    return set_error(request, code, NULL, too_long ? "context_length_exceeded" : NULL, message);
+    return set_error(request, code, field, too_long ? "context_length_exceeded" : NULL, message);
 }
 
 bool refuse_for_memory(exchange *request) {
-    return refuse_for(request, NB_ERROR_MEMORY, "out of memory");
+    return refuse_for(request, NB_ERROR_MEMORY, NULL, "out of memory");
 }
 
 bool passed(exchange *request, nb_status status) {
-    return status == NB_OK || refuse_for(request, status, nb_error_message());
+    return status == NB_OK || refuse_for(request, status, NULL, nb_error_message());
 }
 
-bool may_queue(exchange *request) {
-    const worker *engine = request->engine;
-    if (engine->counts[IN_FLIGHT] >= (uint64_t)engine->settings.sequences + engine->queue)
-        refuse(request, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "the queue of %u is full", engine->queue);
-    return !request->refusal;
+bool queue_job(exchange *request, job *work, size_t parts, bool eager) {
+    if (request->refusal)
+        return false;
+    const char *obstacle = begin_job(work, request->engine, request->socket, parts, eager);
+    return !obstacle || refuse(request, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "%s; try again", obstacle);
 }
 
 json_t *field_of(const json_t *object, const char *name) {
@@ -88,18 +88,37 @@ int64_t read_whole(exchange *request, const char *name, int64_t otherwise, int64
     return otherwise;
 }
 
-nb_text read_text(exchange *request, const json_t *value, const char *name) {
+nb_text read_inner_text(exchange *request, const json_t *value, const char *name, const char *format, ...) {
     if (json_is_string(value))
         return (nb_text){json_string_value(value), json_string_length(value)};
-    refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s lacks a string where one is needed", name);
+    if (request->refusal)
+        return text_of("");
+    char place[MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(place, sizeof place, format, arguments);
+    va_end(arguments);
+    refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s %s", place, value ? "must be a string" : "is missing");
     return text_of("");
+}
+
+nb_text read_text(exchange *request, const char *name) {
+    return read_inner_text(request, field_of(request->body, name), name, "%s", name);
+}
+
+nb_text read_text_item(exchange *request, const char *name, size_t index) {
+    const json_t *item = json_array_get(field_of(request->body, name), index);
+    return item ? read_inner_text(request, item, name, "%s[%zu]", name, index) : read_text(request, name);
 }
 
 size_t read_length(exchange *request, const json_t *list, const char *name, size_t most) {
     size_t length = json_array_size(list);
     if (length >= 1 && length <= most)
         return length;
-    refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s must be a list of 1 to %zu items", name, most);
+    if (list)
+        refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s must be a list of 1 to %zu items", name, most);
+    else
+        refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s is missing", name);
     return 0;
 }
 

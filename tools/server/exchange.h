@@ -33,12 +33,12 @@ typedef struct exchange {
 /* `field` may be NULL. All three return false. */
 bool refuse(exchange *request, unsigned status, const char *field, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
-bool refuse_for(exchange *request, nb_status status, const char *message);
+bool refuse_for(exchange *request, nb_status status, const char *field, const char *message);
 bool refuse_for_memory(exchange *request);
 /* Whether a call on this thread went well. */
 bool passed(exchange *request, nb_status status);
-/* Refuses if the queue is full. */
-bool may_queue(exchange *request);
+/* Begins a job, unless the request has been refused, or is now as the queue is full. */
+bool queue_job(exchange *request, job *work, size_t parts, bool eager);
 
 /* ---- Fields (exchange.c). One that is null counts as absent. ---- */
 
@@ -46,8 +46,12 @@ json_t *field_of(const json_t *object, const char *name);
 bool read_flag(exchange *request, const json_t *object, const char *name, bool otherwise);
 double read_real(exchange *request, const char *name, double otherwise, double least, double most);
 int64_t read_whole(exchange *request, const char *name, int64_t otherwise, int64_t least, int64_t most);
-/* `value` must be a string. It is or belongs to the field `name`. */
-nb_text read_text(exchange *request, const json_t *value, const char *name);
+nb_text read_text(exchange *request, const char *name);
+/* `value` must be a string. It is in the field `name`, at the place that `format` spells. */
+nb_text read_inner_text(exchange *request, const json_t *value, const char *name, const char *format, ...)
+    __attribute__((format(printf, 4, 5)));
+/* Item `index` of a field that is a list of strings, or one string. */
+nb_text read_text_item(exchange *request, const char *name, size_t index);
 /* Returns the length of a list of 1 to `most` items, or 0. */
 size_t read_length(exchange *request, const json_t *list, const char *name, size_t most);
 

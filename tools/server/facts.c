@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 void tokenize_route(exchange *request) {
-    nb_text text = read_text(request, field_of(request->body, "content"), "content");
+    nb_text text = read_text(request, "content");
     uint32_t flags = read_flag(request, request->body, "add_special", false) ? NB_TOKENIZE_ADD_SPECIAL : 0;
     flags |= read_flag(request, request->body, "parse_special", true) ? NB_TOKENIZE_PARSE_SPECIAL : 0;
     int32_t *ids = NULL;

@@ -2,6 +2,7 @@
 
 #include "../cli/cli.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -11,7 +12,6 @@ enum {
     MOST_BODY_BYTES = 8 << 20,
     MOST_JSON_DEPTH = 32,
     MOST_JSON_VALUES = 1 << 20,
-    SPARE_CONNECTIONS = 128, /* past the limit, these are told so; any more are closed at once */
     EVENT_BLOCK_BYTES = 4096,
 };
 
@@ -38,8 +38,9 @@ typedef struct transfer {
     exchange request;
     server *host;
     struct MHD_Connection *connection;
+    client *sender;
     const route *chosen; /* NULL if there is none, or for a browser's preflight */
-    bool crowded, replying;
+    bool replying;
 
     /* The body; later, the events being sent. */
     FILE *incoming;
@@ -71,6 +72,25 @@ static bool is_authorized(const transfer *at) {
                                   is_key(given + sizeof scheme - 1, at->host->api_key));
 }
 
+/* A browser sends a plain POST from any page without asking first, and only hides the reply. */
+static bool is_foreign(const server *host, const char *origin) {
+    const char *allowed = host->cors_origin ? host->cors_origin : "";
+    return *origin && strcmp(allowed, "*") != 0 && strcmp(allowed, origin) != 0;
+}
+
+static bool has_body(const route *entry) {
+    return strcmp(entry->method, MHD_HTTP_METHOD_POST) == 0;
+}
+
+static bool takes(const route *entry, const char *method) {
+    return strcmp(method, entry->method) == 0 ||
+           (!has_body(entry) && strcmp(method, MHD_HTTP_METHOD_HEAD) == 0);
+}
+
+static const char *methods_of(const route *entry) {
+    return has_body(entry) ? "POST" : "GET, HEAD";
+}
+
 static const route *find_route(const server *host, const char *path) {
     for (const route *entry = routes; entry->path; entry++) {
         size_t length = strlen(entry->path);
@@ -84,9 +104,13 @@ static const route *find_route(const server *host, const char *path) {
 static void read_head(transfer *at, const char *method, const char *path) {
     exchange *request = &at->request;
     const server *host = at->host;
-    if (at->crowded)
+    const char *origin = header(at, MHD_HTTP_HEADER_ORIGIN);
+    if (at->sender->crowded)
         refuse(request, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "there are more than %u connections",
-               host->most_connections);
+               host->clients.most);
+    if (is_foreign(host, origin))
+        refuse(request, MHD_HTTP_FORBIDDEN, NULL, "pages from %.100s may not use this server; see --cors",
+               origin);
     if (host->cors_origin && strcmp(method, MHD_HTTP_METHOD_OPTIONS) == 0)
         return;
     at->chosen = find_route(host, path);
@@ -94,9 +118,9 @@ static void read_head(transfer *at, const char *method, const char *path) {
         refuse(request, MHD_HTTP_UNAUTHORIZED, NULL, "the API key is missing or wrong");
     else if (!at->chosen)
         refuse(request, MHD_HTTP_NOT_FOUND, NULL, "there is nothing at %.100s", path);
-    else if (strcmp(method, at->chosen->method) != 0)
+    else if (!takes(at->chosen, method))
         refuse(request, MHD_HTTP_METHOD_NOT_ALLOWED, NULL, "%s takes %s", at->chosen->path,
-               at->chosen->method);
+               methods_of(at->chosen));
 }
 
 /* ---- The body ---- */
@@ -153,8 +177,7 @@ static void parse_body(transfer *at) {
         refuse_for_memory(request);
     at->incoming = NULL;
     const char *text = at->bytes ? at->bytes : "";
-    if (!request->refusal && at->chosen && strcmp(at->chosen->method, MHD_HTTP_METHOD_POST) == 0 &&
-        is_modest(request, text, at->length)) {
+    if (!request->refusal && at->chosen && has_body(at->chosen) && is_modest(request, text, at->length)) {
         json_error_t error;
         request->body = json_loadb(text, at->length, JSON_ALLOW_NUL, &error);
         if (!json_is_object(request->body))
@@ -170,7 +193,7 @@ static void parse_body(transfer *at) {
 static void restart_idle_clock(const transfer *at) {
     MHD_set_connection_option(at->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
     MHD_set_connection_option(at->connection, MHD_CONNECTION_OPTION_TIMEOUT,
-                              (unsigned)at->host->idle_seconds);
+                              (unsigned)at->host->clients.idle_seconds);
 }
 
 static ssize_t read_events(void *user, uint64_t position, char *block, size_t room) {
@@ -226,10 +249,10 @@ static enum MHD_Result respond(transfer *at) {
     const char *const headers[][2] = {
         {MHD_HTTP_HEADER_CONTENT_TYPE, type},
         {MHD_HTTP_HEADER_CACHE_CONTROL, at->streams_on ? "no-cache" : NULL},
-        {MHD_HTTP_HEADER_CONNECTION, at->crowded || at->host->draining ? "close" : NULL},
+        {MHD_HTTP_HEADER_CONNECTION, at->sender->crowded || at->host->draining ? "close" : NULL},
         {MHD_HTTP_HEADER_WWW_AUTHENTICATE, refusal == MHD_HTTP_UNAUTHORIZED ? "Bearer" : NULL},
         {MHD_HTTP_HEADER_ALLOW,
-         refusal == MHD_HTTP_METHOD_NOT_ALLOWED && at->chosen ? at->chosen->method : NULL},
+         refusal == MHD_HTTP_METHOD_NOT_ALLOWED && at->chosen ? methods_of(at->chosen) : NULL},
         {MHD_HTTP_HEADER_RETRY_AFTER, refusal == MHD_HTTP_SERVICE_UNAVAILABLE ? "1" : NULL},
         {"Access-Control-Allow-Origin", origin},
         {"Access-Control-Allow-Headers", preflight ? "Authorization, *" : NULL},
@@ -250,6 +273,7 @@ static enum MHD_Result respond(transfer *at) {
 
 static enum MHD_Result serve(transfer *at) {
     exchange *request = &at->request;
+    at->sender->deadline = INFINITY;
     at->replying = true;
     at->host->replying++; /* before `draining` is read, so that stop_http misses no request */
     if (at->host->draining)
@@ -277,14 +301,14 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *connection,
     if (at)
         return serve(at);
     server *host = user;
-    if (!(*state = at = malloc(sizeof *at)))
+    client *sender = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    if (!sender || !(*state = at = malloc(sizeof *at)))
         return MHD_NO;
-    int socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
     *at = (transfer){
-        .request = {.engine = &host->engine, .model_name = host->model_name, .socket = socket},
+        .request = {.engine = &host->engine, .model_name = host->model_name, .socket = sender->socket},
         .host = host,
         .connection = connection,
-        .crowded = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context};
+        .sender = sender};
     read_head(at, method, path);
     return fits(at, strtoull(header(at, MHD_HTTP_HEADER_CONTENT_LENGTH), NULL, 10)) ? MHD_YES : respond(at);
 }
@@ -303,32 +327,30 @@ static void on_request_done(void *user, struct MHD_Connection *connection, void 
     json_decref(at->request.reply);
     free(at->request.text);
     free(at->bytes);
+    expect_request(&at->host->clients, at->sender);
     at->host->replying -= at->replying;
     free(at);
     *state = NULL;
 }
 
-/* A connection that comes past the limit is not counted, and is marked by a state that is not NULL. */
 static void on_connection(void *user, struct MHD_Connection *connection, void **state,
                           enum MHD_ConnectionNotificationCode code) {
-    (void)connection;
-    server *host = user;
-    if (code == MHD_CONNECTION_NOTIFY_CLOSED)
-        host->connections -= !*state;
-    else if (host->connections < host->most_connections)
-        host->connections++;
-    else
-        *state = host;
+    if (code == MHD_CONNECTION_NOTIFY_STARTED)
+        *state = add_client(
+            user, MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd);
+    else if (*state)
+        remove_client(user, *state);
 }
 
 bool start_http(server *host, int socket) {
     json_object_seed(0); /* before there are threads */
+    pthread_mutex_init(&host->clients.lock, NULL);
     host->daemon = MHD_start_daemon(
         MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC, 0, NULL, NULL, on_request,
         host, MHD_OPTION_LISTEN_SOCKET, socket, MHD_OPTION_CONNECTION_LIMIT,
-        (unsigned)host->most_connections + SPARE_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
-        (unsigned)host->idle_seconds, MHD_OPTION_NOTIFY_COMPLETED, on_request_done, NULL,
-        MHD_OPTION_NOTIFY_CONNECTION, on_connection, host, MHD_OPTION_END);
+        (unsigned)host->clients.most + SPARE_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
+        (unsigned)host->clients.idle_seconds, MHD_OPTION_NOTIFY_COMPLETED, on_request_done, NULL,
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, &host->clients, MHD_OPTION_END);
     return host->daemon || fail("cannot start the HTTP server");
 }
 

@@ -2,6 +2,7 @@
 #ifndef NIBBLE_SERVER_HTTP_H
 #define NIBBLE_SERVER_HTTP_H
 
+#include "connections.h"
 #include "exchange.h"
 
 typedef struct server {
@@ -9,11 +10,9 @@ typedef struct server {
     const char *model_name;
     const char *api_key;     /* or NULL */
     const char *cors_origin; /* or NULL */
-    uint32_t idle_seconds;
-    uint32_t most_connections;
+    connections clients;
 
     struct MHD_Daemon *daemon;
-    atomic_uint connections;
     atomic_uint replying; /* requests that were read whole and are not done */
     atomic_bool draining;
 } server;

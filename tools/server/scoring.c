@@ -32,8 +32,10 @@ static void read_texts(exchange *request, const char *name, scoring *task) {
     size_t count = json_is_string(given) ? 1 : read_length(request, given, name, MOST_ROWS);
     task->texts = calloc(count + 1, sizeof *task->texts);
     for (size_t i = 0; task->texts && i < count; i++) {
-        const json_t *item = json_is_string(given) ? given : json_array_get(given, i);
-        task->texts[i] = read_text(request, json_is_object(item) ? field_of(item, "text") : item, name);
+        const json_t *item = json_array_get(given, i);
+        task->texts[i] = json_is_object(item)
+                             ? read_inner_text(request, field_of(item, "text"), name, "%s[%zu].text", name, i)
+                             : read_text_item(request, name, i);
     }
     if (!task->texts)
         refuse_for_memory(request);
@@ -42,12 +44,12 @@ static void read_texts(exchange *request, const char *name, scoring *task) {
 
 static bool run(exchange *request, scoring_call *score, scoring *task) {
     job work;
-    if (!may_queue(request) || !begin_job(&work, request->engine, request->socket, false))
+    if (!queue_job(request, &work, 1, false))
         return false;
     add_scoring(&work, score, task);
     await_job(&work, &(event *){NULL});
     if (work.status != NB_OK)
-        refuse_for(request, work.status, work.message);
+        refuse_for(request, work.status, NULL, work.message);
     end_job(&work);
     return !request->refusal;
 }
@@ -57,8 +59,11 @@ static bool run_rows(exchange *request, scoring_call *score, const char *name, s
     if (!run(request, score, task))
         return false;
     for (size_t i = 0; i < task->table.rows; i++) {
-        if (task->rows[i].error)
-            return refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s[%zu]: %s", name, i, task->rows[i].error);
+        if (task->rows[i].error) {
+            char message[MESSAGE_BYTES];
+            snprintf(message, sizeof message, "%s[%zu]: %s", name, i, task->rows[i].error);
+            return refuse_for(request, NB_ERROR_LIMIT, name, message);
+        }
         task->tokens += (json_int_t)task->rows[i].tokens;
     }
     request->engine->counts[PROMPT_TOKENS] += (uint64_t)task->tokens;
@@ -110,11 +115,14 @@ static json_t *as_vector(const float *values, size_t count, bool shortened, bool
 
 void embeddings_route(exchange *request) {
     scoring task = {0};
+    const json_t *first = json_array_get(field_of(request->body, "input"), 0);
+    if (json_is_number(first) || json_is_array(first))
+        refuse(request, MHD_HTTP_BAD_REQUEST, "input", "input must be text; token ids are not supported");
     read_texts(request, "input", &task);
     size_t width = nb_model_get_info(request->engine->model)->width;
     size_t kept = (size_t)read_whole(request, "dimensions", (int64_t)width, 1, (int64_t)width);
     const json_t *given = field_of(request->body, "encoding_format");
-    const char *format = given ? read_text(request, given, "encoding_format").data : "float";
+    const char *format = given ? read_text(request, "encoding_format").data : "float";
     bool base64 = strcmp(format, "base64") == 0;
     if (!base64 && strcmp(format, "float") != 0)
         refuse(request, MHD_HTTP_BAD_REQUEST, "encoding_format", "encoding_format must be float or base64");
@@ -164,10 +172,9 @@ static json_t *as_ranking(const scoring *task, size_t top, bool with_texts) {
 }
 
 void rerank_route(exchange *request) {
-    scoring task = {.query = read_text(request, field_of(request->body, "query"), "query")};
-    const json_t *instruction = field_of(request->body, "instruction");
-    if (instruction)
-        task.instruction = read_text(request, instruction, "instruction");
+    scoring task = {.query = read_text(request, "query")};
+    if (field_of(request->body, "instruction"))
+        task.instruction = read_text(request, "instruction");
     read_texts(request, "documents", &task);
     size_t top = (size_t)read_whole(request, "top_n", MOST_ROWS, 1, UINT32_MAX);
     bool with_texts = read_flag(request, request->body, "return_documents", false);
@@ -185,10 +192,13 @@ static nb_status choose(nb_session *session, void *argument) {
 
 void choose_route(exchange *request) {
     scoring task = {.prompt = {.size = sizeof(nb_prompt)}};
-    const json_t *raw = field_of(request->body, "prompt");
+    refuse_missing_features(request);
+    bool raw = field_of(request->body, "prompt") != NULL;
+    if (raw == (field_of(request->body, "messages") != NULL))
+        refuse(request, MHD_HTTP_BAD_REQUEST, "messages", "give either messages or prompt");
     if (raw)
-        task.prompt.text = read_text(request, raw, "prompt");
-    if (!raw || field_of(request->body, "messages"))
+        task.prompt.text = read_text(request, "prompt");
+    else
         read_chat(request, &task.prompt);
     read_texts(request, "choices", &task);
     task.choices = (nb_choices){.size = sizeof(nb_choices),

@@ -9,13 +9,19 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { DEFAULT_CONTEXT = 8192, DEFAULT_CONTEXTS_CACHED = 4, MOST_CONNECTIONS = 1 << 16 };
+enum {
+    DEFAULT_CONTEXT = 8192,
+    LEAST_DEFAULT_CONTEXT = 512,
+    DEFAULT_CONTEXTS_CACHED = 4,
+    MOST_CONNECTIONS = 1 << 16
+};
 
 static const char *address = "127.0.0.1";
 static uint32_t port = 8080, sequences = 32, cache_tokens;
-static server host = {.engine = {.queue = 1024}, .idle_seconds = 60, .most_connections = 256};
+static server host = {.engine = {.queue = 1024}, .clients = {.most = 256, .idle_seconds = 60}};
 static sem_t stop_asked;
 
 static const option options[] = {
@@ -26,9 +32,10 @@ static const option options[] = {
     {"-np, --parallel N", OPTION_COUNT, &sequences, "answers that run together (default 32)"},
     {"--cache-tokens N", OPTION_COUNT, &cache_tokens, "KV cache for all of them (default: four contexts)"},
     {"--queue N", OPTION_COUNT, &host.engine.queue, "answers that may wait beyond those (default 1024)"},
-    {"--connections N", OPTION_COUNT, &host.most_connections, "most open connections (default 256)"},
-    {"-to, --timeout N", OPTION_COUNT, &host.idle_seconds, "seconds that a client may be idle (default 60)"},
-    {"--cors ORIGIN", OPTION_TEXT, &host.cors_origin, "let web pages from ORIGIN, or from *, read replies"},
+    {"--connections N", OPTION_COUNT, &host.clients.most, "most open connections (default 256)"},
+    {"-to, --timeout N", OPTION_COUNT, &host.clients.idle_seconds,
+     "seconds that a client may be idle (default 60)"},
+    {"--cors ORIGIN", OPTION_TEXT, &host.cors_origin, "let web pages from ORIGIN, or from *, use the server"},
     {0},
 };
 
@@ -82,6 +89,13 @@ static void handle_stop_signals(void (*handler)(int)) {
     sigaction(SIGTERM, &action, NULL);
 }
 
+static bool stop_is_asked_within_a_second(void) {
+    struct timespec later;
+    clock_gettime(CLOCK_REALTIME, &later);
+    later.tv_sec++;
+    return sem_timedwait(&stop_asked, &later) == 0;
+}
+
 static bool serve_until_signal(int bound) {
     sem_init(&stop_asked, 0, 0);
     handle_stop_signals(ask_to_stop);
@@ -90,11 +104,38 @@ static bool serve_until_signal(int bound) {
     if (!start_http(&host, bound))
         return false;
     bool announced = announce(bound);
-    while (announced && sem_wait(&stop_asked) != 0)
-        continue;
+    while (announced && !stop_is_asked_within_a_second())
+        close_late_clients(&host.clients);
     handle_stop_signals(SIG_DFL); /* a second signal does not wait */
     stop_http(&host);
     return announced;
+}
+
+/* Halves the cache, and once that is a single context, the context too; but no size that the user gave. */
+static bool shrink(nb_session_options *settings) {
+    bool is_least = settings->cache_tokens == settings->context;
+    if (cache_tokens || (is_least && (common.context || settings->context / 2 < LEAST_DEFAULT_CONTEXT)))
+        return false;
+    if (is_least)
+        settings->context /= 2;
+    uint64_t half = settings->cache_tokens / 2;
+    settings->cache_tokens = half > settings->context ? half : settings->context;
+    return true;
+}
+
+static bool create_batcher(worker *engine) {
+    nb_session_options *settings = &engine->settings;
+    uint64_t wanted = settings->cache_tokens;
+    nb_status status;
+    do
+        status = nb_batcher_create(engine->model, settings, &engine->batcher);
+    while (status == NB_ERROR_MEMORY && shrink(settings));
+    if (status == NB_ERROR_MEMORY)
+        return fail("%s; lower %s-c or -np", nb_error_message(), cache_tokens ? "--cache-tokens, " : "");
+    if (status == NB_OK && settings->cache_tokens < wanted)
+        fprintf(stderr, "To fit the memory, the KV cache holds %llu tokens, and the context is %u\n",
+                (unsigned long long)settings->cache_tokens, settings->context);
+    return check(status);
 }
 
 static bool serve_model(const nb_model *model, int bound) {
@@ -108,10 +149,11 @@ static bool serve_model(const nb_model *model, int bound) {
     settings.progress = (nb_progress){0};
     host.engine.model = model;
     host.engine.settings = settings;
-    if (!start_worker(&host.engine))
-        return false;
-    bool served = serve_until_signal(bound);
-    stop_worker(&host.engine);
+    bool started = create_batcher(&host.engine) && start_worker(&host.engine);
+    bool served = started && serve_until_signal(bound);
+    if (started)
+        stop_worker(&host.engine);
+    nb_batcher_free(host.engine.batcher);
     return served;
 }
 
@@ -123,12 +165,15 @@ static outcome serve(char **arguments, size_t count) {
         return wrong_usage("the API key is empty");
     if (!is_utf8(host.model_name))
         return wrong_usage("the model's name is not UTF-8; give another with --alias");
-    if (host.cors_origin && (!*host.cors_origin || strpbrk(host.cors_origin, " \t\r\n")))
+    if (host.cors_origin && (!*host.cors_origin || strpbrk(host.cors_origin, " \t\r\n,") ||
+                             strchr(host.cors_origin, 0)[-1] == '/'))
         return wrong_usage("--cors takes one origin, such as http://localhost:3000, or *");
-    if (port > UINT16_MAX || host.most_connections > MOST_CONNECTIONS)
+    if (port > UINT16_MAX || host.clients.most > MOST_CONNECTIONS)
         return wrong_usage("--port may be %d at most, and --connections %d", UINT16_MAX, MOST_CONNECTIONS);
-    if (!sequences || !host.most_connections || !host.idle_seconds)
+    if (!sequences || !host.clients.most || !host.clients.idle_seconds)
         return wrong_usage("-np, --connections and --timeout must be above 0");
+    if (!allow_descriptors(host.clients.most))
+        return FAILED;
     int bound = bind_address(); /* first, so that a port in use does not cost a load */
     nb_model *model = NULL;
     bool served = bound >= 0 && open_model(arguments[0], &model) && serve_model(model, bound);

@@ -24,7 +24,7 @@ static void fail_job(job *work, nb_status status, const char *message) {
 
 static void begin_part(job *work) {
     work->unfinished++;
-    work->engine->counts[IN_FLIGHT]++;
+    work->places--;
 }
 
 static void end_part(job *work, nb_status status) {
@@ -119,9 +119,14 @@ static void run_scoring(worker *engine, job *work) {
     nb_status status = work->abandoned ? NB_ERROR_CANCELLED : NB_OK;
     if (status == NB_OK && !engine->scorer)
         status = nb_session_create(engine->model, &settings, &engine->scorer);
+    bool has_no_room = status == NB_ERROR_MEMORY;
     if (status == NB_OK)
         status = work->score(engine->scorer, work->argument);
     pthread_mutex_lock(&work->lock);
+    if (has_no_room)
+        fail_job(work, status,
+                 "scoring needs a KV cache of its own, which does not fit; start the server with a lower "
+                 "--cache-tokens or -c");
     end_part(work, status);
     pthread_mutex_unlock(&work->lock);
 }
@@ -174,12 +179,9 @@ bool start_worker(worker *engine) {
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->changed, NULL);
     STAILQ_INIT(&engine->to_score);
-    if (!check(nb_model_get_tokenizer(engine->model, &engine->tokenizer)) ||
-        !check(nb_batcher_create(engine->model, &engine->settings, &engine->batcher)))
+    if (!check(nb_model_get_tokenizer(engine->model, &engine->tokenizer)))
         return false;
     int error = pthread_create(&engine->thread, NULL, run_worker, engine);
-    if (error)
-        nb_batcher_free(engine->batcher);
     return !error || fail("cannot start a thread: %s", strerror(error));
 }
 
@@ -187,16 +189,32 @@ void stop_worker(worker *engine) {
     wake(engine, NULL, true);
     pthread_join(engine->thread, NULL);
     nb_session_free(engine->scorer);
-    nb_batcher_free(engine->batcher);
 }
 
-bool begin_job(job *work, worker *engine, int socket, bool eager) {
+/* All at once, or requests that come together would each find room. */
+static bool take_places(worker *engine, size_t parts) {
+    uint64_t most = (uint64_t)engine->settings.sequences + engine->queue, taken = engine->counts[IN_FLIGHT];
+    while (taken < most && !atomic_compare_exchange_weak(&engine->counts[IN_FLIGHT], &taken, taken + parts))
+        continue;
+    return taken < most;
+}
+
+const char *begin_job(job *work, worker *engine, int socket, size_t parts, bool eager) {
     int bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (bell < 0)
-        return false;
-    *work = (job){.engine = engine, .socket = socket, .bell = bell, .eager = eager, .last = &work->first};
+        return "the server can open no more files";
+    if (!take_places(engine, parts)) {
+        close(bell);
+        return "the queue is full";
+    }
+    *work = (job){.engine = engine,
+                  .socket = socket,
+                  .bell = bell,
+                  .eager = eager,
+                  .places = parts,
+                  .last = &work->first};
     pthread_mutex_init(&work->lock, NULL);
-    return true;
+    return NULL;
 }
 
 nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generate_options *options,
@@ -255,6 +273,7 @@ void free_events(event *events) {
 
 void end_job(job *work) {
     work->abandoned = true;
+    work->engine->counts[IN_FLIGHT] -= work->places;
     for (bool over = false; !over;) {
         event *events;
         over = await_job(work, &events);

@@ -27,9 +27,10 @@ typedef nb_status scoring_call(nb_session *session, void *argument);
 /* What one request has the worker do: some answers, or one scoring call. */
 typedef struct job {
     struct worker *engine;
-    int socket; /* the client's, which is watched */
-    int bell;   /* an eventfd */
-    bool eager; /* ring it for each event, and not only for the last */
+    int socket;    /* the client's, which is watched */
+    int bell;      /* an eventfd */
+    bool eager;    /* ring it for each event, and not only for the last */
+    size_t places; /* in the queue, that are taken for parts not yet begun */
     atomic_bool abandoned;
 
     pthread_mutex_t lock; /* for the fields below */
@@ -67,11 +68,11 @@ typedef struct worker {
     const nb_model *model;
     const nb_tokenizer *tokenizer;
     nb_session_options settings;
+    nb_batcher *batcher;
     uint32_t queue; /* how many may wait for a sequence */
     _Atomic uint64_t counts[COUNTERS];
 
     pthread_t thread;
-    nb_batcher *batcher;
     nb_session *scorer; /* scoring takes a whole session; it is made when first needed */
     job *scoring;
 
@@ -81,13 +82,14 @@ typedef struct worker {
     STAILQ_HEAD(, job) to_score;
 } worker;
 
-/* Set the model, settings and queue first. Reports its own failure. */
+/* Set the model, settings, batcher and queue first. Reports its own failure. */
 bool start_worker(worker *engine);
 /* All jobs must have ended. */
 void stop_worker(worker *engine);
 
-/* False if the system has no descriptor left; then there is nothing to end. */
-bool begin_job(job *work, worker *engine, int socket, bool eager);
+/* Takes places in the queue for `parts` answers or scoring calls. Returns NULL, or why it cannot; then there
+ * is nothing to end. */
+const char *begin_job(job *work, worker *engine, int socket, size_t parts, bool eager);
 /* Sets the callbacks of `wishes`. The listener must last until the job has ended. */
 nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generate_options *options,
                      nb_request wishes);
