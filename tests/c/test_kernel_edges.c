@@ -98,11 +98,17 @@ static void every_mxfp4_code_at_extreme_scales(void **state) {
     assert_ok(nb_routed_matmul(matrix, &routing, &product));
     for (int i = 0; i < 16 * 5; i++) {
         double exact = scales[i % 5] % 255 ? ldexp(values[i / 5] / 4, scales[i % 5] - 127) : 0;
-        /* WGSL lets a GPU flush subnormal results, and NVIDIA's does. */
+        /* WGSL lets any arithmetic flush a result below 2^-126, and has no way to forbid it. */
         bool flushed = strcmp(*state, "webgpu") == 0 && fabs(exact) < 0x1p-126 && y[i / 5][i % 5] == 0;
         if (!flushed && (scales[i % 5] != 254 || strcmp(*state, "reference") != 0))
             assert_close(y[i / 5][i % 5], exact, 1e-3);
     }
+    /* With inputs that lift the results to 2^-126 or more, there is no such excuse. */
+    for (int m = 0; m < 16; m++)
+        x[m][m] = 2;
+    assert_ok(nb_routed_matmul(matrix, &routing, &product));
+    for (int m = 0; m < 16; m++)
+        assert_close(y[m][1], ldexp(values[m], -125), 1e-3);
     nb_matrix_free(matrix);
     nb_device_close(device);
 }
