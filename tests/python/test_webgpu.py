@@ -1,6 +1,7 @@
 """The engine on WebGPU, in runs short enough for a software adapter, and the choice of a device."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -28,13 +29,21 @@ def test_each_family(sample, variant):
     assert_matches(made.folder, "webgpu", made.ids[:TOKENS], made.logits[:TOKENS])
 
 
-@pytest.mark.parametrize("options", ["no-f16,no-subgroups", "binding=20480,groups=61"])
+@pytest.mark.parametrize("options", ["no-f16,no-subgroups,slow-unpack", "binding=20480,groups=61"])
 def test_without_features_and_past_the_limits(tmp_path, options):
     """These limits split the matrices, the logits and the activations, and leave one KV page to a binding."""
     reference = llamas.random_llama(hidden_size=64, intermediate_size=160, num_attention_heads=2)
     ids = list(range(5, 40))
     folder = llamas.save(tmp_path, reference)
     assert_matches(folder, f"webgpu:{options}", ids, llamas.logits_of(reference, ids), context=64)
+
+
+def test_a_step_is_one_submission_that_builds_nothing_and_reads_only_its_tokens(build_dir, tiny):
+    present("webgpu")
+    printed = subprocess.check_output([build_dir / "tests/probe_webgpu", tiny], text=True, timeout=120)
+    first, *later = [tuple(map(int, line.split())) for line in printed.splitlines()]
+    assert first[1] > 0
+    assert later == [(1, 0, 16)] * 39  # past the first KV page
 
 
 @pytest.mark.unsanitized

@@ -1,7 +1,6 @@
-/* Chooses an adapter, opens its device, and takes wgpu's reports of failure. */
+/* Chooses an adapter and opens its device. */
 #include "backend/webgpu/gpu.h"
 
-#include <ctype.h>
 #include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,7 +10,7 @@ static const uint64_t MOST_BINDING_BYTES = (uint64_t)1 << 30, MOST_BUFFER_BYTES 
 
 typedef struct settings {
     uint64_t index, binding, groups;
-    bool hardware, no_f16, no_subgroups;
+    bool hardware, no_f16, no_subgroups, slow_unpack;
 } settings;
 
 static bool is_word(const char *text, size_t length, const char *word) {
@@ -37,12 +36,14 @@ static nb_status read_settings(const char *text, settings *wanted) {
             wanted->no_f16 = true;
         else if (is_word(text, length, "no-subgroups"))
             wanted->no_subgroups = true;
+        else if (is_word(text, length, "slow-unpack"))
+            wanted->slow_unpack = true;
         else
             NB_REQUIRE(read_number(text, length, "", &wanted->index) ||
                            read_number(text, length, "binding=", &wanted->binding) ||
                            read_number(text, length, "groups=", &wanted->groups),
-                       "\"%.*s\" is not an adapter's number, hardware, no-f16, no-subgroups, binding=N or "
-                       "groups=N",
+                       "\"%.*s\" is not an adapter's number, hardware, no-f16, no-subgroups, slow-unpack, "
+                       "binding=N or groups=N",
                        (int)length, text);
         text = text[length] ? text + length + 1 : NULL;
     }
@@ -51,43 +52,12 @@ static nb_status read_settings(const char *text, settings *wanted) {
     return NB_OK;
 }
 
-/* wgpu's messages run over several lines. */
-static void record_failure(nb_webgpu *gpu, nb_status status, const char *kind, WGPUStringView text) {
-    if (gpu->failure != NB_OK)
-        return;
-    gpu->failure = status;
-    size_t used = (size_t)snprintf(gpu->message, sizeof gpu->message, "%s: ", kind);
-    for (size_t i = 0; text.data && i < text.length && text.data[i] && used + 1 < sizeof gpu->message; i++) {
-        char next = isspace((unsigned char)text.data[i]) ? ' ' : text.data[i];
-        if (next != ' ' || gpu->message[used - 1] != ' ')
-            gpu->message[used++] = next;
-    }
-    gpu->message[used - (gpu->message[used - 1] == ' ')] = 0;
-}
-
-static void on_error(const WGPUDevice *device, WGPUErrorType type, WGPUStringView text, void *gpu,
-                     void *unused) {
-    (void)device, (void)unused;
-    record_failure(gpu, type == WGPUErrorType_OutOfMemory ? NB_ERROR_MEMORY : NB_ERROR_DEVICE,
-                   "WebGPU failed", text);
-}
-
-static void on_loss(const WGPUDevice *device, WGPUDeviceLostReason reason, WGPUStringView text, void *gpu,
-                    void *unused) {
-    (void)device, (void)reason, (void)unused;
-    record_failure(gpu, NB_ERROR_DEVICE, "the WebGPU device was lost", text);
-}
-
 static void on_device(WGPURequestDeviceStatus status, WGPUDevice device, WGPUStringView text, void *gpu,
                       void *unused) {
     (void)unused;
     ((nb_webgpu *)gpu)->device = device;
     if (status != WGPURequestDeviceStatus_Success)
-        record_failure(gpu, NB_ERROR_DEVICE, "the adapter gave no device", text);
-}
-
-nb_status nb_webgpu_status(const nb_webgpu *gpu) {
-    return gpu->failure == NB_OK ? NB_OK : NB_FAIL(gpu->failure, "%s", gpu->message);
+        nb_webgpu_record_failure(gpu, "the adapter gave no device", text);
 }
 
 static nb_status request_device(nb_webgpu *gpu, WGPUAdapter adapter, const settings *wanted) {
@@ -106,16 +76,12 @@ static nb_status request_device(nb_webgpu *gpu, WGPUAdapter adapter, const setti
         features[count++] = WGPUFeatureName_ShaderF16;
     if ((gpu->has_subgroups = !wanted->no_subgroups && nb_wgpu.AdapterHasFeature(adapter, subgroups)))
         features[count++] = subgroups;
+    gpu->slow_unpack = wanted->slow_unpack;
     WGPUDeviceDescriptor descriptor = {
-        .requiredFeatureCount = count,
-        .requiredFeatures = features,
-        .requiredLimits = &limits,
-        .deviceLostCallbackInfo = {NULL, WGPUCallbackMode_AllowSpontaneous, on_loss, gpu, NULL},
-        .uncapturedErrorCallbackInfo = {NULL, on_error, gpu, NULL}};
-    nb_wgpu.AdapterRequestDevice(/* wgpu-native calls back before it returns */
-                                 adapter, &descriptor,
-                                 (WGPURequestDeviceCallbackInfo){NULL, WGPUCallbackMode_AllowSpontaneous,
-                                                                 on_device, gpu, NULL});
+        .requiredFeatureCount = count, .requiredFeatures = features, .requiredLimits = &limits};
+    nb_webgpu_report_failures(gpu, &descriptor);
+    WGPURequestDeviceCallbackInfo callback = {NULL, WGPUCallbackMode_AllowSpontaneous, on_device, gpu, NULL};
+    nb_wgpu.AdapterRequestDevice(adapter, &descriptor, callback); /* which calls back before it returns */
     NB_TRY(nb_webgpu_status(gpu));
     gpu->queue = nb_wgpu.DeviceGetQueue(gpu->device);
     return NB_OK;
@@ -123,24 +89,20 @@ static nb_status request_device(nb_webgpu *gpu, WGPUAdapter adapter, const setti
 
 /* Adapters are numbered from the best kind to the worst. */
 static nb_status open_adapter(nb_webgpu *gpu, const WGPUAdapter *adapters, size_t count,
-                              const settings *wanted, char *description) {
+                              const settings *wanted) {
     static const WGPUAdapterType kinds[] = {WGPUAdapterType_DiscreteGPU, WGPUAdapterType_IntegratedGPU,
                                             WGPUAdapterType_Unknown, WGPUAdapterType_CPU};
     uint32_t found = 0;
     for (size_t i = 0; i < NB_COUNT(kinds) * count; i++) {
         WGPUAdapterInfo info = {0};
         nb_wgpu.AdapterGetInfo(adapters[i % count], &info);
-        bool software = info.adapterType == WGPUAdapterType_CPU;
-        bool chosen = info.adapterType == kinds[i / count] && !(software && wanted->hardware) &&
-                      found++ == wanted->index;
-        nb_status status = chosen ? request_device(gpu, adapters[i % count], wanted) : NB_OK;
-        if (chosen)
-            snprintf(description, NB_DESCRIPTION_BYTES, "webgpu:%u (%.*s%s%s%s)", found - 1,
-                     (int)info.device.length, info.device.data, software ? ", software" : "",
-                     gpu->has_f16 ? ", f16" : "", gpu->has_subgroups ? ", subgroups" : "");
+        gpu->number = found;
+        gpu->is_software = info.adapterType == WGPUAdapterType_CPU;
+        snprintf(gpu->name, sizeof gpu->name, "%.*s", (int)info.device.length, info.device.data);
+        bool counts = info.adapterType == kinds[i / count] && !(gpu->is_software && wanted->hardware);
         nb_wgpu.AdapterInfoFreeMembers(info);
-        if (chosen)
-            return status;
+        if (counts && found++ == wanted->index)
+            return request_device(gpu, adapters[i % count], wanted);
     }
     if (found)
         return NB_FAIL(NB_ERROR_DEVICE, "the last adapter is number %u", found - 1);
@@ -160,21 +122,19 @@ static bool may_have_a_gpu(void) {
     return found;
 }
 
-nb_status nb_webgpu_connect(nb_webgpu *gpu, const char *options, char *description) {
+nb_status nb_webgpu_connect(nb_webgpu *gpu, const char *options) {
     settings wanted;
     WGPUInstance instance;
     NB_TRY(read_settings(options, &wanted));
     if (wanted.hardware && !may_have_a_gpu())
         return NB_FAIL(NB_ERROR_DEVICE, "no hardware adapter was found: /dev has no GPU");
     NB_TRY(nb_wgpu_load(&instance));
-    WGPUAdapter *adapters =
-        calloc(nb_wgpu.InstanceEnumerateAdapters(instance, NULL, NULL) + 1, sizeof(WGPUAdapter));
-    if (!adapters)
-        return NB_FAIL_MEMORY();
+    /* The call takes no capacity, and a count asked for beforehand may not hold. So there is room for several
+     * times as many GPUs as a machine takes, with two drivers each. */
+    WGPUAdapter adapters[1024];
     size_t count = nb_wgpu.InstanceEnumerateAdapters(instance, NULL, adapters);
-    nb_status status = open_adapter(gpu, adapters, count, &wanted, description);
+    nb_status status = open_adapter(gpu, adapters, count, &wanted);
     for (size_t i = 0; i < count; i++)
         nb_wgpu.AdapterRelease(adapters[i]);
-    free(adapters);
     return status;
 }

@@ -27,13 +27,15 @@ typedef struct nb_webgpu_ring {
 typedef struct nb_webgpu {
     WGPUDevice device;
     WGPUQueue queue;
-    bool has_f16, has_subgroups;
+    uint32_t number;
+    char name[256];
+    bool is_software, has_f16, has_subgroups;
+    bool slow_unpack; /* unpack2x16float is not trusted with subnormals */
     uint64_t buffer_limit, binding_limit;
     uint32_t group_limit;
 
-    /* What wgpu has reported. It aborts if work is submitted after an error, so only a failure to create a
-     * buffer is ever cleared. */
-    nb_status failure;
+    nb_status failure; /* the first that wgpu reported; only a failure to create a buffer is ever cleared */
+    bool lost;
     char message[NB_WEBGPU_MESSAGE_BYTES];
 
     nb_buffer allocations, pipelines;
@@ -44,7 +46,7 @@ typedef struct nb_webgpu {
     uint64_t spare_bytes;
     WGPUBuffer readback;
     uint64_t readback_bytes;
-    bool mapped, unsent_writes;
+    bool unsent_writes;
     uint64_t staged_bytes; /* written since the last wait, and so perhaps still held twice */
 
     nb_buffer pending, previous;     /* dispatches not yet submitted, and the last that were */
@@ -55,8 +57,15 @@ typedef struct nb_webgpu {
 
 /* ---- adapter.c ---- */
 
-nb_status nb_webgpu_connect(nb_webgpu *gpu, const char *options, char *description);
+nb_status nb_webgpu_connect(nb_webgpu *gpu, const char *options);
+
+/* ---- failure.c ---- */
+
+void nb_webgpu_record_failure(nb_webgpu *gpu, const char *what, WGPUStringView text);
+void nb_webgpu_report_failures(nb_webgpu *gpu, WGPUDeviceDescriptor *descriptor);
 nb_status nb_webgpu_status(const nb_webgpu *gpu);
+/* The status, after asking wgpu whether it has given the device up. */
+nb_status nb_webgpu_check(nb_webgpu *gpu);
 
 /* ---- memory.c ---- */
 

@@ -132,6 +132,7 @@ static nb_status create_pipeline(nb_webgpu *gpu, const nb_webgpu_launch *launch,
         arrays++;
     source code = {0};
     append(&code, gpu->has_f16 ? "enable f16;\n" : NULL);
+    declare(&code, "const SLOW_UNPACK = %s;\n", gpu->slow_unpack ? "true" : "false");
     declare_constants(&code, launch);
     declare_bindings(&code, launch, arrays);
     append(&code, nb_wgsl_common);

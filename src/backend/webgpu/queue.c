@@ -82,7 +82,7 @@ nb_status nb_webgpu_submit(nb_webgpu *gpu, WGPUCommandBuffer last) {
     }
     if (last)
         commands[count++] = last;
-    if (gpu->failure == NB_OK)
+    if (nb_webgpu_check(gpu) == NB_OK)
         nb_wgpu.QueueSubmit(gpu->queue, count, commands);
     for (size_t i = 0; i < count; i++)
         nb_wgpu.CommandBufferRelease(commands[i]);
@@ -99,10 +99,10 @@ nb_status nb_webgpu_submit(nb_webgpu *gpu, WGPUCommandBuffer last) {
 
 nb_status nb_webgpu_wait(void *state) {
     nb_webgpu *gpu = state;
-    NB_TRY(gpu->pending.length || gpu->unsent_writes ? nb_webgpu_submit(gpu, NULL) : nb_webgpu_status(gpu));
+    NB_TRY(gpu->pending.length || gpu->unsent_writes ? nb_webgpu_submit(gpu, NULL) : nb_webgpu_check(gpu));
     nb_wgpu.DevicePoll(gpu->device, true, NULL);
     gpu->staged_bytes = gpu->doublings = 0;
-    return nb_webgpu_status(gpu);
+    return nb_webgpu_check(gpu);
 }
 
 /* Slots are reused only after the whole ring, so a loan outlasts a submission in the middle of its call. */

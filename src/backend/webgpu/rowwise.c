@@ -39,7 +39,6 @@ nb_status nb_webgpu_pick_rows(const nb_webgpu_job *job) {
 
 /* Without `weights`, `experts` takes candidates: pairs of an index and its logit. */
 static nb_status find_top(const nb_webgpu_job *job, const nb_route_op *op) {
-    static_assert((int)NB_MAX_CANDIDATES <= (int)NB_WEBGPU_THREADS, "a thread holds each result");
     nb_webgpu_launch launch = {
         {nb_wgsl_top},
         .constant = nb_wgsl_uint("ROUTES", op->weights != NULL),

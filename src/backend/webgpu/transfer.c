@@ -6,9 +6,10 @@
 /* The most that one transfer stages. */
 enum { CHUNK_BYTES = 32 << 20, WORD = 4 };
 
-static void on_mapped(WGPUMapAsyncStatus status, WGPUStringView text, void *mapped, void *unused) {
-    (void)text, (void)unused;
-    *(bool *)mapped = status == WGPUMapAsyncStatus_Success;
+static void on_mapped(WGPUMapAsyncStatus status, WGPUStringView text, void *gpu, void *unused) {
+    (void)unused;
+    if (status != WGPUMapAsyncStatus_Success)
+        nb_webgpu_record_failure(gpu, "WebGPU could not bring a result to the host", text);
 }
 
 static nb_status read_chunk(nb_webgpu *gpu, void *to, const void *from, uint64_t bytes) {
@@ -27,13 +28,10 @@ static nb_status read_chunk(nb_webgpu *gpu, void *to, const void *from, uint64_t
     nb_wgpu.CommandEncoderCopyBufferToBuffer(encoder, place.buffer, place.offset - skipped, gpu->readback, 0,
                                              span);
     NB_TRY(nb_webgpu_submit(gpu, nb_webgpu_finish(encoder)));
-    gpu->mapped = false;
-    nb_wgpu.BufferMapAsync(gpu->readback, WGPUMapMode_Read, 0, span,
-                           (WGPUBufferMapCallbackInfo){NULL, WGPUCallbackMode_AllowProcessEvents, on_mapped,
-                                                       &gpu->mapped, NULL});
-    NB_TRY(nb_webgpu_wait(gpu));
-    if (!gpu->mapped)
-        return NB_FAIL(NB_ERROR_DEVICE, "WebGPU could not bring a result to the host");
+    nb_wgpu.BufferMapAsync(
+        gpu->readback, WGPUMapMode_Read, 0, span,
+        (WGPUBufferMapCallbackInfo){NULL, WGPUCallbackMode_AllowProcessEvents, on_mapped, gpu, NULL});
+    NB_TRY(nb_webgpu_wait(gpu)); /* which calls back before it returns */
     memcpy(to, (const char *)nb_wgpu.BufferGetConstMappedRange(gpu->readback, 0, span) + skipped, bytes);
     nb_wgpu.BufferUnmap(gpu->readback);
     return NB_OK;

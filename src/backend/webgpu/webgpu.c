@@ -1,13 +1,30 @@
 /* The WebGPU back end's table, and the loop over a program's operations. */
 #include "backend/webgpu/gpu.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+
+/* What the shaders take for granted. */
+static_assert(NB_GROUP == 32, "the planes of packed.wgsl");
+static_assert(NB_PAGE_TOKENS == 32, "the slots of page.wgsl, rope.wgsl and attend.wgsl");
+static_assert(sizeof(nb_step_token) == 16 && offsetof(nb_step_token, id) == 0 &&
+                  offsetof(nb_step_token, position) == 4 && offsetof(nb_step_token, pages) == 8,
+              "a token is one vec4u");
+static_assert(sizeof(nb_span) == 20 && offsetof(nb_span, first_token) == 0 &&
+                  offsetof(nb_span, tokens) == 4 && offsetof(nb_span, first_position) == 8 &&
+                  offsetof(nb_span, page_tables) == 12,
+              "attend.wgsl reads a span as five words");
+static_assert(sizeof(nb_candidate) == 8 && offsetof(nb_candidate, logit) == 4, "top.wgsl writes two words");
+static_assert(NB_MAX_HEAD_SIZE <= 4 * NB_WEBGPU_THREADS,
+              "a thread of merge.wgsl takes four values of a head");
+static_assert(NB_MAX_CANDIDATES <= (int)NB_WEBGPU_THREADS && NB_MAX_SLOTS <= (int)NB_WEBGPU_THREADS,
+              "a thread of top.wgsl holds each result");
 
 enum { SHORTEST_LIST_SLOTS = 4, MOST_DOUBLINGS = 6 };
 
 static void close_webgpu(void *state) {
     nb_webgpu *gpu = state;
-    if (gpu->queue && gpu->failure == NB_OK)
+    if (gpu->parameters.buffer && gpu->failure == NB_OK)
         nb_webgpu_wait(gpu);
     nb_webgpu_free_all(gpu);
     nb_webgpu_free_pipelines(gpu);
@@ -19,13 +36,31 @@ static void close_webgpu(void *state) {
         nb_wgpu.BufferRelease(gpu->parameters.buffer);
     if (gpu->queue)
         nb_wgpu.QueueRelease(gpu->queue);
-    if (gpu->device)
+    if (gpu->device && !gpu->lost)
         nb_wgpu.DeviceRelease(gpu->device);
     free(gpu);
 }
 
-static nb_status start(nb_webgpu *gpu, const char *variant, char *description) {
-    NB_TRY(nb_webgpu_connect(gpu, variant, description));
+/* WGSL lets an adapter flush f16 subnormals when it unpacks them, and when it converts to f16. Each has a
+ * slower form that does not, so both are tried. */
+static nb_status probe_subnormals(nb_webgpu *gpu) {
+    uint16_t halves[NB_WEBGPU_THREADS][2];
+    void *output;
+    NB_TRY(nb_webgpu_allocate(gpu, sizeof halves, &output));
+    nb_webgpu_launch launch = {{nb_wgsl_subnormals}, .workgroups = 1};
+    nb_webgpu_add_output(gpu, &launch, NB_F16, output);
+    NB_TRY(nb_webgpu_dispatch(gpu, &launch));
+    NB_TRY(nb_webgpu_copy(gpu, halves, output, sizeof halves, true));
+    nb_webgpu_free(gpu, output, sizeof halves);
+    for (uint32_t code = 0; code < NB_WEBGPU_THREADS; code++) {
+        gpu->slow_unpack |= nb_load_float(NB_F16, halves[code], 0) != (float)code;
+        gpu->has_f16 &= halves[code][1] == code;
+    }
+    return NB_OK;
+}
+
+static nb_status start(nb_webgpu *gpu, const char *variant) {
+    NB_TRY(nb_webgpu_connect(gpu, variant));
     NB_TRY(nb_webgpu_create_buffer(gpu, WGPUBufferUsage_Uniform | WGPUBufferUsage_CopyDst,
                                    sizeof gpu->parameters.slots, &gpu->parameters.buffer));
     NB_TRY(nb_webgpu_allocate(gpu, NB_WEBGPU_SLOT_BYTES, &gpu->placeholder));
@@ -33,7 +68,7 @@ static nb_status start(nb_webgpu *gpu, const char *variant, char *description) {
     nb_webgpu_place place;
     NB_TRY(nb_webgpu_locate(gpu, gpu->lent_memory, 0, &place));
     gpu->lent.buffer = place.buffer;
-    return NB_OK;
+    return probe_subnormals(gpu);
 }
 
 static nb_status open_webgpu(const char *variant, uint32_t threads, void **state, char *description) {
@@ -41,8 +76,11 @@ static nb_status open_webgpu(const char *variant, uint32_t threads, void **state
     nb_webgpu *gpu = calloc(1, sizeof *gpu);
     if (!gpu)
         return NB_FAIL_MEMORY();
-    nb_status status = start(gpu, variant, description);
+    nb_status status = start(gpu, variant);
     if (status == NB_OK) {
+        snprintf(description, NB_DESCRIPTION_BYTES, "webgpu:%u (%s%s%s%s%s)", gpu->number, gpu->name,
+                 gpu->is_software ? ", software" : "", gpu->has_f16 ? ", f16" : "",
+                 gpu->has_subgroups ? ", subgroups" : "", gpu->slow_unpack ? ", slow-unpack" : "");
         *state = gpu;
         return NB_OK;
     }

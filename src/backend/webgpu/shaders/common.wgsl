@@ -30,10 +30,21 @@ fn add_product(sum: vec4f, matrix: mat4x4f, vector: vec4f) -> vec4f {
     return fma(matrix[3], vector.wwww, fma(matrix[2], vector.zzzz, half));
 }
 
+// unpack2x16float, but never flushing a subnormal.
+fn unpack_pair(word: u32) -> vec2f {
+    if !SLOW_UNPACK {
+        return unpack2x16float(word);
+    }
+    let halves = vec2u(word, word >> 16u);
+    let magnitudes = bitcast<vec2u>(vec2f(halves & vec2u(0x3ffu)) * 0x1p-24f);
+    let subnormals = bitcast<vec2f>(magnitudes | ((halves & vec2u(0x8000u)) << vec2u(16u)));
+    return select(unpack2x16float(word), subnormals, (halves & vec2u(0x7c00u)) == vec2u());
+}
+
 // The low halves of four words, then the high ones.
 fn unpack_halves(words: vec4u) -> mat2x4f {
-    return transpose(mat4x2f(unpack2x16float(words.x), unpack2x16float(words.y), unpack2x16float(words.z),
-                             unpack2x16float(words.w)));
+    return transpose(mat4x2f(unpack_pair(words.x), unpack_pair(words.y), unpack_pair(words.z),
+                             unpack_pair(words.w)));
 }
 
 // An f32's bits as an f16's, to nearest with ties to even. WGSL's own conversions may round either way.

@@ -5,7 +5,7 @@ fn scale_of(row: u32, column: u32) -> f32 {
         return p.scale;
     }
     let word = scale_word((row * p.groups + column / p.scale_block) * BLOCK_BYTES);
-    return select(bitcast<f32>(word), unpack2x16float(word).x, TYPE == F16);
+    return select(bitcast<f32>(word), unpack_pair(word).x, TYPE == F16);
 }
 
 fn run(workgroup: u32) {
