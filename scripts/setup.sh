@@ -50,7 +50,7 @@ make_scratch() {
 }
 
 need_packages ca-certificates gcc g++ libc6-dev cmake ninja-build pkg-config libjansson-dev libpcre2-dev \
-    libutf8proc-dev libedit-dev libcsv-dev libmicrohttpd-dev
+    libutf8proc-dev libedit-dev libcsv-dev libmicrohttpd-dev libgnutls28-dev
 need_packages python3 python3-venv # for get-wgpu.sh
 scripts/get-wgpu.sh || echo "Going on without WebGPU." >&2
 pkg-config --exists libcurl || need_packages libcurl4-openssl-dev # any of its three flavours will do

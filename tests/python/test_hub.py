@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
+import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -10,6 +13,8 @@ from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import hf_hub_download
+
+from conftest import BUILD
 
 REPOSITORY = "owner/model"
 COMMIT = "c0" * 20
@@ -19,8 +24,13 @@ CHECKPOINT = {**SMALL, "model.safetensors": WEIGHTS}
 INDEX = "model.safetensors.index.json"
 
 
+def git_hash(content, algorithm="sha1"):
+    return hashlib.new(algorithm, b"blob %d\0" % len(content) + content).hexdigest()
+
+
 class Handler(BaseHTTPRequestHandler):
-    """As on the real hub, large files redirect to storage, which is a second server."""
+    """As on the real hub, large files redirect to storage, which is a second server, and small ones to
+    another path."""
 
     def log_message(self, *args):
         pass
@@ -39,14 +49,17 @@ class Handler(BaseHTTPRequestHandler):
         cut = hub.cuts.pop(0) if hub.cuts and self.command == "GET" else None
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        content = hub.swaps.get(content, content)
         self.reply(206 if start else 200, headers, content[start:], cut)
+        if cut is not None:
+            hub.line_free.wait(60)
 
     def do_GET(self):
         hub = self.server.hub
         hub.requests.append((self.server, self.command, self.path, self.headers))
         if self.server is hub.storage:
             return self.send_file(hub.files[unquote(self.path[1:])], {"ETag": '"of storage"'})
-        if hub.refusal:
+        if hub.refusal and self.path.startswith(hub.refused_paths):
             return self.reply(*hub.refusal)
         if self.path == f"/api/models/{REPOSITORY}/revision/main":
             listing = {"sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
@@ -55,9 +68,13 @@ class Handler(BaseHTTPRequestHandler):
         content = hub.files.get(unquote(quoted))
         if content is None:
             return self.reply(404, {"X-Error-Code": "EntryNotFound"})
-        tag = f'"{hashlib.sha256(content).hexdigest()}"'
         if len(content) < 1000:
+            tag, place = f'"{hub.small_tag(content)}"', f"/moved/{REPOSITORY}/{hub.commit}/{quoted}"
+            if hub.moves and self.path != place:
+                moved = {"Location": place, "X-Repo-Commit": hub.commit, "X-Linked-Etag": tag}
+                return self.reply(307, moved, b"Temporary Redirect")
             return self.send_file(content, {"X-Repo-Commit": hub.commit, "ETag": f"W/{tag}"})
+        tag = f'"{hashlib.sha256(content).hexdigest()}"'
         linked = {"X-Repo-Commit": hub.commit, "X-Linked-Etag": tag, "X-Linked-Size": len(content)}
         return self.reply(302, {"Location": f"{url(hub.storage)}/{quoted}", **linked, **hub.lies})
 
@@ -65,15 +82,20 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def url(server):
-    return f"http://127.0.0.1:{server.server_port}"
+    return "http://{}:{}".format(*server.server_address)
 
 
 class Hub:
-    def __init__(self, cli, home):
+    def __init__(self, cli, home, storage_host=None):
         self.cli, self.home = cli, home
         self.files, self.commit = dict(CHECKPOINT), COMMIT
         self.requests, self.cuts, self.lies, self.ranges, self.refusal = [], [], {}, True, None
-        self.front, self.storage = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
+        self.swaps, self.small_tag, self.moves, self.refused_paths = {}, git_hash, True, "/"
+        self.line_free = threading.Event()  # while it is clear, a transfer that is cut hangs instead
+        self.line_free.set()
+        self.front = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        storage = (storage_host, self.front.server_port) if storage_host else ("127.0.0.1", 0)
+        self.storage = ThreadingHTTPServer(storage, Handler)
         for server in (self.front, self.storage):
             server.hub = self
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -83,12 +105,15 @@ class Hub:
             server.shutdown()
             server.server_close()
 
-    def run(self, name=REPOSITORY, command="download", keep_log=False, **env):
+    def env(self):
         unset = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"]
-        base = {"HF_HOME": self.home, "HF_ENDPOINT": url(self.front) + "/", "no_proxy": "*"}
+        base = {"HF_HOME": str(self.home), "HF_ENDPOINT": url(self.front) + "/", "no_proxy": "*"}
+        return dict.fromkeys(unset, "") | base
+
+    def run(self, name=REPOSITORY, command="download", keep_log=False, **env):
         if not keep_log:
             self.requests.clear()
-        return self.cli(command, name, env={**dict.fromkeys(unset, ""), **base, **env})
+        return self.cli(command, name, env=self.env() | env)
 
     def get(self, *args, **env):
         result = self.run(*args, **env)
@@ -116,8 +141,8 @@ class Hub:
 
 
 @pytest.fixture
-def hub(cli, tmp_path):
-    mock = Hub(cli, tmp_path / "home")
+def hub(cli, tmp_path, request):
+    mock = Hub(cli, tmp_path / "home", getattr(request, "param", None))
     yield mock
     mock.close()
 
@@ -204,6 +229,7 @@ def test_cache_variables(hub, tmp_path):
     )
 
 
+@pytest.mark.parametrize("hub", [None, "127.0.0.2"], ids=["another port", "another host"], indirect=True)
 @pytest.mark.parametrize(("env", "expected"), [({}, "saved"), ({"HF_TOKEN": "given\r\nX-More: 1"}, "given")])
 def test_the_token_stays_with_the_hub(hub, env, expected):
     hub.home.mkdir()
@@ -222,6 +248,30 @@ def test_broken_transfers_resume(hub):
     assert hub.get(name).read_bytes() == WEIGHTS and hub.downloads() == ["bytes=3000-"]
 
 
+def test_a_killed_download_is_taken_over(hub):
+    name = f"{REPOSITORY}:a.gguf"
+    hub.files, hub.cuts = {"a.gguf": WEIGHTS}, [100000]
+    hub.line_free.clear()
+    options = {
+        "env": os.environ | hub.env(),
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        "text": True,
+    }
+    with subprocess.Popen([BUILD / "nibble", "download", name], **options) as first:
+        while first.poll() is None and not any(
+            part.stat().st_size for part in hub.home.rglob("*.incomplete")
+        ):
+            time.sleep(0.01)
+        with subprocess.Popen([BUILD / "nibble", "download", name], **options) as second:
+            note = second.stderr.readline()
+            first.kill()
+            path, _ = second.communicate(timeout=60)
+    hub.line_free.set()
+    assert note == "waiting for another download of a.gguf\n" and Path(path[:-1]).read_bytes() == WEIGHTS
+    assert [header is not None for header in hub.downloads()] == [False, True]
+
+
 def test_a_server_without_ranges(hub):
     hub.files, hub.cuts, hub.ranges = {"a.gguf": WEIGHTS}, [1000], False
     assert hub.get(f"{REPOSITORY}:a.gguf").read_bytes() == WEIGHTS
@@ -234,11 +284,65 @@ def test_a_wrong_size_is_not_kept(hub, change):
     assert all(len(content) < 1000 for content in contents(hub.home).values())
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize("algorithm", ["sha1", "sha256"])
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_wrong_checksum_is_refused(hub, name, algorithm, moves):
+    wrong = CHECKPOINT[name][:-1] + b"!"
+    hub.swaps, hub.moves = {CHECKPOINT[name]: wrong}, moves
+    hub.small_tag = lambda content: git_hash(content, algorithm)
+    assert f"{name} of {REPOSITORY} does not match its checksum" in hub.error()
+    assert wrong not in contents(hub.home).values() and "not in the cache" in hub.error(HF_HUB_OFFLINE="1")
+    hub.swaps = {}
+    assert contents(hub.get()) == CHECKPOINT
+
+
+@pytest.mark.parametrize("length", [1000, len(WEIGHTS)])
+def test_the_checksum_covers_what_an_earlier_run_left(hub, length):
+    blobs = hub.home / "hub/models--owner--model/blobs"
+    blobs.mkdir(parents=True)
+    (blobs / f"{hashlib.sha256(WEIGHTS).hexdigest()}.incomplete").write_bytes(bytes(length))
+    assert "does not match its checksum" in hub.error()
+    assert contents(hub.get()) == CHECKPOINT
+
+
+def test_an_empty_file_and_a_mirror_with_tags_of_its_own(hub):
+    hub.files["generation_config.json"] = b""
+    assert contents(hub.get()) == hub.files
+    hub.home, hub.small_tag = hub.home / "other", lambda content: f"5f3e-{len(content)}"
+    assert contents(hub.get()) == hub.files
+
+
 def test_two_processes_download_once(hub):
     hub.files = {"a.gguf": WEIGHTS * 50}
     with ThreadPoolExecutor(3) as pool:
         (path,) = set(pool.map(lambda _: hub.get(f"{REPOSITORY}:a.gguf", keep_log=True), range(3)))
     assert path.read_bytes() == WEIGHTS * 50 and len(hub.downloads()) == 1
+
+
+def test_processes_that_fetch_and_quantize_one_model_agree(hub, cli, tiny, tmp_path):
+    def choose(model, cache):
+        result = cli(
+            "choose",
+            model,
+            "hi",
+            "yes",
+            "no",
+            "--json",
+            "--device=cpu",
+            "-t",
+            1,
+            env=hub.env() | {"NIBBLE_CACHE": tmp_path / cache},
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    hub.files = contents(tiny)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(choose, [REPOSITORY] * 4, ["shared"] * 4)) == {choose(tiny, "alone")}
+    assert len(hub.downloads()) == sum(len(content) >= 1000 for content in hub.files.values())
+    choose(REPOSITORY, "later")
+    assert contents(tmp_path / "shared") == contents(tmp_path / "later") and contents(hub.get()) == hub.files
 
 
 def test_names_stay_in_the_cache(hub, tmp_path):
@@ -247,9 +351,15 @@ def test_names_stay_in_the_cache(hub, tmp_path):
     assert "no valid size, hash and commit" in hub.error()
     hub.commit = "../../../../x"
     assert "no valid file list" in hub.error()
+    hub.files, hub.lies = {"a.gguf": WEIGHTS}, {}
+    assert "no valid size, hash and commit" in hub.error(f"{REPOSITORY}:a.gguf")
+    for number, name in enumerate(["../../../../../x", str(tmp_path / "x"), "..", "", "a\nb", 7]):
+        hub.commit = f"{number:040}"
+        hub.files = {**SMALL, INDEX: json.dumps({"weight_map": {"a": name}}).encode(), str(name): WEIGHTS}
+        assert "shards in its own folder" in hub.error() and not hub.downloads()
     hub.commit = COMMIT
-    hub.files = {**SMALL, INDEX: json.dumps({"weight_map": {"a": "../../../../../x"}}).encode()}
-    assert "shards in its own folder" in hub.error()
+    hub.files = CHECKPOINT | {"../../../../../x": b"listed", "../../../../../config.json": b"listed"}
+    assert contents(hub.get()) == CHECKPOINT
     assert list(tmp_path.iterdir()) == [hub.home] and list(hub.home.iterdir()) == [hub.home / "hub"]
 
 
@@ -257,16 +367,23 @@ def test_names_stay_in_the_cache(hub, tmp_path):
     ("refusal", "message"),
     [
         ((401, {"X-Error-Code": "GatedRepo"}), "is gated"),
+        ((403, {"X-Error-Code": "GatedRepo"}), "is gated"),
+        ((401, {"X-Error-Message": "Invalid credentials in Authorization header"}), "not accept the token"),
+        ((403, {"X-Error-Message": "Access to this resource is disabled."}), "resource is disabled"),
         ((401, {}), "was not found"),
         ((404, {"X-Error-Code": "RepoNotFound"}), "was not found"),
         ((403, {}), "refused access"),
         ((429, {}), "limiting the rate"),
+        ((429, {"RateLimit": '"api";r=0;t=55'}), "again in 55 seconds"),
+        ((429, {"RateLimit": '"api";r=9;t=55', "Retry-After": 7}), "again in 7 seconds"),
         ((503, {}), "HTTP status 503"),
+        ((500, {"X-Error-Message": "We are\x1b[2J working on it"}), "We are [2J working on it"),
         ((200, {}, b"<html>"), "sent no valid"),
     ],
 )
-def test_refusals(hub, refusal, message):
-    hub.refusal = refusal
+@pytest.mark.parametrize("paths", ["/", f"/{REPOSITORY}/resolve/"])  # anyone may list a gated model
+def test_refusals(hub, refusal, message, paths):
+    hub.refusal, hub.refused_paths = refusal, paths
     assert message in hub.error() and message in hub.error(f"{REPOSITORY}:a.gguf")
 
 

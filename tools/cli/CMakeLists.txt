@@ -1,5 +1,5 @@
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(cli_dependencies REQUIRED IMPORTED_TARGET jansson libcurl libedit libmicrohttpd libutf8proc)
+pkg_check_modules(cli_dependencies REQUIRED IMPORTED_TARGET gnutls jansson libcurl libedit libmicrohttpd libutf8proc)
 find_library(csv_library csv REQUIRED) # libcsv has no pkg-config file
 
 file(GLOB cli_sources CONFIGURE_DEPENDS *.c ../server/*.c)

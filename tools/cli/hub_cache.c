@@ -26,12 +26,7 @@ char *hub_text(const char *format, ...) {
     char *text;
     int length = vasprintf(&text, format, arguments);
     va_end(arguments);
-    char **grown = length < 0 ? NULL : reallocarray(texts, text_count + 1, sizeof *texts);
-    if (!grown) {
-        fail("out of memory");
-        exit(FAILED);
-    }
-    texts = grown;
+    texts = allocated(length < 0 ? NULL : reallocarray(texts, text_count + 1, sizeof *texts));
     texts[text_count++] = text;
     return text;
 }
@@ -128,7 +123,8 @@ static bool make_parents(const char *path) {
 static bool write_whole(const char *path, const char *text) {
     if (!make_parents(path))
         return false;
-    const char *temporary = hub_text("%s.%d.incomplete", path, getpid());
+    /* Containers that share a cache often have the same process id. */
+    const char *temporary = hub_text("%s.%d-%.9f.incomplete", path, getpid(), seconds());
     FILE *file = fopen(temporary, "we");
     if (!file)
         return cannot_write(temporary);
@@ -167,7 +163,7 @@ static bool store_blob(const hub_repository *repository, const hub_file *file) {
     if (stat(blob, &facts) == 0 && (uint64_t)facts.st_size == file->bytes)
         return true;
     return make_parents(blob) && hub_download(repository, file, partial) &&
-           (rename(partial, blob) == 0 || cannot_write(blob));
+           hub_verify(repository, file, partial) && (rename(partial, blob) == 0 || cannot_write(blob));
 }
 
 static bool link_blob(const hub_repository *repository, const hub_file *file) {

@@ -12,9 +12,21 @@
 enum { MAX_LISTING_BYTES = 64 << 20, ATTEMPTS = 8, CONNECT_SECONDS = 20, STALL_SECONDS = 60 };
 
 /* A large file's reply redirects to storage, and gives the file's own hash and size as "linked" ones. */
-enum { COMMIT, LINKED_TAG, LINKED_SIZE, ERROR_CODE, TAG, LENGTH, HEADER_COUNT };
+enum {
+    COMMIT,
+    LINKED_TAG,
+    LINKED_SIZE,
+    ERROR_CODE,
+    ERROR_MESSAGE,
+    RATE_LIMIT,
+    RETRY_AFTER,
+    TAG,
+    LENGTH,
+    HEADER_COUNT
+};
 static const char *const header_names[HEADER_COUNT] = {
-    "x-repo-commit:", "x-linked-etag:", "x-linked-size:", "x-error-code:", "etag:", "content-length:"};
+    "x-repo-commit:", "x-linked-etag:", "x-linked-size:", "x-error-code:",  "x-error-message:",
+    "ratelimit:",     "retry-after:",   "etag:",          "content-length:"};
 
 typedef struct request {
     const char *url;
@@ -25,7 +37,7 @@ typedef struct request {
     int write_error; /* an errno, with EMSGSIZE for a body past the limit */
     CURLcode result;
     long status;
-    char headers[HEADER_COUNT][128];
+    char headers[HEADER_COUNT][256];
     char reason[CURL_ERROR_SIZE];
 } request;
 
@@ -71,7 +83,8 @@ static size_t take_header(char *data, size_t size, size_t count, void *user) {
         const char *value = line + length + strspn(line + length, " \t");
         value += strncmp(value, "W/", 2) == 0 ? 2 : 0;
         value += *value == '"';
-        snprintf(call->headers[i], sizeof call->headers[i], "%.*s", (int)strcspn(value, "\" \r\n"), value);
+        size_t end = strcspn(value, i == ERROR_MESSAGE || i == RATE_LIMIT ? "\r\n" : "\" \r\n");
+        snprintf(call->headers[i], sizeof call->headers[i], "%.*s", (int)end, value);
     }
     return size * count;
 }
@@ -132,10 +145,20 @@ static bool perform(request *call) {
     return call->result == CURLE_OK;
 }
 
+/* The hub's RateLimit header, as in `"api";r=0;t=55`, has the requests that remain and the seconds to wait.
+ */
+static const char *when_to_retry(const request *call) {
+    static const char spent[] = ";r=0;t=";
+    const char *limit = strstr(call->headers[RATE_LIMIT], spent);
+    unsigned long wait = strtoul(limit ? limit + strlen(spent) : call->headers[RETRY_AFTER], NULL, 10);
+    return wait ? hub_text("in %lu seconds", wait) : "later";
+}
+
 /* `name` is NULL for a request about the repository as a whole. */
 static bool explain(const request *call, const hub_repository *repository, const char *name) {
     const char *id = repository->id;
     const char *code = call->headers[ERROR_CODE];
+    const char *message = call->headers[ERROR_MESSAGE];
     const char *advice = *token() ? "the token in use has no access" : "set HF_TOKEN";
     if (interrupted())
         return check(NB_ERROR_CANCELLED);
@@ -147,16 +170,22 @@ static bool explain(const request *call, const hub_repository *repository, const
                     endpoint(), id, *call->reason ? call->reason : curl_easy_strerror(call->result));
     if (strcmp(code, "GatedRepo") == 0)
         return fail("%s is gated: accept its terms at %s/%s (%s)", id, endpoint(), id, advice);
+    if (strcmp(message, "Invalid credentials in Authorization header") == 0)
+        return fail("%s does not accept the token; it comes from HF_TOKEN, or else the saved one",
+                    endpoint());
     if (call->status == 404 && name && strcmp(code, "RepoNotFound") != 0)
         return fail("%s has no file %s", id, name);
     if (call->status == 401 || call->status == 404)
         return fail("%s is not a local path, and was not found at %s (if it is private, %s)", id, endpoint(),
                     advice);
     if (call->status == 403)
-        return fail("%s refused access to %s (if it is gated or private, %s)", endpoint(), id, advice);
+        return fail("%s refused access to %s (%s)", endpoint(), id,
+                    *message ? message : hub_text("if it is gated or private, %s", advice));
     if (call->status == 429)
-        return fail("%s is limiting the rate of requests; try %s again later", endpoint(), id);
-    return fail("%s answered with HTTP status %ld for %s", endpoint(), call->status, id);
+        return fail("%s is limiting the rate of requests; try %s again %s%s", endpoint(), id,
+                    when_to_retry(call), *token() ? "" : ", or set HF_TOKEN");
+    return fail("%s answered with HTTP status %ld for %s%s%s", endpoint(), call->status, id,
+                *message ? ": " : "", message);
 }
 
 static bool read_listing(const char *text, size_t length, hub_repository *repository, json_t **files) {
@@ -213,7 +242,7 @@ static bool start_over(request *call) {
     return !call->write_error;
 }
 
-/* Tries again for as long as each attempt gets further. */
+/* Tries again, a few times, if the last attempt got further. */
 static bool transfer(request *call) {
     const request fresh = *call;
     if (call->bytes > call->limit && !start_over(call))

@@ -56,4 +56,9 @@ bool hub_describe(const hub_repository *repository, hub_file *file);
 /* Completes the file at `path`, going on from what is there. */
 bool hub_download(const hub_repository *repository, const hub_file *file, const char *path);
 
+/* ---- Checksums (hub_checksum.c) ---- */
+
+/* Removes the file at `path` if it does not have the blob's hash. */
+bool hub_verify(const hub_repository *repository, const hub_file *file, const char *path);
+
 #endif
