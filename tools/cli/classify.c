@@ -202,7 +202,7 @@ const command classify_command = {
     .most_arguments = 2,
     .summary = "Label each row of a CSV, TSV or JSON Lines file, with a probability for each label",
     .example = "nibble classify HuggingFaceTB/SmolLM2-135M-Instruct reviews.csv --labels Yes,No \\\n"
-               "      --prompt 'Is this review positive? Answer Yes or No. {text}' -o labelled.csv",
+               "      --prompt 'Is this review positive? Answer Yes or No. {review}' -o labelled.csv",
     .options = options,
     .runs_model = true,
     .run = classify,
