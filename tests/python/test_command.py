@@ -149,7 +149,7 @@ def test_tokenize_published_vocabularies(cli, shared_dir, name):
 
 
 def test_every_command_has_help_with_an_example(cli):
-    names = re.findall(r"^  (\w+)  ", cli("--help").stdout, re.MULTILINE)
+    names = re.findall(r"^  (\w+) +[A-Z]", cli("--help").stdout, re.MULTILINE)
     assert {"run", "choose", "tokenize", "inspect"} <= set(names)
     for name in names:
         result = cli(name, "--help")
