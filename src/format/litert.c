@@ -233,7 +233,7 @@ static nb_status read_subgraph(model_reader *reader, nb_flat_table subgraph) {
 }
 
 static nb_status read_model(nb_litert *file, nb_mapping region, uint32_t section, const char *label) {
-    model_reader reader = {.file = file, .section = section, .label = label, .flat = {region}};
+    model_reader reader = {.file = file, .section = section, .label = label, .flat.region = region};
     nb_flat_table model = nb_flat_root(&reader.flat);
     nb_flat_vector codes = nb_flat_children(model, MODEL_OPERATOR_CODES);
     nb_flat_vector subgraphs = nb_flat_children(model, MODEL_SUBGRAPHS);

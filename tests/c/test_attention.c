@@ -79,8 +79,9 @@ static void run_step(rig *r, const scene *s, const arrays *host, nb_attention_op
                      uint32_t first, uint32_t count) {
     nb_step_token tokens[MOST_STEP_TOKENS];
     nb_span spans[MOST_STEP_TOKENS / NB_SPAN_TOKENS];
-    nb_step step = {
-        .shape = {count, 0, (uint32_t)nb_ceil_div(count, NB_SPAN_TOKENS), NB_MIN(count, NB_SPAN_TOKENS), 0}};
+    nb_step step = {.shape = {.tokens = count,
+                              .spans = (uint32_t)nb_ceil_div(count, NB_SPAN_TOKENS),
+                              .longest_span = NB_MIN(count, NB_SPAN_TOKENS)}};
     for (uint32_t i = 0; i < count; i++) {
         uint32_t page = pages[(first + i) / NB_PAGE_TOKENS];
         tokens[i] = (nb_step_token){0, first + i, {page, page}};

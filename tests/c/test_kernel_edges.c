@@ -23,7 +23,7 @@ static void activations_of_any_size(void **state) {
     nb_weights weights = q4k_row(block, 15);
     static const float sizes[] = {3000, 1e5F, 1e30F, 1e-30F, 0};
     for (size_t i = 0; i < 2 * sizeof sizes / sizeof *sizes; i++) {
-        float x[256] = {0}, y;
+        float x[256] = {0}, y = NAN;
         for (int k = 64; k < 96; k++)
             x[k] = sizes[i / 2];
         nb_product product = {sizeof product, 1, nb_host(x, sizeof x), .eight_bit = i % 2,

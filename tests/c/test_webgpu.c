@@ -219,7 +219,8 @@ static void assert_stays_failed(nb_device *device, nb_memory memory, nb_status s
 static void a_shader_that_does_not_compile(void **state) {
     nb_device *device = open_or_skip(state);
     nb_memory memory = start_work(device);
-    nb_webgpu_launch launch = {{"fn run(group: u32) { nonsense(); }"}, .workgroups = 1, .arrays = {{"data"}}};
+    nb_webgpu_launch launch = {
+        {"fn run(group: u32) { nonsense(); }"}, .workgroups = 1, .arrays = {{.name = "data"}}};
     assert_fails(nb_webgpu_dispatch(device->state, &launch), NB_ERROR_DEVICE, "nonsense");
     assert_stays_failed(device, memory, NB_ERROR_DEVICE, "nonsense");
 }
