@@ -42,21 +42,16 @@ nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messag
 
 bool read_input(char **data, size_t *length) {
     *data = NULL;
-    FILE *copy = open_memstream(data, length);
-    if (!copy)
-        return fail("out of memory");
-    char chunk[1 << 14];
-    bool fine = true;
-    for (size_t got, total = 0; fine && (got = fread(chunk, 1, sizeof chunk, stdin)) > 0;) {
-        total += got;
-        if (total > MOST_INPUT_BYTES)
-            fine = fail("the input is longer than %d MiB", MOST_INPUT_BYTES >> 20);
-        else if (fwrite(chunk, 1, got, copy) != got)
-            fine = fail("out of memory");
+    *length = 0;
+    for (size_t room = 0; *length == room && room <= MOST_INPUT_BYTES;) {
+        room = room < MOST_INPUT_BYTES / 2 ? 2 * room + BUFSIZ : MOST_INPUT_BYTES + 1;
+        *data = allocated(realloc(*data, room + 1));
+        *length += fread(*data + *length, 1, room - *length, stdin);
     }
-    if (fine && ferror(stdin))
-        fine = fail("cannot read the input: %s", strerror(errno));
-    return (fclose(copy) == 0 && *data) ? fine : fine && fail("out of memory");
+    (*data)[*length] = '\0';
+    if (*length > MOST_INPUT_BYTES)
+        return fail("the input is longer than %d MiB", MOST_INPUT_BYTES >> 20);
+    return !ferror(stdin) || fail("cannot read the input: %s", strerror(errno));
 }
 
 json_t *ids_as_json(const int32_t *ids, size_t count) {
