@@ -6,7 +6,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-enum { MAX_KEYS = 1 << 16, MAX_NAME_BYTES = 65535, MAX_RANK = 4 };
+/* Keys are searched in turn, for each setting of each layer. */
+enum { MAX_KEYS = 4096, MAX_NAME_BYTES = 65535, MAX_RANK = 4 };
 
 typedef struct stored_type {
     const char *name;
@@ -83,6 +84,8 @@ static nb_status take_strings(reader *in, nb_arena *arena, nb_value *value) {
     in->cut |= value->count > (in->file.bytes - in->position) / 8;
     if (in->cut)
         return NB_OK;
+    if (value->count > NB_MAX_STRINGS)
+        return NB_FAIL(NB_ERROR_LIMIT, "key %s holds more than %d strings", value->key, NB_MAX_STRINGS);
     nb_text *texts = nb_arena_array(arena, value->count, sizeof *texts);
     if (!texts)
         return NB_ERROR_MEMORY;

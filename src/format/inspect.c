@@ -149,16 +149,19 @@ static json_t *describe_quantization(const nb_litert_tensor *tensor) {
 }
 
 static json_t *describe_litert_tensor(const nb_litert_tensor *tensor) {
+    json_t *refusal = json_string(tensor->refusal); /* "s*" would take a failed allocation for absence */
+    if (tensor->refusal && !refusal)
+        return NULL;
     json_t *shape = json_array();
     for (uint32_t i = 0; i < tensor->values.rank; i++)
         shape = append(shape, describe_count(tensor->values.shape[i]));
     const char *name = tensor->table_name ? tensor->table_name : tensor->name;
-    return json_pack("{s:o, s:s, s:o, s:o, s:b, s:o, s:o, s:o, s:s*}", "name",
+    return json_pack("{s:o, s:s, s:o, s:o, s:b, s:o, s:o, s:o, s:o*}", "name",
                      describe_text(nb_text_of(name)), "type", nb_litert_type_name(tensor->values.type),
                      "shape", shape, "bytes", describe_count(tensor->values.data.bytes), "supported",
                      tensor->table_name && !tensor->refusal, "section", describe_count(tensor->section),
                      "subgraph", describe_count(tensor->subgraph), "quantization",
-                     describe_quantization(tensor), "refusal", tensor->refusal);
+                     describe_quantization(tensor), "refusal", refusal);
 }
 
 static json_t *describe_litert(const nb_litert *file) {
@@ -211,8 +214,16 @@ static nb_status describe_file(const char *path, nb_store *store, json_t **descr
     return NB_OK;
 }
 
-static int collect(const char *text, size_t length, void *buffer) {
-    return nb_buffer_append(buffer, text, length) == NB_OK ? 0 : -1;
+typedef struct dump {
+    nb_buffer text;
+    bool failed;
+} dump;
+
+/* Jansson goes on after a failure inside a key, so that must stick. */
+static int collect(const char *text, size_t length, void *user) {
+    dump *to = user;
+    to->failed = to->failed || nb_buffer_append(&to->text, text, length) != NB_OK;
+    return -to->failed;
 }
 
 nb_status nb_inspect(const char *path, char **json) {
@@ -221,13 +232,13 @@ nb_status nb_inspect(const char *path, char **json) {
     nb_store store = {0};
     json_t *description = NULL;
     nb_status status = (nb_is_folder(path) ? describe_folder : describe_file)(path, &store, &description);
-    nb_buffer text = {0};
-    if (status == NB_OK && json_dump_callback(description, collect, &text, JSON_REAL_PRECISION(15)) != 0)
+    dump whole = {0};
+    if (status == NB_OK && json_dump_callback(description, collect, &whole, JSON_REAL_PRECISION(15)) != 0)
         status = NB_FAIL_MEMORY();
     if (status == NB_OK)
-        *json = text.data;
+        *json = whole.text.data;
     else
-        nb_buffer_free(&text);
+        nb_buffer_free(&whole.text);
     json_decref(description);
     nb_store_close(&store);
     return status;

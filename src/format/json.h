@@ -9,6 +9,10 @@
  * noncharacter. */
 #define NB_JSON_NUL "\uFDD0"
 
+/* Parses an object with Jansson's `flags`, within limits and safely when memory runs out. `name` is for
+ * messages. */
+nb_status nb_json_parse(const char *name, nb_text text, size_t flags, json_t **json);
+
 /* Reads the JSON object in `folder`/`name`, for the caller to json_decref. `*json` is NULL if the file
  * is absent and not required. */
 nb_status nb_json_read(const char *folder, const char *name, bool required, json_t **json);

@@ -35,7 +35,7 @@ enum {
     BUDGET_FLOOR = 1 << 20,
     BUDGET_PER_BYTE = 8, /* room for graphs that share their names and scales */
     RECORD_COST = 128,
-    MAX_TEXT_BYTES = 256 << 20,
+    MAX_TEXT_BYTES = 64 << 20,
     MAX_SECTIONS = 4096,
     MAX_KEYS = 65536,
 };

@@ -6,6 +6,8 @@
 #include "base/buffer.h"
 #include "nibble/engine.h"
 
+enum { NB_MAX_STRINGS = 1 << 23 }; /* in one array */
+
 /* GGUF's numbers. */
 typedef enum nb_value_type {
     NB_VALUE_U8,

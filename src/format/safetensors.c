@@ -54,10 +54,11 @@ static nb_status add_tensor(nb_store *store, const char *name, json_t *entry, nb
     nb_tensor tensor = {.name = nb_arena_string(&store->metadata.arena, name, strlen(name)), .shape = {1}};
     if (!tensor.name)
         return NB_ERROR_MEMORY;
-    const char *dtype;
-    json_int_t begin;
-    json_int_t end;
-    if (json_unpack(entry, "{s:s, s:[II!]}", "dtype", &dtype, "data_offsets", &begin, &end) != 0 ||
+    const char *dtype = json_string_value(json_object_get(entry, "dtype"));
+    const json_t *offsets = json_object_get(entry, "data_offsets");
+    const json_t *first = json_array_get(offsets, 0), *second = json_array_get(offsets, 1);
+    json_int_t begin = json_integer_value(first), end = json_integer_value(second);
+    if (!dtype || json_array_size(offsets) != 2 || !json_is_integer(first) || !json_is_integer(second) ||
         begin < 0 || end < begin)
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s has no valid dtype and data_offsets", name);
     tensor.bytes = (uint64_t)(end - begin);
@@ -102,10 +103,9 @@ static nb_status read_header(nb_mapping file, nb_store *store) {
         return NB_FAIL(NB_ERROR_LIMIT, "the header has %" PRIu64 " bytes; the limit is %d", length,
                        MAX_HEADER_BYTES);
     const uint8_t *text = file.data + sizeof length;
-    json_error_t error;
-    json_t *header = json_loadb((const char *)text, length, JSON_REJECT_DUPLICATES, &error);
-    if (!header)
-        return NB_FAIL(NB_ERROR_FORMAT, "the header is not valid JSON: %s", error.text);
+    json_t *header;
+    NB_TRY(
+        nb_json_parse("the header", (nb_text){(const char *)text, length}, JSON_REJECT_DUPLICATES, &header));
     nb_status status = add_entries(store, header, (nb_mapping){text + length, rest - length});
     json_decref(header);
     return status;

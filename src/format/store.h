@@ -6,7 +6,7 @@
 #include "format/metadata.h"
 #include "quant/rows.h"
 
-enum { NB_MAX_RANK = 8, NB_MAX_TENSORS = 1 << 20, NB_MAX_FILES = 4096 };
+enum { NB_MAX_RANK = 8, NB_MAX_TENSORS = 1 << 18, NB_MAX_FILES = 4096 };
 
 typedef struct nb_tensor {
     const char *name;
