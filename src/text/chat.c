@@ -6,7 +6,7 @@
 #include "text/reasoning.h"
 #include "text/unicode.h"
 
-enum { MAX_CHAT_MB = 32, MAX_MESSAGES = 100000 };
+enum { MAX_CHAT_MIB = 32, MAX_MESSAGES = 100000 };
 
 /* Templates build control tokens from roles, as in '<|' + role + '|>'. Only the usual roles may take
  * part in one: the role "end" must not end a turn. */
@@ -30,8 +30,8 @@ static nb_status check_messages(const nb_message *messages, size_t count) {
         NB_REQUIRE(messages[i].role && (content.data || !content.length),
                    "message %zu has no role or no content", i);
         bytes = nb_size_add(bytes + strlen(messages[i].role), content.length);
-        if (bytes > MAX_CHAT_MB << 20)
-            return NB_FAIL(NB_ERROR_LIMIT, "the messages have more than %d MB", MAX_CHAT_MB);
+        if (bytes > MAX_CHAT_MIB << 20)
+            return NB_FAIL(NB_ERROR_LIMIT, "the messages have more than %d MiB", MAX_CHAT_MIB);
         if (nb_utf8_check(nb_text_of(messages[i].role)) != NB_OK || nb_utf8_check(content) != NB_OK) {
             nb_prefix_error("message %zu", i);
             return NB_ERROR_ARGUMENT;

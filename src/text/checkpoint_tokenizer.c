@@ -4,12 +4,14 @@
 #include "base/mapping.h"
 #include "base/numbers.h"
 #include "text/checkpoint_pipeline.h"
+#include "text/jinja/jinja.h"
 #include "text/unicode.h"
 #include "text/vocabulary.h"
 
 #include <stdlib.h>
 #include <unistd.h>
 
+enum { MAX_SKIPPED_IDS = 1 << 16 };
 enum { TOKENIZER, SETTINGS, SPECIALS, TEMPLATE, GENERATION, MODEL, FILE_COUNT };
 static const char *const file_names[FILE_COUNT] = {"tokenizer.json",          "tokenizer_config.json",
                                                    "special_tokens_map.json", "chat_template.json",
@@ -112,6 +114,8 @@ static nb_status gather_tokens(conversion *job) {
             return NB_FAIL(NB_ERROR_FORMAT, "the id of '%s' is not a number below %d", key, NB_MAX_TOKENS);
         job->size = NB_MAX(job->size, (size_t)json_integer_value(item) + 1);
     }
+    if (job->size > NB_MAX(job->rows, json_object_size(job->ids) + MAX_SKIPPED_IDS))
+        return NB_FAIL(NB_ERROR_LIMIT, "more than %d ids have no token", MAX_SKIPPED_IDS);
     return NB_OK;
 }
 
@@ -309,7 +313,9 @@ static nb_status write_template_file(conversion *job, const char *path) {
     nb_mapping file;
     NB_TRY(nb_mapping_open(path, &file));
     nb_text source = {(const char *)file.data, file.bytes};
-    nb_status status = nb_metadata_add_text(job->metadata, NB_KEY_CHAT_TEMPLATE, source);
+    nb_status status = nb_jinja_check_length(source);
+    if (status == NB_OK)
+        status = nb_metadata_add_text(job->metadata, NB_KEY_CHAT_TEMPLATE, source);
     nb_mapping_close(&file);
     return status;
 }

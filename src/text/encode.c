@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* Even after NFC has tripled it, a word's offsets fit 32 bits. */
-enum { MAX_TEXT_MB = 256 };
+enum { MAX_TEXT_MIB = 256 };
 /* Up to this length a text is quick to encode, and one that does not fit is told its exact count. */
 enum { SHORT_TEXT_BYTES = 256 << 10 };
 
@@ -17,8 +17,8 @@ typedef struct encoding {
 } encoding;
 
 nb_status nb_marked_text_append(nb_marked_text *marked, nb_text text, bool is_literal) {
-    if (text.length > ((size_t)MAX_TEXT_MB << 20) - marked->text.length)
-        return NB_FAIL(NB_ERROR_LIMIT, "the text is longer than %d MB", MAX_TEXT_MB);
+    if (text.length > ((size_t)MAX_TEXT_MIB << 20) - marked->text.length)
+        return NB_FAIL(NB_ERROR_LIMIT, "the text is longer than %d MiB", MAX_TEXT_MIB);
     nb_buffer *marks = &marked->is_literal;
     NB_TRY(nb_buffer_reserve(marks, text.length));
     NB_TRY(nb_buffer_append(&marked->text, text.data, text.length));

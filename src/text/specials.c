@@ -4,7 +4,7 @@
 #include "text/unicode.h"
 
 /* The first limit bounds the work at each byte of a text. */
-enum { MAX_NAME_BYTES = 256, MAX_TOTAL_MB = 8 };
+enum { MAX_NAME_BYTES = 256, MAX_TOTAL_MIB = 8 };
 
 nb_status nb_specials_create(nb_specials *specials, const nb_vocabulary *vocabulary, const nb_text *names,
                              nb_arena *arena) {
@@ -18,8 +18,8 @@ nb_status nb_specials_create(nb_specials *specials, const nb_vocabulary *vocabul
             return NB_FAIL(NB_ERROR_FORMAT, "special token %u is not valid UTF-8", id);
         bytes += (uint32_t)names[id].length;
     }
-    if (bytes > MAX_TOTAL_MB << 20)
-        return NB_FAIL(NB_ERROR_LIMIT, "the special tokens have more than %d MB", MAX_TOTAL_MB);
+    if (bytes > MAX_TOTAL_MIB << 20)
+        return NB_FAIL(NB_ERROR_LIMIT, "the special tokens have more than %d MiB", MAX_TOTAL_MIB);
     NB_TRY(nb_pair_map_create(&specials->trie, arena, bytes));
     for (uint32_t id = 0; id < vocabulary->size; id++) {
         if (!nb_token_is_special(vocabulary->tokens[id]) || !names[id].length)

@@ -12,6 +12,9 @@
 #define SYMBOLS " ?[^\\s\\p{L}\\p{N}]+"
 #define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
+/* Published patterns have under 2,000 bytes, and take under 50 steps for a byte of text. */
+enum { MAX_PATTERN_BYTES = 8192, STEPS_PER_BYTE = 256, SPARE_STEPS = 16384, MAX_BACKTRACKING_KIB = 64 << 10 };
+
 typedef struct preset {
     const char *names[4];
     const char *patterns[5];
@@ -58,6 +61,8 @@ static nb_status spell_out_spaces(nb_text pattern, nb_buffer *spelled) {
     for (size_t at = 0, step; at < pattern.length; at += step) {
         step = pattern.data[at] == '\\' && at + 1 < pattern.length ? 2 : 1;
         nb_text part = nb_text_part(pattern, at, at + step);
+        if (!in_class && nb_text_is(nb_text_part(pattern, at, NB_MIN(at + 2, pattern.length)), "(*"))
+            return NB_FAIL(NB_ERROR_UNSUPPORTED, "(* in a pre-tokenizer pattern is not supported");
         if (nb_text_is(part, "[") || nb_text_is(part, "]"))
             in_class = part.data[0] == '[';
         else if (nb_text_is(part, "\\s"))
@@ -70,34 +75,46 @@ static nb_status spell_out_spaces(nb_text pattern, nb_buffer *spelled) {
 }
 
 static nb_status fail_with(nb_status status, const char *what, int error) {
+    if (error == PCRE2_ERROR_HEAP_FAILED || error == PCRE2_ERROR_NOMEMORY)
+        return NB_FAIL_MEMORY();
     PCRE2_UCHAR reason[128] = "";
     pcre2_get_error_message(error, reason, sizeof reason);
     return NB_FAIL(status, "%s: %s", what, (const char *)reason);
 }
 
-static nb_status compile(nb_splitter *splitter, nb_text pattern) {
+static nb_status compile(nb_splitter *splitter, nb_text pattern, uint32_t options) {
     int error;
     PCRE2_SIZE offset;
     /* \C could cut a character in two; ^ and $ mean lines in tokenizer.json. */
-    pcre2_code *code = pcre2_compile((PCRE2_SPTR)pattern.data, pattern.length,
-                                     PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C,
-                                     &error, &offset, NULL);
+    options |= PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
+    pcre2_code *code =
+        pcre2_compile((PCRE2_SPTR)pattern.data, pattern.length, options, &error, &offset, NULL);
     if (!code)
         return fail_with(NB_ERROR_UNSUPPORTED, "a pre-tokenizer pattern is not supported", error);
-    pcre2_jit_compile(code, PCRE2_JIT_COMPLETE); /* where this fails, pcre2_match interprets */
     splitter->patterns[splitter->count++] = code;
+    uint32_t references = 0; /* like the verbs that start with "(*", they do work that no step shows */
+    pcre2_pattern_info(code, PCRE2_INFO_BACKREFMAX, &references);
+    if (references)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "a back reference in a pre-tokenizer pattern is not supported");
+    pcre2_jit_compile(code, PCRE2_JIT_COMPLETE); /* where this fails, pcre2_match interprets */
     return NB_OK;
 }
 
-nb_status nb_splitter_add(nb_splitter *splitter, nb_text pattern) {
+static nb_status add_pattern(nb_splitter *splitter, nb_text pattern, uint32_t options) {
     if (splitter->count == NB_MAX_PATTERNS)
         return NB_FAIL(NB_ERROR_LIMIT, "the pre-tokenizer has more than %d patterns", NB_MAX_PATTERNS);
+    if (pattern.length > MAX_PATTERN_BYTES)
+        return NB_FAIL(NB_ERROR_LIMIT, "a pre-tokenizer pattern is longer than %d bytes", MAX_PATTERN_BYTES);
     nb_buffer spelled = {0};
     nb_status status = spell_out_spaces(pattern, &spelled);
     if (status == NB_OK)
-        status = compile(splitter, nb_buffer_text(&spelled));
+        status = compile(splitter, nb_buffer_text(&spelled), options);
     nb_buffer_free(&spelled);
     return status;
+}
+
+nb_status nb_splitter_add(nb_splitter *splitter, nb_text pattern) {
+    return add_pattern(splitter, pattern, 0);
 }
 
 static const preset *find_preset(nb_text name) {
@@ -112,7 +129,7 @@ nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata, b
     const nb_value *patterns = NULL;
     NB_TRY(nb_metadata_get_array(metadata, NB_KEY_PATTERNS, NB_VALUE_STRING, &patterns));
     for (size_t i = 0; patterns && i < patterns->count; i++)
-        NB_TRY(nb_splitter_add(splitter, ((const nb_text *)patterns->items)[i]));
+        NB_TRY(add_pattern(splitter, ((const nb_text *)patterns->items)[i], PCRE2_AUTO_CALLOUT));
     if (patterns || !byte_level)
         return NB_OK;
 
@@ -139,7 +156,19 @@ typedef struct splitting {
     pcre2_match_context *limits;
     nb_word_visitor *visit;
     void *user;
+    PCRE2_SPTR place;
+    int64_t steps_left;
 } splitting;
+
+/* PCRE2's own limit starts afresh at each place in the text, so a file's pattern could take quadratic time.
+ * This is called before each item of such a pattern, and also counts the bytes that the last one passed. */
+static int take_step(pcre2_callout_block *step, void *user) {
+    splitting *job = user;
+    PCRE2_SPTR place = step->subject + step->current_position;
+    job->steps_left -= 1 + (place > job->place ? place - job->place : 0);
+    job->place = place;
+    return job->steps_left < 0 ? PCRE2_ERROR_MATCHLIMIT : 0;
+}
 
 static nb_status split_from(const splitting *job, size_t level, nb_text text) {
     if (!text.length)
@@ -164,12 +193,19 @@ static nb_status split_from(const splitting *job, size_t level, nb_text text) {
 }
 
 nb_status nb_split(const nb_splitter *splitter, nb_text text, nb_word_visitor *visit, void *user) {
-    splitting job = {splitter, pcre2_match_data_create(1, NULL), pcre2_match_context_create(NULL), visit,
-                     user};
+    splitting job = {.splitter = splitter,
+                     .match = pcre2_match_data_create(1, NULL),
+                     .limits = pcre2_match_context_create(NULL),
+                     .visit = visit,
+                     .user = user,
+                     .place = (PCRE2_SPTR)text.data,
+                     .steps_left = SPARE_STEPS + STEPS_PER_BYTE * (int64_t)text.length};
     nb_status status;
     if (job.match && job.limits) {
         /* The known patterns go back over a word a few times at most. */
         pcre2_set_match_limit(job.limits, (uint32_t)NB_MIN(100000 + 16 * (uint64_t)text.length, UINT32_MAX));
+        pcre2_set_heap_limit(job.limits, MAX_BACKTRACKING_KIB);
+        pcre2_set_callout(job.limits, take_step, &job);
         status = split_from(&job, 0, text);
     } else {
         status = NB_FAIL_MEMORY();

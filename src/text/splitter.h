@@ -23,6 +23,7 @@ typedef struct nb_splitter {
 
 /* Free the splitter whether or not this succeeds. */
 nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata, bool byte_level);
+/* For a pattern of our own, which is known to take linear time. */
 nb_status nb_splitter_add(nb_splitter *splitter, nb_text pattern);
 void nb_splitter_free(nb_splitter *splitter);
 /* GGUF's name for a list of patterns, or NULL. */

@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "base/numbers.h"
+#include "text/jinja/jinja.h"
 #include "text/parts.h"
 #include "text/unicode.h"
 
@@ -77,6 +78,7 @@ static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metad
 
     nb_text source = {0};
     NB_TRY(nb_metadata_get_text(metadata, NB_KEY_CHAT_TEMPLATE, &source));
+    NB_TRY(nb_jinja_check_length(source));
     tokenizer->chat_template =
         (nb_text){nb_arena_string(&tokenizer->arena, source.data, source.length), source.length};
     return tokenizer->chat_template.data ? NB_OK : NB_ERROR_MEMORY;

@@ -72,6 +72,11 @@ nb_text nb_trim_end(nb_text text) {
 }
 
 nb_status nb_append_nfc(nb_buffer *buffer, nb_text text) {
+    size_t plain = 0; /* nothing before U+0300 changes, and its UTF-8 has no byte from 0xCC on */
+    while (plain < text.length && (uint8_t)text.data[plain] < 0xcc)
+        plain++;
+    if (plain == text.length)
+        return nb_buffer_append(buffer, text.data, text.length);
     for (size_t at = 0, marks = 0; at < text.length;) {
         uint32_t code;
         at += nb_utf8_read(text, at, &code);
@@ -84,8 +89,8 @@ nb_status nb_append_nfc(nb_buffer *buffer, nb_text text) {
     uint8_t *composed;
     utf8proc_ssize_t length = utf8proc_map((const uint8_t *)text.data, (utf8proc_ssize_t)text.length,
                                            &composed, UTF8PROC_STABLE | UTF8PROC_COMPOSE);
-    if (length < 0)
-        return NB_FAIL(NB_ERROR_MEMORY, "cannot normalise the text: %s", utf8proc_errmsg(length));
+    if (length < 0) /* the text is valid */
+        return NB_FAIL_MEMORY();
     nb_status status = nb_buffer_append(buffer, composed, (size_t)length);
     free(composed);
     return status;

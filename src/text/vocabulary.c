@@ -4,7 +4,7 @@
 #include "base/numbers.h"
 #include "text/unicode.h"
 
-enum { MAX_TOKEN_BYTES = 4096, MAX_VOCABULARY_MB = 256, MAX_MERGES = 1 << 23 };
+enum { MAX_TOKEN_BYTES = 4096, MAX_VOCABULARY_MIB = 256 };
 
 static uint32_t *index_slot(const nb_vocabulary *vocabulary, nb_text text) {
     uint64_t hash = (uintptr_t)vocabulary;
@@ -119,8 +119,8 @@ static nb_status allocate_tokens(nb_vocabulary *vocabulary, const nb_value *name
             return NB_FAIL(NB_ERROR_LIMIT, "token %u is longer than %d bytes", id, MAX_TOKEN_BYTES);
         bytes += length;
     }
-    if (bytes > MAX_VOCABULARY_MB << 20)
-        return NB_FAIL(NB_ERROR_LIMIT, "the vocabulary is larger than %d MB", MAX_VOCABULARY_MB);
+    if (bytes > MAX_VOCABULARY_MIB << 20)
+        return NB_FAIL(NB_ERROR_LIMIT, "the vocabulary is larger than %d MiB", MAX_VOCABULARY_MIB);
     vocabulary->index_slots = 2 * vocabulary->size;
     vocabulary->tokens = nb_arena_array(arena, vocabulary->size, sizeof *vocabulary->tokens);
     vocabulary->index = nb_arena_array(arena, vocabulary->index_slots, sizeof *vocabulary->index);
@@ -214,8 +214,6 @@ static nb_status read_merges(nb_vocabulary *vocabulary, const nb_metadata *metad
     NB_TRY(nb_metadata_get_array(metadata, NB_KEY_MERGES, NB_VALUE_STRING, &merges));
     if (!merges)
         return NB_FAIL(NB_ERROR_FORMAT, NB_KEY_MERGES " is missing");
-    if (merges->count > MAX_MERGES)
-        return NB_FAIL(NB_ERROR_LIMIT, "the tokenizer has more than %d merges", MAX_MERGES);
     NB_TRY(nb_pair_map_create(&vocabulary->merges, arena, (uint32_t)merges->count));
     for (size_t i = 0; i < merges->count; i++)
         if (!add_merge(vocabulary, ((const nb_text *)merges->items)[i]))

@@ -7,7 +7,8 @@
 #include <time.h>
 
 const jinja_builtin *jinja_find_builtin(const jinja_builtin *table, jinja_value name) {
-    while (table->name && !jinja_spells(name, table->name))
+    uint32_t first = name.kind == JINJA_STRING && name.count ? jinja_code(name, 0) : 0;
+    while (table->name && !(first == (uint8_t)table->name[0] && jinja_spells(name, table->name)))
         table++;
     return table->name ? table : NULL;
 }
@@ -94,6 +95,7 @@ static jinja_value strftime_now(const jinja_call *call) {
     bool is_literal = false;
     for (size_t i = 0; i < format.count; i++)
         is_literal = is_literal || format.chars[i] & JINJA_LITERAL;
+    jinja_spend(run, 100);
     time_t now = time(NULL);
     struct tm local;
     char text[512];

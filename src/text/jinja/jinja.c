@@ -6,7 +6,7 @@
 #include <locale.h>
 
 /* The limits on steps and memory grow with the variables, from these. */
-enum { MAX_SOURCE_KB = 512, BASE_STEPS = 10000000, BASE_MEMORY_MB = 64, BYTES_PER_VALUE = 16 };
+enum { MAX_SOURCE_KIB = 512, BASE_STEPS = 10000000, BASE_MEMORY_MIB = 64, BYTES_PER_VALUE = 16 };
 
 typedef struct rendering {
     jinja_run run;
@@ -68,17 +68,22 @@ static nb_status render(rendering *job) {
     return export_text(run, text, job->marked);
 }
 
+nb_status nb_jinja_check_length(nb_text source) {
+    if (source.length > MAX_SOURCE_KIB << 10)
+        return NB_FAIL(NB_ERROR_LIMIT, "the chat template is longer than %d KiB", MAX_SOURCE_KIB);
+    return NB_OK;
+}
+
 nb_status nb_jinja_render(nb_text source, json_t *variables, nb_jinja_marker *is_literal,
                           nb_marked_text *marked) {
-    if (source.length > MAX_SOURCE_KB << 10)
-        return NB_FAIL(NB_ERROR_LIMIT, "it is longer than %d kB", MAX_SOURCE_KB);
+    NB_TRY(nb_jinja_check_length(source));
     /* Numbers and dates are read and written alike in every locale. This affects only our thread. */
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     if (!plain)
         return NB_FAIL_MEMORY();
     locale_t hosts = uselocale(plain);
     rendering job = {
-        {.max_steps = BASE_STEPS, .max_bytes = BASE_MEMORY_MB << 20}, source, variables, is_literal, marked};
+        {.max_steps = BASE_STEPS, .max_bytes = BASE_MEMORY_MIB << 20}, source, variables, is_literal, marked};
     nb_status status = render(&job);
     if (status != NB_OK && job.run.line)
         nb_prefix_error("line %u", job.run.line);

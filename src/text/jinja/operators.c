@@ -92,6 +92,8 @@ static jinja_value arithmetic(jinja_run *run, jinja_operation operation, jinja_v
     if (jinja_is_whole(a) && jinja_is_whole(b) && operation != JINJA_DIVIDE &&
         !(operation == JINJA_POWER && b.integer < 0))
         return jinja_integer(whole_arithmetic(run, operation, a.integer, b.integer));
+    if (operation == JINJA_FLOOR_DIVIDE || operation == JINJA_MODULO)
+        jinja_spend(run, 500); /* fmod takes a turn for each bit of the quotient, and there may be 2,000 */
     return jinja_float(real_arithmetic(operation, jinja_real(a), jinja_real(b)));
 }
 

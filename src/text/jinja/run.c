@@ -34,7 +34,7 @@ void jinja_ascend(jinja_run *run) {
 void *jinja_allocate(jinja_run *run, size_t count, size_t item_bytes) {
     if (nb_size_add(run->arena.bytes, nb_size_mul(count, item_bytes)) > run->max_bytes)
         jinja_leave(run,
-                    NB_FAIL(NB_ERROR_LIMIT, "it needs more than %zu MB of memory", run->max_bytes >> 20));
+                    NB_FAIL(NB_ERROR_LIMIT, "it needs more than %zu MiB of memory", run->max_bytes >> 20));
     void *memory = nb_arena_array(&run->arena, count, item_bytes);
     if (!memory)
         jinja_leave(run, NB_ERROR_MEMORY);
