@@ -1,8 +1,10 @@
-/* Answers each line of JSON on stdin with one on stdout, in the locale of the environment.
+/* Answers each line of JSON on stdin with one on stdout, in the locale of the environment. Each answer
+ * has the `seconds` of processor time that it took.
  *
  *   {"open": path}                           the tokenizer for the requests that follow
  *   {"save": path, "as": path}               writes a tokenizer's metadata as GGUF
  *   {"hex": text, "flags": n}                ids
+ *   {"zeros": count}                         ids of so many NULs
  *   {"messages": [...], "thinking": n}       ids
  *   {"ids": [...]}                           text
  *   {"template": source, "variables": {...}} text, and the part of it that is marked as users'
@@ -16,6 +18,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 static nb_tokenizer *tokenizer;
 
@@ -60,13 +63,13 @@ static nb_status save(const char *path, const char *target) {
     return status;
 }
 
-static nb_status tokenize(nb_text hex, uint32_t flags, json_t *reply) {
-    char *bytes = allocate(hex.length / 2, 1);
+static nb_status tokenize(nb_text hex, size_t length, uint32_t flags, json_t *reply) {
+    char *bytes = allocate(length, 1);
     for (size_t i = 0; i < hex.length / 2; i++)
         bytes[i] = (char)strtol((char[]){hex.data[2 * i], hex.data[2 * i + 1], 0}, NULL, 16);
     int32_t *ids = NULL;
     size_t count = 0;
-    nb_status status = nb_tokenize(tokenizer, (nb_text){bytes, hex.length / 2}, flags, &ids, &count);
+    nb_status status = nb_tokenize(tokenizer, (nb_text){bytes, length}, flags, &ids, &count);
     give_ids(reply, ids, count);
     free(bytes);
     return status;
@@ -126,8 +129,10 @@ static nb_status answer(const json_t *request, json_t *reply) {
     if ((field = json_object_get(request, "save")))
         return save(json_string_value(field), json_string_value(json_object_get(request, "as")));
     if ((field = json_object_get(request, "hex")))
-        return tokenize(nb_json_text(field), (uint32_t)json_integer_value(json_object_get(request, "flags")),
-                        reply);
+        return tokenize(nb_json_text(field), json_string_length(field) / 2,
+                        (uint32_t)json_integer_value(json_object_get(request, "flags")), reply);
+    if ((field = json_object_get(request, "zeros")))
+        return tokenize(nb_text_of(""), (size_t)json_integer_value(field), 0, reply);
     if ((field = json_object_get(request, "messages")))
         return chat(field, (nb_thinking)json_integer_value(json_object_get(request, "thinking")), reply);
     if ((field = json_object_get(request, "ids")))
@@ -143,8 +148,10 @@ int main(void) {
     while (getline(&line, &capacity, stdin) > 0) {
         json_t *request = json_loads(line, JSON_ALLOW_NUL, NULL);
         json_t *reply = json_pack("{s:s}", "decimal_point", localeconv()->decimal_point);
+        clock_t start = clock();
         if (answer(request, reply) != NB_OK)
             json_object_set_new(reply, "error", json_string(nb_error_message()));
+        json_object_set_new(reply, "seconds", json_real((double)(clock() - start) / CLOCKS_PER_SEC));
         json_dumpf(reply, stdout, JSON_COMPACT);
         putchar('\n');
         fflush(stdout);

@@ -199,6 +199,7 @@ static void bad_arguments_write_nothing(void **state) {
     nb_matrix *matrix;
     assert_ok(nb_matrix_create(device, &arguments.weights, &matrix));
     REFUSES(routing.slots = 2, nb_routed_matmul(matrix, &given.routing, &given.product), "experts[1] is 1");
+    REFUSES(routing.slots = 65, nb_routed_matmul(matrix, &given.routing, &given.product), "from 1 to 64");
     nb_matrix_free(matrix);
     nb_device_close(device);
 }

@@ -31,6 +31,7 @@ class Probe:
         self.process.stdin.write(json.dumps(request).encode() + b"\n")
         self.process.stdin.flush()
         reply = json.loads(self.process.stdout.readline())
+        self.seconds = reply["seconds"]
         if "error" in reply:
             raise Refused(reply["error"])
         return reply

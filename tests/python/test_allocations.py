@@ -1,0 +1,90 @@
+"""Each allocation fails in turn. probe_allocations checks the error, the result, and that nothing leaks."""
+
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+from bare_files import (
+    CHATML,
+    config_of,
+    safetensors,
+    splitting_at,
+    tensors_of,
+    tokenizer_files,
+    write_files,
+    write_model,
+)
+
+
+@pytest.fixture
+def fail_each(build_dir, tmp_path):
+    def run(call, path):
+        done = subprocess.run(
+            [build_dir / "tests/probe_allocations", call, path],
+            env=os.environ | {"NIBBLE_CACHE": str(tmp_path / "cache")},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=600,
+            check=False,
+        )
+        assert done.returncode == 0, done.stderr
+        failed, did_without = map(int, done.stdout.split())
+        print(f"{call}: {failed} errors; {did_without} times the usual result")
+        assert failed > max(did_without, 10)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("call", "model"), [("load", "qwen2_moe"), ("load", "gpt_oss"), ("compact", "llama")]
+)
+def test_loading_a_checkpoint(fail_each, tmp_path, call, model):
+    fail_each(call, write_model(tmp_path / model, model))
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt_oss_packed", "gemma4"])
+def test_loading_a_gguf_file(fail_each, cli, tmp_path, model):
+    done = cli("quantize", write_model(tmp_path / model, model), tmp_path / "model.gguf", "--type", "compact")
+    assert done.returncode == 0, done.stderr
+    fail_each("load", tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize("call", ["generate", "batch", "choose", "classify", "rerank", "embed"])
+def test_generating_and_scoring(fail_each, tmp_path, call):
+    fail_each(call, write_model(tmp_path / "model", "llama"))
+
+
+def test_inspecting_shards(fail_each, tmp_path):
+    shards = {
+        f"{index}.safetensors": entry for index, entry in enumerate(tensors_of(config_of("llama")).items())
+    }
+    shards = dict(list(shards.items())[:3])
+    index = {"weight_map": {name: shard for shard, (name, _) in shards.items()}}
+    files = {shard: safetensors(dict([entry])) for shard, entry in shards.items()}
+    fail_each("inspect", write_files(tmp_path / "model", files | {"model.safetensors.index.json": index}))
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True])
+def test_tokenizing(fail_each, tmp_path, sentencepiece):
+    files = (
+        tokenizer_files(True) if sentencepiece else tokenizer_files(pre_tokenizer=splitting_at(r"\s|(\w)+"))
+    )
+    # Jansson's buffer grows at the last byte of these.
+    files["config.json"] = {"a": 10**14, "b": "x" * 30, "c": "x" * 61 + "\n"}
+    files["chat_template.jinja"] = "{{ messages | tojson }}{{ 'a b'.split() | sort }}" + CHATML
+    fail_each("tokenize", write_files(tmp_path / "tokenizer", files))
+
+
+@pytest.mark.parametrize("call", ["gather", "inspect"])
+def test_litert(fail_each, tmp_path, call):
+    from litert_files import Graph, affine, bundle
+
+    graph = Graph()
+    for name in ("table", "table", "#"):
+        graph.int4(name, np.arange(8).reshape(2, 4), affine([1, 2]))
+    graph.int4("bare", np.arange(8).reshape(2, 4))
+    model = graph.save(tmp_path / "a.tflite")
+    fail_each(call, bundle(tmp_path / "a.litertlm", [("n", 1, "INT32")], embedder=model))
