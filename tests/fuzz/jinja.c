@@ -1,0 +1,23 @@
+/* A template, with the variables that seeds.py wrote. */
+#include "text/jinja/jinja.h"
+#include "support.h"
+#include "text/unicode.h"
+
+#include <string.h>
+
+static bool is_content(const char *key, nb_text text) {
+    (void)text;
+    return strcmp(key, "content") == 0;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    static json_t *variables;
+    expect(variables || nb_json_read(".", "variables.json", true, &variables) == NB_OK, "the variables");
+    nb_marked_text marked = {0};
+    if (succeeded(nb_jinja_render((nb_text){(const char *)data, size}, variables, is_content, &marked)))
+        expect(nb_utf8_check(nb_buffer_text(&marked.text)) == NB_OK &&
+                   marked.is_literal.length == marked.text.length,
+               "UTF-8 with a mark for each byte");
+    nb_marked_text_free(&marked);
+    return 0;
+}

@@ -1,0 +1,208 @@
+"""Writes each target's seeds and dictionary into the fuzzers' build folder. support.h gives their form."""
+
+import json
+import re
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+import bare_files as bare
+import litert_files as litert
+import templates
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(sys.argv[1])
+WORK = BUILD / "work"
+WEIGHTS = b"\x31\x2c\x25\xac\x2f\x29"  # small numbers of every float type
+TEXT = "ab a<|im_end|>  b\n\n12 é▁e\u0301 Yes<0x0A>\0 🙂"
+
+
+def packed(files, preamble=WEIGHTS):
+    pieces = (f"\n@@{name}\n".encode() + bare.as_bytes(content) for name, content in files.items())
+    return bare.as_bytes(preamble) + b"".join(pieces)
+
+
+def quantized(model, kind):
+    path = WORK / f"{model}-{kind}.gguf"
+    subprocess.run([BUILD / "quantize", bare.write_model(WORK / model, model), path, kind], check=True)
+    return path.read_bytes(), gguf.GGUFReader(path)
+
+
+def gguf_seeds():
+    for model in bare.MODELS:
+        for kind in ("compact", "q4_k_m" if model == "wide" else "f16"):
+            data, reader = quantized(model, kind)
+            yield packed({"+model.gguf": data[: reader.data_offset]})
+    data, reader = quantized("llama", "q8_0")
+    yield packed({"model.gguf": data})
+    keys = {
+        name: field.contents() for name, field in reader.fields.items() if name.startswith(("llama", "gen"))
+    }
+    tensors = [(each.name, each.shape, each.tensor_type, 0) for each in reader.tensors]
+    head = {"llama.pooling_type": 4, "llama.classifier.output_labels": ["yes", "no"]}
+    yield packed(
+        {"+model.gguf": bare.gguf_header(keys | head, [*tensors, ("cls.output.weight", [32, 2], 1, 0)])}
+    )
+    split = {"split.count": 2, "split.tensors.count": len(tensors)}
+    first, second = (
+        bare.gguf_header(keys | split, tensors[:5]),
+        bare.gguf_header(split | {"split.no": 1}, tensors[5:]),
+    )
+    yield packed({"+model-00001-of-00002.gguf": first, "+model-00002-of-00002.gguf": second})
+
+
+def safetensors_seeds():
+    for model in bare.MODELS:
+        config = bare.config_of(model)
+        yield packed({"config.json": config, "+model.safetensors": bare.tensors_of(config)})
+    for model, changes in (
+        ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 2}}),
+        ("gemma4", {"per_layer_config": {"0": {"head_dim": 16}, "2": {"head_dim": 16}}}),
+    ):
+        config = bare.config_of(model, **changes)
+        tensors = {f"language_model.{name}": entry for name, entry in bare.tensors_of(config).items()}
+        yield packed(
+            {"config.json": {"model_type": model, "text_config": config}, "+model.safetensors": tensors}
+        )
+    config = bare.config_of("llama", architectures=["LlamaForCausalLM"])
+    *most, last = bare.tensors_of(config).items()
+    index = {"weight_map": {most[0][0]: "b.safetensors", last[0]: "a.safetensors"}}
+    shards = {"a.safetensors": bare.safetensors(dict([last])), "+b.safetensors": dict(most)}
+    yield packed({"config.json": config, "model.safetensors.index.json": index} | shards)
+    notes = {"__metadata__": {"format": "pt"}, "t": {"dtype": "F4", "shape": [2, 1], "data_offsets": [0, 1]}}
+    yield packed({"+a.safetensors": notes})
+
+
+def litert_seeds():
+    values, halves = np.arange(16).reshape(2, 8), np.ones((2, 2), np.float16)
+    graphs = [litert.Graph() for _ in range(4)]
+    graphs[0].look_up(graphs[0].int4("table", values, litert.affine([1, 2], [0, 0])))
+    graphs[0].int4("table", values, litert.affine([1], [8]), litert.T.UINT4)
+    graphs[1].int4("blocks", values, graphs[1].blocks(halves, 4, np.zeros((2, 2), np.int8)))
+    graphs[2].int4("blocks", values, graphs[2].blocks(halves, 0, shape=[1, 4]))
+    graphs[3].int4("w", values)
+    graphs[3].constant("w_quantized_scale", np.ones(2, np.float32))
+    graphs[3].constant("w_quantized_zp", np.full(2, 8, np.int32))
+    paths = [graph.save(WORK / f"{index}.tflite") for index, graph in enumerate(graphs)]
+    for path in [*paths, litert.shared_offsets(WORK / "shared.tflite", 2, 3)]:
+        yield packed({"model.tflite": path.read_bytes()}, b"")
+    data = litert.bundle(WORK / "a.litertlm", [("n", 1, "INT32")], embedder=paths[0]).read_bytes()
+    # Its sections start at multiples of 16 KiB. Closer together, more mutations hit something.
+    header, model = data[:1024], paths[0].read_bytes()
+    for old, new in ((16384, 1016), (16389, 1021), (32768, 1024), (32768 + len(model), 1024 + len(model))):
+        assert struct.pack("<Q", old) in header
+        header = header.replace(struct.pack("<Q", old), struct.pack("<Q", new))
+    yield packed({"model.tflite": header + model}, b"")
+
+
+def tokenizer_seeds():
+    spaces = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    single = [{"SpecialToken": {"id": "s"}}, {"Sequence": {"id": "A"}}]
+    first = {"type": "TemplateProcessing", "single": single, "special_tokens": {"s": {"ids": [0]}}}
+    added = {"added_tokens_decoder": {"20": {"content": "<think>", "lstrip": True, "rstrip": True}}}
+    others = {
+        "tokenizer_config.json": added | {"add_bos_token": True, "additional_special_tokens": ["ab"]},
+        "special_tokens_map.json": {"bos_token": {"content": bare.SPECIALS[0]}, "unk_token": "No"},
+        "chat_template.json": {"chat_template": [{"name": "default", "template": "<think>"}]},
+        "generation_config.json": {"eos_token_id": [0, 2]},
+    }
+    for files in (
+        bare.tokenizer_files(),
+        bare.tokenizer_files(post_processor=first) | others,
+        bare.tokenizer_files(
+            pre_tokenizer=bare.splitting_at(r"\p{N}{1,3}", r"(?i:'s)| ?[^\s\p{L}]+|\s+(?!\S)")
+        ),
+        bare.tokenizer_files(True) | {"chat_template.jinja": "{{ bos_token ~ messages[1].content }}"},
+        bare.tokenizer_files(True, pre_tokenizer=None, normalizer={"type": "Sequence", "normalizers": spaces})
+        | others,
+    ):
+        yield packed(files, TEXT)
+    for kind, pre in (
+        ("llama", ""),
+        ("gemma4", ""),
+        ("gpt2", "llama3"),
+        ("gpt2", "gpt-4o"),
+        ("gpt2", "default"),
+    ):
+        model = bare.tokenizer_of(kind != "gpt2")["model"]
+        tokens = [*model["vocab"], "<unk>", "<s>", "<|channel|>", "<|message|>"]
+        types = [6 if token.startswith("<0x") else 3 if token[0] == "<" else 1 for token in tokens]
+        keys = {"model": kind, "pre": pre, "tokens": tokens, "token_type": types, "eos_token_id": 2}
+        keys |= {
+            "scores": [-float(len(token)) for token in tokens],
+            "merges": [*map(" ".join, model["merges"])],
+        }
+        keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+        keys |= {"general.name": "Phi-3", "tokenizer.chat_template": bare.CHATML}
+        yield packed({"model.gguf": bare.gguf_header(keys)}, TEXT)
+
+
+def jinja_seeds():
+    (BUILD / "variables.json").write_text(json.dumps(templates.VARIABLES))
+    expressions = ["{{ " + text + " }}" for text in templates.EXPRESSIONS]
+    return [text.encode() for text in [bare.CHATML, *expressions, *templates.STATEMENTS]]
+
+
+def requests_seeds():
+    bare.write_model(BUILD / "model", "llama")
+    parts = [{"type": "text", "text": "b"}, {"type": "text", "text": "é"}]
+    chat = {"messages": [{"role": "developer", "content": "a"}, {"role": "user", "content": parts}]}
+    sampling = {"seed": 1, "max_tokens": 2, "temperature": 0.5, "top_p": 0.9, "top_k": 3, "stop": ["b", "é"]}
+    stream = {"stream": True, "stream_options": {"include_usage": True}}
+    thinking = {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "none", "tools": []}
+    for path, body in (
+        ("/v1/chat/completions", chat | sampling | {"logprobs": True, "top_logprobs": 2, "n": 2}),
+        ("/v1/chat/completions", chat | sampling | stream | thinking),
+        ("/v1/completions", sampling | {"prompt": "ab é", "echo": True, "logprobs": 1, "ignore_eos": True}),
+        ("/v1/completions", sampling | stream | {"prompt": [[3, 6], "a"], "echo": True, "logprobs": 0}),
+        ("/v1/completions", {"prompt": [3, 4], "max_tokens": 0, "seed": 1, "best_of": 1, "min_p": 0.1}),
+        ("/v1/embeddings", {"input": ["a", "b"], "dimensions": 2, "encoding_format": "base64"}),
+        (
+            "/v1/rerank",
+            {"query": "a", "documents": ["b", {"text": "a"}], "top_n": 1, "return_documents": True},
+        ),
+        ("/v1/choose", chat | {"choices": ["a", "a b"], "exact": True}),
+        ("/v1/choose", {"prompt": "a ", "choices": ["ab", "b"]}),
+        ("/tokenize", {"content": "ab<|im_end|>", "add_special": True, "parse_special": False}),
+    ):
+        yield f"POST {path}\nAuthorization: Bearer key\n\n".encode() + bare.as_bytes(body)
+    for line in ("GET /v1/models", "GET /v1/models/tiny", "GET /health", "GET /metrics", "OPTIONS /tokenize"):
+        yield f"{line}\nAuthorization: Bearer key\nContent-Length: 0\n\n".encode()
+
+
+def dictionary(patterns):
+    """The words that the parsers' sources quote."""
+    sources = "".join(path.read_text() for pattern in patterns for path in sorted(ROOT.glob(pattern)))
+    words = set(re.findall(r'"([^\s"\\]{2,40})"', sources)) | {
+        "true",
+        "null",
+        "[]",
+        "-1",
+        "4294967295",
+        "1e300",
+    }
+    return "".join(f'"{word}"\n' for word in sorted(words) if word.isascii() and not word.endswith(".h"))
+
+
+TARGETS = {
+    "gguf": (gguf_seeds, ["src/format/gguf.*", "src/model/*.c", "src/text/keys.h"]),
+    "safetensors": (safetensors_seeds, ["src/format/safetensors.c", "src/model/*checkpoint*.c"]),
+    "litert": (litert_seeds, ["src/format/litert*.c"]),
+    "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]"]),
+    "jinja": (jinja_seeds, ["src/text/jinja/*.c"]),
+    "requests": (requests_seeds, ["tools/server/*.c"]),
+}
+
+WORK.mkdir(exist_ok=True)
+shutil.rmtree(BUILD / "seeds", ignore_errors=True)
+for target, (seeds, sources) in TARGETS.items():
+    bare.write_files(BUILD / "seeds" / target, {str(index): seed for index, seed in enumerate(seeds())})
+    (BUILD / "seeds" / f"{target}.dict").write_text(dictionary(sources))
