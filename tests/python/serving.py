@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
 import tempfile
@@ -97,6 +98,12 @@ class Server:
     def kibibytes(self, field):
         with open(f"/proc/{self.process.pid}/status") as status:
             return next(int(line.split()[1]) for line in status if line.startswith(field))
+
+    def held_kibibytes(self):
+        """Resident memory, but all of a buffer that asks for huge pages: it may be given one at any time."""
+        with open(f"/proc/{self.process.pid}/smaps") as maps:
+            found = re.findall(r"(?ms)^Size: +(\d+).*?^Rss: +(\d+).*?^VmFlags:(.*?)$", maps.read())
+        return sum(int(size if "hg" in flags.split() else resident) for size, resident, flags in found)
 
     def processor_seconds(self):
         with open(f"/proc/{self.process.pid}/stat") as stat:

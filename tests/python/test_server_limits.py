@@ -363,7 +363,7 @@ def test_mixed_traffic_loses_no_request_and_no_memory(tiny, build_dir):
             list(pool.map(lambda seed: act(server, expected, seed), seeds))
             server.wait_for(lambda now: now["in_flight"] == 0)
             time.sleep(1.3)  # a quiet server gives freed memory back
-            return server.kibibytes("VmRSS"), len(os.listdir(f"/proc/{server.process.pid}/fd"))
+            return server.held_kibibytes(), len(os.listdir(f"/proc/{server.process.pid}/fd"))
 
         began, ended = run(range(count, count + 300)), run(range(count))
         print(f"KiB and descriptors: {began} after warming up, {ended} after {count} more requests")
