@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
@@ -173,7 +172,6 @@ static bool open_output(journal *output, int input, struct stat *facts) {
 }
 
 bool open_journal(journal *output, int input, const char *model_path, bool resume) {
-    signal(SIGXFSZ, SIG_IGN); /* a size limit is reported as a full disk is */
     output->out = STDOUT_FILENO;
     output->log = -1;
     struct stat facts;

@@ -49,6 +49,7 @@ static outcome dispatch(char **words, size_t count) {
 }
 
 int main(int argc, char **argv) {
+    signal(SIGXFSZ, SIG_IGN);       /* a size limit is reported as a full disk is */
     if (!getenv("XDG_RUNTIME_DIR")) /* Mesa's Vulkan layer would complain on stderr of having no display */
         setenv("NODEVICE_SELECT", "1", 0);
     outcome result = dispatch(argv + 1, argc > 1 ? (size_t)argc - 1 : 0);
