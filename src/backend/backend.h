@@ -17,6 +17,8 @@ typedef struct nb_program {
 typedef struct nb_backend {
     const char *name;
     bool uses_host_memory;
+    /* For selected logits, a matrix's data may be the caller's float rows, unpacked and without gaps. */
+    bool selects_in_place;
     const char *automatic_variant; /* what "auto" asks it for; may be NULL */
     /* `variant` is what followed the colon in the device's name, or NULL. */
     nb_status (*open)(const char *variant, uint32_t threads, void **state, char *description);

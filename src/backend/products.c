@@ -143,7 +143,14 @@ nb_status nb_routed_matmul(const nb_matrix *experts, const nb_routing *given_rou
     return status;
 }
 
-/* Takes either `weights`, whose chosen rows it packs, or a whole `packed` matrix. */
+static bool must_pack(const nb_backend *backend, const nb_checked_weights *weights) {
+    const nb_rows *rows = &weights->rows;
+    return !backend->selects_in_place || !weights->on_device || !nb_is_float(rows->type) ||
+           rows->column_stride != nb_facts(rows->type).block_bytes ||
+           rows->row_stride != nb_row_bytes(rows->type, rows->columns);
+}
+
+/* Takes either `weights`, whose chosen rows it packs if it must, or a whole `packed` matrix. */
 static nb_status select_logits(nb_call *call, nb_checked_weights *weights, nb_packed matrix,
                                const nb_selection *given, uint32_t **ids) {
     nb_selection selection;
@@ -160,11 +167,12 @@ static nb_status select_logits(nb_call *call, nb_checked_weights *weights, nb_pa
         return NB_OK;
 
     nb_step step = {0};
-    if (weights) {
+    if (weights && must_pack(call->device->backend, weights)) {
         weights->rows.rows = (uint32_t)selection.id_count;
         weights->rows.order = *ids;
         NB_TRY(nb_call_pack(call, *weights, &matrix));
     } else {
+        matrix.data = weights ? (void *)weights->rows.data : matrix.data;
         step.shape.selected = (uint32_t)selection.id_count;
         NB_TRY(nb_call_input(call, selection.ids, selection.id_count * sizeof **ids,
                              (const void **)&step.selected));

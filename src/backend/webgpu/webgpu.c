@@ -161,6 +161,7 @@ static nb_status run(void *state, nb_program *program, const nb_step *step) {
 
 const nb_backend nb_webgpu_backend = {
     .name = "webgpu",
+    .selects_in_place = true,
     .automatic_variant = "hardware",
     .open = open_webgpu,
     .close = close_webgpu,

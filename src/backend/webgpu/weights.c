@@ -7,6 +7,7 @@ enum {
     PLANE_BYTES = TILE_ROWS * 4,
     PANEL = 64,       /* the rows and the inputs of a workgroup of multiply_many.wgsl */
     MANY_INPUTS = 24, /* from here on, that is faster though it pads them */
+    MOST_THREADS = 256,
 };
 
 typedef struct tile_layout {
@@ -158,10 +159,11 @@ static nb_status prepare_input(const nb_webgpu_job *job, const nb_experts_op *op
 /* A workgroup's start and end weigh least when its threads are few, so they are added only to fill a large
  * GPU. The choice, and with it the order of a sum, depends on the matrix alone. */
 static uint32_t tile_threads(const nb_packed *matrix, uint32_t slots) {
-    enum { FEWEST = 64, MOST = 256, ENOUGH_IN_ALL = 100000 };
+    enum { FEWEST = 64, ENOUGH_IN_ALL = 100000 };
     uint64_t tiles = slots * nb_ceil_div(matrix->rows, TILE_ROWS);
     uint32_t threads = FEWEST;
-    while (threads < MOST && tiles * threads < ENOUGH_IN_ALL && threads / 2 <= matrix->columns / NB_GROUP)
+    while (threads < MOST_THREADS && tiles * threads < ENOUGH_IN_ALL &&
+           threads / 2 <= matrix->columns / NB_GROUP)
         threads *= 2;
     return threads;
 }
@@ -176,7 +178,9 @@ static nb_status project(const nb_webgpu_job *job, const nb_experts_op *op, uint
     tile_layout layout = layout_of(matrix);
     uint32_t selected = job->op->kind == NB_OP_LOGITS ? job->step->shape.selected : 0;
     uint64_t width = selected ? selected : matrix->rows, routes = (uint64_t)job->rows * op->slots;
-    bool is_up = glu->activation && index == 1, many = !op->experts && !selected && routes >= MANY_INPUTS;
+    bool is_up = glu->activation && index == 1;
+    /* Not for logits: full ones must have the bits of selected ones. */
+    bool many = job->op->kind == NB_OP_LINEAR && routes >= MANY_INPUTS;
     void *output = nb_webgpu_rows(job, product->projections[is_up ? 0 : index].output,
                                   op->slots * nb_row_bytes(product->output_type, width));
 
@@ -231,12 +235,41 @@ static nb_status combine(const nb_webgpu_job *job, const nb_experts_op *op, cons
     return nb_webgpu_dispatch(job->gpu, &launch);
 }
 
+static nb_status select_in_place(const nb_webgpu_job *job, const void *input) {
+    const nb_product_op *op = &job->op->product;
+    const nb_packed *matrix = &op->projections[0].matrix;
+    uint64_t row_bytes = nb_row_bytes(matrix->type, matrix->columns), width = job->step->shape.selected;
+    uint32_t window;
+    NB_TRY(nb_webgpu_window(job->gpu, row_bytes, &window));
+    for (uint64_t first = 0; first < matrix->rows; first += window) {
+        nb_webgpu_launch launch = {
+            {nb_wgsl_select, nb_wgsl_stored},
+            matrix->type,
+            .threads = MOST_THREADS,
+            .workgroups = job->rows * width,
+            .arrays = {{"data", NB_WGSL_BYTES, (const char *)matrix->data + first * row_bytes},
+                       {"scales", NB_WGSL_BYTES, NULL},
+                       {"input", NB_WGSL_VEC4F, input},
+                       {"selected", NB_WGSL_U32, job->step->selected}},
+            .values = {nb_wgsl_uint("first_row", first), nb_wgsl_uint("window_rows", window),
+                       nb_wgsl_uint("row_stride", row_bytes), nb_wgsl_uint("columns", matrix->columns),
+                       nb_wgsl_uint("groups", layout_of(matrix).groups), nb_wgsl_uint("width", width),
+                       nb_wgsl_float("softcap", op->softcap)}};
+        nb_webgpu_add_output(job->gpu, &launch, NB_F32,
+                             nb_webgpu_rows(job, op->projections[0].output, width * sizeof(float)));
+        NB_TRY(nb_webgpu_dispatch(job->gpu, &launch));
+    }
+    return NB_OK;
+}
+
 nb_status nb_webgpu_product(const nb_webgpu_job *job) {
     nb_experts_op op = as_experts(job->op);
     float *results =
         op.weights ? (float *)((char *)job->workspace + job->rows * prepared_row_bytes(&op)) : NULL;
     const void *input;
     NB_TRY(prepare_input(job, &op, &input));
+    if (!nb_webgpu_next_piece(job->gpu, op.product.projections[0].matrix.data, NULL)) /* never packed */
+        return select_in_place(job, input);
     for (uint32_t i = 0; i < op.product.projection_count; i++)
         NB_TRY(project(job, &op, i, input, results));
     return results ? combine(job, &op, results) : NB_OK;

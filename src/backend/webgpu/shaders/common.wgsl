@@ -30,6 +30,16 @@ fn add_product(sum: vec4f, matrix: mat4x4f, vector: vec4f) -> vec4f {
     return fma(matrix[3], vector.wwww, fma(matrix[2], vector.zzzz, half));
 }
 
+// A soft cap, if `cap` is above 0. The built-in tanh may be an approximation, or overflow.
+fn capped(value: f32, cap: f32) -> f32 {
+    if cap <= 0.0 {
+        return value;
+    }
+    let x = value / cap;
+    let series = x * (1.0 + x * x * (x * x * (2.0 / 15.0) - 1.0 / 3.0));
+    return cap * select(1.0 - 2.0 / (exp(2.0 * x) + 1.0), series, abs(x) < 0.1);
+}
+
 // unpack2x16float, but never flushing a subnormal.
 fn unpack_pair(word: u32) -> vec2f {
     if !SLOW_UNPACK {

@@ -1,12 +1,5 @@
 // What a product does with each sum: nb_product_op's factor, bias, cap, activation and accumulation.
 
-// The built-in tanh may be an approximation, or overflow.
-fn capped(value: f32) -> f32 {
-    let x = value / p.softcap;
-    let series = x * (1.0 + x * x * (x * x * (2.0 / 15.0) - 1.0 / 3.0));
-    return p.softcap * select(1.0 - 2.0 / (exp(2.0 * x) + 1.0), series, abs(x) < 0.1);
-}
-
 // Every activation is gate * sigmoid(gate * (linear + cubic * gate^2)).
 fn activated(gate: f32, up: f32) -> f32 {
     let clamps = p.clamps != 0u;
@@ -21,9 +14,7 @@ fn finish(sum: f32, route: u32, column: u32, matrix_row: u32) {
     if at.bias != ABSENT {
         value += bias[at.bias + matrix_row];
     }
-    if p.softcap > 0.0 {
-        value = capped(value);
-    }
+    value = capped(value, p.softcap);
     if at.ups != ABSENT {
         value = activated(value, ups[at.ups + route * p.up_stride + column]);
     } else if at.previous != ABSENT {
