@@ -79,10 +79,9 @@ def resized(struct, size, extra=b""):
     pages = mmap.mmap(-1, 2 * mmap.PAGESIZE)
     guard = ctypes.addressof(ctypes.c_char.from_buffer(pages, mmap.PAGESIZE))
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    pages[mmap.PAGESIZE - size : mmap.PAGESIZE] = (bytes(ctypes.c_size_t(size)) + bytes(struct)[8:] + extra)[
-        :size
-    ]
-    return type(struct).from_buffer(pages, mmap.PAGESIZE - size)
+    start = (mmap.PAGESIZE - size) // 8 * 8
+    pages[start : start + size] = (bytes(ctypes.c_size_t(size)) + bytes(struct)[8:] + extra)[:size]
+    return type(struct).from_buffer(pages, start)
 
 
 def test_options_of_an_older_or_a_newer_size():
