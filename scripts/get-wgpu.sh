@@ -16,7 +16,7 @@ python3 -m venv "$scratch/venv"
 "$scratch/venv/bin/pip" install --quiet --disable-pip-version-check py-rattler==0.30.0
 XDG_CACHE_HOME=$scratch "$scratch/venv/bin/python" - "${CONDA_CHANNEL_ALIAS:+$CONDA_CHANNEL_ALIAS/}conda-forge" \
     "$scratch/prefix" <<'END'
-import asyncio, sys, rattler
+import asyncio, os, sys, rattler
 
 WANTED = {
     "wgpu-native": "a4fe4bc45c9942b6d40cfa7cdf26b2383d0baca7ff7e4452b7940ce6ae0f8168",  # 27.0.4.0
@@ -30,6 +30,7 @@ async def install(channel, prefix):
     await rattler.install([each for each in solved if each.name.normalized in WANTED], prefix, show_progress=False)
 
 asyncio.run(install(*sys.argv[1:]))
+os._exit(0)  # rattler's threads can crash an interpreter that is shutting down
 END
 rm -rf .wgpu
 mv "$scratch/prefix" .wgpu
