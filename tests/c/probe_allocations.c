@@ -16,10 +16,11 @@
 
 #ifdef __SANITIZE_ADDRESS__
 #define REAL(name) __interceptor_##name
-enum { COUNTS_BLOCKS = 0 }; /* it allocates for libc behind our back, and finds leaks itself */
+/* It allocates for libc behind our back, finds leaks itself, and needs memory to start a thread. */
+enum { COUNTS_BLOCKS = 0, THREADS = 1 };
 #else
 #define REAL(name) __libc_##name
-enum { COUNTS_BLOCKS = 1 };
+enum { COUNTS_BLOCKS = 1, THREADS = 2 };
 #endif
 #define UNCHECKED                                                                                            \
     __attribute__((no_sanitize("address", "undefined"))) /* runs before the sanitizer is ready */
@@ -85,7 +86,7 @@ static nb_model *model;
 static nb_session *session;
 
 static nb_status open_model(const char *type, nb_model **opened) {
-    nb_model_options options = {.size = sizeof options, .device = "cpu", .threads = 2, .type = type};
+    nb_model_options options = {.size = sizeof options, .device = "cpu", .threads = THREADS, .type = type};
     return nb_model_open(path, &options, opened);
 }
 
@@ -128,7 +129,7 @@ static nb_status gather(uint64_t *digest) {
     nb_litert *file;
     nb_device *device;
     NB_TRY(nb_litert_open(path, &file));
-    nb_status status = nb_device_open("cpu", 0, &device);
+    nb_status status = nb_device_open("cpu", THREADS, &device);
     if (status == NB_OK)
         status = use_tables(file, device, digest);
     nb_device_close(device);

@@ -12,7 +12,7 @@ add_compile_options(-O1 -gline-tables-only -Wall -Wextra -Werror ${sanitizers})
 add_link_options(${sanitizers})
 # Only gcc defines the last of these.
 add_compile_definitions(_GNU_SOURCE NB_VERSION="fuzz" NB_WITH_UBSAN __SANITIZE_ADDRESS__)
-include_directories(${root}/include ${root}/src ${root}/tools ${root}/tests/c)
+include_directories(${root}/include ${root}/src)
 link_libraries(PkgConfig::dependencies m)
 
 # The arithmetic is checked, but its paths do not steer the search.

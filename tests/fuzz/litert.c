@@ -1,6 +1,6 @@
 /* A .tflite or .litertlm file, and a gather from each of its tables. */
+#include "../c/uses.h"
 #include "support.h"
-#include "uses.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static nb_device *device;

@@ -1,8 +1,8 @@
 #include "support.h"
 
+#include "../c/uses.h"
 #include "base/mapping.h"
 #include "format/json.h"
-#include "uses.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -106,10 +106,10 @@ static void write_safetensors_header(FILE *file, nb_text text) {
         uint64_t bytes = nb_text_is(type, "F32") ? 4 : nb_text_is(type, "U8") ? 1 : 2;
         for (size_t i = 0; i < json_array_size(shape); i++)
             bytes *= (uint64_t)json_integer_value(json_array_get(shape, i));
-        if (!json_object_get(entry, "data_offsets"))
-            json_object_set_new(entry, "data_offsets",
-                                json_pack("[II]", (json_int_t)end, (json_int_t)(end + bytes)));
+        uint64_t start = end;
         end += bytes;
+        if (!json_object_get(entry, "data_offsets"))
+            json_object_set_new(entry, "data_offsets", json_pack("[II]", (json_int_t)start, (json_int_t)end));
     }
     char *completed = json_dumps(header, JSON_COMPACT);
     text = completed ? nb_text_of(completed) : text;
@@ -198,10 +198,10 @@ static bool load_and_run(const char *path) {
     return true;
 }
 
-void use_model(const char *given) {
+void use_model(const char *name) {
     static const char *const types[] = {"compact", "q4_k_m", "q8_0", "f16"};
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s", given);
+    snprintf(path, sizeof path, "%s", in_folder(name));
     uint64_t digest = 0;
     succeeded(use_inspect(path, &digest));
     /* Quantizing is slow, so one input in eight has it. */

@@ -20,7 +20,7 @@ nb_text unpack(const uint8_t *data, size_t size);
 /* The path of a file in that folder, until the next call. */
 const char *in_folder(const char *name);
 
-/* Inspects, loads and runs a model, then the same after quantizing it. */
-void use_model(const char *path);
+/* Inspects, loads and runs a model in that folder, and at times quantizes it. */
+void use_model(const char *name);
 
 #endif

@@ -1,6 +1,6 @@
 /* The tokenizer of a checkpoint or a GGUF file, used on the input's preamble and on a chat. */
+#include "../c/uses.h"
 #include "support.h"
-#include "uses.h"
 
 #include <unistd.h>
 

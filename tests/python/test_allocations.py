@@ -39,7 +39,12 @@ def fail_each(build_dir, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("call", "model"), [("load", "qwen2_moe"), ("load", "gpt_oss"), ("compact", "llama")]
+    ("call", "model"),
+    [
+        ("load", "qwen2_moe"),
+        ("load", "gpt_oss"),
+        pytest.param("compact", "llama", marks=pytest.mark.unsanitized),
+    ],
 )
 def test_loading_a_checkpoint(fail_each, tmp_path, call, model):
     fail_each(call, write_model(tmp_path / model, model))
