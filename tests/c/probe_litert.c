@@ -3,6 +3,7 @@
  * Prints how many cut copies opened, how many changed ones did, and how many tables were gathered. */
 #include "base/numbers.h"
 #include "format/litert.h"
+#include "uses.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,16 +19,7 @@ static void require(bool condition, const char *what) {
 }
 
 static void gather_both_ends(const nb_int4_table *table) {
-    uint32_t ids[] = {0, (uint32_t)table->rows - 1};
-    size_t bytes = NB_COUNT(ids) * table->width * sizeof(float);
-    void *rows = malloc(bytes);
-    nb_gather gather = {.size = sizeof gather,
-                        .ids = nb_host(ids, sizeof ids),
-                        .count = NB_COUNT(ids),
-                        .columns = table->width,
-                        .output = nb_host(rows, bytes)};
-    require(nb_int4_gather(device, table, &gather) == NB_OK, "the gather refused a table");
-    free(rows);
+    require(use_table(table, device, &(uint64_t){0}) == NB_OK, "the gather refused a table");
     gathered++;
 }
 

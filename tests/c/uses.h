@@ -59,7 +59,23 @@ static inline nb_status use_tokenizer(const nb_tokenizer *tokenizer, nb_text tex
     return use_ids(tokenizer, ids, count, digest);
 }
 
-/* Gathers the first and last rows of each table that is not refused. */
+/* Gathers the first and last rows. */
+static inline nb_status use_table(const nb_int4_table *table, nb_device *device, uint64_t *digest) {
+    uint32_t ids[] = {0, (uint32_t)table->rows - 1};
+    size_t bytes = NB_COUNT(ids) * table->width * sizeof(float);
+    void *values = malloc(bytes);
+    nb_gather gather = {.size = sizeof gather,
+                        .ids = nb_host(ids, sizeof ids),
+                        .count = NB_COUNT(ids),
+                        .columns = table->width,
+                        .output = nb_host(values, bytes)};
+    nb_status status = values ? nb_int4_gather(device, table, &gather) : NB_FAIL_MEMORY();
+    fold(digest, values, status == NB_OK ? bytes : 0);
+    free(values);
+    return status;
+}
+
+/* Skips those that are refused. */
 static inline nb_status use_tables(const nb_litert *file, nb_device *device, uint64_t *digest) {
     const char *name;
     for (size_t i = 0; (name = nb_litert_table_name(file, i)); i++) {
@@ -69,18 +85,7 @@ static inline nb_status use_tables(const nb_litert *file, nb_device *device, uin
         if (status == NB_ERROR_UNSUPPORTED)
             continue;
         NB_TRY(status);
-        uint32_t ids[] = {0, (uint32_t)table->rows - 1};
-        size_t bytes = NB_COUNT(ids) * table->width * sizeof(float);
-        void *values = malloc(bytes);
-        nb_gather gather = {.size = sizeof gather,
-                            .ids = nb_host(ids, sizeof ids),
-                            .count = NB_COUNT(ids),
-                            .columns = table->width,
-                            .output = nb_host(values, bytes)};
-        status = values ? nb_int4_gather(device, table, &gather) : NB_FAIL_MEMORY();
-        fold(digest, values, status == NB_OK ? bytes : 0);
-        free(values);
-        NB_TRY(status);
+        NB_TRY(use_table(table, device, digest));
     }
     return NB_OK;
 }

@@ -61,7 +61,7 @@ def safetensors_seeds():
         config = bare.config_of(model)
         yield packed({"config.json": config, "+model.safetensors": bare.tensors_of(config)})
     for model, changes in (
-        ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 2}}),
+        ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 2}, "final_logit_softcapping": None}),
         ("gemma4", {"per_layer_config": {"0": {"head_dim": 16}, "2": {"head_dim": 16}}}),
     ):
         config = bare.config_of(model, **changes)
