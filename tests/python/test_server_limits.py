@@ -221,13 +221,13 @@ def test_a_full_queue_is_a_503_and_those_in_it_are_served(server):
             assert read_reply(waiting)[0] == 200
 
 
-def test_requests_that_come_together_do_not_all_find_room(server):
-    """The first takes a while to tokenize, during which it already holds its places."""
-    many = encoded(TEXT, ENDLESS | {"prompt": "a" * 30_000, "n": 100})
+def test_a_request_that_is_being_tokenized_holds_its_places_and_may_leave(server):
+    cancelled = server.metrics()["cancelled_total"]
+    many = encoded(TEXT, ENDLESS | {"prompt": "very good " * 30_000, "n": 100})
     with server.connect(many):
         assert server.wait_for(lambda now: now["in_flight"])["in_flight"] == 100
         server.refusal(TEXT, SHORT, 503)
-    server.wait_for(lambda now: now["in_flight"] == 0)
+    assert server.wait_for(lambda now: now["in_flight"] == 0)["cancelled_total"] < cancelled + 100
 
 
 def test_a_request_must_come_whole_in_time_but_its_reply_may_take_any(tiny):

@@ -69,7 +69,10 @@ static void add_choices(exchange *request, size_t index, const nb_prompt *prompt
         choice *at = &made->choices[i];
         at->answer = (listener){&made->work, i};
         at->place.rest = at->prompt = made->choices[index * made->copies].prompt;
-        passed(request, add_answer(&at->answer, prompt, &options, wishes));
+        if (client_has_left(&made->work)) /* many long prompts take a while to tokenize */
+            refuse_for(request, NB_ERROR_CANCELLED, NULL, "the client has left");
+        else
+            passed(request, add_answer(&at->answer, prompt, &options, wishes));
         options.seed++;
     }
 }

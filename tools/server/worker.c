@@ -244,6 +244,10 @@ void add_scoring(job *work, scoring_call *score, void *argument) {
     wake(work->engine, work, false);
 }
 
+bool client_has_left(const job *work) {
+    return poll(&(struct pollfd){work->socket, POLLRDHUP, 0}, 1, 0) > 0;
+}
+
 bool await_job(job *work, event **events) {
     pthread_mutex_lock(&work->lock);
     while (work->unfinished && !(work->eager && work->first)) {

@@ -94,6 +94,7 @@ const char *begin_job(job *work, worker *engine, int socket, size_t parts, bool 
 nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generate_options *options,
                      nb_request wishes);
 void add_scoring(job *work, scoring_call *score, void *argument);
+bool client_has_left(const job *work);
 /* Waits until the job is over or, if it is eager, has events, and takes those. A client that leaves fails the
  * job. Once this returns true the job is over, and its status may be read. */
 bool await_job(job *work, event **events);
