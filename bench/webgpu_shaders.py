@@ -107,7 +107,7 @@ def time_shader(device, path, workgroups, traffic, bindings):
         device.queue.submit([finished])
         device.queue.read_buffer(fence)
         times.append((time.perf_counter() - start) / (passes * len(groups)))
-        passes = max(passes, int(0.02 / (times[-1] * len(groups))))
+        passes = max(passes, int(0.1 / (times[-1] * len(groups))))
     return statistics.median(times[1:]) * 1e6
 
 

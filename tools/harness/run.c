@@ -14,7 +14,7 @@
 
 enum { ROTATION_BYTES = 1 << 30, MOST_COPIES = 128, ROUNDS = 9, CHECKED_ROWS = 4096 };
 static const float ALPHA = 0.75F;
-static const double ROUND_SECONDS = 0.02;
+static const double ROUND_SECONDS = 0.1;
 
 /* A case's buffers where a device will use them. */
 typedef struct placement {
@@ -186,15 +186,16 @@ static nb_status time_rounds(const case_data *data, nb_device *device, placement
         TRY(place_case(data, device, true, true, turn ? places : NULL, &places[turn]));
     double times[1 + ROUNDS];
     uint64_t passes = 1;
-    for (int round = 0; round <= ROUNDS; round++) { /* the first warms up, and sets the length of the rest */
+    for (int round = 0; round <= ROUNDS; round++) { /* the first warms up */
         TRY(nb_device_wait(device));
         double start = seconds();
         for (uint64_t i = 0; i < passes * data->turns; i++)
             TRY(call(data, device, &places[i % data->turns], i % data->turns));
         TRY(nb_device_wait(device));
         times[round] = (seconds() - start) / (double)(passes * data->turns);
-        if (round == 0)
-            passes += (uint64_t)(ROUND_SECONDS / (seconds() - start));
+        /* Rounds keep growing: in a short one, the wait would outweigh a quick kernel. */
+        uint64_t filling = (uint64_t)(ROUND_SECONDS / (times[round] * (double)data->turns));
+        passes = filling > passes ? filling : passes;
     }
     qsort(times + 1, ROUNDS, sizeof *times, by_value);
     *median = times[1 + ROUNDS / 2];
