@@ -17,7 +17,7 @@ typedef struct nb_program {
 typedef struct nb_backend {
     const char *name;
     bool uses_host_memory;
-    /* For selected logits, a matrix's data may be the caller's float rows, unpacked and without gaps. */
+    /* For selected logits, a matrix's data may be the caller's own F16 rows: aligned, and of whole groups. */
     bool selects_in_place;
     const char *automatic_variant; /* what "auto" asks it for; may be NULL */
     /* `variant` is what followed the colon in the device's name, or NULL. */

@@ -145,9 +145,9 @@ nb_status nb_routed_matmul(const nb_matrix *experts, const nb_routing *given_rou
 
 static bool must_pack(const nb_backend *backend, const nb_checked_weights *weights) {
     const nb_rows *rows = &weights->rows;
-    return !backend->selects_in_place || !weights->on_device || !nb_is_float(rows->type) ||
-           rows->column_stride != nb_facts(rows->type).block_bytes ||
-           rows->row_stride != nb_row_bytes(rows->type, rows->columns);
+    return !backend->selects_in_place || !weights->on_device || rows->type != NB_F16 ||
+           rows->columns % NB_GROUP || (uintptr_t)rows->data % 16 ||
+           rows->row_stride != nb_row_bytes(NB_F16, rows->columns);
 }
 
 /* Takes either `weights`, whose chosen rows it packs if it must, or a whole `packed` matrix. */

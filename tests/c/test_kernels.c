@@ -146,6 +146,7 @@ static void selections(void **state) {
             }
         }
     }
+    expect_match(device, (kernel_case){SELECT, NB_F16, 50, 4128, .count = 3, .picks = 5, .unpacked = true});
     nb_device_close(device);
 }
 

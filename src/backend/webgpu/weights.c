@@ -159,7 +159,7 @@ static nb_status prepare_input(const nb_webgpu_job *job, const nb_experts_op *op
 /* A workgroup's start and end weigh least when its threads are few, so they are added only to fill a large
  * GPU. The choice, and with it the order of a sum, depends on the matrix alone. */
 static uint32_t tile_threads(const nb_packed *matrix, uint32_t slots) {
-    enum { FEWEST = 64, ENOUGH_IN_ALL = 100000 };
+    enum { FEWEST = 32, ENOUGH_IN_ALL = 100000 };
     uint64_t tiles = slots * nb_ceil_div(matrix->rows, TILE_ROWS);
     uint32_t threads = FEWEST;
     while (threads < MOST_THREADS && tiles * threads < ENOUGH_IN_ALL &&
@@ -243,20 +243,17 @@ static nb_status select_in_place(const nb_webgpu_job *job, const void *input) {
     NB_TRY(nb_webgpu_window(job->gpu, row_bytes, &window));
     for (uint64_t first = 0; first < matrix->rows; first += window) {
         nb_webgpu_launch launch = {
-            {nb_wgsl_select, nb_wgsl_stored},
-            matrix->type,
+            {nb_wgsl_select},
             .threads = MOST_THREADS,
             .workgroups = job->rows * width,
-            .arrays = {{"data", NB_WGSL_BYTES, (const char *)matrix->data + first * row_bytes},
-                       {"scales", NB_WGSL_BYTES, NULL},
+            .arrays = {{"data", NB_WGSL_VEC4U, (const char *)matrix->data + first * row_bytes},
                        {"input", NB_WGSL_VEC4F, input},
-                       {"selected", NB_WGSL_U32, job->step->selected}},
+                       {"selected", NB_WGSL_U32, job->step->selected},
+                       {"output", NB_WGSL_F32,
+                        nb_webgpu_rows(job, op->projections[0].output, width * sizeof(float))}},
             .values = {nb_wgsl_uint("first_row", first), nb_wgsl_uint("window_rows", window),
-                       nb_wgsl_uint("row_stride", row_bytes), nb_wgsl_uint("columns", matrix->columns),
-                       nb_wgsl_uint("groups", layout_of(matrix).groups), nb_wgsl_uint("width", width),
+                       nb_wgsl_uint("eights", matrix->columns / 8), nb_wgsl_uint("width", width),
                        nb_wgsl_float("softcap", op->softcap)}};
-        nb_webgpu_add_output(job->gpu, &launch, NB_F32,
-                             nb_webgpu_rows(job, op->projections[0].output, width * sizeof(float)));
         NB_TRY(nb_webgpu_dispatch(job->gpu, &launch));
     }
     return NB_OK;

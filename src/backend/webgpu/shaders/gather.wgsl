@@ -1,17 +1,24 @@
-// INT4 rows by id, four values a thread. A window of the table is bound, and the first also writes the zeros.
+// INT4 rows by id, eight values a thread. A window of the table is bound, and the first also writes the zeros.
 
 fn scale_of(row: u32, column: u32) -> f32 {
-    if at.scales == ABSENT {
-        return p.scale;
-    }
     let word = scale_word((row * p.groups + column / p.scale_block) * BLOCK_BYTES);
     return select(bitcast<f32>(word), unpack_pair(word).x, TYPE == F16);
 }
 
+fn four_values(row: u32, column: u32, nibbles: u32) -> vec4u {
+    let codes = ((vec4u(nibbles) >> vec4u(0u, 4u, 8u, 12u)) & vec4u(15u)) ^ vec4u(p.flip);
+    var scales = vec4f(p.scale);
+    if at.scales != ABSENT {
+        scales = vec4f(scale_of(row, column), scale_of(row, column + 1u), scale_of(row, column + 2u),
+                       scale_of(row, column + 3u));
+    }
+    return bitcast<vec4u>((vec4f(codes) - 8.0) * scales);
+}
+
 fn run(workgroup: u32) {
-    let slabs = ceil_div(p.columns, 4u * THREADS);
+    let slabs = ceil_div(p.columns, 8u * THREADS);
     let index = workgroup / slabs;
-    let first = (workgroup % slabs * THREADS + thread) * 4u;
+    let first = (workgroup % slabs * THREADS + thread) * 8u;
     let id = ids[at.ids + index];
     let missing = id >= p.rows;
     if first >= p.columns || select(id - p.first_row >= p.window_rows, p.first_row != 0u, missing) {
@@ -19,9 +26,12 @@ fn run(workgroup: u32) {
     }
     let row = select(id - p.first_row, 0u, missing);
     let column = p.first_column + first;
-    let nibbles = data_word(row * p.row_stride + column / 2u) >> (column % 2u * 4u);
-    for (var i = 0u; i < min(4u, p.columns - first); i++) {
-        let value = f32(i32(((nibbles >> (i * 4u)) & 15u) ^ p.flip) - 8) * scale_of(row, column + i);
-        store(index * p.columns + first + i, select(bitcast<u32>(value), 0u, missing));
+    let byte = row * p.row_stride + column / 2u;
+    var nibbles = data_word(byte);
+    if column % 2u == 1u {
+        nibbles = (nibbles >> 4u) | (data_word(byte + 4u) << 28u);
     }
+    store_eight(index * p.columns + first, p.columns - first,
+                select(four_values(row, column, nibbles), vec4u(), missing),
+                select(four_values(row, column + 4u, nibbles >> 16u), vec4u(), missing));
 }

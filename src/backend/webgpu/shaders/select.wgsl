@@ -1,30 +1,25 @@
-// Selected logits from float rows as the caller stores them. One workgroup multiplies one row by one input,
-// eight columns a thread. Only a window of the rows is bound; the others are left to another dispatch.
+// Selected logits from f16 rows as the caller stores them. One workgroup multiplies one row by one input,
+// sixteen columns a thread. Only a window of the rows is bound; the others are left to another dispatch.
 
-fn weight(row: u32, column: u32) -> f32 {
-    let word = data_word(row * p.row_stride + column * BLOCK_BYTES);
-    let value = select(bitcast<f32>(word << (32u - BITS)), unpack_pair(word).x, TYPE == F16);
-    return select(0.0, value, column < p.columns);
-}
-
-fn products(row: u32, route: u32, four: u32) -> vec4f {
-    let first = four * 4u;
-    return vec4f(weight(row, first), weight(row, first + 1u), weight(row, first + 2u), weight(row, first + 3u)) *
-           input[at.input + route * p.groups * 8u + four];
+fn products(weight: u32, first_input: u32) -> vec4f {
+    let words = data[weight];
+    return vec4f(unpack_pair(words.x), unpack_pair(words.y)) * input[first_input] +
+           vec4f(unpack_pair(words.z), unpack_pair(words.w)) * input[first_input + 1u];
 }
 
 fn run(workgroup: u32) {
-    let route = workgroup / p.width;
     let row = selected[at.selected + workgroup % p.width] - p.first_row;
     if row >= p.window_rows {
         return;
     }
+    let weights = at.data + row * p.eights;
+    let inputs = at.input + workgroup / p.width * p.eights * 2u;
     var sum = vec4f();
-    for (var four = thread * 2u; four < p.groups * 8u; four += THREADS * 2u) {
-        sum += products(row, route, four) + products(row, route, four + 1u);
+    for (var i = thread * 2u; i < p.eights; i += THREADS * 2u) {
+        sum += products(weights + i, inputs + i * 2u) + products(weights + i + 1u, inputs + i * 2u + 2u);
     }
     let logit = total(sum_across(sum, 1u));
     if thread == 0u {
-        store(workgroup, bitcast<u32>(capped(logit, p.softcap)));
+        output[at.output + workgroup] = capped(logit, p.softcap);
     }
 }
