@@ -180,7 +180,7 @@ static void assert_fails(nb_status status, nb_status expected, const char *cause
 
 static void refusals_leave_the_device_usable(void **state) {
     nb_device *device = open_or_skip(state), *other;
-    static float row[2048];
+    static _Alignas(16) float row[2048];
     nb_matrix *matrix;
     nb_weights weights = {sizeof weights, NB_F32, 1, NB_COUNT(row), .data = nb_host(row, sizeof row)};
     assert_fails(nb_matrix_create(device, &weights, &matrix), NB_ERROR_LIMIT, "for a binding");
@@ -188,6 +188,13 @@ static void refusals_leave_the_device_usable(void **state) {
     weights.data.on_device = true;
     assert_fails(nb_matrix_create(device, &weights, &matrix), NB_ERROR_ARGUMENT,
                  "did not come from this device");
+    weights.type = NB_F16; /* which selected logits read in place */
+    uint32_t id = 0;
+    float logit;
+    nb_selection selection = {sizeof selection,  nb_host(row, sizeof row),
+                              .hidden_count = 1, .ids = nb_host(&id, sizeof id),
+                              .id_count = 1,     .output = nb_host(&logit, sizeof logit)};
+    assert_fails(nb_selected_logits(device, &weights, &selection), NB_ERROR_ARGUMENT, "this device");
     weights.data.on_device = false;
     assert_ok(nb_matrix_create(device, &weights, &matrix));
     assert_fails(nb_device_open("webgpu:fast", 0, &other), NB_ERROR_ARGUMENT, "\"fast\"");

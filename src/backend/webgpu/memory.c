@@ -142,7 +142,10 @@ nb_status nb_webgpu_add_piece(nb_webgpu *gpu, nb_webgpu_piece *piece) {
 
 const nb_webgpu_piece *nb_webgpu_next_piece(const nb_webgpu *gpu, const void *matrix,
                                             const nb_webgpu_piece *previous) {
-    const nb_buffer *list = &allocation_at(gpu, matrix)->pieces;
+    const allocation *owner = allocation_at(gpu, matrix);
+    if (!owner || !owner->pieces.length)
+        return NULL;
+    const nb_buffer *list = &owner->pieces;
     const nb_webgpu_piece *piece = (const nb_webgpu_piece *)list->data,
                           *end = piece + list->length / sizeof *piece;
     if (previous) /* a matrix's pieces lie together */

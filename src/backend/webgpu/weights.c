@@ -239,6 +239,8 @@ static nb_status select_in_place(const nb_webgpu_job *job, const void *input) {
     const nb_product_op *op = &job->op->product;
     const nb_packed *matrix = &op->projections[0].matrix;
     uint64_t row_bytes = nb_row_bytes(matrix->type, matrix->columns), width = job->step->shape.selected;
+    nb_webgpu_place place;
+    NB_TRY(nb_webgpu_locate(job->gpu, matrix->data, matrix->rows * row_bytes, &place));
     uint32_t window;
     NB_TRY(nb_webgpu_window(job->gpu, row_bytes, &window));
     for (uint64_t first = 0; first < matrix->rows; first += window) {
