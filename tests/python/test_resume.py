@@ -199,7 +199,9 @@ def test_memory_does_not_grow_with_the_rows(cli, tmp_path):
     model = llamas.save(tmp_path / "model", llama, llamas.small_tokenizer())
     # The peak that wait4 reports starts at the parent's, which would hide the job's own.
     watch = (
-        "import subprocess, sys, time\n"
+        "import ctypes, subprocess, sys, time\n"
+        # PR_SET_THP_DISABLE: the longer a job runs, the likelier that a fixed buffer is given a huge page.
+        "assert ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (41, 1, 0, 0, 0))) == 0\n"
         "job = subprocess.Popen(sys.argv[1:])\n"
         "while job.poll() is None:\n"
         "    print(*(line for line in open(f'/proc/{job.pid}/status') if 'VmHWM' in line), file=sys.stderr)\n"
