@@ -263,7 +263,8 @@ typedef struct nb_table {
 
 /* One for each row, in order, all freed by one nb_free. A row that is too long or not UTF-8 fails alone. */
 typedef struct nb_row_result {
-    const char *error;   /* one line, or NULL */
+    nb_status status;
+    const char *error;   /* one line, or NULL for NB_OK */
     const float *values; /* NaN after an error */
     double mass;         /* with `exact`, the labels' share of the model's probability; otherwise NaN */
     size_t tokens;       /* in the row's whole prompt */

@@ -24,8 +24,9 @@ typedef enum nb_status {
     NB_ERROR_FORMAT = 4,      /* a file is damaged, or is something else */
     NB_ERROR_UNSUPPORTED = 5, /* valid, but not something that Nibble runs */
     NB_ERROR_DEVICE = 6,      /* the device is missing or has failed */
-    NB_ERROR_LIMIT = 7,       /* past the context or another stated limit */
+    NB_ERROR_LIMIT = 7,       /* past a stated limit of size or nesting */
     NB_ERROR_CANCELLED = 8,   /* a progress callback asked to stop */
+    NB_ERROR_CONTEXT = 9,     /* more tokens than the session's context holds */
 } nb_status;
 
 /* One line about this thread's latest failure, valid until its next call. */

@@ -37,10 +37,10 @@ nb_status nb_check_fit(const nb_session *session, size_t prompt_tokens, size_t c
     uint32_t context = nb_session_settings(session)->context;
     NB_REQUIRE(prompt_tokens > 0, "the prompt is empty");
     if (prompt_tokens > context)
-        return NB_FAIL(NB_ERROR_LIMIT, "the prompt has %zu tokens, but the context is %u", prompt_tokens,
+        return NB_FAIL(NB_ERROR_CONTEXT, "the prompt has %zu tokens, but the context is %u", prompt_tokens,
                        context);
     if (prompt_tokens + choice_tokens > context)
-        return NB_FAIL(NB_ERROR_LIMIT,
+        return NB_FAIL(NB_ERROR_CONTEXT,
                        "the prompt and the longest choice need %zu tokens, but the context is %u",
                        prompt_tokens + choice_tokens, context);
     return NB_OK;

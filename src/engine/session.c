@@ -118,7 +118,7 @@ static nb_status check_input(nb_session *session, const nb_input *input) {
                input->count);
     uint64_t length = nb_size_add(session->sequences[input->sequence].length, input->count);
     if (length > session->settings.context)
-        return NB_FAIL(NB_ERROR_LIMIT, "%" PRIu64 " tokens do not fit the context of %u", length,
+        return NB_FAIL(NB_ERROR_CONTEXT, "%" PRIu64 " tokens do not fit the context of %u", length,
                        session->settings.context);
     return nb_session_check_ids(session, input->tokens, input->count, "token id");
 }

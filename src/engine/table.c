@@ -98,7 +98,6 @@ static bool ends_as_usual(const scorer *work) {
            memcmp(ids->data + ids->length - end->length, end->data, end->length) == 0;
 }
 
-/* Fails with NB_ERROR_LIMIT for a row that is too long. */
 static nb_status make_prompt(scorer *work) {
     NB_TRY(encode_cells(work));
     if (!work->job->labels)
@@ -140,6 +139,10 @@ static size_t take_cells(scorer *work, const nb_text *cells, size_t most) {
     return left_out;
 }
 
+static bool shorter_may_do(nb_status status) {
+    return status == NB_ERROR_CONTEXT || status == NB_ERROR_LIMIT;
+}
+
 /* Cells of `too_long` bytes do not fit. */
 static nb_status cut_to_fit(scorer *work, const nb_text *cells, size_t too_long, size_t *cut_bytes) {
     size_t fits = 0;
@@ -147,7 +150,7 @@ static nb_status cut_to_fit(scorer *work, const nb_text *cells, size_t too_long,
         size_t middle = fits + (too_long - fits) / 2;
         take_cells(work, cells, middle);
         nb_status status = make_prompt(work);
-        if (status != NB_OK && status != NB_ERROR_LIMIT)
+        if (status != NB_OK && !shorter_may_do(status))
             return status;
         *(status == NB_OK ? &fits : &too_long) = middle;
     }
@@ -167,10 +170,10 @@ static nb_status prepare_row(scorer *work, size_t row) {
     size_t hopeless = (size_t)context * nb_longest_token_bytes(work->frame.start.tokenizer) + 1;
     take_cells(work, cells, longest);
     nb_status status = longest < hopeless ? make_prompt(work)
-                                          : NB_FAIL(NB_ERROR_LIMIT,
+                                          : NB_FAIL(NB_ERROR_CONTEXT,
                                                     "a text of %zu bytes cannot fit the context of %u tokens",
                                                     longest, context);
-    if (status != NB_ERROR_LIMIT || !work->table->truncate)
+    if (!shorter_may_do(status) || !work->table->truncate)
         return status;
     return cut_to_fit(work, cells, NB_MIN(longest, hopeless), &result_of(work, row)->cut_bytes);
 }
@@ -230,7 +233,6 @@ static nb_status add_row(scorer *work, size_t row) {
 }
 
 static nb_status fail_row(scorer *work, size_t row) {
-    result_of(work, row)->error = ""; /* the text gets its place at the end */
     result_of(work, row)->cut_bytes = 0;
     for (size_t i = 0; i < work->job->values; i++)
         values_of(work, row)[i] = NAN;
@@ -244,7 +246,7 @@ static nb_status finish_results(scorer *work) {
     for (size_t row = 0; row < work->table->rows; row++) {
         nb_row_result *result = result_of(work, row);
         result->values = values_of(work, row);
-        if (result->error) {
+        if (result->status != NB_OK) {
             result->error = error;
             error += strlen(error) + 1;
         }
@@ -272,6 +274,7 @@ static nb_status score_rows(scorer *work) {
         *result_of(work, row) = (nb_row_result){.mass = NAN};
         work->tokens = 0;
         nb_status status = prepare_row(work, row);
+        result_of(work, row)->status = status;
         result_of(work, row)->tokens = work->tokens;
         NB_TRY(status == NB_OK             ? add_row(work, row)
                : status == NB_ERROR_MEMORY ? status

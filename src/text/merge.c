@@ -163,7 +163,7 @@ static nb_status check_room(const nb_merger *merger, nb_text word) {
         at += unit.length;
     }
     if (taken > room)
-        return NB_FAIL(NB_ERROR_LIMIT, "the text has more than %llu tokens, but the context is %u",
+        return NB_FAIL(NB_ERROR_CONTEXT, "the text has more than %llu tokens, but the context is %u",
                        (unsigned long long)most, merger->context);
     return NB_OK;
 }

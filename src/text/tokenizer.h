@@ -39,7 +39,7 @@ nb_status nb_render_chat(const nb_tokenizer *tokenizer, const nb_message *messag
 /* Appends int32_t ids. With `add_bos`, they start with one BOS if the model wants it. */
 nb_status nb_encode(const nb_tokenizer *tokenizer, const nb_marked_text *marked, bool add_bos,
                     nb_buffer *ids);
-/* The same, but a long text that is far past `context` tokens fails early, with NB_ERROR_LIMIT. */
+/* The same, but a long text that is far past `context` tokens fails early, with NB_ERROR_CONTEXT. */
 nb_status nb_encode_within(const nb_tokenizer *tokenizer, const nb_marked_text *marked, bool add_bos,
                            uint32_t context, nb_buffer *ids);
 

@@ -133,7 +133,7 @@ typedef struct history {
 
     char fault[400];
     uint64_t digest; /* of every logit */
-    unsigned outcomes[NB_ERROR_CANCELLED + 1];
+    unsigned outcomes[NB_ERROR_CONTEXT + 1];
 } history;
 
 static bool note(history *story, bool holds, const char *claim, int line) {
@@ -194,14 +194,14 @@ static nb_status spoil(history *story, nb_batch *batch, nb_input *last) {
     case 1: last->sequence = batch->input_count > 1 ? batch->inputs[0].sequence : UINT32_MAX; break;
     case 2: last->outputs = last->count + 1; break;
     case 3: batch->select = bad_id, batch->select_count = 1; break;
-    case 4: *last = (nb_input){last->sequence, zeros, room + 1, 0}; return NB_ERROR_LIMIT;
+    case 4: *last = (nb_input){last->sequence, zeros, room + 1, 0}; return NB_ERROR_CONTEXT;
     case 5:
         *last = (nb_input){last->sequence, bad_id, 1, 0};
-        return room ? NB_ERROR_ARGUMENT : NB_ERROR_LIMIT;
+        return room ? NB_ERROR_ARGUMENT : NB_ERROR_CONTEXT;
     default:
         *last = (nb_input){last->sequence, zeros, 1, 1};
         batch->logits_capacity = 0;
-        return room ? NB_ERROR_ARGUMENT : NB_ERROR_LIMIT;
+        return room ? NB_ERROR_ARGUMENT : NB_ERROR_CONTEXT;
     }
     return NB_ERROR_ARGUMENT;
 }
@@ -317,7 +317,7 @@ static void test_histories_match_lone_runs(void **state) {
     static const uint32_t batches[] = {1, 7, 64, 512}, caches[] = {SEQUENCES * CONTEXT, 32};
     for (size_t kind = 0; kind < NB_COUNT(families); kind++) {
         nb_model *model = open_model(&families[kind], state);
-        unsigned seen[NB_ERROR_CANCELLED + 1] = {0};
+        unsigned seen[NB_ERROR_CONTEXT + 1] = {0};
         for (unsigned i = 0; i < NB_COUNT(batches) * NB_COUNT(caches); i++) {
             history *story = begin(model, state, i + 1, batches[i / 2], caches[i % 2]);
             play(story);
@@ -326,7 +326,7 @@ static void test_histories_match_lone_runs(void **state) {
             finish(story);
         }
         assert_true(seen[NB_ERROR_ARGUMENT] && seen[NB_ERROR_MEMORY]);
-        assert_true(seen[NB_ERROR_LIMIT] && seen[NB_ERROR_CANCELLED]);
+        assert_true(seen[NB_ERROR_CONTEXT] && seen[NB_ERROR_CANCELLED]);
         nb_model_close(model);
     }
 }

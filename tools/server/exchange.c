@@ -32,12 +32,13 @@ bool refuse(exchange *request, unsigned status, const char *field, const char *f
 
 bool refuse_for(exchange *request, nb_status status, const char *field, const char *message) {
     bool callers_fault = status == NB_ERROR_ARGUMENT || status == NB_ERROR_LIMIT ||
-                         status == NB_ERROR_UNSUPPORTED || status == NB_ERROR_CANCELLED;
+                         status == NB_ERROR_CONTEXT || status == NB_ERROR_UNSUPPORTED ||
+                         status == NB_ERROR_CANCELLED;
     unsigned code = callers_fault               ? MHD_HTTP_BAD_REQUEST
                     : status == NB_ERROR_MEMORY ? MHD_HTTP_SERVICE_UNAVAILABLE
                                                 : MHD_HTTP_INTERNAL_SERVER_ERROR;
-    bool too_long = status == NB_ERROR_LIMIT && strstr(message, "context");
-    return set_error(request, code, field, too_long ? "context_length_exceeded" : NULL, message);
+    return set_error(request, code, field, status == NB_ERROR_CONTEXT ? "context_length_exceeded" : NULL,
+                     message);
 }
 
 bool refuse_for_memory(exchange *request) {
