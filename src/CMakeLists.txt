@@ -13,6 +13,9 @@ if(NIBBLE_ENGINE)
   file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS quant/quantize*.c format/*.c text/*.c model/*.c engine/*.c)
   add_library(engine-objects OBJECT ${engine_sources})
   target_link_libraries(engine-objects PUBLIC kernel-objects PkgConfig::engine_dependencies)
-  nibble_library(nibble "Runs 4-bit language models" OBJECTS kernel-objects engine-objects HEADERS engine.h litert.h
-                 REQUIRES ${modules} LINKS ${engine_dependencies_LDFLAGS})
+  add_library(json-guard OBJECT json/guard.c)
+  target_include_directories(json-guard PUBLIC ${PROJECT_SOURCE_DIR}/include .)
+  target_link_libraries(json-guard PUBLIC PkgConfig::engine_dependencies)
+  nibble_library(nibble "Runs 4-bit language models" OBJECTS kernel-objects engine-objects json-guard
+                 HEADERS engine.h litert.h REQUIRES ${modules} LINKS ${engine_dependencies_LDFLAGS})
 endif()

@@ -11,15 +11,16 @@ ROOT = Path(__file__).resolve().parents[2]
 BELOW = {
     "include": [],
     "src/base": [],
+    "src/json": [],
     "src/quant": ["src/base/"],
     "src/backend": ["src/base/", "src/quant/"],
-    "src/format": ["src/base/", "src/quant/"],
+    "src/format": ["src/base/", "src/quant/", "src/json/"],
     "src/text": ["src/base/", "src/format/metadata.h", "src/format/json.h"],
     "src/model": ["src/base/", "src/quant/", "src/backend/", "src/format/", "src/text/"],
     "src/engine": ["src/base/", "src/quant/", "src/backend/", "src/format/", "src/text/", "src/model/"],
     "tools/harness": [],
-    "tools/cli": ["tools/harness/"],
-    "tools/server": ["tools/cli/"],
+    "tools/cli": ["tools/harness/", "src/json/"],
+    "tools/server": ["tools/cli/", "src/json/"],
 }
 
 

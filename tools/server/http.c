@@ -1,6 +1,7 @@
 #include "http.h"
 
 #include "../cli/cli.h"
+#include "json/guard.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -8,12 +9,8 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum {
-    MOST_BODY_BYTES = 8 << 20,
-    MOST_JSON_DEPTH = 32,
-    MOST_JSON_VALUES = 1 << 20,
-    EVENT_BLOCK_BYTES = 4096,
-};
+enum { MOST_BODY_BYTES = 8 << 20, EVENT_BLOCK_BYTES = 4096 };
+static const nb_json_limits json_limits = {.depth = 32, .values = 1 << 20};
 
 typedef struct route {
     const char *method, *path;
@@ -142,27 +139,19 @@ static bool receive(transfer *at, const char *bytes, size_t count) {
     return true;
 }
 
-/* Before Jansson sees the text, as its tree can take a hundred times the memory. */
-static bool is_modest(exchange *request, const char *text, size_t length) {
-    size_t depth = 0, values = 0;
-    bool in_string = false;
-    for (size_t i = 0; i < length; i++) {
-        char c = text[i];
-        in_string ^= c == '"';
-        if (in_string) {
-            i += c == '\\';
-            continue;
-        }
-        bool opens = c == '[' || c == '{';
-        depth += opens;
-        depth -= depth && (c == ']' || c == '}');
-        values += opens || c == ',';
-        if (depth > MOST_JSON_DEPTH || values > MOST_JSON_VALUES)
-            return refuse(request, MHD_HTTP_BAD_REQUEST, NULL,
-                          "the body is nested more than %d deep, or has more than %d values", MOST_JSON_DEPTH,
-                          MOST_JSON_VALUES);
-    }
-    return true;
+static void read_object(exchange *request, nb_text text) {
+    json_error_t error;
+    nb_status status = nb_json_load(text, JSON_ALLOW_NUL, json_limits, &request->body, &error);
+    if (status == NB_ERROR_MEMORY)
+        refuse_for_memory(request);
+    else if (status == NB_ERROR_LIMIT)
+        refuse(request, MHD_HTTP_BAD_REQUEST, NULL,
+               "the body is nested more than %zu deep, or has more than %zu values", json_limits.depth,
+               json_limits.values);
+    else if (status != NB_OK)
+        refuse(request, MHD_HTTP_BAD_REQUEST, NULL, "the body is not valid JSON: %s", error.text);
+    else if (!json_is_object(request->body))
+        refuse(request, MHD_HTTP_BAD_REQUEST, NULL, "the body must be a JSON object");
 }
 
 static void drop_bytes(transfer *at) {
@@ -176,14 +165,8 @@ static void parse_body(transfer *at) {
     if (at->incoming && fclose(at->incoming) != 0)
         refuse_for_memory(request);
     at->incoming = NULL;
-    const char *text = at->bytes ? at->bytes : "";
-    if (!request->refusal && at->chosen && has_body(at->chosen) && is_modest(request, text, at->length)) {
-        json_error_t error;
-        request->body = json_loadb(text, at->length, JSON_ALLOW_NUL, &error);
-        if (!json_is_object(request->body))
-            refuse(request, MHD_HTTP_BAD_REQUEST, NULL, "the body must be a JSON object: %s",
-                   request->body ? "it is a list" : error.text);
-    }
+    if (!request->refusal && at->chosen && has_body(at->chosen))
+        read_object(request, (nb_text){at->bytes, at->length});
     drop_bytes(at);
 }
 
@@ -343,7 +326,8 @@ static void on_connection(void *user, struct MHD_Connection *connection, void **
 }
 
 bool start_http(server *host, int socket) {
-    json_object_seed(0); /* before there are threads */
+    json_set_alloc_funcs(malloc, free); /* lack of memory fails a request, not the server */
+    json_object_seed(0);                /* before there are threads */
     pthread_mutex_init(&host->clients.lock, NULL);
     host->daemon = MHD_start_daemon(
         MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC, 0, NULL, NULL, on_request,
