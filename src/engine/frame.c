@@ -50,9 +50,10 @@ static nb_status study_template(nb_frame *frame) {
     size_t at = find_once(chat, mark), length = chat->text.length;
     frame->rendered = NB_RENDER_ALL;
     if (at == SIZE_MAX)
-        return NB_OK;
+        return NB_OK; /* the start stays empty, and is not used */
     NB_TRY(nb_marked_text_copy(&frame->start.marked, chat, 0, at));
     NB_TRY(nb_marked_text_copy(&frame->end, chat, at + mark.length, length));
+    NB_TRY(nb_prompt_encode(&frame->start)); /* first, as it may well be too long */
     NB_TRY(render(frame, padded, chat));
     bool trims = find_once(chat, padded) != at || chat->text.length - padded.length != length - mark.length;
     frame->rendered = trims ? NB_RENDER_PADDED : NB_RENDER_NONE;
@@ -62,6 +63,7 @@ static nb_status study_template(nb_frame *frame) {
 static nb_status surround(nb_frame *frame, const char *opening, const char *closing) {
     NB_TRY(nb_marked_text_append(&frame->start.marked, nb_text_of(opening), false));
     NB_TRY(nb_marked_text_append(&frame->start.marked, frame->task.parts[0], !frame->task.raw));
+    NB_TRY(nb_prompt_encode(&frame->start));
     NB_TRY(nb_marked_text_append(&frame->end, frame->task.parts[frame->columns], !frame->task.raw));
     return nb_marked_text_append(&frame->end, nb_text_of(closing), false);
 }
@@ -83,8 +85,7 @@ nb_status nb_frame_create(nb_frame *frame, const nb_tokenizer *tokenizer, const 
     frame->start.tokenizer = tokenizer;
     frame->start.form = chat ? NB_PROMPT_CHAT : NB_PROMPT_RAW;
     frame->tail.prompt = &frame->start;
-    NB_TRY(chat ? study_template(frame) : surround(frame, opening ? opening : "", closing ? closing : ""));
-    return nb_prompt_encode(&frame->start);
+    return chat ? study_template(frame) : surround(frame, opening ? opening : "", closing ? closing : "");
 }
 
 void nb_frame_free(nb_frame *frame) {

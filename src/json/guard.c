@@ -69,7 +69,7 @@ static nb_status load(items given, size_t flags, nb_json_limits most, json_t **a
     if (given.depth > most.depth || given.values > most.values)
         return NB_ERROR_LIMIT;
     nb_text parts[PARTS] = {{"[\"", 2}, {NULL, 16}, {"\",", 2}, given.text, {"]", !given.cut_short}};
-    while (parts[SPACES].length < given.longest)
+    while (2 * parts[SPACES].length < given.longest + 2) /* a power of two just overfills the buffer */
         parts[SPACES].length *= 2;
     errno = 0;
     *array = json_load_callback(feed, parts, flags, error);

@@ -45,7 +45,8 @@ void jinja_append(jinja_run *run, jinja_vector *vector, const void *items, size_
     if (!count)
         return;
     if (count > vector->capacity - vector->count) {
-        vector->capacity = NB_MAX(2 * vector->capacity, vector->count + count);
+        size_t needed = vector->count + count; /* a long message has a short ending, which must not move it */
+        vector->capacity = NB_MAX(2 * vector->capacity, needed + needed / 8);
         void *data = jinja_allocate(run, vector->capacity, item_bytes);
         vector->data = vector->count ? memcpy(data, vector->data, vector->count * item_bytes) : data;
     }
