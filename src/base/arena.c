@@ -50,16 +50,14 @@ char *nb_arena_string(nb_arena *arena, const char *text, size_t length) {
 char *nb_arena_format(nb_arena *arena, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    char *text;
-    int length = vasprintf(&text, format, arguments);
+    size_t bytes = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
     va_end(arguments);
-    if (length < 0) {
-        nb_set_error("out of memory");
-        return NULL;
-    }
-    char *copy = nb_arena_string(arena, text, (size_t)length);
-    free(text);
-    return copy;
+    char *text = nb_arena_array(arena, bytes ? bytes : UINT64_MAX, 1); /* 0 if it passes INT_MAX */
+    va_start(arguments, format);
+    if (text)
+        vsnprintf(text, bytes, format, arguments);
+    va_end(arguments);
+    return text;
 }
 
 void nb_arena_free(nb_arena *arena) {

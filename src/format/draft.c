@@ -7,7 +7,6 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -46,12 +45,9 @@ static nb_status lock_part(nb_draft *draft, nb_progress progress) {
 
 nb_status nb_draft_open(nb_draft *draft, const char *path, nb_progress progress) {
     *draft = (nb_draft){.path = path};
-    if (asprintf(&draft->part_path, "%s" NB_DRAFT_ENDING, path) < 0)
-        return NB_FAIL_MEMORY();
-    nb_status status = lock_part(draft, progress);
-    if (status != NB_OK)
-        free(draft->part_path);
-    return status;
+    if (snprintf(draft->part_path, PATH_MAX, "%s" NB_DRAFT_ENDING, path) >= PATH_MAX)
+        return NB_FAIL(NB_ERROR_IO, "the path is too long: %s", path);
+    return lock_part(draft, progress);
 }
 
 nb_status nb_draft_reserve(const nb_draft *draft, uint64_t bytes) {
@@ -81,5 +77,4 @@ void nb_draft_close(nb_draft *draft) {
     if (!draft->published)
         unlink(draft->part_path);
     close(draft->descriptor);
-    free(draft->part_path);
 }

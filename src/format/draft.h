@@ -5,11 +5,13 @@
 
 #include "nibble/engine.h"
 
+#include <limits.h>
+
 #define NB_DRAFT_ENDING ".part"
 
 typedef struct nb_draft {
     const char *path;
-    char *part_path;
+    char part_path[PATH_MAX];
     int descriptor;
     bool published;
 } nb_draft;

@@ -3,7 +3,6 @@
 #include "format/identify.h"
 #include "format/litert.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 enum { OFFSET_BINARY_ZERO = 8, MAX_EXTENT = 1 << 30 };
@@ -120,9 +119,10 @@ static int by_table_name(const void *left, const void *right) {
 /* Copies the values of the tensor that has `suffix` after this one's name, if its graph has one. */
 static nb_status take_companion(const nb_litert *file, const nb_litert_tensor *tensor, const char *suffix,
                                 nb_litert_array *values) {
-    char *name;
-    if (asprintf(&name, "%s%s", tensor->name, suffix) < 0)
+    char *name = malloc(strlen(tensor->name) + strlen(suffix) + 1);
+    if (!name)
         return NB_FAIL_MEMORY();
+    stpcpy(stpcpy(name, tensor->name), suffix);
     nb_litert_tensor *wanted =
         &(nb_litert_tensor){.name = name, .section = tensor->section, .subgraph = tensor->subgraph};
     nb_litert_tensor **found = bsearch(&wanted, file->tables, nb_litert_tensor_count(file),

@@ -5,6 +5,8 @@
 #include "text/keys.h"
 #include "text/unicode.h"
 
+#include <errno.h>
+
 #define ENDING "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 #define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
 #define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
@@ -96,8 +98,9 @@ static nb_status compile(nb_splitter *splitter, nb_text pattern, uint32_t option
     pcre2_pattern_info(code, PCRE2_INFO_BACKREFMAX, &references);
     if (references)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "a back reference in a pre-tokenizer pattern is not supported");
-    pcre2_jit_compile(code, PCRE2_JIT_COMPLETE); /* where this fails, pcre2_match interprets */
-    return NB_OK;
+    /* PCRE2 reports a system that forbids generated code as it does a full one. There it interprets. */
+    errno = 0;
+    return pcre2_jit_compile(code, PCRE2_JIT_COMPLETE) != 0 && errno == ENOMEM ? NB_FAIL_MEMORY() : NB_OK;
 }
 
 static nb_status add_pattern(nb_splitter *splitter, nb_text pattern, uint32_t options) {

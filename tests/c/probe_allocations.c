@@ -1,11 +1,12 @@
 /* probe_allocations CALL PATH makes each allocation of a call fail in turn, those of libc, Jansson, PCRE2 and
- * utf8proc included: first that one alone, then with all after it. The call must say that memory ran out, or
- * do without and give its usual result, and must keep nothing. Prints how often it did each. */
+ * utf8proc included: first that one alone, then with all after it. The call must say that memory ran out and
+ * keep nothing, and the next must give the usual result. Prints the number of allocations. */
 #include "uses.h"
 
 #include <errno.h>
 #include <glob.h>
 #include <limits.h>
+#include <malloc.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -55,7 +56,9 @@ REPLACES void *calloc(size_t count, size_t bytes) {
 }
 
 REPLACES void *realloc(void *block, size_t bytes) {
-    return !block ? malloc(bytes) : refuses() ? NULL : REAL(realloc)(block, bytes);
+    if (!block)
+        return malloc(bytes);
+    return bytes > malloc_usable_size(block) && refuses() ? NULL : REAL(realloc)(block, bytes);
 }
 
 REPLACES int posix_memalign(void **block, size_t alignment, size_t bytes) {
@@ -253,17 +256,14 @@ static outcome attempt(const call *chosen, long first, long last) {
     return got;
 }
 
-/* Returns whether the call failed. */
-static bool try_failure(const call *chosen, outcome usual, long first, long last) {
+static void try_failure(const call *chosen, outcome usual, long first, long last) {
     long blocks_before = blocks, mapped_before = mapped_bytes;
     int descriptor = free_descriptor();
     outcome got = attempt(chosen, first, last);
     require(got.allocations > first, first, "the call did not get this far");
-    if (got.status == NB_OK)
-        require(got.digest == usual.digest, first, "the result is wrong");
-    else
-        require(strstr(nb_error_message(), "memory") || strstr(nb_error_message(), "threads"), first,
-                "the message blames something else");
+    require(got.status != NB_OK, first, "there is no error");
+    require(strstr(nb_error_message(), "memory") || strstr(nb_error_message(), "threads"), first,
+            "the message blames something else");
     uint64_t again = 0; /* neither the session nor the cache may have come to harm */
     if (chosen->needs_session || chosen->make == load_compact)
         require(chosen->make(&again) == NB_OK && again == usual.digest, first, "the next call goes wrong");
@@ -271,7 +271,6 @@ static bool try_failure(const call *chosen, outcome usual, long first, long last
     require(!COUNTS_BLOCKS || blocks == blocks_before, first, "memory leaks");
     require(mapped_bytes == mapped_before && free_descriptor() == descriptor, first,
             "a file or mapping leaks");
-    return got.status != NB_OK;
 }
 
 int main(int count, char **words) {
@@ -287,10 +286,11 @@ int main(int count, char **words) {
         require(usual.status == NB_OK, -1, "the call fails as it is");
         nb_session_free(session);
     }
-    long failed = 0;
-    for (long first = 0; first < usual.allocations; first++)
-        failed += try_failure(chosen, usual, first, first) + try_failure(chosen, usual, first, LONG_MAX);
+    for (long first = 0; first < usual.allocations; first++) {
+        try_failure(chosen, usual, first, first);
+        try_failure(chosen, usual, first, LONG_MAX);
+    }
     nb_model_close(model);
-    printf("%ld %ld\n", failed, 2 * usual.allocations - failed);
+    printf("%ld\n", usual.allocations);
     return 0;
 }

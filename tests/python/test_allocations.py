@@ -31,9 +31,8 @@ def fail_each(build_dir, tmp_path):
             check=False,
         )
         assert done.returncode == 0, done.stderr
-        failed, did_without = map(int, done.stdout.split())
-        print(f"{call}: {failed} errors; {did_without} times the usual result")
-        assert failed > max(did_without, 10)
+        print(f"{call}: {int(done.stdout)} allocations")
+        assert int(done.stdout) > 10
 
     return run
 
