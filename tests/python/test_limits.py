@@ -1,5 +1,6 @@
 """Input past each limit of docs/limits.md is refused within a second of processor time and 2 GB."""
 
+import contextlib
 import json
 import os
 import resource
@@ -16,7 +17,7 @@ from bare_files import (
     write_files,
     write_model,
 )
-from serving import CHAT, TEXT, serving
+from serving import CHAT, TEXT, encoded, serving
 from text_probe import Probe, Refused, conversation
 
 pytestmark = pytest.mark.unsanitized
@@ -300,24 +301,45 @@ def test_a_long_row_fails_alone(refuses, model, tmp_path):
     refuses("16 MiB", "embed", model, write(tmp_path / "rows.txt", b"a" * (16 * MIB + 1)), *RUN, status=0)
 
 
-def test_requests(model):
-    def seconds():
-        with open(f"/proc/{server.process.pid}/stat") as stat:
-            return sum(map(int, stat.read().split()[13:15])) / os.sysconf("SC_CLK_TCK")
+@contextlib.contextmanager
+def capped_server(model, *options):
+    with serving(model, "-t", 1, *options, prefix=["prlimit", f"--as={CAP}"]) as server:
 
-    with serving(model, "-t", 1) as server:
-        resource.prlimit(server.process.pid, resource.RLIMIT_AS, (CAP, CAP))
-        for message, path, body in (
-            ("8 MiB", TEXT, iter([b" " * MIB] * 9)),
-            ("32 deep", TEXT, b"[" * (8 * MIB)),
-            ("1048576 values", TEXT, b"[" + b"{}," * (2 * MIB)),
-            ("65536", CHAT, {"messages": conversation(("user", "")) * 65537}),
-            ("1024", TEXT, {"prompt": ["a"] * 9, "n": 128}),
-            ("128", TEXT, {"prompt": "a", "n": 129}),
-            ("20", TEXT, {"prompt": "a", "logprobs": 21}),
-            ("2048", "/v1/embeddings", {"input": ["a"] * 2049}),
-            ("context", TEXT, {"prompt": "ab " * (2 * MIB)}),
-        ):
-            before = seconds()
-            assert message in server.refusal(path, body, 413 if "MiB" in message else 400)["message"]
-            assert seconds() - before < SECONDS, message
+        def refuses(message, path, body, status=400):
+            before = server.processor_seconds()
+            assert message in server.refusal(path, body, status)["message"]
+            assert server.processor_seconds() - before < SECONDS, message
+
+        yield server, refuses
+
+
+def test_requests(model):
+    huge = "ab " * 2_700_000
+    with capped_server(model) as (_, refuses):
+        refuses("8 MiB", TEXT, iter([b" " * MIB] * 9), 413)
+        refuses("32 deep", TEXT, b"[" * (8 * MIB))
+        refuses("1048576 values", TEXT, b"[" + b"{}," * (2 * MIB))
+        refuses("65536", CHAT, {"messages": conversation(("user", "")) * 65537})
+        refuses("1024", TEXT, {"prompt": ["a"] * 9, "n": 128})
+        refuses("128", TEXT, {"prompt": "a", "n": 129})
+        refuses("20", TEXT, {"prompt": "a", "logprobs": 21})
+        refuses("256", TEXT, {"prompt": "a", "stop": ["b"] * 257})
+        refuses("1024", TEXT, {"prompt": "a", "stop": "b" * 1025})
+        refuses("1 MiB", TEXT, {"prompt": "a", "n": 128, "stop": ["b" * 1024] * 9})
+        refuses("32 MiB", TEXT, {"prompt": huge, "n": 5, "echo": True})
+        refuses("2048", "/v1/embeddings", {"input": ["a"] * 2049})
+        refuses("context", TEXT, {"prompt": huge})
+        refuses("context", CHAT, {"messages": conversation(("user", huge))})
+        refuses("context", "/v1/choose", {"messages": conversation(("user", huge)), "choices": ["a", "b"]})
+        refuses("context", "/v1/rerank", {"query": huge, "documents": ["a"]})
+        refuses("context", "/v1/embeddings", {"input": huge})
+
+
+def test_crowds(model):
+    endless = encoded(TEXT, {"prompt": "a", "max_tokens": 400_000, "ignore_eos": True, "n": 2})
+    options = "-c", 400_000, "-np", 1, "--queue", 1
+    with capped_server(model, *options) as (server, refuses), server.connect(endless):
+        server.wait_for(lambda now: now["in_flight"] == 2)
+        refuses("queue", TEXT, {"prompt": "a"}, 503)
+    with capped_server(model, "--connections", 2) as (server, refuses), server.connect(), server.connect():
+        refuses("2 connections", "/health", None, 503)

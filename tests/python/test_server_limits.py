@@ -166,6 +166,12 @@ def test_what_each_choice_copies_is_limited(thrifty):
     server.wait_for(lambda now: now["in_flight"] == 0)
 
 
+def test_a_bad_prompt_among_several_is_named(server):
+    error = server.refusal(TEXT, {"prompt": ["a", []], "n": 2})
+    assert (error["param"], error["message"]) == ("prompt", "prompt[1]: the prompt is empty")
+    server.wait_for(lambda now: now["in_flight"] == 0)
+
+
 def test_bodies_past_the_limits_are_refused(server):
     for body in (b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"seed": 1e999}'):
         assert "JSON" in server.refusal(TEXT, body)["message"]
@@ -282,6 +288,8 @@ def test_sigterm_lets_running_requests_finish(tiny):
         with server.connect(encoded(TEXT, ENDLESS | {"max_tokens": 500})) as waiting:
             server.wait_for(lambda now: now["in_flight"] == 2)
             server.process.terminate()
+            time.sleep(0.01)
+            server.process.terminate()  # as timeout(1) does, at once
             while server.send("/health")[0] == 200:
                 time.sleep(0.005)
             assert "stopping" in server.refusal(TEXT, SHORT, 503)["message"]

@@ -62,6 +62,13 @@ static completion *create_completion(exchange *request, bool chat, size_t prompt
     return made;
 }
 
+static void check_prompt(exchange *request, size_t index, nb_status status) {
+    const completion *made = request->state;
+    if (status != NB_OK && made->count > made->copies)
+        refuse_item(request, status, "prompt", index, nb_error_message());
+    passed(request, status);
+}
+
 static void add_choices(exchange *request, size_t index, const nb_prompt *prompt, nb_generate_options options,
                         nb_request wishes) {
     completion *made = request->state;
@@ -72,7 +79,7 @@ static void add_choices(exchange *request, size_t index, const nb_prompt *prompt
         if (client_has_left(&made->work)) /* many long prompts take a while to tokenize */
             refuse_for(request, NB_ERROR_CANCELLED, NULL, "the client has left");
         else
-            passed(request, add_answer(&at->answer, prompt, &options, wishes));
+            check_prompt(request, index, add_answer(&at->answer, prompt, &options, wishes));
         options.seed++;
     }
 }

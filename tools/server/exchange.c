@@ -41,6 +41,12 @@ bool refuse_for(exchange *request, nb_status status, const char *field, const ch
                      message);
 }
 
+bool refuse_item(exchange *request, nb_status status, const char *field, size_t index, const char *cause) {
+    char message[MESSAGE_BYTES];
+    snprintf(message, sizeof message, "%s[%zu]: %s", field, index, cause);
+    return refuse_for(request, status, field, message);
+}
+
 bool refuse_for_memory(exchange *request) {
     return refuse_for(request, NB_ERROR_MEMORY, NULL, "out of memory");
 }

@@ -30,10 +30,11 @@ typedef struct exchange {
 /* ---- Refusing (exchange.c). The first refusal stands, so a route reads all its fields and asks once. ----
  */
 
-/* `field` may be NULL. All three return false. */
+/* `field` may be NULL. All four return false. */
 bool refuse(exchange *request, unsigned status, const char *field, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 bool refuse_for(exchange *request, nb_status status, const char *field, const char *message);
+bool refuse_item(exchange *request, nb_status status, const char *field, size_t index, const char *cause);
 bool refuse_for_memory(exchange *request);
 /* Whether a call on this thread went well. */
 bool passed(exchange *request, nb_status status);

@@ -59,11 +59,8 @@ static bool run_rows(exchange *request, scoring_call *score, const char *name, s
     if (!run(request, score, task))
         return false;
     for (size_t i = 0; i < task->table.rows; i++) {
-        if (task->rows[i].status != NB_OK) {
-            char message[MESSAGE_BYTES];
-            snprintf(message, sizeof message, "%s[%zu]: %s", name, i, task->rows[i].error);
-            return refuse_for(request, task->rows[i].status, name, message);
-        }
+        if (task->rows[i].status != NB_OK)
+            return refuse_item(request, task->rows[i].status, name, i, task->rows[i].error);
         task->tokens += (json_int_t)task->rows[i].tokens;
     }
     request->engine->counts[PROMPT_TOKENS] += (uint64_t)task->tokens;

@@ -16,7 +16,9 @@ enum {
     DEFAULT_CONTEXT = 8192,
     LEAST_DEFAULT_CONTEXT = 512,
     DEFAULT_CONTEXTS_CACHED = 4,
-    MOST_CONNECTIONS = 1 << 16
+    MOST_CONNECTIONS = 1 << 16,
+    ECHO_NANOSECONDS =
+        100000000, /* timeout(1) signals its child, and then the whole group: that is one request */
 };
 
 static const char *address = "127.0.0.1";
@@ -106,6 +108,8 @@ static bool serve_until_signal(int bound) {
     bool announced = announce(bound);
     while (announced && !stop_is_asked_within_a_second())
         close_late_clients(&host.clients);
+    for (struct timespec left = {0, ECHO_NANOSECONDS}; nanosleep(&left, &left) != 0;)
+        continue;
     handle_stop_signals(SIG_DFL); /* a second signal does not wait */
     stop_http(&host);
     return announced;
