@@ -82,3 +82,12 @@ nb_status nb_checkpoint_read(const char *folder, nb_store *store) {
     json_decref(config);
     return status;
 }
+
+bool nb_is_checkpoint_file(const char *name) {
+    static const char *const endings[] = {".safetensors", ".json", ".jinja", ".model"};
+    const char *ending = strrchr(name, '.');
+    for (size_t i = 0; ending && i < NB_COUNT(endings); i++)
+        if (strcmp(ending, endings[i]) == 0)
+            return true;
+    return false;
+}

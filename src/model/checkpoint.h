@@ -11,6 +11,8 @@
 
 /* Fills an empty store: settings, tensors and tokenizer. */
 nb_status nb_checkpoint_read(const char *folder, nb_store *store);
+/* Whether a file of this name in a checkpoint's folder may be part of the model. */
+bool nb_is_checkpoint_file(const char *name);
 
 /* The settings that every family has. */
 typedef struct nb_decoder_config {

@@ -1,6 +1,6 @@
 /* A checkpoint folder has one entry, named by a hash of its real path, so a stale one is replaced rather
  * than left to fill the disk. A second process waits for the first one's result. */
-#include "model/compact.h"
+#include "model/compact_cache.h"
 
 #include "base/error.h"
 #include "format/gguf.h"

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "format/identify.h"
+#include "model/checkpoint.h"
 #include "model/model.h"
 #include "model/source.h"
 #include "text/keys.h"
@@ -9,15 +10,6 @@
 #include <dirent.h>
 #include <stdlib.h>
 #include <sys/stat.h>
-
-bool nb_is_checkpoint_file(const char *name) {
-    static const char *const endings[] = {".safetensors", ".json", ".jinja", ".model"};
-    const char *ending = strrchr(name, '.');
-    for (size_t i = 0; ending && i < NB_COUNT(endings); i++)
-        if (strcmp(ending, endings[i]) == 0)
-            return true;
-    return false;
-}
 
 /* NULL, from a failed allocation, counts as a match: the safe answer. */
 static bool is_file(const char *path, const struct stat *wanted) {

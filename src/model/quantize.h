@@ -28,7 +28,4 @@ nb_status nb_mix_plan(nb_mix mix, nb_store *source, nb_tensor_plan *plans);
 nb_status nb_write_quantized(nb_store *source, nb_mix mix, uint32_t threads, nb_progress progress,
                              const nb_draft *draft, nb_quantize_result *result);
 
-/* Whether a file of this name in a checkpoint's folder may be part of the model. */
-bool nb_is_checkpoint_file(const char *name);
-
 #endif

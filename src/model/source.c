@@ -3,7 +3,7 @@
 #include "format/gguf.h"
 #include "format/identify.h"
 #include "model/checkpoint.h"
-#include "model/compact.h"
+#include "model/compact_cache.h"
 #include "text/checkpoint_tokenizer.h"
 
 nb_status nb_source_open(const char *path, const nb_model_options *options, nb_store *store) {

@@ -1,6 +1,6 @@
 /* The cache of checkpoints in their compact form. */
-#ifndef NB_MODEL_COMPACT_H
-#define NB_MODEL_COMPACT_H
+#ifndef NB_MODEL_COMPACT_CACHE_H
+#define NB_MODEL_COMPACT_CACHE_H
 
 #include "format/store.h"
 
