@@ -4,7 +4,9 @@
 
 #include "base/error.h"
 #include "format/gguf.h"
+#include "format/identify.h"
 #include "model/checkpoint.h"
+#include "model/model.h"
 #include "model/quantize.h"
 
 #include <dirent.h>
@@ -120,6 +122,7 @@ static nb_status write_entry(const entry *cached, nb_store *source, nb_draft *dr
 static nb_status build_entry(const entry *cached, nb_store *source, nb_store *store) {
     nb_draft draft;
     NB_TRY(nb_checkpoint_read(cached->folder, source));
+    NB_TRY(nb_in_file(cached->folder, nb_model_check(source)));
     NB_TRY(make_parents(cached->path));
     nb_status status = nb_draft_open(&draft, cached->path, cached->options->progress);
     if (status != NB_OK) {

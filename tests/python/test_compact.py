@@ -105,6 +105,12 @@ def test_a_bad_norm_names_its_tensor(probe, tmp_path):
     assert "output_norm.weight" in probe.error(write_checkpoint(tmp_path / "model", tensors), "compact")
 
 
+def test_a_model_that_cannot_run_is_not_quantized(probe, tmp_path):
+    folder = write_checkpoint(tmp_path / "model", intermediate_size=128)
+    assert "blk.0.ffn_gate.weight is 160 x 96" in probe.error(folder, "compact")
+    assert not probe.cache.exists()
+
+
 def test_later_versions_and_false_tails(probe, tmp_path):
     def later(writer):
         writer.add_uint32("nibble.format_version", 2)
