@@ -34,8 +34,14 @@ static nb_slice slice_at(const nb_rows *rows, uint64_t first) {
     return (nb_slice){rows, first, NB_MIN(most, rows->rows - first % rows->rows)};
 }
 
-static nb_status end_slice(const writer *out, const nb_tensor *tensor) {
-    nb_store_release(out->source, tensor);
+/* Where each expert is a run of its own, releasing them all after each would take quadratic time. */
+static nb_status end_slice(const writer *out, const nb_tensor *tensor, nb_slice slice) {
+    if (tensor->rows.expert_data && tensor->run_count == tensor->rows.experts) {
+        nb_mapping run = tensor->runs[slice.first / tensor->rows.rows];
+        nb_store_release_bytes(out->source, run.data, run.bytes);
+    } else {
+        nb_store_release(out->source, tensor);
+    }
     return nb_report(out->progress, "quantizing", out->done, out->total);
 }
 
@@ -49,7 +55,7 @@ static nb_status survey_matrix(const writer *out, const nb_tensor *tensor, uint6
     for (uint64_t end = first + tensor->rows.rows; first < end;) {
         nb_slice slice = slice_at(&tensor->rows, first);
         nb_survey_slice(out->pool, slice, survey);
-        NB_TRY(end_slice(out, tensor));
+        NB_TRY(end_slice(out, tensor, slice));
         first += slice.count;
     }
     return NB_OK;
@@ -142,7 +148,7 @@ static nb_status put_tensor(writer *out, const nb_tensor *tensor, nb_tensor_plan
         }
         first += slice.count;
         out->done += slice.count * tensor->rows.columns;
-        NB_TRY(end_slice(out, tensor));
+        NB_TRY(end_slice(out, tensor, slice));
     }
     return NB_OK;
 }

@@ -1,12 +1,14 @@
 """Every family through the quantize command, and llama.cpp on the files."""
 
 import json
+import resource
 
 import numpy as np
 import pytest
 
 import families
 import llamas
+from bare_files import write_model
 from nibble import Model
 from quantized import BOUNDS, TABLE, decode_with_gguf, llama_cpp_perplexity, relative_error, types_in
 
@@ -65,6 +67,19 @@ def test_int4_tables_of_any_width(cli, tmp_path, width):
     table[-1, -1] = np.nan
     model.save_pretrained(tmp_path)
     assert f"tensor {TABLE}" in cli("quantize", tmp_path, path).stderr
+
+
+@pytest.mark.unsanitized
+def test_an_expert_costs_the_same_however_many_a_layer_has(cli, tmp_path):
+    def seconds(layers):
+        sizes = {"num_hidden_layers": layers, "num_local_experts": 1000 // layers}
+        folder = write_model(tmp_path / "model", "qwen3_moe", **sizes)
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        assert cli("quantize", folder, tmp_path / "model.gguf", "-t", 1).returncode == 0
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+    spread = seconds(20)
+    assert any(seconds(1) < 2.5 * spread for _ in range(3))  # other programs can only add to a time
 
 
 def test_mxfp4_passes_from_gguf_to_gguf(cli, sample, tmp_path):
