@@ -5,14 +5,16 @@ import ctypes
 import re
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
 import families
+import model_files
 from families import FULL, SLIDING, STANDARD, VARIANTS, YARN, edit_config, gemma_rope, logits_of
 from measures import relative_error
-from nibble import Model
+from nibble import Error, Model
 from nibble import _native as native
 
 BOUND = 1e-2
@@ -85,6 +87,29 @@ def test_gguf_gives_the_same_logits(sample, tmp_path, device, variant):
         unused["blk.3.attn_k_norm.weight"] = np.ones(16, np.float32)
     file = families.write_gguf(tmp_path / "model.gguf", made, unused)
     np.testing.assert_array_equal(run(file, made.ids, device), run(made.folder, made.ids, device))
+
+
+@pytest.mark.parametrize("second", [[2.5], [-2.0], [float("nan")], [2.0**32], []])
+def test_a_setting_for_each_layer_must_be_whole(tmp_path, second):
+    def file_with(kv_heads):
+        def add_keys(writer):
+            for key, value in sizes.items():
+                writer.add_uint32(f"llama.{key}", value)
+            writer.add_layer_norm_rms_eps(1e-6)
+            writer.add_array("llama.attention.head_count_kv", kv_heads)
+
+        return model_files.write_gguf(tmp_path / "model.gguf", tensors, add_keys)
+
+    sizes = {"block_count": 2, "context_length": 32, "embedding_length": 32, "feed_forward_length": 160}
+    sizes["attention.head_count"] = 4
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    tensors = {
+        names.get_name(name, try_suffixes=[".weight"]): values
+        for name, values in model_files.llama_tensors(width=32, layers=2).items()
+    }
+    Model(file_with([2.0, 2.0]), "cpu").close()
+    with pytest.raises(Error, match=r"llama\.attention\.head_count_kv has no whole number for layer 1"):
+        Model(file_with([2.0, *second]), "cpu")
 
 
 def test_the_attention_scale_of_gemma3_27b(tmp_path):
