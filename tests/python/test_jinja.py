@@ -26,6 +26,10 @@ def test_output_equals_jinja2(probe, template):
     assert_same(probe, template)
 
 
+def test_the_default_of_a_number_may_be_none(probe):
+    assert_same(probe, "{{ s | int(none), s | float(default=none), '7' | int(none) }}")
+
+
 def test_white_space_control(probe):
     rng = random.Random(1)
 
