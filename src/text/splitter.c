@@ -54,6 +54,17 @@ const char *nb_splitter_name(const nb_text *patterns, size_t count) {
     return NULL;
 }
 
+/* Verbs do work that no step shows. The rest mean one thing to PCRE2 and another to the patterns' own engine,
+ * whose classes nest and intersect. */
+static nb_status check_spelling(nb_text rest, bool in_class) {
+    static const char *const refused[][6] = {{"(*", "(?m", "[]", "[^]", "\\h"}, {"[", "&&", "\\h"}};
+    for (const char *const *part = refused[in_class]; *part; part++)
+        if (nb_text_is(nb_text_part(rest, 0, NB_MIN(strlen(*part), rest.length)), *part))
+            return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s in a pre-tokenizer pattern%s is not supported", *part,
+                           in_class ? "'s class" : "");
+    return NB_OK;
+}
+
 /* PCRE2's \s takes in U+180E, which is not white space in Unicode or in the patterns' own engine. */
 static nb_status spell_out_spaces(nb_text pattern, nb_buffer *spelled) {
 #define WHITE "\\t-\\r\\x{85}\\p{Z}"
@@ -61,8 +72,7 @@ static nb_status spell_out_spaces(nb_text pattern, nb_buffer *spelled) {
     for (size_t at = 0, step; at < pattern.length; at += step) {
         step = pattern.data[at] == '\\' && at + 1 < pattern.length ? 2 : 1;
         nb_text part = nb_text_part(pattern, at, at + step);
-        if (!in_class && nb_text_is(nb_text_part(pattern, at, NB_MIN(at + 2, pattern.length)), "(*"))
-            return NB_FAIL(NB_ERROR_UNSUPPORTED, "(* in a pre-tokenizer pattern is not supported");
+        NB_TRY(check_spelling(nb_text_part(pattern, at, pattern.length), in_class));
         if (nb_text_is(part, "[") || nb_text_is(part, "]"))
             in_class = part.data[0] == '[';
         else if (nb_text_is(part, "\\s"))
@@ -176,9 +186,9 @@ static nb_status split_from(const splitting *job, size_t level, nb_text text) {
     if (level == job->splitter->count)
         return job->visit(job->user, text);
     size_t done = 0;
-    while (done < text.length) {
-        int result = pcre2_match(job->splitter->patterns[level], (PCRE2_SPTR)text.data, text.length, done,
-                                 PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, job->match, job->limits);
+    for (size_t from = 0; from < text.length;) {
+        int result = pcre2_match(job->splitter->patterns[level], (PCRE2_SPTR)text.data, text.length, from,
+                                 PCRE2_NO_UTF_CHECK, job->match, job->limits);
         if (result == PCRE2_ERROR_NOMATCH)
             break;
         if (result < 0)
@@ -187,7 +197,10 @@ static nb_status split_from(const splitting *job, size_t level, nb_text text) {
         size_t end = pcre2_get_ovector_pointer(job->match)[1];
         NB_TRY(split_from(job, level + 1, nb_text_part(text, done, start)));
         NB_TRY(split_from(job, level + 1, nb_text_part(text, start, end)));
-        done = end;
+        from = done = end;
+        /* An empty match cuts the text too, and the search goes on from the next character. */
+        if (start == end && end < text.length)
+            from += nb_utf8_read(text, end, &(uint32_t){0});
     }
     return split_from(job, level + 1, nb_text_part(text, done, text.length));
 }

@@ -153,6 +153,9 @@ static nb_status read_tokens(nb_vocabulary *vocabulary, const nb_metadata *metad
             type = NB_TOKEN_BYTE;
         if (type == NB_TOKEN_USER_DEFINED && looks_like_control(name))
             type = NB_TOKEN_CONTROL;
+        /* A model may pad with "!", and then has no other token for that character of a message. */
+        if (type == NB_TOKEN_CONTROL && name.length == 1 && name.data[0] > ' ' && name.data[0] <= '~')
+            type = NB_TOKEN_USER_DEFINED;
         double sides = strips ? nb_value_number(strips, id) : 0;
         if (!(type >= 0 && type <= NB_TOKEN_BYTE && sides >= 0 &&
               sides <= (NB_STRIPS_LEFT | NB_STRIPS_RIGHT)))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import runpy
 import struct
 import time
@@ -182,6 +183,11 @@ def test_smollm(probe, smollm):
     assert probe.encode("hi", ADD_SPECIAL) == reference.encode("hi").ids
 
 
+def test_smollm_has_a_known_pre_tokenizer(probe, smollm, tmp_path):
+    probe.ask(**{"save": str(smollm), "as": str(tmp_path / "t.gguf")})
+    assert b"tokenizer.ggml.pre" in (tmp_path / "t.gguf").read_bytes()
+
+
 def test_smollm_chat(probe, smollm):
     probe.open(smollm)
     reference = PreTrainedTokenizerFast.from_pretrained(smollm)
@@ -334,6 +340,45 @@ def test_user_defined_tokens_that_look_like_control_stay_text(probe, tmp_path):
     probe.open(write_gguf(tmp_path / "t.gguf", "llama", tokens, token_type=[2, 4, 4, 4]))
     assert probe.encode("".join(tokens[1:])) == [1, 2, 3]
     assert probe.encode("".join(tokens[1:]), 0) == [0, 3]
+
+
+def test_a_printable_character_is_no_control_token(probe, tmp_path):
+    """Models that pad with id 0 can have "!" as their pad token, and no other token for that byte."""
+    reference = train("llama-bpe", tmp_path, pad_token="!")
+    reference.add_special_tokens(["!"])
+    reference.save(str(tmp_path / "tokenizer.json"))
+    probe.open(tmp_path)
+    text = "the fox! jumps !?"
+    assert probe.encode(text, 0) == reference.encode(text, add_special_tokens=False).ids
+    assert text in probe.decode(probe.chat(conversation(("user", text))))
+
+
+@pytest.mark.parametrize("pattern", [r"(?=(\d{3})+(?!\d))", r"\d*|[a-z]+", r"\b", "^|$"])
+def test_a_pattern_cuts_where_it_matches_nothing(probe, tmp_path, pattern):
+    reference = train("gpt-2", tmp_path)
+    reference.pre_tokenizer = split_bytes(pattern)
+    reference.save(str(tmp_path / "tokenizer.json"))
+    probe.open(tmp_path)
+    assert_same_ids(probe, reference, ["4567", "the naïve 中文 🙂 234567, I'LL\n\n\nBrown \n", "é"])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "part"),
+    [
+        (r"[\p{L}&&\p{Lu}]+", "&&"),
+        ("[a-z[0-9]]+", "["),
+        (r"[]\s]", "[]"),
+        (r"[^]\s]", "[^]"),
+        (r"\h+", r"\h"),
+        ("(?m).+", "(?m"),
+    ],
+)
+def test_patterns_that_pcre2_would_misread(probe, tmp_path, pattern, part):
+    reference = train("gpt-2", tmp_path)
+    reference.pre_tokenizer = split_bytes(pattern)
+    reference.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(Refused, match=re.escape(f"{part} in a pre-tokenizer pattern")):
+        probe.open(tmp_path)
 
 
 def test_a_missing_pre_tokenizer_is_the_default_one(probe, tmp_path):
