@@ -4,7 +4,7 @@
 
 #include "backend/call.h"
 
-/* Rows, columns, experts and counts stay below this; byte offsets are 64-bit. */
+/* The most rows (over all experts), columns and counts; byte offsets are 64-bit. */
 #define NB_MAX_EXTENT ((uint64_t)1 << 30)
 
 struct nb_matrix {

@@ -80,19 +80,23 @@ static nb_status check_single(uint32_t experts) {
     return NB_OK;
 }
 
-static nb_status multiply(nb_call *call, const nb_packed *matrix, float alpha, const nb_product *given) {
+/* Takes either `weights`, which it packs once the rest has been checked, or a packed `matrix`. */
+static nb_status multiply(nb_call *call, const nb_checked_weights *weights, nb_packed matrix, float alpha,
+                          const nb_product *given) {
     nb_product product;
     NB_TRY(NB_READ_SIZED(product, given));
-    NB_TRY(check_single(matrix->experts));
-    NB_TRY(check_product(&product, matrix->columns, matrix->rows));
-    nb_op op = {.kind = NB_OP_LINEAR, .product = product_op(matrix, alpha, &product)};
-    return run_rows(call, &op, (nb_step){0}, &product, matrix->columns, matrix->rows);
+    NB_TRY(check_single(matrix.experts));
+    NB_TRY(check_product(&product, matrix.columns, matrix.rows));
+    if (weights)
+        NB_TRY(nb_call_pack(call, *weights, &matrix));
+    nb_op op = {.kind = NB_OP_LINEAR, .product = product_op(&matrix, alpha, &product)};
+    return run_rows(call, &op, (nb_step){0}, &product, matrix.columns, matrix.rows);
 }
 
 nb_status nb_matmul(const nb_matrix *matrix, float alpha, const nb_product *product) {
     NB_REQUIRE(matrix, "matrix is NULL");
     nb_call call = nb_call_begin(matrix->device);
-    return nb_call_end(&call, multiply(&call, &matrix->packed, alpha, product));
+    return nb_call_end(&call, multiply(&call, NULL, matrix->packed, alpha, product));
 }
 
 nb_status nb_q4k_matmul(nb_device *device, const nb_weights *weights, float alpha,
@@ -103,9 +107,7 @@ nb_status nb_q4k_matmul(nb_device *device, const nb_weights *weights, float alph
     NB_REQUIRE(checked.rows.type == NB_Q4_K, "the weights are %s, not Q4_K",
                nb_facts(checked.rows.type).name);
     nb_call call = nb_call_begin(device);
-    nb_packed matrix;
-    nb_status status = nb_call_pack(&call, checked, &matrix);
-    return nb_call_end(&call, status == NB_OK ? multiply(&call, &matrix, alpha, product) : status);
+    return nb_call_end(&call, multiply(&call, &checked, nb_packed_shape(&checked.rows), alpha, product));
 }
 
 static nb_status route(nb_call *call, const nb_packed *matrix, const nb_routing *routing,
@@ -150,12 +152,13 @@ static bool must_pack(const nb_backend *backend, const nb_checked_weights *weigh
            rows->row_stride != nb_row_bytes(NB_F16, rows->columns);
 }
 
-/* Takes either `weights`, whose chosen rows it packs if it must, or a whole `packed` matrix. */
+/* Takes either `weights`, whose chosen rows it packs if it must, or a whole packed `matrix`. */
 static nb_status select_logits(nb_call *call, nb_checked_weights *weights, nb_packed matrix,
                                const nb_selection *given, uint32_t **ids) {
     nb_selection selection;
     NB_TRY(NB_READ_SIZED(selection, given));
     NB_TRY(check_single(matrix.experts));
+    NB_TRY(nb_check_extent(selection.hidden_count, 0, "selection.hidden_count"));
     NB_TRY(nb_check_extent(selection.id_count, 0, "selection.id_count"));
     NB_REQUIRE(isfinite(selection.softcap), "selection.softcap is not finite");
     uint64_t values =
