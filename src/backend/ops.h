@@ -81,6 +81,7 @@ typedef struct nb_product_op {
     float alpha;
     float softcap;
     bool accumulate; /* add to the output: the residual connection */
+    bool in_place;   /* the matrix is not packed: see nb_backend's selects_in_place */
     nb_glu glu;
 } nb_product_op;
 

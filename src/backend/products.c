@@ -145,11 +145,11 @@ nb_status nb_routed_matmul(const nb_matrix *experts, const nb_routing *given_rou
     return status;
 }
 
-static bool must_pack(const nb_backend *backend, const nb_checked_weights *weights) {
+static bool can_select_in_place(const nb_backend *backend, const nb_checked_weights *weights) {
     const nb_rows *rows = &weights->rows;
-    return !backend->selects_in_place || !weights->on_device || rows->type != NB_F16 ||
-           rows->columns % NB_GROUP || (uintptr_t)rows->data % 16 ||
-           rows->row_stride != nb_row_bytes(NB_F16, rows->columns);
+    return backend->selects_in_place && weights->on_device && rows->type == NB_F16 &&
+           rows->columns % NB_GROUP == 0 && (uintptr_t)rows->data % 16 == 0 &&
+           rows->row_stride == nb_row_bytes(NB_F16, rows->columns);
 }
 
 /* Takes either `weights`, whose chosen rows it packs if it must, or a whole packed `matrix`. */
@@ -170,12 +170,13 @@ static nb_status select_logits(nb_call *call, nb_checked_weights *weights, nb_pa
         return NB_OK;
 
     nb_step step = {0};
-    if (weights && must_pack(call->device->backend, weights)) {
+    bool in_place = weights && can_select_in_place(call->device->backend, weights);
+    if (weights && !in_place) {
         weights->rows.rows = (uint32_t)selection.id_count;
         weights->rows.order = *ids;
         NB_TRY(nb_call_pack(call, *weights, &matrix));
     } else {
-        matrix.data = weights ? (void *)weights->rows.data : matrix.data;
+        matrix.data = in_place ? (void *)weights->rows.data : matrix.data;
         step.shape.selected = (uint32_t)selection.id_count;
         NB_TRY(nb_call_input(call, selection.ids, selection.id_count * sizeof **ids,
                              (const void **)&step.selected));
@@ -185,6 +186,7 @@ static nb_status select_logits(nb_call *call, nb_checked_weights *weights, nb_pa
     product.input.data = (float *)selection.hidden.data + selection.hidden_offset;
     nb_op op = {.kind = NB_OP_LOGITS, .product = product_op(&matrix, 1, &product)};
     op.product.softcap = selection.softcap;
+    op.product.in_place = in_place;
     return run_rows(call, &op, step, &product, matrix.columns, selection.id_count);
 }
 

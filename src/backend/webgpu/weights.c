@@ -267,7 +267,7 @@ nb_status nb_webgpu_product(const nb_webgpu_job *job) {
         op.weights ? (float *)((char *)job->workspace + job->rows * prepared_row_bytes(&op)) : NULL;
     const void *input;
     NB_TRY(prepare_input(job, &op, &input));
-    if (!nb_webgpu_next_piece(job->gpu, op.product.projections[0].matrix.data, NULL)) /* never packed */
+    if (op.product.in_place)
         return select_in_place(job, input);
     for (uint32_t i = 0; i < op.product.projection_count; i++)
         NB_TRY(project(job, &op, i, input, results));
