@@ -171,6 +171,9 @@ static inline uint32_t nb_webgpu_bits(nb_type type) {
 uint32_t nb_wgsl_unit(nb_wgsl_element element);
 /* Gives the shader an `output` of F32, F16 or BF16, and the `store` that writes to it. */
 void nb_webgpu_add_output(const nb_webgpu *gpu, nb_webgpu_launch *launch, nb_type type, void *output);
+/* The same with `store_eight`, for rows of `columns` F32 or F16 values. */
+void nb_webgpu_add_output_in_eights(const nb_webgpu *gpu, nb_webgpu_launch *launch, nb_type type,
+                                    void *output, uint32_t columns);
 nb_status nb_webgpu_find_pipeline(nb_webgpu *gpu, const nb_webgpu_launch *launch,
                                   nb_webgpu_pipeline *pipeline);
 void nb_webgpu_free_pipelines(nb_webgpu *gpu);

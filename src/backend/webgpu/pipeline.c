@@ -30,20 +30,40 @@ uint32_t nb_wgsl_unit(nb_wgsl_element element) {
     return elements[element].unit;
 }
 
-void nb_webgpu_add_output(const nb_webgpu *gpu, nb_webgpu_launch *launch, nb_type type, void *output) {
-    bool native = type == NB_F16 && gpu->has_f16;
+static void add_source(nb_webgpu_launch *launch, const char *text) {
+    const char **next = launch->sources;
+    while (*next)
+        next++;
+    *next = text;
+}
+
+static void add_store(nb_webgpu_launch *launch, const char *store, nb_wgsl_element element, nb_type type,
+                      void *output) {
     nb_wgsl_array *array = launch->arrays;
     while (array->name)
         array++;
-    *array = (nb_wgsl_array){"output",
-                             type == NB_F32 ? NB_WGSL_U32
-                             : native       ? NB_WGSL_F16
-                                            : NB_WGSL_ATOMIC_HALVES,
-                             output};
-    launch->sources[3] = type == NB_F32 ? nb_wgsl_store_f32
-                         : native       ? nb_wgsl_store_f16
-                                        : nb_wgsl_store_half_word;
+    *array = (nb_wgsl_array){"output", element, output};
+    add_source(launch, store);
     launch->constant = nb_wgsl_uint("OUTPUT_TYPE", type);
+}
+
+void nb_webgpu_add_output(const nb_webgpu *gpu, nb_webgpu_launch *launch, nb_type type, void *output) {
+    if (type == NB_F32)
+        add_store(launch, nb_wgsl_store_f32, NB_WGSL_U32, type, output);
+    else if (type == NB_F16 && gpu->has_f16)
+        add_store(launch, nb_wgsl_store_f16, NB_WGSL_F16, type, output);
+    else
+        add_store(launch, nb_wgsl_store_half_word, NB_WGSL_ATOMIC_HALVES, type, output);
+}
+
+void nb_webgpu_add_output_in_eights(const nb_webgpu *gpu, nb_webgpu_launch *launch, nb_type type,
+                                    void *output, uint32_t columns) {
+    if (columns % 8 == 0 && (uintptr_t)output % nb_wgsl_unit(NB_WGSL_VEC4U) == 0) {
+        add_store(launch, nb_wgsl_store_vectors, NB_WGSL_VEC4U, type, output);
+    } else {
+        add_source(launch, nb_wgsl_store_eight);
+        nb_webgpu_add_output(gpu, launch, type, output);
+    }
 }
 
 typedef struct source {

@@ -87,25 +87,21 @@ nb_status nb_webgpu_gather(const nb_webgpu_job *job) {
     uint32_t window;
     NB_TRY(nb_webgpu_window(job->gpu, NB_MAX(row_bytes, scale_bytes), &window));
     void *output = nb_webgpu_rows(job, op->output, nb_row_bytes(op->output_type, op->columns));
-    bool in_vectors = op->columns % 8 == 0 && (uintptr_t)output % 16 == 0 && op->output_type != NB_BF16;
     for (uint64_t first = 0; first < op->rows; first += window) {
         nb_webgpu_launch launch = {
-            {nb_wgsl_gather, nb_wgsl_stored, in_vectors ? nb_wgsl_store_vectors : nb_wgsl_store_eight},
+            {nb_wgsl_gather, nb_wgsl_stored},
             op->scale_type,
-            nb_wgsl_uint("OUTPUT_TYPE", op->output_type),
             .workgroups = job->rows * nb_ceil_div(op->columns, 8 * NB_WEBGPU_THREADS),
             .arrays = {{"data", NB_WGSL_BYTES, op->table + first * row_bytes},
                        {"scales", NB_WGSL_BYTES,
                         op->scales ? (const char *)op->scales + first * scale_bytes : NULL},
-                       {"ids", NB_WGSL_U32, op->ids + job->first},
-                       {in_vectors ? "output" : NULL, NB_WGSL_VEC4U, output}},
+                       {"ids", NB_WGSL_U32, op->ids + job->first}},
             .values = {nb_wgsl_uint("rows", op->rows), nb_wgsl_uint("row_stride", row_bytes),
                        nb_wgsl_uint("first_row", first), nb_wgsl_uint("window_rows", window),
                        nb_wgsl_uint("first_column", op->first_column), nb_wgsl_uint("columns", op->columns),
                        nb_wgsl_uint("flip", op->flip), nb_wgsl_float("scale", op->scale),
                        nb_wgsl_uint("scale_block", op->scale_block), nb_wgsl_uint("groups", blocks)}};
-        if (!in_vectors)
-            nb_webgpu_add_output(job->gpu, &launch, op->output_type, output);
+        nb_webgpu_add_output_in_eights(job->gpu, &launch, op->output_type, output, op->columns);
         NB_TRY(nb_webgpu_dispatch(job->gpu, &launch));
     }
     return NB_OK;
