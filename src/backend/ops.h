@@ -9,6 +9,8 @@
 #include <math.h>
 
 enum {
+    NB_DEVICE_ALIGNMENT = 256,
+    NB_MAX_HEADER_BYTES = sizeof(nb_block_q6_k) - offsetof(nb_block_q6_k, scales), /* no type has more */
     NB_PAGE_TOKENS = 32,
     NB_SPAN_TOKENS = 16,
     NB_MAX_HEAD_SIZE = 512,
@@ -280,6 +282,17 @@ NB_INLINE nb_packed nb_packed_shape(const nb_rows *rows) {
 
 NB_INLINE uint32_t nb_op_rows(const nb_op *op, const nb_step_shape *shape) {
     return op->outputs_only ? shape->outputs : shape->tokens;
+}
+
+/* How many rows of its matrix an operation selects; 0 if it takes all. */
+NB_INLINE uint32_t nb_op_selected(const nb_op *op, const nb_step_shape *shape) {
+    return op->kind == NB_OP_LOGITS ? shape->selected : 0;
+}
+
+/* Workspace for the results of `rows` rows' routes, if they are to be summed. What follows stays aligned. */
+NB_INLINE uint64_t nb_route_result_bytes(const nb_experts_op *op, uint64_t rows) {
+    uint64_t results = op->weights ? rows * op->slots * op->product.projections[0].matrix.rows : 0;
+    return nb_round_up(results * sizeof(float), NB_DEVICE_ALIGNMENT);
 }
 
 /* The product that gives each route's result: to `results` if they are then to be summed. */

@@ -113,7 +113,7 @@ void nb_unpack_row(const nb_packed *matrix, uint32_t row, float *values) {
         return;
     }
     nb_type_facts facts = nb_facts(type);
-    uint8_t header[sizeof(nb_k_header) + 2] = {0};
+    uint8_t header[NB_MAX_HEADER_BYTES] = {0};
     for (uint32_t first = 0; first < matrix->columns; first += NB_GROUP) {
         if (first % facts.block_values == 0) {
             for (size_t at = 0; at < facts.header_bytes; at += field_bytes(type, at))

@@ -229,7 +229,7 @@ static void read_ups(const nb_glu *glu, const panel_place *places, input_tile ti
 }
 
 static uint32_t selected_count(const nb_cpu_job *job) {
-    return job->op->kind == NB_OP_LOGITS ? job->step->shape.selected : 0;
+    return nb_op_selected(job->op, &job->step->shape);
 }
 
 /* A selected logit takes its whole panel, which it shares every line with, and so has the full one's bits. */
@@ -299,13 +299,9 @@ void nb_cpu_product(const nb_cpu_job *job) {
 
 /* The workspace holds the product's, then each route's result if they are to be summed, then the
  * routes sorted by expert, then where each expert's routes end. */
-static uint64_t route_result_bytes(const nb_experts_op *op, uint64_t routes) {
-    return op->weights ? routes * op->product.projections[0].matrix.rows * sizeof(float) : 0;
-}
-
 uint64_t nb_cpu_experts_workspace(const nb_experts_op *op, uint64_t rows) {
     uint64_t routes = rows * op->slots;
-    return nb_cpu_product_workspace(&op->product, routes) + route_result_bytes(op, routes) +
+    return nb_cpu_product_workspace(&op->product, routes) + nb_route_result_bytes(op, rows) +
            (routes + op->product.projections[0].matrix.experts + 1) * sizeof(uint32_t);
 }
 
@@ -329,7 +325,7 @@ void nb_cpu_experts(const nb_cpu_job *job) {
     const nb_experts_op *op = &job->op->experts;
     const nb_packed *matrix = &op->product.projections[0].matrix;
     uint32_t routes = job->rows * op->slots;
-    uint32_t *sorted = (uint32_t *)((uint8_t *)route_results(job) + route_result_bytes(op, routes));
+    uint32_t *sorted = (uint32_t *)((uint8_t *)route_results(job) + nb_route_result_bytes(op, job->rows));
     uint32_t *ends = memset(sorted + routes, 0, (matrix->experts + 1) * sizeof *ends);
     for (uint32_t route = 0; route < routes; route++)
         ends[op->experts[route] + 1]++;

@@ -8,7 +8,7 @@ constexpr uint32_t LARGEST_TILE_WORDS = TILE_ROWS * NB_GROUPS_PER_SUPER_BLOCK * 
 static __device__ float value_in(nb_type type, const uint8_t *tile, uint32_t row, uint32_t column,
                                  uint32_t code) {
     nb_type_facts facts = nb_facts(type);
-    uint8_t header[sizeof(nb_k_header) + 2];
+    uint8_t header[NB_MAX_HEADER_BYTES];
 #pragma unroll
     for (uint32_t i = 0; i < sizeof header; i++)
         header[i] =

@@ -124,20 +124,12 @@ void nb_cuda_product(const nb_cuda_job &job) {
     work.inputs = job.rows;
     work.routes_per_input = 1;
     work.keeps_order = job.op->kind == NB_OP_LOGITS;
-    if (job.op->kind == NB_OP_LOGITS && job.step->shape.selected) {
-        work.selected = job.step->selected;
-        work.selected_count = job.step->shape.selected;
-    }
+    work.selected_count = nb_op_selected(job.op, &job.step->shape);
+    work.selected = work.selected_count ? job.step->selected : nullptr;
     multiply_all(job.cuda, work, (char *)job.workspace);
 }
 
 /* The routes' results come first in the workspace, if they are to be summed. */
-static uint64_t route_result_bytes(const nb_experts_op &op, uint64_t routes) {
-    return op.weights ? nb_round_up(routes * op.product.projections[0].matrix.rows * sizeof(float),
-                                    NB_DEVICE_ALIGNMENT)
-                      : 0;
-}
-
 void nb_cuda_experts(const nb_cuda_job &job) {
     const nb_experts_op &op = job.op->experts;
     product_launch work = {nb_route_product(&op, (float *)job.workspace)};
@@ -149,7 +141,7 @@ void nb_cuda_experts(const nb_cuda_job &job) {
     work.routes_per_input = op.input_per_slot ? 1 : op.slots;
     work.awaits_routes =
         job.previous && !(job.previous->kind == NB_OP_EXPERTS && job.previous->experts.experts == op.experts);
-    multiply_all(job.cuda, work, (char *)job.workspace + route_result_bytes(op, work.inputs));
+    multiply_all(job.cuda, work, (char *)job.workspace + nb_route_result_bytes(&op, job.rows));
     if (op.weights)
         launch(job.cuda, sum_slots,
                dim3(nb_ceil_div(op.product.projections[0].matrix.rows, SUM_THREADS), job.rows), SUM_THREADS,
@@ -166,6 +158,6 @@ uint64_t nb_cuda_product_workspace(const nb_op *op, uint32_t rows) {
                            : matrix.experts > NB_MAX_ROUTED_EXPERTS
                                ? inputs
                                : NB_MIN(inputs, NB_MAX(matrix.experts, FEW_ROUTES));
-    return (routed ? route_result_bytes(op->experts, inputs) : 0) + sorted_route_bytes(inputs) +
+    return (routed ? nb_route_result_bytes(&op->experts, rows) : 0) + sorted_route_bytes(inputs) +
            nb_cuda_multiply_many_workspace(inputs + thin_passes * width, width, matrix.columns);
 }

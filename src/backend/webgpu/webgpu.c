@@ -113,8 +113,9 @@ static handler handler_of(const nb_op *op, const nb_step_shape *shape) {
     const uint64_t word = sizeof(float);
     switch (op->kind) {
     case NB_OP_LINEAR:
-    case NB_OP_EXPERTS: return (handler){nb_webgpu_product, nb_webgpu_product_row_bytes(op, 0)};
-    case NB_OP_LOGITS: return (handler){nb_webgpu_product, nb_webgpu_product_row_bytes(op, shape->selected)};
+    case NB_OP_LOGITS:
+    case NB_OP_EXPERTS:
+        return (handler){nb_webgpu_product, nb_webgpu_product_row_bytes(op, nb_op_selected(op, shape))};
     case NB_OP_NORM: return (handler){nb_webgpu_norm, word * op->norm.parts * op->norm.width};
     case NB_OP_ROUTE: return (handler){nb_webgpu_route, word * op->route.count};
     case NB_OP_EXPAND:

@@ -139,8 +139,7 @@ uint64_t nb_webgpu_product_row_bytes(const nb_op *op, uint32_t selected) {
 /* The prepared inputs, then the results that wait to be combined. */
 uint64_t nb_webgpu_product_workspace(const nb_op *op, uint32_t rows) {
     nb_experts_op whole = as_experts(op);
-    uint64_t results = whole.weights ? (uint64_t)whole.slots * whole.product.projections[0].matrix.rows : 0;
-    return rows * (prepared_row_bytes(&whole) + results * sizeof(float));
+    return rows * prepared_row_bytes(&whole) + nb_route_result_bytes(&whole, rows);
 }
 
 /* The products read aligned f32 in whole groups. */
@@ -176,7 +175,7 @@ static nb_status project(const nb_webgpu_job *job, const nb_experts_op *op, uint
     const nb_glu *glu = &product->glu;
     const nb_packed *matrix = &product->projections[index].matrix;
     tile_layout layout = layout_of(matrix);
-    uint32_t selected = job->op->kind == NB_OP_LOGITS ? job->step->shape.selected : 0;
+    uint32_t selected = nb_op_selected(job->op, &job->step->shape);
     uint64_t width = selected ? selected : matrix->rows, routes = (uint64_t)job->rows * op->slots;
     bool is_up = glu->activation && index == 1;
     /* Not for logits: full ones must have the bits of selected ones. */
