@@ -342,6 +342,14 @@ NB_INLINE float nb_rank(float logit) {
     return fabsf(logit) <= FLT_MAX ? logit : INFINITY;
 }
 
+/* Whether any logit is above `bar` or not finite. It has no branch, so that a run of them vectorises. */
+NB_INLINE bool nb_any_outranks(const float *logits, size_t count, float bar) {
+    int found = 0;
+    for (size_t i = 0; i < count; i++)
+        found |= !(logits[i] <= bar) | (logits[i] < -FLT_MAX);
+    return found;
+}
+
 NB_INLINE float nb_gather_scale(const nb_gather_op *op, uint64_t row, uint32_t column) {
     if (!op->scales)
         return op->scale;

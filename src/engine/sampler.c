@@ -47,21 +47,14 @@ void nb_sampler_note(nb_sampler *sampler, int32_t token) {
     sampler->recent[sampler->seen++ % NB_PENALTY_WINDOW] = token;
 }
 
-static bool any_above(const float *logits, size_t count, float bar) {
-    int found = 0;
-    for (size_t i = 0; i < count; i++)
-        found |= !(logits[i] <= bar) | (logits[i] < -FLT_MAX);
-    return found;
-}
-
 /* The first logit from `at` on that is above `bar` or not finite. Few are, so whole runs are tested at
  * once, in a loop that vectorises. */
 static size_t next_above(const float *logits, size_t at, size_t count, float bar) {
     enum { RUN = 64 };
     while (at < count) {
-        if (at % RUN == 0 && at + RUN <= count && !any_above(logits + at, RUN, bar))
+        if (at % RUN == 0 && at + RUN <= count && !nb_any_outranks(logits + at, RUN, bar))
             at += RUN;
-        else if (any_above(logits + at, 1, bar))
+        else if (nb_any_outranks(logits + at, 1, bar))
             break;
         else
             at++;

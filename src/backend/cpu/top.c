@@ -4,17 +4,10 @@
 
 enum { RUN = 64 };
 
-static bool any_outranks(const float *logits, float bar) {
-    int found = 0;
-    for (size_t i = 0; i < RUN; i++)
-        found |= !(logits[i] <= bar) | (logits[i] < -FLT_MAX);
-    return found;
-}
-
 static void top_of_row(const float *logits, uint32_t width, nb_candidate *list, uint32_t count) {
     float bar = -INFINITY;
     for (uint32_t first = 0; first < width; first += RUN) {
-        if (first + RUN <= width && !any_outranks(logits + first, bar))
+        if (first + RUN <= width && !nb_any_outranks(logits + first, RUN, bar))
             continue;
         for (uint32_t token = first; token < NB_MIN(first + RUN, width); token++) {
             float rank = nb_rank(logits[token]);
