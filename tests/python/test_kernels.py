@@ -1,5 +1,7 @@
 """nibble.kernels against float64 and the gguf package."""
 
+import tempfile
+
 import numpy as np
 import pytest
 
@@ -140,6 +142,37 @@ def test_selected_logits(rng, tier, dtype):
         hidden.ravel(), weights, ids, device=tier, hidden_offset=301, hidden_count=2
     )
     assert relative_error(later, exact[1:]) <= 1e-5
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K"])
+def test_selected_logits_have_the_bits_of_the_product(rng, tier, kind):
+    count = {"cuda": 1, "webgpu": 23}.get(tier, 70)  # the most that is promised on a GPU
+    x, ids = rng.normal(size=(count, 2048)).astype(np.float32), [44, 0, 17, 17]
+    with kernels.Matrix(random_rows(rng, kind, 45, 2048), kind, tier) as matrix:
+        np.testing.assert_array_equal(matrix.selected_logits(x, ids), matrix.matmul(x)[:, ids])
+
+
+def test_the_last_of_the_most_rows_and_columns():
+    """Each lies past 4 GiB, in a file of holes."""
+    last = 2**30 - 1
+
+    def holes(shape, dtype=np.uint8):
+        with tempfile.TemporaryFile() as file:
+            return np.memmap(file, dtype, "w+", shape=shape)
+
+    tall, scales = holes((last + 1, 8)), holes((last + 1, 2), np.float32)
+    tall[last], scales[last] = 0x21, (2, 3)
+    assert kernels.int4_gather(tall, [last], scale=scales).tolist() == [[2, 4] * 4 + [3, 6] * 4]
+    wide = holes((20, 2**29))
+    wide[19, -20:] = 0x21
+    assert kernels.int4_gather(wide, [19], columns=(last - 39, 40), scale=2).tolist() == [[2, 4] * 20]
+    rows, columns = holes((last + 1, 8), np.float16), holes((8, last + 1), np.float16)
+    rows[last] = columns[:, last] = 1.5
+    assert kernels.selected_logits(np.ones(8), rows, [last, 0]).tolist() == [12, 0]
+    assert kernels.selected_logits(np.ones(8), columns, [last, 0], vocab_major=False).tolist() == [12, 0]
+    blocks, powers = holes((last + 1, 1, 1, 16)), holes((last + 1, 1, 1))
+    blocks[last], powers[last] = 0x32, 128
+    assert kernels.mxfp4_expert(blocks, powers, last).tolist() == [[2, 3] * 16]
 
 
 def test_arrays_stay_on_the_device(rng, device):
