@@ -9,6 +9,8 @@
 #include <math.h>
 
 enum {
+    NB_DEVICE_ALIGNMENT = 256,
+    NB_MAX_HEADER_BYTES = sizeof(nb_block_q6_k) - offsetof(nb_block_q6_k, scales), /* no type has more */
     NB_PAGE_TOKENS = 32,
     NB_SPAN_TOKENS = 16,
     NB_MAX_HEAD_SIZE = 512,
@@ -81,6 +83,7 @@ typedef struct nb_product_op {
     float alpha;
     float softcap;
     bool accumulate; /* add to the output: the residual connection */
+    bool in_place;   /* the matrix is not packed: see nb_backend's selects_in_place */
     nb_glu glu;
 } nb_product_op;
 
@@ -281,6 +284,17 @@ NB_INLINE uint32_t nb_op_rows(const nb_op *op, const nb_step_shape *shape) {
     return op->outputs_only ? shape->outputs : shape->tokens;
 }
 
+/* How many rows of its matrix an operation selects; 0 if it takes all. */
+NB_INLINE uint32_t nb_op_selected(const nb_op *op, const nb_step_shape *shape) {
+    return op->kind == NB_OP_LOGITS ? shape->selected : 0;
+}
+
+/* Workspace for the results of `rows` rows' routes, if they are to be summed. What follows stays aligned. */
+NB_INLINE uint64_t nb_route_result_bytes(const nb_experts_op *op, uint64_t rows) {
+    uint64_t results = op->weights ? rows * op->slots * op->product.projections[0].matrix.rows : 0;
+    return nb_round_up(results * sizeof(float), NB_DEVICE_ALIGNMENT);
+}
+
 /* The product that gives each route's result: to `results` if they are then to be summed. */
 NB_INLINE nb_product_op nb_route_product(const nb_experts_op *op, float *results) {
     nb_product_op product = op->product;
@@ -326,6 +340,14 @@ NB_INLINE uint32_t nb_first_key(const nb_attention_op *op, uint32_t position) {
 /* Logits that are not finite rank first, so that top-k does not hide damage. */
 NB_INLINE float nb_rank(float logit) {
     return fabsf(logit) <= FLT_MAX ? logit : INFINITY;
+}
+
+/* Whether any logit is above `bar` or not finite. It has no branch, so that a run of them vectorises. */
+NB_INLINE bool nb_any_outranks(const float *logits, size_t count, float bar) {
+    int found = 0;
+    for (size_t i = 0; i < count; i++)
+        found |= !(logits[i] <= bar) | (logits[i] < -FLT_MAX);
+    return found;
 }
 
 NB_INLINE float nb_gather_scale(const nb_gather_op *op, uint64_t row, uint32_t column) {
