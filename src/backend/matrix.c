@@ -5,11 +5,15 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+nb_status nb_check_range(uint64_t value, uint64_t least, uint64_t most, const char *name) {
+    if (value >= least && value <= most)
+        return NB_OK;
+    return NB_FAIL(value > most ? NB_ERROR_LIMIT : NB_ERROR_ARGUMENT,
+                   "%s is %" PRIu64 "; it must be from %" PRIu64 " to %" PRIu64, name, value, least, most);
+}
+
 nb_status nb_check_extent(uint64_t value, uint64_t least, const char *name) {
-    NB_REQUIRE(value >= least && value <= NB_MAX_EXTENT,
-               "%s is %" PRIu64 "; it must be from %" PRIu64 " to %" PRIu64, name, value, least,
-               NB_MAX_EXTENT);
-    return NB_OK;
+    return nb_check_range(value, least, NB_MAX_EXTENT, name);
 }
 
 static nb_status check_transposed(const nb_weights *weights, nb_rows *rows) {

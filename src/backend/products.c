@@ -112,8 +112,7 @@ nb_status nb_q4k_matmul(nb_device *device, const nb_weights *weights, float alph
 
 static nb_status route(nb_call *call, const nb_packed *matrix, const nb_routing *routing,
                        const nb_product *product, uint32_t **ids) {
-    NB_REQUIRE(routing->slots >= 1 && routing->slots <= NB_MAX_SLOTS,
-               "routing.slots is %" PRIu64 "; it must be from 1 to %d", routing->slots, NB_MAX_SLOTS);
+    NB_TRY(nb_check_range(routing->slots, 1, NB_MAX_SLOTS, "routing.slots"));
     uint64_t inputs = matrix->columns * (routing->input_per_slot ? routing->slots : 1);
     uint64_t outputs = matrix->rows * (routing->weights.data ? 1 : routing->slots);
     NB_TRY(check_product(product, inputs, outputs));

@@ -134,19 +134,20 @@ static void soft_cap(void **state) {
 
 static float untouched[256];
 
-static void assert_refused(nb_status status, const char *cause) {
-    assert_int_equal(status, NB_ERROR_ARGUMENT);
+static void assert_refused(nb_status status, nb_status expected, const char *cause) {
+    assert_int_equal(status, expected);
     if (!strstr(nb_error_message(), cause))
         fail_msg("\"%s\" does not say \"%s\"", nb_error_message(), cause);
     for (size_t i = 0; i < sizeof untouched / sizeof *untouched; i++)
         assert_true(untouched[i] == 0);
 }
 
-#define REFUSES(change, call, cause)                                                                         \
+#define REFUSES(change, call, cause) REFUSES_AS(NB_ERROR_ARGUMENT, change, call, cause)
+#define REFUSES_AS(status, change, call, cause)                                                              \
     do {                                                                                                     \
         __typeof__(arguments) given = arguments;                                                             \
         given.change;                                                                                        \
-        assert_refused(call, cause);                                                                         \
+        assert_refused(call, status, cause);                                                                 \
     } while (0)
 
 static void bad_arguments_write_nothing(void **state) {
@@ -175,7 +176,7 @@ static void bad_arguments_write_nothing(void **state) {
 #define PRODUCT nb_q4k_matmul(device, &given.weights, 1, &given.product)
     REFUSES(weights.data.bytes = 143, PRODUCT, "needs 144 bytes but has 143");
     REFUSES(weights.row_stride = 112, PRODUCT, "needs 144 bytes");
-    REFUSES(weights.rows = UINT64_MAX, PRODUCT, "weights.rows");
+    REFUSES_AS(NB_ERROR_LIMIT, weights.rows = UINT64_MAX, PRODUCT, "weights.rows");
     REFUSES(weights.columns = 0, PRODUCT, "weights.columns");
     REFUSES(weights.size = 0, PRODUCT, "weights.size");
     REFUSES(weights.transposed = true, PRODUCT, "transposed");
@@ -199,7 +200,8 @@ static void bad_arguments_write_nothing(void **state) {
     nb_matrix *matrix;
     assert_ok(nb_matrix_create(device, &arguments.weights, &matrix));
     REFUSES(routing.slots = 2, nb_routed_matmul(matrix, &given.routing, &given.product), "experts[1] is 1");
-    REFUSES(routing.slots = 65, nb_routed_matmul(matrix, &given.routing, &given.product), "from 1 to 64");
+    REFUSES_AS(NB_ERROR_LIMIT, routing.slots = 65, nb_routed_matmul(matrix, &given.routing, &given.product),
+               "from 1 to 64");
     nb_matrix_free(matrix);
     nb_device_close(device);
 }
