@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ._native import Error, Weights, whole
+from ._native import Error, Handle, Weights, whole
 from .device import Device, DeviceArray, as_device, host_memory
 
 Array = NDArray[Any] | DeviceArray
@@ -107,7 +107,7 @@ class Call:
     def __init__(self, device: str | Device) -> None:
         self.device = as_device(device)
         self.handle = self.device._open_handle()
-        self._kept: list[object] = []
+        self._kept: list[NDArray[Any] | Handle] = []
 
     def memory(self, array: Array) -> Any:
         if isinstance(array, np.ndarray):
@@ -119,6 +119,20 @@ class Call:
         handle = array._open_handle()
         self._kept.append(handle)
         return handle._as_parameter_
+
+    def output_memory(self, output: Array) -> Any:
+        """Comes after the memory of every input, to refuse an output that overlaps one."""
+        memory = self.memory(output)
+        *inputs, written = self._kept
+        if isinstance(written, np.ndarray):
+            overlaps = any(
+                isinstance(each, np.ndarray) and np.may_share_memory(each, written) for each in inputs
+            )
+        else:
+            overlaps = any(each is written for each in inputs)
+        if overlaps:
+            raise Error("out overlaps an input")
+        return memory
 
     def output(self, shape: tuple[int, ...], kind: Type, beside: Array, out: Array | None) -> Array:
         """The caller's `out`, or a new array where `beside` is."""

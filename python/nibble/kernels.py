@@ -25,7 +25,7 @@ def _product(
         count=x.shape[0] if len(x.shape) > 1 else 1,
         input=call.memory(x),
         input_type=float_type(x.dtype).number,
-        output=call.memory(output),
+        output=call.output_memory(output),
         output_type=kind.number,
         eight_bit=eight_bit,
     )
@@ -73,7 +73,7 @@ def _selection(
         ids=call.memory(chosen),
         id_count=chosen.shape[0],
         softcap=softcap,
-        output=call.memory(output),
+        output=call.output_memory(output),
     )
     return selection, output
 
@@ -122,7 +122,7 @@ def mxfp4_expert(
     described = call.weights(array, "mxfp4", scales=scales, stacked=True)
     output = call.output((described.rows, described.columns), kind, array, out)
     expansion = native.Expansion(
-        expert=expert, output=call.memory(output), output_type=kind.number, ocp_scales=ocp_scales
+        expert=expert, output=call.output_memory(output), output_type=kind.number, ocp_scales=ocp_scales
     )
     library.nb_mxfp4_expert(call.handle, described, expansion)
     return output
@@ -191,7 +191,7 @@ def int4_gather(
         output_type=kind.number,
     )
     output = call.output((gather.count, gather.columns), kind, chosen, out)
-    gather.output = call.memory(output)
+    gather.output = call.output_memory(output)
     library.nb_int4_gather(call.handle, described, gather)
     return output
 

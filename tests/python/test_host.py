@@ -1,4 +1,4 @@
-"""Old processors, few cores, foreign locales and the memory that a run takes."""
+"""What a host brings: old processors, few cores, foreign locales, threads, forks and its own memory."""
 
 import json
 import os
@@ -13,6 +13,7 @@ import torch
 
 import llamas
 from measures import random_rows
+from nibble import Error, kernels, to_device
 
 pytestmark = pytest.mark.unsanitized
 ONE_CORE = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
@@ -130,3 +131,14 @@ def test_peak_memory_with_a_large_file(build_dir, tmp_path):
 
 def test_peak_memory_while_a_checkpoint_is_quantized(build_dir, smollm, tmp_path):
     check_peak(build_dir, smollm, llamas.LlamaConfig.from_pretrained(smollm), tmp_path)
+
+
+def test_an_output_may_lie_beside_an_input_but_not_over_it():
+    matrix, both = kernels.Matrix(np.eye(4, dtype=np.float32)[::-1]), np.arange(8, dtype=np.float32)
+    assert matrix.matmul(both[:4], out=both[4:]).tolist() == [3, 2, 1, 0]
+    on_device = to_device(both[:4], "cpu")
+    for x, out in ((both[:4], both[3:7]), (on_device, on_device)):
+        with pytest.raises(Error, match="overlaps"):
+            matrix.matmul(x, out=out)
+        with pytest.raises(Error, match="overlaps"):
+            matrix.selected_logits(x, [0, 1, 2, 3], out=out)
