@@ -39,7 +39,9 @@ def as_device(device: str | Device) -> Device:
     if isinstance(device, Device):
         return device
     key = os.getpid(), str(device)
-    if key not in _named or _named[key]._handle is None:
+    if key not in _named:
+        _named.setdefault(key, Device(device))  # another thread may have opened one meanwhile
+    elif _named[key]._handle is None:
         _named[key] = Device(device)
     return _named[key]
 

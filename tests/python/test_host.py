@@ -6,6 +6,8 @@ import platform
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import torch
 import llamas
 from measures import random_rows
 from nibble import Error, kernels, to_device
+from nibble._native import library
 
 pytestmark = pytest.mark.unsanitized
 ONE_CORE = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
@@ -142,3 +145,17 @@ def test_an_output_may_lie_beside_an_input_but_not_over_it():
             matrix.matmul(x, out=out)
         with pytest.raises(Error, match="overlaps"):
             matrix.selected_logits(x, [0, 1, 2, 3], out=out)
+
+
+def test_threads_that_name_a_device_at_once_get_the_same_one(monkeypatch):
+    both_opening, open_device = threading.Barrier(2, timeout=60), library.nb_device_open
+
+    def open_together(*arguments):
+        both_opening.wait()
+        open_device(*arguments)
+
+    monkeypatch.setattr("nibble.device._named", {})
+    monkeypatch.setattr(library, "nb_device_open", open_together)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(to_device, [[1.0], [2.0]], ["cpu", "cpu"])
+    assert first.device is second.device
