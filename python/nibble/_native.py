@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -175,8 +176,9 @@ def result(pointer_type: Any) -> Iterator[Any]:
         library.nb_free(pointer)
 
 
-def _release(free: Callable[[Any], None], value: Any, parent: Handle | None) -> None:
-    free(value)
+def _release(free: Callable[[Any], None], value: Any, parent: Handle | None, owner: int) -> None:
+    if owner == os.getpid():  # in a forked child, a thread that is gone may hold the device's lock
+        free(value)
 
 
 class Handle:
@@ -185,7 +187,7 @@ class Handle:
 
     def __init__(self, value: Any, free: Callable[[Any], None], parent: Handle | None = None) -> None:
         self._as_parameter_ = value
-        self.free = weakref.finalize(self, _release, free, value, parent)
+        self.free = weakref.finalize(self, _release, free, value, parent, os.getpid())
         self.free.atexit = False  # another thread may still be using it
 
     @classmethod

@@ -159,3 +159,29 @@ def test_threads_that_name_a_device_at_once_get_the_same_one(monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(to_device, [[1.0], [2.0]], ["cpu", "cpu"])
     assert first.device is second.device
+
+
+FORKING_HOST = """
+import os, signal, sys, threading, time, numpy, nibble
+def in_child(work):
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        work()
+        os._exit(0)
+    return os.waitpid(child, 0)[1]
+
+model = nibble.Model(sys.argv[1], "cpu", threads=2, type="keep", context=200000, batch=8192)
+expected = model.logits(range(100))
+print(in_child(lambda: numpy.testing.assert_array_equal(model.logits(range(100)), expected)))
+
+model.embed(["leaves an idle session, which closing frees"])
+start = time.process_time()
+threading.Thread(target=model.generate, args=[numpy.full(200000, 5)], daemon=True).start()
+while time.process_time() < start + 1:
+    time.sleep(0.01)
+print(in_child(model.close))
+"""
+
+
+def test_a_forked_child_uses_an_idle_model_and_closes_a_busy_one(build_dir, tiny):
+    assert python(build_dir, FORKING_HOST, tiny).split() == ["0", "0"]
