@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
+import inspect
+from collections.abc import Generator
 
 from . import _native as native
 
 
-def _poll(caught: list[BaseException]) -> Iterator[bool]:
+def _poll(caught: list[BaseException]) -> Generator[bool, None, None]:
     """Python runs signal handlers as soon as a callback starts, and ctypes drops what they raise. A function
     would start outside its `try`; a generator resumes inside it."""
     while True:
@@ -27,10 +28,15 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._caught: list[BaseException] = []
-        polls = _poll(self._caught)
+        polls = self._polls = _poll(self._caught)
         next(polls)
         self._report = ctypes.CFUNCTYPE(ctypes.c_bool)(polls.__next__)  # it needs none of its arguments
         self.progress = native.Progress(report=ctypes.cast(self._report, ctypes.c_void_p))
+
+    @property
+    def is_listening(self) -> bool:
+        """A second handler that raises while the first is being caught ends the generator."""
+        return inspect.getgeneratorstate(self._polls) != inspect.GEN_CLOSED
 
     def __enter__(self) -> Interrupts:
         return self

@@ -169,7 +169,8 @@ class Model(Resource):
             with interrupts:
                 yield session
         finally:
-            idle.append((session, interrupts))
+            if interrupts.is_listening:
+                idle.append((session, interrupts))
 
     def _tokenizer(self) -> Handle:
         model, tokenizer = self._open_handle(), c_void_p()

@@ -185,3 +185,27 @@ print(in_child(model.close))
 
 def test_a_forked_child_uses_an_idle_model_and_closes_a_busy_one(build_dir, tiny):
     assert python(build_dir, FORKING_HOST, tiny).split() == ["0", "0"]
+
+
+TWICE_SIGNALLED_HOST = """
+import ctypes, signal, sys, threading, numpy, nibble
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, signal.default_int_handler)
+
+def send_both():  # with the GIL held, so that both are pending when the main thread next looks
+    for number in (signal.SIGINT, signal.SIGTERM):
+        ctypes.PyDLL(None)["raise"](number)
+
+model = nibble.Model(sys.argv[1], "cpu", threads=1, type="keep", context=60000, batch=16)
+sys.unraisablehook = lambda _: None
+try:
+    threading.Timer(0.5, send_both).start()
+    model.generate(numpy.full(60000, 5))
+except KeyboardInterrupt:
+    sys.unraisablehook = print
+print(len(model.choose([6] * 100, ["yes", "no"])))
+"""
+
+
+def test_a_model_stays_usable_after_two_signals_at_once(build_dir, tiny):
+    assert python(build_dir, TWICE_SIGNALLED_HOST, tiny) == "2\n"
