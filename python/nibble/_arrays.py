@@ -57,6 +57,13 @@ def host_array(value: ArrayLike, name: str) -> NDArray[Any]:
         raise Error(f"{name}: {error}") from None
 
 
+def host_output(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise Error(f"cannot make an output of shape {shape}") from None
+
+
 def typed(value: Operand, name: str, *dtypes: type) -> Array:
     """An array whose bytes are used as they are."""
     array = as_array(value, name)
@@ -139,10 +146,7 @@ class Call:
         if out is None and isinstance(beside, DeviceArray):
             return DeviceArray(shape, kind.storage, self.device)
         if out is None:
-            try:
-                return np.empty(shape, kind.storage)
-            except (MemoryError, ValueError):
-                raise Error(f"cannot make an output of shape {shape}") from None
+            return host_output(shape, kind.storage)
         usable = isinstance(out, DeviceArray) or (isinstance(out, np.ndarray) and out.flags.carray)
         if not usable or out.shape != shape or out.dtype != kind.storage:
             raise Error(f"out must be a writable, contiguous {kind.storage.__name__} array of shape {shape}")

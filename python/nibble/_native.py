@@ -12,7 +12,7 @@ from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
 from pathlib import Path
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 COMMAND = Path(__file__).with_name("nibble")
 library = ctypes.CDLL(str(Path(__file__).with_name("libnibble.so.0")))
@@ -29,6 +29,14 @@ def whole(value: Any, name: str, kind: Any = u64) -> int:
     if not hasattr(value, "__index__") or kind(value).value != value:
         raise Error(f"{name} must be a whole number from 0 to {kind(-1).value}, not {value!r}")
     return int(value)
+
+
+def real(value: Any, name: str) -> float:
+    """`value` as a C float. ctypes alone would name the argument by its number."""
+    try:
+        return c_float(value).value
+    except TypeError as error:
+        raise Error(f"{name}: {error}") from None
 
 
 def struct(name: str, /, **fields: Any) -> Any:
@@ -215,6 +223,9 @@ class Resource:
     def close(self) -> None:
         """Frees the memory, as soon as calls under way and objects made from this one are done with it."""
         self._handle = None
+
+    def __reduce__(self) -> NoReturn:
+        raise Error(f"a {type(self).__name__} cannot be pickled or copied; make one in each process")
 
     def __enter__(self: Self) -> Self:
         return self

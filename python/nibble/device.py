@@ -75,9 +75,9 @@ class DeviceArray(Resource):
         return f"<nibble.DeviceArray {self.shape} {self.dtype} on {self.device.description}>"
 
 
-def to_device(array: ArrayLike, device: str | Device) -> DeviceArray:
-    """Copies an array to a device."""
-    source = np.asarray(array, order="C")
+def to_device(array: ArrayLike | DeviceArray, device: str | Device) -> DeviceArray:
+    """Copies an array to a device. A DeviceArray goes by way of the host."""
+    source = array.numpy() if isinstance(array, DeviceArray) else np.asarray(array, order="C")
     copy = DeviceArray(source.shape, source.dtype, device)
     library.nb_device_copy(copy.device._open_handle(), copy._open_handle(), host_memory(source))
     return copy

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from . import _native as native
 from ._arrays import TYPES, Array, Call, Operand, float_type, indices, reals, require_axes, typed
-from ._native import Error, Handle, Resource, library, whole
+from ._native import Error, Handle, Resource, library, real, whole
 from .device import Device
 
 __all__ = ["Matrix", "int4_gather", "mxfp4_expert", "q4k_matmul", "selected_logits"]
@@ -99,7 +99,7 @@ def q4k_matmul(
         raise Error("weights must be [N, bytes] or [N, blocks, 144]")
     _require_whole_rows(described, "x")
     product, output = _product(call, rows, (*rows.shape[:-1], described.rows), dtype, eight_bit, out)
-    library.nb_q4k_matmul(call.handle, described, alpha, product)
+    library.nb_q4k_matmul(call.handle, described, real(alpha, "alpha"), product)
     return output
 
 
@@ -269,7 +269,7 @@ class Matrix(Resource):
         call, rows = Call(self.device), _rows(x)
         self._require_width(rows)
         product, output = _product(call, rows, (*rows.shape[:-1], self.rows), dtype, eight_bit, out)
-        library.nb_matmul(self._open_handle(), alpha, product)
+        library.nb_matmul(self._open_handle(), real(alpha, "alpha"), product)
         return output
 
     def routed_matmul(

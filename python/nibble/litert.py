@@ -51,10 +51,7 @@ class Table:
 
     def to_device(self, device: str | Device) -> Table:
         """A copy that stays on a device. A GPU would otherwise copy the table on every call."""
-        data, scales = (
-            to_device(array.numpy() if isinstance(array, DeviceArray) else array, device)
-            for array in (self.data, self.scales)
-        )
+        data, scales = to_device(self.data, device), to_device(self.scales, device)
         return dataclasses.replace(self, data=data, scales=scales)
 
 

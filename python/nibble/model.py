@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _native as native
-from ._arrays import integers, require_axes
+from ._arrays import host_output, integers, require_axes
 from ._interrupts import Interrupts
 from ._native import Error, Handle, Resource, c_string, library, result
 from ._tables import OnNote, Row, score_rows, split_prompt
@@ -102,6 +102,8 @@ def _prompt(prompt: Any, raw: bool, thinking: bool | None) -> Any:
             return native.Prompt(text=_text(prompt, "the prompt"), thinking=mode)
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        if raw:
+            raise Error("raw leaves out the chat template, so it needs text, not messages")
         return native.Prompt(messages=_messages(prompt), message_count=len(prompt), thinking=mode)
     ids = _ids(prompt, "a prompt that is not text or messages")
     return native.Prompt(ids=ids, id_count=len(ids), thinking=mode)
@@ -181,7 +183,7 @@ class Model(Resource):
         """[len(ids), vocabulary], or the columns in `select`. Earlier calls have no effect on it."""
         tokens = _ids(ids, "ids")
         columns = None if select is None else _ids(select, "select")
-        logits = np.empty(
+        logits = host_output(
             (len(tokens), self.vocabulary_size if columns is None else len(columns)), np.float32
         )
         batch = native.Batch(

@@ -1,6 +1,7 @@
 """Generating text, with scripted models whose next token is known."""
 
 import gc
+import pickle
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -170,7 +171,9 @@ def test_a_model_without_a_tokenizer_still_takes_ids(tmp_path):
         (lambda model: model.logits([1.0]), "integers"),
         (lambda model: model.logits([1], select=[331]), "331"),
         (lambda model: model.logits([1] * 1025), r"1025.*1024"),
+        (lambda model: model.logits(np.zeros(2**23, int), np.zeros(2**23, int)), "cannot make an output"),
         (lambda model: model.generate("", raw=True), "empty"),
+        (lambda model: model.generate([{"role": "user", "content": "hi"}], raw=True), "not messages"),
         (lambda model: model.generate([331]), "331"),
         (lambda model: model.generate([{"role": "user"}]), "content"),
         (lambda model: model.generate("\ud800"), "surrogate"),
@@ -178,6 +181,7 @@ def test_a_model_without_a_tokenizer_still_takes_ids(tmp_path):
         (lambda model: model.generate("hi", temperature=-1), "temperature"),
         (lambda model: model.generate("hi", top_p=float("nan")), "top_p"),
         (lambda model: model.generate("hi", stop=""), "empty"),
+        (pickle.dumps, "a Model cannot be pickled"),
     ],
 )
 def test_bad_arguments_are_named(model, call, message):

@@ -209,3 +209,12 @@ print(len(model.choose([6] * 100, ["yes", "no"])))
 
 def test_a_model_stays_usable_after_two_signals_at_once(build_dir, tiny):
     assert python(build_dir, TWICE_SIGNALLED_HOST, tiny) == "2\n"
+
+
+def test_a_device_in_the_place_of_alpha_is_named():
+    with pytest.raises(Error, match=r"alpha: .*str"):
+        kernels.q4k_matmul(np.ones(256), np.zeros((1, 144), np.uint8), "cpu")
+
+
+def test_an_array_goes_from_one_device_to_another():
+    assert to_device(to_device([1.5, 2.5], "reference"), "cpu").numpy().tolist() == [1.5, 2.5]
