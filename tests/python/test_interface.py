@@ -14,6 +14,7 @@ import pytest
 
 import nibble
 from conftest import ROOT
+from litert_files import Graph
 from measures import relative_error
 from nibble import _native
 from nibble._native import library
@@ -158,7 +159,7 @@ def test_the_abi_check_fails_on_a_break(tmp_path, edits, named):
     assert done.returncode == 1 and "break the recorded interface" in done.stderr and named in done.stdout
 
 
-def python_names():
+def python_names(instances):
     def described(name, thing):
         if not callable(thing) or thing is nibble.Error:
             return name
@@ -180,6 +181,9 @@ def python_names():
                     for key, value in inspect.getmembers(thing)
                     if key[0] != "_"
                 )
+                yield from (
+                    f"{path}.{key}" for each in instances if type(each) is thing for key in vars(each)
+                )
 
 
 def flags(cli):
@@ -188,8 +192,15 @@ def flags(cli):
         yield command, {flag for pair in spellings for flag in pair if flag}
 
 
-def test_the_python_names_and_signatures_stay():
-    assert not set((RECORDS / "python.txt").read_text().splitlines()) - set(python_names())
+def test_the_python_names_and_signatures_stay(tmp_path):
+    with_attributes = [
+        nibble.Device("cpu"),
+        nibble.to_device([1.0], "cpu"),
+        nibble.Model(COMPACT, "cpu"),
+        nibble.kernels.Matrix(np.ones((1, 1), np.float32)),
+        nibble.litert.File(Graph().save(tmp_path / "empty.tflite")),
+    ]
+    assert not set((RECORDS / "python.txt").read_text().splitlines()) - set(python_names(with_attributes))
 
 
 def test_the_commands_and_flags_stay(cli):
