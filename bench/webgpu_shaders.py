@@ -10,12 +10,12 @@ submission holds many dispatches. Nibble's times are of whole calls, from `nibbl
 import argparse
 import json
 import statistics
-import subprocess
 import time
 from pathlib import Path
 
 import numpy as np
 import wgpu
+from commands import NIBBLE, run
 
 ROUNDS = 9
 ROTATION_BYTES = 1 << 30
@@ -114,7 +114,7 @@ def time_shader(device, path, workgroups, traffic, bindings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("shaders", type=Path)
-    parser.add_argument("--nibble", default="build/nibble")
+    parser.add_argument("--nibble", default=NIBBLE)
     arguments = parser.parse_args()
     adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
     device = adapter.request_device_sync(required_features=["shader-f16", "subgroup"])
@@ -122,7 +122,7 @@ def main():
     for name, (shader, workgroups, traffic), bindings in cases():
         theirs = time_shader(device, arguments.shaders / f"{shader}.wgsl", workgroups, traffic, bindings)
         command = [arguments.nibble, "bench", "--kernels", name, "--device", "webgpu", "--json"]
-        ours = json.loads(subprocess.check_output(command))["kernels"][0]["microseconds"]
+        ours = json.loads(run(*command))["kernels"][0]["microseconds"]
         print(f"{name:40} {theirs:12.1f} {ours:12.1f}", flush=True)
 
 

@@ -35,10 +35,7 @@ build() {
 # Activates .venv, or the environment that NIBBLE_VENV names, with a requirements file installed.
 need_python() {
     local venv=${NIBBLE_VENV:-.venv}
-    if [ ! -x "$venv/bin/pip" ]; then
-        need_packages python3 python3-venv
-        python3 -m venv "$venv"
-    fi
+    [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
     PATH=$(cd "$venv/bin" && pwd):$PATH
     python -m pip install --quiet -r "$1"
 }
@@ -51,6 +48,6 @@ make_scratch() {
 
 need_packages ca-certificates gcc g++ libc6-dev cmake ninja-build pkg-config libjansson-dev libpcre2-dev \
     libutf8proc-dev libedit-dev libcsv-dev libmicrohttpd-dev libgnutls28-dev
-need_packages python3 python3-venv # for get-wgpu.sh
+need_packages python3 python3-venv # for get-wgpu.sh and need_python
 scripts/get-wgpu.sh || echo "Going on without WebGPU." >&2
 pkg-config --exists libcurl || need_packages libcurl4-openssl-dev # any of its three flavours will do

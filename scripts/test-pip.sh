@@ -3,7 +3,7 @@
 # model in both. Arguments go to wheel.sh.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
-need_packages git python3 python3-venv
+need_packages git
 make_scratch
 model=${NIBBLE_TEST_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
 question='What is the capital of France?'
