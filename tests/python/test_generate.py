@@ -171,7 +171,6 @@ def test_a_model_without_a_tokenizer_still_takes_ids(tmp_path):
         (lambda model: model.logits([1.0]), "integers"),
         (lambda model: model.logits([1], select=[331]), "331"),
         (lambda model: model.logits([1] * 1025), r"1025.*1024"),
-        (lambda model: model.logits(np.zeros(2**23, int), np.zeros(2**23, int)), "cannot make an output"),
         (lambda model: model.generate("", raw=True), "empty"),
         (lambda model: model.generate([{"role": "user", "content": "hi"}], raw=True), "not messages"),
         (lambda model: model.generate([331]), "331"),

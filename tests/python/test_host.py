@@ -15,7 +15,7 @@ import torch
 
 import llamas
 from measures import random_rows
-from nibble import Error, kernels, to_device
+from nibble import Error, Model, kernels, to_device
 from nibble._native import library
 
 pytestmark = pytest.mark.unsanitized
@@ -188,18 +188,20 @@ def test_a_forked_child_uses_an_idle_model_and_closes_a_busy_one(build_dir, tiny
 
 
 TWICE_SIGNALLED_HOST = """
-import ctypes, signal, sys, threading, numpy, nibble
+import ctypes, signal, sys, threading, time, numpy, nibble
 for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, signal.default_int_handler)
 
-def send_both():  # with the GIL held, so that both are pending when the main thread next looks
+def send_both(start):
+    while time.process_time() < start + 0.3:
+        time.sleep(0.01)
     for number in (signal.SIGINT, signal.SIGTERM):
-        ctypes.PyDLL(None)["raise"](number)
+        ctypes.PyDLL(None)["raise"](number)  # keeps the GIL, so both are pending when the main thread looks
 
 model = nibble.Model(sys.argv[1], "cpu", threads=1, type="keep", context=60000, batch=16)
 sys.unraisablehook = lambda _: None
 try:
-    threading.Timer(0.5, send_both).start()
+    threading.Thread(target=send_both, args=[time.process_time()]).start()
     model.generate(numpy.full(60000, 5))
 except KeyboardInterrupt:
     sys.unraisablehook = print
@@ -218,3 +220,9 @@ def test_a_device_in_the_place_of_alpha_is_named():
 
 def test_an_array_goes_from_one_device_to_another():
     assert to_device(to_device([1.5, 2.5], "reference"), "cpu").numpy().tolist() == [1.5, 2.5]
+
+
+def test_logits_that_no_machine_could_hold(tiny):
+    ids = np.zeros(2**23, np.int32)
+    with Model(tiny, "cpu") as model, pytest.raises(Error, match="cannot make an output"):
+        model.logits(ids, select=ids)
