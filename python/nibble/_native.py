@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_size_t, c_void_p
 from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
-from pathlib import Path
+from importlib import resources
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
-COMMAND = Path(__file__).with_name("nibble")
-library = ctypes.CDLL(str(Path(__file__).with_name("libnibble.so.0")))
+_built = resources.files("nibble")  # after `pip install -e`, not the folder of this file
+COMMAND = str(_built / "nibble")
+library = ctypes.CDLL(str(_built / "libnibble.so.0"))
 
 
 class Error(Exception):
