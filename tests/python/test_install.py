@@ -100,12 +100,15 @@ def test_the_cmake_package(prefix, examples, tmp_path, library, form):
     assert re.fullmatch(expected, run(tmp_path / "app", *arguments))
 
 
-def test_the_manuals_programs_build(prefix, lib, tmp_path):
+@pytest.mark.parametrize("compiler", ["cc", "c++"])
+def test_the_manuals_programs_build(prefix, lib, tmp_path, compiler):
     programs = [text for page in ROOT.glob("docs/*.md") for text in blocks(page, "c") if "int main(" in text]
     assert programs
     for program in programs:
         (tmp_path / "app.c").write_text(program)
-        run("cc", "-Wall", "-Werror", "app.c", f"-I{prefix}/include", f"-L{lib}", "-lnibble", cwd=tmp_path)
+        run(
+            compiler, "-Wall", "-Werror", "app.c", f"-I{prefix}/include", f"-L{lib}", "-lnibble", cwd=tmp_path
+        )
 
 
 def test_the_command_finds_its_own_library(prefix, lib, smollm):
