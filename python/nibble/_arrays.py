@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ._native import Error, Weights, whole
+from ._native import Error, Handle, Weights, whole
 from .device import Device, DeviceArray, as_device, host_memory
 
 Array = NDArray[Any] | DeviceArray
@@ -55,6 +55,13 @@ def host_array(value: ArrayLike, name: str) -> NDArray[Any]:
         return np.asarray(value)
     except (TypeError, ValueError) as error:
         raise Error(f"{name}: {error}") from None
+
+
+def host_output(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise Error(f"cannot make an output of shape {shape}") from None
 
 
 def typed(value: Operand, name: str, *dtypes: type) -> Array:
@@ -107,7 +114,7 @@ class Call:
     def __init__(self, device: str | Device) -> None:
         self.device = as_device(device)
         self.handle = self.device._open_handle()
-        self._kept: list[object] = []
+        self._kept: list[NDArray[Any] | Handle] = []
 
     def memory(self, array: Array) -> Any:
         if isinstance(array, np.ndarray):
@@ -120,15 +127,26 @@ class Call:
         self._kept.append(handle)
         return handle._as_parameter_
 
+    def output_memory(self, output: Array) -> Any:
+        """Comes after the memory of every input, to refuse an output that overlaps one."""
+        memory = self.memory(output)
+        *inputs, written = self._kept
+        if isinstance(written, np.ndarray):
+            overlaps = any(
+                isinstance(each, np.ndarray) and np.may_share_memory(each, written) for each in inputs
+            )
+        else:
+            overlaps = any(each is written for each in inputs)
+        if overlaps:
+            raise Error("out overlaps an input")
+        return memory
+
     def output(self, shape: tuple[int, ...], kind: Type, beside: Array, out: Array | None) -> Array:
         """The caller's `out`, or a new array where `beside` is."""
         if out is None and isinstance(beside, DeviceArray):
             return DeviceArray(shape, kind.storage, self.device)
         if out is None:
-            try:
-                return np.empty(shape, kind.storage)
-            except (MemoryError, ValueError):
-                raise Error(f"cannot make an output of shape {shape}") from None
+            return host_output(shape, kind.storage)
         usable = isinstance(out, DeviceArray) or (isinstance(out, np.ndarray) and out.flags.carray)
         if not usable or out.shape != shape or out.dtype != kind.storage:
             raise Error(f"out must be a writable, contiguous {kind.storage.__name__} array of shape {shape}")

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_size_t, c_void_p
 from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
-from pathlib import Path
+from importlib import resources
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-COMMAND = Path(__file__).with_name("nibble")
-library = ctypes.CDLL(str(Path(__file__).with_name("libnibble.so.0")))
+_built = resources.files("nibble")  # after `pip install -e`, not the folder of this file
+COMMAND = str(_built / "nibble")
+library = ctypes.CDLL(str(_built / "libnibble.so.0"))
 
 
 class Error(Exception):
@@ -28,6 +30,14 @@ def whole(value: Any, name: str, kind: Any = u64) -> int:
     if not hasattr(value, "__index__") or kind(value).value != value:
         raise Error(f"{name} must be a whole number from 0 to {kind(-1).value}, not {value!r}")
     return int(value)
+
+
+def real(value: Any, name: str) -> float:
+    """`value` as a C float. ctypes alone would name the argument by its number."""
+    try:
+        return c_float(value).value
+    except TypeError as error:
+        raise Error(f"{name}: {error}") from None
 
 
 def struct(name: str, /, **fields: Any) -> Any:
@@ -175,8 +185,9 @@ def result(pointer_type: Any) -> Iterator[Any]:
         library.nb_free(pointer)
 
 
-def _release(free: Callable[[Any], None], value: Any, parent: Handle | None) -> None:
-    free(value)
+def _release(free: Callable[[Any], None], value: Any, parent: Handle | None, owner: int) -> None:
+    if owner == os.getpid():  # in a forked child, a thread that is gone may hold the device's lock
+        free(value)
 
 
 class Handle:
@@ -185,7 +196,7 @@ class Handle:
 
     def __init__(self, value: Any, free: Callable[[Any], None], parent: Handle | None = None) -> None:
         self._as_parameter_ = value
-        self.free = weakref.finalize(self, _release, free, value, parent)
+        self.free = weakref.finalize(self, _release, free, value, parent, os.getpid())
         self.free.atexit = False  # another thread may still be using it
 
     @classmethod
@@ -213,6 +224,9 @@ class Resource:
     def close(self) -> None:
         """Frees the memory, as soon as calls under way and objects made from this one are done with it."""
         self._handle = None
+
+    def __reduce__(self) -> NoReturn:
+        raise Error(f"a {type(self).__name__} cannot be pickled or copied; make one in each process")
 
     def __enter__(self: Self) -> Self:
         return self

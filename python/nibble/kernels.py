@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from . import _native as native
 from ._arrays import TYPES, Array, Call, Operand, float_type, indices, reals, require_axes, typed
-from ._native import Error, Handle, Resource, library, whole
+from ._native import Error, Handle, Resource, library, real, whole
 from .device import Device
 
 __all__ = ["Matrix", "int4_gather", "mxfp4_expert", "q4k_matmul", "selected_logits"]
@@ -25,7 +25,7 @@ def _product(
         count=x.shape[0] if len(x.shape) > 1 else 1,
         input=call.memory(x),
         input_type=float_type(x.dtype).number,
-        output=call.memory(output),
+        output=call.output_memory(output),
         output_type=kind.number,
         eight_bit=eight_bit,
     )
@@ -73,7 +73,7 @@ def _selection(
         ids=call.memory(chosen),
         id_count=chosen.shape[0],
         softcap=softcap,
-        output=call.memory(output),
+        output=call.output_memory(output),
     )
     return selection, output
 
@@ -99,7 +99,7 @@ def q4k_matmul(
         raise Error("weights must be [N, bytes] or [N, blocks, 144]")
     _require_whole_rows(described, "x")
     product, output = _product(call, rows, (*rows.shape[:-1], described.rows), dtype, eight_bit, out)
-    library.nb_q4k_matmul(call.handle, described, alpha, product)
+    library.nb_q4k_matmul(call.handle, described, real(alpha, "alpha"), product)
     return output
 
 
@@ -122,7 +122,7 @@ def mxfp4_expert(
     described = call.weights(array, "mxfp4", scales=scales, stacked=True)
     output = call.output((described.rows, described.columns), kind, array, out)
     expansion = native.Expansion(
-        expert=expert, output=call.memory(output), output_type=kind.number, ocp_scales=ocp_scales
+        expert=expert, output=call.output_memory(output), output_type=kind.number, ocp_scales=ocp_scales
     )
     library.nb_mxfp4_expert(call.handle, described, expansion)
     return output
@@ -191,7 +191,7 @@ def int4_gather(
         output_type=kind.number,
     )
     output = call.output((gather.count, gather.columns), kind, chosen, out)
-    gather.output = call.memory(output)
+    gather.output = call.output_memory(output)
     library.nb_int4_gather(call.handle, described, gather)
     return output
 
@@ -269,7 +269,7 @@ class Matrix(Resource):
         call, rows = Call(self.device), _rows(x)
         self._require_width(rows)
         product, output = _product(call, rows, (*rows.shape[:-1], self.rows), dtype, eight_bit, out)
-        library.nb_matmul(self._open_handle(), alpha, product)
+        library.nb_matmul(self._open_handle(), real(alpha, "alpha"), product)
         return output
 
     def routed_matmul(

@@ -1,4 +1,4 @@
-"""Old processors, few cores, foreign locales and the memory that a run takes."""
+"""What a host brings: old processors, few cores, foreign locales, threads, forks and its own memory."""
 
 import json
 import os
@@ -6,6 +6,8 @@ import platform
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ import torch
 
 import llamas
 from measures import random_rows
+from nibble import Error, Model, kernels, to_device
+from nibble._native import library
 
 pytestmark = pytest.mark.unsanitized
 ONE_CORE = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
@@ -130,3 +134,95 @@ def test_peak_memory_with_a_large_file(build_dir, tmp_path):
 
 def test_peak_memory_while_a_checkpoint_is_quantized(build_dir, smollm, tmp_path):
     check_peak(build_dir, smollm, llamas.LlamaConfig.from_pretrained(smollm), tmp_path)
+
+
+def test_an_output_may_lie_beside_an_input_but_not_over_it():
+    matrix, both = kernels.Matrix(np.eye(4, dtype=np.float32)[::-1]), np.arange(8, dtype=np.float32)
+    assert matrix.matmul(both[:4], out=both[4:]).tolist() == [3, 2, 1, 0]
+    on_device = to_device(both[:4], "cpu")
+    for x, out in ((both[:4], both[3:7]), (on_device, on_device)):
+        with pytest.raises(Error, match="overlaps"):
+            matrix.matmul(x, out=out)
+        with pytest.raises(Error, match="overlaps"):
+            matrix.selected_logits(x, [0, 1, 2, 3], out=out)
+
+
+def test_threads_that_name_a_device_at_once_get_the_same_one(monkeypatch):
+    both_opening, open_device = threading.Barrier(2, timeout=60), library.nb_device_open
+
+    def open_together(*arguments):
+        both_opening.wait()
+        open_device(*arguments)
+
+    monkeypatch.setattr("nibble.device._named", {})
+    monkeypatch.setattr(library, "nb_device_open", open_together)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(to_device, [[1.0], [2.0]], ["cpu", "cpu"])
+    assert first.device is second.device
+
+
+FORKING_HOST = """
+import os, signal, sys, threading, time, numpy, nibble
+def in_child(work):
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        work()
+        os._exit(0)
+    return os.waitpid(child, 0)[1]
+
+model = nibble.Model(sys.argv[1], "cpu", threads=2, type="keep", context=200000, batch=8192)
+expected = model.logits(range(100))
+print(in_child(lambda: numpy.testing.assert_array_equal(model.logits(range(100)), expected)))
+
+model.embed(["leaves an idle session, which closing frees"])
+start = time.process_time()
+threading.Thread(target=model.generate, args=[numpy.full(200000, 5)], daemon=True).start()
+while time.process_time() < start + 1:
+    time.sleep(0.01)
+print(in_child(model.close))
+"""
+
+
+def test_a_forked_child_uses_an_idle_model_and_closes_a_busy_one(build_dir, tiny):
+    assert python(build_dir, FORKING_HOST, tiny).split() == ["0", "0"]
+
+
+TWICE_SIGNALLED_HOST = """
+import ctypes, signal, sys, threading, time, numpy, nibble
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, signal.default_int_handler)
+
+def send_both(start):
+    while time.process_time() < start + 0.3:
+        time.sleep(0.01)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        ctypes.PyDLL(None)["raise"](number)  # keeps the GIL, so both are pending when the main thread looks
+
+model = nibble.Model(sys.argv[1], "cpu", threads=1, type="keep", context=60000, batch=16)
+sys.unraisablehook = lambda _: None
+try:
+    threading.Thread(target=send_both, args=[time.process_time()]).start()
+    model.generate(numpy.full(60000, 5))
+except KeyboardInterrupt:
+    sys.unraisablehook = print
+print(len(model.choose([6] * 100, ["yes", "no"])))
+"""
+
+
+def test_a_model_stays_usable_after_two_signals_at_once(build_dir, tiny):
+    assert python(build_dir, TWICE_SIGNALLED_HOST, tiny) == "2\n"
+
+
+def test_a_device_in_the_place_of_alpha_is_named():
+    with pytest.raises(Error, match=r"alpha: .*str"):
+        kernels.q4k_matmul(np.ones(256), np.zeros((1, 144), np.uint8), "cpu")
+
+
+def test_an_array_goes_from_one_device_to_another():
+    assert to_device(to_device([1.5, 2.5], "reference"), "cpu").numpy().tolist() == [1.5, 2.5]
+
+
+def test_logits_that_no_machine_could_hold(tiny):
+    ids = np.zeros(2**23, np.int32)
+    with Model(tiny, "cpu") as model, pytest.raises(Error, match="cannot make an output"):
+        model.logits(ids, select=ids)
