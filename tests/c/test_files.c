@@ -39,8 +39,8 @@ static int write_checkpoint(void **state) {
     assert_non_null(mkdtemp(folder));
     assert_int_equal(chdir(folder), 0);
     static const char config[] =
-        "{\"model_type\": \"llama\", \"hidden_size\": 8, \"num_hidden_layers\": 1, \"num_attention_heads\": "
-        "2,"
+        "{\"model_type\": \"llama\", \"hidden_size\": 8, \"intermediate_size\": 8, \"vocab_size\": 8,"
+        " \"num_hidden_layers\": 1, \"num_attention_heads\": 2,"
         " \"tie_word_embeddings\": true, \"rope_scaling\": {\"rope_type\": \"llama3\", \"factor\": 8,"
         " \"low_freq_factor\": 1, \"high_freq_factor\": 4}}";
     write_file("config.json", config, strlen(config));
