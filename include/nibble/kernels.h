@@ -2,7 +2,8 @@
  *
  * A struct that starts with `size` may grow: set `size` to its sizeof, name the fields that you set, and
  * leave the others zero. Enums may gain values. See docs/compatibility.md.
- * A call that refuses its arguments writes nothing. Any thread may use a device; calls take turns. */
+ * A call that refuses its arguments writes nothing. Calls that free or close take NULL.
+ * Any thread may use a device; calls take turns. */
 #ifndef NIBBLE_KERNELS_H
 #define NIBBLE_KERNELS_H
 
@@ -19,7 +20,7 @@ extern "C" {
 typedef enum nb_status {
     NB_OK = 0,
     NB_ERROR_ARGUMENT = 1,    /* a bad shape, a short buffer, a bad index */
-    NB_ERROR_MEMORY = 2,      /* the host, the device or the KV cache is full */
+    NB_ERROR_MEMORY = 2,      /* the host's or the device's memory is full */
     NB_ERROR_IO = 3,          /* a file could not be read or written */
     NB_ERROR_FORMAT = 4,      /* a file is damaged, or is something else */
     NB_ERROR_UNSUPPORTED = 5, /* valid, but not something that Nibble runs */
@@ -27,6 +28,7 @@ typedef enum nb_status {
     NB_ERROR_LIMIT = 7,       /* past a stated limit of size or nesting */
     NB_ERROR_CANCELLED = 8,   /* a progress callback asked to stop */
     NB_ERROR_CONTEXT = 9,     /* more tokens than the session's context holds */
+    NB_ERROR_CACHE_FULL = 10, /* the session's KV cache has no room until a sequence is cut */
 } nb_status;
 
 /* One line about this thread's latest failure, valid until its next call. */

@@ -163,7 +163,7 @@ static nb_status check_batch(nb_session *session, const nb_batch *batch, nb_head
                "the logits need room for %" PRIu64 " values but have %zu", values,
                batch->logits ? batch->logits_capacity : 0);
     if (pages > nb_session_free_pages(session))
-        return NB_FAIL(NB_ERROR_MEMORY,
+        return NB_FAIL(NB_ERROR_CACHE_FULL,
                        "the KV cache is full: the batch needs %" PRIu64
                        " pages of %d tokens, and %zu are free",
                        pages, NB_PAGE_TOKENS, nb_session_free_pages(session));

@@ -133,7 +133,7 @@ typedef struct history {
 
     char fault[400];
     uint64_t digest; /* of every logit */
-    unsigned outcomes[NB_ERROR_CONTEXT + 1];
+    unsigned outcomes[NB_ERROR_CACHE_FULL + 1];
 } history;
 
 static bool note(history *story, bool holds, const char *claim, int line) {
@@ -230,7 +230,7 @@ static void run_batch(history *story) {
     for (size_t i = 0; i < SEQUENCES; i++)
         held += story->lengths[i] + (i < batch.input_count ? inputs[i].count : 0);
     EXPECT(status == deserved ||
-           (deserved == NB_OK && status == NB_ERROR_MEMORY && held > story->cache_tokens));
+           (deserved == NB_OK && status == NB_ERROR_CACHE_FULL && held > story->cache_tokens));
     const float *got = story->logits;
     for (size_t i = 0; status == NB_OK && !*story->fault && i < batch.input_count; i++) {
         story->lengths[inputs[i].sequence] += inputs[i].count;
@@ -243,7 +243,7 @@ static void fork_sequence(history *story) {
     EXPECT(nb_session_fork(story->session, from, SEQUENCES) == NB_ERROR_ARGUMENT);
     nb_status status = nb_session_fork(story->session, from, to);
     /* A sequence that was cut to before its window needs its pages again. */
-    EXPECT(status == NB_OK || (status == NB_ERROR_MEMORY && story->cache_tokens < SEQUENCES * CONTEXT));
+    EXPECT(status == NB_OK || (status == NB_ERROR_CACHE_FULL && story->cache_tokens < SEQUENCES * CONTEXT));
     if (status != NB_OK)
         return;
     memmove(story->tokens[to], story->tokens[from], sizeof story->tokens[to]);
@@ -317,7 +317,7 @@ static void test_histories_match_lone_runs(void **state) {
     static const uint32_t batches[] = {1, 7, 64, 512}, caches[] = {SEQUENCES * CONTEXT, 32};
     for (size_t kind = 0; kind < NB_COUNT(families); kind++) {
         nb_model *model = open_model(&families[kind], state);
-        unsigned seen[NB_ERROR_CONTEXT + 1] = {0};
+        unsigned seen[NB_ERROR_CACHE_FULL + 1] = {0};
         for (unsigned i = 0; i < NB_COUNT(batches) * NB_COUNT(caches); i++) {
             history *story = begin(model, state, i + 1, batches[i / 2], caches[i % 2]);
             play(story);
@@ -325,7 +325,7 @@ static void test_histories_match_lone_runs(void **state) {
                 seen[status] += story->outcomes[status];
             finish(story);
         }
-        assert_true(seen[NB_ERROR_ARGUMENT] && seen[NB_ERROR_MEMORY]);
+        assert_true(seen[NB_ERROR_ARGUMENT] && seen[NB_ERROR_CACHE_FULL]);
         assert_true(seen[NB_ERROR_CONTEXT] && seen[NB_ERROR_CANCELLED]);
         nb_model_close(model);
     }
