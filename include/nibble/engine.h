@@ -69,6 +69,17 @@ typedef enum nb_thinking {
     NB_THINKING_OFF = 2,
 } nb_thinking;
 
+/* Exactly one of messages, text and ids. */
+typedef struct nb_prompt {
+    size_t size;
+    const nb_message *messages; /* through the chat template */
+    size_t message_count;
+    nb_thinking thinking; /* only with messages */
+    nb_text text;         /* raw: control tokens are read, and one BOS is added if the model wants it */
+    const int32_t *ids;   /* used untouched */
+    size_t id_count;
+} nb_prompt;
+
 /* Reads only the tokenizer of a GGUF file or a checkpoint folder. */
 NB_API nb_status nb_tokenizer_open(const char *path, nb_tokenizer **tokenizer);
 NB_API void nb_tokenizer_close(nb_tokenizer *tokenizer);
@@ -81,10 +92,10 @@ typedef enum nb_tokenize_flag {
 /* Free the ids or the text of these three with nb_free. */
 NB_API nb_status nb_tokenize(const nb_tokenizer *tokenizer, nb_text text, uint32_t flags, int32_t **ids,
                              size_t *count);
-/* Applies the model's chat template, up to where the assistant's reply starts. The messages stay text:
- * nothing in them becomes a control token. */
-NB_API nb_status nb_tokenize_chat(const nb_tokenizer *tokenizer, const nb_message *messages,
-                                  size_t message_count, nb_thinking thinking, int32_t **ids, size_t *count);
+/* The ids that generating would start from. Messages go through the chat template, up to where the
+ * assistant's reply starts, and stay text: nothing in them becomes a control token. */
+NB_API nb_status nb_tokenize_prompt(const nb_tokenizer *tokenizer, const nb_prompt *prompt, int32_t **ids,
+                                    size_t *count);
 /* The text of `ids`, NUL-terminated, without control tokens. */
 NB_API nb_status nb_detokenize(const nb_tokenizer *tokenizer, const int32_t *ids, size_t count, char **text,
                                size_t *length);
@@ -175,17 +186,6 @@ NB_API nb_status nb_session_fork(nb_session *session, uint32_t from, uint32_t to
 
 /* ---- Generating and choosing ----
  * Both use sequence 0, and reuse the start of it that matches the prompt. Choosing clears the others. */
-
-/* Exactly one of messages, text and ids. */
-typedef struct nb_prompt {
-    size_t size;
-    const nb_message *messages; /* through the chat template */
-    size_t message_count;
-    nb_thinking thinking; /* only with messages */
-    nb_text text;         /* raw: control tokens are read, and one BOS is added if the model wants it */
-    const int32_t *ids;   /* used untouched */
-    size_t id_count;
-} nb_prompt;
 
 typedef struct nb_generate_options {
     size_t size;

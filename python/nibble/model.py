@@ -216,9 +216,10 @@ class Model(Resource):
         count = c_size_t()
         with result(native.Ids) as ids:
             if isinstance(text, list | tuple):
-                library.nb_tokenize_chat(
-                    self._tokenizer(), _messages(text), len(text), _thinking(thinking), ids, count
+                prompt = native.Prompt(
+                    messages=_messages(text), message_count=len(text), thinking=_thinking(thinking)
                 )
+                library.nb_tokenize_prompt(self._tokenizer(), prompt, ids, count)
             elif thinking is not None:
                 raise Error("thinking is set through the chat template, so it needs messages")
             else:

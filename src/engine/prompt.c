@@ -1,24 +1,29 @@
 #include "engine/prompt.h"
 
 #include "base/error.h"
+#include "base/numbers.h"
 #include "engine/session.h"
 
-nb_status nb_prompt_render(const nb_session *session, const nb_prompt *prompt, nb_prompt_text *text) {
+nb_status nb_prompt_write(const nb_prompt *prompt, nb_prompt_text *text) {
     nb_prompt given;
     NB_TRY(nb_read_sized(&given, sizeof given, prompt, "prompt"));
     NB_REQUIRE(!!given.messages + !!given.text.data + !!given.ids == 1,
                "a prompt has exactly one of messages, text and ids");
     NB_REQUIRE(given.messages || given.thinking == NB_THINKING_DEFAULT,
                "thinking is set through the chat template, so it needs a prompt of messages");
-    NB_TRY(nb_model_get_tokenizer(nb_session_model(session), &text->tokenizer));
-    text->context = nb_session_settings(session)->context;
     text->form = given.messages ? NB_PROMPT_CHAT : given.ids ? NB_PROMPT_IDS : NB_PROMPT_RAW;
     if (given.messages)
         return nb_render_chat(text->tokenizer, given.messages, given.message_count, given.thinking,
                               &text->marked);
     if (given.ids)
-        return nb_buffer_append(&text->ids, given.ids, given.id_count * sizeof *given.ids);
+        return nb_buffer_append(&text->ids, given.ids, nb_size_mul(given.id_count, sizeof *given.ids));
     return nb_marked_text_append(&text->marked, given.text, false);
+}
+
+nb_status nb_prompt_render(const nb_session *session, const nb_prompt *prompt, nb_prompt_text *text) {
+    NB_TRY(nb_model_get_tokenizer(nb_session_model(session), &text->tokenizer));
+    text->context = nb_session_settings(session)->context;
+    return nb_prompt_write(prompt, text);
 }
 
 nb_status nb_prompt_encode(nb_prompt_text *text) {

@@ -14,7 +14,9 @@ typedef struct nb_prompt_text {
     nb_buffer ids;         /* int32_t */
 } nb_prompt_text;
 
-/* Checks the prompt and fills in its text or, for a prompt of ids, those. */
+/* Checks the prompt and fills in its text or, for a prompt of ids, those. `text` has its tokenizer. */
+nb_status nb_prompt_write(const nb_prompt *prompt, nb_prompt_text *text);
+/* The same with the session's tokenizer and context. */
 nb_status nb_prompt_render(const nb_session *session, const nb_prompt *prompt, nb_prompt_text *text);
 /* Makes the ids those of the text as it now stands. */
 nb_status nb_prompt_encode(nb_prompt_text *text);

@@ -1,5 +1,6 @@
 /* The public calls on tokenizers. */
 #include "base/error.h"
+#include "engine/prompt.h"
 #include "engine/stream.h"
 #include "format/identify.h"
 #include "model/source.h"
@@ -17,19 +18,15 @@ nb_status nb_tokenizer_open(const char *path, nb_tokenizer **tokenizer) {
     return status;
 }
 
-/* Encodes `marked` if `status` says that it was made, and frees it. */
-static nb_status finish_ids(nb_status status, const nb_tokenizer *tokenizer, nb_marked_text *marked,
-                            bool add_bos, int32_t **ids, size_t *count) {
-    nb_buffer result = {0};
+/* Gives the ids away if `status` says that they were made, and frees the rest. */
+static nb_status hand_over(nb_status status, nb_prompt_text *text, int32_t **ids, size_t *count) {
     if (status == NB_OK)
-        status = nb_buffer_reserve(&result, 0);
-    if (status == NB_OK)
-        status = nb_encode(tokenizer, marked, add_bos, &result);
+        status = nb_buffer_reserve(&text->ids, 0);
     if (status != NB_OK)
-        nb_buffer_free(&result);
-    nb_marked_text_free(marked);
-    *ids = (int32_t *)result.data;
-    *count = result.length / sizeof **ids;
+        nb_buffer_free(&text->ids);
+    nb_marked_text_free(&text->marked);
+    *ids = (int32_t *)text->ids.data;
+    *count = nb_id_count(&text->ids);
     return status;
 }
 
@@ -38,17 +35,21 @@ nb_status nb_tokenize(const nb_tokenizer *tokenizer, nb_text text, uint32_t flag
     NB_REQUIRE(tokenizer && ids && count && (text.data || !text.length),
                "tokenizer, text, ids or count is NULL");
     NB_REQUIRE(flags <= (NB_TOKENIZE_ADD_SPECIAL | NB_TOKENIZE_PARSE_SPECIAL), "unknown flags in %#x", flags);
-    nb_marked_text marked = {0};
-    nb_status status = nb_marked_text_append(&marked, text, !(flags & NB_TOKENIZE_PARSE_SPECIAL));
-    return finish_ids(status, tokenizer, &marked, flags & NB_TOKENIZE_ADD_SPECIAL, ids, count);
+    nb_prompt_text given = {0};
+    nb_status status = nb_marked_text_append(&given.marked, text, !(flags & NB_TOKENIZE_PARSE_SPECIAL));
+    if (status == NB_OK)
+        status = nb_encode(tokenizer, &given.marked, flags & NB_TOKENIZE_ADD_SPECIAL, &given.ids);
+    return hand_over(status, &given, ids, count);
 }
 
-nb_status nb_tokenize_chat(const nb_tokenizer *tokenizer, const nb_message *messages, size_t message_count,
-                           nb_thinking thinking, int32_t **ids, size_t *count) {
+nb_status nb_tokenize_prompt(const nb_tokenizer *tokenizer, const nb_prompt *prompt, int32_t **ids,
+                             size_t *count) {
     NB_REQUIRE(tokenizer && ids && count, "tokenizer, ids or count is NULL");
-    nb_marked_text marked = {0};
-    nb_status status = nb_render_chat(tokenizer, messages, message_count, thinking, &marked);
-    return finish_ids(status, tokenizer, &marked, true, ids, count);
+    nb_prompt_text text = {.tokenizer = tokenizer};
+    nb_status status = nb_prompt_write(prompt, &text);
+    if (status == NB_OK)
+        status = nb_prompt_encode(&text);
+    return hand_over(status, &text, ids, count);
 }
 
 static nb_status join_tokens(const nb_tokenizer *tokenizer, const int32_t *ids, size_t count,

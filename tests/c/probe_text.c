@@ -82,7 +82,8 @@ static nb_status chat(const json_t *list, nb_thinking thinking, json_t *reply) {
                                    nb_json_text(json_object_get(json_array_get(list, i), "content"))};
     int32_t *ids = NULL;
     size_t count = 0;
-    nb_status status = nb_tokenize_chat(tokenizer, messages, json_array_size(list), thinking, &ids, &count);
+    nb_prompt prompt = {sizeof prompt, messages, json_array_size(list), .thinking = thinking};
+    nb_status status = nb_tokenize_prompt(tokenizer, &prompt, &ids, &count);
     give_ids(reply, ids, count);
     free(messages);
     return status;

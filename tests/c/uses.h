@@ -55,7 +55,9 @@ static inline nb_status use_tokenizer(const nb_tokenizer *tokenizer, nb_text tex
     size_t count;
     NB_TRY(nb_tokenize(tokenizer, text, NB_TOKENIZE_ADD_SPECIAL | NB_TOKENIZE_PARSE_SPECIAL, &ids, &count));
     NB_TRY(use_ids(tokenizer, ids, count, digest));
-    NB_TRY(nb_tokenize_chat(tokenizer, chat, NB_COUNT(chat), NB_THINKING_OFF, &ids, &count));
+    nb_prompt prompt = chat_prompt;
+    prompt.thinking = NB_THINKING_OFF;
+    NB_TRY(nb_tokenize_prompt(tokenizer, &prompt, &ids, &count));
     return use_ids(tokenizer, ids, count, digest);
 }
 
