@@ -195,6 +195,7 @@ typedef struct nb_generate_options {
     float top_p;          /* 0 or 1 for no limit */
     float min_p;          /* 0 for no limit */
     float repeat_penalty; /* on the last 64 tokens; 0 or 1 for none */
+    bool ignore_eos;      /* go on past the end of the turn */
     uint64_t seed;
     const char *const *stop; /* the answer ends before the first of these */
     size_t stop_count;
@@ -318,7 +319,6 @@ typedef struct nb_request {
     bool logprobs;
     bool prompt_logprobs; /* first, an event for each token of the prompt, all of which then runs */
     uint32_t top_logprobs;
-    bool ignore_eos; /* go on past the end of the turn */
     void (*on_event)(void *user, const nb_event *event);
     bool (*is_wanted)(void *user); /* asked before each step, unless NULL; false gives NB_ERROR_CANCELLED */
     void *user;

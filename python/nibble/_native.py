@@ -87,7 +87,7 @@ Batch = struct("nb_batch", size=c_size_t, inputs=POINTER(Input), input_count=c_s
 Prompt = struct("nb_prompt", size=c_size_t, messages=POINTER(Message), message_count=c_size_t, thinking=c_int,
                 text=Text, ids=Ids, id_count=c_size_t)
 GenerateOptions = struct("nb_generate_options", size=c_size_t, max_tokens=u32, temperature=c_float, top_k=u32,
-                         top_p=c_float, min_p=c_float, repeat_penalty=c_float, seed=u64,
+                         top_p=c_float, min_p=c_float, repeat_penalty=c_float, ignore_eos=c_bool, seed=u64,
                          stop=POINTER(c_char_p), stop_count=c_size_t)
 Piece = struct("nb_piece", text=Text, token=c_int32, finish=c_int, prompt_tokens=c_size_t,
                generated_tokens=c_size_t, reasoning=Text, still_reasoning=c_bool, in_answer=c_bool)

@@ -33,7 +33,7 @@ nb_status nb_decoder_start(nb_decoder *decoder, const nb_session *session, const
 
 static nb_finish finish_of(const nb_decoder *decoder) {
     const nb_piece *piece = &decoder->piece;
-    if (!decoder->endless && nb_token_ends_turn(decoder->tokenizer, piece->token))
+    if (!decoder->sampler.settings.ignore_eos && nb_token_ends_turn(decoder->tokenizer, piece->token))
         return NB_FINISH_END_OF_TURN;
     if (piece->generated_tokens == decoder->sampler.settings.max_tokens)
         return NB_FINISH_MAX_TOKENS;

@@ -14,7 +14,7 @@ typedef struct nb_decoder {
     nb_reply reply;
     nb_stream answer, reasoning;
     bool drop_next_space; /* SentencePiece puts one before a chat's answer */
-    bool endless;         /* the end of the turn is a token like any other */
+
     nb_piece piece;
 } nb_decoder;
 

@@ -18,7 +18,6 @@ static nb_status start(nb_pending *pending, const nb_session *session, const nb_
         return NB_FAIL(NB_ERROR_LIMIT, "top_logprobs is %u; the limit is %d", pending->request.top_logprobs,
                        NB_MAX_TOP_LOGPROBS);
     nb_decoder *decoder = &pending->decoder;
-    decoder->endless = pending->request.ignore_eos;
     NB_TRY(nb_sampler_reset(&decoder->sampler, &settings));
     NB_TRY(nb_decoder_start(decoder, session, prompt, &pending->arena, &pending->ids));
     size_t count = nb_id_count(&pending->ids);

@@ -106,8 +106,7 @@ void chat_route(exchange *request) {
     nb_request wishes = {.size = sizeof wishes,
                          .logprobs = read_flag(request, request->body, "logprobs", false),
                          .top_logprobs =
-                             (uint32_t)read_whole(request, "top_logprobs", 0, 0, NB_MAX_TOP_LOGPROBS),
-                         .ignore_eos = read_flag(request, request->body, "ignore_eos", false)};
+                             (uint32_t)read_whole(request, "top_logprobs", 0, 0, NB_MAX_TOP_LOGPROBS)};
     if (wishes.top_logprobs && !wishes.logprobs)
         refuse(request, MHD_HTTP_BAD_REQUEST, "top_logprobs", "top_logprobs needs logprobs to be true");
     completion *made = create_completion(request, true, 1, &options);
@@ -170,8 +169,7 @@ void completions_route(exchange *request) {
     nb_request wishes = {.size = sizeof wishes,
                          .logprobs = top >= 0,
                          .prompt_logprobs = top >= 0 && echo,
-                         .top_logprobs = top >= 0 ? (uint32_t)top : 0,
-                         .ignore_eos = read_flag(request, request->body, "ignore_eos", false)};
+                         .top_logprobs = top >= 0 ? (uint32_t)top : 0};
     completion *made = create_completion(request, false, prompts, &options);
     if (made) {
         made->logprobs = wishes.logprobs;

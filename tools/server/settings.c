@@ -185,6 +185,7 @@ nb_generate_options read_sampling(exchange *request, uint32_t max_tokens) {
                                    .top_p = (float)read_real(request, "top_p", 1, 0, 1),
                                    .min_p = (float)read_real(request, "min_p", 0, 0, 1),
                                    .repeat_penalty = (float)read_real(request, "repeat_penalty", 1, 0, 100),
+                                   .ignore_eos = read_flag(request, request->body, "ignore_eos", false),
                                    .seed = (uint64_t)seed};
     if (options.top_p < FLT_MIN) /* to the engine, 0 is no limit */
         options.temperature = 0;
