@@ -39,8 +39,8 @@ typedef struct nb_quantize_result {
     uint64_t file_bytes;
     uint64_t weight_bytes;
     uint64_t parameters;
-    double error;       /* the root of the summed squared changes over the summed squared weights */
-    const char *caveat; /* why llama.cpp will not run the file as Nibble does, or NULL */
+    double relative_error; /* the root of the summed squared changes over the summed squared weights */
+    const char *caveat;    /* why llama.cpp will not run the file as Nibble does, or NULL */
 } nb_quantize_result;
 
 /* Writes a checkpoint or an unquantized GGUF file as the GGUF file `out`, which appears only once it is

@@ -198,7 +198,7 @@ static nb_status put_model(writer *out, nb_mix mix, bool measured, nb_quantize_r
         entry += out->plans[i].int4_table ? 2 : 1;
     }
     result->parameters = out->total;
-    result->error = out->squares.weights > 0 ? sqrt(out->squares.error / out->squares.weights) : 0;
+    result->relative_error = out->squares.weights > 0 ? sqrt(out->squares.error / out->squares.weights) : 0;
     return NB_OK;
 }
 

@@ -19,9 +19,9 @@ static bool print_result(const char *out, const nb_quantize_result *result) {
         return print_json(json_pack(
             "{s:s, s:I, s:I, s:I, s:f, s:f, s:s?}", "type", type, "bytes", (json_int_t)result->file_bytes,
             "weight_bytes", (json_int_t)result->weight_bytes, "parameters", (json_int_t)result->parameters,
-            "bits_per_weight", bits, "relative_error", result->error, "caveat", result->caveat));
+            "bits_per_weight", bits, "relative_error", result->relative_error, "caveat", result->caveat));
     printf("%s: %s, %.1f MB, %.2f bits a weight, relative RMS error %.3g\n", out, type,
-           (double)result->file_bytes / 1e6, bits, result->error);
+           (double)result->file_bytes / 1e6, bits, result->relative_error);
     return true;
 }
 
