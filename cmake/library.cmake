@@ -11,9 +11,9 @@ function(nibble_library name description)
   add_library(${name} SHARED)
   target_link_libraries(${name} PRIVATE ${arg_OBJECTS})
   target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL)
-  # The path lets dlopen find a wgpu-native that lies beside the library.
+  # The path lets dlopen find a wgpu-native that lies beside the library, or where it is installed.
   set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${abi_version}
-                                           INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON)
+                                           INSTALL_RPATH $ORIGIN:$ORIGIN/nibble BUILD_WITH_INSTALL_RPATH ON)
 
   # Hidden symbols would still clash in a static link. Once all is one object, they can be made local.
   list(TRANSFORM arg_OBJECTS REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE parts)

@@ -7,8 +7,8 @@ set(in_the_wheel DESTINATION nibble COMPONENT python EXCLUDE_FROM_ALL)
 install(PROGRAMS ${library} RENAME ${soname} ${in_the_wheel})
 install(PROGRAMS $<TARGET_FILE:nibble-cli> ${in_the_wheel})
 if(TARGET webgpu-headers AND WGPU_LIBRARY)
-  file(REAL_PATH ${WGPU_LIBRARY} wgpu_file)
-  install(PROGRAMS ${wgpu_file} RENAME libwgpu_native.so ${in_the_wheel})
+  set(wgpu ${PROJECT_BINARY_DIR}/libwgpu_native.so)
+  install(PROGRAMS ${wgpu} ${in_the_wheel})
 endif()
 
 if(NIBBLE_TESTS)
@@ -19,7 +19,7 @@ if(NIBBLE_TESTS)
     OUTPUT staged.stamp
     COMMAND ${CMAKE_COMMAND} -E rm -rf ${staged}
     COMMAND ${CMAKE_COMMAND} -E make_directory ${staged}
-    COMMAND ${CMAKE_COMMAND} -E copy ${modules} $<TARGET_FILE:nibble-cli> ${staged}
+    COMMAND ${CMAKE_COMMAND} -E copy ${modules} ${wgpu} $<TARGET_FILE:nibble-cli> ${staged}
     COMMAND ${CMAKE_COMMAND} -E copy ${library} ${staged}/${soname}
     COMMAND ${CMAKE_COMMAND} -E touch staged.stamp
     DEPENDS ${modules} nibble nibble-cli

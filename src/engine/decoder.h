@@ -14,7 +14,6 @@ typedef struct nb_decoder {
     nb_reply reply;
     nb_stream answer, reasoning;
     bool drop_next_space; /* SentencePiece puts one before a chat's answer */
-
     nb_piece piece;
 } nb_decoder;
 

@@ -15,7 +15,8 @@ foreach(source ${programs})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE ${library} PkgConfig::cmocka)
-  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests
+                                           BUILD_RPATH $ORIGIN/..) # for wgpu-native
   if(name MATCHES "^test_")
     add_test(NAME ${name} COMMAND ${name})
   endif()

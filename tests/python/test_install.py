@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from conftest import present
+
 pytestmark = pytest.mark.unsanitized
 ROOT = Path(__file__).resolve().parents[2]
 HEADERS = sorted(header.name for header in (ROOT / "include/nibble").glob("*.h"))
@@ -116,6 +118,14 @@ def test_the_command_finds_its_own_library(prefix, lib, smollm):
     found = re.search(r"libnibble\.so\.0 => (\S+)", run("ldd", command))[1]
     assert Path(found).resolve().parent == lib
     assert "Paris" in run(command, "run", smollm, "What is the capital of France?", "-n", "16")
+
+
+def test_the_installed_copy_loads_nothing_from_the_checkout(prefix, lib):
+    present("webgpu")
+    listing = run(prefix / "bin/nibble", "devices", LD_DEBUG="libs", LD_DEBUG_OUTPUT=prefix.parent / "log")
+    log = "".join(path.read_text() for path in prefix.parent.glob("log.*"))
+    assert "webgpu" in listing and str(ROOT) not in log
+    assert Path(re.search(r"calling init: (.*libwgpu_native\.so)", log)[1]).resolve().parent == lib / "nibble"
 
 
 def test_no_library_is_sought_in_the_current_folder(prefix, lib, build_dir):

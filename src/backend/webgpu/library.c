@@ -29,8 +29,6 @@ static nb_status find_functions(void *library) {
 static nb_status create_instance(WGPUInstance *instance) {
     const char *named = secure_getenv("NIBBLE_WGPU_LIBRARY");
     void *library = dlopen(named && *named ? named : "libwgpu_native.so", RTLD_NOW);
-    if (!library && !(named && *named) && NB_WGPU_LIBRARY[0] == '/')
-        library = dlopen(NB_WGPU_LIBRARY, RTLD_NOW);
     if (!library)
         return NB_FAIL(NB_ERROR_DEVICE, "%s; " ADVICE, dlerror());
     NB_TRY(find_functions(library));

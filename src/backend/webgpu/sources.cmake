@@ -1,5 +1,4 @@
-# Only wgpu-native's headers are needed to build. The library is loaded at run time, and looked for last where it
-# was found here.
+# Only wgpu-native's headers are needed to build. Its library is loaded at run time, from beside ours.
 set(wgpu_prefixes ${PROJECT_SOURCE_DIR}/.wgpu $ENV{CONDA_PREFIX})
 find_path(WGPU_INCLUDE_DIR wgpu.h HINTS ${wgpu_prefixes} PATH_SUFFIXES include include/webgpu webgpu)
 find_library(WGPU_LIBRARY wgpu_native HINTS ${wgpu_prefixes} PATH_SUFFIXES lib)
@@ -29,4 +28,10 @@ add_library(webgpu-headers INTERFACE)
 target_include_directories(webgpu-headers SYSTEM INTERFACE ${WGPU_INCLUDE_DIR} ${generated})
 set_source_files_properties(${webgpu_sources} PROPERTIES COMPILE_OPTIONS "-idirafter${WGPU_INCLUDE_DIR};-I${generated}")
 set_property(SOURCE backend/device.c APPEND PROPERTY COMPILE_DEFINITIONS NB_WITH_WEBGPU)
-set_property(SOURCE backend/webgpu/library.c PROPERTY COMPILE_DEFINITIONS NB_WGPU_LIBRARY="${WGPU_LIBRARY}")
+
+if(WGPU_LIBRARY)
+  file(REAL_PATH ${WGPU_LIBRARY} wgpu_file)
+  configure_file(${wgpu_file} ${PROJECT_BINARY_DIR}/libwgpu_native.so COPYONLY)
+  # In a folder of our own, so as to replace nobody's copy.
+  install(FILES ${PROJECT_BINARY_DIR}/libwgpu_native.so DESTINATION ${CMAKE_INSTALL_LIBDIR}/nibble)
+endif()
