@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import resource
 import select
 import shlex
 import shutil
@@ -37,6 +38,14 @@ def complaint(result, status=1):
     assert (result.returncode, result.stdout) == (status, "")
     assert re.fullmatch(r"nibble: .+\n", result.stderr)
     return result.stderr
+
+
+def within_limits(cli, *words, env=None):
+    """Runs the command in 2 GB, and expects it to take less than a second of processor time."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    result = cli(*words, env=env, prefix=["prlimit", "--as=2000000000"])
+    assert sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before < 1
+    return result
 
 
 def test_run_streams_to_stdout_and_reports_to_stderr(cli, chatty, device):

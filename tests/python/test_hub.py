@@ -15,6 +15,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from conftest import BUILD
+from test_command import complaint, within_limits
 
 REPOSITORY = "owner/model"
 COMMIT = "c0" * 20
@@ -22,6 +23,7 @@ WEIGHTS = bytes(range(256)) * 1000
 SMALL = {"config.json": b"{}", "tokenizer.json": b"{ }", "tokenizer_config.json": b"{  }"}
 CHECKPOINT = {**SMALL, "model.safetensors": WEIGHTS}
 INDEX = "model.safetensors.index.json"
+MIB = 2**20
 
 
 def git_hash(content, algorithm="sha1"):
@@ -385,6 +387,61 @@ def test_names_stay_in_the_cache(hub, tmp_path):
 def test_refusals(hub, refusal, message, paths):
     hub.refusal, hub.refused_paths = refusal, paths
     assert message in hub.error() and message in hub.error(f"{REPOSITORY}:a.gguf")
+
+
+def tiny_values():
+    """Just under 64 MiB. As a tree, 5 GB."""
+    return b'{"siblings":[' + b"{}," * (64 * MIB // 3 - 9) + b"{}]}"
+
+
+def nested():
+    return b"[" * 65 + b"]" * 65
+
+
+def index_of(names):
+    return json.dumps({"weight_map": dict(enumerate(names))}).encode()
+
+
+PAST_LIMITS = {
+    "larger than 64 MiB": lambda: b" " * (64 * MIB + 1),
+    "1048576 values": tiny_values,
+    "64 deep": nested,
+}
+PAST_INDEX_LIMITS = PAST_LIMITS | {
+    "1024 bytes": lambda: index_of(["a" * 1025]),
+    "4096 files": lambda: index_of(map(str, range(4097))),
+}
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("message", PAST_LIMITS)
+def test_a_listing_past_a_limit(hub, cli, message):
+    hub.refusal = 200, {}, PAST_LIMITS[message]()
+    assert message in complaint(within_limits(cli, "download", REPOSITORY, env=hub.env()))
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("message", PAST_INDEX_LIMITS)
+def test_an_index_past_a_limit(hub, cli, message):
+    hub.files = SMALL | {INDEX: PAST_INDEX_LIMITS[message]()}
+    for _ in ("fetched", "cached"):
+        assert message in complaint(within_limits(cli, "download", REPOSITORY, env=hub.env()))
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize(
+    ("message", "name"),
+    [("1024 bytes", "a/" * 509 + "aa.gguf"), ("4096 files", "a-00001-of-04097.gguf")],
+    ids=["long", "split"],
+)
+def test_a_name_past_a_limit(hub, cli, message, name):
+    assert message in complaint(within_limits(cli, "download", f"{REPOSITORY}:{name}", env=hub.env()))
+    assert not hub.requests
+
+
+def test_a_large_repository_is_within_the_limits(hub):
+    hub.files |= {f"data/{number}, [{{": b"" for number in range(100_000)}
+    assert contents(hub.get()) == CHECKPOINT
 
 
 def test_unreachable_and_pickled(hub):

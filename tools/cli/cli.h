@@ -91,6 +91,12 @@ void add_item(json_t *list, json_t *value);
 bool print_json(json_t *value);
 bool flush_output(void);
 
+/* ---- JSON from outside (json_limits.c) ---- */
+
+/* NULL, or the limit that the text passes, as in "has more than N values". Ask before Jansson sees the text:
+ * its tree can take a hundred times the memory. */
+const char *json_excess(nb_text text);
+
 /* ---- Progress (progress.c) ---- */
 
 /* Draws a bar on stderr, if that is a terminal and the work takes a while. It goes when done == total. */

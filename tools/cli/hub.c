@@ -51,8 +51,6 @@ static bool is_repository_id(const char *id) {
 
 /* A relative path that stays inside the snapshot. */
 static bool is_safe_name(const char *name) {
-    if (strlen(name) > MAX_NAME_BYTES)
-        return false;
     for (const char *c = name; *c; c++)
         if (iscntrl((unsigned char)*c))
             return false;
@@ -92,7 +90,11 @@ static const char *shard_name(const char *name, unsigned index) {
 
 static bool resolve_gguf(hub_repository *repository, const char *name, bool tokenizer_only,
                          const char **path) {
-    if (!ends_with(name, ".gguf") || !is_safe_name(name) || shard_count(name) > MAX_SHARDS)
+    if (strlen(name) > MAX_NAME_BYTES)
+        return fail("the file's name is longer than %d bytes", MAX_NAME_BYTES);
+    if (shard_count(name) > MAX_SHARDS)
+        return fail("%s is one of more than %d files", name, MAX_SHARDS);
+    if (!ends_with(name, ".gguf") || !is_safe_name(name))
         return fail("'%s' is not the name of a GGUF file; write %s:FILE.gguf", name, repository->id);
     unsigned count = tokenizer_only || !shard_count(name) ? 1 : shard_count(name);
     unsigned cached = 0;
@@ -114,33 +116,59 @@ static bool resolve_gguf(hub_repository *repository, const char *name, bool toke
 
 /* ---- Checkpoints ---- */
 
-/* An object with a key for each shard that the cached index names. NULL if one is no plain file name. */
-static json_t *indexed_shards(const hub_repository *repository) {
+static const char no_shards[] = "does not name shards in its own folder";
+
+/* NULL, or the limit that the cached index passes. */
+static const char *index_excess(const hub_repository *repository) {
+    FILE *file = fopen(hub_snapshot_path(repository, INDEX), "re");
+    if (!file)
+        return NULL;
+    char *text = allocated(malloc(MAX_LIST_BYTES + 1));
+    size_t length = fread(text, 1, MAX_LIST_BYTES + 1, file);
+    fclose(file);
+    const char *excess = length > MAX_LIST_BYTES ? hub_text("is larger than %d MiB", MAX_LIST_BYTES >> 20)
+                                                 : json_excess((nb_text){text, length});
+    free(text);
+    return excess;
+}
+
+/* NULL, or what is wrong with an index that names this shard. */
+static const char *add_shard(json_t *shards, const char *name) {
+    if (name && strlen(name) > MAX_NAME_BYTES)
+        return hub_text("has a name longer than %d bytes", MAX_NAME_BYTES);
+    if (!name || strchr(name, '/') || !is_safe_name(name))
+        return no_shards;
+    set_member(shards, name, json_true());
+    return json_object_size(shards) > MAX_SHARDS ? hub_text("names more than %d files", MAX_SHARDS) : NULL;
+}
+
+/* An object with a key for each shard that the cached index names; or NULL, and the index's fault. */
+static json_t *indexed_shards(const hub_repository *repository, const char **fault) {
+    if ((*fault = index_excess(repository)))
+        return NULL;
     json_t *index = json_load_file(hub_snapshot_path(repository, INDEX), 0, NULL);
     json_t *weight_map = json_object_get(index, "weight_map");
-    json_t *shards = json_object();
-    bool valid = json_object_size(weight_map) > 0;
+    json_t *shards = allocated(json_object());
+    *fault = json_object_size(weight_map) ? NULL : no_shards;
     const char *tensor;
     json_t *value;
     json_object_foreach (weight_map, tensor, value) {
         const char *name = json_string_value(value);
-        if (valid && !json_object_get(shards, name))
-            valid = name && !strchr(name, '/') && is_safe_name(name) &&
-                    json_object_size(shards) < MAX_SHARDS &&
-                    json_object_set_new(shards, name, json_true()) == 0;
+        if (!*fault && !json_object_get(shards, name))
+            *fault = add_shard(shards, name);
     }
     json_decref(index);
-    if (!valid)
+    if (*fault)
         json_decref(shards);
-    return valid ? shards : NULL;
+    return *fault ? NULL : shards;
 }
 
 static bool has_weights(const hub_repository *repository) {
     if (hub_is_cached(repository, WEIGHTS))
         return true;
-    json_t *shards = indexed_shards(repository);
+    const char *fault, *name;
+    json_t *shards = indexed_shards(repository, &fault);
     bool all = shards != NULL;
-    const char *name;
     json_t *value;
     json_object_foreach (shards, name, value) {
         all = all && hub_is_cached(repository, name);
@@ -160,9 +188,9 @@ static bool has_small_files(const hub_repository *repository) {
 static bool fetch_shards(hub_repository *repository) {
     if (!hub_fetch(repository, INDEX))
         return false;
-    json_t *shards = indexed_shards(repository);
-    bool done = shards || fail(INDEX " of %s does not name shards in its own folder", repository->id);
-    const char *name;
+    const char *fault, *name;
+    json_t *shards = indexed_shards(repository, &fault);
+    bool done = shards || fail(INDEX " of %s %s", repository->id, fault);
     json_t *value;
     json_object_foreach (shards, name, value) {
         done = done && hub_fetch(repository, name);

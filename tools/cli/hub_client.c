@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MAX_LISTING_BYTES = 64 << 20, ATTEMPTS = 8, CONNECT_SECONDS = 20, STALL_SECONDS = 60 };
+enum { ATTEMPTS = 8, CONNECT_SECONDS = 20, STALL_SECONDS = 60 };
 
 /* A large file's reply redirects to storage, and gives the file's own hash and size as "linked" ones. */
 enum {
@@ -162,6 +162,8 @@ static bool explain(const request *call, const hub_repository *repository, const
     const char *advice = *token() ? "the token in use has no access" : "set HF_TOKEN";
     if (interrupted())
         return check(NB_ERROR_CANCELLED);
+    if (call->write_error == EMSGSIZE && !name)
+        return fail("the file list of %s is larger than %d MiB", id, MAX_LIST_BYTES >> 20);
     if (call->write_error)
         return fail("cannot save %s of %s: %s", name ? name : "the file list", id,
                     strerror(call->write_error));
@@ -189,6 +191,9 @@ static bool explain(const request *call, const hub_repository *repository, const
 }
 
 static bool read_listing(const char *text, size_t length, hub_repository *repository, json_t **files) {
+    const char *excess = json_excess((nb_text){text, length});
+    if (excess)
+        return fail("the file list of %s %s", repository->id, excess);
     json_t *listing = json_loadb(text, length, 0, NULL);
     const json_t *siblings = json_object_get(listing, "siblings");
     *files = json_object();
@@ -207,7 +212,7 @@ bool hub_list(hub_repository *repository, json_t **files) {
     size_t length = 0;
     request call = {.url = hub_text("%s/api/models/%s/revision/main", endpoint(), repository->id),
                     .body = open_memstream(&text, &length),
-                    .limit = MAX_LISTING_BYTES};
+                    .limit = MAX_LIST_BYTES};
     if (!call.body)
         return fail("out of memory");
     bool done = perform(&call) || explain(&call, repository, NULL);

@@ -4,7 +4,7 @@
 
 #include "cli.h"
 
-enum { HASH_BYTES = 65 };
+enum { HASH_BYTES = 65, MAX_LIST_BYTES = 64 << 20 /* of files, or of shards */ };
 
 /* What the hub says of a file. */
 typedef struct hub_file {
