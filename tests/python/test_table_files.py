@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from test_command import complaint
+from test_command import complaint, within_limits
 
 CLEAN = 'id,review text\n1,"good, really"\n2,"two\nlines"\n3,très "bad"\n'
 ADDED = ["label", "p_yes", "p_no", "error"]
@@ -114,6 +114,41 @@ def test_a_bad_row_fails_alone(classify, clean):
         assert cause in row[5]
     assert "line 2: the row has 3 cells" in done.stderr
     assert "6 with an error" in done.stderr
+
+
+@pytest.fixture
+def embed_within_limits(cli, tiny, tmp_path):
+    def run(name, content):
+        (tmp_path / name).write_text(content)
+        return within_limits(cli, "embed", tiny, tmp_path / name, "--device=cpu", "--type=keep", "-t", 1)
+
+    return run
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("name", ["in.jsonl", "in"])
+@pytest.mark.parametrize(
+    ("message", "depth", "count"), [("1048576 values", 1, 2**24 // 3 - 20), ("64 deep", 64, 0)]
+)
+def test_a_row_of_too_much_json_fails_alone(embed_within_limits, name, message, depth, count):
+    line = '{"text": "a", "x": ' + "[" * depth + "{}," * count + "0" + "]" * depth + "}"
+    in_strings = {"text": "b", "x": '\\"' + "[" * 65, "y": "," * 2**20}
+    bad, good = records(embed_within_limits(name, f"{line}\n{json.dumps(in_strings)}\n").stdout)
+    assert (message in bad["error"], bad["text"] == line, good["error"]) == (True, True, None)
+
+
+PAST_LIMITS = {
+    "65536 different keys": ("in.jsonl", lambda: json.dumps(dict.fromkeys(range(10**6), 0))),
+    "line 1: the row has more than 65536 cells": ("in.csv", lambda: "text" + ",a" * 65536 + "\na\n"),
+    "line 1: the row is longer than 16 MiB": ("in.csv", lambda: "text," + "a" * 2**24 + "\na,b\n"),
+}
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("message", PAST_LIMITS)
+def test_columns_past_a_limit_stop_the_job(embed_within_limits, message):
+    name, make = PAST_LIMITS[message]
+    assert message in complaint(embed_within_limits(name, make()))
 
 
 @pytest.mark.parametrize(("header", "start"), [("id\treview text", "1\t"), ("review text", "")])

@@ -187,11 +187,13 @@ static bool settle_format(table *input) {
                     input->text.name, input->text.place.line, line.data[0] ? "le" : "be");
     if (input->format == FORMAT_JSON_LINES && line.data[0] == '[')
         return fail("%s is a JSON array, not JSON Lines; jq -c '.[]' converts it", input->text.name);
-    if (input->format == FORMAT_UNKNOWN || (input->format == FORMAT_LINES && !input->plain_lines)) {
+    table_format otherwise = input->plain_lines ? FORMAT_LINES : FORMAT_CSV;
+    bool in_doubt = input->format == FORMAT_UNKNOWN || (input->format == FORMAT_LINES && !input->plain_lines);
+    if (in_doubt && json_excess(line)) {
+        input->format = line.data[0] == '{' ? FORMAT_JSON_LINES : otherwise;
+    } else if (in_doubt) {
         json_t *first = json_loadb(line.data, line.length, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
-        input->format = json_is_object(first) ? FORMAT_JSON_LINES
-                        : input->plain_lines  ? FORMAT_LINES
-                                              : FORMAT_CSV;
+        input->format = json_is_object(first) ? FORMAT_JSON_LINES : otherwise;
         json_decref(first);
     }
     input->text.place = (text_place){0};

@@ -1,6 +1,7 @@
 /* Rows of CSV and TSV. libcsv splits them; this file finds the header and keeps a bad row to itself. */
 #include "table.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -202,7 +203,9 @@ bool find_csv_header(table *input) {
     input->separator = best.cells > 1 ? best.separator : NO_CHARACTER;
     input->text.place = best.start;
     row names = {0};
-    bool found = read_record(input, &names, false);
+    bool found =
+        read_record(input, &names, false) &&
+        (!names.error || fail("%s, line %" PRIu64 ": %s", input->text.name, names.line, names.error));
     for (size_t i = 0; i < names.count; i++) {
         add_cell(&input->header, i, trimmed(names.cells[i].text), false);
         input->padded |= i > 0 && names.cells[i].text.data[0] == ' ';

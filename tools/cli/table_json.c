@@ -53,18 +53,23 @@ static bool take_member(nb_text *rest, row *members) {
     return taken;
 }
 
-static bool take_object(table *input, nb_text rest, row *next) {
-    row members = {0};
+static bool is_crowded(const row *members) {
+    return members->count / 2 > MOST_COLUMNS;
+}
+
+static bool take_object(nb_text rest, row *members) {
     bool valid = take_mark(&rest, '{');
     while (valid && !take_mark(&rest, '}'))
-        valid = (!members.count || take_mark(&rest, ',')) && take_member(&rest, &members);
-    valid = valid && !rest.length;
-    for (size_t i = 0; valid && i < members.count; i += 2) {
-        const cell *key = &members.cells[i], *value = key + 1;
+        valid =
+            (!members->count || take_mark(&rest, ',')) && take_member(&rest, members) && !is_crowded(members);
+    return valid && !rest.length;
+}
+
+static void add_members(table *input, const row *members, row *next) {
+    for (size_t i = 0; i < members->count; i += 2) {
+        const cell *key = &members->cells[i], *value = key + 1;
         add_cell(next, column_of(input, key->text.data), value->text, value->is_json);
     }
-    clear_row(&members);
-    return valid;
 }
 
 static void take_other(table *input, nb_text line, row *next) {
@@ -82,15 +87,22 @@ static void take_other(table *input, nb_text line, row *next) {
                                   problem.text, problem.column);
     }
     json_decref(value);
-    if (next->error && input->picked) /* so that the output loses no text */
-        add_cell(next, input->picked[0], line, false);
 }
 
 bool parse_json_row(table *input, nb_text line, row *next) {
-    if (!take_object(input, line, next))
+    const char *excess = json_excess(line);
+    row members = {0};
+    if (excess)
+        next->error = format_text("the row %s", excess);
+    else if (take_object(line, &members))
+        add_members(input, &members, next);
+    else if (!is_crowded(&members))
         take_other(input, line, next);
-    if (input->header.count <= MOST_COLUMNS)
-        return true;
-    input->text.failed = true;
-    return fail("%s has more than %d different keys", input->text.name, MOST_COLUMNS);
+    if (next->error && input->picked) /* so that the output loses no text */
+        add_cell(next, input->picked[0], line, false);
+    bool fits = !is_crowded(&members) && input->header.count <= MOST_COLUMNS;
+    clear_row(&members);
+    input->text.failed |= !fits;
+    return fits ||
+           fail("%s has more than %d different keys, or keys in one row", input->text.name, MOST_COLUMNS);
 }
