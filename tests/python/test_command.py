@@ -185,15 +185,26 @@ def test_every_command_has_help_with_an_example(cli):
         "run model --raw --system text",
         "run model --raw --reasoning off",
         "run model --reasoning maybe",
+        "run model --stop=",
+        "run model --device abacus",
+        "serve model --device gpu",
+        "bench --kernels --device gpu",
         "choose model prompt",
+        "choose model prompt a b a",
+        "choose model prompt a ''",
+        "rerank model '' file",
+        "rerank model query file --encoding morse",
+        "embed model file --encoding morse",
+        "classify model file -p {text} --labels a,b --encoding morse",
     ],
 )
 def test_wrong_usage(cli, line):
-    complaint(cli(*line.split()), status=2)
+    complaint(cli(*shlex.split(line)), status=2)
 
 
 def test_wrong_usage_says_what_is_right(cli):
     assert "compact or keep, not 'q4_k_m'" in complaint(cli("run", "model", "--type", "q4_k_m"), status=2)
+    assert "auto, cpu, cuda or webgpu" in complaint(cli("run", "model", "--device", "abacus"), status=2)
     assert "not negative, not '-1'" in complaint(cli("run", "model", "-t", -1), status=2)
 
 
@@ -222,10 +233,10 @@ def test_a_prompt_past_the_context(cli, tiny):
     assert re.search(r"65 .* 64", complaint(cli("choose", tiny, "--raw", "1" * 65, "a", "b", "-c", 64)))
 
 
-@pytest.mark.parametrize("name", ["cuda", "cuda:99", "abacus"])
+@pytest.mark.parametrize("name", ["cuda", "cuda:99"])
 def test_a_device_that_is_not_there(cli, tiny, name):
     result = cli("run", tiny, "hi", "--device", name, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert name[:4] in complaint(result).lower()
+    assert "cuda" in complaint(result).lower()
 
 
 @pytest.mark.parametrize("arguments", [["run", "hi", "-n", 9], ["choose", "hi", "a", "b"], ["tokenize"]])

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 import llamas
 from nibble import Model
 from test_choose import VERY, defined
-from test_command import complaint
+from test_command import complaint, within_limits
 from test_reasoning import FORMATS, tokenizer_of
 from test_table_files import parse, records
 
@@ -139,6 +139,14 @@ def test_a_warning_when_the_model_would_say_something_else(classify, tmp_path, o
 )
 def test_wrong_usage(cli, options, message):
     assert message in complaint(cli("classify", "model", "file", *options.split()), 2)
+
+
+@pytest.mark.unsanitized
+def test_too_many_labels(cli, tiny, tmp_path):
+    (tmp_path / "in.csv").write_text("text\nhi\n")
+    labels = [f"--label={number}" for number in range(65537)]
+    words = ["classify", tiny, tmp_path / "in.csv", "-p", "{text}", "--device=cpu", "--type=keep", "-t", 1]
+    assert "65536" in complaint(within_limits(cli, *words, *labels))
 
 
 def test_rerank_prints_the_best_first(cli, tiny, model):

@@ -33,6 +33,10 @@ static outcome choose(char **arguments, size_t count) {
     for (size_t i = 2; i < count; i++)
         texts[i - 2] = text_of(arguments[i]);
     nb_choices choices = {.size = sizeof choices, .exact = exact, .texts = texts, .count = count - 2};
+    if (check_choices("choice", texts, choices.count) != DONE) {
+        free(texts);
+        return WRONG_USAGE;
+    }
     nb_message messages[2];
     nb_prompt prompt = make_prompt(&flags, text_of(arguments[1]), messages);
     nb_session_options settings = session_options();

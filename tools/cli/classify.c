@@ -57,6 +57,13 @@ static outcome split_template(void) {
                          : wrong_usage("--prompt names no {column}, so every row would get one answer");
 }
 
+static nb_text *texts_of(const row *list) {
+    nb_text *texts = allocated(calloc(list->count, sizeof *texts));
+    for (size_t i = 0; i < list->count; i++)
+        texts[i] = list->cells[i].text;
+    return texts;
+}
+
 /* In raw text the space before an answer is part of it. */
 static void add_label(nb_text text) {
     add_cell(&answers, 0, flags.raw ? text : trimmed(text), false);
@@ -73,15 +80,10 @@ static outcome split_labels(void) {
         add_label(text_of(single_labels.items[i]));
     if (labels.count < 2)
         return wrong_usage("classify needs two or more labels, as in --labels yes,no");
-    for (size_t i = 0; i < labels.count; i++) {
-        const char *label = labels.cells[i].text.data;
-        if (!*label || !is_utf8(label))
-            return wrong_usage("label %zu is %s", i + 1, *label ? "not UTF-8" : "empty");
-        for (size_t earlier = 0; earlier < i; earlier++)
-            if (strcmp(label, labels.cells[earlier].text.data) == 0)
-                return wrong_usage("the label '%s' is given twice", label);
-    }
-    return DONE;
+    nb_text *texts = texts_of(&labels);
+    outcome usage = check_choices("label", texts, labels.count);
+    free(texts);
+    return usage;
 }
 
 static outcome read_options(void) {
@@ -89,16 +91,9 @@ static outcome read_options(void) {
         return wrong_usage("classify needs a prompt, as in --prompt 'Is this spam? {text}'");
     if (!is_utf8(template_text))
         return wrong_usage("--prompt is not UTF-8");
-    return check_prompt_flags(&flags) == DONE && check_output_flags() == DONE && split_template() == DONE
-               ? split_labels()
-               : WRONG_USAGE;
-}
-
-static nb_text *texts_of(const row *list) {
-    nb_text *texts = allocated(calloc(list->count, sizeof *texts));
-    for (size_t i = 0; i < list->count; i++)
-        texts[i] = list->cells[i].text;
-    return texts;
+    if (check_prompt_flags(&flags) != DONE || check_input_flags() != DONE || check_output_flags() != DONE)
+        return WRONG_USAGE;
+    return split_template() == DONE ? split_labels() : WRONG_USAGE;
 }
 
 /* ---- Scoring ---- */

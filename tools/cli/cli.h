@@ -113,8 +113,7 @@ extern const nb_progress progress_bar;
 
 /* Opens a path or a hub name, as the common flags say. */
 bool open_model(const char *name, nb_model **model);
-/* Its two steps. Free `*path`. */
-bool find_model(const char *name, char **path);
+/* The same for a path that resolve_model gave. */
 bool load_model(const char *path, nb_model **model);
 /* Session options as the common flags say. */
 nb_session_options session_options(void);

@@ -12,7 +12,7 @@ static void write_embedding(const job *work, table_writer *writer, const nb_row_
 
 static outcome embed(char **arguments, size_t count) {
     (void)count;
-    if (check_output_flags() != DONE)
+    if (check_input_flags() != DONE || check_output_flags() != DONE)
         return WRONG_USAGE;
     job work = {.score = score, .write = write_embedding};
     journal output = {0};

@@ -1,5 +1,7 @@
 #include "job.h"
 
+#include "hub.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -62,6 +64,14 @@ bool print_summary(const job *work, bool as_json) {
 
 /* ---- Opening and closing ---- */
 
+outcome check_input_flags(void) {
+    if (job_flag.column && !is_utf8(job_flag.column))
+        return wrong_usage("--column is not UTF-8");
+    if (job_flag.encoding && !is_encoding(job_flag.encoding))
+        return wrong_usage("--encoding %s is unknown; 'iconv -l' lists the encodings", job_flag.encoding);
+    return DONE;
+}
+
 bool open_job(job *work, const char *model, const char *path) {
     work->tallies =
         allocated(calloc(FIRST_LABEL + (work->labels ? work->labels->count : 0), sizeof(uint64_t)));
@@ -70,14 +80,12 @@ bool open_job(job *work, const char *model, const char *path) {
         work->input.wanted = (text_list){&job_flag.column, 1};
         work->input.plain_lines = !job_flag.column;
         job_flag.column = job_flag.column ? job_flag.column : "text";
-        if (!is_utf8(job_flag.column))
-            return fail("--column is not UTF-8");
     }
     work->cells = allocated(calloc(GPU_CHUNK_ROWS * work->input.wanted.count, sizeof *work->cells));
     double start = seconds();
     bool readable = open_table(&work->input, path, job_flag.encoding);
     work->reading_seconds = seconds() - start;
-    return readable && find_model(model, &work->model_path);
+    return readable && resolve_model(model, false, &work->model_path);
 }
 
 static bool read_next(job *work, row *next) {

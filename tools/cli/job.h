@@ -54,6 +54,7 @@ struct job {
     nb_row_result *results;
 };
 
+outcome check_input_flags(void);
 /* Checks the input and finds the model. Close the job after a failure too. */
 bool open_job(job *work, const char *model, const char *path);
 /* Loads the model, and skips the rows that the tallies say are done. */

@@ -3,15 +3,6 @@
 
 #include <stdlib.h>
 
-bool find_model(const char *name, char **path) {
-    /* A missing device should not cost a download. */
-    nb_device *device = NULL;
-    if (common.device && !check(nb_device_open(common.device, 1, &device)))
-        return false;
-    nb_device_close(device);
-    return resolve_model(name, false, path);
-}
-
 bool load_model(const char *path, nb_model **model) {
     nb_model_options options = {sizeof options, common.device, common.threads, common.type, progress_bar};
     catch_interrupt(true); /* so that an interrupted quantizer removes its file */
@@ -23,7 +14,7 @@ bool load_model(const char *path, nb_model **model) {
 
 bool open_model(const char *name, nb_model **model) {
     char *path;
-    if (!find_model(name, &path))
+    if (!resolve_model(name, false, &path))
         return false;
     bool opened = load_model(path, model);
     free(path);

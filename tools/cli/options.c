@@ -108,6 +108,14 @@ int find_word(const char *name, const char *value, const char *const *words) {
     return -1;
 }
 
+/* Here, so that a slip does not cost a download. A device that this machine lacks is no wrong usage. */
+static outcome check_device(void) {
+    nb_device *device = NULL;
+    nb_status status = common.device ? nb_device_open(common.device, 1, &device) : NB_OK;
+    nb_device_close(device);
+    return check(status) ? DONE : status == NB_ERROR_ARGUMENT ? WRONG_USAGE : FAILED;
+}
+
 outcome execute(const command *chosen, char **words, size_t count) {
     const option *tables[TABLES] = {chosen->options, chosen->runs_model ? model_options : NULL,
                                     general_options};
@@ -144,5 +152,6 @@ outcome execute(const command *chosen, char **words, size_t count) {
     if (type < 0)
         return WRONG_USAGE;
     common.type = types[type];
-    return chosen->run(words, arguments);
+    outcome device = check_device();
+    return device == DONE ? chosen->run(words, arguments) : device;
 }

@@ -23,6 +23,22 @@ outcome check_prompt_flags(const prompt_flags *flags) {
     return DONE;
 }
 
+outcome check_choices(const char *noun, const nb_text *texts, size_t count) {
+    json_t *seen = allocated(json_object());
+    outcome usage = DONE;
+    for (size_t i = 0; usage == DONE && i < count; i++) {
+        const char *text = texts[i].data;
+        if (!*text || !is_utf8(text))
+            usage = wrong_usage("%s %zu is %s", noun, i + 1, *text ? "not UTF-8" : "empty");
+        else if (json_object_get(seen, text))
+            usage = wrong_usage("the %s '%s' is given twice", noun, text);
+        else
+            set_member(seen, text, json_null());
+    }
+    json_decref(seen);
+    return usage;
+}
+
 nb_prompt chat_prompt(const prompt_flags *flags, const nb_message *messages, size_t count) {
     return (nb_prompt){.size = sizeof(nb_prompt),
                        .messages = messages,

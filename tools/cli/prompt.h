@@ -21,6 +21,8 @@ typedef struct prompt_flags {
 /* clang-format on */
 
 outcome check_prompt_flags(const prompt_flags *flags);
+/* `noun` is what the command calls one. Each text is followed by a NUL. */
+outcome check_choices(const char *noun, const nb_text *texts, size_t count);
 nb_prompt chat_prompt(const prompt_flags *flags, const nb_message *messages, size_t count);
 /* A prompt of one turn, which points into `messages`. */
 nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messages[2]);

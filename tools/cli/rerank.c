@@ -101,6 +101,10 @@ static void print_results(job *work, const ranking *list) {
 static outcome rerank(char **arguments, size_t count) {
     (void)count;
     query = arguments[1];
+    if (!*query)
+        return wrong_usage("the query is empty");
+    if (check_input_flags() != DONE)
+        return WRONG_USAGE;
     job work = {.score = score, .write = write_score};
     ranking list = {0};
     bool fine = open_job(&work, arguments[0], arguments[2]) && start_job(&work);

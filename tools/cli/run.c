@@ -201,6 +201,9 @@ static outcome run(char **arguments, size_t count) {
         return WRONG_USAGE;
     if (max_tokens == 0)
         return wrong_usage("-n takes 1 or more, or -1 for no limit");
+    for (size_t i = 0; i < stops.count; i++)
+        if (!*stops.items[i])
+            return wrong_usage("--stop takes a text that is not empty");
     sampling.max_tokens = max_tokens < 0 ? 0 : (uint32_t)max_tokens;
     sampling.stop = stops.items;
     sampling.stop_count = stops.count;

@@ -31,6 +31,11 @@ static bool copy_to_temporary(text_file *text) {
     return copied;
 }
 
+bool is_encoding(const char *name) {
+    iconv_t decoder = iconv_open("UTF-8", name);
+    return (intptr_t)decoder != -1 && iconv_close(decoder) == 0;
+}
+
 bool open_text(text_file *text, const char *path, const char *encoding) {
     bool standard = strcmp(path, "-") == 0;
     text->name = standard ? "the input" : path;
@@ -54,7 +59,7 @@ void close_text(text_file *text) {
 bool restart_text(text_file *text) {
     iconv_t decoder = iconv_open("UTF-8", text->encoding);
     if ((intptr_t)decoder == -1)
-        return fail("--encoding %s is unknown; 'iconv -l' lists the encodings", text->encoding);
+        return fail_to_read(text);
     if (text->decoder)
         iconv_close(text->decoder);
     text->decoder = decoder;

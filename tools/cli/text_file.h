@@ -29,6 +29,7 @@ typedef struct text_file {
     uint64_t window_offset, forgotten;
 } text_file;
 
+bool is_encoding(const char *name);
 /* `path` may be "-", and `encoding` NULL for UTF-8. Close the file after a failure too. */
 bool open_text(text_file *text, const char *path, const char *encoding);
 void close_text(text_file *text);
