@@ -197,17 +197,18 @@ def test_a_terminal_shows_speed_and_time_left(build_dir, tiny, tmp_path):
 def test_memory_does_not_grow_with_the_rows(cli, tmp_path):
     llama = llamas.random_llama(num_hidden_layers=1, hidden_size=12, intermediate_size=8)
     model = llamas.save(tmp_path / "model", llama, llamas.small_tokenizer())
-    # The peak that wait4 reports starts at the parent's, which would hide the job's own.
+    # Not the resident peak: most of that is pages of libraries, which vary from run to run.
+    # VmPeak misses no brief allocation, and RssAnon sees a reserved area fill.
     watch = (
         "import ctypes, subprocess, sys, time\n"
         # PR_SET_THP_DISABLE: the longer a job runs, the likelier that a fixed buffer is given a huge page.
         "assert ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (41, 1, 0, 0, 0))) == 0\n"
         "job = subprocess.Popen(sys.argv[1:])\n"
         "while job.poll() is None:\n"
-        "    print(*(line for line in open(f'/proc/{job.pid}/status') if 'VmHWM' in line), file=sys.stderr)\n"
+        "    print(open(f'/proc/{job.pid}/status').read(), file=sys.stderr)\n"
         "    time.sleep(0.005)\n"
     )
-    peaks = []
+    peaks = {"VmPeak": [], "RssAnon": []}
     for count in (10_000, 100_000):
         source = tmp_path / "in.csv"
         source.write_text("text,padding\n" + "".join(f"{i % 97},{'x' * 100}\n" for i in range(count)))
@@ -216,5 +217,6 @@ def test_memory_does_not_grow_with_the_rows(cli, tmp_path):
             *words(model, source, tmp_path / "out.csv", *options), prefix=[sys.executable, "-c", watch]
         )
         assert tallies(done)[:2] == (count, 0)
-        peaks.append(max(map(int, re.findall(r"VmHWM:\s+(\d+) kB", done.stderr))))
-    assert peaks[1] - peaks[0] < 512, peaks
+        for name, found in peaks.items():
+            found.append(max(map(int, re.findall(rf"{name}:\s+(\d+) kB", done.stderr))))
+    assert all(large - small < 512 for small, large in peaks.values()), peaks
