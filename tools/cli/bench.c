@@ -10,11 +10,11 @@ static uint32_t prompt_tokens = 512, generated_tokens = 128, depth, sequences = 
 static bool kernels;
 
 static const option options[] = {
-    {"-p, --prompt-tokens N", OPTION_COUNT, &prompt_tokens, "tokens to prefill; 0 skips it (default 512)"},
-    {"-n, --generate N", OPTION_COUNT, &generated_tokens, "tokens to decode; 0 skips it (default 128)"},
-    {"-d, --depth N", OPTION_COUNT, &depth, "tokens in each sequence before the timing starts (default 0)"},
+    {"-p, --n-prompt N", OPTION_COUNT, &prompt_tokens, "tokens to prefill; 0 skips it (default 512)"},
+    {"-n, --n-gen N", OPTION_COUNT, &generated_tokens, "tokens to decode; 0 skips it (default 128)"},
+    {"-d, --n-depth N", OPTION_COUNT, &depth, "tokens in each sequence before the timing starts (default 0)"},
     {"-np, --parallel N", OPTION_COUNT, &sequences, "sequences that decode together (default 1)"},
-    {"-r, --repeats N", OPTION_COUNT, &repeats, "timed runs, after one to warm up (default 3)"},
+    {"-r, --repetitions N", OPTION_COUNT, &repeats, "timed runs, after one to warm up (default 3)"},
     {"--kernels", OPTION_SWITCH, &kernels, "time the four kernels; MODEL is then part of a name, or nothing"},
     {0},
 };
