@@ -16,6 +16,12 @@ def test_a_model(cli, tiny):
     assert min(found["prefill_tokens_per_s"], found["decode_tokens_per_s"], found["read_gb_per_s"]) > 0
 
 
+def test_a_missing_model_is_named_before_anything_is_measured(cli):
+    no_room_to_measure = ["prlimit", f"--as={2**30}"]
+    done = cli("bench", "missing.gguf", "--device", "cpu", "-t", 1, prefix=no_room_to_measure)
+    assert (done.returncode, "missing.gguf" in done.stderr) == (1, True)
+
+
 def test_a_kernel(cli):
     done = cli("bench", "--kernels", "2 of packed", "--device", "cpu", "--json")
     (found,) = json.loads(done.stdout)["kernels"]

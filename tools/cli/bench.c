@@ -2,6 +2,8 @@
  * found on the device and reaches the host before the next step starts. */
 #include "bench.h"
 
+#include "hub.h"
+
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -145,9 +147,13 @@ static outcome bench(char **arguments, size_t count) {
         return wrong_usage("bench needs a MODEL, or --kernels");
     if (!sequences || !repeats || (!prompt_tokens && !generated_tokens))
         return wrong_usage("-np, -r and one of -p and -n must be above 0");
-    nb_model *model;
-    double read;
-    if (!measure_read_bandwidth(&read) || !open_model(arguments[0], &model))
+    char *path;
+    nb_model *model = NULL;
+    double read = 0;
+    bool loaded = resolve_model(arguments[0], false, &path) && measure_read_bandwidth(&read) &&
+                  load_model(path, &model);
+    free(path);
+    if (!loaded)
         return FAILED;
     workload work = {.vocabulary = nb_model_get_info(model)->vocabulary};
     bool done = bench_workload(model, read, &work);
