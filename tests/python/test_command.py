@@ -208,6 +208,11 @@ def test_wrong_usage_says_what_is_right(cli):
     assert "not negative, not '-1'" in complaint(cli("run", "model", "-t", -1), status=2)
 
 
+def test_a_type_is_printed_in_one_spelling(cli, tiny, tmp_path):
+    result = cli("quantize", tiny, tmp_path / "model.gguf", "--type", "Q8_0", "--json")
+    assert json.loads(result.stdout)["type"] == "q8_0"
+
+
 def test_a_missing_cut_or_foreign_file(cli, tmp_path):
     assert "missing.gguf" in complaint(cli("run", tmp_path / "missing.gguf", "hi"))
     path = llamas.write_gguf(tmp_path / "model.gguf", llamas.random_llama(vocab_size=332), llamas.as_f16)

@@ -27,8 +27,11 @@ static bool print_result(const char *out, const nb_quantize_result *result) {
 
 static outcome quantize(char **arguments, size_t count) {
     (void)count;
-    if (find_word("--type", type, (const char *const[]){"compact", "q4_k_m", "q8_0", "f16", NULL}) < 0)
-        return WRONG_USAGE; /* here, so that a slip does not cost a download */
+    static const char *const types[] = {"compact", "q4_k_m", "q8_0", "f16", NULL};
+    int place = find_word("--type", type, types); /* here, so that a slip does not cost a download */
+    if (place < 0)
+        return WRONG_USAGE;
+    type = types[place];
     char *path;
     if (!resolve_model(arguments[0], false, &path))
         return FAILED;
