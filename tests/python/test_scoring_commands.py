@@ -180,6 +180,15 @@ def test_a_column_makes_a_pipe_a_table(cli, tiny):
     assert [(row["id"], row["body"]) for row in records(done.stdout)] == [("7", "a, b")]
 
 
+@pytest.mark.parametrize("command", ["embed", "perplexity"])
+def test_temporary_files_go_to_tmpdir(cli, tiny, tmp_path, command):
+    def run(folder):
+        return cli(command, tiny, "-", "--device", "cpu", "-c", 8, input="12345678", env={"TMPDIR": folder})
+
+    assert run(tmp_path).returncode == 0 and not list(tmp_path.iterdir())
+    assert f"temporary file in {tmp_path}/missing" in complaint(run(tmp_path / "missing"))
+
+
 def test_the_benchmark_runs(tmp_path, build_dir):
     tokenizer = llamas.small_tokenizer()
     settings = json.loads(tokenizer.to_str())

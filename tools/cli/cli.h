@@ -81,6 +81,8 @@ outcome wrong_usage(const char *format, ...) __attribute__((format(printf, 1, 2)
 void *allocated(void *allocation) __attribute__((returns_nonnull));
 /* From malloc, through `allocated`. */
 char *format_text(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
+/* In $TMPDIR, which tmpfile ignores. It goes when it is closed. NULL after a failure, which is reported. */
+FILE *temporary_file(void);
 /* Only such a string can go into JSON. */
 bool is_utf8(const char *string);
 /* These take over `value`, and exit as `allocated` does. */

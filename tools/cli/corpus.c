@@ -73,10 +73,8 @@ static bool add_bos(corpus *text) {
 
 bool read_corpus(corpus *text, FILE *file) {
     static char block[BLOCK_BYTES];
-    text->ids = tmpfile();
-    if (!text->ids)
-        return fail("cannot create a temporary file: %s", strerror(errno));
-    if (!add_bos(text))
+    text->ids = temporary_file();
+    if (!text->ids || !add_bos(text))
         return false;
     size_t length = 0, overlap = 0;
     for (uint64_t offset = 0; text->tokens < text->most_tokens;) {

@@ -48,6 +48,9 @@ Other root certificates for downloads.
 .B NIBBLE_CACHE
 Where quantized checkpoints are kept, in place of $XDG_CACHE_HOME/nibble or \(ti/.cache/nibble.
 .TP
+.B TMPDIR
+Where a piped table and the tokens of perplexity's text are kept, in place of /tmp.
+.TP
 .B NIBBLE_API_KEY
 The key that the server's clients must send.
 .TP

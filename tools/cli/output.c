@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 __attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments) {
     char line[2048] = "";
@@ -51,6 +52,19 @@ char *format_text(const char *format, ...) {
     int length = vasprintf(&text, format, arguments);
     va_end(arguments);
     return allocated(length < 0 ? NULL : text);
+}
+
+FILE *temporary_file(void) {
+    const char *folder = getenv("TMPDIR");
+    folder = folder && *folder ? folder : P_tmpdir;
+    char *path = format_text("%s/nibble-XXXXXX", folder);
+    int file = mkstemp(path);
+    if (file < 0)
+        fail("cannot create a temporary file in %s: %s", folder, strerror(errno));
+    else
+        unlink(path);
+    free(path);
+    return file < 0 ? NULL : allocated(fdopen(file, "w+"));
 }
 
 bool is_utf8(const char *string) {

@@ -18,14 +18,17 @@ static bool fail_to_read(text_file *text) {
 }
 
 static bool copy_to_temporary(text_file *text) {
-    FILE *source = text->file, *copy = text->file = tmpfile();
+    FILE *source = text->file, *copy = temporary_file();
+    if (!copy)
+        return false;
+    text->file = copy;
     size_t got = 1;
-    while (copy && got && !ferror(copy)) {
+    while (got && !ferror(copy)) {
         got = fread(text->raw, 1, sizeof text->raw, source);
         fwrite(text->raw, 1, got, copy);
     }
     bool copied = ferror(source) ? fail_to_read(text)
-                                 : (copy && fflush(copy) == 0 && !ferror(copy)) ||
+                                 : (fflush(copy) == 0 && !ferror(copy)) ||
                                        fail("cannot write a temporary file: %s", strerror(errno));
     fclose(source);
     return copied;
