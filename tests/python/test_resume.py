@@ -156,13 +156,15 @@ def test_nothing_is_overwritten_by_mistake(cli, finished, tmp_path):
     model, source, out = finished
     (tmp_path / "soft.csv").symlink_to(source)
     os.link(source, tmp_path / "hard.csv")
+    (model / "model.safetensors.index.json").write_text("{}")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     for name in ("in.csv", "soft.csv", "hard.csv"):
         assert "is the input" in complaint(cli(*words(model, source, tmp_path / name)))
     appending = ["sh", "-c", f'exec "$0" "$@" >> "{source}"']
     task = ["--labels", "a,b", "--prompt", "{text}"]
     assert "is the input" in complaint(cli("classify", model, source, *task, prefix=appending))
-    assert "part of the model" in complaint(cli(*words(model, source, model / "model.safetensors")))
+    for name in ("model.safetensors", "model.safetensors.index.json"):
+        assert "part of the model" in complaint(cli(*words(model, source, model / name)))
     assert "another process" in complaint(cli(*words(*finished), prefix=["flock", out]))
     for target in (out, tmp_path / "new.csv"):
         complaint(cli(*words(model, source, target, "-b", 99999)))

@@ -52,8 +52,8 @@ static bool is_same_file(int a, int b) {
 /* Of a checkpoint if `gguf` is NULL, and otherwise that file or another of its shards. */
 static bool is_model_file(const char *name, const char *gguf) {
     if (!gguf)
-        return fnmatch("@(*.safetensors|*.jinja|*config.json|*token*.json|chat_template.json)", name,
-                       FNM_EXTMATCH) == 0;
+        return fnmatch("@(*.safetensors?(.index.json)|*.jinja|*config.json|*token*.json|chat_template.json)",
+                       name, FNM_EXTMATCH) == 0;
     const char *shard = strstr(gguf, "-00001-of-");
     return shard
                ? strncmp(name, gguf, (size_t)(shard + 1 - gguf)) == 0 && fnmatch("*-of-*.gguf", name, 0) == 0
