@@ -211,7 +211,20 @@ def test_gguf_files(hub):
 
 
 @pytest.mark.parametrize(
-    "name", ["./x", "/no/such", "x.gguf", "a/b.gguf", "a/b/c", "../x", "word", "a/", "~/x"]
+    "name",
+    [
+        "./x",
+        "/no/such",
+        "x.gguf",
+        "a/b.gguf",
+        "a/b.tflite",
+        "a/b.litertlm",
+        "a/b/c",
+        "../x",
+        "word",
+        "a/",
+        "~/x",
+    ],
 )
 def test_missing_paths_use_no_network(hub, name):
     assert f"cannot open {name}" in hub.error(name) and not hub.requests

@@ -5,6 +5,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -270,7 +271,8 @@ static bool locate(const char *name, need wanted, const char **path) {
     int reason = errno;
     const char *colon = strchr(name, ':');
     const char *id = hub_text("%.*s", (int)strcspn(name, ":"), name);
-    bool looks_like_file = !colon && (ends_with(name, ".gguf") || ends_with(name, ".safetensors"));
+    bool looks_like_file =
+        !colon && fnmatch("*.@(gguf|safetensors|tflite|litertlm)", name, FNM_EXTMATCH) == 0;
     if (looks_like_file || !is_repository_id(id))
         return fail("cannot open %s: %s", name, strerror(reason));
     hub_repository repository;
