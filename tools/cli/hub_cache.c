@@ -14,7 +14,6 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
 static char **texts;
@@ -144,16 +143,11 @@ bool hub_save_commit(const hub_repository *repository) {
 }
 
 static bool wait_for_lock(int descriptor, const char *path, const hub_file *file) {
-    for (bool first = true; flock(descriptor, LOCK_EX | LOCK_NB) != 0; first = false) {
-        if (errno != EWOULDBLOCK)
-            return fail("cannot lock %s: %s", path, strerror(errno));
-        if (interrupted())
-            return check(NB_ERROR_CANCELLED);
-        if (first)
-            fprintf(stderr, "waiting for another download of %s\n", file->name);
-        nanosleep(&(struct timespec){.tv_nsec = 100000000}, NULL);
-    }
-    return true;
+    if (flock(descriptor, LOCK_EX | LOCK_NB) == 0)
+        return true;
+    if (errno == EWOULDBLOCK)
+        fprintf(stderr, "waiting for another download of %s\n", file->name);
+    return flock(descriptor, LOCK_EX) == 0 || fail("cannot lock %s: %s", path, strerror(errno));
 }
 
 static bool store_blob(const hub_repository *repository, const hub_file *file) {

@@ -104,11 +104,6 @@ static size_t take_body(char *data, size_t size, size_t count, void *user) {
     return bytes;
 }
 
-static int check_interrupt(void *user, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d) {
-    (void)user, (void)a, (void)b, (void)c, (void)d;
-    return interrupted();
-}
-
 static bool perform(request *call) {
     CURL *curl = curl_easy_init();
     call->result = CURLE_FAILED_INIT;
@@ -137,8 +132,6 @@ static bool perform(request *call) {
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, call);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, call);
-    curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, check_interrupt);
-    curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
     call->result = curl_easy_perform(curl);
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &call->status);
     curl_easy_cleanup(curl);
@@ -160,8 +153,6 @@ static bool explain(const request *call, const hub_repository *repository, const
     const char *code = call->headers[ERROR_CODE];
     const char *message = call->headers[ERROR_MESSAGE];
     const char *advice = *token() ? "the token in use has no access" : "set HF_TOKEN";
-    if (interrupted())
-        return check(NB_ERROR_CANCELLED);
     if (call->write_error == EMSGSIZE && !name)
         return fail("the file list of %s is larger than %d MiB", id, MAX_LIST_BYTES >> 20);
     if (call->write_error)
@@ -259,7 +250,7 @@ static bool transfer(request *call) {
         if (before == call->limit || perform(call))
             return true;
         bool cannot_resume = before && (call->result == CURLE_RANGE_ERROR || call->status == 416);
-        if (interrupted() || call->write_error || (cannot_resume ? !start_over(call) : call->bytes == before))
+        if (call->write_error || (cannot_resume ? !start_over(call) : call->bytes == before))
             break;
     }
     return false;
