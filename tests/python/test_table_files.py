@@ -202,6 +202,11 @@ def test_the_extension_picks_the_format(classify, clean, tmp_path):
     assert [row[:3] for row in rows] == [["review text", "n", "m"], ["a", "", ""], ["", "", "[1, 2]"]]
 
 
+@pytest.mark.parametrize("name", ["in", "in.txt"])
+def test_tabs_stay_tabs_unless_the_file_is_called_csv(classify, clean, name):
+    assert parse(classify(SAVED["tabs"], name=name).stdout, delimiter="\t") == clean
+
+
 def test_input_columns_are_never_lost_to_added_ones(classify):
     (row,) = records(classify("label,input_label,review text,a,a\n1,2,3,4,5\n", "--json").stdout)
     assert list(row.values())[:5] == list("12345")

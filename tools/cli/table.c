@@ -235,6 +235,8 @@ bool open_table(table *input, const char *path, const char *encoding) {
         input->column_of_key = allocated(json_object());
     else if (!find_csv_header(input))
         return false;
+    if (input->separator == '\t' && format_of_path(path) != FORMAT_CSV)
+        input->format = FORMAT_TSV;
     uint64_t lines_before_rows = input->text.place.line;
     bool keys_come_later = input->format == FORMAT_JSON_LINES;
     if (!(keys_come_later ? survey(input) && pick_columns(input) : pick_columns(input) && survey(input)) ||
