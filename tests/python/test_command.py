@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import resource
 import select
 import shlex
 import shutil
@@ -37,6 +38,14 @@ def complaint(result, status=1):
     assert (result.returncode, result.stdout) == (status, "")
     assert re.fullmatch(r"nibble: .+\n", result.stderr)
     return result.stderr
+
+
+def within_limits(cli, *words, env=None):
+    """Runs the command in 2 GB, and expects it to take less than a second of processor time."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    result = cli(*words, env=env, prefix=["prlimit", "--as=2000000000"])
+    assert sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before < 1
+    return result
 
 
 def test_run_streams_to_stdout_and_reports_to_stderr(cli, chatty, device):
@@ -176,16 +185,32 @@ def test_every_command_has_help_with_an_example(cli):
         "run model --raw --system text",
         "run model --raw --reasoning off",
         "run model --reasoning maybe",
+        "run model --stop=",
+        "run model --device abacus",
+        "serve model --device gpu",
+        "bench --kernels --device gpu",
         "choose model prompt",
+        "choose model prompt a b a",
+        "choose model prompt a ''",
+        "rerank model '' file",
+        "rerank model query file --encoding morse",
+        "embed model file --encoding morse",
+        "classify model file -p {text} --labels a,b --encoding morse",
     ],
 )
 def test_wrong_usage(cli, line):
-    complaint(cli(*line.split()), status=2)
+    complaint(cli(*shlex.split(line)), status=2)
 
 
 def test_wrong_usage_says_what_is_right(cli):
     assert "compact or keep, not 'q4_k_m'" in complaint(cli("run", "model", "--type", "q4_k_m"), status=2)
+    assert "auto, cpu, cuda or webgpu" in complaint(cli("run", "model", "--device", "abacus"), status=2)
     assert "not negative, not '-1'" in complaint(cli("run", "model", "-t", -1), status=2)
+
+
+def test_a_type_is_printed_in_one_spelling(cli, tiny, tmp_path):
+    result = cli("quantize", tiny, tmp_path / "model.gguf", "--type", "Q8_0", "--json")
+    assert json.loads(result.stdout)["type"] == "q8_0"
 
 
 def test_a_missing_cut_or_foreign_file(cli, tmp_path):
@@ -213,10 +238,10 @@ def test_a_prompt_past_the_context(cli, tiny):
     assert re.search(r"65 .* 64", complaint(cli("choose", tiny, "--raw", "1" * 65, "a", "b", "-c", 64)))
 
 
-@pytest.mark.parametrize("name", ["cuda", "cuda:99", "abacus"])
+@pytest.mark.parametrize("name", ["cuda", "cuda:99"])
 def test_a_device_that_is_not_there(cli, tiny, name):
     result = cli("run", tiny, "hi", "--device", name, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert name[:4] in complaint(result).lower()
+    assert "cuda" in complaint(result).lower()
 
 
 @pytest.mark.parametrize("arguments", [["run", "hi", "-n", 9], ["choose", "hi", "a", "b"], ["tokenize"]])

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 import llamas
 from nibble import Model
 from test_choose import VERY, defined
-from test_command import complaint
+from test_command import complaint, within_limits
 from test_reasoning import FORMATS, tokenizer_of
 from test_table_files import parse, records
 
@@ -141,6 +141,14 @@ def test_wrong_usage(cli, options, message):
     assert message in complaint(cli("classify", "model", "file", *options.split()), 2)
 
 
+@pytest.mark.unsanitized
+def test_too_many_labels(cli, tiny, tmp_path):
+    (tmp_path / "in.csv").write_text("text\nhi\n")
+    labels = [f"--label={number}" for number in range(65537)]
+    words = ["classify", tiny, tmp_path / "in.csv", "-p", "{text}", "--device=cpu", "--type=keep", "-t", 1]
+    assert "65536" in complaint(within_limits(cli, *words, *labels))
+
+
 def test_rerank_prints_the_best_first(cli, tiny, model):
     scores = model.rerank("a query", PASSAGES, instruction="Find it")
     order = np.argsort(-scores, kind="stable")
@@ -170,6 +178,15 @@ def test_embed_writes_a_vector_for_each_line(cli, tiny, model, tmp_path):
 def test_a_column_makes_a_pipe_a_table(cli, tiny):
     done = cli("embed", tiny, "-", "--column", "body", "--device", "cpu", input='id,body\n7,"a, b"\n')
     assert [(row["id"], row["body"]) for row in records(done.stdout)] == [("7", "a, b")]
+
+
+@pytest.mark.parametrize("command", ["embed", "perplexity"])
+def test_temporary_files_go_to_tmpdir(cli, tiny, tmp_path, command):
+    def run(folder):
+        return cli(command, tiny, "-", "--device", "cpu", "-c", 8, input="12345678", env={"TMPDIR": folder})
+
+    assert run(tmp_path).returncode == 0 and not list(tmp_path.iterdir())
+    assert f"temporary file in {tmp_path}/missing" in complaint(run(tmp_path / "missing"))
 
 
 def test_the_benchmark_runs(tmp_path, build_dir):

@@ -2,6 +2,8 @@
  * found on the device and reaches the host before the next step starts. */
 #include "bench.h"
 
+#include "hub.h"
+
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,11 +12,11 @@ static uint32_t prompt_tokens = 512, generated_tokens = 128, depth, sequences = 
 static bool kernels;
 
 static const option options[] = {
-    {"-p, --prompt-tokens N", OPTION_COUNT, &prompt_tokens, "tokens to prefill; 0 skips it (default 512)"},
-    {"-n, --generate N", OPTION_COUNT, &generated_tokens, "tokens to decode; 0 skips it (default 128)"},
-    {"-d, --depth N", OPTION_COUNT, &depth, "tokens in each sequence before the timing starts (default 0)"},
+    {"-p, --n-prompt N", OPTION_COUNT, &prompt_tokens, "tokens to prefill; 0 skips it (default 512)"},
+    {"-n, --n-gen N", OPTION_COUNT, &generated_tokens, "tokens to decode; 0 skips it (default 128)"},
+    {"-d, --n-depth N", OPTION_COUNT, &depth, "tokens in each sequence before the timing starts (default 0)"},
     {"-np, --parallel N", OPTION_COUNT, &sequences, "sequences that decode together (default 1)"},
-    {"-r, --repeats N", OPTION_COUNT, &repeats, "timed runs, after one to warm up (default 3)"},
+    {"-r, --repetitions N", OPTION_COUNT, &repeats, "timed runs, after one to warm up (default 3)"},
     {"--kernels", OPTION_SWITCH, &kernels, "time the four kernels; MODEL is then part of a name, or nothing"},
     {0},
 };
@@ -145,9 +147,13 @@ static outcome bench(char **arguments, size_t count) {
         return wrong_usage("bench needs a MODEL, or --kernels");
     if (!sequences || !repeats || (!prompt_tokens && !generated_tokens))
         return wrong_usage("-np, -r and one of -p and -n must be above 0");
-    nb_model *model;
-    double read;
-    if (!measure_read_bandwidth(&read) || !open_model(arguments[0], &model))
+    char *path;
+    nb_model *model = NULL;
+    double read = 0;
+    bool loaded = resolve_model(arguments[0], false, &path) && measure_read_bandwidth(&read) &&
+                  load_model(path, &model);
+    free(path);
+    if (!loaded)
         return FAILED;
     workload work = {.vocabulary = nb_model_get_info(model)->vocabulary};
     bool done = bench_workload(model, read, &work);

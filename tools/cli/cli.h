@@ -81,6 +81,8 @@ outcome wrong_usage(const char *format, ...) __attribute__((format(printf, 1, 2)
 void *allocated(void *allocation) __attribute__((returns_nonnull));
 /* From malloc, through `allocated`. */
 char *format_text(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
+/* In $TMPDIR, which tmpfile ignores. It goes when it is closed. NULL after a failure, which is reported. */
+FILE *temporary_file(void);
 /* Only such a string can go into JSON. */
 bool is_utf8(const char *string);
 /* These take over `value`, and exit as `allocated` does. */
@@ -90,6 +92,12 @@ void add_item(json_t *list, json_t *value);
 /* Prints a line of JSON and releases the value. NULL, from a failed json_pack, is a failure. */
 bool print_json(json_t *value);
 bool flush_output(void);
+
+/* ---- JSON from outside (json_limits.c) ---- */
+
+/* NULL, or the limit that the text passes, as in "has more than N values". Ask before Jansson sees the text:
+ * its tree can take a hundred times the memory. */
+const char *json_excess(nb_text text);
 
 /* ---- Progress (progress.c) ---- */
 
@@ -107,8 +115,7 @@ extern const nb_progress progress_bar;
 
 /* Opens a path or a hub name, as the common flags say. */
 bool open_model(const char *name, nb_model **model);
-/* Its two steps. Free `*path`. */
-bool find_model(const char *name, char **path);
+/* The same for a path that resolve_model gave. */
 bool load_model(const char *path, nb_model **model);
 /* Session options as the common flags say. */
 nb_session_options session_options(void);

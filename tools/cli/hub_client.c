@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MAX_LISTING_BYTES = 64 << 20, ATTEMPTS = 8, CONNECT_SECONDS = 20, STALL_SECONDS = 60 };
+enum { ATTEMPTS = 8, CONNECT_SECONDS = 20, STALL_SECONDS = 60 };
 
 /* A large file's reply redirects to storage, and gives the file's own hash and size as "linked" ones. */
 enum {
@@ -104,11 +104,6 @@ static size_t take_body(char *data, size_t size, size_t count, void *user) {
     return bytes;
 }
 
-static int check_interrupt(void *user, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d) {
-    (void)user, (void)a, (void)b, (void)c, (void)d;
-    return interrupted();
-}
-
 static bool perform(request *call) {
     CURL *curl = curl_easy_init();
     call->result = CURLE_FAILED_INIT;
@@ -137,8 +132,6 @@ static bool perform(request *call) {
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, call);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, call);
-    curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, check_interrupt);
-    curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
     call->result = curl_easy_perform(curl);
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &call->status);
     curl_easy_cleanup(curl);
@@ -160,8 +153,8 @@ static bool explain(const request *call, const hub_repository *repository, const
     const char *code = call->headers[ERROR_CODE];
     const char *message = call->headers[ERROR_MESSAGE];
     const char *advice = *token() ? "the token in use has no access" : "set HF_TOKEN";
-    if (interrupted())
-        return check(NB_ERROR_CANCELLED);
+    if (call->write_error == EMSGSIZE && !name)
+        return fail("the file list of %s is larger than %d MiB", id, MAX_LIST_BYTES >> 20);
     if (call->write_error)
         return fail("cannot save %s of %s: %s", name ? name : "the file list", id,
                     strerror(call->write_error));
@@ -189,6 +182,9 @@ static bool explain(const request *call, const hub_repository *repository, const
 }
 
 static bool read_listing(const char *text, size_t length, hub_repository *repository, json_t **files) {
+    const char *excess = json_excess((nb_text){text, length});
+    if (excess)
+        return fail("the file list of %s %s", repository->id, excess);
     json_t *listing = json_loadb(text, length, 0, NULL);
     const json_t *siblings = json_object_get(listing, "siblings");
     *files = json_object();
@@ -207,7 +203,7 @@ bool hub_list(hub_repository *repository, json_t **files) {
     size_t length = 0;
     request call = {.url = hub_text("%s/api/models/%s/revision/main", endpoint(), repository->id),
                     .body = open_memstream(&text, &length),
-                    .limit = MAX_LISTING_BYTES};
+                    .limit = MAX_LIST_BYTES};
     if (!call.body)
         return fail("out of memory");
     bool done = perform(&call) || explain(&call, repository, NULL);
@@ -254,7 +250,7 @@ static bool transfer(request *call) {
         if (before == call->limit || perform(call))
             return true;
         bool cannot_resume = before && (call->result == CURLE_RANGE_ERROR || call->status == 416);
-        if (interrupted() || call->write_error || (cannot_resume ? !start_over(call) : call->bytes == before))
+        if (call->write_error || (cannot_resume ? !start_over(call) : call->bytes == before))
             break;
     }
     return false;

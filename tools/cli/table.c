@@ -187,11 +187,13 @@ static bool settle_format(table *input) {
                     input->text.name, input->text.place.line, line.data[0] ? "le" : "be");
     if (input->format == FORMAT_JSON_LINES && line.data[0] == '[')
         return fail("%s is a JSON array, not JSON Lines; jq -c '.[]' converts it", input->text.name);
-    if (input->format == FORMAT_UNKNOWN || (input->format == FORMAT_LINES && !input->plain_lines)) {
+    table_format otherwise = input->plain_lines ? FORMAT_LINES : FORMAT_CSV;
+    bool in_doubt = input->format == FORMAT_UNKNOWN || (input->format == FORMAT_LINES && !input->plain_lines);
+    if (in_doubt && json_excess(line)) {
+        input->format = line.data[0] == '{' ? FORMAT_JSON_LINES : otherwise;
+    } else if (in_doubt) {
         json_t *first = json_loadb(line.data, line.length, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
-        input->format = json_is_object(first) ? FORMAT_JSON_LINES
-                        : input->plain_lines  ? FORMAT_LINES
-                                              : FORMAT_CSV;
+        input->format = json_is_object(first) ? FORMAT_JSON_LINES : otherwise;
         json_decref(first);
     }
     input->text.place = (text_place){0};
@@ -233,6 +235,8 @@ bool open_table(table *input, const char *path, const char *encoding) {
         input->column_of_key = allocated(json_object());
     else if (!find_csv_header(input))
         return false;
+    if (input->separator == '\t' && format_of_path(path) != FORMAT_CSV)
+        input->format = FORMAT_TSV;
     uint64_t lines_before_rows = input->text.place.line;
     bool keys_come_later = input->format == FORMAT_JSON_LINES;
     if (!(keys_come_later ? survey(input) && pick_columns(input) : pick_columns(input) && survey(input)) ||

@@ -18,17 +18,25 @@ static bool fail_to_read(text_file *text) {
 }
 
 static bool copy_to_temporary(text_file *text) {
-    FILE *source = text->file, *copy = text->file = tmpfile();
+    FILE *source = text->file, *copy = temporary_file();
+    if (!copy)
+        return false;
+    text->file = copy;
     size_t got = 1;
-    while (copy && got && !ferror(copy)) {
+    while (got && !ferror(copy)) {
         got = fread(text->raw, 1, sizeof text->raw, source);
         fwrite(text->raw, 1, got, copy);
     }
     bool copied = ferror(source) ? fail_to_read(text)
-                                 : (copy && fflush(copy) == 0 && !ferror(copy)) ||
+                                 : (fflush(copy) == 0 && !ferror(copy)) ||
                                        fail("cannot write a temporary file: %s", strerror(errno));
     fclose(source);
     return copied;
+}
+
+bool is_encoding(const char *name) {
+    iconv_t decoder = iconv_open("UTF-8", name);
+    return (intptr_t)decoder != -1 && iconv_close(decoder) == 0;
 }
 
 bool open_text(text_file *text, const char *path, const char *encoding) {
@@ -54,7 +62,7 @@ void close_text(text_file *text) {
 bool restart_text(text_file *text) {
     iconv_t decoder = iconv_open("UTF-8", text->encoding);
     if ((intptr_t)decoder == -1)
-        return fail("--encoding %s is unknown; 'iconv -l' lists the encodings", text->encoding);
+        return fail_to_read(text);
     if (text->decoder)
         iconv_close(text->decoder);
     text->decoder = decoder;
