@@ -42,6 +42,11 @@ static items look_over(nb_text text, size_t count, size_t most_values) {
     return seen;
 }
 
+nb_json_limits nb_json_measure(nb_text text, size_t most_values) {
+    items whole = look_over(text, 1, most_values);
+    return (nb_json_limits){whole.depth, whole.values};
+}
+
 /* Jansson's lexer does not notice when it fails to double its buffer: it drops a byte, and then misreads,
  * aborts or runs off the end. So the items are read after a string of spaces that grows the buffer for good,
  * and which is not closed if memory ran out. */

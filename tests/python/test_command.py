@@ -40,10 +40,10 @@ def complaint(result, status=1):
     return result.stderr
 
 
-def within_limits(cli, *words, env=None):
+def within_limits(cli, *words, env=None, prefix=()):
     """Runs the command in 2 GB, and expects it to take less than a second of processor time."""
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    result = cli(*words, env=env, prefix=["prlimit", "--as=2000000000"])
+    result = cli(*words, env=env, prefix=[*prefix, "prlimit", "--as=2000000000"])
     assert sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before < 1
     return result
 
@@ -188,6 +188,7 @@ def test_every_command_has_help_with_an_example(cli):
         "run model --stop=",
         "run model --device abacus",
         "serve model --device gpu",
+        "run model --device cpu:avx3",
         "bench --kernels --device gpu",
         "choose model prompt",
         "choose model prompt a b a",

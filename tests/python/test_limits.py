@@ -18,6 +18,7 @@ from bare_files import (
     write_model,
 )
 from serving import CHAT, TEXT, encoded, serving
+from test_command import within_limits
 from text_probe import Probe, Refused, conversation
 
 pytestmark = pytest.mark.unsanitized
@@ -29,10 +30,8 @@ RUN = ["--device", "cpu", "--type", "keep"]
 @pytest.fixture
 def refuses(cli):
     def run(message, *words, status=1, prefix=()):
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        done = cli(*words, prefix=[*prefix, "prlimit", f"--as={CAP}"])
+        done = within_limits(cli, *words, prefix=prefix)
         assert done.returncode == status and message in done.stderr, done.stderr[-500:]
-        assert sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before < SECONDS
 
     return run
 

@@ -39,5 +39,11 @@ nb_status nb_cpu_find_tier(const char *name, const nb_cpu_tier **tier) {
             return NB_OK;
         }
     }
-    return NB_FAIL(NB_ERROR_DEVICE, "device cpu:%s is not available on this processor", name ? name : "");
+    static const char *const elsewhere[] = {"avx2", "avx512", "avx512vnni", "neon"};
+    for (size_t i = 0; name && i < NB_COUNT(elsewhere); i++)
+        if (strcmp(name, elsewhere[i]) == 0)
+            return NB_FAIL(NB_ERROR_DEVICE, "device cpu:%s is not available on this processor", name);
+    return NB_FAIL(NB_ERROR_ARGUMENT,
+                   "unknown device \"cpu:%s\": give portable, avx2, avx512, avx512vnni or neon",
+                   name ? name : "");
 }
