@@ -1,6 +1,7 @@
 #include "json/guard.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <string.h>
 
 /* Items with commas between, as inside a list. */
@@ -9,6 +10,7 @@ typedef struct items {
     size_t values;
     size_t depth;
     size_t longest; /* no token has more bytes */
+    size_t closed;  /* the bytes up to where the first list or object ends, or 0 */
     bool cut_short;
 } items;
 
@@ -31,6 +33,8 @@ static items look_over(nb_text text, size_t count, size_t most_values) {
         if (!depth && (closes || (c == ',' && --count == 0)))
             break;
         depth = depth + opens - closes;
+        if (closes && !depth && !seen.closed)
+            seen.closed = at + 1;
         seen.values += !closes;
         seen.depth = larger(seen.depth, depth);
         seen.longest = larger(seen.longest, at - start);
@@ -84,19 +88,36 @@ static nb_status load(items given, size_t flags, nb_json_limits most, json_t **a
     return NB_OK;
 }
 
+static size_t after_spaces(nb_text text, size_t at) {
+    while (at < text.length && text.data[at] && strchr(" \t\r\n", text.data[at]))
+        at++;
+    return at;
+}
+
+static nb_status refuse(nb_text text, size_t at, const char *cause, json_error_t *error) {
+    *error = (json_error_t){.line = 1};
+    snprintf(error->text, sizeof error->text, "%s", cause);
+    for (size_t i = 0; i < at; i++)
+        error->line += text.data[i] == '\n';
+    return NB_ERROR_FORMAT;
+}
+
 nb_status nb_json_load(nb_text text, size_t flags, nb_json_limits most, json_t **value, json_error_t *error) {
     *value = NULL;
+    if (after_spaces(text, 0) == text.length)
+        return refuse(text, 0, "it is empty", error);
     items whole = look_over(text, 1, most.values);
-    if (!text.length || (whole.text.length < text.length && !whole.cut_short)) {
-        if (error)
-            *error = (json_error_t){.line = 1, .text = "it is empty, or goes on after its end"};
-        for (size_t i = 0; error && i < whole.text.length; i++)
-            error->line += text.data[i] == '\n';
-        return NB_ERROR_FORMAT;
+    if (whole.closed) {
+        whole.text.length = whole.closed;
+        whole.cut_short = false;
     }
     json_t *array;
     nb_status status = load(whole, flags, most, &array, error);
-    *value = json_incref(json_array_get(array, 0));
+    size_t rest = after_spaces(text, whole.text.length);
+    if (status == NB_OK && rest < text.length)
+        status = refuse(text, rest, "it goes on after its end", error);
+    if (status == NB_OK)
+        *value = json_incref(json_array_get(array, 0));
     json_decref(array);
     return status;
 }

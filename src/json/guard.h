@@ -16,7 +16,7 @@ typedef struct nb_json_limits {
 nb_json_limits nb_json_measure(nb_text text, size_t most_values);
 
 /* Parses one value of any kind. Fails with NB_ERROR_LIMIT, NB_ERROR_MEMORY or NB_ERROR_FORMAT. The last
- * fills in the text and the line of `error`, which may be NULL. */
+ * fills in the text and the line of `error`. */
 nb_status nb_json_load(nb_text text, size_t flags, nb_json_limits most, json_t **value, json_error_t *error);
 
 /* The bytes that a list's next `count` items take, or all that it has left. They need not be valid. */

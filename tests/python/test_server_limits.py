@@ -172,6 +172,20 @@ def test_a_bad_prompt_among_several_is_named(server):
     server.wait_for(lambda now: now["in_flight"] == 0)
 
 
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b" \n", "it is empty"),
+        (b'{"a":1}{"b":2}', "it goes on after its end"),
+        (b'{"a":1}, 2', "it goes on after its end"),
+        (b'{"a":[1]], "n":1}', "'}' expected near ']'"),
+        (b"prompt=hello, world", "invalid token near 'prompt'"),
+    ],
+)
+def test_a_fault_in_json_is_named(server, body, cause):
+    assert server.refusal(TEXT, body)["message"] == f"the body is not valid JSON: {cause}"
+
+
 def test_bodies_past_the_limits_are_refused(server):
     for body in (b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"seed": 1e999}'):
         assert "JSON" in server.refusal(TEXT, body)["message"]
