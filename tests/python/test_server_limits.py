@@ -166,9 +166,20 @@ def test_what_each_choice_copies_is_limited(thrifty):
     server.wait_for(lambda now: now["in_flight"] == 0)
 
 
+@pytest.mark.unsanitized
+def test_tokens_that_wait_to_be_sent_are_limited(tiny):
+    with serving(tiny, "-t", 1, "-np", 128) as server:
+        body = {"prompt": ["a"] * 8, "n": 128, "max_tokens": 200, "logprobs": 20, "ignore_eos": True}
+        assert "32 MiB" in server.refusal(TEXT, body)["message"]
+        assert (
+            100_000 < server.wait_for(lambda now: now["in_flight"] == 0)["generated_tokens_total"] < 150_000
+        )
+
+
 def test_a_bad_prompt_among_several_is_named(server):
     error = server.refusal(TEXT, {"prompt": ["a", []], "n": 2})
     assert (error["param"], error["message"]) == ("prompt", "prompt[1]: the prompt is empty")
+    assert server.refusal(TEXT, {"prompt": ["a", "b"], "stop": "x" * 1025})["param"] == "stop"
     server.wait_for(lambda now: now["in_flight"] == 0)
 
 

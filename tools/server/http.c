@@ -327,7 +327,7 @@ static void on_connection(void *user, struct MHD_Connection *connection, void **
 
 bool start_http(server *host, int socket) {
     json_set_alloc_funcs(malloc, free); /* lack of memory fails a request, not the server */
-    json_object_seed(0);                /* before there are threads */
+    json_object_seed(0);                /* before any connection */
     pthread_mutex_init(&host->clients.lock, NULL);
     host->daemon = MHD_start_daemon(
         MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC, 0, NULL, NULL, on_request,

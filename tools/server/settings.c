@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/random.h>
 
-enum { MOST_MESSAGES = 1 << 16, MOST_STOPS = 256, DEFAULT_TOP_K = 40 };
+enum { MOST_MESSAGES = 1 << 16, MOST_STOPS = 256, LONGEST_STOP = 1024, DEFAULT_TOP_K = 40 };
 
 /* Each would change the answer, unless it has one of these values. */
 static const struct {
@@ -165,6 +165,9 @@ static void read_stops(exchange *request, nb_generate_options *options) {
         nb_text stop = read_text_item(request, "stop", i);
         if (strlen(stop.data) != stop.length)
             refuse(request, MHD_HTTP_BAD_REQUEST, "stop", "a stop string may not hold a NUL");
+        if (stop.length > LONGEST_STOP)
+            refuse(request, MHD_HTTP_BAD_REQUEST, "stop", "a stop string has %zu bytes; the limit is %d",
+                   stop.length, LONGEST_STOP);
         if (stop.length)
             stops[options->stop_count++] = stop.data;
     }
