@@ -248,7 +248,7 @@ class Model(Resource):
         min_p: float = 0.05,
         repeat_penalty: float = 1.0,
         seed: int | None = None,
-        stop: str | Iterable[str] = (),
+        stop: str | Iterable[str] | None = (),
     ) -> Iterator[str]:
         """The answer, piece by piece. The prompt is read before this returns.
 
@@ -256,7 +256,8 @@ class Model(Resource):
         `thinking` turns a model's reasoning on or off. Its pieces go to `on_reasoning`, and a reply that ends
         among them gives a RuntimeWarning.
         """
-        stops = [c_string(each, "a stop string") for each in ([stop] if isinstance(stop, str) else stop)]
+        given = [stop] if isinstance(stop, str) else () if stop is None else stop
+        stops = [c_string(each, "a stop string") for each in given]
         options = native.GenerateOptions(
             max_tokens=max_tokens or 0,
             temperature=temperature,

@@ -194,6 +194,7 @@ def test_every_command_has_help_with_an_example(cli):
         "choose model prompt a b a",
         "choose model prompt a ''",
         "rerank model '' file",
+        "rerank model \udcff file",
         "rerank model query file --encoding morse",
         "embed model file --encoding morse",
         "classify model file -p {text} --labels a,b --encoding morse",

@@ -103,6 +103,8 @@ static outcome rerank(char **arguments, size_t count) {
     query = arguments[1];
     if (!*query)
         return wrong_usage("the query is empty");
+    if (!is_utf8(query) || !is_utf8(instruction))
+        return wrong_usage("%s is not UTF-8", is_utf8(query) ? "--instruction" : "the query");
     if (check_input_flags() != DONE)
         return WRONG_USAGE;
     job work = {.score = score, .write = write_score};
