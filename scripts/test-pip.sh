@@ -25,6 +25,7 @@ install_and_run from-git --config-settings=cmake.define.NIBBLE_CUDA=OFF "git+fil
 
 NIBBLE_DIST=$scratch/dist scripts/wheel.sh "$@"
 install_and_run from-wheel "$scratch"/dist/*.whl
+[ "${NIBBLE_REQUIRE_WEBGPU:-}" != 1 ] || "$scratch"/from-wheel/bin/nibble devices | grep webgpu
 if ldd "$scratch"/from-wheel/lib/*/site-packages/nibble/nibble | grep '=>' |
     grep -vE "=> $scratch/|lib(c|m|dl|rt|pthread|resolv|z|gcc_s)\.so"; then
     echo "The wheel lacks these libraries." >&2
