@@ -124,8 +124,9 @@ def test_the_installed_copy_loads_nothing_from_the_checkout(prefix, lib):
     present("webgpu")
     listing = run(prefix / "bin/nibble", "devices", LD_DEBUG="libs", LD_DEBUG_OUTPUT=prefix.parent / "log")
     log = "".join(path.read_text() for path in prefix.parent.glob("log.*"))
-    assert "webgpu" in listing and str(ROOT) not in log
-    assert Path(re.search(r"calling init: (.*libwgpu_native\.so)", log)[1]).resolve().parent == lib / "nibble"
+    loaded = {Path(path).resolve() for path in re.findall(r"calling init: (/.*)", log)}
+    assert "webgpu" in listing and lib / "nibble/libwgpu_native.so" in loaded
+    assert not any(path.is_relative_to(ROOT) for path in loaded)
 
 
 def test_no_library_is_sought_in_the_current_folder(prefix, lib, build_dir):
