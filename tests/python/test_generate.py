@@ -1,5 +1,6 @@
 """Generating text, with scripted models whose next token is known."""
 
+import ctypes
 import gc
 import pickle
 import signal
@@ -13,6 +14,8 @@ from tokenizers import Tokenizer
 
 import llamas
 from nibble import Error, Model
+from nibble import _native as native
+from nibble.model import _prompt
 
 EMOJI = ["ð", "Ł", "ĺ", "Ģ"]  # the bytes of U+1F600, as a byte-level vocabulary spells them
 SCRIPT = {
@@ -40,6 +43,16 @@ def scripted(tmp_path_factory, device):
 def model(tiny, device):
     with Model(tiny, device, type="keep") as model:
         yield model
+
+
+def test_a_prompt_of_text_or_ids_is_tokenized_as_generating_would(tiny):
+    expected = Tokenizer.from_file(str(tiny / "tokenizer.json")).encode("very good<|im_end|>").ids
+    with Model(tiny, "cpu", type="keep") as model:
+        for given in ("very good<|im_end|>", expected):
+            count = ctypes.c_size_t()
+            with native.result(native.Ids) as ids:
+                native.library.nb_tokenize_prompt(model._tokenizer(), _prompt(given, True, None), ids, count)
+                assert ids[: count.value] == expected
 
 
 def test_a_character_comes_whole_or_replaced(scripted):

@@ -17,8 +17,8 @@ enum {
     LEAST_DEFAULT_CONTEXT = 512,
     DEFAULT_CONTEXTS_CACHED = 4,
     MOST_CONNECTIONS = 1 << 16,
-    ECHO_NANOSECONDS =
-        100000000, /* timeout(1) signals its child, and then the whole group: that is one request */
+    /* timeout(1) signals its child and then the whole group, which is one request to stop. */
+    ECHO_NANOSECONDS = 100000000,
 };
 
 static const char *address = "127.0.0.1";
