@@ -119,18 +119,20 @@ static bool resolve_gguf(hub_repository *repository, const char *name, bool toke
 
 static const char no_shards[] = "does not name shards in its own folder";
 
-/* NULL, or the limit that the cached index passes. */
-static const char *index_excess(const hub_repository *repository) {
+/* NULL if the cached index is missing or not JSON, or if it passes a limit: `*excess` then says which. */
+static json_t *read_index(const hub_repository *repository, const char **excess) {
+    *excess = NULL;
     FILE *file = fopen(hub_snapshot_path(repository, INDEX), "re");
     if (!file)
         return NULL;
     char *text = allocated(malloc(MAX_LIST_BYTES + 1));
     size_t length = fread(text, 1, MAX_LIST_BYTES + 1, file);
     fclose(file);
-    const char *excess = length > MAX_LIST_BYTES ? hub_text("is larger than %d MiB", MAX_LIST_BYTES >> 20)
-                                                 : json_excess((nb_text){text, length});
+    *excess = length > MAX_LIST_BYTES ? hub_text("is larger than %d MiB", MAX_LIST_BYTES >> 20)
+                                      : json_excess((nb_text){text, length});
+    json_t *index = *excess ? NULL : json_loadb(text, length, 0, NULL);
     free(text);
-    return excess;
+    return index;
 }
 
 /* NULL, or what is wrong with an index that names this shard. */
@@ -145,9 +147,9 @@ static const char *add_shard(json_t *shards, const char *name) {
 
 /* An object with a key for each shard that the cached index names; or NULL, and the index's fault. */
 static json_t *indexed_shards(const hub_repository *repository, const char **fault) {
-    if ((*fault = index_excess(repository)))
+    json_t *index = read_index(repository, fault);
+    if (*fault)
         return NULL;
-    json_t *index = json_load_file(hub_snapshot_path(repository, INDEX), 0, NULL);
     json_t *weight_map = json_object_get(index, "weight_map");
     json_t *shards = allocated(json_object());
     *fault = json_object_size(weight_map) ? NULL : no_shards;
