@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
-project(nibble VERSION 0.1.0 LANGUAGES C)
-set(abi_version 0) # the number in the sonames, which only a break of the interface raises
+project(nibble VERSION 0.2.0 LANGUAGES C)
+set(abi_version 1) # the number in the sonames, which rises with each release that changes a struct
 include(GNUInstallDirs)
 
 option(NIBBLE_ENGINE "Build libnibble and the command, beside libnibble-kernels" ON)

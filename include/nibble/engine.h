@@ -32,6 +32,7 @@ typedef struct nb_quantize_options {
     const char *type; /* "compact" (or NULL), "q4_k_m", "q8_0" or "f16" */
     uint32_t threads;
     nb_progress progress;
+    bool force; /* replace `out` if it exists; otherwise that is an error */
 } nb_quantize_options;
 
 /* Later versions may add fields at the end. */
@@ -111,8 +112,11 @@ typedef struct nb_model_options {
     size_t size;
     const char *device; /* this and `threads` as for nb_device_open */
     uint32_t threads;
-    const char *type; /* for a checkpoint: "compact" (or NULL) quantizes once and caches; "keep" does not */
+    /* For a checkpoint: "keep" runs it as stored, and "q8_0" and "compact" quantize it once and cache that.
+     * "auto" (or NULL) takes the one that the model's size calls for. */
+    const char *type;
     nb_progress progress;
+    const char *pooling; /* for nb_embed: "last", or NULL for the one that the model's files give */
 } nb_model_options;
 
 /* Owned by the model. Later versions may add fields at the end. */
@@ -126,6 +130,7 @@ typedef struct nb_model_info {
     uint64_t weight_bytes;       /* as stored */
     uint64_t decode_bytes;       /* of those, the bytes that one decoding step reads */
     uint64_t kv_bytes_per_token; /* over the layers that see the whole context */
+    const char *type;            /* what a checkpoint runs as: "keep", "q8_0" or "compact"; NULL for GGUF */
 } nb_model_info;
 
 /* `path` is a GGUF file, its first shard, or a checkpoint folder. `options` may be NULL. */
@@ -143,7 +148,7 @@ typedef struct nb_session nb_session;
 
 typedef struct nb_session_options {
     size_t size;
-    uint32_t context;      /* tokens in one sequence; 0 for the model's own, up to 8192 */
+    uint32_t context;      /* tokens in one sequence; 0 for the model's own, up to 8192. At most its own */
     uint32_t sequences;    /* 0 for 32 */
     uint64_t cache_tokens; /* in all sequences, shared ones counted once; 0 for `context` */
     uint32_t batch;        /* tokens in one step; 0 for 512, or on a GPU 2048 */
@@ -174,6 +179,7 @@ typedef struct nb_batch {
      * first among equals, and any that are not finite before all others. */
     uint32_t top;
     int32_t *top_ids; /* the token of each of `logits` */
+    bool logprobs;    /* with `select`: each value less the log of the sum over the whole vocabulary */
 } nb_batch;
 
 /* Runs the model. After a failure every sequence is as it was. */
@@ -201,6 +207,9 @@ typedef struct nb_generate_options {
     size_t stop_count;
 } nb_generate_options;
 
+/* Overwrites those sampling settings that the model's files publish, and leaves the rest. */
+NB_API nb_status nb_model_get_sampling(const nb_model *model, nb_generate_options *options);
+
 typedef enum nb_finish {
     NB_FINISH_NONE = 0,
     NB_FINISH_END_OF_TURN = 1,
@@ -223,8 +232,8 @@ typedef struct nb_piece {
 
 typedef struct nb_generation nb_generation;
 
-/* Reads the prompt. Until the generation is freed, the session must not be used for anything else. `options`
- * may be NULL. */
+/* Reads the prompt. Until the generation is freed, the session must not be used for anything else. NULL
+ * `options` are zeroed ones after nb_model_get_sampling. */
 NB_API nb_status nb_generation_create(nb_session *session, const nb_prompt *prompt,
                                       const nb_generate_options *options, nb_generation **generation);
 /* Picks one token. The last piece has a `finish`. */
@@ -233,16 +242,18 @@ NB_API void nb_generation_free(nb_generation *generation);
 
 typedef struct nb_choices {
     size_t size;
-    bool exact; /* normalise whole-vocabulary likelihoods instead of restricting decoding to the choices */
+    bool exact; /* also give each logprob and mass, which takes all logits even for one-token choices */
     const nb_text *texts;
     size_t count;
 } nb_choices;
 
+/* A choice's mass is its likelihood, less that of the nearest choices whose tokens extend its own. */
 typedef struct nb_score {
-    double probability;
-    double logprob; /* with `exact`; otherwise NaN */
+    double probability; /* its share of all the choices' mass */
+    double logprob;     /* of its own tokens, with `exact`; otherwise NaN */
     const int32_t *tokens;
     size_t token_count;
+    double mass; /* with `exact`; otherwise NaN */
 } nb_score;
 
 /* One score for each choice, in the order given. Free `*scores` with nb_free. */
@@ -262,7 +273,8 @@ typedef struct nb_table {
     size_t columns; /* 1 for reranking and embedding */
 } nb_table;
 
-/* One for each row, in order, all freed by one nb_free. A row that is too long or not UTF-8 fails alone. */
+/* One for each row, in order, all freed by one nb_free. A row that is empty, too long or not UTF-8 fails
+ * alone. */
 typedef struct nb_row_result {
     nb_status status;
     const char *error;   /* one line, or NULL for NB_OK */
@@ -277,16 +289,20 @@ typedef struct nb_task {
     const nb_text *parts; /* columns + 1: a row's prompt is part 0, cell 0, part 1, cell 1, ... */
     bool raw;             /* no chat template, and control tokens in the parts are read */
     nb_text system;       /* a system message, unless its data is NULL */
+    /* The call fails if the labels' mean mass on the first 32 rows is less. A session that has seen a task
+     * pass does not check it again. 0 for 0.001; negative for no check. */
+    double min_mass;
 } nb_task;
 
-/* A row's values are the labels' probabilities, with the meaning that nb_choose gives them. */
+/* A row's values are the labels' probabilities, as nb_choose gives them, but a label's spellings count
+ * together: with either case of its first letter, and with or without a space before it. */
 NB_API nb_status nb_classify(nb_session *session, const nb_task *task, const nb_choices *labels,
                              const nb_table *table, nb_row_result **results);
 /* A passage's one value is the probability of "yes" against "no". An empty `instruction` is web search. */
 NB_API nb_status nb_rerank(nb_session *session, nb_text query, nb_text instruction, const nb_table *passages,
                            nb_row_result **results);
-/* A text's values are the last layer's state at a closing end-of-text token: the model's `width` of them,
- * scaled to length 1. */
+/* A text's values are the last layer's state at its last token: the model's `width` of them, scaled to
+ * length 1. The model needs a pooling, from its files or from nb_model_options. */
 NB_API nb_status nb_embed(nb_session *session, const nb_table *texts, nb_row_result **results);
 
 /* ---- Many answers at once ----
@@ -322,6 +338,7 @@ typedef struct nb_request {
     void (*on_event)(void *user, const nb_event *event);
     bool (*is_wanted)(void *user); /* asked before each step, unless NULL; false gives NB_ERROR_CANCELLED */
     void *user;
+    nb_text cache_scope; /* cached tokens are reused only between requests that have the same bytes here */
 } nb_request;
 
 /* The batcher has a session of its own, whose cache must hold a context. `options` may be NULL. */

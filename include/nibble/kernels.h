@@ -1,7 +1,7 @@
 /* Nibble's four kernels, on the caller's memory and on any device. docs/kernels.md is the reference.
  *
- * A struct that starts with `size` may grow: set `size` to its sizeof, name the fields that you set, and
- * leave the others zero. Enums may gain values. See docs/compatibility.md.
+ * In a struct that starts with `size`, set that to its sizeof, and leave unused fields zero. A later release
+ * may add fields and enum values, so compile again when you upgrade. See docs/compatibility.md.
  * A call that refuses its arguments writes nothing. Calls that free or close take NULL.
  * Any thread may use a device; calls take turns. */
 #ifndef NIBBLE_KERNELS_H

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, TypeVar
 
 _built = resources.files("nibble")  # after `pip install -e`, not the folder of this file
 COMMAND = str(_built / "nibble")
-library = ctypes.CDLL(str(_built / "libnibble.so.0"))
+library = ctypes.CDLL(str(_built / "libnibble.so.1"))
 
 
 class Error(Exception):
@@ -75,15 +75,16 @@ Progress = struct("nb_progress", report=c_void_p, user=c_void_p)
 Text = struct("nb_text", data=POINTER(ctypes.c_char), length=c_size_t)
 Message = struct("nb_message", role=c_char_p, content=Text)
 ModelOptions = struct("nb_model_options", size=c_size_t, device=c_char_p, threads=u32, type=c_char_p,
-                      progress=Progress)
+                      progress=Progress, pooling=c_char_p)
 ModelInfo = struct("nb_model_info", architecture=c_char_p, vocabulary=u32, width=u32, layers=u32,
                    trained_context=u32, parameters=u64, weight_bytes=u64, decode_bytes=u64,
-                   kv_bytes_per_token=u64)
+                   kv_bytes_per_token=u64, type=c_char_p)
 SessionOptions = struct("nb_session_options", size=c_size_t, context=u32, sequences=u32, cache_tokens=u64,
                         batch=u32, progress=Progress)
 Input = struct("nb_input", sequence=u32, tokens=Ids, count=c_size_t, outputs=c_size_t)
 Batch = struct("nb_batch", size=c_size_t, inputs=POINTER(Input), input_count=c_size_t, select=Ids,
-               select_count=c_size_t, logits=c_void_p, logits_capacity=c_size_t, top=u32, top_ids=Ids)
+               select_count=c_size_t, logits=c_void_p, logits_capacity=c_size_t, top=u32, top_ids=Ids,
+               logprobs=c_bool)
 Prompt = struct("nb_prompt", size=c_size_t, messages=POINTER(Message), message_count=c_size_t, thinking=c_int,
                 text=Text, ids=Ids, id_count=c_size_t)
 GenerateOptions = struct("nb_generate_options", size=c_size_t, max_tokens=u32, temperature=c_float, top_k=u32,
@@ -92,11 +93,12 @@ GenerateOptions = struct("nb_generate_options", size=c_size_t, max_tokens=u32, t
 Piece = struct("nb_piece", text=Text, token=c_int32, finish=c_int, prompt_tokens=c_size_t,
                generated_tokens=c_size_t, reasoning=Text, still_reasoning=c_bool, in_answer=c_bool)
 Choices = struct("nb_choices", size=c_size_t, exact=c_bool, texts=POINTER(Text), count=c_size_t)
-Score = struct("nb_score", probability=c_double, logprob=c_double, tokens=Ids, token_count=c_size_t)
+Score = struct("nb_score", probability=c_double, logprob=c_double, tokens=Ids, token_count=c_size_t,
+               mass=c_double)
 Table = struct("nb_table", size=c_size_t, truncate=c_bool, cells=c_void_p, rows=c_size_t, columns=c_size_t)
 RowResult = struct("nb_row_result", status=c_int, error=c_char_p, values=c_void_p, mass=c_double,
                    tokens=c_size_t, cut_bytes=c_size_t)
-Task = struct("nb_task", size=c_size_t, parts=POINTER(Text), raw=c_bool, system=Text)
+Task = struct("nb_task", size=c_size_t, parts=POINTER(Text), raw=c_bool, system=Text, min_mass=c_double)
 # fmt: on
 
 

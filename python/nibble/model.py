@@ -129,10 +129,11 @@ class Model(Resource):
         path: str | os.PathLike[str],
         device: str = "auto",
         threads: int = 0,
-        type: str = "compact",
+        type: str = "auto",
         *,
         context: int = 0,
         batch: int = 0,
+        pooling: str | None = None,
     ) -> None:
         interrupts = Interrupts()
         options = native.ModelOptions(
@@ -140,6 +141,7 @@ class Model(Resource):
             threads=threads,
             type=c_string(type, "type"),
             progress=interrupts.progress,
+            pooling=None if pooling is None else c_string(pooling, "pooling"),
         )
         self._session_options = native.SessionOptions(context=context, batch=batch)
         self._idle: dict[int, list[tuple[Handle, Interrupts]]] = {}  # by their sequences

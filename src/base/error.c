@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MESSAGE_BYTES = 1024, LARGEST_STRUCT = 4096 };
+enum { MESSAGE_BYTES = 1024 };
 
 static _Thread_local char message[MESSAGE_BYTES];
 
@@ -58,11 +58,9 @@ nb_status nb_read_sized(void *to, size_t known_size, const void *from, const cha
     memset(to, 0, known_size);
     NB_REQUIRE(from, "%s is NULL", name);
     size_t size = *(const size_t *)from;
-    NB_REQUIRE(size > sizeof size && size % sizeof size == 0 && size <= LARGEST_STRUCT,
-               "%s.size is %zu; set it to the struct's sizeof", name, size);
-    for (size_t i = known_size; i < size; i++)
-        if (((const char *)from)[i])
-            return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s sets a field that Nibble %s lacks", name, NB_VERSION);
-    memcpy(to, from, size < known_size ? size : known_size);
+    NB_REQUIRE(size == known_size,
+               "%s.size is %zu, not %zu; set it to the struct's sizeof, and compile with Nibble %s's headers",
+               name, size, known_size, NB_VERSION);
+    memcpy(to, from, size);
     return NB_OK;
 }

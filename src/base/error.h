@@ -27,7 +27,7 @@ void nb_set_system_error(const char *format, ...) __attribute__((format(printf, 
             return NB_FAIL(NB_ERROR_ARGUMENT, __VA_ARGS__);                                                  \
     } while (0)
 
-/* Copies a caller's struct that starts with its size; fields that it lacks become zero. */
+/* Copies a caller's struct that starts with its size, which must be the library's. */
 nb_status nb_read_sized(void *to, size_t known_size, const void *from, const char *name);
 #define NB_READ_SIZED(to, from) nb_read_sized(&(to), sizeof(to), from, #to)
 

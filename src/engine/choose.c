@@ -18,8 +18,8 @@ static nb_status report(const nb_tree *tree, const double *logprobs, nb_score **
     for (size_t i = 0; i < tree->count; i++) {
         const nb_path *path = &tree->paths[i];
         memcpy(tokens, path->tokens, path->length * sizeof *tokens);
-        (*scores)[path->choice] =
-            (nb_score){exp(logprobs[i] - log_mass), tree->exact ? logprobs[i] : NAN, tokens, path->length};
+        (*scores)[path->choice] = (nb_score){exp(logprobs[i] - log_mass), tree->exact ? logprobs[i] : NAN,
+                                             tokens, path->length, NAN};
         tokens += path->length;
     }
     return NB_OK;

@@ -49,6 +49,9 @@ static nb_status settle(const nb_model *model, nb_session_options *settings) {
         if (limits[i].value > limits[i].most)
             return NB_FAIL(NB_ERROR_LIMIT, "the %s, %" PRIu64 ", is past the limit of %" PRIu64,
                            limits[i].name, limits[i].value, limits[i].most);
+    if (settings->context > model->info.trained_context)
+        return NB_FAIL(NB_ERROR_LIMIT, "a context of %u is past the %u tokens that the model was trained for",
+                       settings->context, model->info.trained_context);
     return NB_OK;
 }
 

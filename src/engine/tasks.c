@@ -1,4 +1,4 @@
-/* Classifying, reranking and embedding: the prompt of each, and what it reads of the model. */
+/* Classifying and reranking: the prompt of each, and what it reads of the model. */
 #include "base/error.h"
 #include "engine/choice_tokens.h"
 #include "engine/sampler.h"
@@ -91,60 +91,5 @@ nb_status nb_rerank(nb_session *session, nb_text query, nb_text instruction, con
     nb_buffer start = {0};
     nb_status status = rerank(session, query, instruction, &table, &start, results);
     nb_buffer_free(&start);
-    return status;
-}
-
-/* ---- Embedding ---- */
-
-typedef struct last_norm {
-    float *weights;
-    size_t width;
-} last_norm;
-
-/* Scaling to length 1 undoes the norm's own scaling, which leaves its weights. */
-static nb_status unit_vector(const void *user, const float *state, float *vector) {
-    const last_norm *norm = user;
-    double squares = 0;
-    for (size_t i = 0; i < norm->width; i++) {
-        double value = (double)state[i] * norm->weights[i];
-        squares += value * value;
-    }
-    if (!isfinite(squares))
-        return NB_FAIL(NB_ERROR_FORMAT,
-                       "the model gave a state that is not finite; are its weights damaged?");
-    double scale = squares > 0 ? 1 / sqrt(squares) : 0;
-    for (size_t i = 0; i < norm->width; i++)
-        vector[i] = (float)((double)state[i] * norm->weights[i] * scale);
-    return NB_OK;
-}
-
-nb_status nb_embed(nb_session *session, const nb_table *texts, nb_row_result **results) {
-    nb_table table;
-    NB_TRY(nb_read_table(session, texts, results, &table));
-    NB_REQUIRE(table.columns == 1, "texts are a table of one column, not %zu", table.columns);
-    const nb_model *model = nb_session_model(session);
-    const nb_tokenizer *tokenizer;
-    NB_TRY(nb_model_get_tokenizer(model, &tokenizer));
-    int32_t end = nb_end_of_text_token(tokenizer);
-    if (end < 0)
-        return NB_FAIL(NB_ERROR_UNSUPPORTED, "the model has no end-of-text token to read a vector at");
-    if (model->transformer.pools_otherwise)
-        return NB_FAIL(NB_ERROR_UNSUPPORTED, "the model's pooling_type is not the last token's state");
-    size_t width = model->info.width, bytes = width * sizeof(float);
-    last_norm norm = {malloc(bytes), width};
-    if (!norm.weights)
-        return NB_FAIL_MEMORY();
-    const nb_text parts[2] = {{"", 0}, {"", 0}};
-    nb_table_job job = {.task = {.parts = parts, .raw = true},
-                        .values = width,
-                        .plan = {.head = NB_HEAD_NONE, .width = width},
-                        .convert = unit_vector,
-                        .user = &norm,
-                        .ending = {&end, 1}};
-    nb_status status = nb_device_copy(model->device, nb_host(norm.weights, bytes),
-                                      nb_on_device(model->transformer.output_norm, bytes));
-    if (status == NB_OK)
-        status = nb_score_table(session, &job, &table, results);
-    free(norm.weights);
     return status;
 }

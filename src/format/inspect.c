@@ -1,6 +1,6 @@
 #include "format/gguf.h"
 #include "format/identify.h"
-#include "format/json.h"
+#include "format/jansson_file.h"
 #include "format/litert.h"
 #include "format/safetensors.h"
 
@@ -188,7 +188,7 @@ static json_t *describe_litert(const nb_litert *file) {
 
 static nb_status describe_folder(const char *path, nb_store *store, json_t **description) {
     json_t *config = NULL;
-    NB_TRY(nb_json_read(path, "config.json", false, &config));
+    NB_TRY(nb_jansson_read(path, "config.json", false, &config));
     nb_status status = nb_safetensors_read_folder(path, store);
     if (status == NB_OK)
         *description = describe_store(store, "checkpoint", config);

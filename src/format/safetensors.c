@@ -1,7 +1,7 @@
 #include "format/safetensors.h"
 
 #include "format/identify.h"
-#include "format/json.h"
+#include "format/jansson_file.h"
 
 #include <inttypes.h>
 #include <unistd.h>
@@ -104,8 +104,8 @@ static nb_status read_header(nb_mapping file, nb_store *store) {
                        MAX_HEADER_BYTES);
     const uint8_t *text = file.data + sizeof length;
     json_t *header;
-    NB_TRY(
-        nb_json_parse("the header", (nb_text){(const char *)text, length}, JSON_REJECT_DUPLICATES, &header));
+    NB_TRY(nb_jansson_parse("the header", (nb_text){(const char *)text, length}, JSON_REJECT_DUPLICATES,
+                            &header));
     nb_status status = add_entries(store, header, (nb_mapping){text + length, rest - length});
     json_decref(header);
     return status;
@@ -171,7 +171,7 @@ nb_status nb_safetensors_read_folder(const char *folder, nb_store *store) {
     if (access(single, F_OK) == 0)
         return nb_safetensors_read(single, store);
     json_t *index = NULL;
-    NB_TRY(nb_json_read(folder, INDEX_FILE, false, &index));
+    NB_TRY(nb_jansson_read(folder, INDEX_FILE, false, &index));
     if (!index)
         return refuse_folder(folder, &store->metadata.arena);
     json_t *seen = json_object();

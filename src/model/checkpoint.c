@@ -1,7 +1,7 @@
 #include "model/checkpoint.h"
 
 #include "format/identify.h"
-#include "format/json.h"
+#include "format/jansson_file.h"
 #include "format/safetensors.h"
 #include "text/checkpoint_tokenizer.h"
 
@@ -73,7 +73,7 @@ static nb_status convert(const char *folder, const json_t *config, nb_checkpoint
 
 nb_status nb_checkpoint_read(const char *folder, nb_store *store) {
     json_t *config;
-    NB_TRY(nb_json_read(folder, "config.json", true, &config));
+    NB_TRY(nb_jansson_read(folder, "config.json", true, &config));
     nb_checkpoint checkpoint = {.store = store};
     nb_status status = convert(folder, config, &checkpoint);
     store->mappings = checkpoint.stored.mappings;

@@ -134,6 +134,11 @@ const nb_model_info *nb_model_get_info(const nb_model *model) {
     return model ? &model->info : NULL;
 }
 
+nb_status nb_model_get_sampling(const nb_model *model, nb_generate_options *options) {
+    NB_REQUIRE(model && options, "model or options is NULL");
+    return NB_OK;
+}
+
 nb_device *nb_model_get_device(const nb_model *model) {
     return model ? model->device : NULL;
 }

@@ -7,7 +7,7 @@
 #include "text/checkpoint_tokenizer.h"
 
 nb_status nb_source_open(const char *path, const nb_model_options *options, nb_store *store) {
-    const char *type = options->type ? options->type : "compact";
+    const char *type = options->type && strcmp(options->type, "auto") != 0 ? options->type : "compact";
     bool keep = strcmp(type, "keep") == 0;
     NB_REQUIRE(keep || strcmp(type, "compact") == 0, "unknown type \"%s\"; use compact or keep", type);
     if (!nb_is_folder(path))

@@ -2,7 +2,7 @@
 #ifndef NB_TEXT_CHECKPOINT_PIPELINE_H
 #define NB_TEXT_CHECKPOINT_PIPELINE_H
 
-#include "format/json.h"
+#include "format/jansson_file.h"
 #include "text/splitter.h"
 
 typedef struct nb_pipeline {

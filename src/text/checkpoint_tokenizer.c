@@ -359,11 +359,11 @@ static nb_status refuse_other_formats(conversion *job) {
 
 static nb_status convert(conversion *job) {
     nb_json_list merges = {"\"merges\"", note_merge, job};
-    NB_TRY(nb_json_read_around(job->folder, file_names[TOKENIZER], &merges, &job->files[TOKENIZER]));
+    NB_TRY(nb_jansson_read_around(job->folder, file_names[TOKENIZER], &merges, &job->files[TOKENIZER]));
     if (!job->files[TOKENIZER])
         return refuse_other_formats(job);
     for (int file = SETTINGS; file < FILE_COUNT; file++)
-        NB_TRY(nb_json_read(job->folder, file_names[file], false, &job->files[file]));
+        NB_TRY(nb_jansson_read(job->folder, file_names[file], false, &job->files[file]));
     nb_status status = write_tokenizer(job);
     if (status != NB_OK)
         nb_prefix_error("tokenizer.json");

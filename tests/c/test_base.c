@@ -28,16 +28,17 @@ static void halves_round_to_nearest_even(void **state) {
                 isnan(nb_half_to_float(nb_float_to_half(NAN))));
 }
 
-static void structs_can_grow(void **state) {
+static void a_struct_has_the_librarys_size(void **state) {
     (void)state;
     struct {
         size_t size, known;
     } current;
-    size_t later[] = {sizeof later[0] * 3, 7, 0};
-    assert_ok(NB_READ_SIZED(current, later));
+    size_t given[] = {sizeof current, 7, 0};
+    assert_ok(NB_READ_SIZED(current, given));
     assert_int_equal(current.known, 7);
-    later[2] = 1;
-    assert_int_equal(NB_READ_SIZED(current, later), NB_ERROR_UNSUPPORTED);
+    for (given[0] = 0; given[0] <= sizeof given; given[0]++)
+        if (given[0] != sizeof current)
+            assert_int_equal(NB_READ_SIZED(current, given), NB_ERROR_ARGUMENT);
 }
 
 static void count_visit(void *context, size_t item) {
@@ -112,7 +113,7 @@ static void cgroup_quotas(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(halves_round_to_nearest_even), cmocka_unit_test(structs_can_grow),
+        cmocka_unit_test(halves_round_to_nearest_even), cmocka_unit_test(a_struct_has_the_librarys_size),
         cmocka_unit_test(pool_with_more_threads_than_cores),
         cmocka_unit_test(idle_pool_sleeps_and_survives_a_fork), cmocka_unit_test(cgroup_quotas)};
     return cmocka_run_group_tests(tests, NULL, NULL);

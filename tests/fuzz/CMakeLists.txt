@@ -14,6 +14,8 @@ add_link_options(${sanitizers})
 add_compile_definitions(_GNU_SOURCE NB_VERSION="fuzz" NB_WITH_UBSAN __SANITIZE_ADDRESS__)
 include_directories(${root}/include ${root}/src)
 link_libraries(PkgConfig::dependencies m)
+include(${root}/cmake/yyjson.cmake)
+link_libraries(yyjson)
 
 # The arithmetic is checked, but its paths do not steer the search.
 file(GLOB arithmetic CONFIGURE_DEPENDS ${root}/src/base/*.c ${root}/src/quant/*.c ${root}/src/backend/*.c

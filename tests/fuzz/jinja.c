@@ -12,7 +12,7 @@ static bool is_content(const char *key, nb_text text) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static json_t *variables;
-    expect(variables || nb_json_read(".", "variables.json", true, &variables) == NB_OK, "the variables");
+    expect(variables || nb_jansson_read(".", "variables.json", true, &variables) == NB_OK, "the variables");
     nb_marked_text marked = {0};
     if (succeeded(nb_jinja_render((nb_text){(const char *)data, size}, variables, is_content, &marked)))
         expect(nb_utf8_check(nb_buffer_text(&marked.text)) == NB_OK &&

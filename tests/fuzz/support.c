@@ -2,7 +2,7 @@
 
 #include "../c/uses.h"
 #include "base/mapping.h"
-#include "format/json.h"
+#include "format/jansson_file.h"
 
 #include <limits.h>
 #include <stdio.h>

@@ -67,7 +67,7 @@ def test_only_the_headers_names_are_global(prefix, lib, library):
     for option, suffix in (("--dynamic", "so"), ("--extern-only", "a")):
         listing = run("nm", option, "--defined-only", lib / f"lib{library}.{suffix}")
         assert set(re.findall(r"^\w+ \w (.*)", listing, re.MULTILINE)) == declared
-    assert dynamic(lib / f"lib{library}.so", "SONAME") == [f"lib{library}.so.0"]
+    assert dynamic(lib / f"lib{library}.so", "SONAME") == [f"lib{library}.so.1"]
 
 
 def test_cpp_links_to_every_name(prefix, lib, tmp_path):
@@ -98,7 +98,7 @@ def test_the_cmake_package(prefix, examples, tmp_path, library, form):
     (tmp_path / "CMakeLists.txt").write_text(project)
     run("cmake", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}", ".", cwd=tmp_path)
     run("cmake", "--build", tmp_path)
-    assert (f"lib{library}.so.0" in dynamic(tmp_path / "app", "NEEDED")) == (not form)
+    assert (f"lib{library}.so.1" in dynamic(tmp_path / "app", "NEEDED")) == (not form)
     assert re.fullmatch(expected, run(tmp_path / "app", *arguments))
 
 

@@ -3,11 +3,8 @@
 import ctypes
 import hashlib
 import inspect
-import mmap
 import re
-import shutil
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -57,12 +54,6 @@ def assert_in_c(claims):
     assert claims and done.returncode == 0, done.stderr
 
 
-def test_no_sized_struct_ends_in_padding():
-    """A field that was added there would not change the size, and old callers leave garbage there."""
-    last = {name: fields_of(name)[-1] for name in re.findall(r"struct (\w+) \{\s*size_t size;", ALL_HEADERS)}
-    assert_in_c([f"offsetof({s}, {f}) + sizeof((({s} *)0)->{f}) == sizeof({s})" for s, f in last.items()])
-
-
 def test_python_lays_structs_out_as_the_headers_do():
     claims = []
     for struct in ctypes.Structure.__subclasses__():
@@ -75,88 +66,11 @@ def test_python_lays_structs_out_as_the_headers_do():
     assert_in_c(claims)
 
 
-def resized(struct, size, extra=b""):
-    """A caller's struct from another version. It ends at a page that cannot be read."""
-    pages = mmap.mmap(-1, 2 * mmap.PAGESIZE)
-    guard = ctypes.addressof(ctypes.c_char.from_buffer(pages, mmap.PAGESIZE))
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    start = (mmap.PAGESIZE - size) // 8 * 8
-    pages[start : start + size] = (bytes(ctypes.c_size_t(size)) + bytes(struct)[8:] + extra)[:size]
-    return type(struct).from_buffer(pages, start)
-
-
-def test_options_of_an_older_or_a_newer_size():
-    ids = (ctypes.c_int32 * 3)(5, 6, 7)
-    prompt = _native.Prompt(ids=ids, id_count=3)
-    options = _native.GenerateOptions(max_tokens=1, top_p=7.0)  # out of range, if it is read
-
-    def first_finish(model, given):
-        piece = ctypes.POINTER(_native.Piece)()
-        with model._session() as session:
-            calls = library.nb_generation_create, library.nb_generation_free
-            generation = _native.Handle.create(*calls, session, prompt, given)
-            library.nb_generation_next(generation, piece)
-            return piece.contents.token, piece.contents.finish
-
-    whole = ctypes.sizeof(options)
-    with nibble.Model(COMPACT, "cpu") as model:
-        with pytest.raises(nibble.Error, match="top_p"):
-            first_finish(model, options)
-        older = first_finish(model, resized(options, _native.GenerateOptions.top_k.offset))
-        options.top_p = 0
-        assert (
-            older
-            == first_finish(model, options)
-            == first_finish(model, resized(options, whole + 8, bytes(8)))
-        )
-        with pytest.raises(nibble.Error, match=r"sets a field that Nibble .* lacks"):
-            first_finish(model, resized(options, whole + 8, bytes(7) + b"\1"))
-        for size in (8, whole - 4):
-            with pytest.raises(nibble.Error, match=f"size is {size}"):
-                first_finish(model, resized(options, size))
-
-
-def check_abi(tmp_path, *edits):
-    if not shutil.which("abidiff"):
-        pytest.skip("needs abidiff, from abigail-tools")
-    (tmp_path / "nibble").mkdir()
-    assert all(old in ALL_HEADERS for old, _ in edits)
-    for name, text in HEADERS.items():
-        for old, new in edits:
-            text = text.replace(old, new)
-        (tmp_path / "nibble" / name).write_text(text)
-    command = [sys.executable, ROOT / "scripts/abi.py", "--headers", tmp_path]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
-def field_added_to(struct):
-    return f"}} {struct};", f"uint64_t more; }} {struct};"
-
-
-def test_the_abi_check_allows_additions(tmp_path):
-    call = "NB_API void nb_free(", "NB_API int nb_more(nb_memory memory);\nNB_API void nb_free("
-    value = "} nb_status;", "NB_ERROR_MORE = 99 } nb_status;"
-    done = check_abi(tmp_path, call, value, field_added_to("nb_prompt"), field_added_to("nb_piece"))
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-@pytest.mark.parametrize(
-    ("edits", "named"),
-    [
-        ([("NB_API void nb_free(", "void nb_free(")], "nb_free"),
-        ([("uint32_t from, uint32_t to)", "uint32_t from, uint64_t to)")], "nb_session_fork"),
-        ([("NB_TOKENIZE_PARSE_SPECIAL = 2", "NB_TOKENIZE_PARSE_SPECIAL = 4")], "NB_TOKENIZE_PARSE_SPECIAL"),
-        ([("NB_ERROR_LIMIT =", "NB_ERROR_TOO_BIG =")], "NB_ERROR_LIMIT"),
-        ([("float min_p;", "float least_p;")], "min_p"),
-        ([("uint32_t batch;", "uint32_t batch, in_padding;")], "nb_session_options"),
-        ([("float min_p;", "uint32_t min_p;"), field_added_to("nb_generate_options")], "min_p"),
-        ([field_added_to("nb_message")], "nb_message"),  # it comes in arrays
-        ([("const char *stage, uint64_t done", "uint64_t done")], "nb_progress"),
-    ],
-)
-def test_the_abi_check_fails_on_a_break(tmp_path, edits, named):
-    done = check_abi(tmp_path, *edits)
-    assert done.returncode == 1 and "break the recorded interface" in done.stderr and named in done.stdout
+def test_a_struct_of_another_size_is_refused():
+    options = _native.ModelOptions(device=b"cpu")
+    options.size -= 8
+    with pytest.raises(nibble.Error, match=f"size is {options.size}, not .* compile with"):
+        _native.Handle.create(library.nb_model_open, library.nb_model_close, bytes(COMPACT), options)
 
 
 def python_names(instances):

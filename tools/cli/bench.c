@@ -87,7 +87,7 @@ static bool report(const nb_model *model, double read, rate prefilling, rate dec
                         (double)info->kv_bytes_per_token * sequences * (depth + generated_tokens / 2.0);
     double share = decoding.mean / sequences * step_bytes / read;
     if (common.json)
-        return print_json(json_pack(
+        return print_jansson(json_pack(
             "{ss sf sf sf sf sf sf si si si si si}", "device", device, "prefill_tokens_per_s",
             prefilling.mean, "prefill_deviation", prefilling.deviation, "decode_tokens_per_s", decoding.mean,
             "decode_deviation", decoding.deviation, "read_gb_per_s", read / 1e9, "decode_bandwidth_share",

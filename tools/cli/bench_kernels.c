@@ -78,8 +78,8 @@ static bool bench_cases(nb_device *device, const char *filter, json_t *results) 
     if (!matches)
         return fail("no kernel's name holds \"%s\"", filter);
     return !common.json ||
-           print_json(json_pack("{ss sf sf sO}", "device", nb_device_description(device), "read_gb_per_s",
-                                read / 1e9, "copy_gb_per_s", copy / 1e9, "kernels", results));
+           print_jansson(json_pack("{ss sf sf sO}", "device", nb_device_description(device), "read_gb_per_s",
+                                   read / 1e9, "copy_gb_per_s", copy / 1e9, "kernels", results));
 }
 
 bool bench_kernels(const char *filter) {

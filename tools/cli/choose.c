@@ -14,7 +14,7 @@ static const option options[] = {
 
 static bool print_scores(const nb_choices *choices, const nb_score *scores) {
     if (common.json)
-        return print_json(scores_as_json(choices, scores));
+        return print_jansson(scores_as_json(choices, scores));
     for (size_t i = 0; i < choices->count; i++) {
         printf("%.4f  ", scores[i].probability);
         if (exact)

@@ -4,6 +4,7 @@
 
 #include "../harness/clock.h"
 #include "nibble/engine.h"
+#include "json/read.h"
 
 #include <jansson.h>
 #include <string.h>
@@ -53,6 +54,7 @@ typedef struct command {
 typedef struct common_flags {
     const char *device;
     const char *type;
+    const char *pooling;
     uint32_t threads;
     uint32_t context;
     uint32_t batch;
@@ -63,6 +65,9 @@ extern common_flags common;
 
 #define THREADS_OPTION                                                                                       \
     { "-t, --threads N", OPTION_COUNT, &common.threads, "CPU threads (default: the usable cores)" }
+
+#define POOLING_OPTION                                                                                       \
+    { "--pooling KIND", OPTION_TEXT, &common.pooling, "last: embed with a model whose files give no pooling" }
 
 /* The place of an option's value among `words`, which end with NULL, in any case; the first if it was not
  * given. Otherwise reports wrong usage and returns -1. */
@@ -90,7 +95,11 @@ void set_member(json_t *object, const char *key, json_t *value);
 void add_item(json_t *list, json_t *value);
 
 /* Prints a line of JSON and releases the value. NULL, from a failed json_pack, is a failure. */
-bool print_json(json_t *value);
+bool print_jansson(json_t *value);
+/* An empty object, in a document that exits as `allocated` does, so additions to it need no check. */
+yyjson_mut_doc *new_json(void);
+/* Prints the document as one line, and frees it. */
+bool print_json(yyjson_mut_doc *json);
 bool flush_output(void);
 
 /* ---- JSON from outside (json_limits.c) ---- */

@@ -37,7 +37,7 @@ static outcome list_devices(char **arguments, size_t count) {
     const char *chosen = nb_device_description(automatic);
     bool done = true;
     if (common.json) {
-        done = print_json(json_pack("{sO sO ss}", "devices", found, "missing", missing, "auto", chosen));
+        done = print_jansson(json_pack("{sO sO ss}", "devices", found, "missing", missing, "auto", chosen));
     } else {
         size_t i;
         json_array_foreach (found, i, entry)

@@ -8,7 +8,7 @@ static outcome download(char **arguments, size_t count) {
     char *path = NULL;
     bool done = resolve_model(arguments[0], false, &path);
     if (done && common.json)
-        done = print_json(json_pack("{s:s}", "path", path));
+        done = print_jansson(json_pack("{s:s}", "path", path));
     else if (done)
         puts(path);
     free(path);

@@ -1,6 +1,6 @@
 #include "job.h"
 
-static const option options[] = {COLUMN_OPTION, OUTPUT_OPTIONS, INPUT_OPTIONS, {0}};
+static const option options[] = {COLUMN_OPTION, POOLING_OPTION, OUTPUT_OPTIONS, INPUT_OPTIONS, {0}};
 
 static nb_status score(job *work, const nb_table *texts) {
     return nb_embed(work->session, texts, &work->results);

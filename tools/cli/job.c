@@ -54,10 +54,10 @@ bool print_summary(const job *work, bool as_json) {
     fputc('\n', stderr);
     bool printed =
         !as_json ||
-        print_json(json_pack("{s:I, s:I, s:I, s:I, s:O*, s:f, s:f}", "rows", (json_int_t)tallies[ROWS_DONE],
-                             "resumed", (json_int_t)work->resumed_rows, "errors",
-                             (json_int_t)tallies[ROWS_FAILED], "cut", (json_int_t)tallies[ROWS_CUT], "labels",
-                             counts, "seconds", elapsed, "rows_per_s", speed));
+        print_jansson(json_pack(
+            "{s:I, s:I, s:I, s:I, s:O*, s:f, s:f}", "rows", (json_int_t)tallies[ROWS_DONE], "resumed",
+            (json_int_t)work->resumed_rows, "errors", (json_int_t)tallies[ROWS_FAILED], "cut",
+            (json_int_t)tallies[ROWS_CUT], "labels", counts, "seconds", elapsed, "rows_per_s", speed));
     json_decref(counts);
     return printed;
 }

@@ -4,7 +4,8 @@
 #include <stdlib.h>
 
 bool load_model(const char *path, nb_model **model) {
-    nb_model_options options = {sizeof options, common.device, common.threads, common.type, progress_bar};
+    nb_model_options options = {sizeof options, common.device, common.threads,
+                                common.type,    progress_bar,  common.pooling};
     catch_interrupt(true); /* so that an interrupted quantizer removes its file */
     bool opened = check(nb_model_open(path, &options, model));
     catch_interrupt(false);

@@ -18,7 +18,8 @@ static const option model_options[] = {
     {"-c, --ctx-size N", OPTION_COUNT, &common.context,
      "context in tokens (default: the model's, up to 8192)"},
     {"-b, --batch-size N", OPTION_COUNT, &common.batch, "prompt tokens in one step (default 512; GPU 2048)"},
-    {"--type TYPE", OPTION_TEXT, &common.type, "for a checkpoint: compact (4 bits, the default) or keep"},
+    {"--type TYPE", OPTION_TEXT, &common.type,
+     "for a checkpoint: auto (the default), keep, q8_0 or compact (4 bits)"},
     {0},
 };
 
@@ -147,11 +148,16 @@ outcome execute(const command *chosen, char **words, size_t count) {
         return wrong_usage("too %s arguments; usage: nibble %s %s",
                            arguments < chosen->least_arguments ? "few" : "many", chosen->name,
                            chosen->arguments);
-    static const char *const types[] = {"compact", "keep", NULL};
+    static const char *const types[] = {"auto", "compact", "q8_0", "keep", NULL};
     int type = find_word("--type", common.type, types);
     if (type < 0)
         return WRONG_USAGE;
     common.type = types[type];
+    static const char *const poolings[] = {"last", "mean", "cls", NULL};
+    int pooling = find_word("--pooling", common.pooling, poolings);
+    if (pooling < 0)
+        return WRONG_USAGE;
+    common.pooling = common.pooling ? poolings[pooling] : NULL;
     outcome device = check_device();
     return device == DONE ? chosen->run(words, arguments) : device;
 }

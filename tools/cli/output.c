@@ -86,7 +86,39 @@ bool flush_output(void) {
     return (fflush(stdout) == 0 && !ferror(stdout)) || fail("cannot write the output: %s", strerror(errno));
 }
 
-bool print_json(json_t *value) {
+static void *allocate_json(void *context, size_t bytes) {
+    (void)context;
+    return allocated(malloc(bytes));
+}
+
+static void *reallocate_json(void *context, void *memory, size_t old_bytes, size_t bytes) {
+    (void)context, (void)old_bytes;
+    return allocated(realloc(memory, bytes));
+}
+
+static void free_json(void *context, void *memory) {
+    (void)context;
+    free(memory);
+}
+
+yyjson_mut_doc *new_json(void) {
+    yyjson_mut_doc *json = yyjson_mut_doc_new(&(yyjson_alc){allocate_json, reallocate_json, free_json, NULL});
+    yyjson_mut_doc_set_root(json, yyjson_mut_obj(json));
+    return json;
+}
+
+bool print_json(yyjson_mut_doc *json) {
+    yyjson_write_err error;
+    char *text = yyjson_mut_write_opts(json, YYJSON_WRITE_INF_AND_NAN_AS_NULL, NULL, NULL, &error);
+    yyjson_mut_doc_free(json);
+    if (!text)
+        return fail("cannot write the result as JSON: %s", error.msg);
+    puts(text);
+    free(text);
+    return flush_output();
+}
+
+bool print_jansson(json_t *value) {
     if (!value)
         return fail("cannot write the result as JSON");
     json_dumpf(value, stdout, JSON_ENCODE_ANY);

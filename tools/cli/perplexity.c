@@ -207,9 +207,9 @@ static bool print_figures(const study *job) {
         if (json_object_set_new(result, one->key, json_real(one->value)) != 0 ||
             json_object_set_new(result, one->error_key, json_real(one->error)) != 0) {
             json_decref(result);
-            return print_json(NULL);
+            return print_jansson(NULL);
         }
-    return print_json(result);
+    return print_jansson(result);
 }
 
 static outcome perplexity(char **arguments, size_t count) {

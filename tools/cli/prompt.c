@@ -102,3 +102,28 @@ json_t *scores_as_json(const nb_choices *choices, const nb_score *scores) {
     return json_pack("{s:o, s:o*}", "choices", list, "mass",
                      choices->exact ? json_real(mass_of(scores, choices->count)) : NULL);
 }
+
+yyjson_mut_val *json_of_ids(yyjson_mut_doc *json, const int32_t *ids, size_t count) {
+    return yyjson_mut_arr_with_sint32(json, ids, count);
+}
+
+static bool add_score(yyjson_mut_doc *json, yyjson_mut_val *list, nb_text text, const nb_score *score,
+                      bool exact) {
+    yyjson_mut_val *entry = yyjson_mut_arr_add_obj(json, list);
+    return yyjson_mut_obj_add_strncpy(json, entry, "text", text.data, text.length) &&
+           yyjson_mut_obj_add_val(json, entry, "tokens",
+                                  json_of_ids(json, score->tokens, score->token_count)) &&
+           yyjson_mut_obj_add_real(json, entry, "probability", score->probability) &&
+           (!exact || yyjson_mut_obj_add_real(json, entry, "logprob", score->logprob));
+}
+
+yyjson_mut_val *json_of_scores(yyjson_mut_doc *json, const nb_choices *choices, const nb_score *scores) {
+    yyjson_mut_val *object = yyjson_mut_obj(json);
+    yyjson_mut_val *list = yyjson_mut_obj_add_arr(json, object, "choices");
+    bool whole = list != NULL;
+    for (size_t i = 0; whole && i < choices->count; i++)
+        whole = add_score(json, list, choices->texts[i], &scores[i], choices->exact);
+    if (whole && choices->exact)
+        whole = yyjson_mut_obj_add_real(json, object, "mass", mass_of(scores, choices->count));
+    return whole ? object : NULL;
+}

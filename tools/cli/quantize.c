@@ -16,7 +16,7 @@ static bool print_result(const char *out, const nb_quantize_result *result) {
     if (result->caveat)
         fprintf(stderr, "Note: %s.\n", result->caveat);
     if (common.json)
-        return print_json(json_pack(
+        return print_jansson(json_pack(
             "{s:s, s:I, s:I, s:I, s:f, s:f, s:s?}", "type", type, "bytes", (json_int_t)result->file_bytes,
             "weight_bytes", (json_int_t)result->weight_bytes, "parameters", (json_int_t)result->parameters,
             "bits_per_weight", bits, "relative_error", result->relative_error, "caveat", result->caveat));

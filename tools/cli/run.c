@@ -95,7 +95,7 @@ static bool report(const reply *result, bool whole_prompt_read) {
     double decode =
         last->generated_tokens > 1 ? (double)(last->generated_tokens - 1) / result->decode_seconds : 0;
     if (common.json)
-        return print_json(
+        return print_jansson(
             json_pack("{s:s%, s:s%, s:s, s:b, s:I, s:I, s:I, s:o*, s:f}", "text", answer->text,
                       answer->length, "reasoning", result->reasoning.text, result->reasoning.length, "finish",
                       finishes[last->finish], "still_reasoning", last->still_reasoning, "prompt_tokens",

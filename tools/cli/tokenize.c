@@ -21,7 +21,7 @@ static outcome tokenize(char **arguments, size_t count) {
                 read_input(&text, &length) &&
                 check(nb_tokenize(tokenizer, (nb_text){text, length}, plain ? 0 : NB_TOKENIZE_PARSE_SPECIAL,
                                   &ids, &id_count)) &&
-                print_json(ids_as_json(ids, id_count));
+                print_jansson(ids_as_json(ids, id_count));
     nb_free(ids);
     nb_tokenizer_close(tokenizer);
     free(text);

@@ -75,7 +75,7 @@ static bool announce(int bound) {
     fprintf(stderr, "Serving %s on %s at %s%s\n", host.model_name,
             nb_device_description(nb_model_get_device(host.engine.model)), url,
             host.api_key ? "" : ", with no API key");
-    bool told = !common.json || print_json(json_pack("{s:s}", "url", url));
+    bool told = !common.json || print_jansson(json_pack("{s:s}", "url", url));
     free(url);
     return told;
 }

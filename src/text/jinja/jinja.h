@@ -2,7 +2,7 @@
 #ifndef NB_TEXT_JINJA_JINJA_H
 #define NB_TEXT_JINJA_JINJA_H
 
-#include "format/json.h"
+#include "format/jansson_file.h"
 #include "text/tokenizer.h"
 
 /* Whether a string in the variables is users' text. `key` is the nearest object key above it. */
