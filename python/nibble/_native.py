@@ -25,6 +25,16 @@ class Error(Exception):
     __module__ = "nibble"
 
 
+class ContextError(Error):
+    """A prompt or its answer does not fit the context."""
+
+    __module__ = "nibble"
+
+
+ERROR_CONTEXT = 9  # an nb_status
+FINISH_CONTEXT = 4  # an nb_finish
+
+
 def whole(value: Any, name: str, kind: Any = u64) -> int:
     """`value` as a C integer. ctypes alone would wrap one that does not fit."""
     if not hasattr(value, "__index__") or kind(value).value != value:
@@ -50,7 +60,9 @@ def struct(name: str, /, **fields: Any) -> Any:
             except TypeError as error:
                 raise Error(f"{key}: {error}") from None
 
-    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items()), "__init__": fill})
+    return type(
+        name, (ctypes.Structure,), {"_fields_": list(fields.items()), "__init__": fill, "update": fill}
+    )
 
 
 # fmt: off
@@ -104,7 +116,8 @@ Task = struct("nb_task", size=c_size_t, parts=POINTER(Text), raw=c_bool, system=
 
 def _raise_on_failure(status: int, *_: Any) -> None:
     if status != 0:
-        raise Error(library.nb_error_message().decode(errors="replace"))
+        kind = ContextError if status == ERROR_CONTEXT else Error
+        raise kind(library.nb_error_message().decode(errors="replace"))
 
 
 def _declare(name: str, *arguments: Any, returns: Any = c_int) -> None:
@@ -148,6 +161,7 @@ _declare("nb_model_close", _handle, returns=None)
 _declare("nb_model_get_info", _handle, returns=POINTER(ModelInfo))
 _declare("nb_model_get_device", _handle, returns=c_void_p)
 _declare("nb_model_get_tokenizer", _handle, _made)
+_declare("nb_model_get_sampling", _handle, POINTER(GenerateOptions))
 _declare("nb_session_create", _handle, POINTER(SessionOptions), _made)
 _declare("nb_session_free", _handle, returns=None)
 _declare("nb_session_run", _handle, POINTER(Batch))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import math
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -54,7 +53,12 @@ def split_prompt(prompt: str) -> tuple[list[str], list[str]]:
 
 
 def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
+    """None, and what numpy and pandas put for no value. NaN and NaT differ from themselves, and comparing
+    pandas' NA or numpy's masked gives that same object."""
+    if value is None:
+        return True
+    differs = value != value
+    return bool(differs) if isinstance(differs, bool | np.bool_) else differs is value
 
 
 def _cell(value: Any) -> bytes:

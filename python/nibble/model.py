@@ -7,7 +7,7 @@ import os
 import secrets
 import subprocess
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, c_char, c_char_p, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -18,13 +18,23 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _native as native
-from ._arrays import host_output, integers, require_axes
+from ._arrays import host_output
 from ._interrupts import Interrupts
-from ._native import Error, Handle, Resource, c_string, library, result
+from ._native import ContextError, Error, Handle, Resource, c_string, library, result
+from ._prompts import (
+    Messages,
+    Prompt,
+    c_array,
+    c_choices,
+    c_ids,
+    c_messages,
+    c_prompt,
+    c_text,
+    c_thinking,
+    from_c_text,
+)
 from ._tables import OnNote, Row, score_rows, split_prompt
 
-Messages = Sequence[Mapping[str, str]]
-Prompt = str | Messages | Sequence[int] | NDArray[np.integer[Any]]
 TABLE_SEQUENCES = 128  # so that short rows fill a step
 
 
@@ -34,6 +44,7 @@ class Score:
     tokens: list[int]
     probability: float
     logprob: float | None  # with `exact`
+    mass: float | None = None  # with `exact`: its likelihood, less that of the nearest choices that extend it
 
 
 def _locate(name: bytes) -> bytes:
@@ -57,71 +68,13 @@ def _locate(name: bytes) -> bytes:
     return done.stdout.removesuffix(b"\n")
 
 
-def _array(kind: Any, items: Sequence[Any]) -> Any:
-    return (kind * len(items))(*items)
-
-
-def _text(text: str, name: str) -> Any:
-    encoded = native.utf8(text, name)
-    return native.Text(data=ctypes.create_string_buffer(encoded), length=len(encoded))
-
-
-def _ids(ids: ArrayLike, name: str) -> Any:
-    array = integers(ids, name)
-    require_axes(array, name, "a list of token ids", 1)
-    narrow = array.astype(np.int32)
-    if (narrow != array).any():
-        raise Error(f"{name} holds {array[narrow != array][0]}, which is not a token id")
-    return (ctypes.c_int32 * len(narrow)).from_buffer_copy(narrow.data)
-
-
-def _messages(messages: Messages) -> Any:
-    if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
-        raise Error('each message must be a dict with "role" and "content"')
-    described = [
-        native.Message(role=c_string(each["role"], "a role"), content=_text(each["content"], "a message"))
-        for each in messages
-    ]
-    return _array(native.Message, described)
-
-
-def _string(text: Any) -> str:
-    return ctypes.string_at(text.data, text.length).decode()
-
-
-def _thinking(thinking: bool | None) -> int:
-    if thinking not in (None, True, False):
-        raise Error(f"thinking must be True, False or None, not {thinking!r}")
-    return (None, True, False).index(thinking)
-
-
-def _prompt(prompt: Any, raw: bool, thinking: bool | None) -> Any:
-    mode = _thinking(thinking)
-    if isinstance(prompt, str):
-        if raw:
-            return native.Prompt(text=_text(prompt, "the prompt"), thinking=mode)
-        prompt = [{"role": "user", "content": prompt}]
-    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-        if raw:
-            raise Error("raw leaves out the chat template, so it needs text, not messages")
-        return native.Prompt(messages=_messages(prompt), message_count=len(prompt), thinking=mode)
-    ids = _ids(prompt, "a prompt that is not text or messages")
-    return native.Prompt(ids=ids, id_count=len(ids), thinking=mode)
-
-
-def _choices(choices: Iterable[str], exact: bool) -> tuple[list[str], Any]:
-    if isinstance(choices, str):
-        raise Error("choices must be a list of strings, not one string")
-    texts = list(choices)
-    described = _array(native.Text, [_text(text, "a choice") for text in texts])
-    return texts, native.Choices(texts=described, count=len(texts), exact=exact)
-
-
 class Model(Resource):
     """A GGUF file, a checkpoint folder or a hub name. Threads may share it.
 
-    A checkpoint is quantized once and cached, unless `type` is "keep". With 0, `threads` is the usable cores,
-    `context` the model's own up to 8192 tokens, and `batch` 512 tokens a step (2048 on a GPU).
+    A checkpoint runs as stored with the `type` "keep", and is quantized once and cached with "q8_0" or
+    "compact". "auto" chooses by the model's size, and the attribute `type` says which it took. With 0,
+    `threads` is the usable cores, `context` the model's own up to 8192 tokens, and `batch` 512 tokens a step
+    (2048 on a GPU). `pooling="last"` lets a model embed whose files give no pooling.
     """
 
     def __init__(
@@ -149,7 +102,9 @@ class Model(Resource):
         with interrupts:
             handle = Handle.create(library.nb_model_open, library.nb_model_close, located, options)
         self._handle = handle
-        self.vocabulary_size: int = library.nb_model_get_info(handle).contents.vocabulary
+        info = library.nb_model_get_info(handle).contents
+        self.vocabulary_size: int = info.vocabulary
+        self.type: str | None = info.type.decode() if info.type else None
         self.device_description: str = library.nb_device_description(
             library.nb_model_get_device(handle)
         ).decode()
@@ -183,8 +138,8 @@ class Model(Resource):
 
     def logits(self, ids: ArrayLike, select: ArrayLike | None = None) -> NDArray[np.float32]:
         """[len(ids), vocabulary], or the columns in `select`. Earlier calls have no effect on it."""
-        tokens = _ids(ids, "ids")
-        columns = None if select is None else _ids(select, "select")
+        tokens = c_ids(ids, "ids")
+        columns = None if select is None else c_ids(select, "select")
         logits = host_output(
             (len(tokens), self.vocabulary_size if columns is None else len(columns)), np.float32
         )
@@ -219,19 +174,19 @@ class Model(Resource):
         with result(native.Ids) as ids:
             if isinstance(text, list | tuple):
                 prompt = native.Prompt(
-                    messages=_messages(text), message_count=len(text), thinking=_thinking(thinking)
+                    messages=c_messages(text), message_count=len(text), thinking=c_thinking(thinking)
                 )
                 library.nb_tokenize_prompt(self._tokenizer(), prompt, ids, count)
             elif thinking is not None:
                 raise Error("thinking is set through the chat template, so it needs messages")
             else:
                 flags = bool(add_special) | bool(parse_special) << 1
-                library.nb_tokenize(self._tokenizer(), _text(text, "text"), flags, ids, count)  # type: ignore[arg-type]
+                library.nb_tokenize(self._tokenizer(), c_text(text, "text"), flags, ids, count)  # type: ignore[arg-type]
             return list(ids[: count.value])
 
     def detokenize(self, ids: ArrayLike) -> str:
         """The text of `ids`, without control tokens."""
-        tokens, length = _ids(ids, "ids"), c_size_t()
+        tokens, length = c_ids(ids, "ids"), c_size_t()
         with result(POINTER(c_char)) as text:
             library.nb_detokenize(self._tokenizer(), tokens, len(tokens), text, length)
             return ctypes.string_at(text, length.value).decode(errors="replace")
@@ -244,11 +199,11 @@ class Model(Resource):
         raw: bool = False,
         thinking: bool | None = None,
         on_reasoning: Callable[[str], object] | None = None,
-        temperature: float = 0.0,
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
-        repeat_penalty: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repeat_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Iterable[str] | None = (),
     ) -> Iterator[str]:
@@ -256,22 +211,33 @@ class Model(Resource):
 
         `prompt` is a user's message (with `raw`, text to continue), a list of {"role", "content"}, or ids.
         `thinking` turns a model's reasoning on or off. Its pieces go to `on_reasoning`, and a reply that ends
-        among them gives a RuntimeWarning.
+        among them gives a RuntimeWarning. A sampling setting that is None is the one that the model
+        publishes, or else the command's. If the context cuts the answer short, `ContextError` follows its
+        last piece.
         """
         given = [stop] if isinstance(stop, str) else () if stop is None else stop
         stops = [c_string(each, "a stop string") for each in given]
         options = native.GenerateOptions(
             max_tokens=max_tokens or 0,
-            temperature=temperature,
-            top_k=1 if top_p == 0 else top_k,  # to the library, a top_p of 0 is no limit
-            top_p=top_p,
-            min_p=min_p,
-            repeat_penalty=repeat_penalty,
+            top_k=40,
+            top_p=0.95,
+            min_p=0.05,
             seed=secrets.randbits(64) if seed is None else seed,
-            stop=_array(c_char_p, stops),
+            stop=c_array(c_char_p, stops),
             stop_count=len(stops),
         )
-        pieces = self._pieces(_prompt(prompt, raw, thinking), options, on_reasoning, finished=max_tokens == 0)
+        library.nb_model_get_sampling(self._open_handle(), options)
+        asked = {
+            "temperature": temperature,
+            "top_k": 1 if top_p == 0 else top_k,  # to the library, a top_p of 0 is no limit
+            "top_p": top_p,
+            "min_p": min_p,
+            "repeat_penalty": repeat_penalty,
+        }
+        options.update(**{name: value for name, value in asked.items() if value is not None})
+        pieces = self._pieces(
+            c_prompt(prompt, raw, thinking), options, on_reasoning, finished=max_tokens == 0
+        )
         next(pieces)
         return pieces
 
@@ -290,9 +256,14 @@ class Model(Resource):
                     library.nb_generation_next(generation, piece)
                     text, finished = piece.contents.text, piece.contents.finish != 0
                     if on_reasoning and piece.contents.reasoning.length:
-                        on_reasoning(_string(piece.contents.reasoning))
+                        on_reasoning(from_c_text(piece.contents.reasoning))
                     if text.length:
-                        yield _string(text)
+                        yield from_c_text(text)
+                    if piece.contents.finish == native.FINISH_CONTEXT:
+                        raise ContextError(
+                            "the context is full, which cut the answer short; "
+                            "open the model with a larger context, or give max_tokens"
+                        )
                     if finished and piece.contents.still_reasoning:
                         warnings.warn("the reply ended while still reasoning", RuntimeWarning, stacklevel=2)
             finally:
@@ -307,8 +278,7 @@ class Model(Resource):
         exact: bool = False,
         thinking: bool | None = None,
     ) -> NDArray[np.float64]:
-        """Each choice's probability, in the order given: the chance that decoding restricted to the choices
-        gives it or, with `exact`, its share of their whole-vocabulary likelihoods."""
+        """Each choice's probability, in the order given: its share of the choices' whole likelihoods."""
         scores = self.score(prompt, choices, raw=raw, exact=exact, thinking=thinking)
         return np.array([each.probability for each in scores])
 
@@ -321,13 +291,17 @@ class Model(Resource):
         exact: bool = False,
         thinking: bool | None = None,
     ) -> list[Score]:
-        """As `choose`, with each choice's tokens and, with `exact`, its log-likelihood."""
-        texts, described = _choices(choices, exact)
+        """As `choose`, with each choice's tokens and, with `exact`, its log-likelihood and mass."""
+        texts, described = c_choices(choices, exact)
         with self._session() as session, result(POINTER(native.Score)) as scores:
-            library.nb_choose(session, _prompt(prompt, raw, thinking), described, scores)
+            library.nb_choose(session, c_prompt(prompt, raw, thinking), described, scores)
             return [
                 Score(
-                    text, each.tokens[: each.token_count], each.probability, each.logprob if exact else None
+                    text,
+                    each.tokens[: each.token_count],
+                    each.probability,
+                    each.logprob if exact else None,
+                    each.mass if exact else None,
                 )
                 for text, each in zip(texts, scores[: len(texts)], strict=True)
             ]
@@ -356,18 +330,29 @@ class Model(Resource):
         exact: bool = False,
         truncate: bool = False,
         on_note: OnNote = None,
+        min_mass: float = 0.001,
     ) -> NDArray[np.float32]:
-        """[len(texts), len(labels)]: for each row, what `choose` gives after the prompt with its cells in.
+        """[len(texts), len(labels)]: each label's probability after the prompt with the row's cells in. It is
+        that of `choose`, summed over the label's spellings: either case of its first letter, a space or none.
 
-        A row is a dict with each {column} of the prompt or, if there is only one, a string. One that is too
-        long or not UTF-8 raises `Error`; `truncate` shortens long ones instead, with a RuntimeWarning. If
-        `on_note` is given it hears of both, and a row that failed is NaN.
+        A row is a dict with each {column} of the prompt or, if there is only one, a string. One that is
+        empty, too long or not UTF-8 raises `Error`; `truncate` shortens long ones instead, with a
+        RuntimeWarning. If `on_note` is given it hears of both, and a row that failed is NaN.
+
+        If the labels have less than `min_mass` of the model's probability on the first 32 rows, `Error` says
+        what the model would answer instead.
         """
+        if not 0 <= native.real(min_mass, "min_mass") <= 1:
+            raise Error(f"min_mass must be from 0 to 1, not {min_mass}")
         parts, columns = split_prompt(prompt)
-        task = native.Task(parts=_array(native.Text, [_text(part, "the prompt") for part in parts]), raw=raw)
+        task = native.Task(
+            parts=c_array(native.Text, [c_text(part, "the prompt") for part in parts]),
+            raw=raw,
+            min_mass=min_mass or -1,  # to the library, 0 is the default
+        )
         if system is not None:
-            task.system = _text(system, "system")
-        names, choices = _choices(labels, exact)
+            task.system = c_text(system, "system")
+        names, choices = c_choices(labels, exact)
         return self._score_rows(
             library.nb_classify, texts, len(names), truncate, on_note, task, choices, columns=columns
         )
@@ -383,12 +368,13 @@ class Model(Resource):
     ) -> NDArray[np.float32]:
         """For each passage, in the order given, the probability that it suits the query. `instruction` says
         what suits; the default is web search. `truncate` and `on_note` are those of `classify`."""
-        asked = _text(query, "the query"), _text(instruction or "", "the instruction")
+        asked = c_text(query, "the query"), c_text(instruction or "", "the instruction")
         return self._score_rows(library.nb_rerank, passages, 1, truncate, on_note, *asked)[:, 0]
 
     def embed(
         self, texts: Iterable[Row], *, truncate: bool = False, on_note: OnNote = None
     ) -> NDArray[np.float32]:
-        """[len(texts), width]: vectors of length 1. `truncate` and `on_note` are those of `classify`."""
+        """[len(texts), width]: vectors of length 1. The model needs a pooling, from its files or from
+        `Model`. `truncate` and `on_note` are those of `classify`."""
         width = library.nb_model_get_info(self._open_handle()).contents.width
         return self._score_rows(library.nb_embed, texts, width, truncate, on_note)

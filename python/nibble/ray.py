@@ -33,6 +33,7 @@ class Classifier:
         raw: bool = False,
         exact: bool = False,
         truncate: bool = False,
+        min_mass: float = 0.001,
         prefix: str = "",
         **model_options: Any,
     ) -> None:
@@ -49,6 +50,7 @@ class Classifier:
             "raw": raw,
             "exact": exact,
             "truncate": truncate,
+            "min_mass": min_mass,
         }
         given: dict[str, Any] = {}
         if ray.is_initialized() and ray.get_runtime_context().get_actor_id():

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 /* One allocation: the scores, then their tokens. */
-static nb_status report(const nb_tree *tree, const double *logprobs, nb_score **scores) {
+static nb_status report(const nb_tree *tree, const nb_path_score *sums, double *shares, nb_score **scores) {
     size_t token_count = 0;
     for (size_t i = 0; i < tree->count; i++)
         token_count += tree->paths[i].length;
@@ -14,13 +14,17 @@ static nb_status report(const nb_tree *tree, const double *logprobs, nb_score **
     if (!*scores)
         return NB_FAIL_MEMORY();
     int32_t *tokens = (int32_t *)(*scores + tree->count);
-    double log_mass = nb_tree_log_mass(tree, logprobs);
+    double mass = nb_tree_shares(tree, sums, shares);
     for (size_t i = 0; i < tree->count; i++) {
         const nb_path *path = &tree->paths[i];
-        memcpy(tokens, path->tokens, path->length * sizeof *tokens);
-        (*scores)[path->choice] = (nb_score){exp(logprobs[i] - log_mass), tree->exact ? logprobs[i] : NAN,
-                                             tokens, path->length, NAN};
-        tokens += path->length;
+        size_t own_tokens = path->length - path->borrowed;
+        memcpy(tokens, path->tokens + path->borrowed, own_tokens * sizeof *tokens);
+        (*scores)[path->choice] = (nb_score){.probability = shares[i],
+                                             .logprob = tree->exact ? sums[i].own : NAN,
+                                             .tokens = tokens,
+                                             .token_count = own_tokens,
+                                             .mass = shares[i] * mass};
+        tokens += own_tokens;
     }
     return NB_OK;
 }
@@ -29,22 +33,22 @@ static nb_status score(nb_session *session, nb_prompt_text *prompt, const nb_cho
                        nb_arena *arena, nb_score **scores) {
     bool reasons;
     size_t spaces;
-    nb_path *paths;
+    nb_paths paths;
     nb_tree tree;
     NB_TRY(nb_would_reason(session, prompt, &reasons));
     NB_TRY(nb_reach_answer(prompt, reasons, &spaces));
     NB_TRY(nb_prompt_encode(prompt));
-    NB_TRY(nb_tokenize_choices(prompt, spaces, choices, arena, &paths));
-    NB_TRY(
-        nb_tree_create(&tree, paths, choices->count, choices->exact, nb_session_vocabulary(session), arena));
+    NB_TRY(nb_tokenize_choices(prompt, spaces, choices, false, arena, &paths));
+    NB_TRY(nb_tree_create(&tree, paths, choices->exact, nb_session_vocabulary(session), arena));
     NB_TRY(nb_check_fit(session, nb_id_count(&prompt->ids), tree.plan.stem + tree.plan.reach));
-    NB_TRY(nb_tree_add_stem(&tree, &prompt->ids));
-    double *logprobs = nb_arena_array(arena, tree.count, sizeof *logprobs);
-    if (!logprobs)
+    NB_TRY(nb_tree_end_prompt(&tree, &prompt->ids));
+    nb_path_score *sums = nb_arena_array(arena, tree.count, sizeof *sums);
+    double *shares = nb_arena_array(arena, tree.count, sizeof *shares);
+    if (!sums || !shares)
         return NB_ERROR_MEMORY;
     nb_tokens trunk = nb_tokens_of(&prompt->ids);
-    NB_TRY(nb_tree_score(&tree, session, &(nb_prompts){.items = &trunk, .count = 1}, logprobs));
-    return report(&tree, logprobs, scores);
+    NB_TRY(nb_tree_score(&tree, session, &(nb_prompts){.items = &trunk, .count = 1}, sums));
+    return report(&tree, sums, shares, scores);
 }
 
 nb_status nb_choose(nb_session *session, const nb_prompt *prompt, const nb_choices *given,

@@ -21,12 +21,14 @@ static nb_status write_middle(const nb_frame *frame, const nb_text *cells, nb_ma
 }
 
 static nb_status render(const nb_frame *frame, nb_text middle, nb_marked_text *to) {
-    const nb_text pieces[] = {frame->task.parts[0], middle, frame->task.parts[frame->columns]};
+    const nb_text pieces[] = {nb_without_bom(frame->task.parts[0]), middle,
+                              frame->task.parts[frame->columns]};
     nb_buffer content = {0};
     nb_status status = NB_OK;
     for (size_t i = 0; i < NB_COUNT(pieces) && status == NB_OK; i++)
         status = nb_buffer_append(&content, pieces[i].data, pieces[i].length);
-    nb_message messages[] = {{"system", frame->task.system}, {"user", nb_buffer_text(&content)}};
+    nb_message messages[] = {{"system", nb_without_bom(frame->task.system)},
+                             {"user", nb_buffer_text(&content)}};
     size_t first = !frame->task.system.data;
     nb_marked_text_cut(to, 0);
     if (status == NB_OK)
@@ -62,7 +64,8 @@ static nb_status study_template(nb_frame *frame) {
 
 static nb_status surround(nb_frame *frame, const char *opening, const char *closing) {
     NB_TRY(nb_marked_text_append(&frame->start.marked, nb_text_of(opening), false));
-    NB_TRY(nb_marked_text_append(&frame->start.marked, frame->task.parts[0], !frame->task.raw));
+    NB_TRY(
+        nb_marked_text_append(&frame->start.marked, nb_without_bom(frame->task.parts[0]), !frame->task.raw));
     NB_TRY(nb_prompt_encode(&frame->start));
     NB_TRY(nb_marked_text_append(&frame->end, frame->task.parts[frame->columns], !frame->task.raw));
     return nb_marked_text_append(&frame->end, nb_text_of(closing), false);
@@ -70,7 +73,6 @@ static nb_status surround(nb_frame *frame, const char *opening, const char *clos
 
 nb_status nb_frame_create(nb_frame *frame, const nb_tokenizer *tokenizer, const nb_task *task, size_t columns,
                           const char *opening, const char *closing) {
-    NB_REQUIRE(task->parts, "the prompt's parts are NULL");
     NB_REQUIRE(!task->raw || !task->system.data, "a raw prompt has no system message");
     for (size_t i = 0; i <= columns; i++) {
         NB_REQUIRE(task->parts[i].data || !task->parts[i].length, "part %zu of the prompt is NULL", i);

@@ -3,6 +3,37 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "engine/session.h"
+#include "text/unicode.h"
+
+nb_text nb_without_bom(nb_text text) {
+    const nb_text bom = nb_text_of("\uFEFF");
+    bool has_bom = text.data && text.length >= bom.length && memcmp(text.data, bom.data, bom.length) == 0;
+    return has_bom ? nb_text_part(text, bom.length, text.length) : text;
+}
+
+bool nb_is_blank(nb_text text) {
+    text = nb_without_bom(text);
+    for (size_t at = 0; text.data && at < text.length;) {
+        uint32_t code;
+        size_t bytes = nb_utf8_read(text, at, &code);
+        if (!bytes || !nb_is_white_space(code))
+            return false;
+        at += bytes;
+    }
+    return true;
+}
+
+static nb_status write_chat(const nb_prompt *chat, nb_prompt_text *text) {
+    nb_buffer copy = {0};
+    NB_TRY(nb_buffer_append(&copy, chat->messages, nb_size_mul(chat->message_count, sizeof *chat->messages)));
+    nb_message *messages = (nb_message *)(void *)copy.data;
+    for (size_t i = 0; i < chat->message_count; i++)
+        messages[i].content = nb_without_bom(messages[i].content);
+    nb_status status =
+        nb_render_chat(text->tokenizer, messages, chat->message_count, chat->thinking, &text->marked);
+    nb_buffer_free(&copy);
+    return status;
+}
 
 nb_status nb_prompt_write(const nb_prompt *prompt, nb_prompt_text *text) {
     nb_prompt given;
@@ -13,17 +44,26 @@ nb_status nb_prompt_write(const nb_prompt *prompt, nb_prompt_text *text) {
                "thinking is set through the chat template, so it needs a prompt of messages");
     text->form = given.messages ? NB_PROMPT_CHAT : given.ids ? NB_PROMPT_IDS : NB_PROMPT_RAW;
     if (given.messages)
-        return nb_render_chat(text->tokenizer, given.messages, given.message_count, given.thinking,
-                              &text->marked);
+        return write_chat(&given, text);
     if (given.ids)
         return nb_buffer_append(&text->ids, given.ids, nb_size_mul(given.id_count, sizeof *given.ids));
-    return nb_marked_text_append(&text->marked, given.text, false);
+    return nb_marked_text_append(&text->marked, nb_without_bom(given.text), false);
+}
+
+/* A template's own words would make a prompt of nothing, and the model would answer it. */
+static bool is_empty_chat(const nb_prompt *prompt) {
+    for (size_t i = 0; prompt->messages && i < prompt->message_count; i++)
+        if (!nb_is_blank(prompt->messages[i].content))
+            return false;
+    return prompt->messages != NULL;
 }
 
 nb_status nb_prompt_render(const nb_session *session, const nb_prompt *prompt, nb_prompt_text *text) {
     NB_TRY(nb_model_get_tokenizer(nb_session_model(session), &text->tokenizer));
     text->context = nb_session_settings(session)->context;
-    return nb_prompt_write(prompt, text);
+    NB_TRY(nb_prompt_write(prompt, text));
+    NB_REQUIRE(!is_empty_chat(prompt), "the prompt is empty");
+    return NB_OK;
 }
 
 nb_status nb_prompt_encode(nb_prompt_text *text) {
@@ -60,4 +100,11 @@ nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, nb_batch bat
     batch.inputs = &input;
     batch.input_count = 1;
     return nb_session_run(session, &batch);
+}
+
+nb_status nb_likeliest_after(nb_session *session, const nb_buffer *ids, int32_t *token) {
+    float logit;
+    nb_batch batch = {
+        .size = sizeof batch, .logits = &logit, .logits_capacity = 1, .top = 1, .top_ids = token};
+    return nb_read_prompt(session, ids, batch);
 }

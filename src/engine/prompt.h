@@ -14,6 +14,11 @@ typedef struct nb_prompt_text {
     nb_buffer ids;         /* int32_t */
 } nb_prompt_text;
 
+/* Editors start a file with a byte order mark, which is no part of its text but changes a model's answer. */
+nb_text nb_without_bom(nb_text text);
+/* Whether there is nothing but white space. */
+bool nb_is_blank(nb_text text);
+
 /* Checks the prompt and fills in its text or, for a prompt of ids, those. `text` has its tokenizer. */
 nb_status nb_prompt_write(const nb_prompt *prompt, nb_prompt_text *text);
 /* The same with the session's tokenizer and context. */
@@ -28,5 +33,7 @@ nb_status nb_check_fit(const nb_session *session, size_t prompt_tokens, size_t c
 /* Makes sequence 0 hold `ids`, running only what it lacks, and gives the logits after the last of them
  * as `batch`, which has no inputs, asks for them. */
 nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, nb_batch batch);
+/* The same, for the likeliest next token. */
+nb_status nb_likeliest_after(nb_session *session, const nb_buffer *ids, int32_t *token);
 
 #endif

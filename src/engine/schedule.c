@@ -43,8 +43,9 @@ typedef struct scheduler {
     size_t tokens, outputs; /* in the batch */
 } scheduler;
 
-static nb_tokens prompt_of(const scheduler *work, const lane *at) {
-    return work->prompts->items[at->prompt];
+/* The tokens of a prompt before the plan's lead: where its branches start. */
+static size_t trunk_length(const scheduler *work, size_t prompt) {
+    return work->prompts->items[prompt].count - work->plan->lead;
 }
 
 /* ---- Lanes ---- */
@@ -72,9 +73,10 @@ static nb_status release_lane(scheduler *work, uint32_t index) {
 /* Sets `*index` to the lane, or leaves it if the prompt must wait. */
 static nb_status begin_prompt(scheduler *work, uint32_t *index) {
     nb_tokens prompt = work->prompts->items[work->prompts_begun];
+    size_t trunk = trunk_length(work, work->prompts_begun);
     /* Going back over a long branch may cost a lane the pages that it shares. */
     size_t shared = work->plan->reach > NB_REWIND_TOKENS ? 0 : work->common;
-    size_t pages = nb_pages_for_branch(shared, prompt.count - shared + work->plan->reach);
+    size_t pages = nb_pages_for_branch(shared, trunk - shared + work->plan->reach);
     uint32_t home = work->prompts->count == 1 ? 0 : claim_lane(work, pages);
     if (home) {
         NB_TRY(nb_session_fork(work->session, 0, home));
@@ -90,7 +92,7 @@ static nb_status begin_prompt(scheduler *work, uint32_t *index) {
     own->tokens = prompt.ids;
     own->at = work->common;
     own->end = prompt.count;
-    own->first_output = prompt.count - 1;
+    own->first_output = trunk - 1;
     return NB_OK;
 }
 
@@ -109,7 +111,7 @@ static void begin_branch(scheduler *work, lane *own, lane *taker) {
 static nb_status hand_out_branches(scheduler *work, uint32_t home) {
     const nb_plan *plan = work->plan;
     lane *own = &work->lanes[home];
-    size_t length = prompt_of(work, own).count;
+    size_t length = trunk_length(work, own->prompt);
     NB_TRY(nb_session_truncate(work->session, home, length));
     while (own->branches_begun + 1 < plan->branch_count) {
         size_t added = plan->branches[own->branches_begun].last_depth - plan->stem;
@@ -168,15 +170,25 @@ static nb_status fill_batch(scheduler *work) {
     return NB_OK;
 }
 
+/* `row` is the output after the lane's first `length` tokens. */
+static nb_status visit_output(const scheduler *work, const lane *ran, size_t length, const float *row) {
+    if (ran->branch)
+        return work->visit(work->user, ran->prompt, ran->branch->path, length, row);
+    size_t into_lead = length - trunk_length(work, ran->prompt);
+    size_t path = into_lead ? work->plan->lead_path : 0;
+    return work->visit(work->user, ran->prompt, path, work->plan->stem + into_lead, row);
+}
+
 static nb_status run_batch(scheduler *work) {
     NB_TRY(nb_session_read(work->session, &work->batch, work->plan->head));
     const float *row = work->batch.logits;
     for (const nb_input *input = work->inputs; input < work->inputs + work->batch.input_count; input++) {
         lane *ran = &work->lanes[input->sequence];
         ran->at += input->count;
-        for (size_t depth = ran->at + 1 - input->outputs; depth <= ran->at; depth++, row += work->plan->width)
-            NB_TRY(work->visit(work->user, ran->prompt, ran->branch ? ran->branch->path : 0,
-                               ran->branch ? depth : work->plan->stem, row));
+        for (size_t length = ran->at + 1 - input->outputs; length <= ran->at; length++) {
+            NB_TRY(visit_output(work, ran, length, row));
+            row += work->plan->width;
+        }
         if (ran->at == ran->end)
             NB_TRY(finish_run(work, input->sequence));
     }
@@ -186,12 +198,12 @@ static nb_status run_batch(scheduler *work) {
                           : NB_OK;
 }
 
-/* Every prompt keeps its last token, whose output is needed. A lone prompt's steps need no such break. */
+/* Every prompt keeps the tokens whose outputs are needed. A lone prompt's steps need no such break. */
 static nb_status read_common_start(scheduler *work) {
     nb_tokens common = work->prompts->items[0];
     for (size_t i = 0; i < work->prompts->count; i++) {
         nb_tokens prompt = work->prompts->items[i];
-        common.count = nb_common_tokens(common, (nb_tokens){prompt.ids, prompt.count - 1});
+        common.count = nb_common_tokens(common, (nb_tokens){prompt.ids, trunk_length(work, i) - 1});
     }
     size_t held = nb_session_common_prefix(work->session, 0, common.ids, common.count);
     NB_TRY(nb_session_truncate(work->session, 0, held));
@@ -206,7 +218,7 @@ static nb_status read_common_start(scheduler *work) {
 
 static nb_status run_all(scheduler *work, nb_arena *arena) {
     const nb_plan *plan = work->plan;
-    uint64_t outputs = 1 + plan->branch_count * plan->reach;
+    uint64_t outputs = 1 + plan->lead + plan->branch_count * plan->reach;
     outputs = NB_MIN(nb_size_mul(outputs, work->prompts->count), work->settings->batch);
     work->most_outputs = NB_MAX(NB_MIN(outputs, MOST_OUTPUT_VALUES / plan->width), 1);
     work->lanes = nb_arena_array(arena, work->settings->sequences, sizeof *work->lanes);
@@ -216,7 +228,8 @@ static nb_status run_all(scheduler *work, nb_arena *arena) {
                              .select = plan->select,
                              .select_count = plan->select ? plan->width : 0,
                              .logits = nb_arena_array(arena, work->most_outputs * plan->width, sizeof(float)),
-                             .logits_capacity = work->most_outputs * plan->width};
+                             .logits_capacity = work->most_outputs * plan->width,
+                             .logprobs = plan->logprobs};
     if (!work->lanes || !work->inputs || !work->batch.logits)
         return NB_ERROR_MEMORY;
     NB_TRY(read_common_start(work));

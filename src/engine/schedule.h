@@ -13,14 +13,18 @@ typedef struct nb_branch {
     size_t last_depth;
 } nb_branch;
 
-/* What to read after a prompt. Its last token always gives an output, which is path 0's at depth `stem`. */
+/* What to read after a prompt. A prompt ends with the `stem` tokens that all branches start with, whose last
+ * gives path 0's output at that depth, and then with the `lead` tokens of the first branch, which all give
+ * outputs. That branch so needs no step of its own. */
 typedef struct nb_plan {
     nb_head head;
     const int32_t *select; /* NULL for all of the head's values */
+    bool logprobs;         /* as in nb_batch */
     size_t width;          /* of an output */
-    size_t stem;           /* the tokens of every branch that the prompts end with */
-    size_t reach;          /* the most that a branch runs beyond those */
-    const nb_branch *branches;
+    size_t stem;
+    size_t lead, lead_path;
+    size_t reach;              /* the most that any branch runs beyond the stem */
+    const nb_branch *branches; /* but for the first */
     size_t branch_count;
 } nb_plan;
 

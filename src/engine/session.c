@@ -27,6 +27,7 @@ struct nb_session {
     nb_sequence *sequences;
     bool *in_batch;
     nb_runner runner;
+    uint64_t passed_task;
 };
 
 static nb_status settle(const nb_model *model, nb_session_options *settings) {
@@ -271,4 +272,8 @@ size_t nb_session_cached(const nb_session *session, uint32_t index) {
 
 size_t nb_session_free_pages(const nb_session *session) {
     return session->pages.pools[NB_POOL_FULL].free_count;
+}
+
+uint64_t *nb_session_passed_task(nb_session *session) {
+    return &session->passed_task;
 }

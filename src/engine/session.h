@@ -24,5 +24,7 @@ size_t nb_session_cached(const nb_session *session, uint32_t index);
 /* Fails if an id is outside the vocabulary. `name` is what the message calls one. */
 nb_status nb_session_check_ids(const nb_session *session, const int32_t *ids, size_t count, const char *name);
 size_t nb_session_free_pages(const nb_session *session);
+/* Where the hash of the last task that passed nb_check_label_mass is kept. */
+uint64_t *nb_session_passed_task(nb_session *session);
 
 #endif

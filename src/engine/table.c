@@ -74,20 +74,23 @@ static nb_status encode_cells(scorer *work) {
     return NB_OK;
 }
 
+static bool is_same_path(const nb_path *a, const nb_path *b) {
+    return a->choice == b->choice && a->borrowed == b->borrowed && a->length == b->length &&
+           memcmp(a->tokens, b->tokens, a->length * sizeof *a->tokens) == 0;
+}
+
 static nb_status join_labels(scorer *work, nb_arena *arena, joint *joined) {
-    const nb_choices *labels = work->job->labels;
-    nb_path *paths;
-    NB_TRY(nb_tokenize_choices(&work->prompt, work->spaces, labels, arena, &paths));
+    const nb_table_job *job = work->job;
+    nb_paths paths;
+    NB_TRY(nb_tokenize_choices(&work->prompt, work->spaces, job->labels, job->respell, arena, &paths));
     joined->dropped = work->tokens - nb_id_count(&work->prompt.ids);
     const nb_tree *usual = &work->usual.tree;
-    size_t same = 0;
-    while (same < usual->count && paths[same].choice == usual->paths[same].choice &&
-           paths[same].length == usual->paths[same].length &&
-           !memcmp(paths[same].tokens, usual->paths[same].tokens, paths[same].length * sizeof(int32_t)))
-        same++;
-    if (same < labels->count)
-        return nb_tree_create(&joined->tree, paths, labels->count, labels->exact,
-                              nb_session_vocabulary(work->session), arena);
+    bool same = paths.count == usual->count;
+    for (size_t i = 0; same && i < paths.count; i++)
+        same = is_same_path(&paths.items[i], &usual->paths[i]);
+    if (!same)
+        return nb_tree_create(&joined->tree, paths, job->labels->exact, nb_session_vocabulary(work->session),
+                              arena);
     joined->tree = *usual;
     return NB_OK;
 }
@@ -109,7 +112,7 @@ static nb_status make_prompt(scorer *work) {
     const nb_tree *tree = &work->labels->tree;
     work->prompt.ids.length = (work->tokens - work->labels->dropped) * sizeof(int32_t);
     NB_TRY(nb_check_fit(work->session, nb_id_count(&work->prompt.ids), tree->plan.stem + tree->plan.reach));
-    return nb_tree_add_stem(tree, &work->prompt.ids);
+    return nb_tree_end_prompt(tree, &work->prompt.ids);
 }
 
 static nb_status study_labels(scorer *work) {
@@ -130,13 +133,21 @@ static nb_status study_labels(scorer *work) {
 static size_t take_cells(scorer *work, const nb_text *cells, size_t most) {
     size_t left_out = 0;
     for (size_t i = 0; i < work->table->columns; i++) {
-        size_t length = NB_MIN(cells[i].length, most);
-        while (length < cells[i].length && (cells[i].data[length] & 0xc0) == 0x80)
+        nb_text cell = nb_without_bom(cells[i]);
+        size_t length = NB_MIN(cell.length, most);
+        while (length < cell.length && (cell.data[length] & 0xc0) == 0x80)
             length--;
-        work->cells[i] = (nb_text){length ? cells[i].data : "", length};
-        left_out += cells[i].length - length;
+        work->cells[i] = (nb_text){length ? cell.data : "", length};
+        left_out += cell.length - length;
     }
     return left_out;
+}
+
+static bool is_blank_row(const nb_text *cells, size_t columns) {
+    for (size_t i = 0; i < columns; i++)
+        if (!nb_is_blank(cells[i]))
+            return false;
+    return true;
 }
 
 static bool shorter_may_do(nb_status status) {
@@ -155,6 +166,9 @@ static nb_status cut_to_fit(scorer *work, const nb_text *cells, size_t too_long,
         *(status == NB_OK ? &fits : &too_long) = middle;
     }
     *cut_bytes = take_cells(work, cells, fits);
+    if (is_blank_row(work->cells, work->table->columns))
+        return NB_FAIL(NB_ERROR_CONTEXT, "none of the text fits the context of %u tokens",
+                       work->prompt.context);
     return make_prompt(work);
 }
 
@@ -166,6 +180,7 @@ static nb_status prepare_row(scorer *work, size_t row) {
         NB_TRY(nb_utf8_check(cells[i]));
         longest = NB_MAX(longest, cells[i].length);
     }
+    NB_REQUIRE(!is_blank_row(cells, work->table->columns), "the text is empty");
     uint32_t context = nb_session_settings(work->session)->context;
     size_t hopeless = (size_t)context * nb_longest_token_bytes(work->frame.start.tokenizer) + 1;
     take_cells(work, cells, longest);
@@ -188,23 +203,32 @@ static nb_status convert_output(void *user, size_t prompt, size_t path, size_t d
 
 static nb_status score_labels(scorer *work, const nb_tree *tree, const nb_prompts *prompts,
                               const size_t *rows, nb_arena *arena) {
-    double *logprobs = nb_arena_array(arena, prompts->count * tree->count, sizeof *logprobs);
-    if (!logprobs)
+    nb_path_score *scores = nb_arena_array(arena, prompts->count * tree->count, sizeof *scores);
+    double *shares = nb_arena_array(arena, tree->count, sizeof *shares);
+    if (!scores || !shares)
         return NB_ERROR_MEMORY;
-    NB_TRY(nb_tree_score(tree, work->session, prompts, logprobs));
-    for (const size_t *row = rows; row < rows + prompts->count; row++, logprobs += tree->count) {
-        double log_mass = nb_tree_log_mass(tree, logprobs);
-        result_of(work, *row)->mass = tree->exact ? exp(log_mass) : NAN;
-        for (size_t i = 0; i < tree->count; i++)
-            if (tree->paths[i].choice < work->job->values)
-                values_of(work, *row)[tree->paths[i].choice] = (float)exp(logprobs[i] - log_mass);
+    NB_TRY(nb_tree_score(tree, work->session, prompts, scores));
+    for (size_t i = 0; i < prompts->count; i++) {
+        result_of(work, rows[i])->mass = nb_tree_shares(tree, scores + i * tree->count, shares);
+        float *values = values_of(work, rows[i]);
+        memset(values, 0, work->job->values * sizeof *values);
+        for (size_t j = 0; j < tree->count; j++) {
+            size_t label = tree->paths[j].choice;
+            if (label < work->job->values)
+                values[label] = (float)fmin(values[label] + shares[j], 1);
+        }
     }
     return NB_OK;
 }
 
+/* What progress is reported against; 0 for no report. */
+static size_t total_rows(const scorer *work) {
+    return work->job->is_trial ? 0 : work->table->rows;
+}
+
 static nb_status run_waiting(scorer *work) {
     group *waiting = work->waiting;
-    nb_prompts prompts = {waiting->prompts, waiting->count, work->rows_done, work->table->rows};
+    nb_prompts prompts = {waiting->prompts, waiting->count, work->rows_done, total_rows(work)};
     NB_TRY(work->job->labels
                ? score_labels(work, &work->usual.tree, &prompts, waiting->rows, &waiting->arena)
                : nb_run_prompts(work->session, &prompts, &work->job->plan, convert_output, work));
@@ -216,8 +240,13 @@ static nb_status run_waiting(scorer *work) {
 
 static nb_status add_row(scorer *work, size_t row) {
     nb_tokens prompt = nb_tokens_of(&work->prompt.ids);
+    nb_buffer *first_prompt = work->job->first_prompt;
+    if (first_prompt && !first_prompt->length) {
+        size_t count = work->tokens - work->labels->dropped;
+        NB_TRY(nb_buffer_append(first_prompt, prompt.ids, count * sizeof *prompt.ids));
+    }
     if (work->labels && work->labels->tree.paths != work->usual.tree.paths) {
-        nb_prompts alone = {&prompt, 1, work->rows_done++, work->table->rows};
+        nb_prompts alone = {&prompt, 1, work->rows_done++, total_rows(work)};
         return score_labels(work, &work->labels->tree, &alone, &row, &work->row_arena);
     }
     group *waiting = work->waiting;
@@ -237,7 +266,9 @@ static nb_status fail_row(scorer *work, size_t row) {
     for (size_t i = 0; i < work->job->values; i++)
         values_of(work, row)[i] = NAN;
     NB_TRY(nb_buffer_append(&work->errors, nb_error_message(), strlen(nb_error_message()) + 1));
-    return nb_session_report(work->session, "scoring", ++work->rows_done, work->table->rows);
+    work->rows_done++;
+    return total_rows(work) ? nb_session_report(work->session, "scoring", work->rows_done, total_rows(work))
+                            : NB_OK;
 }
 
 static nb_status finish_results(scorer *work) {

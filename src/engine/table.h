@@ -12,11 +12,16 @@ typedef struct nb_table_job {
 
     /* Either the probabilities of the first `values` of these... */
     const nb_choices *labels;
+    bool respell; /* as for nb_tokenize_choices */
     /* ...or what `convert` makes of the output at the prompt's end. */
     nb_plan plan;
     nb_status (*convert)(const void *user, const float *output, float *values);
     const void *user;
     nb_tokens ending; /* ids after the text */
+
+    bool is_trial; /* its rows are not reported as progress */
+    nb_buffer
+        *first_prompt; /* unless NULL: if empty, it gets the ids that the first good row's labels follow */
 } nb_table_job;
 
 /* Checks the arguments that all calls on tables have, and reads the caller's struct. */

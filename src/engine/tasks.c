@@ -1,6 +1,7 @@
 /* Classifying and reranking: the prompt of each, and what it reads of the model. */
 #include "base/error.h"
 #include "engine/choice_tokens.h"
+#include "engine/label_mass.h"
 #include "engine/sampler.h"
 #include "engine/session.h"
 #include "engine/table.h"
@@ -15,8 +16,10 @@ nb_status nb_classify(nb_session *session, const nb_task *task, const nb_choices
     nb_choices choices;
     NB_TRY(nb_read_table(session, given, results, &table));
     NB_TRY(nb_read_choices(labels, &choices));
-    nb_table_job job = {.values = choices.count, .labels = &choices};
+    nb_table_job job = {.values = choices.count, .labels = &choices, .respell = true};
     NB_TRY(nb_read_sized(&job.task, sizeof job.task, task, "task"));
+    NB_REQUIRE(job.task.parts, "the prompt's parts are NULL");
+    NB_TRY(nb_check_label_mass(session, &job, &table));
     return nb_score_table(session, &job, &table, results);
 }
 
@@ -64,7 +67,7 @@ static nb_status rerank(nb_session *session, nb_text query, nb_text instruction,
         strcmp(model->info.architecture, "qwen3") == 0 && nb_find_special(tokenizer, "<|im_start|>") >= 0;
     const wording *words = is_qwen ? &qwen : &plain;
     const nb_text pieces[] = {nb_text_of(words->before_instruction),
-                              instruction.length ? instruction : nb_text_of(WEB_SEARCH),
+                              nb_is_blank(instruction) ? nb_text_of(WEB_SEARCH) : instruction,
                               nb_text_of(words->before_query), query, nb_text_of(words->before_passage)};
     for (size_t i = 0; i < NB_COUNT(pieces); i++)
         NB_TRY(nb_buffer_append(start, pieces[i].data, pieces[i].length));
@@ -86,10 +89,11 @@ nb_status nb_rerank(nb_session *session, nb_text query, nb_text instruction, con
     nb_table table;
     NB_TRY(nb_read_table(session, passages, results, &table));
     NB_REQUIRE(table.columns == 1, "passages are a table of one column, not %zu", table.columns);
-    NB_REQUIRE(query.data && query.length, "the query is empty");
+    NB_REQUIRE(query.data && !nb_is_blank(query), "the query is empty");
     NB_REQUIRE(instruction.data || !instruction.length, "the instruction is NULL");
     nb_buffer start = {0};
-    nb_status status = rerank(session, query, instruction, &table, &start, results);
+    nb_status status =
+        rerank(session, nb_without_bom(query), nb_without_bom(instruction), &table, &start, results);
     nb_buffer_free(&start);
     return status;
 }

@@ -5,44 +5,28 @@ import random
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
 
 import llamas
+from likelihoods import defined
 from nibble import Error, Model, _native
 
 VERY = ["very good", "very bad", "very"]
 CHAT = "<s>user\nhi<|im_end|>\n<s>assistant\n"
 
 
-def defined(folder, prompt, choices, end=llamas.END):
-    """The tokens, restricted log-probabilities and whole-vocabulary log-likelihoods of the choices."""
-    model, tokenizer = llamas.load(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
-    start, joint = tokenizer.encode(prompt).ids, [tokenizer.encode(prompt + choice).ids for choice in choices]
-    while any(ids[: len(start)] != start for ids in joint):
-        start.pop()
-    bare = [ids[len(start) :] for ids in joint]
-    is_start = [sum(other[: len(path)] == path for other in bare) > 1 for path in bare]
-    paths = [path + [tokenizer.token_to_id(end)] * ends for path, ends in zip(bare, is_start, strict=True)]
-    restricted, exact = np.zeros(len(paths)), np.zeros(len(paths))
-    for index, path in enumerate(paths):
-        rows = llamas.logits_of(model, start + path[:-1])[len(start) - 1 :]
-        for depth, (token, row) in enumerate(zip(path, rows, strict=True)):
-            rivals = list({other[depth] for other in paths if other[:depth] == path[:depth]})
-            restricted[index] += row[token] - np.logaddexp.reduce(row[rivals])
-            exact[index] += row[token] - np.logaddexp.reduce(row)
-    return paths, restricted, exact
-
-
 def check(model, prompt, choices, expected, raw=True, tolerance=0.02):
-    paths, restricted, exact = expected
-    scores = model.score(prompt, choices, raw=raw)
-    assert [score.tokens for score in scores] == paths
-    np.testing.assert_allclose(np.log([score.probability for score in scores]), restricted, atol=tolerance)
-    scores = model.score(prompt, choices, raw=raw, exact=True)
-    np.testing.assert_allclose([score.logprob for score in scores], exact, atol=tolerance, rtol=1e-3)
-    likelihoods = np.array([score.logprob for score in scores])
-    shares = np.exp(likelihoods - np.logaddexp.reduce(likelihoods))
-    np.testing.assert_allclose([score.probability for score in scores], shares)
+    for exact in (False, True):
+        scores = model.score(prompt, choices, raw=raw, exact=exact)
+        assert [score.tokens for score in scores] == expected.tokens
+        probabilities = [score.probability for score in scores]
+        np.testing.assert_allclose(
+            np.log(probabilities), np.log(expected.probabilities), atol=tolerance, rtol=1e-3
+        )
+    np.testing.assert_allclose(
+        [score.logprob for score in scores], expected.logprobs, atol=tolerance, rtol=1e-3
+    )
+    masses = [score.mass for score in scores]
+    np.testing.assert_allclose(np.log(masses), np.log(expected.masses), atol=tolerance, rtol=1e-3)
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +41,8 @@ def model(tiny, device):
         ("Answer:", [" yes", " no"]),
         ("Answer:", [" very good", " very bad"]),
         ("Answer:", ["only one"]),
+        ("Answer:", [" very", " very good", " very good!", " very good?!", " no way"]),
+        ("Answer:", [" very good", " very good day"]),
         ("It is ver", ["y", "y good", "b"]),
         ("a long prompt, " * 30 + "ver", ["y", "y good", "b"]),
         ("é" * 200 + "ye", ["s", "t"]),
@@ -121,6 +107,33 @@ def test_no_reasoning_is_added_for_a_model_that_would_not_reason(tmp_path):
         check(model, "hi", VERY, defined(folder, CHAT, VERY), raw=False)
 
 
+def test_a_logprob_is_the_choices_own_whatever_stands_beside_it(model):
+    (alone,) = model.score("It is ver", [" good"], raw=True, exact=True)
+    for other in (" good day", "y"):  # one extends it, and one merges with the prompt
+        beside, _ = model.score("It is ver", [" good", other], raw=True, exact=True)
+        assert beside.tokens == alone.tokens
+        assert beside.logprob == pytest.approx(alone.logprob, abs=0.01)
+
+
+def test_a_byte_order_mark_has_no_effect(model):
+    def logprobs(prompt, choices=VERY, **options):
+        model.logits([0])  # a GPU repeats its bits only from the same state of the cache
+        return [score.logprob for score in model.score(prompt, choices, exact=True, **options)]
+
+    def chat(start):
+        return [{"role": "system", "content": start + "be good"}, {"role": "user", "content": start + "hi"}]
+
+    assert logprobs("\ufeffhi", raw=True) == logprobs("hi", raw=True)
+    assert logprobs(chat("\ufeff")) == logprobs(chat(""))
+    assert logprobs("hi", ["\ufeffyes", "no"]) == logprobs("hi", ["yes", "no"])
+
+
+@pytest.mark.parametrize("prompt", ["", " \n", "\ufeff", [{"role": "user", "content": "\u3000"}]])
+def test_a_chat_about_nothing_is_refused(model, prompt):
+    with pytest.raises(Error, match="the prompt is empty"):
+        model.choose(prompt, VERY)
+
+
 def test_a_choice_stays_text(model):
     score, _ = model.score("hi", [llamas.END, "no"])
     assert score.tokens == model.tokenize(llamas.END, parse_special=False)
@@ -156,11 +169,12 @@ def test_smollm_follows_the_definition(smollm, device):
 @pytest.mark.unsanitized
 def test_smollm_ranks_sensibly_in_4_bits(smollm, device):
     cases = [
+        ("What is the capital of France?", ["The Hague", "Paris"], False),
         ("What is the capital of France?", ["London", "Paris", "Rome", "a banana"], False),
         ("The capital of Japan is", [" New York", " Tokyo", " Paris"], True),
         ("On a clear day the sky is", [" green", " blue", " made of cheese"], True),
     ]
-    with Model(smollm, device, threads=2) as model:
+    with Model(smollm, device, threads=2, type="compact") as model:
         for prompt, choices, raw in cases:
             assert model.choose(prompt, choices, raw=raw).argmax() == 1
             assert model.choose(prompt, choices, raw=raw, exact=True).argmax() == 1

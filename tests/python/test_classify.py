@@ -9,12 +9,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import families
 import llamas
+from likelihoods import defined, defined_labels, spellings
 from nibble import Error, Model, Note, _native
-from test_choose import VERY, defined
+from test_choose import CHAT, VERY
 
 ROOT = Path(__file__).parents[2]
 LONG_START = "Read this very good review, and say yes or no. " * 5
@@ -41,7 +43,13 @@ PIECES = [
 
 def texts(count, seed=0, most=25):
     rng = random.Random(seed)
-    return ["".join(rng.choices(PIECES, k=rng.randint(0, most))) for _ in range(count)]
+    rows = ["".join(rng.choices(PIECES, k=rng.randint(0, most))) for _ in range(count)]
+    return [row if row.strip() else f"{row}no{row}" for row in rows]
+
+
+def all_spellings(labels, **options):
+    """With these as labels, no spelling is added, so that classifying gives what choosing does."""
+    return [text for label in labels for text in spellings(label, **options)]
 
 
 def one_by_one(model, prompts, labels, **options):
@@ -55,18 +63,17 @@ def model(tiny):
 
 
 def check_against_transformers(folder, device, rows, labels, prompt, chat, tolerance):
-    expected = [defined(folder, chat.format(prompt.format(text=row)), labels) for row in rows]
+    masses = np.array([defined_labels(folder, chat.format(prompt.format(text=row)), labels) for row in rows])
+    shares = masses / masses.sum(1, keepdims=True)
     with Model(folder, device, type="keep") as model:
         for exact in (False, True):
-            logprobs = np.array([each[1 + exact] for each in expected])
-            shares = np.exp(logprobs - np.logaddexp.reduce(logprobs, 1, keepdims=True))
             got = model.classify(rows, labels, prompt, exact=exact)
             print(f"exact={exact} on {device}: at most {abs(got - shares).max():.1e} from transformers")
             np.testing.assert_allclose(got, shares, atol=tolerance)
 
 
 def test_probabilities_follow_the_definition(tiny, device):
-    rows = ["very good", "", "no " * 30, "é 12"]
+    rows = ["very good", "?", "no " * 30, "é 12"]
     chat = "<s>user\n{}<|im_end|>\n<s>assistant\n"
     check_against_transformers(tiny, device, rows, LABELS, LONG_START + "{text}?", chat, 0.003)
 
@@ -106,6 +113,7 @@ def test_the_same_bits_whatever_the_neighbours_order_batch_and_threads(tiny, tmp
         tiny if family == "llama" else llamas.save(tmp_path, families.build(family), llamas.small_tokenizer())
     )
     labels = [*LABELS, "b" + "a" * 70 + "x", "b" + "a" * 70 + "y"] if family == "gemma3" else LABELS
+    labels = all_spellings(labels)
     rows, prompt = texts(24), LONG_START + "{text}"
     with Model(folder, "cpu", 1, "keep") as model:
         expected = one_by_one(model, [prompt.format(text=row) for row in rows], labels, exact=exact)
@@ -144,12 +152,15 @@ def test_a_cramped_session_on_any_device(tiny, device):
     ids=["plain", "trims", "recases", "repeats", "bare"],
 )
 def test_each_row_gets_the_prompt_that_the_template_would_give_it(tmp_path, sentencepiece, template):
+    labels = all_spellings(LABELS)
+    if sentencepiece:  # after the colon, the answer's space is always supplied
+        template, labels = template + ":", all_spellings(LABELS, spaces=[""])
     folder = llamas.save(tmp_path, llamas.random_llama(), llamas.small_tokenizer(sentencepiece), template)
     rows = [{"a": f"{a}no{a}", "b": b} for a, b in zip(texts(16, 1, 3), texts(16, 2, 3), strict=True)]
     with Model(folder, "cpu", type="keep") as model:
         for prompt in ("{a}{b}", " {{a}} ver{b} and {a}\n", LONG_START + "{a}: {b}", "e" * 200 + "{a}?"):
-            expected = one_by_one(model, [prompt.format(**row) for row in rows], LABELS)
-            np.testing.assert_array_equal(model.classify(rows, LABELS, prompt), expected)
+            expected = one_by_one(model, [prompt.format(**row) for row in rows], labels)
+            np.testing.assert_array_equal(model.classify(rows, labels, prompt), expected)
 
 
 @pytest.mark.parametrize(
@@ -157,16 +168,18 @@ def test_each_row_gets_the_prompt_that_the_template_would_give_it(tmp_path, sent
 )
 @pytest.mark.parametrize("labels", [[" yes", " no"], ["y", "y good", "\n"]])
 def test_labels_that_merge_with_the_end_of_a_raw_prompt(model, prompt, labels):
-    rows = [text.replace(llamas.END, "") for text in texts(40, 3, 4)]
+    rows, labels = [text.replace(llamas.END, "?") for text in texts(40, 3, 4)], all_spellings(labels)
     expected = one_by_one(model, [prompt.format(text=row) for row in rows], labels, raw=True)
     np.testing.assert_array_equal(model.classify(rows, labels, prompt, raw=True), expected)
 
 
 def test_a_system_message(model):
     messages = [{"role": "system", "content": "be good"}, {"role": "user", "content": "hi"}]
-    np.testing.assert_array_equal(
-        model.classify(["hi"], VERY, system="be good"), one_by_one(model, [messages], VERY)
-    )
+    labels = all_spellings(VERY)
+    expected = one_by_one(model, [messages], labels)
+    np.testing.assert_array_equal(model.classify(["hi"], labels, system="be good"), expected)
+    marked = model.classify(["\ufeffhi"], labels, "\ufeff{text}", system="\ufeffbe good")
+    np.testing.assert_array_equal(marked, expected)
 
 
 def test_a_label_that_starts_another_in_any_order(model):
@@ -175,11 +188,47 @@ def test_a_label_that_starts_another_in_any_order(model):
     np.testing.assert_array_equal(model.classify(["hi", "ho"], VERY[::-1]), first[:, ::-1])
 
 
-def test_a_space_may_end_the_prompt_or_start_the_labels(model):
-    spaced = model.classify(texts(5), [" yes", " no"], "{text} Answer:", raw=True)
-    np.testing.assert_array_equal(
-        model.classify(texts(5), ["yes", "no"], "{text} Answer: ", raw=True), spaced
-    )
+@pytest.mark.parametrize(
+    ("prompt", "counted"),
+    [
+        ("Answer:", {"yes": ["yes", "Yes", " yes", " Yes"], " No": [" No", " no", "No", "no"]}),
+        ("Answer: ", {"yes": ["yes", "Yes"], "élan": ["élan", "Élan"], "1": ["1"]}),
+        ("Answer:", {"yes": ["yes", " yes"], "Yes": ["Yes", " Yes"], "1": ["1", " 1"]}),
+        ("Answer:", {"yes": ["yes"], " Yes": [" Yes"], "no": ["no", "No", " no", " No"]}),
+        ("It is ver", {"Y": ["Y", " Y", " y"], "!": ["!", " !"]}),  # "y" would make another word of "ver"
+    ],
+)
+def test_which_spellings_count_for_a_label(tiny, model, prompt, counted):
+    shares = iter(defined(tiny, prompt, [text for texts in counted.values() for text in texts]).probabilities)
+    expected = [sum(next(shares) for _ in texts) for texts in counted.values()]
+    got = model.classify([prompt], list(counted), raw=True)
+    np.testing.assert_allclose(got[0], expected, rtol=0.01)
+
+
+def test_the_mass_is_the_mean_of_the_first_rows_that_can_be_scored(tiny):
+    rows, labels = [str(i) for i in range(40)], ["yes", "no"]
+    mean = np.mean([defined_labels(tiny, CHAT.replace("hi", row), labels).sum() for row in rows[:32]])
+    notes, gaps = [], [None] * 70
+    with Model(tiny, "cpu", type="keep") as model:
+        with pytest.raises(Error, match=f"have {mean:.2g} of its probability on the first 32 rows"):
+            model.classify(gaps + rows, labels, min_mass=mean * 1.002, on_note=notes.append)
+        assert not notes
+        model.classify(gaps + rows, labels, min_mass=mean * 0.998, on_note=notes.append)
+        assert len(notes) == len(gaps)
+
+
+def test_labels_that_the_model_would_not_say_stop_the_job(tmp_path):
+    tokenizer = llamas.small_tokenizer()
+    script = {"1": "Y", "2": "M", "M": "a", "a": "y"}
+    folder = llamas.save(tmp_path, llamas.scripted_llama(tokenizer, script), tokenizer)
+    with Model(folder, "cpu", type="keep") as model:
+        with pytest.raises(Error, match=r'under the minimum mass of 0\.001.* would start "May"'):
+            model.classify(["2", "2"], ["y", "n"], raw=True)
+        assert model.classify(["2"], ["y", "n"], raw=True, min_mass=0).shape == (1, 2)
+        assert model.classify(["2"] * 31 + ["1"], ["y", "n"], raw=True)[31, 0] > 0.99
+        model.classify(["2"], ["y", "n"], raw=True)  # a later batch of a job that has passed
+        with pytest.raises(Error, match="minimum mass"):
+            model.classify(["2"] * 32 + ["1"], ["y", "x"], raw=True)
 
 
 def test_a_cell_stays_text_even_in_a_raw_prompt(model):
@@ -188,9 +237,10 @@ def test_a_cell_stays_text_even_in_a_raw_prompt(model):
         *model.tokenize(llamas.END, parse_special=False),
         *model.tokenize(llamas.END),
     ]
-    got = model.classify([llamas.END, "<|im_"], ["yes", "no"], "<s>{text}" + llamas.END, raw=True)
-    np.testing.assert_array_equal(got[:1], one_by_one(model, [ids], ["yes", "no"]))
-    split = model.classify(["<|im_"], ["yes", "no"], "<s>{text}end|>" + llamas.END, raw=True)
+    labels = all_spellings(["yes", "no"])
+    got = model.classify([llamas.END, "<|im_"], labels, "<s>{text}" + llamas.END, raw=True)
+    np.testing.assert_array_equal(got[:1], one_by_one(model, [ids], labels))
+    split = model.classify(["<|im_"], labels, "<s>{text}end|>" + llamas.END, raw=True)
     np.testing.assert_array_equal(split, got[:1])
 
 
@@ -215,22 +265,42 @@ def test_bad_rows_fail_alone(model):
         model.classify(rows, VERY)
 
 
-def test_a_gap_in_a_column_of_texts_is_an_empty_cell(model):
-    got = model.classify(["", None, float("nan")], LABELS)
+NOTHING = ["", " \n", "\ufeff", b"", None, float("nan"), np.float32("nan"), pd.NA, pd.NaT, np.ma.masked]
+
+
+def test_nothing_is_not_scored(tiny):
+    with Model(tiny, "cpu", type="keep", pooling="last") as model:
+        calls = [
+            lambda rows, **options: model.classify(rows, LABELS, **options),
+            lambda rows, **options: model.rerank("which?", rows, **options),
+            model.embed,
+        ]
+        for call in calls:
+            for rows in ([*NOTHING, "hi"], [{"text": cell} for cell in [*NOTHING, False]]):
+                notes = []
+                got = call(rows, on_note=notes.append)
+                assert notes == [Note(row, "the text is empty", 0) for row in range(len(NOTHING))]
+                assert np.isnan(got[:-1]).all() and np.isfinite(got[-1]).all()
+            with pytest.raises(Error, match="row 1: the text is empty"):
+                call(pd.Series(["hi", None], dtype="string"))
+
+
+def test_one_cell_of_several_may_be_missing(model):
+    got = model.classify([{"a": "hi", "b": cell} for cell in ("", None, pd.NA)], LABELS, "{a}-{b}")
     np.testing.assert_array_equal(got, got[[0, 0, 0]])
 
 
 def test_a_row_may_fill_the_context_exactly(tiny):
     notes = []
     with Model(tiny, "cpu", type="keep", context=64) as model:
-        model.classify(["1" * n for n in (0, 62, 63, 64, 65)], ["ab", "ac"], raw=True, on_note=notes.append)
-    assert [note.row for note in notes] == [0, 3, 4]  # the labels' first token needs a place too
+        model.classify(["1" * n for n in (0, 62, 63, 64, 65)], ["2", "3"], raw=True, on_note=notes.append)
+    assert [note.row for note in notes] == [0, 3, 4]  # the space of " 2" needs a place too
 
 
 def test_cutting_takes_the_least_from_the_longest_cells(tiny):
     rows = [{"a": "123", "b": "é" * 500}, {"a": "1", "b": "2"}, {"a": "3" * 10**6, "b": "4" * 40}]
     kept = [{"a": "123", "b": "é" * 29}, rows[1], {"a": "3" * 31, "b": "4" * 31}]
-    options, notes = {"labels": ["yes", "no"], "prompt": "{a}-{b}:", "raw": True}, []
+    options, notes = {"labels": ["y", "n"], "prompt": "{a}-{b} ", "raw": True}, []
     with Model(tiny, "cpu", type="keep", context=64) as model:
         got = model.classify(rows, **options, truncate=True, on_note=notes.append)
         np.testing.assert_array_equal(got, model.classify(kept, **options))

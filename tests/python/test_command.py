@@ -66,7 +66,9 @@ def test_run_streams_to_stdout_and_reports_to_stderr(cli, chatty, device):
     ],
 )
 def test_run_as_json(cli, chatty, arguments, text, finish):
-    answer = json.loads(cli("run", chatty, "--json", *arguments).stdout)
+    result = cli("run", chatty, "--json", *arguments)
+    assert (result.returncode, "context is full" in result.stderr) == (finish == "context",) * 2
+    answer = json.loads(result.stdout)
     assert (answer["text"], answer["finish"]) == (text, finish)
     assert answer["prefill_tokens_per_s"] > 0 and answer["decode_tokens_per_s"] > 0
 
@@ -81,6 +83,51 @@ def test_run_passes_its_flags_on(cli, tiny, model):
     assert answer["text"] == "".join(model.generate(messages, 30, seed=answer["seed"], **settings))
     again = cli("run", tiny, "hi", "--system", "Be brief.", "--seed", answer["seed"], *flags)
     assert json.loads(again.stdout)["text"] == answer["text"]
+
+
+def answer_of(cli, model, *arguments, **options):
+    result = cli("run", model, *arguments, "--device", "cpu", "-n", 12, "--json", **options)
+    answer = json.loads(result.stdout)
+    return answer["text"], answer["prompt_tokens"]
+
+
+def test_a_dash_adds_stdin_to_the_prompt(cli, tiny):
+    expected = answer_of(cli, tiny, "Say\n\nvery good")
+    assert answer_of(cli, tiny, "Say", "-", input="\ufeffvery good") == expected
+    assert answer_of(cli, tiny, "-", input="\ufeffSay\n\nvery good") == expected
+    assert answer_of(cli, tiny, "\ufeffSay\n\nvery good") == expected
+
+
+@pytest.mark.parametrize("arguments", [[], ["--raw"], ["--system", "Be brief."], ["Sum up:", "-"], [" "]])
+@pytest.mark.parametrize("stdin", ["", "\ufeff\r\n"])
+def test_nothing_gets_no_answer(cli, tiny, arguments, stdin):
+    assert "is empty" in complaint(cli("run", tiny, *arguments, input=stdin))
+
+
+def test_a_second_text_does_not_replace_the_first(cli, tiny):
+    assert "--system is given twice" in complaint(cli("run", tiny, "hi", "--system", "a", "--system", "b"), 2)
+    assert answer_of(cli, tiny, "hi", "--type", "compact", "--type", "keep") == answer_of(
+        cli, tiny, "hi", "--type=keep"
+    )
+
+
+def test_sampling_is_the_models_unless_a_flag_or_argument_says_otherwise(cli, tiny, tmp_path, model):
+    folder = shutil.copytree(tiny, tmp_path / "sampler")
+    published = {"temperature": 1.5, "top_k": 7, "top_p": 0.9, "min_p": 0.01}
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, **published}))
+    sampled = "".join(model.generate("hi", 12, seed=0, **published))
+    greedy = "".join(model.generate("hi", 12))
+    wider = "".join(model.generate("hi", 12, seed=0, **published | {"top_k": 30}))
+    assert len({sampled, greedy, wider}) == 3
+
+    assert answer_of(cli, folder, "hi")[0] == sampled
+    assert answer_of(cli, folder, "hi", "--temp", 0)[0] == greedy
+    assert answer_of(cli, folder, "hi", "--top-k", 30, "--seed", 0)[0] == wider
+    assert len({answer_of(cli, folder, "hi", "--temp", 1.5) for _ in range(3)}) > 1
+    with Model(folder, "cpu") as sampler:
+        assert "".join(sampler.generate("hi", 12, seed=0)) == sampled
+        assert "".join(sampler.generate("hi", 12, temperature=0)) == greedy
+        assert "".join(sampler.generate("hi", 12, seed=0, top_k=30)) == wider
 
 
 def chat_on_a_terminal(build_dir, arguments, *lines):

@@ -13,9 +13,9 @@ import torch
 from tokenizers import Tokenizer
 
 import llamas
-from nibble import Error, Model
+from nibble import ContextError, Error, Model
 from nibble import _native as native
-from nibble.model import _prompt
+from nibble._prompts import c_prompt
 
 EMOJI = ["ð", "Ł", "ĺ", "Ģ"]  # the bytes of U+1F600, as a byte-level vocabulary spells them
 SCRIPT = {
@@ -51,7 +51,7 @@ def test_a_prompt_of_text_or_ids_is_tokenized_as_generating_would(tiny):
         for given in ("very good<|im_end|>", expected):
             count = ctypes.c_size_t()
             with native.result(native.Ids) as ids:
-                native.library.nb_tokenize_prompt(model._tokenizer(), _prompt(given, True, None), ids, count)
+                native.library.nb_tokenize_prompt(model._tokenizer(), c_prompt(given, True, None), ids, count)
                 assert ids[: count.value] == expected
 
 
@@ -69,9 +69,13 @@ def test_stop_strings(scripted):
 
 
 def test_the_context_is_filled_and_never_cut(scripted):
-    assert "".join(scripted.generate("4" * 63, raw=True)) == "44"
-    assert "".join(scripted.generate("4" * 64, raw=True)) == "4"
-    with pytest.raises(Error, match=r"65 .* 64"):
+    for length, expected in ((63, ["4", "4"]), (64, ["4"])):
+        pieces = []
+        with pytest.raises(ContextError, match="cut the answer short"):
+            pieces.extend(scripted.generate("4" * length, raw=True))
+        assert pieces == expected
+        assert list(scripted.generate("4" * length, len(expected), raw=True)) == expected
+    with pytest.raises(ContextError, match=r"65 .* 64"):
         scripted.generate("4" * 65, raw=True)
     assert list(scripted.generate("4", 0, raw=True)) == []
 
@@ -188,6 +192,12 @@ def test_a_model_without_a_tokenizer_still_takes_ids(tmp_path):
         (lambda model: model.generate([{"role": "user", "content": "hi"}], raw=True), "not messages"),
         (lambda model: model.generate([331]), "331"),
         (lambda model: model.generate([{"role": "user"}]), "content"),
+        (lambda model: model.generate(" "), "empty"),
+        (lambda model: model.generate([{"role": "user", "content": "hi", "images": ["a.png"]}]), "'images'"),
+        (
+            lambda model: model.generate([{"role": "assistant", "content": "", "tool_calls": [{}]}]),
+            "'tool_calls'",
+        ),
         (lambda model: model.generate("\ud800"), "surrogate"),
         (lambda model: model.generate("hi", -1), "max_tokens"),
         (lambda model: model.generate("hi", temperature=-1), "temperature"),
@@ -203,5 +213,5 @@ def test_bad_arguments_are_named(model, call, message):
 
 @pytest.mark.unsanitized
 def test_smollm_knows_paris_in_4_bits(smollm, device):
-    with Model(smollm, device, threads=2) as model:
+    with Model(smollm, device, threads=2, type="compact") as model:
         assert "Paris" in "".join(model.generate("What is the capital of France?", 16))

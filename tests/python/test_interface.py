@@ -20,6 +20,7 @@ from quantized import TABLE, decode_with_gguf
 RECORDS = ROOT / "tests/interface"
 COMPACT = RECORDS / "compact-1.gguf"
 HEADERS = {path.name: path.read_text() for path in (ROOT / "include/nibble").glob("*.h")}
+ERRORS = (nibble.Error, nibble.ContextError)
 ALL_HEADERS = "".join(HEADERS.values())
 
 
@@ -75,7 +76,7 @@ def test_a_struct_of_another_size_is_refused():
 
 def python_names(instances):
     def described(name, thing):
-        if not callable(thing) or thing is nibble.Error:
+        if not callable(thing) or thing in ERRORS:
             return name
         signature = inspect.signature(thing)
         plain = [
@@ -89,7 +90,7 @@ def python_names(instances):
         for name in module.__all__:
             thing, path = getattr(module, name), f"{module.__name__}.{name}"
             yield described(path, thing)
-            if inspect.isclass(thing) and thing is not nibble.Error:
+            if inspect.isclass(thing) and thing not in ERRORS:
                 yield from (
                     described(f"{path}.{key}", value)
                     for key, value in inspect.getmembers(thing)

@@ -7,8 +7,9 @@ import warnings
 import pytest
 
 import llamas
+from likelihoods import defined
 from nibble import Error, Model
-from test_choose import VERY, check, defined
+from test_choose import VERY, check
 from test_command import chat_on_a_terminal
 
 PENALTY = 1.5

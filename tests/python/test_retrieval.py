@@ -12,8 +12,8 @@ from tokenizers import processors
 import families
 import llamas
 import model_files
+from likelihoods import defined
 from nibble import Error, Model
-from test_choose import defined
 
 QUERY, WEB_SEARCH = "very good?", "Given a web search query, retrieve relevant passages that answer the query"
 PASSAGES = ["yes, very good", "", "nothing to do with it " * 9, " é\n"]
@@ -114,7 +114,7 @@ def test_any_chat_model_reranks_through_yes_and_no(tiny, device):
     start = f"<s>user\nTask: {WEB_SEARCH}\n\nQuery: {QUERY}\n\nPassage: "
     prompts = [f"{start}{passage}\n\n{question}<|im_end|>\n<s>assistant\n" for passage in PASSAGES]
     with Model(tiny, device, type="keep") as model:
-        expected = [np.exp(defined(tiny, prompt, ["Yes", "No"])[1][0]) for prompt in prompts]
+        expected = [defined(tiny, prompt, ["Yes", "No"]).probabilities[0] for prompt in prompts]
         np.testing.assert_allclose(model.rerank(QUERY, PASSAGES), expected, atol=0.002)
         with pytest.raises(Error, match="query is empty"):
             model.rerank("", PASSAGES)

@@ -7,14 +7,16 @@ static bool exact;
 
 static const option options[] = {
     PROMPT_OPTIONS(flags),
-    {"--exact", OPTION_SWITCH, &exact,
-     "normalise whole-vocabulary likelihoods; show logprobs and their mass"},
+    {"--exact", OPTION_SWITCH, &exact, "also show each logprob, and the choices' total mass"},
     {0},
 };
 
 static bool print_scores(const nb_choices *choices, const nb_score *scores) {
-    if (common.json)
-        return print_jansson(scores_as_json(choices, scores));
+    if (common.json) {
+        yyjson_mut_doc *json = new_json();
+        yyjson_mut_doc_set_root(json, json_of_scores(json, choices, scores));
+        return print_json(json);
+    }
     for (size_t i = 0; i < choices->count; i++) {
         printf("%.4f  ", scores[i].probability);
         if (exact)

@@ -69,6 +69,8 @@ extern common_flags common;
 #define POOLING_OPTION                                                                                       \
     { "--pooling KIND", OPTION_TEXT, &common.pooling, "last: embed with a model whose files give no pooling" }
 
+/* Whether the command line has the option whose variable this is. */
+bool was_given(const void *value);
 /* The place of an option's value among `words`, which end with NULL, in any case; the first if it was not
  * given. Otherwise reports wrong usage and returns -1. */
 int find_word(const char *name, const char *value, const char *const *words);

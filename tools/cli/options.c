@@ -11,6 +11,24 @@ enum { TABLES = 3 };
 common_flags common;
 static bool wants_help;
 
+/* The variables of the options that were given. */
+static const void **given;
+static size_t given_count;
+
+bool was_given(const void *value) {
+    for (size_t i = 0; i < given_count; i++)
+        if (given[i] == value)
+            return true;
+    return false;
+}
+
+static void note_given(const option *entry) {
+    if (was_given(entry->value))
+        return;
+    given = allocated(reallocarray(given, given_count + 1, sizeof *given));
+    given[given_count++] = entry->value;
+}
+
 static const option model_options[] = {
     {"--device NAME", OPTION_TEXT, &common.device,
      "auto (the default), cpu, cuda or webgpu; see 'nibble devices'"},
@@ -78,6 +96,11 @@ static outcome store_number(const option *entry, const char *name, const char *t
     return DONE;
 }
 
+/* Of a repeated setting the last counts, so that an alias's can be overridden. Other texts are input. */
+static bool is_setting(const option *entry) {
+    return entry->value == &common.device || entry->value == &common.type;
+}
+
 static outcome store(const option *entry, const char *name, const char *text) {
     if (entry->kind == OPTION_SWITCH) {
         *(bool *)entry->value = true;
@@ -86,7 +109,10 @@ static outcome store(const option *entry, const char *name, const char *text) {
     if (!text)
         return wrong_usage("%s needs a value", name);
     if (entry->kind == OPTION_TEXT) {
-        *(const char **)entry->value = text;
+        const char **kept = entry->value;
+        if (was_given(kept) && !is_setting(entry) && strcmp(*kept, text) != 0)
+            return wrong_usage("%s is given twice, and the first would be lost; give it once", name);
+        *kept = text;
         return DONE;
     }
     if (entry->kind != OPTION_TEXTS)
@@ -138,6 +164,7 @@ outcome execute(const command *chosen, char **words, size_t count) {
                 value = words[++i];
             if (store(entry, name, value) != DONE)
                 return WRONG_USAGE;
+            note_given(entry);
         }
     }
     if (wants_help) {

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#include <utf8proc.h>
 
 __attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments) {
     char line[2048] = "";
@@ -68,10 +69,7 @@ FILE *temporary_file(void) {
 }
 
 bool is_utf8(const char *string) {
-    json_t *checked = json_string(string);
-    bool valid = checked != NULL;
-    json_decref(checked);
-    return valid;
+    return utf8proc_decompose((const uint8_t *)string, 0, NULL, 0, UTF8PROC_NULLTERM) >= 0;
 }
 
 void set_member(json_t *object, const char *key, json_t *value) {

@@ -1,7 +1,6 @@
 #include "prompt.h"
 
 #include <errno.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -23,19 +22,24 @@ outcome check_prompt_flags(const prompt_flags *flags) {
     return DONE;
 }
 
+static int compare_texts(const void *left, const void *right) {
+    return strcmp(((const nb_text *)left)->data, ((const nb_text *)right)->data);
+}
+
 outcome check_choices(const char *noun, const nb_text *texts, size_t count) {
-    json_t *seen = allocated(json_object());
+    for (size_t i = 0; i < count; i++)
+        if (!texts[i].length || !is_utf8(texts[i].data))
+            return wrong_usage("%s %zu is %s", noun, i + 1, texts[i].length ? "not UTF-8" : "empty");
+    if (count < 2)
+        return DONE;
+    nb_text *sorted = allocated(calloc(count, sizeof *sorted));
+    memcpy(sorted, texts, count * sizeof *sorted);
+    qsort(sorted, count, sizeof *sorted, compare_texts);
     outcome usage = DONE;
-    for (size_t i = 0; usage == DONE && i < count; i++) {
-        const char *text = texts[i].data;
-        if (!*text || !is_utf8(text))
-            usage = wrong_usage("%s %zu is %s", noun, i + 1, *text ? "not UTF-8" : "empty");
-        else if (json_object_get(seen, text))
-            usage = wrong_usage("the %s '%s' is given twice", noun, text);
-        else
-            set_member(seen, text, json_null());
-    }
-    json_decref(seen);
+    for (size_t i = 1; usage == DONE && i < count; i++)
+        if (compare_texts(&sorted[i - 1], &sorted[i]) == 0)
+            usage = wrong_usage("the %s '%s' is given twice", noun, sorted[i].data);
+    free(sorted);
     return usage;
 }
 
@@ -67,7 +71,14 @@ bool read_input(char **data, size_t *length) {
     (*data)[*length] = '\0';
     if (*length > MOST_INPUT_BYTES)
         return fail("the input is longer than %d MiB", MOST_INPUT_BYTES >> 20);
-    return !ferror(stdin) || fail("cannot read the input: %s", strerror(errno));
+    if (ferror(stdin))
+        return fail("cannot read the input: %s", strerror(errno));
+    static const char bom[] = "\uFEFF";
+    if (strncmp(*data, bom, strlen(bom)) == 0) {
+        *length -= strlen(bom);
+        memmove(*data, *data + strlen(bom), *length + 1);
+    }
+    return true;
 }
 
 json_t *ids_as_json(const int32_t *ids, size_t count) {
@@ -83,7 +94,7 @@ json_t *ids_as_json(const int32_t *ids, size_t count) {
 double mass_of(const nb_score *scores, size_t count) {
     double mass = 0;
     for (size_t i = 0; i < count; i++)
-        mass += exp(scores[i].logprob);
+        mass += scores[i].mass;
     return mass;
 }
 

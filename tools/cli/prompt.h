@@ -27,7 +27,7 @@ nb_prompt chat_prompt(const prompt_flags *flags, const nb_message *messages, siz
 /* A prompt of one turn, which points into `messages`. */
 nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messages[2]);
 
-/* All of stdin, from malloc. */
+/* All of stdin but a BOM, from malloc. */
 bool read_input(char **data, size_t *length);
 json_t *ids_as_json(const int32_t *ids, size_t count);
 /* The choices' share of the model's probability, from exact scores. */

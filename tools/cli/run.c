@@ -10,17 +10,23 @@
 static prompt_flags flags;
 static text_list stops;
 static int64_t max_tokens = -1, seed = -1;
+static nb_generate_options asked; /* the sampling flags; only those that were given count */
 static nb_generate_options sampling = {.size = sizeof sampling, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F};
 
 static const option options[] = {
     PROMPT_OPTIONS(flags),
     {"-n, --predict N", OPTION_LIMIT, &max_tokens, "most tokens in a reply (default -1: no limit)"},
-    {"--temp T", OPTION_REAL, &sampling.temperature, "temperature (default 0: always the likeliest token)"},
-    {"--top-k N", OPTION_COUNT, &sampling.top_k, "keep the N likeliest tokens (default 40; 0 keeps all)"},
-    {"--top-p P", OPTION_FRACTION, &sampling.top_p, "keep the likeliest up to a total of P (default 0.95)"},
-    {"--min-p P", OPTION_FRACTION, &sampling.min_p, "drop those under P times the likeliest (default 0.05)"},
-    {"--repeat-penalty X", OPTION_REAL, &sampling.repeat_penalty, "on the last 64 tokens (default 1: none)"},
-    {"-s, --seed N", OPTION_LIMIT, &seed, "for sampling (default -1: a random one)"},
+    {"--temp T", OPTION_REAL, &asked.temperature, "temperature; 0 is greedy (default: the model's, or 0)"},
+    {"--top-k N", OPTION_COUNT, &asked.top_k,
+     "keep the N likeliest; 0 keeps all (default: the model's, or 40)"},
+    {"--top-p P", OPTION_FRACTION, &asked.top_p,
+     "keep the likeliest up to P (default: the model's, or 0.95)"},
+    {"--min-p P", OPTION_FRACTION, &asked.min_p,
+     "drop under P times the likeliest (default: the model's, or 0.05)"},
+    {"--repeat-penalty X", OPTION_REAL, &asked.repeat_penalty,
+     "on the last 64 tokens (default: the model's, or 1)"},
+    {"-s, --seed N", OPTION_LIMIT, &seed,
+     "-1 is random (default: 0; random in a chat or with a sampling flag)"},
     {"--stop TEXT", OPTION_TEXTS, &stops, "end the answer before TEXT; may be repeated"},
     {0},
 };
@@ -87,30 +93,40 @@ static bool stream_reply(nb_generation *generation, reply *result) {
     return true;
 }
 
-static bool report(const reply *result, bool whole_prompt_read) {
+static bool print_reply_as_json(const reply *result, const double *prefill, double decode) {
     static const char *const finishes[] = {"interrupted", "end_of_turn", "stop", "max_tokens", "context"};
+    const nb_piece *last = &result->last;
+    yyjson_mut_doc *json = new_json();
+    yyjson_mut_val *root = yyjson_mut_doc_get_root(json);
+    yyjson_mut_obj_add_strn(json, root, "text", result->answer.text, result->answer.length);
+    yyjson_mut_obj_add_strn(json, root, "reasoning", result->reasoning.text, result->reasoning.length);
+    yyjson_mut_obj_add_str(json, root, "finish", finishes[last->finish]);
+    yyjson_mut_obj_add_bool(json, root, "still_reasoning", last->still_reasoning);
+    yyjson_mut_obj_add_uint(json, root, "prompt_tokens", last->prompt_tokens);
+    yyjson_mut_obj_add_uint(json, root, "generated_tokens", last->generated_tokens);
+    yyjson_mut_obj_add_uint(json, root, "seed", sampling.seed);
+    if (prefill)
+        yyjson_mut_obj_add_real(json, root, "prefill_tokens_per_s", *prefill);
+    yyjson_mut_obj_add_real(json, root, "decode_tokens_per_s", decode);
+    return print_json(json);
+}
+
+static bool report(const reply *result, bool whole_prompt_read) {
     const transcript *answer = &result->answer;
     const nb_piece *last = &result->last;
     double prefill = (double)last->prompt_tokens / result->prompt_seconds;
     double decode =
         last->generated_tokens > 1 ? (double)(last->generated_tokens - 1) / result->decode_seconds : 0;
     if (common.json)
-        return print_jansson(
-            json_pack("{s:s%, s:s%, s:s, s:b, s:I, s:I, s:I, s:o*, s:f}", "text", answer->text,
-                      answer->length, "reasoning", result->reasoning.text, result->reasoning.length, "finish",
-                      finishes[last->finish], "still_reasoning", last->still_reasoning, "prompt_tokens",
-                      (json_int_t)last->prompt_tokens, "generated_tokens", (json_int_t)last->generated_tokens,
-                      "seed", (json_int_t)sampling.seed, "prefill_tokens_per_s",
-                      whole_prompt_read ? json_real(prefill) : NULL, "decode_tokens_per_s", decode));
+        return print_reply_as_json(result, whole_prompt_read ? &prefill : NULL, decode);
     if (answer->length ? answer->text[answer->length - 1] != '\n' : !last->still_reasoning)
         putchar('\n');
     if (!flush_output())
         return false;
     if (whole_prompt_read)
         fprintf(stderr, "prompt: %zu tokens, %.1f tokens/s; ", last->prompt_tokens, prefill);
-    fprintf(stderr, "answer: %zu tokens, %.1f tokens/s%s%s\n", last->generated_tokens, decode,
-            last->still_reasoning ? "; it ended while still reasoning" : "",
-            last->finish == NB_FINISH_CONTEXT ? "; the context is full (see -c)" : "");
+    fprintf(stderr, "answer: %zu tokens, %.1f tokens/s%s\n", last->generated_tokens, decode,
+            last->still_reasoning ? "; it ended while still reasoning" : "");
     return true;
 }
 
@@ -135,6 +151,8 @@ static bool respond(nb_session *session, const nb_prompt *prompt, bool first_tur
         fine =
             whole ? report(result, first_turn && result->last.generated_tokens > 0) : fail("out of memory");
     free(result->reasoning.text);
+    if (fine && result->last.finish == NB_FINISH_CONTEXT)
+        return fail("the context is full, which cut the answer short; raise -c, or limit the answer with -n");
     return fine;
 }
 
@@ -184,16 +202,81 @@ static bool chat(nb_session *session) {
     return fine;
 }
 
-static bool converse(nb_session *session, const char *prompt) {
-    if (prompt)
-        return respond_once(session, text_of(prompt));
-    if (isatty(STDIN_FILENO) && !flags.raw)
-        return chat(session);
-    char *text;
-    size_t length;
-    bool fine = read_input(&text, &length) && respond_once(session, (nb_text){text, length});
-    free(text);
-    return fine;
+/* ---- The prompt and the settings ---- */
+
+static bool is_blank(const char *text, size_t length) {
+    return strspn(text, " \t\r\n") == length;
+}
+
+/* `given` may be NULL. Stdin follows it after a blank line. The caller frees `*text`, whatever happens. */
+static bool read_prompt(const char *given, bool reads_stdin, char **text, size_t *length) {
+    if (!reads_stdin) {
+        *text = format_text("%s", given);
+        *length = strlen(given);
+        return !is_blank(*text, *length) || flags.raw || fail("the prompt is empty");
+    }
+    if (!read_input(text, length))
+        return false;
+    if (is_blank(*text, *length))
+        return fail("stdin is empty; pipe a text in, or give the prompt as an argument alone");
+    if (!given)
+        return true;
+    static const char gap[] = "\n\n";
+    size_t start = strlen(given) + strlen(gap);
+    char *joined = allocated(malloc(start + *length + 1));
+    snprintf(joined, start + 1, "%s%s", given, gap);
+    memcpy(joined + start, *text, *length + 1);
+    free(*text);
+    *text = joined;
+    *length += start;
+    return true;
+}
+
+static void choose_seed(bool is_chat) {
+    bool samples_by_flag = was_given(&asked.temperature) || was_given(&asked.top_k) ||
+                           was_given(&asked.top_p) || was_given(&asked.min_p);
+    bool is_random = was_given(&seed) ? seed < 0 : is_chat || samples_by_flag;
+    uint32_t chosen = seed < 0 ? 0 : (uint32_t)seed;
+    if (is_random && getrandom(&chosen, sizeof chosen, 0) != sizeof chosen)
+        chosen = (uint32_t)getpid();
+    sampling.seed = chosen;
+}
+
+/* A flag counts before what the model publishes, and that before the command's default. */
+static bool settle_sampling(const nb_model *model) {
+    if (!check(nb_model_get_sampling(model, &sampling)))
+        return false;
+    if (was_given(&asked.temperature))
+        sampling.temperature = asked.temperature;
+    if (was_given(&asked.top_k))
+        sampling.top_k = asked.top_k;
+    if (was_given(&asked.top_p))
+        sampling.top_p = asked.top_p;
+    if (was_given(&asked.min_p))
+        sampling.min_p = asked.min_p;
+    if (was_given(&asked.repeat_penalty))
+        sampling.repeat_penalty = asked.repeat_penalty;
+    if (was_given(&asked.top_p) && asked.top_p == 0) /* to the library, 0 is no limit */
+        sampling.top_k = 1;
+    sampling.max_tokens = max_tokens < 0 ? 0 : (uint32_t)max_tokens;
+    sampling.stop = stops.items;
+    sampling.stop_count = stops.count;
+    return true;
+}
+
+/* Chats if the prompt's data is NULL. */
+static bool converse(const char *path, nb_text prompt) {
+    nb_session_options settings = session_options();
+    settings.sequences = 1;
+    nb_model *model = NULL;
+    nb_session *session = NULL;
+    choose_seed(!prompt.data);
+    bool done = open_model(path, &model) && settle_sampling(model) &&
+                check(nb_session_create(model, &settings, &session)) &&
+                (prompt.data ? respond_once(session, prompt) : chat(session));
+    nb_session_free(session);
+    nb_model_close(model);
+    return done;
 }
 
 static outcome run(char **arguments, size_t count) {
@@ -204,32 +287,26 @@ static outcome run(char **arguments, size_t count) {
     for (size_t i = 0; i < stops.count; i++)
         if (!*stops.items[i])
             return wrong_usage("--stop takes a text that is not empty");
-    sampling.max_tokens = max_tokens < 0 ? 0 : (uint32_t)max_tokens;
-    sampling.stop = stops.items;
-    sampling.stop_count = stops.count;
-    if (sampling.top_p == 0) /* to the library, 0 is no limit */
-        sampling.top_k = 1;
-    uint32_t chosen = (uint32_t)seed;
-    if (seed < 0 && getrandom(&chosen, sizeof chosen, 0) != sizeof chosen)
-        chosen = (uint32_t)getpid();
-    sampling.seed = chosen;
-    nb_session_options settings = session_options();
-    settings.sequences = 1;
-    nb_model *model = NULL;
-    nb_session *session = NULL;
-    bool done = open_model(arguments[0], &model) && check(nb_session_create(model, &settings, &session)) &&
-                converse(session, count > 1 ? arguments[1] : NULL);
-    nb_session_free(session);
-    nb_model_close(model);
+    bool has_dash = count > 1 && strcmp(arguments[count - 1], "-") == 0;
+    if (count - has_dash > 2)
+        return wrong_usage("too many arguments; put quotes around the prompt");
+    const char *given = count - has_dash == 2 ? arguments[1] : NULL;
+    bool is_chat = count == 1 && isatty(STDIN_FILENO) && !flags.raw;
+
+    char *text = NULL;
+    size_t length = 0;
+    bool done = (is_chat || read_prompt(given, has_dash || !given, &text, &length)) &&
+                converse(arguments[0], (nb_text){text, length});
+    free(text);
     return done ? DONE : FAILED;
 }
 
 const command run_command = {
     .name = "run",
-    .arguments = "MODEL [PROMPT]",
+    .arguments = "MODEL [PROMPT] [-]",
     .least_arguments = 1,
-    .most_arguments = 2,
-    .summary = "Stream an answer; with no prompt, read stdin or chat on a terminal",
+    .most_arguments = 3,
+    .summary = "Stream an answer, or chat on a terminal; - adds stdin to the prompt",
     .example = "nibble run HuggingFaceTB/SmolLM2-135M-Instruct 'Write a haiku about rain.' --temp 0.7 -n 64",
     .options = options,
     .runs_model = true,
