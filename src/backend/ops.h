@@ -182,6 +182,7 @@ typedef struct nb_attention_op {
     bool normalizes_values;
     float epsilon;
     const float *sinks; /* if set, a logit for each head that joins the softmax and adds no value */
+    uint32_t *overflow; /* set to 1 if a head that the back end narrows to f16 does not fit; never cleared */
 } nb_attention_op;
 
 typedef enum nb_picked { NB_OUTPUT_ROWS, NB_ALL_ROWS } nb_picked;
@@ -207,9 +208,17 @@ typedef struct nb_top_op {
     nb_candidate *output; /* [rows][shape.candidates] */
 } nb_top_op;
 
+/* Each row's selected logits, less the log of the sum of all its logits' exponentials. A NaN among them makes
+ * the whole row NaN. Nothing is done unless the step asks for `logprobs`. */
+typedef struct nb_logprobs_op {
+    const float *logits;
+    uint32_t width;
+    float *output; /* [rows][shape.selected] */
+} nb_logprobs_op;
+
 typedef enum nb_op_kind {
     NB_OP_LINEAR,     /* product */
-    NB_OP_LOGITS,     /* product: only the step's selected rows of the matrix, if it has any */
+    NB_OP_LOGITS,     /* product: only the step's selected rows of the matrix, if nb_op_selected */
     NB_OP_NORM,       /* norm */
     NB_OP_ROUTE,      /* route */
     NB_OP_EXPERTS,    /* experts */
@@ -221,6 +230,7 @@ typedef enum nb_op_kind {
     NB_OP_ATTENTION,  /* attention: always follows the ROPE_STORE, and may do that one's work instead */
     NB_OP_PICK_ROWS,  /* pick: copies rows */
     NB_OP_TOP_K,      /* top */
+    NB_OP_LOGPROBS,   /* logprobs */
 } nb_op_kind;
 
 typedef struct nb_op {
@@ -238,6 +248,7 @@ typedef struct nb_op {
         nb_attention_op attention;
         nb_pick_op pick;
         nb_top_op top;
+        nb_logprobs_op logprobs;
     };
 } nb_op;
 
@@ -262,6 +273,7 @@ typedef struct nb_step_shape {
     uint32_t longest_span;
     uint32_t selected;
     uint32_t candidates;
+    uint32_t logprobs; /* 1 if the selected ids get those. Not a bool: shapes are compared as bytes */
 } nb_step_shape;
 
 /* What changes between runs. A program sees the same addresses in all steps of one shape, so a GPU can
@@ -286,7 +298,7 @@ NB_INLINE uint32_t nb_op_rows(const nb_op *op, const nb_step_shape *shape) {
 
 /* How many rows of its matrix an operation selects; 0 if it takes all. */
 NB_INLINE uint32_t nb_op_selected(const nb_op *op, const nb_step_shape *shape) {
-    return op->kind == NB_OP_LOGITS ? shape->selected : 0;
+    return op->kind == NB_OP_LOGITS && !shape->logprobs ? shape->selected : 0;
 }
 
 /* Workspace for the results of `rows` rows' routes, if they are to be summed. What follows stays aligned. */

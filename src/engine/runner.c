@@ -2,8 +2,9 @@
 
 #include "base/error.h"
 
-/* A step ends early rather than hold the whole vocabulary's logits for more rows than this. */
-enum { FULL_LOGIT_ROWS = 64 };
+/* The whole vocabulary's logits are held for this many rows. The head takes a step's other outputs in turns.
+ */
+enum { HOST_LOGIT_ROWS = 64, GPU_LOGIT_ROWS = 128 };
 
 static nb_status create_step_buffer(nb_runner *runner, nb_arena *arena, const nb_session_options *settings) {
     uint64_t batch = runner->batch;
@@ -34,7 +35,32 @@ static nb_status create_programs(nb_runner *runner, const nb_op *ops, nb_forward
                                                             .repeats = true};
         }
     }
+    runner->head_program = (nb_program){.ops = ops + forward.count - NB_HEAD_OPS,
+                                        .count = NB_HEAD_OPS,
+                                        .workspace = runner->workspace.data,
+                                        .repeats = true};
     return NB_OK;
+}
+
+/* Where the head leaves its results. */
+static nb_status create_outputs(nb_runner *runner, nb_arena *arena, nb_activations *activations) {
+    nb_device *device = runner->model->device;
+    uint64_t vocabulary = runner->model->transformer.vocabulary;
+    uint64_t rows =
+        NB_MIN(runner->batch, device->backend->uses_host_memory ? HOST_LOGIT_ROWS : GPU_LOGIT_ROWS);
+    uint64_t result_bytes =
+        NB_MAX(rows * NB_MAX_CANDIDATES * sizeof(nb_candidate), vocabulary * sizeof(float));
+    runner->logit_capacity = rows * NB_MAX(vocabulary, 2);
+    NB_TRY(nb_device_allocate(device, runner->logit_capacity * sizeof(float), &runner->logits));
+    NB_TRY(nb_device_allocate(device, vocabulary * sizeof(uint32_t), &runner->selected));
+    NB_TRY(nb_device_allocate(device, sizeof(nb_step_report) + result_bytes, &runner->report));
+    nb_step_report *report = runner->report.data;
+    activations->logits = runner->logits.data;
+    activations->candidates = (nb_candidate *)report->results;
+    activations->logprobs = (float *)report->results;
+    activations->overflow = &report->overflow;
+    runner->host_report = nb_arena_array(arena, runner->report.bytes, 1);
+    return runner->host_report ? NB_OK : NB_ERROR_MEMORY;
 }
 
 nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *model,
@@ -42,8 +68,6 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
     const nb_transformer *transformer = &model->transformer;
     nb_device *device = model->device;
     *runner = (nb_runner){.model = model, .batch = settings->batch};
-    runner->logit_capacity =
-        (uint64_t)NB_MIN(runner->batch, FULL_LOGIT_ROWS) * NB_MAX(transformer->vocabulary, 2);
     nb_activations activations;
     for (int pool = 0; pool < NB_POOLS; pool++) {
         uint64_t bytes =
@@ -57,20 +81,14 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
     }
     NB_TRY(nb_device_allocate(device, nb_place_activations(transformer, runner->batch, NULL, &activations),
                               &runner->activations));
-    NB_TRY(nb_device_allocate(device, runner->logit_capacity * sizeof(float), &runner->logits));
-    NB_TRY(nb_device_allocate(device, transformer->vocabulary * sizeof(uint32_t), &runner->selected));
-    size_t candidates = (size_t)FULL_LOGIT_ROWS * NB_MAX_CANDIDATES;
-    NB_TRY(nb_device_allocate(device, candidates * sizeof(nb_candidate), &runner->candidates));
-    runner->host_candidates = nb_arena_array(arena, candidates, sizeof(nb_candidate));
     nb_place_activations(transformer, runner->batch, runner->activations.data, &activations);
-    activations.logits = runner->logits.data;
-    activations.candidates = runner->candidates.data;
+    NB_TRY(create_outputs(runner, arena, &activations));
     uint64_t table_values = (uint64_t)runner->batch * model->layer_table.width;
     runner->layer_embeddings = nb_on_device(activations.layer_embeddings, table_values * sizeof(float));
     runner->table_rows = nb_arena_array(arena, table_values, sizeof(float));
 
     nb_op *ops = nb_arena_array(arena, nb_most_forward_ops(transformer), sizeof *ops);
-    if (!ops || !runner->table_rows || !runner->host_candidates)
+    if (!ops || !runner->table_rows)
         return NB_ERROR_MEMORY;
     NB_TRY(create_programs(runner, ops, nb_write_forward_ops(transformer, &activations, ops)));
     runner->states = activations.picked_residual;
@@ -83,11 +101,12 @@ void nb_runner_free(nb_runner *runner) {
     for (size_t headless = 0; headless < 2; headless++)
         for (nb_pass pass = 0; pass < NB_PASSES; pass++)
             nb_device_forget(runner->model->device, &runner->programs[headless][pass]);
+    nb_device_forget(runner->model->device, &runner->head_program);
     nb_memory owned[] = {runner->caches[NB_POOL_FULL],
                          runner->caches[NB_POOL_WINDOW],
                          runner->activations,
                          runner->logits,
-                         runner->candidates,
+                         runner->report,
                          runner->workspace,
                          runner->selected,
                          runner->step_buffer};
@@ -104,14 +123,17 @@ static nb_status copy_page(nb_runner *runner, nb_kv_pool pool, nb_page_copy copy
                           nb_on_device(cache + copy.from * bytes, bytes));
 }
 
-static void start_step(nb_runner *runner, uint32_t selected, uint32_t candidates) {
-    runner->shape = (nb_step_shape){.selected = selected, .candidates = candidates};
-    runner->page_count = 0;
+/* What a step asks of the head, with no tokens yet. */
+static nb_step_shape empty_shape(const nb_step_shape *shape) {
+    return (nb_step_shape){
+        .selected = shape->selected, .candidates = shape->candidates, .logprobs = shape->logprobs};
 }
 
 nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch, nb_head head) {
     runner->head = head;
-    start_step(runner, (uint32_t)batch->select_count, batch->top);
+    runner->shape = (nb_step_shape){
+        .selected = (uint32_t)batch->select_count, .candidates = batch->top, .logprobs = batch->logprobs};
+    runner->page_count = 0;
     runner->next_logit = batch->logits;
     runner->next_id = batch->top_ids;
     return nb_device_copy(runner->model->device, runner->selected,
@@ -121,6 +143,17 @@ nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch, nb_head head
 static uint64_t logit_width(const nb_runner *runner) {
     return runner->shape.selected ? runner->shape.selected
                                   : nb_head_width(&runner->model->transformer, runner->head);
+}
+
+/* How many outputs the head can take at once. */
+static uint32_t head_rows(const nb_runner *runner) {
+    if (runner->head == NB_HEAD_NONE)
+        return runner->batch;
+    if (!runner->shape.logprobs)
+        return (uint32_t)NB_MIN(runner->logit_capacity / logit_width(runner), runner->batch);
+    uint64_t results = (runner->report.bytes - sizeof(nb_step_report)) / sizeof(float);
+    return (uint32_t)NB_MIN(runner->logit_capacity / runner->model->transformer.vocabulary,
+                            results / runner->shape.selected);
 }
 
 static void add_tokens(nb_runner *runner, const nb_sequence *sequence, uint32_t first,
@@ -155,16 +188,12 @@ static void add_tokens(nb_runner *runner, const nb_sequence *sequence, uint32_t 
 }
 
 nb_status nb_runner_add(nb_runner *runner, nb_pages *pages, nb_sequence *sequence, uint32_t first_output) {
-    const nb_step_shape *shape = &runner->shape;
     uint32_t first = sequence->cached;
-    uint64_t rows =
-        runner->head == NB_HEAD_NONE ? runner->batch : runner->logit_capacity / logit_width(runner);
-    uint64_t end = NB_MAX(first, first_output) + rows - shape->outputs;
-    end = NB_MIN(end, NB_MIN(sequence->length, first + runner->batch - shape->tokens));
+    uint32_t end = NB_MIN(sequence->length, first + runner->batch - runner->shape.tokens);
     if (end == first)
         return NB_OK;
     nb_page_copy copies[NB_POOLS];
-    nb_sequence_extend(pages, sequence, (uint32_t)end - first, copies);
+    nb_sequence_extend(pages, sequence, end - first, copies);
     add_tokens(runner, sequence, first, first_output);
     NB_TRY(copy_page(runner, NB_POOL_FULL, copies[NB_POOL_FULL]));
     return copy_page(runner, NB_POOL_WINDOW, copies[NB_POOL_WINDOW]);
@@ -179,17 +208,6 @@ static nb_status send_table_rows(nb_runner *runner) {
                           nb_host(runner->table_rows, tokens * table->width * sizeof(float)));
 }
 
-static nb_status read_candidates(nb_runner *runner, uint64_t count) {
-    uint64_t bytes = count * sizeof(nb_candidate);
-    NB_TRY(nb_device_copy(runner->model->device, nb_host(runner->host_candidates, bytes),
-                          nb_on_device(runner->candidates.data, bytes)));
-    for (uint64_t i = 0; i < count; i++) {
-        *runner->next_logit++ = runner->host_candidates[i].logit;
-        *runner->next_id++ = runner->host_candidates[i].token;
-    }
-    return NB_OK;
-}
-
 static const void *pack(nb_runner *runner, size_t *used, const void *items, size_t bytes) {
     memcpy(runner->packed + *used, items, bytes);
     *used += bytes;
@@ -197,7 +215,7 @@ static const void *pack(nb_runner *runner, size_t *used, const void *items, size
 }
 
 /* The arrays go end to end, so a small step is a small copy, and their places depend on the shape alone. */
-static nb_status run_pass(nb_runner *runner, nb_pass pass) {
+static nb_status run_pass(nb_runner *runner, nb_program *program) {
     nb_step step = {.shape = runner->shape, .selected = runner->selected.data};
     size_t used = 0;
     step.tokens = pack(runner, &used, runner->tokens, step.shape.tokens * sizeof *step.tokens);
@@ -205,7 +223,7 @@ static nb_status run_pass(nb_runner *runner, nb_pass pass) {
     step.output_rows = pack(runner, &used, runner->output_rows, step.shape.outputs * sizeof(uint32_t));
     step.pages = pack(runner, &used, runner->pages, runner->page_count * sizeof(uint32_t));
     NB_TRY(nb_device_copy(runner->model->device, runner->step_buffer, nb_host(runner->packed, used)));
-    return nb_device_run(runner->model->device, &runner->programs[runner->head == NB_HEAD_NONE][pass], &step);
+    return nb_device_run(runner->model->device, program, &step);
 }
 
 /* Leaves the step with only its outputs' tokens. In each span those are the last. */
@@ -229,28 +247,79 @@ static void keep_outputs(nb_runner *runner) {
     }
 }
 
-static nb_status run_forward(nb_runner *runner) {
-    if (!runner->programs[0][NB_FIRST_PART].count || runner->shape.outputs == runner->shape.tokens)
-        return run_pass(runner, NB_WHOLE_PASS);
-    NB_TRY(run_pass(runner, NB_FIRST_PART));
+static nb_status run_forward(nb_runner *runner, bool headless) {
+    nb_program *programs = runner->programs[headless];
+    if (!programs[NB_FIRST_PART].count || runner->shape.outputs == runner->shape.tokens)
+        return run_pass(runner, &programs[NB_WHOLE_PASS]);
+    NB_TRY(run_pass(runner, &programs[NB_FIRST_PART]));
     keep_outputs(runner);
-    return runner->shape.tokens ? run_pass(runner, NB_SECOND_PART) : NB_OK;
+    return runner->shape.tokens ? run_pass(runner, &programs[NB_SECOND_PART]) : NB_OK;
+}
+
+/* Waits for the device, so that progress is real and a failure belongs to this step. */
+static nb_status read_report(nb_runner *runner, uint64_t result_bytes) {
+    nb_device *device = runner->model->device;
+    uint64_t bytes = sizeof(nb_step_report) + result_bytes;
+    NB_TRY(nb_device_copy(device, nb_host(runner->host_report, bytes),
+                          nb_on_device(runner->report.data, bytes)));
+    if (!runner->host_report->overflow)
+        return NB_OK;
+    runner->host_report->overflow = 0;
+    NB_TRY(nb_device_copy(device, runner->report, nb_host(runner->host_report, sizeof(nb_step_report))));
+    return NB_FAIL(NB_ERROR_LIMIT,
+                   "a key, value or query of the model's attention is outside the range of f16, -65504 to "
+                   "65504, which the KV cache holds: the model needs an engine with a cache of f32 or bf16");
+}
+
+static nb_status read_results(nb_runner *runner, uint32_t rows) {
+    const nb_step_shape *shape = &runner->shape;
+    uint64_t values = rows * (shape->candidates ? shape->candidates : logit_width(runner));
+    uint64_t bytes = values * sizeof(float);
+    if (shape->candidates) {
+        NB_TRY(read_report(runner, values * sizeof(nb_candidate)));
+        const nb_candidate *candidates = (const nb_candidate *)runner->host_report->results;
+        for (uint64_t i = 0; i < values; i++) {
+            runner->next_logit[i] = candidates[i].logit;
+            *runner->next_id++ = candidates[i].token;
+        }
+    } else if (shape->logprobs) {
+        NB_TRY(read_report(runner, bytes));
+        memcpy(runner->next_logit, runner->host_report->results, bytes);
+    } else {
+        const void *source = runner->head == NB_HEAD_NONE ? runner->states : runner->logits.data;
+        NB_TRY(read_report(runner, 0));
+        NB_TRY(nb_device_copy(runner->model->device, nb_host(runner->next_logit, bytes),
+                              nb_on_device(source, bytes)));
+    }
+    runner->next_logit += values;
+    return NB_OK;
+}
+
+/* The head reads the first states, so each turn's are moved there. */
+static nb_status run_head_in_turns(nb_runner *runner, uint32_t most_rows) {
+    nb_device *device = runner->model->device;
+    uint64_t width = runner->model->transformer.width;
+    nb_step step = {.shape = empty_shape(&runner->shape), .selected = runner->selected.data};
+    for (uint32_t first = 0; first < runner->shape.outputs; first += most_rows) {
+        step.shape.tokens = step.shape.outputs = NB_MIN(runner->shape.outputs - first, most_rows);
+        uint64_t bytes = first ? step.shape.outputs * width * sizeof(float) : 0;
+        NB_TRY(nb_device_copy(device, nb_on_device(runner->states, bytes),
+                              nb_on_device(runner->states + first * width, bytes)));
+        NB_TRY(nb_device_run(device, &runner->head_program, &step));
+        NB_TRY(read_results(runner, step.shape.outputs));
+    }
+    return NB_OK;
 }
 
 nb_status nb_runner_step(nb_runner *runner) {
-    nb_device *device = runner->model->device;
+    uint32_t outputs = runner->shape.outputs, most_rows = head_rows(runner);
+    bool in_turns = outputs > most_rows;
     NB_TRY(send_table_rows(runner));
-    NB_TRY(run_forward(runner));
-    nb_step_shape ran = runner->shape;
-    start_step(runner, ran.selected, ran.candidates);
-    if (!ran.outputs)
-        return nb_device_wait(device); /* so that progress is real and a failure belongs to this step */
-    if (ran.candidates)
-        return read_candidates(runner, (uint64_t)ran.outputs * ran.candidates);
-    uint64_t values = ran.outputs * logit_width(runner), bytes = values * sizeof(float);
-    NB_TRY(nb_device_copy(
-        device, nb_host(runner->next_logit, bytes),
-        nb_on_device(runner->head == NB_HEAD_NONE ? runner->states : runner->logits.data, bytes)));
-    runner->next_logit += values;
+    NB_TRY(run_forward(runner, in_turns || runner->head == NB_HEAD_NONE));
+    NB_TRY(in_turns  ? run_head_in_turns(runner, most_rows)
+           : outputs ? read_results(runner, outputs)
+                     : read_report(runner, 0));
+    runner->shape = empty_shape(&runner->shape);
+    runner->page_count = 0;
     return NB_OK;
 }

@@ -9,13 +9,20 @@
 /* The forward pass, and its parts before and from its split. */
 typedef enum nb_pass { NB_WHOLE_PASS, NB_FIRST_PART, NB_SECOND_PART, NB_PASSES } nb_pass;
 
+/* What a step has to tell the host, side by side so that one copy brings it. */
+typedef struct nb_step_report {
+    _Alignas(8) uint32_t overflow;
+    _Alignas(8) char results[]; /* candidates or logprobs */
+} nb_step_report;
+
 typedef struct nb_runner {
     const nb_model *model;
     uint32_t batch;
     uint64_t logit_capacity;
-    nb_memory caches[NB_POOLS], activations, logits, candidates, workspace, selected, step_buffer;
+    nb_memory caches[NB_POOLS], activations, logits, report, workspace, selected, step_buffer;
     nb_program programs[2][NB_PASSES]; /* with the head, and without */
     const float *states;               /* what the latter leave */
+    nb_program head_program;           /* the head alone, on the first of those */
     nb_head head;
 
     /* The step being filled. */
@@ -27,7 +34,7 @@ typedef struct nb_runner {
     size_t page_count;
     char *packed; /* the host's copy of step_buffer */
 
-    nb_candidate *host_candidates;
+    nb_step_report *host_report;
     float *next_logit; /* where the batch's next row goes */
     int32_t *next_id;
 

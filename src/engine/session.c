@@ -154,6 +154,7 @@ static nb_status check_batch(nb_session *session, const nb_batch *batch, nb_head
                        batch->select_count, vocabulary);
     NB_TRY(nb_session_check_ids(session, batch->select, batch->select_count, "selected id"));
     NB_REQUIRE(!batch->top || (batch->top_ids && !batch->select), "top needs top_ids, and no select");
+    NB_REQUIRE(!batch->logprobs || batch->select, "logprobs needs select");
     if (batch->top > NB_MIN(vocabulary, NB_MAX_CANDIDATES))
         return NB_FAIL(NB_ERROR_LIMIT, "top is %u; the limit is %" PRIu64, batch->top,
                        NB_MIN(vocabulary, NB_MAX_CANDIDATES));

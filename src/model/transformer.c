@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { MOST_OPS_PER_LAYER = 18, MOST_OTHER_OPS = 12 };
+enum { MOST_OPS_PER_LAYER = 18, MOST_OTHER_OPS = 13 };
 
 /* The values that the layers before `end` keep in one page of a pool. */
 static uint64_t page_values(const nb_transformer *model, nb_kv_pool pool, uint32_t end) {
@@ -115,7 +115,8 @@ static void add_attention(writer *list, const nb_layer *layer) {
                                  .key_norm = layer->key_norm,
                                  .normalizes_values = model->normalizes_values,
                                  .epsilon = model->epsilon,
-                                 .sinks = layer->sinks};
+                                 .sinks = layer->sinks,
+                                 .overflow = state->overflow};
     add(list, NB_OP_ROPE_STORE)->attention = attention;
     add(list, NB_OP_ATTENTION)->attention = attention;
 }
@@ -217,6 +218,8 @@ nb_forward nb_write_forward_ops(const nb_transformer *model, const nb_activation
     logits.softcap = model->softcap;
     add(&list, NB_OP_LOGITS)->product = logits;
     add(&list, NB_OP_TOP_K)->top = (nb_top_op){state->logits, output.weight.rows, state->candidates};
+    add(&list, NB_OP_LOGPROBS)->logprobs =
+        (nb_logprobs_op){state->logits, output.weight.rows, state->logprobs};
     forward.count = (size_t)(list.next - ops);
     return forward;
 }

@@ -51,7 +51,7 @@ typedef enum nb_head {
     NB_HEAD_NONE,   /* the state itself, before the last norm; every model can give it */
 } nb_head;
 
-enum { NB_HEAD_OPS = 2 }; /* the last of the forward pass */
+enum { NB_HEAD_OPS = 3 }; /* the last of the forward pass */
 
 /* Pointers are device memory, but for `layers`. Optional vectors are NULL when absent. */
 typedef struct nb_transformer {
@@ -95,10 +95,12 @@ typedef struct nb_activations {
     float *picked_residual, *picked_attended, *picked_embeddings;
     float *logits;
     nb_candidate *candidates;
+    float *logprobs;
+    uint32_t *overflow;
     uint16_t *caches[NB_POOLS];
 } nb_activations;
 
-/* Points all but the last three into `memory`, and returns the bytes used. NULL only measures. */
+/* Points all before `logits` into `memory`, and returns the bytes used. NULL only measures. */
 uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void *memory,
                               nb_activations *activations);
 uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool);

@@ -44,8 +44,8 @@ int main(int argc, char **argv) {
         float logits[2];
         nb_input input = {0, &token, 1, 1};
         submissions = built = bytes_read = 0;
-        status =
-            nb_session_run(session, &(nb_batch){sizeof(nb_batch), &input, 1, NULL, 0, logits, 2, 2, ids});
+        status = nb_session_run(session,
+                                &(nb_batch){sizeof(nb_batch), &input, 1, NULL, 0, logits, 2, 2, ids, false});
         printf("%zu %zu %zu\n", submissions, built, bytes_read);
     }
     if (status != NB_OK)

@@ -362,10 +362,11 @@ static void test_top_logits_are_the_largest_of_all(void **state) {
     for (int i = 0; i < TOKENS; i++)
         tokens[i] = i * i % VOCABULARY;
     nb_input input = {0, tokens, TOKENS, TOKENS};
-    nb_batch batch = {sizeof batch, &input, 1, NULL, 0, *all, (size_t)TOKENS * VOCABULARY, 0, NULL};
+    nb_batch batch = {sizeof batch, &input, 1, NULL, 0, *all, (size_t)TOKENS * VOCABULARY, .top = 0};
     assert_ok(nb_session_run(session, &batch));
     input.sequence = 1;
-    batch = (nb_batch){sizeof batch, &input, 1, NULL, 0, *top, (size_t)TOKENS * TOP, VOCABULARY + 1, *ids};
+    batch = (nb_batch){sizeof batch,          &input,         1, NULL, 0, *top, (size_t)TOKENS * TOP,
+                       .top = VOCABULARY + 1, .top_ids = *ids};
     assert_int_equal(nb_session_run(session, &batch), NB_ERROR_LIMIT);
     batch.top = TOP;
     assert_ok(nb_session_run(session, &batch));
@@ -378,6 +379,44 @@ static void test_top_logits_are_the_largest_of_all(void **state) {
             assert_true(all[row][ids[row][place]] == top[row][place]);
         }
     nb_session_free(session);
+    nb_model_close(model);
+}
+
+/* More outputs than the head takes at once, in one step and in many. */
+static void test_logprobs_are_the_log_softmax_of_all_logits(void **state) {
+    enum { TOKENS = 140, SELECTED = 3 };
+    static const int32_t selected[SELECTED] = {VOCABULARY - 1, 0, 17};
+    static float all[TOKENS][VOCABULARY], got[2][TOKENS][SELECTED];
+    int32_t tokens[TOKENS];
+    for (int i = 0; i < TOKENS; i++)
+        tokens[i] = i * i % VOCABULARY;
+    nb_model *model = open_model(&families[0], state);
+    nb_input input = {.tokens = tokens, .count = TOKENS, .outputs = TOKENS};
+    for (size_t run = 0; run < 2; run++) {
+        nb_session *session;
+        nb_session_options options = {.size = sizeof options, .sequences = 1, .batch = run ? 50 : TOKENS};
+        assert_ok(nb_session_create(model, &options, &session));
+        nb_batch batch = {sizeof batch,    &input, 1, NULL, 0, *all, (size_t)TOKENS * VOCABULARY,
+                          .logprobs = true};
+        assert_int_equal(nb_session_run(session, &batch), NB_ERROR_ARGUMENT);
+        batch.logprobs = false;
+        assert_ok(nb_session_run(session, &batch));
+        assert_ok(nb_session_truncate(session, 0, 0));
+        batch =
+            (nb_batch){sizeof batch,    &input, 1, selected, SELECTED, *got[run], (size_t)TOKENS * SELECTED,
+                       .logprobs = true};
+        assert_ok(nb_session_run(session, &batch));
+        for (int row = 0; row < TOKENS; row++) {
+            double total = 0;
+            for (int token = 0; token < VOCABULARY; token++)
+                total += exp((double)all[row][token]);
+            for (int i = 0; i < SELECTED; i++)
+                assert_true(fabs(got[run][row][i] - (all[row][selected[i]] - log(total))) <= 1e-5);
+        }
+        nb_session_free(session);
+    }
+    if (strcmp(*state, "cpu") == 0)
+        assert_memory_equal(got[0], got[1], sizeof got[0]);
     nb_model_close(model);
 }
 
@@ -406,6 +445,9 @@ int main(void) {
         ON_DEVICE(test_threads_repeat_the_same_bits, WEBGPU_HARDWARE),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, "cpu"),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, "cuda"),
+        ON_DEVICE(test_logprobs_are_the_log_softmax_of_all_logits, "cpu"),
+        ON_DEVICE(test_logprobs_are_the_log_softmax_of_all_logits, "cuda"),
+        ON_DEVICE(test_logprobs_are_the_log_softmax_of_all_logits, "webgpu"),
         ON_DEVICE(test_a_cache_that_does_not_fit_is_refused_with_sizes, "cuda"),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, WEBGPU_HARDWARE),
     };

@@ -43,7 +43,7 @@ def test_a_step_is_one_submission_that_builds_nothing_and_reads_only_its_tokens(
     printed = subprocess.check_output([build_dir / "tests/probe_webgpu", tiny], text=True, timeout=120)
     first, *later = [tuple(map(int, line.split())) for line in printed.splitlines()]
     assert first[1] > 0
-    assert later == [(1, 0, 16)] * 39  # past the first KV page
+    assert later == [(1, 0, 8 + 16)] * 39  # the overflow flag and two candidates, past the first KV page
 
 
 @pytest.mark.unsanitized

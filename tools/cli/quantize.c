@@ -35,7 +35,7 @@ static outcome quantize(char **arguments, size_t count) {
     char *path;
     if (!resolve_model(arguments[0], false, &path))
         return FAILED;
-    nb_quantize_options settings = {sizeof settings, type, common.threads, progress_bar};
+    nb_quantize_options settings = {sizeof settings, type, common.threads, progress_bar, false};
     nb_quantize_result *result;
     catch_interrupt(true); /* so that the unfinished file is removed */
     bool done = check(nb_quantize(path, arguments[1], &settings, &result));

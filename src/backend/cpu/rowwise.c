@@ -77,3 +77,20 @@ void nb_cpu_route(const nb_cpu_job *job) {
     const nb_route_op *op = &job->op->route;
     nb_cpu_split(job->cpu, job->rows, WORTHWHILE_VALUES / (op->count * op->slots), route_rows, job);
 }
+
+static void logprobs_of_rows(const void *context, uint64_t first, uint64_t end) {
+    const nb_cpu_job *job = context;
+    const nb_logprobs_op *op = &job->op->logprobs;
+    uint32_t count = job->step->shape.selected;
+    for (uint64_t row = first; row < end; row++) {
+        const float *logits = op->logits + row * op->width;
+        double log_total = job->cpu->tier->log_sum_exp(logits, op->width);
+        for (size_t i = 0; i < count; i++)
+            op->output[row * count + i] = (float)(logits[job->step->selected[i]] - log_total);
+    }
+}
+
+void nb_cpu_logprobs(const nb_cpu_job *job) {
+    if (job->step->shape.logprobs)
+        nb_cpu_split(job->cpu, job->rows, 1, logprobs_of_rows, job);
+}

@@ -65,6 +65,8 @@ typedef struct nb_cpu_tier {
     /* Over the pages of one stripe: page p is in stripe p / NB_STRIPE_PAGES % NB_STRIPES. */
     void (*attend)(const nb_attention_op *op, const nb_query_block *block, uint32_t stripe,
                    nb_softmax_sums *sums);
+    /* The log of the sum of their exponentials. */
+    double (*log_sum_exp)(const float *values, uint32_t count);
     void (*expand)(const nb_expand_op *op, uint64_t first_row, uint64_t end_row, bool streaming);
     void (*gather)(const nb_gather_op *op, uint64_t first_row, uint64_t end_row, bool streaming);
     /* Reads `bytes`, a multiple of 4096, and returns something that depends on them. */

@@ -72,6 +72,7 @@ void nb_cuda_route(const nb_cuda_job &job);
 void nb_cuda_pick_rows(const nb_cuda_job &job);
 uint64_t nb_cuda_top_k_workspace(uint32_t rows);
 void nb_cuda_top_k(const nb_cuda_job &job);
+void nb_cuda_logprobs(const nb_cuda_job &job);
 void nb_cuda_angles(const nb_cuda_job &job);
 void nb_cuda_rope_store(const nb_cuda_job &job);
 uint64_t nb_cuda_decode_attention_workspace();

@@ -223,6 +223,7 @@ nb_status nb_webgpu_normalize(nb_webgpu *gpu, const nb_norm_op *op, nb_type inpu
 nb_status nb_webgpu_norm(const nb_webgpu_job *job);
 nb_status nb_webgpu_pick_rows(const nb_webgpu_job *job);
 nb_status nb_webgpu_top_k(const nb_webgpu_job *job);
+nb_status nb_webgpu_logprobs(const nb_webgpu_job *job);
 nb_status nb_webgpu_route(const nb_webgpu_job *job);
 nb_status nb_webgpu_expand(const nb_webgpu_job *job);
 nb_status nb_webgpu_gather(const nb_webgpu_job *job);

@@ -58,6 +58,20 @@ nb_status nb_webgpu_top_k(const nb_webgpu_job *job) {
     return top.slots ? find_top(job, &top) : NB_OK;
 }
 
+nb_status nb_webgpu_logprobs(const nb_webgpu_job *job) {
+    const nb_logprobs_op *op = &job->op->logprobs;
+    uint32_t count = job->step->shape.selected;
+    if (!job->step->shape.logprobs)
+        return NB_OK;
+    nb_webgpu_launch launch = {{nb_wgsl_logprobs},
+                               .workgroups = job->rows,
+                               .arrays = {{"logits", NB_WGSL_U32, op->logits + job->first * op->width},
+                                          {"selected", NB_WGSL_U32, job->step->selected},
+                                          {"output", NB_WGSL_U32, op->output + job->first * count}},
+                               .values = {nb_wgsl_uint("width", op->width), nb_wgsl_uint("count", count)}};
+    return nb_webgpu_dispatch(job->gpu, &launch);
+}
+
 nb_status nb_webgpu_route(const nb_webgpu_job *job) {
     return find_top(job, &job->op->route);
 }

@@ -2,6 +2,7 @@
 #include "backend/cpu/simd/activate.h"
 #include "backend/cpu/simd/attend.h"
 #include "backend/cpu/simd/decode.h"
+#include "backend/cpu/simd/log_sum_exp.h"
 #include "backend/cpu/simd/multiply.h"
 #include "backend/cpu/simd/prepare.h"
 #include "backend/cpu/simd/rotate.h"
@@ -20,4 +21,5 @@ static uint32_t scan(const uint8_t *memory, size_t bytes) {
     return seen[0];
 }
 
-#define TIER_KERNELS inverse_rms, prepare, multiply, activate, rotate_and_store, attend, expand, gather, scan
+#define TIER_KERNELS                                                                                         \
+    inverse_rms, prepare, multiply, activate, rotate_and_store, attend, log_sum_exp, expand, gather, scan

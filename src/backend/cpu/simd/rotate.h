@@ -27,18 +27,23 @@ static void rotate(const nb_attention_op *op, const float *from, const float *no
         rotate_pairs(normal, angles, pairs, 2, 1, to, to + 1);
 }
 
-/* Writes whole groups. Finite values stay finite, and NaN stays NaN. */
-NB_INLINE void narrow_head(const float *from, uint32_t size, float factor, uint16_t *to) {
+/* Writes whole groups. What does not fit is reported, and stays finite for the page's next owner. */
+NB_INLINE void narrow_head(const nb_attention_op *op, const float *from, float factor, uint16_t *to) {
     floats limit = splat(NB_HALF_MAX), values[GROUP_VECTORS];
-    for (size_t first = 0; first < size; first += NB_GROUP) {
-        load_group(NB_F32, from, size, first, values);
+    ints outside = {0};
+    for (size_t first = 0; first < op->head_size; first += NB_GROUP) {
+        load_group(NB_F32, from, op->head_size, first, values);
         UNROLL for (size_t i = 0; i < GROUP_VECTORS; i++) {
             floats value = values[i] * factor;
-            values[i] = choose(value > limit, limit, choose(value < -limit, -limit, value));
+            ints above = value > limit, below = value < -limit;
+            outside |= above | below;
+            values[i] = choose(above, limit, choose(below, -limit, value));
             if (i % 2)
                 store_floats(to + first + (i - 1) * LANES, (floats)pack_halves(values[i - 1], values[i]));
         }
     }
+    if (any_set(outside))
+        __atomic_store_n(op->overflow, 1, __ATOMIC_RELAXED);
 }
 
 static void rotate_and_store(const nb_attention_op *op, uint64_t row, nb_step_token token, uint32_t kv_head) {
@@ -55,10 +60,10 @@ static void rotate_and_store(const nb_attention_op *op, uint64_t row, nb_step_to
     uint16_t *keys = nb_page_keys(op, token.pages[nb_pool_of(op)], kv_head), halves[NB_MAX_HEAD_SIZE];
     float key[NB_MAX_HEAD_SIZE];
     rotate(op, op->keys + at, op->key_norm, angles, key);
-    narrow_head(key, op->head_size, 1, halves);
+    narrow_head(op, key, 1, halves);
     for (size_t i = 0; i < size; i++)
         keys[i * NB_PAGE_TOKENS + slot] = halves[i];
     float factor =
         op->normalizes_values ? inverse_rms(NB_F32, op->values + at, op->head_size, op->epsilon) : 1;
-    narrow_head(op->values + at, op->head_size, factor, keys + (NB_PAGE_TOKENS + slot) * padded);
+    narrow_head(op, op->values + at, factor, keys + (NB_PAGE_TOKENS + slot) * padded);
 }

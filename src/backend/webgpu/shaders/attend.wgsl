@@ -28,6 +28,19 @@ fn value_octet(start: u32) -> mat2x4f {
     return unpack_halves(select(vec4u(), cache[select(0u, start + thread % OCTETS, seen)], seen));
 }
 
+fn has_infinity(halves: vec4u) -> bool {
+    return any((halves & vec4u(0x7fffu)) == vec4u(0x7c00u)) ||
+           any((halves & vec4u(0x7fff0000u)) == vec4u(0x7c000000u));
+}
+
+// Looks at what rope.wgsl stored for this token, since that shader has no binding to spare.
+fn report_overflow(page: u32, slot: u32) {
+    if page != ABSENT && (has_infinity(cache[page + key_place(slot, thread)]) ||
+                          has_infinity(cache[page + value_place(slot, thread)])) {
+        overflow[at.overflow] = 1u;
+    }
+}
+
 fn run(workgroup: u32) {
     let head = workgroup % p.heads;
     let split = workgroup / p.heads % p.splits;
@@ -99,5 +112,9 @@ fn run(workgroup: u32) {
     if thread < OCTETS {
         parts[own_part] = sum[0];
         parts[own_part + 1u] = sum[1];
+    }
+    let sharing = p.heads / p.kv_heads;
+    if thread < OCTETS && split + 1u == p.splits && head % sharing == 0u { // the last split has least to do
+        report_overflow(head_start(pages[table + position / 32u], head / sharing), position % 32u);
     }
 }

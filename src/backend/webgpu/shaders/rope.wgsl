@@ -25,10 +25,9 @@ fn norm_weight(role: u32, column: u32) -> f32 {
     return 1.0;
 }
 
-// Finite values stay finite.
+// What does not fit becomes an infinity, which attend.wgsl reports.
 fn cached_half(column: u32) -> u32 {
-    let bits = half_bits(bitcast<u32>(head[column]));
-    return select(0u, bits - u32((bits & 0x7fffu) == 0x7c00u), column < p.size);
+    return select(0u, half_bits(bitcast<u32>(head[column])), column < p.size);
 }
 
 fn cached_word(column: u32) -> u32 {
