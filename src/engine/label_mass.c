@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "text/unicode.h"
 
-#include <math.h>
+#include <stdio.h>
 
 #define DEFAULT_MIN_MASS 0.001
 
@@ -48,11 +48,13 @@ static nb_status refuse(nb_session *session, nb_buffer *ids, double mean, size_t
     char *said;
     NB_TRY(
         nb_detokenize(tokenizer, nb_ids(ids) + prompt_tokens, nb_id_count(ids) - prompt_tokens, &said, NULL));
-    nb_set_error(
-        "the model would not say these labels: they have %.2g of its probability on the first %zu "
-        "row%s, under the minimum mass of %g. Its answer to the first would start \"%.200s\". Use its "
-        "words as labels, or name yours in the prompt",
-        mean, rows, rows == 1 ? "" : "s", min_mass, said ? said : "");
+    char where[32] = "row";
+    if (rows > 1)
+        snprintf(where, sizeof where, "%zu rows", rows);
+    nb_set_error("the model would not say these labels: they have %.2g of its probability on the first %s, "
+                 "under the minimum mass of %g. Its first answer would start \"%.200s\". Use its words as "
+                 "labels, or name yours in the prompt",
+                 mean, where, min_mass, said ? said : "");
     nb_free(said);
     return NB_ERROR_ARGUMENT;
 }

@@ -201,7 +201,7 @@ def test_a_label_that_starts_another_in_any_order(model):
 def test_which_spellings_count_for_a_label(tiny, model, prompt, counted):
     shares = iter(defined(tiny, prompt, [text for texts in counted.values() for text in texts]).probabilities)
     expected = [sum(next(shares) for _ in texts) for texts in counted.values()]
-    got = model.classify([prompt], list(counted), raw=True)
+    got = model.classify([prompt], list(counted), raw=True, min_mass=0)
     np.testing.assert_allclose(got[0], expected, rtol=0.01)
 
 
