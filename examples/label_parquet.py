@@ -1,7 +1,7 @@
 """Labels the rows of Parquet files on a Ray cluster: the running one, or else a new one on this machine.
 
 python examples/label_parquet.py HuggingFaceTB/SmolLM2-135M-Instruct reviews/ labelled/ \\
-    --labels positive,negative --prompt 'Is this review positive or negative? {text}' --actors 2
+    --labels positive,negative --raw --prompt '"Awful" is negative. "Superb" is positive. "{text}" is'
 """
 
 import argparse
@@ -20,6 +20,7 @@ def main(arguments=None):
     parser.add_argument("output", help="a folder for the labelled files")
     parser.add_argument("--labels", required=True, help="with commas between them")
     parser.add_argument("--prompt", required=True, help="with a {column} for each cell")
+    parser.add_argument("--raw", action="store_true", help="use the prompt with no chat template")
     parser.add_argument("--actors", type=int, default=1, help="copies of the model")
     parser.add_argument("--cpus", type=int, default=1, help="for each actor")
     parser.add_argument("--gpus", type=float, default=0, help="for each actor")
@@ -28,6 +29,7 @@ def main(arguments=None):
     ray.data.read_parquet(given.input).map_batches(
         Classifier,
         fn_constructor_args=(given.model, given.labels.split(","), given.prompt),
+        fn_constructor_kwargs={"raw": given.raw},
         batch_format="pyarrow",
         batch_size=2048,
         compute=ray.data.ActorPoolStrategy(size=given.actors),

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what is missing, builds build/nibble, and has a small model answer and choose.
+# Installs what is missing, builds build/nibble, and has a small model answer and choose on the 4-bit
+# kernels.
 # Usage: scripts/demo.sh [MODEL]
 set -euo pipefail
 model=${1:-HuggingFaceTB/SmolLM2-135M-Instruct}
@@ -16,6 +17,7 @@ show() {
     build/nibble "$@"
 }
 
-show run "$model" 'What is the capital of France?' -n 64
-show run "$model" 'Write a Python function that adds two numbers.' -n 96
-show choose "$model" --raw 'The capital of Japan is' ' Tokyo' ' Paris' ' New York' ' a banana'
+show run "$model" --type compact 'What is the capital of France?' -n 64
+show run "$model" --type compact 'Write a Python function that adds two numbers.' -n 96
+show choose "$model" --type compact 'What is the capital of France?' Paris 'The Hague' Rome
+show choose "$model" --type compact --raw 'The capital of Japan is' ' Tokyo' ' Paris' ' New York' ' a banana'
