@@ -2,6 +2,7 @@
 #ifndef NB_ENGINE_DECODER_H
 #define NB_ENGINE_DECODER_H
 
+#include "engine/logit_rules.h"
 #include "engine/prompt.h"
 #include "engine/sampler.h"
 #include "engine/stream.h"
@@ -10,6 +11,7 @@
 typedef struct nb_decoder {
     const nb_tokenizer *tokenizer;
     uint32_t context;
+    nb_logit_rules rules;
     nb_sampler sampler;
     nb_reply reply;
     nb_stream answer, reasoning;
@@ -17,6 +19,9 @@ typedef struct nb_decoder {
     nb_piece piece;
 } nb_decoder;
 
+/* Reads a caller's options. NULL gives those that the model publishes. */
+nb_status nb_read_generate_options(const nb_session *session, const nb_generate_options *given,
+                                   nb_generate_options *options);
 /* The decoder is zeroed but for its sampler, which is ready. Gives the prompt's ids; free them even after a
  * failure. Of the session, only the model and the settings are read. */
 nb_status nb_decoder_start(nb_decoder *decoder, const nb_session *session, const nb_prompt *prompt,

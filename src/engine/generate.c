@@ -38,9 +38,8 @@ nb_status nb_generation_create(nb_session *session, const nb_prompt *prompt,
                                const nb_generate_options *options, nb_generation **generation) {
     NB_REQUIRE(session && generation, "session or generation is NULL");
     *generation = NULL;
-    nb_generate_options settings = {0};
-    if (options)
-        NB_TRY(nb_read_sized(&settings, sizeof settings, options, "options"));
+    nb_generate_options settings;
+    NB_TRY(nb_read_generate_options(session, options, &settings));
     nb_generation *made = calloc(1, sizeof *made);
     if (!made)
         return NB_FAIL_MEMORY();

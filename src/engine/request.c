@@ -9,9 +9,8 @@
 
 static nb_status start(nb_pending *pending, const nb_session *session, const nb_prompt *prompt,
                        const nb_generate_options *options, const nb_request *request) {
-    nb_generate_options settings = {0};
-    if (options)
-        NB_TRY(nb_read_sized(&settings, sizeof settings, options, "options"));
+    nb_generate_options settings;
+    NB_TRY(nb_read_generate_options(session, options, &settings));
     NB_TRY(nb_read_sized(&pending->request, sizeof pending->request, request, "request"));
     NB_REQUIRE(pending->request.on_event, "request.on_event is NULL");
     if (pending->request.top_logprobs > NB_MAX_TOP_LOGPROBS)

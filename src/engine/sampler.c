@@ -14,9 +14,9 @@ static bool penalises(const nb_generate_options *settings) {
 }
 
 /* A penalty may push all the recent tokens out of the top k. One below 1 could lift any token into it. */
-static uint32_t deciding_logits(const nb_generate_options *settings, uint32_t vocabulary) {
+static uint32_t deciding_logits(const nb_generate_options *settings, uint32_t vocabulary, uint64_t lowered) {
     uint64_t top_k = settings->temperature == 0 ? 1 : settings->top_k;
-    uint64_t top = top_k + (penalises(settings) ? NB_PENALTY_WINDOW : 0);
+    uint64_t top = top_k + lowered + (penalises(settings) ? NB_PENALTY_WINDOW : 0);
     bool lifts = penalises(settings) && settings->repeat_penalty < 1;
     return top_k && !lifts && top <= NB_MIN(vocabulary, NB_MAX_CANDIDATES) ? (uint32_t)top : 0;
 }
@@ -30,7 +30,7 @@ nb_status nb_sampler_reset(nb_sampler *sampler, const nb_generate_options *setti
                "repeat_penalty must be 0 or more");
     *sampler = (nb_sampler){.settings = *settings,
                             .vocabulary = sampler->vocabulary,
-                            .top = deciding_logits(settings, sampler->vocabulary),
+                            .top = deciding_logits(settings, sampler->vocabulary, 0),
                             .candidates = sampler->candidates,
                             .random = settings->seed};
     return NB_OK;
@@ -41,6 +41,10 @@ nb_status nb_sampler_init(nb_sampler *sampler, const nb_generate_options *settin
     sampler->vocabulary = vocabulary;
     sampler->candidates = nb_arena_array(arena, vocabulary, sizeof(candidate));
     return sampler->candidates ? nb_sampler_reset(sampler, settings) : NB_ERROR_MEMORY;
+}
+
+void nb_sampler_expect_lowered(nb_sampler *sampler, uint32_t count) {
+    sampler->top = deciding_logits(&sampler->settings, sampler->vocabulary, count);
 }
 
 void nb_sampler_note(nb_sampler *sampler, int32_t token) {
@@ -88,8 +92,7 @@ double nb_log_total(const float *logits, size_t count, float highest) {
 }
 
 /* An extreme penalty must not make a sound logit look like a damaged one. */
-static float penalised(const nb_sampler *sampler, float logit) {
-    float penalty = sampler->settings.repeat_penalty;
+float nb_penalised(float logit, float penalty) {
     if (!isfinite(logit))
         return logit;
     return logit > 0 ? fminf(logit / penalty, FLT_MAX) : fmaxf(logit * penalty, -FLT_MAX);
@@ -106,7 +109,7 @@ static void penalise_repeats(const nb_sampler *sampler, float *logits) {
     for (size_t i = 0; i < count; i++)
         before[i] = logits[sampler->recent[i]];
     for (size_t i = 0; i < count; i++)
-        logits[sampler->recent[i]] = penalised(sampler, before[i]);
+        logits[sampler->recent[i]] = nb_penalised(before[i], sampler->settings.repeat_penalty);
 }
 
 static void swap(candidate *a, candidate *b) {
@@ -237,7 +240,8 @@ nb_status nb_sampler_pick_among(nb_sampler *sampler, const float *logits, const 
         bool repeats = false;
         for (size_t j = 0; j < recent; j++)
             repeats |= sampler->recent[j] == ids[i];
-        list[i] = (candidate){ids[i], repeats ? penalised(sampler, logits[i]) : logits[i], 1};
+        float logit = repeats ? nb_penalised(logits[i], sampler->settings.repeat_penalty) : logits[i];
+        list[i] = (candidate){ids[i], logit, 1};
         NB_TRY(check_finite(list[i].logit));
     }
     sort(list, sampler->top);

@@ -23,6 +23,8 @@ nb_status nb_sampler_init(nb_sampler *sampler, const nb_generate_options *settin
                           nb_arena *arena);
 /* Starts again with other settings. Copies of a sampler share its memory, so they pick one at a time. */
 nb_status nb_sampler_reset(nb_sampler *sampler, const nb_generate_options *settings);
+/* Makes `top` allow for this many logits that are lowered before each pick. */
+void nb_sampler_expect_lowered(nb_sampler *sampler, uint32_t count);
 /* Notes a token of the prompt, for the repeat penalty. */
 void nb_sampler_note(nb_sampler *sampler, int32_t token);
 /* The penalty changes `logits` in place. */
@@ -30,6 +32,8 @@ nb_status nb_sampler_pick(nb_sampler *sampler, float *logits, int32_t *token);
 /* The same pick, from the `top` largest logits as a batch gives them. */
 nb_status nb_sampler_pick_among(nb_sampler *sampler, const float *logits, const int32_t *ids, int32_t *token);
 
+/* A repeated token's logit. */
+float nb_penalised(float logit, float penalty);
 /* The first of the highest logits. Fails if any is not finite. */
 nb_status nb_likeliest(const float *logits, size_t count, int32_t *index);
 /* The logarithm of the sum of their exponentials. */

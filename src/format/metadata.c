@@ -93,6 +93,16 @@ nb_status nb_metadata_get_text(const nb_metadata *metadata, const char *key, nb_
     return NB_OK;
 }
 
+nb_status nb_metadata_copy_text(const nb_metadata *metadata, const char *key, nb_arena *arena,
+                                const char **result) {
+    if (!nb_metadata_find(metadata, key))
+        return NB_OK;
+    nb_text text = {0};
+    NB_TRY(nb_metadata_get_text(metadata, key, &text));
+    *result = nb_arena_string(arena, text.data, text.length);
+    return *result ? NB_OK : NB_ERROR_MEMORY;
+}
+
 nb_status nb_metadata_get_array(const nb_metadata *metadata, const char *key, nb_value_type type,
                                 const nb_value **result) {
     const nb_value *value = nb_metadata_find(metadata, key);

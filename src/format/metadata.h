@@ -57,6 +57,9 @@ nb_status nb_metadata_get_u32(const nb_metadata *metadata, const char *key, uint
 nb_status nb_metadata_get_f32(const nb_metadata *metadata, const char *key, float *result);
 nb_status nb_metadata_get_bool(const nb_metadata *metadata, const char *key, bool *result);
 nb_status nb_metadata_get_text(const nb_metadata *metadata, const char *key, nb_text *result);
+/* A copy in `arena`, which ends with a NUL. */
+nb_status nb_metadata_copy_text(const nb_metadata *metadata, const char *key, nb_arena *arena,
+                                const char **result);
 nb_status nb_metadata_get_array(const nb_metadata *metadata, const char *key, nb_value_type type,
                                 const nb_value **result);
 

@@ -41,6 +41,30 @@ void nb_store_release(const nb_store *store, const nb_tensor *tensor) {
         nb_store_release_bytes(store, tensor->runs[i].data, tensor->runs[i].bytes);
 }
 
+nb_status nb_store_take_tensors(nb_store *store, nb_store *from) {
+    for (size_t i = 0; i < nb_store_count(from); i++) {
+        nb_tensor *tensor = (nb_tensor *)from->tensors.data + i;
+        tensor->name = nb_arena_string(&store->metadata.arena, tensor->name, strlen(tensor->name));
+        if (!tensor->name)
+            return NB_ERROR_MEMORY;
+    }
+    nb_store replaced = *store;
+    *store = *from;
+    store->metadata = replaced.metadata;
+    replaced.metadata = from->metadata;
+    *from = replaced;
+    return NB_OK;
+}
+
+uint64_t nb_store_parameters(const nb_store *store) {
+    uint64_t parameters = 0;
+    for (size_t i = 0; i < nb_store_count(store); i++) {
+        const nb_rows *rows = &nb_store_at(store, i)->rows;
+        parameters += (uint64_t)rows->experts * rows->rows * rows->columns;
+    }
+    return parameters;
+}
+
 void nb_store_close(nb_store *store) {
     for (size_t i = 0; i < mapping_count(store); i++)
         nb_mapping_close((nb_mapping *)store->mappings.data + i);

@@ -39,6 +39,10 @@ const nb_tensor *nb_store_find(const nb_store *store, const char *name);
 void nb_store_release(const nb_store *store, const nb_tensor *tensor);
 /* The same for part of one. */
 void nb_store_release_bytes(const nb_store *store, const void *start, size_t bytes);
+/* The tensors of a GGUF file's store replace those of `store`, which keeps its metadata. Close both. */
+nb_status nb_store_take_tensors(nb_store *store, nb_store *from);
+/* The weights in the tensors that Nibble can compute with. */
+uint64_t nb_store_parameters(const nb_store *store);
 void nb_store_close(nb_store *store);
 
 /* ---- For readers ---- */

@@ -1,7 +1,7 @@
 #include "model/checkpoint.h"
 
 #include "format/identify.h"
-#include "format/jansson_file.h"
+#include "format/json.h"
 #include "format/safetensors.h"
 #include "text/checkpoint_tokenizer.h"
 
@@ -10,12 +10,12 @@ static const nb_checkpoint_family *const families[] = {
     &nb_qwen3_moe_checkpoint, &nb_gpt_oss_checkpoint, &nb_gemma3_checkpoint,    &nb_gemma4_checkpoint,
 };
 
-static nb_status find_family(const json_t *config, nb_checkpoint *checkpoint) {
+static nb_status find_family(yyjson_val *config, nb_checkpoint *checkpoint) {
     const char *type = NULL;
     NB_TRY(nb_config_text(config, "model_type", &type));
     if (!type)
         return NB_FAIL(NB_ERROR_FORMAT, "config.json has no model_type");
-    const char *model_class = json_string_value(json_array_get(json_object_get(config, "architectures"), 0));
+    const char *model_class = yyjson_get_str(yyjson_arr_get_first(nb_json_get(config, "architectures")));
     for (size_t i = 0; i < NB_COUNT(families); i++) {
         const nb_checkpoint_family *family = checkpoint->family = families[i];
         bool multimodal = family->multimodal_type && strcmp(type, family->multimodal_type) == 0;
@@ -33,8 +33,8 @@ static nb_status find_family(const json_t *config, nb_checkpoint *checkpoint) {
                    model_class ? model_class : type, type);
 }
 
-static nb_status refuse_quantized(const json_t *config, const nb_checkpoint_family *family) {
-    const json_t *quantization = nb_config_find(config, "quantization_config");
+static nb_status refuse_quantized(yyjson_val *config, const nb_checkpoint_family *family) {
+    yyjson_val *quantization = nb_config_find(config, "quantization_config");
     const char *method = "unnamed";
     NB_TRY(nb_config_text(quantization, "quant_method", &method));
     if (!quantization || (family->quant_method && strcmp(method, family->quant_method) == 0))
@@ -45,7 +45,7 @@ static nb_status refuse_quantized(const json_t *config, const nb_checkpoint_fami
         method);
 }
 
-static nb_status read_config(const json_t *config, nb_checkpoint *checkpoint) {
+static nb_status read_config(yyjson_val *config, nb_checkpoint *checkpoint) {
     NB_TRY(find_family(config, checkpoint));
     NB_TRY(refuse_quantized(config, checkpoint->family));
     NB_TRY(refuse_quantized(checkpoint->config, checkpoint->family));
@@ -56,7 +56,13 @@ static nb_status read_config(const json_t *config, nb_checkpoint *checkpoint) {
     return nb_config_flag(config, "tie_word_embeddings", &checkpoint->decoder.tied);
 }
 
-static nb_status convert(const char *folder, const json_t *config, nb_checkpoint *checkpoint) {
+nb_status nb_checkpoint_defer(nb_checkpoint *checkpoint, const char *key, nb_status status) {
+    if (status == NB_OK || status == NB_ERROR_MEMORY || status == NB_ERROR_IO)
+        return status;
+    return nb_metadata_add_text(&checkpoint->store->metadata, key, nb_text_of(nb_error_message()));
+}
+
+static nb_status convert(const char *folder, yyjson_val *config, nb_checkpoint *checkpoint) {
     NB_TRY(nb_in_file(folder, read_config(config, checkpoint)));
     NB_TRY(nb_safetensors_read_folder(folder, &checkpoint->stored));
     checkpoint->taken =
@@ -68,18 +74,19 @@ static nb_status convert(const char *folder, const json_t *config, nb_checkpoint
     NB_TRY(nb_in_file(folder, nb_checkpoint_check_all_taken(checkpoint)));
     NB_TRY(nb_store_index(checkpoint->store));
     uint32_t tokens = nb_store_find(checkpoint->store, "token_embd.weight")->rows.rows;
+    NB_TRY(nb_checkpoint_add_generation(checkpoint, folder, config));
     return nb_read_checkpoint_tokenizer(folder, tokens, &checkpoint->store->metadata);
 }
 
 nb_status nb_checkpoint_read(const char *folder, nb_store *store) {
-    json_t *config;
-    NB_TRY(nb_jansson_read(folder, "config.json", true, &config));
+    yyjson_doc *config;
+    NB_TRY(nb_json_read(folder, "config.json", true, &config));
     nb_checkpoint checkpoint = {.store = store};
-    nb_status status = convert(folder, config, &checkpoint);
+    nb_status status = convert(folder, yyjson_doc_get_root(config), &checkpoint);
     store->mappings = checkpoint.stored.mappings;
     checkpoint.stored.mappings = (nb_buffer){0};
     nb_store_close(&checkpoint.stored);
-    json_decref(config);
+    yyjson_doc_free(config);
     return status;
 }
 

@@ -6,8 +6,7 @@
 #include "base/error.h"
 #include "format/store.h"
 #include "model/name.h"
-
-#include <jansson.h>
+#include "json/read.h"
 
 /* Fills an empty store: settings, tensors and tokenizer. */
 nb_status nb_checkpoint_read(const char *folder, nb_store *store);
@@ -55,7 +54,7 @@ extern const nb_checkpoint_family nb_llama_checkpoint, nb_qwen2_checkpoint, nb_q
 struct nb_checkpoint {
     const nb_checkpoint_family *family;
     bool multimodal;
-    const json_t *config; /* of the text model */
+    yyjson_val *config; /* of the text model */
     nb_decoder_config decoder;
     const char *prefix; /* of the text model's tensors */
     nb_store stored;    /* under the checkpoint's names */
@@ -66,16 +65,16 @@ struct nb_checkpoint {
 /* ---- Settings ---- */
 
 /* NULL if absent or null. */
-const json_t *nb_config_find(const json_t *config, const char *name);
-nb_status nb_config_object(const json_t *config, const char *name, const json_t **value);
+yyjson_val *nb_config_find(yyjson_val *config, const char *name);
+nb_status nb_config_object(yyjson_val *config, const char *name, yyjson_val **value);
 /* These leave `*value`, the default, alone if the setting is absent or null. Only an amount may be zero. */
-nb_status nb_config_amount(const json_t *config, const char *name, uint32_t *value);
-nb_status nb_config_count(const json_t *config, const char *name, uint32_t *value);
-nb_status nb_config_real(const json_t *config, const char *name, double *value);
-nb_status nb_config_flag(const json_t *config, const char *name, bool *value);
-nb_status nb_config_text(const json_t *config, const char *name, const char **value);
+nb_status nb_config_amount(yyjson_val *config, const char *name, uint32_t *value);
+nb_status nb_config_count(yyjson_val *config, const char *name, uint32_t *value);
+nb_status nb_config_real(yyjson_val *config, const char *name, double *value);
+nb_status nb_config_flag(yyjson_val *config, const char *name, bool *value);
+nb_status nb_config_text(yyjson_val *config, const char *name, const char **value);
 /* Fails unless the setting is absent, null, false or empty. */
-nb_status nb_config_refuse(const json_t *config, const char *name);
+nb_status nb_config_refuse(yyjson_val *config, const char *name);
 
 /* These add "<architecture>.<key>" to the store. An array's items must be in the store's arena. */
 nb_status nb_checkpoint_add_count(nb_checkpoint *checkpoint, const char *key, uint32_t value);
@@ -98,16 +97,24 @@ nb_status nb_checkpoint_layer_types(const nb_checkpoint *checkpoint, bool *slidi
 /* `window` is the default of sliding_window. */
 nb_status nb_checkpoint_add_windows(nb_checkpoint *checkpoint, const bool *sliding, uint32_t window);
 
+/* ---- The folder's other files ----
+ * What Nibble cannot honour in these is noted in the store, and fails only the calls that it would change. */
+
+/* Turns a failure into the text of `key`, unless it is one that may pass. */
+nb_status nb_checkpoint_defer(nb_checkpoint *checkpoint, const char *key, nb_status status);
+/* generation_config.json, or without that the same settings in `config`. */
+nb_status nb_checkpoint_add_generation(nb_checkpoint *checkpoint, const char *folder, yyjson_val *config);
+
 /* ---- Rotation ---- */
 
 /* For a family that rotates all its layers alike. `fallback`, if set, is its default rope_parameters. */
-nb_status nb_checkpoint_rope(nb_checkpoint *checkpoint, const json_t *fallback);
+nb_status nb_checkpoint_rope(nb_checkpoint *checkpoint, yyjson_val *fallback);
 /* The base and scaling of one object of rope parameters, which may be NULL. */
-nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, const json_t *rope, double base,
+nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, yyjson_val *rope, double base,
                                  uint32_t head_size);
 /* Adds rope_freqs so that only the first `share` of a head's pairs turn. */
 nb_status nb_checkpoint_add_partial_rope(nb_checkpoint *checkpoint, double share, uint32_t head_size);
-nb_status nb_config_rope_type(const json_t *rope, const char **type);
+nb_status nb_config_rope_type(yyjson_val *rope, const char **type);
 
 /* ---- Tensors. A layer's names follow "layers.N." and "blk.N.". ---- */
 

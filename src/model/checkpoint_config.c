@@ -4,67 +4,67 @@
 #include <float.h>
 #include <math.h>
 
-const json_t *nb_config_find(const json_t *config, const char *name) {
-    const json_t *value = json_object_get(config, name);
-    return json_is_null(value) ? NULL : value;
+yyjson_val *nb_config_find(yyjson_val *config, const char *name) {
+    yyjson_val *value = nb_json_get(config, name);
+    return yyjson_is_null(value) ? NULL : value;
 }
 
 static nb_status refuse(const char *name, const char *wanted) {
     return NB_FAIL(NB_ERROR_FORMAT, "%s in config.json is not %s", name, wanted);
 }
 
-nb_status nb_config_object(const json_t *config, const char *name, const json_t **value) {
+nb_status nb_config_object(yyjson_val *config, const char *name, yyjson_val **value) {
     *value = nb_config_find(config, name);
-    return *value && !json_is_object(*value) ? refuse(name, "an object") : NB_OK;
+    return *value && !yyjson_is_obj(*value) ? refuse(name, "an object") : NB_OK;
 }
 
-static nb_status read_whole(const json_t *config, const char *name, uint32_t least, uint32_t *value) {
-    const json_t *found = nb_config_find(config, name);
-    double number = !found ? *value : json_is_number(found) ? json_number_value(found) : -1;
+static nb_status read_whole(yyjson_val *config, const char *name, uint32_t least, uint32_t *value) {
+    yyjson_val *found = nb_config_find(config, name);
+    double number = !found ? *value : yyjson_is_num(found) ? yyjson_get_num(found) : -1;
     if (number < least || number > INT32_MAX || number != floor(number))
         return refuse(name, nb_name_of("a whole number from %u to 2^31 - 1", least).text);
     *value = (uint32_t)number;
     return NB_OK;
 }
 
-nb_status nb_config_amount(const json_t *config, const char *name, uint32_t *value) {
+nb_status nb_config_amount(yyjson_val *config, const char *name, uint32_t *value) {
     return read_whole(config, name, 0, value);
 }
 
-nb_status nb_config_count(const json_t *config, const char *name, uint32_t *value) {
+nb_status nb_config_count(yyjson_val *config, const char *name, uint32_t *value) {
     return read_whole(config, name, 1, value);
 }
 
-nb_status nb_config_real(const json_t *config, const char *name, double *value) {
-    const json_t *found = nb_config_find(config, name);
-    double number = found ? json_number_value(found) : *value;
+nb_status nb_config_real(yyjson_val *config, const char *name, double *value) {
+    yyjson_val *found = nb_config_find(config, name);
+    double number = found ? yyjson_get_num(found) : *value;
     if (!(number >= FLT_MIN && number <= FLT_MAX))
         return refuse(name, "a positive number");
     *value = number;
     return NB_OK;
 }
 
-nb_status nb_config_flag(const json_t *config, const char *name, bool *value) {
-    const json_t *found = nb_config_find(config, name);
-    if (found && !json_is_boolean(found))
+nb_status nb_config_flag(yyjson_val *config, const char *name, bool *value) {
+    yyjson_val *found = nb_config_find(config, name);
+    if (found && !yyjson_is_bool(found))
         return refuse(name, "true or false");
     if (found)
-        *value = json_is_true(found);
+        *value = yyjson_is_true(found);
     return NB_OK;
 }
 
-nb_status nb_config_text(const json_t *config, const char *name, const char **value) {
-    const json_t *found = nb_config_find(config, name);
-    if (found && !json_is_string(found))
+nb_status nb_config_text(yyjson_val *config, const char *name, const char **value) {
+    yyjson_val *found = nb_config_find(config, name);
+    if (found && (!yyjson_is_str(found) || strlen(yyjson_get_str(found)) != yyjson_get_len(found)))
         return refuse(name, "a string");
     if (found)
-        *value = json_string_value(found);
+        *value = yyjson_get_str(found);
     return NB_OK;
 }
 
-nb_status nb_config_refuse(const json_t *config, const char *name) {
-    const json_t *found = nb_config_find(config, name);
-    if (!found || json_is_false(found) || (json_is_object(found) && !json_object_size(found)))
+nb_status nb_config_refuse(yyjson_val *config, const char *name) {
+    yyjson_val *found = nb_config_find(config, name);
+    if (!found || yyjson_is_false(found) || (yyjson_is_obj(found) && !yyjson_obj_size(found)))
         return NB_OK;
     return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s in config.json is not supported for this model", name);
 }
@@ -123,9 +123,9 @@ static nb_status check_activation(const nb_checkpoint *checkpoint) {
 
 static nb_status read_heads(nb_checkpoint *checkpoint, nb_decoder_config *decoder) {
     NB_TRY(nb_checkpoint_count(checkpoint, "num_attention_heads", "attention.head_count", &decoder->heads));
-    if (!decoder->kv_heads || json_is_null(json_object_get(checkpoint->config, "num_key_value_heads")))
+    if (!decoder->kv_heads || yyjson_is_null(nb_json_get(checkpoint->config, "num_key_value_heads")))
         decoder->kv_heads = decoder->heads;
-    if (!decoder->head_size || json_is_null(json_object_get(checkpoint->config, "head_dim")))
+    if (!decoder->head_size || yyjson_is_null(nb_json_get(checkpoint->config, "head_dim")))
         decoder->head_size = decoder->width / decoder->heads;
     NB_TRY(nb_checkpoint_count(checkpoint, "num_key_value_heads", "attention.head_count_kv",
                                &decoder->kv_heads));
@@ -135,9 +135,9 @@ static nb_status read_heads(nb_checkpoint *checkpoint, nb_decoder_config *decode
 }
 
 nb_status nb_checkpoint_decoder(nb_checkpoint *checkpoint) {
-    const json_t *config = checkpoint->config;
+    yyjson_val *config = checkpoint->config;
     NB_TRY(check_activation(checkpoint));
-    if (json_is_false(json_object_get(config, "is_causal")))
+    if (yyjson_is_false(nb_json_get(config, "is_causal")))
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "is_causal is false; Nibble runs causal attention only");
     if (!checkpoint->family->per_layer_config)
         NB_TRY(nb_config_refuse(config, "per_layer_config"));
@@ -163,11 +163,13 @@ nb_status nb_checkpoint_expert_counts(nb_checkpoint *checkpoint, uint32_t *count
 }
 
 nb_status nb_checkpoint_layer_types(const nb_checkpoint *checkpoint, bool *sliding) {
-    const json_t *types = nb_config_find(checkpoint->config, "layer_types");
-    if (types && json_array_size(types) != checkpoint->decoder.layers)
+    yyjson_val *types = nb_config_find(checkpoint->config, "layer_types");
+    if (types && yyjson_arr_size(types) != checkpoint->decoder.layers)
         return refuse("layer_types", "a list with one item a layer");
-    for (size_t layer = 0; layer < json_array_size(types); layer++) {
-        const char *type = json_string_value(json_array_get(types, layer));
+    size_t layer, count;
+    yyjson_val *item;
+    yyjson_arr_foreach(types, layer, count, item) {
+        const char *type = yyjson_get_str(item);
         if (!type)
             return refuse("layer_types", "a list of strings");
         sliding[layer] = strcmp(type, "sliding_attention") == 0;
@@ -178,7 +180,7 @@ nb_status nb_checkpoint_layer_types(const nb_checkpoint *checkpoint, bool *slidi
 }
 
 nb_status nb_checkpoint_add_windows(nb_checkpoint *checkpoint, const bool *sliding, uint32_t window) {
-    if (json_is_null(json_object_get(checkpoint->config, "sliding_window")) &&
+    if (yyjson_is_null(nb_json_get(checkpoint->config, "sliding_window")) &&
         memchr(sliding, true, checkpoint->decoder.layers))
         return refuse("sliding_window", "set, though there are sliding layers");
     NB_TRY(nb_checkpoint_count(checkpoint, "sliding_window", "attention.sliding_window", &window));

@@ -22,15 +22,13 @@ nb_status nb_checkpoint_add_partial_rope(nb_checkpoint *checkpoint, double share
     return NB_OK;
 }
 
-static nb_status read_original_context(const nb_checkpoint *checkpoint, const json_t *rope,
-                                       uint32_t *context) {
+static nb_status read_original_context(const nb_checkpoint *checkpoint, yyjson_val *rope, uint32_t *context) {
     *context = checkpoint->decoder.context;
     NB_TRY(nb_config_count(rope, "original_max_position_embeddings", context));
     return nb_config_count(checkpoint->config, "original_max_position_embeddings", context);
 }
 
-static nb_status add_scaling(nb_checkpoint *checkpoint, const json_t *rope, const char *type,
-                             double *factor) {
+static nb_status add_scaling(nb_checkpoint *checkpoint, yyjson_val *rope, const char *type, double *factor) {
     NB_TRY(nb_config_real(rope, "factor", factor));
     NB_TRY(nb_checkpoint_add_text(checkpoint, "rope.scaling.type", type));
     return nb_checkpoint_add_real(checkpoint, "rope.scaling.factor", *factor);
@@ -38,7 +36,7 @@ static nb_status add_scaling(nb_checkpoint *checkpoint, const json_t *rope, cons
 
 /* Llama 3 divides the frequency of a pair that turns fewer than `low` times in the original context by
  * `factor`, keeps that of one which turns more than `high` times, and blends the two in between. */
-static nb_status add_llama3_scaling(nb_checkpoint *checkpoint, const json_t *rope, double base,
+static nb_status add_llama3_scaling(nb_checkpoint *checkpoint, yyjson_val *rope, double base,
                                     uint32_t head_size) {
     double factor = 0;
     double low = 0;
@@ -63,7 +61,7 @@ static double yarn_magnitude(double factor, double slope) {
     return factor <= 1 ? 1 : 0.1 * slope * log(factor) + 1;
 }
 
-static nb_status add_yarn_scaling(nb_checkpoint *checkpoint, const json_t *rope) {
+static nb_status add_yarn_scaling(nb_checkpoint *checkpoint, yyjson_val *rope) {
     uint32_t context;
     NB_TRY(read_original_context(checkpoint, rope, &context));
     NB_TRY(nb_checkpoint_add_count(checkpoint, "rope.scaling.original_context_length", context));
@@ -78,8 +76,8 @@ static nb_status add_yarn_scaling(nb_checkpoint *checkpoint, const json_t *rope)
     NB_TRY(nb_config_flag(rope, "truncate", &truncate));
     NB_TRY(nb_checkpoint_add_flag(checkpoint, "rope.scaling.yarn_truncate", truncate));
 
-    double slope = json_number_value(nb_config_find(rope, "mscale"));
-    double common_slope = json_number_value(nb_config_find(rope, "mscale_all_dim"));
+    double slope = yyjson_get_num(nb_config_find(rope, "mscale"));
+    double common_slope = yyjson_get_num(nb_config_find(rope, "mscale_all_dim"));
     double magnitude = slope != 0 && common_slope != 0
                            ? yarn_magnitude(factor, slope) / yarn_magnitude(factor, common_slope)
                            : yarn_magnitude(factor, 1);
@@ -87,13 +85,13 @@ static nb_status add_yarn_scaling(nb_checkpoint *checkpoint, const json_t *rope)
     return nb_checkpoint_add_real(checkpoint, "rope.scaling.yarn_attention_factor", magnitude);
 }
 
-nb_status nb_config_rope_type(const json_t *rope, const char **type) {
+nb_status nb_config_rope_type(yyjson_val *rope, const char **type) {
     *type = "default";
     NB_TRY(nb_config_text(rope, "type", type));
     return nb_config_text(rope, "rope_type", type);
 }
 
-nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, const json_t *rope, double base,
+nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, yyjson_val *rope, double base,
                                  uint32_t head_size) {
     const char *type;
     double share = 1;
@@ -122,10 +120,10 @@ nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, const json_t *rope, 
     return NB_OK;
 }
 
-nb_status nb_checkpoint_rope(nb_checkpoint *checkpoint, const json_t *fallback) {
-    const json_t *rope;
+nb_status nb_checkpoint_rope(nb_checkpoint *checkpoint, yyjson_val *fallback) {
+    yyjson_val *rope;
     NB_TRY(nb_config_object(checkpoint->config, "rope_scaling", &rope));
-    if (!json_object_size(rope))
+    if (!yyjson_obj_size(rope))
         NB_TRY(nb_config_object(checkpoint->config, "rope_parameters", &rope));
     if (nb_config_find(rope, "full_attention") || nb_config_find(rope, "sliding_attention"))
         return NB_FAIL(NB_ERROR_UNSUPPORTED,

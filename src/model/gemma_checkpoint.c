@@ -27,12 +27,12 @@ static nb_status add_soft_cap(nb_checkpoint *checkpoint) {
 }
 
 /* Adds the sliding layers' rotation, and gives the global layers' parameters. */
-static nb_status add_sliding_rope(nb_checkpoint *checkpoint, double base, const json_t **global) {
-    const json_t *both, *rope;
+static nb_status add_sliding_rope(nb_checkpoint *checkpoint, double base, yyjson_val **global) {
+    yyjson_val *both, *rope;
     NB_TRY(nb_config_object(checkpoint->config, "rope_parameters", &both));
     NB_TRY(nb_config_object(both, "full_attention", global));
     NB_TRY(nb_config_object(both, "sliding_attention", &rope));
-    if (json_object_size(both) && !*global && !rope)
+    if (yyjson_obj_size(both) && !*global && !rope)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "rope_parameters must be given for each kind of layer");
     const char *type;
     double share = 1;
@@ -48,7 +48,7 @@ static nb_status add_sliding_rope(nb_checkpoint *checkpoint, double base, const 
     return nb_checkpoint_add_real(checkpoint, "rope.freq_base_swa", base);
 }
 
-static nb_status check_rope_type(const json_t *rope, const char *other, bool *is_default) {
+static nb_status check_rope_type(yyjson_val *rope, const char *other, bool *is_default) {
     const char *type;
     NB_TRY(nb_config_rope_type(rope, &type));
     *is_default = strcmp(type, "default") == 0;
@@ -71,14 +71,14 @@ static nb_status take_layer(nb_checkpoint *checkpoint, int layer, nb_attention_p
 /* ---- Gemma 3 ---- */
 
 static nb_status add_gemma3_rope(nb_checkpoint *checkpoint) {
-    const json_t *config = checkpoint->config, *rope, *scaling;
+    yyjson_val *config = checkpoint->config, *rope, *scaling;
     double base = checkpoint->decoder.rope_base, sliding_base = 1e4;
     NB_TRY(nb_config_real(config, "rope_local_base_freq", &sliding_base));
     NB_TRY(add_sliding_rope(checkpoint, sliding_base, &rope));
     NB_TRY(nb_config_real(config, "rope_theta", &base));
     NB_TRY(nb_config_real(rope, "rope_theta", &base));
     NB_TRY(nb_config_object(config, "rope_scaling", &scaling));
-    if (json_object_size(scaling)) {
+    if (yyjson_obj_size(scaling)) {
         if (!nb_config_find(scaling, "rope_type"))
             return NB_FAIL(NB_ERROR_UNSUPPORTED, "rope_scaling in config.json has no rope_type");
         rope = scaling;
@@ -88,7 +88,7 @@ static nb_status add_gemma3_rope(nb_checkpoint *checkpoint) {
 }
 
 static nb_status convert_gemma3(nb_checkpoint *checkpoint) {
-    const json_t *config = checkpoint->config;
+    yyjson_val *config = checkpoint->config;
     NB_TRY(nb_config_refuse(config, "use_bidirectional_attention"));
     /* transformers takes these two settings and does not apply them, so their meaning is in doubt. */
     NB_TRY(nb_config_refuse(config, "attn_logit_softcapping"));
@@ -109,20 +109,20 @@ static nb_status convert_gemma3(nb_checkpoint *checkpoint) {
 
 /* ---- Gemma 4 ---- */
 
-static nb_status read_overrides(const char *key, json_t *overrides, uint32_t layers, heads *each) {
+static nb_status read_overrides(const char *key, yyjson_val *overrides, uint32_t layers, heads *each) {
     char *end;
     unsigned long layer = strtoul(key, &end, 10);
-    if (end == key || *end || layer >= layers || !json_is_object(overrides))
+    if (end == key || *end || layer >= layers || !yyjson_is_obj(overrides))
         return NB_FAIL(NB_ERROR_FORMAT, "\"%s\" in per_layer_config is not a layer with its settings", key);
-    const char *name;
-    json_t *value;
-    json_object_foreach (overrides, name, value) {
-        bool is_size = strcmp(name, "head_dim") == 0;
-        if (!is_size && strcmp(name, "num_key_value_heads") != 0)
-            return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s in per_layer_config is not supported", name);
-        NB_TRY(nb_config_count(overrides, name, is_size ? &each[layer].size : &each[layer].kv_count));
+    size_t index, count;
+    yyjson_val *name, *value;
+    yyjson_obj_foreach(overrides, index, count, name, value) {
+        if (!yyjson_equals_str(name, "head_dim") && !yyjson_equals_str(name, "num_key_value_heads"))
+            return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s in per_layer_config is not supported",
+                           yyjson_get_str(name));
     }
-    return NB_OK;
+    NB_TRY(nb_config_count(overrides, "head_dim", &each[layer].size));
+    return nb_config_count(overrides, "num_key_value_heads", &each[layer].kv_count);
 }
 
 /* Newer configurations list the global layers' heads layer by layer. */
@@ -132,12 +132,12 @@ static nb_status read_per_layer_config(nb_checkpoint *checkpoint, const bool *sl
     NB_TRY(nb_checkpoint_per_layer(checkpoint, sizeof *each, (void **)&each));
     for (uint32_t layer = 0; layer < layers; layer++)
         each[layer] = common;
-    const json_t *listed;
+    yyjson_val *listed;
     NB_TRY(nb_config_object(checkpoint->config, "per_layer_config", &listed));
-    const char *key;
-    json_t *overrides;
-    json_object_foreach ((json_t *)listed, key, overrides) {
-        NB_TRY(read_overrides(key, overrides, layers, each));
+    size_t index, count;
+    yyjson_val *key, *overrides;
+    yyjson_obj_foreach(listed, index, count, key, overrides) {
+        NB_TRY(read_overrides(yyjson_get_str(key), overrides, layers, each));
     }
     *global = each[layers - 1];
     for (uint32_t layer = 0; layer < layers; layer++)
@@ -151,7 +151,7 @@ static nb_status add_heads(nb_checkpoint *checkpoint, const bool *sliding, bool 
                            heads *global) {
     const nb_decoder_config *decoder = &checkpoint->decoder;
     *global = (heads){decoder->head_size, decoder->kv_heads};
-    if (json_object_get(checkpoint->config, "per_layer_config")) {
+    if (nb_json_get(checkpoint->config, "per_layer_config")) {
         NB_TRY(read_per_layer_config(checkpoint, sliding, global));
     } else {
         global->size = 512;
@@ -195,7 +195,7 @@ static nb_status add_sharing(nb_checkpoint *checkpoint, uint32_t *first) {
 
 static nb_status take_per_layer_inputs(nb_checkpoint *checkpoint) {
     uint32_t width = 256, vocabulary = checkpoint->family->defaults.vocabulary;
-    if (json_is_null(json_object_get(checkpoint->config, "hidden_size_per_layer_input")))
+    if (yyjson_is_null(nb_json_get(checkpoint->config, "hidden_size_per_layer_input")))
         width = 0;
     NB_TRY(nb_config_amount(checkpoint->config, "hidden_size_per_layer_input", &width));
     NB_TRY(nb_checkpoint_add_count(checkpoint, "embedding_length_per_layer_input", width));
@@ -220,7 +220,7 @@ static nb_status take_per_layer_inputs(nb_checkpoint *checkpoint) {
 
 /* llama.cpp wants rope_freqs even if all pairs turn. */
 static nb_status add_gemma4_rope(nb_checkpoint *checkpoint, uint32_t head_size) {
-    const json_t *rope;
+    yyjson_val *rope;
     bool is_default;
     NB_TRY(nb_config_refuse(checkpoint->config, "rope_scaling"));
     NB_TRY(add_sliding_rope(checkpoint, 1e4, &rope));
@@ -230,9 +230,9 @@ static nb_status add_gemma4_rope(nb_checkpoint *checkpoint, uint32_t head_size) 
 }
 
 static nb_status convert_gemma4(nb_checkpoint *checkpoint) {
-    const json_t *config = checkpoint->config;
+    yyjson_val *config = checkpoint->config;
     NB_TRY(nb_config_refuse(config, "enable_moe_block"));
-    const char *bidirectional = json_string_value(json_object_get(config, "use_bidirectional_attention"));
+    const char *bidirectional = yyjson_get_str(nb_json_get(config, "use_bidirectional_attention"));
     if (!bidirectional || strcmp(bidirectional, "vision") != 0)
         NB_TRY(nb_config_refuse(config, "use_bidirectional_attention"));
     NB_TRY(add_soft_cap(checkpoint));

@@ -23,10 +23,11 @@ static nb_status add_windows(nb_checkpoint *checkpoint) {
 }
 
 static nb_status add_rope(nb_checkpoint *checkpoint) {
-    json_t *yarn = json_pack("{s:s, s:f, s:b, s:i}", "rope_type", "yarn", "factor", 32.0, "truncate", false,
-                             "original_max_position_embeddings", 4096);
-    nb_status status = yarn ? nb_checkpoint_rope(checkpoint, yarn) : NB_FAIL_MEMORY();
-    json_decref(yarn);
+    static const char fallback[] = "{\"rope_type\": \"yarn\", \"factor\": 32, \"truncate\": false, "
+                                   "\"original_max_position_embeddings\": 4096}";
+    yyjson_doc *yarn = yyjson_read(fallback, strlen(fallback), 0);
+    nb_status status = yarn ? nb_checkpoint_rope(checkpoint, yyjson_doc_get_root(yarn)) : NB_FAIL_MEMORY();
+    yyjson_doc_free(yarn);
     return status;
 }
 

@@ -61,12 +61,10 @@ static nb_model_info summarize(const nb_model *model, const nb_loader *loader) {
                           .width = transformer->width,
                           .layers = transformer->layer_count,
                           .trained_context = transformer->trained_context,
+                          .parameters = nb_store_parameters(loader->store),
                           .kv_bytes_per_token = nb_kv_page_bytes(transformer, NB_POOL_FULL) / NB_PAGE_TOKENS};
-    for (size_t i = 0; i < nb_store_count(loader->store); i++) {
-        const nb_tensor *tensor = nb_store_at(loader->store, i);
-        info.parameters += (uint64_t)tensor->rows.experts * tensor->rows.rows * tensor->rows.columns;
-        info.weight_bytes += tensor->bytes;
-    }
+    for (size_t i = 0; i < nb_store_count(loader->store); i++)
+        info.weight_bytes += nb_store_at(loader->store, i)->bytes;
     const nb_int4_table *int4 = &model->layer_table.int4; /* above, only its scales were counted */
     info.parameters += int4->rows * int4->width - int4->scales.bytes / sizeof(uint16_t);
     info.decode_bytes = info.weight_bytes - unread_bytes(model, loader);
@@ -78,20 +76,24 @@ static nb_status open_tokenizer(nb_model *model, const nb_metadata *metadata) {
     model->tokenizer_status = nb_tokenizer_create(metadata, &model->tokenizer);
     if (model->tokenizer_status == NB_OK || model->tokenizer_status == NB_ERROR_MEMORY)
         return model->tokenizer_status;
-    model->tokenizer_error = strdup(nb_error_message());
-    return model->tokenizer_error ? NB_OK : NB_FAIL_MEMORY();
+    model->tokenizer_error = nb_arena_format(&model->arena, "%s", nb_error_message());
+    return model->tokenizer_error ? NB_OK : NB_ERROR_MEMORY;
 }
 
 static nb_status load(nb_model *model, const char *path, const nb_model_options *options, nb_loader *loader) {
     nb_store *store = &model->store;
     NB_TRY(nb_device_open(options->device, options->threads, &model->device));
-    NB_TRY(nb_source_open(path, options, store));
+    const char *type;
+    NB_TRY(nb_source_open(path, options, store, &type));
     nb_status status = describe(loader, model);
     if (status != NB_OK) {
         nb_prefix_error("%s", path);
         return status;
     }
     model->info = summarize(model, loader);
+    model->info.type = type;
+    NB_TRY(nb_generation_config_read(&store->metadata, model->info.vocabulary, &model->arena,
+                                     &model->generation));
     NB_TRY(open_tokenizer(model, &store->metadata));
     return nb_loader_place(loader, model->device, options->progress, &model->weights);
 }
@@ -126,7 +128,7 @@ void nb_model_close(nb_model *model) {
     nb_device_deallocate(model->device, model->weights);
     nb_device_close(model->device);
     free(model->transformer.layers);
-    free(model->tokenizer_error);
+    nb_arena_free(&model->arena);
     free(model);
 }
 
@@ -136,6 +138,9 @@ const nb_model_info *nb_model_get_info(const nb_model *model) {
 
 nb_status nb_model_get_sampling(const nb_model *model, nb_generate_options *options) {
     NB_REQUIRE(model && options, "model or options is NULL");
+    nb_generate_options settings;
+    NB_TRY(nb_read_sized(&settings, sizeof settings, options, "options"));
+    nb_generation_config_apply(&model->generation, options);
     return NB_OK;
 }
 

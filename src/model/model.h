@@ -2,6 +2,7 @@
 #define NB_MODEL_MODEL_H
 
 #include "backend/device.h"
+#include "model/generation_config.h"
 #include "model/layer_table.h"
 #include "nibble/engine.h"
 
@@ -14,7 +15,9 @@ struct nb_model {
     nb_model_info info;
     nb_tokenizer *tokenizer;
     nb_status tokenizer_status;
-    char *tokenizer_error;
+    const char *tokenizer_error;
+    nb_generation_config generation;
+    nb_arena arena; /* for what the fields above point to */
 };
 
 /* Fails as nb_model_open would for these settings and tensors, but loads no weights. */

@@ -96,7 +96,7 @@ static nb_status quantize(const char *path, const char *out, const nb_quantize_o
                           nb_store *source, nb_quantize_result *result) {
     nb_mix mix;
     NB_TRY(nb_mix_find(options->type ? options->type : "compact", &mix));
-    NB_TRY(nb_source_open(path, &(nb_model_options){.type = "keep"}, source));
+    NB_TRY(nb_source_read(path, source));
     NB_TRY(nb_in_file(path, check_unquantized(source)));
     /* The rules for which tensors to round hold only for the families that Nibble knows. */
     NB_TRY(nb_in_file(path, nb_model_check(source)));

@@ -1,4 +1,4 @@
-/* Writes a store as a quantized GGUF file, for nb_quantize and the compact cache alike. */
+/* Writes a store as a quantized GGUF file, for nb_quantize and the cache alike. */
 #ifndef NB_MODEL_QUANTIZE_H
 #define NB_MODEL_QUANTIZE_H
 
@@ -19,6 +19,9 @@ typedef struct nb_tensor_plan {
 } nb_tensor_plan;
 
 nb_status nb_mix_find(const char *name, nb_mix *mix);
+const char *nb_mix_name(nb_mix mix);
+/* Whether the model is large enough to be given four bits unasked. */
+bool nb_bears_four_bits(const nb_store *source);
 /* Fills a plan for each tensor, which must be floats or MXFP4, and adds the keys that name the mix. */
 nb_status nb_mix_plan(nb_mix mix, nb_store *source, nb_tensor_plan *plans);
 

@@ -57,7 +57,15 @@ nb_status nb_mix_find(const char *name, nb_mix *mix) {
         if (strcasecmp(name, mixes[i].name) == 0)
             return NB_OK;
     }
-    return NB_FAIL(NB_ERROR_ARGUMENT, "unknown type \"%s\"; use compact, q4_k_m, q8_0 or f16", name);
+    return NB_FAIL(NB_ERROR_ARGUMENT, "unknown type \"%s\"; use auto, compact, q4_k_m, q8_0 or f16", name);
+}
+
+const char *nb_mix_name(nb_mix mix) {
+    return mixes[mix].name;
+}
+
+bool nb_bears_four_bits(const nb_store *source) {
+    return nb_store_parameters(source) >= 3000000000;
 }
 
 static part part_of(const model_facts *model, const nb_tensor *tensor) {

@@ -12,11 +12,11 @@ typedef struct mixture {
 } mixture;
 
 static nb_status add_windows(nb_checkpoint *checkpoint, sliding_rule rule) {
-    const json_t *config = checkpoint->config;
+    yyjson_val *config = checkpoint->config;
     uint32_t layers = checkpoint->decoder.layers, boundary = 28;
     bool enabled = false, *sliding;
     NB_TRY(nb_config_flag(config, "use_sliding_window", &enabled));
-    enabled = enabled && !json_is_null(json_object_get(config, "sliding_window"));
+    enabled = enabled && !yyjson_is_null(nb_json_get(config, "sliding_window"));
     NB_TRY(nb_config_amount(config, "max_window_layers", &boundary));
     NB_TRY(nb_checkpoint_per_layer(checkpoint, sizeof *sliding, (void **)&sliding));
     for (uint32_t i = 0; enabled && i < layers; i++)
@@ -29,7 +29,7 @@ static nb_status add_windows(nb_checkpoint *checkpoint, sliding_rule rule) {
 }
 
 static nb_status read_mixture(nb_checkpoint *checkpoint, mixture *experts, bool *routed) {
-    const json_t *config = checkpoint->config;
+    yyjson_val *config = checkpoint->config;
     NB_TRY(nb_checkpoint_expert_counts(checkpoint, &experts->count, experts->used));
     NB_TRY(nb_checkpoint_count(checkpoint, "moe_intermediate_size", "expert_feed_forward_length",
                                &experts->width));
@@ -44,11 +44,14 @@ static nb_status read_mixture(nb_checkpoint *checkpoint, mixture *experts, bool 
     NB_TRY(nb_config_count(config, "decoder_sparse_step", &step));
     for (uint32_t i = 0; i < layers; i++)
         routed[i] = (i + 1) % step == 0;
-    const json_t *dense = nb_config_find(config, "mlp_only_layers");
-    for (size_t i = 0; i < json_array_size(dense); i++) {
-        json_int_t layer = json_integer_value(json_array_get(dense, i));
-        if (layer >= 0 && layer < layers)
-            routed[layer] = false;
+    yyjson_val *dense = nb_config_find(config, "mlp_only_layers");
+    if (dense && !yyjson_is_arr(dense))
+        return NB_FAIL(NB_ERROR_FORMAT, "mlp_only_layers in config.json is not a list");
+    size_t index, count;
+    yyjson_val *layer;
+    yyjson_arr_foreach(dense, index, count, layer) {
+        if (yyjson_is_uint(layer) && yyjson_get_uint(layer) < layers)
+            routed[yyjson_get_uint(layer)] = false;
     }
     return NB_OK;
 }

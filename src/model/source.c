@@ -2,17 +2,38 @@
 
 #include "format/gguf.h"
 #include "format/identify.h"
+#include "model/cache.h"
 #include "model/checkpoint.h"
-#include "model/compact_cache.h"
 #include "text/checkpoint_tokenizer.h"
 
-nb_status nb_source_open(const char *path, const nb_model_options *options, nb_store *store) {
-    const char *type = options->type && strcmp(options->type, "auto") != 0 ? options->type : "compact";
-    bool keep = strcmp(type, "keep") == 0;
-    NB_REQUIRE(keep || strcmp(type, "compact") == 0, "unknown type \"%s\"; use compact or keep", type);
+nb_status nb_source_read(const char *path, nb_store *store) {
+    return nb_is_folder(path) ? nb_checkpoint_read(path, store) : nb_gguf_read(path, store);
+}
+
+typedef enum run_type { AUTO, KEEP, Q8_0, COMPACT } run_type;
+static const char *const type_names[] = {"auto", "keep", "q8_0", "compact"};
+
+static nb_status find_type(const char *name, run_type *type) {
+    for (*type = AUTO; *type < NB_COUNT(type_names); ++*type)
+        if (!name || strcmp(name, type_names[*type]) == 0)
+            return NB_OK;
+    return NB_FAIL(NB_ERROR_ARGUMENT, "unknown type \"%s\"; use auto, keep, q8_0 or compact", name);
+}
+
+nb_status nb_source_open(const char *path, const nb_model_options *options, nb_store *store,
+                         const char **type) {
+    run_type chosen;
+    *type = NULL;
+    NB_TRY(find_type(options->type, &chosen));
     if (!nb_is_folder(path))
         return nb_gguf_read(path, store);
-    return keep ? nb_checkpoint_read(path, store) : nb_compact_open_cached(path, options, store);
+    NB_TRY(nb_checkpoint_read(path, store));
+    /* Even Q8_0 weights, with exact activations, move a small model's label probabilities by 0.02. */
+    if (chosen == AUTO)
+        chosen = nb_bears_four_bits(store) ? COMPACT : KEEP;
+    *type = type_names[chosen];
+    return chosen == KEEP ? NB_OK
+                          : nb_cache_use(path, chosen == Q8_0 ? NB_MIX_Q8_0 : NB_MIX_COMPACT, options, store);
 }
 
 nb_status nb_source_open_tokenizer(const char *path, nb_store *store) {

@@ -4,9 +4,12 @@
 
 #include "format/store.h"
 
-/* For a checkpoint that is not to be kept, this opens its cached compact file, writing that first if
- * need be. Close the store whether or not the call succeeds. */
-nb_status nb_source_open(const char *path, const nb_model_options *options, nb_store *store);
+/* Reads a GGUF file or a checkpoint as it is stored. Close the store whether or not the call succeeds. */
+nb_status nb_source_read(const char *path, nb_store *store);
+/* The same, but a checkpoint that is not to be kept has the tensors of its cached quantized file, which is
+ * written first if need be. `*type` is as in nb_model_info. */
+nb_status nb_source_open(const char *path, const nb_model_options *options, nb_store *store,
+                         const char **type);
 /* Only what a tokenizer needs: no weights are read and any architecture will do. */
 nb_status nb_source_open_tokenizer(const char *path, nb_store *store);
 

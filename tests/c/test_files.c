@@ -90,7 +90,7 @@ static int remove_folder(void **state) {
 /* Whether the model opens. If it does, every row of it is read. */
 static bool opens(const char *path) {
     nb_store store = {0};
-    bool opened = nb_source_open(path, &(nb_model_options){.type = "keep"}, &store) == NB_OK;
+    bool opened = nb_source_read(path, &store) == NB_OK;
     if (!opened)
         assert_true(*nb_error_message() && !strchr(nb_error_message(), '\n'));
     for (size_t i = 0; opened && i < nb_store_count(&store); i++) {
@@ -173,8 +173,9 @@ static void test_cancelled_and_damaged_compact_files(void **state) {
     for (int calls = 0;; calls++) {
         seen = (watcher){.calls_left = calls};
         nb_store store = {0};
-        nb_status status =
-            nb_source_open(".", &(nb_model_options){.threads = 2, .progress = {watch, &seen}}, &store);
+        nb_status status = nb_source_open(
+            ".", &(nb_model_options){.threads = 2, .type = "compact", .progress = {watch, &seen}}, &store,
+            &(const char *){NULL});
         nb_store_close(&store);
         if (status == NB_OK)
             break;

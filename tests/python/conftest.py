@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -29,10 +30,11 @@ def build_dir():
 
 @pytest.fixture(scope="session")
 def cli():
-    """Runs the command. `env` adds to the environment, and `prefix` is a program to run it under."""
+    """Runs the command. `env` adds to the environment, and `prefix` is a program to run it under.
+    The line that tells a checkpoint's type is taken out of `stderr`, and becomes `type_note`."""
 
     def run(*args, input=None, env=None, prefix=()):
-        return subprocess.run(
+        result = subprocess.run(
             [*map(str, prefix), BUILD / "nibble", *map(str, args)],
             input=input or "",
             env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
@@ -41,6 +43,10 @@ def cli():
             timeout=300,
             check=False,
         )
+        note = re.search(r"(?m)^type: .*\n", result.stderr)
+        result.type_note = note[0] if note else ""
+        result.stderr = result.stderr.replace(result.type_note, "", 1)
+        return result
 
     return run
 

@@ -3,6 +3,22 @@
 
 #include <stdlib.h>
 
+static void tell_type(const nb_model_info *info) {
+    bool automatic = !common.type || strcmp(common.type, "auto") == 0;
+    if (!automatic || !info->type)
+        return;
+    if (strcmp(info->type, "keep") == 0)
+        fputs(
+            "type: keep (as stored), for a model under 3 billion parameters; --type q8_0 and --type compact "
+            "are faster and less exact\n",
+            stderr);
+    else
+        fputs("type: compact (4 bits), for a model of 3 billion parameters or more; --type q8_0 and --type "
+              "keep "
+              "are more exact and slower\n",
+              stderr);
+}
+
 bool load_model(const char *path, nb_model **model) {
     nb_model_options options = {sizeof options, common.device, common.threads,
                                 common.type,    progress_bar,  common.pooling};
@@ -10,6 +26,8 @@ bool load_model(const char *path, nb_model **model) {
     bool opened = check(nb_model_open(path, &options, model));
     catch_interrupt(false);
     clear_progress();
+    if (opened)
+        tell_type(nb_model_get_info(*model));
     return opened;
 }
 

@@ -1,13 +1,12 @@
-/* A checkpoint folder has one entry, named by a hash of its real path, so a stale one is replaced rather
- * than left to fill the disk. A second process waits for the first one's result. */
-#include "model/compact_cache.h"
+/* A checkpoint folder has one entry for each type, named by a hash of its real path, so a stale one is
+ * replaced rather than left to fill the disk. A second process waits for the first one's result. */
+#include "model/cache.h"
 
 #include "base/error.h"
 #include "format/gguf.h"
 #include "format/identify.h"
 #include "model/checkpoint.h"
 #include "model/model.h"
-#include "model/quantize.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -18,8 +17,8 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Raise this when a checkpoint should give other bytes than it did. */
-enum { RECIPE = 3 };
+/* Raise this when a checkpoint should give other tensors than it did. */
+#define RECIPE UINT64_C(0x13f068b14fac857b)
 /* A finished entry is dated at a whole minute, so that a later write shows without a pass over the file. */
 enum { SEAL_SECONDS = 60 };
 
@@ -27,6 +26,7 @@ enum { SEAL_SECONDS = 60 };
 
 typedef struct entry {
     const char *folder;
+    nb_mix mix;
     const nb_model_options *options;
     char fingerprint[17];
     char *path;
@@ -50,7 +50,7 @@ static nb_status take_fingerprint(entry *cached) {
     DIR *listing = opendir(cached->folder);
     if (!listing)
         return NB_FAIL_SYSTEM("cannot list %s", cached->folder);
-    uint64_t sum = hash_string(nb_version()) + RECIPE;
+    uint64_t sum = RECIPE;
     for (const struct dirent *file; (file = readdir(listing));) {
         struct stat facts;
         if (!nb_is_checkpoint_file(file->d_name) || fstatat(dirfd(listing), file->d_name, &facts, 0) != 0)
@@ -77,8 +77,9 @@ static nb_status name_entry(entry *cached, nb_arena *arena) {
         const char *root = getenv(places[i][0]);
         if (!root || !*root)
             continue;
-        cached->path =
-            nb_arena_format(arena, "%s%s/%016" PRIx64 ".gguf", root, places[i][1], hash_string(real_folder));
+        const char *ending = cached->mix == NB_MIX_COMPACT ? ".gguf" : "-q8_0.gguf";
+        cached->path = nb_arena_format(arena, "%s%s/%016" PRIx64 "%s", root, places[i][1],
+                                       hash_string(real_folder), ending);
         return cached->path ? take_fingerprint(cached) : NB_ERROR_MEMORY;
     }
     return NB_FAIL(NB_ERROR_IO, "there is no folder for the quantized model: set NIBBLE_CACHE or HOME");
@@ -112,7 +113,7 @@ static bool open_if_current(const entry *cached, nb_store *store) {
 static nb_status write_entry(const entry *cached, nb_store *source, nb_draft *draft) {
     const nb_model_options *options = cached->options;
     NB_TRY(nb_metadata_add_text(&source->metadata, KEY_FINGERPRINT, nb_text_of(cached->fingerprint)));
-    NB_TRY(nb_write_quantized(source, NB_MIX_COMPACT, options->threads, options->progress, draft, NULL));
+    NB_TRY(nb_write_quantized(source, cached->mix, options->threads, options->progress, draft, NULL));
     struct timespec seal = {.tv_sec = time(NULL) / SEAL_SECONDS * SEAL_SECONDS};
     if (futimens(draft->descriptor, (struct timespec[]){seal, seal}) != 0)
         return NB_FAIL_SYSTEM("cannot write %s", cached->path);
@@ -121,7 +122,6 @@ static nb_status write_entry(const entry *cached, nb_store *source, nb_draft *dr
 
 static nb_status build_entry(const entry *cached, nb_store *source, nb_store *store) {
     nb_draft draft;
-    NB_TRY(nb_checkpoint_read(cached->folder, source));
     NB_TRY(nb_in_file(cached->folder, nb_model_check(source)));
     NB_TRY(make_parents(cached->path));
     nb_status status = nb_draft_open(&draft, cached->path, cached->options->progress);
@@ -135,14 +135,14 @@ static nb_status build_entry(const entry *cached, nb_store *source, nb_store *st
     return built_meanwhile || status != NB_OK ? status : nb_gguf_read(cached->path, store);
 }
 
-nb_status nb_compact_open_cached(const char *folder, const nb_model_options *options, nb_store *store) {
-    nb_arena arena = {0};
-    nb_store source = {0};
-    entry cached = {.folder = folder, .options = options};
-    nb_status status = name_entry(&cached, &arena);
-    if (status == NB_OK && !open_if_current(&cached, store))
-        status = build_entry(&cached, &source, store);
-    nb_store_close(&source);
-    nb_arena_free(&arena);
+nb_status nb_cache_use(const char *folder, nb_mix mix, const nb_model_options *options, nb_store *store) {
+    nb_store quantized = {0};
+    entry cached = {.folder = folder, .mix = mix, .options = options};
+    nb_status status = name_entry(&cached, &store->metadata.arena);
+    if (status == NB_OK && !open_if_current(&cached, &quantized))
+        status = build_entry(&cached, store, &quantized);
+    if (status == NB_OK)
+        status = nb_store_take_tensors(store, &quantized);
+    nb_store_close(&quantized);
     return status;
 }
