@@ -18,6 +18,6 @@ show() {
 }
 
 show run "$model" --type compact 'What is the capital of France?' -n 64
-show run "$model" --type compact 'Write a Python function that adds two numbers.' -n 96
+show run "$model" --type compact 'Write a Python function that adds two numbers. Give only the code.' -n 96
 show choose "$model" --type compact 'What is the capital of France?' Paris 'The Hague' Rome
 show choose "$model" --type compact --raw 'The capital of Japan is' ' Tokyo' ' Paris' ' New York' ' a banana'
