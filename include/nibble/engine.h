@@ -29,7 +29,9 @@ NB_API nb_status nb_inspect(const char *path, char **json);
 
 typedef struct nb_quantize_options {
     size_t size;
-    const char *type; /* "compact" (or NULL), "q4_k_m", "q8_0" or "f16" */
+    /* "compact", "q4_k_m", "q8_0" or "f16". "auto" (or NULL) is q8_0 under 3 billion parameters, else
+     * compact. */
+    const char *type;
     uint32_t threads;
     nb_progress progress;
     bool force; /* replace `out` if it exists; otherwise that is an error */
@@ -42,6 +44,7 @@ typedef struct nb_quantize_result {
     uint64_t parameters;
     double relative_error; /* the root of the summed squared changes over the summed squared weights */
     const char *caveat;    /* why llama.cpp will not run the file as Nibble does, or NULL */
+    const char *type;      /* that was written */
 } nb_quantize_result;
 
 /* Writes a checkpoint or an unquantized GGUF file as the GGUF file `out`, which appears only once it is
@@ -207,7 +210,8 @@ typedef struct nb_generate_options {
     size_t stop_count;
 } nb_generate_options;
 
-/* Overwrites those sampling settings that the model's files publish, and leaves the rest. */
+/* Overwrites those sampling settings that the model's files publish, and leaves the rest. A `max_tokens`
+ * of 0 becomes the published one. */
 NB_API nb_status nb_model_get_sampling(const nb_model *model, nb_generate_options *options);
 
 typedef enum nb_finish {
@@ -302,7 +306,8 @@ NB_API nb_status nb_classify(nb_session *session, const nb_task *task, const nb_
 NB_API nb_status nb_rerank(nb_session *session, nb_text query, nb_text instruction, const nb_table *passages,
                            nb_row_result **results);
 /* A text's values are the last layer's state at its last token: the model's `width` of them, scaled to
- * length 1. The model needs a pooling, from its files or from nb_model_options. */
+ * length 1 unless its files say not to. The model needs a pooling, from its files or from nb_model_options.
+ */
 NB_API nb_status nb_embed(nb_session *session, const nb_table *texts, nb_row_result **results);
 
 /* ---- Many answers at once ----

@@ -1,6 +1,7 @@
 /* The public kernels that only decode: each checks its arguments and runs one operation. */
 #include "backend/matrix.h"
 #include "base/error.h"
+#include "base/mapping.h"
 
 #include <inttypes.h>
 
@@ -98,6 +99,8 @@ nb_status nb_int4_gather(nb_device *device, const nb_int4_table *given_table, co
     nb_gather gather;
     NB_TRY(NB_READ_SIZED(table, given_table));
     NB_TRY(NB_READ_SIZED(gather, given_gather));
+    NB_TRY(nb_mapping_check(table.data.data)); /* a LiteRT table lies in its file */
     nb_call call = nb_call_begin(device);
-    return nb_call_end(&call, gather_rows(&call, &table, &gather));
+    NB_TRY(nb_call_end(&call, gather_rows(&call, &table, &gather)));
+    return nb_mapping_check(table.data.data);
 }

@@ -132,6 +132,7 @@ nb_status nb_pool_create(uint32_t threads, nb_pool **result) {
     /* Workers inherit this mask, so the host program's signals never land on them. */
     sigset_t all, before;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* blocked, it would kill: see mapping.c */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pool->threads = 1;
     while (pool->threads < threads && pthread_create(&pool->workers[pool->threads], NULL, work, pool) == 0)

@@ -103,6 +103,9 @@ static bool ends_as_usual(const scorer *work) {
 
 static nb_status make_prompt(scorer *work) {
     NB_TRY(encode_cells(work));
+    if (work->job->max_tokens && work->tokens > work->job->max_tokens)
+        return NB_FAIL(NB_ERROR_CONTEXT, "the text has %zu tokens, past the model's max_seq_length of %u",
+                       work->tokens, work->job->max_tokens);
     if (!work->job->labels)
         return nb_check_fit(work->session, work->tokens, 0);
     work->labels = ends_as_usual(work) ? &work->usual : &work->unusual;

@@ -17,7 +17,8 @@ typedef struct nb_table_job {
     nb_plan plan;
     nb_status (*convert)(const void *user, const float *output, float *values);
     const void *user;
-    nb_tokens ending; /* ids after the text */
+    nb_tokens ending;    /* ids after the text */
+    uint32_t max_tokens; /* in such a prompt, as the model's max_seq_length; 0 for no limit */
 
     bool is_trial; /* its rows are not reported as progress */
     nb_buffer

@@ -22,32 +22,44 @@ static nb_status wait_for_lock(const nb_draft *draft, nb_progress progress) {
     return NB_OK;
 }
 
-static nb_status lock_part(nb_draft *draft, nb_progress progress) {
+static bool is_still_named(const nb_draft *draft) {
+    struct stat held;
+    struct stat named;
+    return fstat(draft->descriptor, &held) == 0 && stat(draft->part_path, &named) == 0 &&
+           held.st_ino == named.st_ino;
+}
+
+/* Only a file that we created will do: someone may hold an older one open, with more rights than ours gives.
+ */
+static nb_status lock_part(nb_draft *draft, mode_t mode, nb_progress progress) {
+    const int flags = O_WRONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
     for (;;) {
-        draft->descriptor =
-            open(draft->part_path, O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0666);
+        draft->descriptor = open(draft->part_path, flags | O_CREAT | O_EXCL, mode);
+        bool exists = draft->descriptor < 0 && errno == EEXIST;
+        if (exists)
+            draft->descriptor = open(draft->part_path, flags);
+        if (draft->descriptor < 0 && exists && errno == ENOENT)
+            continue;
         if (draft->descriptor < 0)
             return NB_FAIL_SYSTEM("cannot create %s", draft->part_path);
         nb_status status = wait_for_lock(draft, progress);
         /* Whoever held the lock may have renamed or removed the file. */
-        struct stat held;
-        struct stat named;
-        if (status == NB_OK && fstat(draft->descriptor, &held) == 0 && stat(draft->part_path, &named) == 0 &&
-            held.st_ino == named.st_ino) {
-            if (ftruncate(draft->descriptor, 0) == 0)
+        if (status == NB_OK && is_still_named(draft)) {
+            if (!exists)
                 return NB_OK;
-            status = NB_FAIL_SYSTEM("cannot write %s", draft->part_path);
+            if (unlink(draft->part_path) != 0)
+                status = NB_FAIL_SYSTEM("cannot remove %s", draft->part_path);
         }
         close(draft->descriptor);
         NB_TRY(status);
     }
 }
 
-nb_status nb_draft_open(nb_draft *draft, const char *path, nb_progress progress) {
+nb_status nb_draft_open(nb_draft *draft, const char *path, const nb_privacy *privacy, nb_progress progress) {
     *draft = (nb_draft){.path = path};
     if (snprintf(draft->part_path, PATH_MAX, "%s" NB_DRAFT_ENDING, path) >= PATH_MAX)
         return NB_FAIL(NB_ERROR_IO, "the path is too long: %s", path);
-    return lock_part(draft, progress);
+    return lock_part(draft, privacy->mode, progress);
 }
 
 nb_status nb_draft_reserve(const nb_draft *draft, uint64_t bytes) {

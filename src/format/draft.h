@@ -1,8 +1,9 @@
 /* A file that takes its name only once it is whole. Until then it is "<path>.part", and locked: a second
- * writer waits its turn, and what a killed one left behind is reused. */
+ * writer waits its turn, and what a killed one left behind is removed. */
 #ifndef NB_FORMAT_DRAFT_H
 #define NB_FORMAT_DRAFT_H
 
+#include "format/privacy.h"
 #include "nibble/engine.h"
 
 #include <limits.h>
@@ -17,7 +18,7 @@ typedef struct nb_draft {
 } nb_draft;
 
 /* The draft starts empty. `progress` can cancel the wait. Close it only if this succeeds. */
-nb_status nb_draft_open(nb_draft *draft, const char *path, nb_progress progress);
+nb_status nb_draft_open(nb_draft *draft, const char *path, const nb_privacy *privacy, nb_progress progress);
 /* Claims the room, so that a full disk shows before the work. */
 nb_status nb_draft_reserve(const nb_draft *draft, uint64_t bytes);
 nb_status nb_draft_write(const nb_draft *draft, uint64_t offset, const void *data, size_t bytes);

@@ -8,6 +8,7 @@
 
 /* Keys are searched in turn, for each setting of each layer. */
 enum { MAX_KEYS = 4096, MAX_NAME_BYTES = 65535, MAX_RANK = 4 };
+enum { MAX_METADATA_BYTES = 512 << 20 };
 
 typedef struct stored_type {
     const char *name;
@@ -69,6 +70,15 @@ static nb_status check_whole(const reader *in, const char *part, const char *nam
     return NB_OK;
 }
 
+/* What is parsed later must not change later, so values leave the file. */
+static nb_status copy_since(const reader *in, size_t start, nb_arena *arena, const char **copy) {
+    if (in->position > MAX_METADATA_BYTES)
+        return NB_FAIL(NB_ERROR_LIMIT, "the keys and values are larger than %d MiB",
+                       MAX_METADATA_BYTES >> 20);
+    *copy = nb_arena_string(arena, (const char *)in->file.data + start, in->position - start);
+    return *copy ? NB_OK : NB_ERROR_MEMORY;
+}
+
 static nb_status take_name(reader *in, nb_arena *arena, const char *part, const char **name) {
     nb_text text = take_text(in);
     NB_TRY(check_whole(in, part, ""));
@@ -89,9 +99,25 @@ static nb_status take_strings(reader *in, nb_arena *arena, nb_value *value) {
     nb_text *texts = nb_arena_array(arena, value->count, sizeof *texts);
     if (!texts)
         return NB_ERROR_MEMORY;
+    size_t start = in->position;
     for (uint64_t i = 0; i < value->count && !in->cut; i++)
         texts[i] = take_text(in);
+    if (in->cut)
+        return NB_OK;
+    const char *stored = (const char *)in->file.data + start, *copy;
+    NB_TRY(copy_since(in, start, arena, &copy));
+    for (uint64_t i = 0; i < value->count; i++)
+        texts[i].data = copy + (texts[i].data - stored);
     value->items = texts;
+    return NB_OK;
+}
+
+static nb_status take_numbers(reader *in, nb_arena *arena, nb_value *value) {
+    size_t start = in->position;
+    const char *copy;
+    take(in, nb_size_mul(value->count, nb_value_item_bytes(value->type)));
+    NB_TRY(copy_since(in, start, arena, &copy));
+    value->items = copy;
     return NB_OK;
 }
 
@@ -113,7 +139,7 @@ static nb_status read_value(reader *in, nb_metadata *metadata) {
     if (value.type == NB_VALUE_STRING)
         NB_TRY(take_strings(in, &metadata->arena, &value));
     else
-        value.items = take(in, nb_size_mul(value.count, nb_value_item_bytes(value.type)));
+        NB_TRY(take_numbers(in, &metadata->arena, &value));
     NB_TRY(check_whole(in, "key ", value.key));
     return nb_metadata_add(metadata, value);
 }
@@ -133,6 +159,7 @@ static nb_status read_keys(reader *in, nb_metadata *metadata) {
                        key_count, in->tensor_count, MAX_KEYS, NB_MAX_TENSORS);
     for (uint64_t i = 0; i < key_count; i++)
         NB_TRY(read_value(in, metadata));
+    nb_mapping_release(&in->file, in->file.data, in->position);
     uint32_t compact_version = 0;
     NB_TRY(nb_metadata_get_u32(metadata, NB_KEY_COMPACT_VERSION, &compact_version));
     if (compact_version > NB_COMPACT_VERSION)
@@ -302,7 +329,7 @@ static nb_status restore_tails(nb_store *store) {
     return NB_OK;
 }
 
-nb_status nb_gguf_read(const char *path, nb_store *store) {
+static nb_status read_model(const char *path, nb_store *store) {
     shard place;
     NB_TRY(read_first_file(path, true, store, &place));
     if (place.count > 1)
@@ -311,7 +338,11 @@ nb_status nb_gguf_read(const char *path, nb_store *store) {
     return nb_in_file(path, restore_tails(store));
 }
 
+nb_status nb_gguf_read(const char *path, nb_store *store) {
+    return nb_store_check(store, read_model(path, store));
+}
+
 nb_status nb_gguf_read_metadata(const char *path, nb_store *store) {
     shard place;
-    return read_first_file(path, false, store, &place);
+    return nb_store_check(store, read_first_file(path, false, store, &place));
 }

@@ -216,7 +216,8 @@ static nb_status load(const char *path, nb_litert *file) {
     if (nb_identify(file->mapping) != NB_FILE_LITERTLM)
         NB_TRY(nb_expect_kind(file->mapping, path, NB_FILE_TFLITE));
     NB_TRY(nb_in_file(path, nb_litert_read(file)));
-    return nb_in_file(path, nb_litert_find_tables(file));
+    NB_TRY(nb_in_file(path, nb_litert_find_tables(file)));
+    return nb_mapping_check(file->mapping.data);
 }
 
 nb_status nb_litert_open(const char *path, nb_litert **result) {

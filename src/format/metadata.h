@@ -63,7 +63,7 @@ nb_status nb_metadata_copy_text(const nb_metadata *metadata, const char *key, nb
 nb_status nb_metadata_get_array(const nb_metadata *metadata, const char *key, nb_value_type type,
                                 const nb_value **result);
 
-/* Copies the key. The items must last as long as the metadata: put them in its arena or a mapped file. */
+/* Copies the key. The items must last as long as the metadata: put them in its arena. */
 nb_status nb_metadata_add(nb_metadata *metadata, nb_value value);
 /* These copy the value too. */
 nb_status nb_metadata_add_u32(nb_metadata *metadata, const char *key, uint32_t value);

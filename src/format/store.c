@@ -13,8 +13,18 @@ const nb_tensor *nb_store_at(const nb_store *store, size_t index) {
     return (const nb_tensor *)store->tensors.data + index;
 }
 
-static size_t mapping_count(const nb_store *store) {
+size_t nb_store_file_count(const nb_store *store) {
     return store->mappings.length / sizeof(nb_mapping);
+}
+
+const char *nb_store_path(const nb_store *store, size_t index) {
+    return nb_mapping_path(((const nb_mapping *)store->mappings.data)[index].data);
+}
+
+nb_status nb_store_check(const nb_store *store, nb_status status) {
+    for (size_t i = 0; i < nb_store_file_count(store); i++)
+        NB_TRY(nb_mapping_check(((const nb_mapping *)store->mappings.data)[i].data));
+    return status;
 }
 
 static int compare_names(const void *a, const void *b) {
@@ -30,7 +40,7 @@ const nb_tensor *nb_store_find(const nb_store *store, const char *name) {
 }
 
 void nb_store_release_bytes(const nb_store *store, const void *start, size_t bytes) {
-    for (size_t i = 0; i < mapping_count(store); i++)
+    for (size_t i = 0; i < nb_store_file_count(store); i++)
         nb_mapping_release((const nb_mapping *)store->mappings.data + i, start, bytes);
 }
 
@@ -66,7 +76,7 @@ uint64_t nb_store_parameters(const nb_store *store) {
 }
 
 void nb_store_close(nb_store *store) {
-    for (size_t i = 0; i < mapping_count(store); i++)
+    for (size_t i = 0; i < nb_store_file_count(store); i++)
         nb_mapping_close((nb_mapping *)store->mappings.data + i);
     nb_buffer_free(&store->mappings);
     nb_buffer_free(&store->tensors);
@@ -76,7 +86,7 @@ void nb_store_close(nb_store *store) {
 }
 
 nb_status nb_store_map(nb_store *store, const char *path, nb_mapping *mapping) {
-    if (mapping_count(store) == NB_MAX_FILES)
+    if (nb_store_file_count(store) == NB_MAX_FILES)
         return NB_FAIL(NB_ERROR_LIMIT, "%s: a model may have at most %d files", path, NB_MAX_FILES);
     NB_TRY(nb_buffer_reserve(&store->mappings, sizeof *mapping));
     NB_TRY(nb_mapping_open(path, mapping));

@@ -41,6 +41,11 @@ void nb_store_release(const nb_store *store, const nb_tensor *tensor);
 void nb_store_release_bytes(const nb_store *store, const void *start, size_t bytes);
 /* The tensors of a GGUF file's store replace those of `store`, which keeps its metadata. Close both. */
 nb_status nb_store_take_tensors(nb_store *store, nb_store *from);
+/* Passes on the status of work that read the store, unless one of its files has changed meanwhile. */
+nb_status nb_store_check(const nb_store *store, nb_status status);
+size_t nb_store_file_count(const nb_store *store);
+/* NULL for an empty file. */
+const char *nb_store_path(const nb_store *store, size_t index);
 /* The weights in the tensors that Nibble can compute with. */
 uint64_t nb_store_parameters(const nb_store *store);
 void nb_store_close(nb_store *store);

@@ -5,13 +5,13 @@
 #include "base/error.h"
 #include "format/gguf.h"
 #include "format/identify.h"
-#include "model/checkpoint.h"
 #include "model/model.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -29,42 +29,34 @@ typedef struct entry {
     nb_mix mix;
     const nb_model_options *options;
     char fingerprint[17];
+    double last_change;
     char *path;
 } entry;
 
-static uint64_t mix(uint64_t hash, uint64_t value) {
-    hash = (hash ^ value) * 0x9e3779b97f4a7c15U;
-    return hash ^ hash >> 32;
-}
-
-static uint64_t hash_string(const char *text) {
-    uint64_t hash = 1;
-    while (*text)
-        hash = mix(hash, (uint8_t)*text++);
-    return hash;
-}
-
-/* Hashing the weights would take as long as loading them. The change time serves instead: unlike the
- * modification time, no program can set it back. */
-static nb_status take_fingerprint(entry *cached) {
-    DIR *listing = opendir(cached->folder);
-    if (!listing)
-        return NB_FAIL_SYSTEM("cannot list %s", cached->folder);
-    uint64_t sum = RECIPE;
-    for (const struct dirent *file; (file = readdir(listing));) {
+/* An index may name shards with endings that the folder's fingerprint leaves out. */
+static nb_status add_other_shards(const nb_store *source, nb_fingerprint *fingerprint) {
+    for (size_t i = 0; i < nb_store_file_count(source); i++) {
+        const char *path = nb_store_path(source, i);
         struct stat facts;
-        if (!nb_is_checkpoint_file(file->d_name) || fstatat(dirfd(listing), file->d_name, &facts, 0) != 0)
+        if (!path || nb_is_checkpoint_file(path))
             continue;
-        int64_t numbers[] = {facts.st_size,         (int64_t)facts.st_ino, facts.st_mtim.tv_sec,
-                             facts.st_mtim.tv_nsec, facts.st_ctim.tv_sec,  facts.st_ctim.tv_nsec};
-        uint64_t hash = hash_string(file->d_name);
-        for (size_t i = 0; i < NB_COUNT(numbers); i++)
-            hash = mix(hash, (uint64_t)numbers[i]);
-        sum += hash; /* whatever the order of the listing */
+        if (stat(path, &facts) != 0)
+            return NB_FAIL_SYSTEM("cannot read %s", path);
+        nb_fingerprint_add(fingerprint, path, &facts);
     }
-    closedir(listing);
-    snprintf(cached->fingerprint, sizeof cached->fingerprint, "%016" PRIx64, sum);
     return NB_OK;
+}
+
+/* A write within one tick of the last leaves a file's times as they were, so we let that tick pass before we
+ * read. Some filesystems count whole seconds, or two. */
+static void let_writes_show(double last_change) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    double tick = last_change == floor(last_change) ? 2 : 0.02;
+    double age = (double)now.tv_sec + 1e-9 * (double)now.tv_nsec - last_change;
+    double left = tick - fmax(age, 0);
+    if (left > 0)
+        nanosleep(&(struct timespec){(time_t)left, (long)(1e9 * fmod(left, 1))}, NULL);
 }
 
 static nb_status name_entry(entry *cached, nb_arena *arena) {
@@ -79,8 +71,8 @@ static nb_status name_entry(entry *cached, nb_arena *arena) {
             continue;
         const char *ending = cached->mix == NB_MIX_COMPACT ? ".gguf" : "-q8_0.gguf";
         cached->path = nb_arena_format(arena, "%s%s/%016" PRIx64 "%s", root, places[i][1],
-                                       hash_string(real_folder), ending);
-        return cached->path ? take_fingerprint(cached) : NB_ERROR_MEMORY;
+                                       nb_hash_name(real_folder), ending);
+        return cached->path ? NB_OK : NB_ERROR_MEMORY;
     }
     return NB_FAIL(NB_ERROR_IO, "there is no folder for the quantized model: set NIBBLE_CACHE or HOME");
 }
@@ -98,13 +90,17 @@ static nb_status make_parents(char *path) {
     return NB_OK;
 }
 
+static bool has_fingerprint(const entry *cached, const nb_store *store) {
+    nb_text fingerprint = {0};
+    return nb_metadata_get_text(&store->metadata, KEY_FINGERPRINT, &fingerprint) == NB_OK &&
+           nb_text_is(fingerprint, cached->fingerprint);
+}
+
 static bool open_if_current(const entry *cached, nb_store *store) {
     struct stat facts;
-    nb_text fingerprint = {0};
     if (stat(cached->path, &facts) == 0 && facts.st_mtim.tv_sec % SEAL_SECONDS == 0 &&
         !facts.st_mtim.tv_nsec && nb_gguf_read(cached->path, store) == NB_OK &&
-        nb_metadata_get_text(&store->metadata, KEY_FINGERPRINT, &fingerprint) == NB_OK &&
-        nb_text_is(fingerprint, cached->fingerprint))
+        has_fingerprint(cached, store))
         return true;
     nb_store_close(store);
     return false;
@@ -113,6 +109,7 @@ static bool open_if_current(const entry *cached, nb_store *store) {
 static nb_status write_entry(const entry *cached, nb_store *source, nb_draft *draft) {
     const nb_model_options *options = cached->options;
     NB_TRY(nb_metadata_add_text(&source->metadata, KEY_FINGERPRINT, nb_text_of(cached->fingerprint)));
+    let_writes_show(cached->last_change);
     NB_TRY(nb_write_quantized(source, cached->mix, options->threads, options->progress, draft, NULL));
     struct timespec seal = {.tv_sec = time(NULL) / SEAL_SECONDS * SEAL_SECONDS};
     if (futimens(draft->descriptor, (struct timespec[]){seal, seal}) != 0)
@@ -124,7 +121,10 @@ static nb_status build_entry(const entry *cached, nb_store *source, nb_store *st
     nb_draft draft;
     NB_TRY(nb_in_file(cached->folder, nb_model_check(source)));
     NB_TRY(make_parents(cached->path));
-    nb_status status = nb_draft_open(&draft, cached->path, cached->options->progress);
+    nb_privacy privacy;
+    nb_status status = nb_source_privacy(cached->folder, source, cached->path, &privacy);
+    if (status == NB_OK)
+        status = nb_draft_open(&draft, cached->path, &privacy, cached->options->progress);
     if (status != NB_OK) {
         nb_prefix_error("the cache (NIBBLE_CACHE moves it)");
         return status;
@@ -135,14 +135,37 @@ static nb_status build_entry(const entry *cached, nb_store *source, nb_store *st
     return built_meanwhile || status != NB_OK ? status : nb_gguf_read(cached->path, store);
 }
 
-nb_status nb_cache_use(const char *folder, nb_mix mix, const nb_model_options *options, nb_store *store) {
+/* The checkpoint may be more private than when its entry was made. Another user's entry is not ours to
+ * change. */
+static void close_up(const entry *cached, const nb_store *source) {
+    nb_privacy privacy;
+    struct stat facts;
+    if (stat(cached->path, &facts) == 0 &&
+        nb_source_privacy(cached->folder, source, cached->path, &privacy) == NB_OK &&
+        facts.st_mode & 0666 & ~privacy.mode)
+        chmod(cached->path, facts.st_mode & privacy.mode);
+}
+
+static nb_status use_entry(entry *cached, nb_fingerprint fingerprint, nb_store *source, nb_store *quantized) {
+    NB_TRY(add_other_shards(source, &fingerprint));
+    snprintf(cached->fingerprint, sizeof cached->fingerprint, "%016" PRIx64, RECIPE + fingerprint.sum);
+    cached->last_change = fingerprint.last_change;
+    NB_TRY(name_entry(cached, &source->metadata.arena));
+    close_up(cached, source);
+    if (!open_if_current(cached, quantized))
+        NB_TRY(build_entry(cached, source, quantized));
+    if (!has_fingerprint(cached, quantized)) /* another process has seen a later checkpoint */
+        return NB_FAIL(NB_ERROR_IO, "the files of %s changed while they were read; try again",
+                       cached->folder);
+    NB_TRY(nb_store_check(source, NB_OK));
+    return nb_store_take_tensors(source, quantized);
+}
+
+nb_status nb_cache_use(const char *folder, nb_fingerprint fingerprint, nb_mix mix,
+                       const nb_model_options *options, nb_store *store) {
     nb_store quantized = {0};
     entry cached = {.folder = folder, .mix = mix, .options = options};
-    nb_status status = name_entry(&cached, &store->metadata.arena);
-    if (status == NB_OK && !open_if_current(&cached, &quantized))
-        status = build_entry(&cached, store, &quantized);
-    if (status == NB_OK)
-        status = nb_store_take_tensors(store, &quantized);
+    nb_status status = use_entry(&cached, fingerprint, store, &quantized);
     nb_store_close(&quantized);
     return status;
 }

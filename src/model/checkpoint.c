@@ -5,6 +5,8 @@
 #include "format/safetensors.h"
 #include "text/checkpoint_tokenizer.h"
 
+#include <unistd.h>
+
 static const nb_checkpoint_family *const families[] = {
     &nb_llama_checkpoint,     &nb_qwen2_checkpoint,   &nb_qwen2_moe_checkpoint, &nb_qwen3_checkpoint,
     &nb_qwen3_moe_checkpoint, &nb_gpt_oss_checkpoint, &nb_gemma3_checkpoint,    &nb_gemma4_checkpoint,
@@ -45,6 +47,22 @@ static nb_status refuse_quantized(yyjson_val *config, const nb_checkpoint_family
         method);
 }
 
+/* With either of these, transformers runs other weights than ours. */
+static nb_status refuse_other_weights(const char *folder, yyjson_val *config, nb_arena *arena) {
+    const char *adapter = nb_arena_format(arena, "%s/adapter_config.json", folder),
+               *weights = "model.safetensors";
+    if (!adapter)
+        return NB_ERROR_MEMORY;
+    if (access(adapter, F_OK) == 0)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                       "%s is not supported; merge the adapter into its model, and save that", adapter);
+    NB_TRY(nb_config_text(config, "transformers_weights", &weights));
+    if (strcmp(weights, "model.safetensors") != 0)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s: transformers_weights in config.json is not supported",
+                       folder);
+    return NB_OK;
+}
+
 static nb_status read_config(yyjson_val *config, nb_checkpoint *checkpoint) {
     NB_TRY(find_family(config, checkpoint));
     NB_TRY(refuse_quantized(config, checkpoint->family));
@@ -63,6 +81,9 @@ nb_status nb_checkpoint_defer(nb_checkpoint *checkpoint, const char *key, nb_sta
 }
 
 static nb_status convert(const char *folder, yyjson_val *config, nb_checkpoint *checkpoint) {
+    NB_TRY(refuse_other_weights(folder, config, &checkpoint->stored.metadata.arena));
+    if (!config)
+        return NB_FAIL(NB_ERROR_IO, "%s has no config.json", folder);
     NB_TRY(nb_in_file(folder, read_config(config, checkpoint)));
     NB_TRY(nb_safetensors_read_folder(folder, &checkpoint->stored));
     checkpoint->taken =
@@ -75,12 +96,13 @@ static nb_status convert(const char *folder, yyjson_val *config, nb_checkpoint *
     NB_TRY(nb_store_index(checkpoint->store));
     uint32_t tokens = nb_store_find(checkpoint->store, "token_embd.weight")->rows.rows;
     NB_TRY(nb_checkpoint_add_generation(checkpoint, folder, config));
+    NB_TRY(nb_checkpoint_add_pooling(checkpoint, folder));
     return nb_read_checkpoint_tokenizer(folder, tokens, &checkpoint->store->metadata);
 }
 
 nb_status nb_checkpoint_read(const char *folder, nb_store *store) {
     yyjson_doc *config;
-    NB_TRY(nb_json_read(folder, "config.json", true, &config));
+    NB_TRY(nb_json_read(folder, "config.json", false, &config));
     nb_checkpoint checkpoint = {.store = store};
     nb_status status = convert(folder, yyjson_doc_get_root(config), &checkpoint);
     store->mappings = checkpoint.stored.mappings;
@@ -88,13 +110,4 @@ nb_status nb_checkpoint_read(const char *folder, nb_store *store) {
     nb_store_close(&checkpoint.stored);
     yyjson_doc_free(config);
     return status;
-}
-
-bool nb_is_checkpoint_file(const char *name) {
-    static const char *const endings[] = {".safetensors", ".json", ".jinja", ".model"};
-    const char *ending = strrchr(name, '.');
-    for (size_t i = 0; ending && i < NB_COUNT(endings); i++)
-        if (strcmp(ending, endings[i]) == 0)
-            return true;
-    return false;
 }

@@ -8,10 +8,33 @@
 #include "model/name.h"
 #include "json/read.h"
 
+#include <sys/stat.h>
+
 /* Fills an empty store: settings, tensors and tokenizer. */
 nb_status nb_checkpoint_read(const char *folder, nb_store *store);
+
+/* ---- The folder (checkpoint_folder.c) ---- */
+
 /* Whether a file of this name in a checkpoint's folder may be part of the model. */
 bool nb_is_checkpoint_file(const char *name);
+typedef void nb_file_visitor(void *user, const char *path, const struct stat *facts);
+/* Visits each such file. */
+nb_status nb_checkpoint_visit(const char *folder, nb_file_visitor *visit, void *user);
+
+/* Changes when one of those files comes, goes or is written to. */
+typedef struct nb_fingerprint {
+    uint64_t sum;
+    double last_change; /* in seconds since the epoch */
+} nb_fingerprint;
+
+nb_status nb_fingerprint_take(const char *folder, nb_fingerprint *fingerprint);
+/* Adds a file to the nb_fingerprint that `user` points to. */
+nb_file_visitor nb_fingerprint_add;
+/* Passes on the status of work that read the folder, unless that has changed since `before`. */
+nb_status nb_fingerprint_check(const char *folder, nb_fingerprint before, nb_status status);
+uint64_t nb_hash_name(const char *name);
+
+/* ---- Families ---- */
 
 /* The settings that every family has. */
 typedef struct nb_decoder_config {
@@ -104,6 +127,8 @@ nb_status nb_checkpoint_add_windows(nb_checkpoint *checkpoint, const bool *slidi
 nb_status nb_checkpoint_defer(nb_checkpoint *checkpoint, const char *key, nb_status status);
 /* generation_config.json, or without that the same settings in `config`. */
 nb_status nb_checkpoint_add_generation(nb_checkpoint *checkpoint, const char *folder, yyjson_val *config);
+/* modules.json, and the other files of sentence-transformers. */
+nb_status nb_checkpoint_add_pooling(nb_checkpoint *checkpoint, const char *folder);
 
 /* ---- Rotation ---- */
 

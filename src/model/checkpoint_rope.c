@@ -100,6 +100,8 @@ nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, yyjson_val *rope, do
     NB_TRY(nb_config_real(checkpoint->config, "partial_rotary_factor", &share));
     NB_TRY(nb_config_real(rope, "partial_rotary_factor", &share));
     NB_TRY(nb_checkpoint_add_real(checkpoint, "rope.freq_base", base));
+    NB_TRY(
+        nb_checkpoint_add_text(checkpoint, "rope.scaling.type", "none")); /* or a family's usual one holds */
     if (strcmp(type, "proportional") == 0) {
         NB_TRY(nb_checkpoint_add_partial_rope(checkpoint, share, head_size));
         return nb_config_find(rope, "factor") ? add_scaling(checkpoint, rope, "linear", &(double){0}) : NB_OK;

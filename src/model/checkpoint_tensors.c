@@ -1,6 +1,5 @@
 /* A checkpoint's vectors and matrices, under GGUF's names. */
 #include "model/checkpoint.h"
-#include "model/transformer.h"
 
 #include <inttypes.h>
 
@@ -186,10 +185,10 @@ nb_status nb_checkpoint_take_ends(nb_checkpoint *checkpoint) {
     bool tied = checkpoint->decoder.tied;
     NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER,
                                      tied && output && !input ? head.text : table.text, "token_embd"));
+    bool headless = !*body && !tied && !output;
+    NB_TRY(nb_checkpoint_add_flag(checkpoint, "has_output", !headless));
     /* A tied checkpoint may hold both matrices. If they differ, transformers keeps them apart too. */
-    if (!*body && !tied && !output)
-        NB_TRY(nb_checkpoint_add_count(checkpoint, "pooling_type", NB_POOLING_LAST));
-    else if (!tied || (input && output && !same_tensor(&checkpoint->stored, input, output)))
+    if (!headless && (!tied || (input && output && !same_tensor(&checkpoint->stored, input, output))))
         NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER, head.text, "output"));
     checkpoint->prefix = body;
     return nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER, "norm", "output_norm");

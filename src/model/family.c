@@ -5,7 +5,7 @@
 
 enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_VOCABULARY = 1 << 24 };
 
-static void read_settings(nb_loader *loader, nb_transformer *model) {
+static void read_settings(nb_loader *loader, const nb_family *family, nb_transformer *model) {
     const nb_tensor *embedding = nb_find_weight(loader, NB_NO_LAYER, "token_embd");
     uint32_t embedding_rows = embedding ? (uint32_t)NB_MIN(embedding->shape[1], UINT32_MAX) : 1;
     model->layer_count = nb_load_count(loader, NB_NO_LAYER, "block_count", 0, MAX_LAYERS);
@@ -13,8 +13,9 @@ static void read_settings(nb_loader *loader, nb_transformer *model) {
     model->trained_context = nb_load_count(loader, NB_NO_LAYER, "context_length", 0, UINT32_MAX);
     model->width = nb_load_count(loader, NB_NO_LAYER, "embedding_length", 0, NB_MAX_WIDTH);
     model->heads = nb_load_count(loader, NB_NO_LAYER, "attention.head_count", 0, MAX_HEADS);
-    model->window = nb_load_number(loader, NB_NO_LAYER, "attention.sliding_window", 0, INT32_MAX);
-    model->epsilon = nb_load_positive(loader, "attention.layer_norm_rms_epsilon", 0);
+    model->window =
+        nb_load_number(loader, NB_NO_LAYER, "attention.sliding_window", family->window, INT32_MAX);
+    model->epsilon = nb_load_positive(loader, "attention.layer_norm_rms_epsilon", family->epsilon);
     model->softcap = nb_load_real(loader, "final_logit_softcapping", 0);
     model->embedding_scale = 1;
     model->glu.activation = NB_SILU;
@@ -27,9 +28,10 @@ static bool slides(nb_loader *loader, const nb_family *family, const nb_transfor
     const char *key = "attention.sliding_window_pattern";
     const nb_value *pattern = nb_find_setting(loader, key);
     uint32_t number = nb_load_number(loader, index, key, family->window_period, UINT32_MAX);
-    if (pattern && pattern->is_array)
-        return model->window && number;
-    return model->window && (!number || (uint32_t)(index + 1) % number);
+    bool sliding = pattern && pattern->is_array ? number != 0 : !number || (uint32_t)(index + 1) % number;
+    if (sliding && pattern && !nb_find_setting(loader, "attention.sliding_window") && !family->window)
+        nb_load_count(loader, NB_NO_LAYER, "attention.sliding_window", 0, INT32_MAX);
+    return sliding && model->window;
 }
 
 static void size_attention(nb_loader *loader, const nb_family *family, const nb_transformer *model, int index,
@@ -41,9 +43,11 @@ static void size_attention(nb_loader *loader, const nb_family *family, const nb_
         NB_STEP(loader,
                 NB_FAIL(NB_ERROR_FORMAT, "%u heads cannot share %u KV heads", model->heads, layer->kv_heads));
     bool apart = layer->pool == NB_POOL_WINDOW && nb_find_setting(loader, "attention.key_length_swa");
+    const nb_tensor *queries = nb_find_weight(loader, index, "attn_q");
+    uint32_t usual = (queries && queries->supported ? queries->rows.rows : model->width) / model->heads;
     layer->head_size =
-        nb_load_count(loader, NB_NO_LAYER, apart ? "attention.key_length_swa" : "attention.key_length",
-                      model->width / model->heads, NB_MAX_HEAD_SIZE);
+        nb_load_count(loader, NB_NO_LAYER, apart ? "attention.key_length_swa" : "attention.key_length", usual,
+                      NB_MAX_HEAD_SIZE);
     nb_load_only(loader, apart ? "attention.value_length_swa" : "attention.value_length", layer->head_size);
     nb_load_only(loader, apart ? "rope.dimension_count_swa" : "rope.dimension_count", layer->head_size);
     layer->attention_scale = nb_load_positive(loader, "attention.scale", 1 / sqrtf((float)layer->head_size));
@@ -60,10 +64,10 @@ static void want_yes_no_head(nb_loader *loader, nb_transformer *model) {
     nb_want_matrix(loader, NB_NO_LAYER, "cls.output", nb_shape(2, model->width), &model->output);
 }
 
-/* A file that pools and has no output layer may never have been tied to its embedding. */
+/* A file that pools and has no output layer may never have been tied to its embedding, unless it says so. */
 static void want_head(nb_loader *loader, nb_transformer *model) {
     uint32_t pooling = nb_load_number(loader, NB_NO_LAYER, "pooling_type", NB_POOLING_NONE, NB_POOLING_RANK);
-    model->pools_otherwise = pooling != NB_POOLING_NONE && pooling < NB_POOLING_LAST;
+    bool has_output = nb_load_number(loader, NB_NO_LAYER, "has_output", pooling != NB_POOLING_LAST, 1);
     const nb_tensor *output = nb_find_weight(loader, NB_NO_LAYER, "output");
     if (nb_find_weight(loader, NB_NO_LAYER, "cls.output")) {
         want_yes_no_head(loader, model);
@@ -71,14 +75,14 @@ static void want_head(nb_loader *loader, nb_transformer *model) {
     } else if (output) {
         nb_want_matrix(loader, NB_NO_LAYER, "output", nb_shape(model->vocabulary, model->width),
                        &model->output);
-    } else if (pooling == NB_POOLING_LAST) {
+    } else if (!has_output) {
         model->head = NB_HEAD_NONE;
     }
 }
 
 void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *model) {
     loader->architecture = family->architecture;
-    read_settings(loader, model);
+    read_settings(loader, family, model);
     /* The two largest tensors go first: a tensor is resident twice while it is packed. */
     nb_want_matrix(loader, NB_NO_LAYER, "token_embd", nb_shape(model->vocabulary, model->width),
                    &model->embedding);
@@ -92,7 +96,10 @@ void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *mod
         nb_layer *layer = &model->layers[i];
         size_attention(loader, family, model, i, layer);
         if (!model->rotations[layer->pool].pairs)
-            nb_want_rotation(loader, family, layer->pool, layer->head_size, &model->rotations[layer->pool]);
+            nb_want_rotation(loader, family, model, layer->pool, layer->head_size);
+        if (model->rotations[layer->pool].pairs != layer->head_size / 2)
+            NB_STEP(loader,
+                    NB_FAIL(NB_ERROR_FORMAT, "layer %d has another head size than the rest of its kind", i));
         family->describe_layer(loader, model, i, layer);
     }
     nb_leave_tensor(loader,

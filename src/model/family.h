@@ -7,6 +7,14 @@
 
 enum { NB_MAX_WIDTH = 1 << 20 };
 
+typedef struct nb_rope_scaling {
+    const char *type; /* NULL for none */
+    float factor;
+    uint32_t original_context;
+} nb_rope_scaling;
+
+/* A default is what a missing key stands for. One is given only where the family's published models agree on
+ * it, or else its converters and other readers do. With 0, the key is required. */
 typedef struct nb_family {
     const char *architecture;
     /* Runs once the common settings are read, and may change them. */
@@ -16,7 +24,13 @@ typedef struct nb_family {
     uint32_t window_period; /* unless the file says: the last of this many layers sees the whole context */
     float window_rope_base; /* the default for sliding layers, which then get no scaling; 0 if they are not
                                special */
-    bool exact_yarn_ramp;   /* the default: its limits are not rounded */
+    float rope_base;
+    float epsilon;
+    uint32_t window;      /* here 0 is no window */
+    bool exact_yarn_ramp; /* the default: its limits are not rounded */
+    /* The scaling of a file that states none. May be NULL. */
+    nb_rope_scaling (*usual_scaling)(const nb_loader *loader, const nb_transformer *model);
+    bool states_scaled_context; /* context_length takes linear scaling into account */
 } nb_family;
 
 extern const nb_family nb_llama, nb_qwen2, nb_qwen2_moe, nb_qwen3, nb_qwen3_moe, nb_gpt_oss, nb_gemma3,
@@ -24,8 +38,9 @@ extern const nb_family nb_llama, nb_qwen2, nb_qwen2_moe, nb_qwen3, nb_qwen3_moe,
 
 /* Fills `model`, whose layers come from calloc. */
 void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *model);
-void nb_want_rotation(nb_loader *loader, const nb_family *family, nb_kv_pool pool, uint32_t head_size,
-                      nb_rotation *rotation);
+/* Fills in the pool's rotation, and extends the trained context as far as its scaling does. */
+void nb_want_rotation(nb_loader *loader, const nb_family *family, nb_transformer *model, nb_kv_pool pool,
+                      uint32_t head_size);
 
 /* The norm, the queries and the output. */
 void nb_want_queries(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer);

@@ -3,12 +3,37 @@
 
 #include <math.h>
 
-enum { GEMMA3_27B_LAYERS = 62, MAX_LAYER_EMBEDDING_WIDTH = 1 << 16 };
+enum { GEMMA3_1B_LAYERS = 26, GEMMA3_4B_LAYERS = 34, GEMMA3_12B_LAYERS = 48, GEMMA3_27B_LAYERS = 62 };
+enum { GEMMA3_SCALED_CONTEXT = 131072, MAX_LAYER_EMBEDDING_WIDTH = 1 << 16 };
 
-static void describe_gemma3(nb_loader *loader, nb_transformer *model) {
-    (void)loader;
+static void describe_gemma(nb_transformer *model) {
     model->embedding_scale = sqrtf((float)model->width);
     model->glu.activation = NB_GELU;
+}
+
+static bool is_from_ollama(const nb_loader *loader) {
+    return nb_find_setting(loader, "rope.global.freq_base") ||
+           nb_find_setting(loader, "rope.local.freq_base") || nb_find_setting(loader, "mm.tokens_per_image");
+}
+
+static void describe_gemma3(nb_loader *loader, nb_transformer *model) {
+    describe_gemma(model);
+    /* Ollama's file of the 1B model states a cap that the model does not have, and Ollama ignores it. */
+    if (is_from_ollama(loader) && model->layer_count == GEMMA3_1B_LAYERS && model->softcap == 30)
+        model->softcap = 0;
+    /* Gemma's own sizes differ in their windows. Models with YaRN borrow the architecture, and have none. */
+    bool borrowed = nb_text_is(nb_load_text(loader, "rope.scaling.type", ""), "yarn");
+    if (!borrowed && !nb_find_setting(loader, "attention.sliding_window") &&
+        !nb_find_setting(loader, "attention.sliding_window_pattern"))
+        nb_load_count(loader, NB_NO_LAYER, "attention.sliding_window", 0, INT32_MAX);
+}
+
+/* The 4B, 12B and 27B models reach their context by scaling, which Ollama's files leave out. */
+static nb_rope_scaling usual_gemma3_scaling(const nb_loader *loader, const nb_transformer *model) {
+    uint32_t layers = model->layer_count;
+    bool published = layers == GEMMA3_4B_LAYERS || layers == GEMMA3_12B_LAYERS || layers == GEMMA3_27B_LAYERS;
+    bool scaled = model->trained_context >= GEMMA3_SCALED_CONTEXT && (published || is_from_ollama(loader));
+    return scaled ? (nb_rope_scaling){"linear", .factor = 8} : (nb_rope_scaling){0};
 }
 
 static void describe_rest(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
@@ -29,7 +54,12 @@ static void describe_gemma3_layer(nb_loader *loader, const nb_transformer *model
 }
 
 static void describe_gemma4(nb_loader *loader, nb_transformer *model) {
-    describe_gemma3(loader, model);
+    describe_gemma(model);
+    nb_load_count(loader, NB_NO_LAYER, "attention.sliding_window", 0, INT32_MAX); /* the sizes differ in it */
+    /* Only this tensor says which pairs of a global layer turn. */
+    if (!nb_find_weight(loader, NB_NO_LAYER, "rope_freqs"))
+        NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "tensor rope_freqs.weight is missing"));
+    nb_load_only(loader, "rope.partial_rotary_factor", 1);
     model->normalizes_values = true;
     nb_load_only(loader, "expert_count", 0);
     uint32_t width =
@@ -81,7 +111,25 @@ static void describe_gemma4_layer(nb_loader *loader, const nb_transformer *model
     nb_want_vector(loader, index, "post_norm", model->width, &layer->post_embedding_norm);
 }
 
-const nb_family nb_gemma3 = {"gemma3", describe_gemma3, describe_gemma3_layer, .window_period = 6,
-                             .window_rope_base = 10000};
-const nb_family nb_gemma4 = {"gemma4", describe_gemma4, describe_gemma4_layer, .window_period = 6,
-                             .window_rope_base = 10000};
+const nb_family nb_gemma3 = {
+    .architecture = "gemma3",
+    .describe_model = describe_gemma3,
+    .describe_layer = describe_gemma3_layer,
+    .window_period = 6,
+    .window_rope_base = 1e4F,
+    .rope_base = 1e6F,
+    .epsilon = 1e-6F,
+    .usual_scaling = usual_gemma3_scaling,
+    .states_scaled_context = true,
+};
+
+const nb_family nb_gemma4 = {
+    .architecture = "gemma4",
+    .describe_model = describe_gemma4,
+    .describe_layer = describe_gemma4_layer,
+    .window_period = 6,
+    .window_rope_base = 1e4F,
+    .rope_base = 1e6F,
+    .epsilon = 1e-6F,
+    .states_scaled_context = true,
+};

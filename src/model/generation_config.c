@@ -184,7 +184,7 @@ void nb_generation_config_apply(const nb_generation_config *config, nb_generate_
         options->min_p = (float)config->min_p;
     if (!isnan(config->repeat_penalty))
         options->repeat_penalty = (float)config->repeat_penalty;
-    if (config->max_new_tokens)
+    if (!options->max_tokens)
         options->max_tokens = config->max_new_tokens;
 }
 

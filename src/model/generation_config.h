@@ -56,7 +56,7 @@ typedef struct nb_generation_config {
 /* Fails only for lack of memory: any other fault becomes the refusal, so that the model still scores. */
 nb_status nb_generation_config_read(const nb_metadata *metadata, uint32_t vocabulary, nb_arena *arena,
                                     nb_generation_config *config);
-/* Overwrites the options that are published. */
+/* As nb_model_get_sampling. */
 void nb_generation_config_apply(const nb_generation_config *config, nb_generate_options *options);
 /* Fails if generating with these options would leave out something that the files ask for. */
 nb_status nb_generation_config_check(const nb_generation_config *config, const nb_generate_options *options);

@@ -12,5 +12,19 @@ static void describe_layer(nb_loader *loader, const nb_transformer *model, int i
     nb_want_experts(loader, model, index, true, &layer->mlp);
 }
 
-const nb_family nb_gpt_oss = {"gpt-oss", describe_model, describe_layer, .window_period = 2,
-                              .exact_yarn_ramp = true};
+static nb_rope_scaling usual_scaling(const nb_loader *loader, const nb_transformer *model) {
+    (void)loader, (void)model;
+    return (nb_rope_scaling){"yarn", .factor = 32, .original_context = 4096};
+}
+
+const nb_family nb_gpt_oss = {
+    .architecture = "gpt-oss",
+    .describe_model = describe_model,
+    .describe_layer = describe_layer,
+    .window_period = 2,
+    .rope_base = 15e4F,
+    .epsilon = 1e-5F,
+    .window = 128,
+    .exact_yarn_ramp = true,
+    .usual_scaling = usual_scaling,
+};

@@ -1,6 +1,8 @@
 #include "model/layer_table.h"
 
 enum { INT4_SCALE_BLOCK = 32 };
+/* A row is read onto the stack in pieces of whole blocks. One piece holds a published model's row. */
+enum { PIECE_VALUES = 12288 };
 
 static bool has_shape(const nb_tensor *tensor, uint64_t rows, uint64_t columns) {
     return tensor->shape[0] == columns && nb_tensor_row_count(tensor) == rows;
@@ -45,15 +47,45 @@ void nb_layer_table_close(nb_layer_table *table) {
     nb_device_close(table->host);
 }
 
-nb_status nb_layer_table_read(const nb_layer_table *table, uint32_t id, float *row) {
-    if (!table->host) {
-        nb_decode_row(&table->rows, id, row);
-        return NB_OK;
-    }
+static nb_status read_stored(const nb_layer_table *table, uint32_t id, uint32_t first, uint32_t count,
+                             float *values) {
+    uint8_t bytes[PIECE_VALUES * sizeof(float)];
+    nb_type type = table->rows.type;
+    const uint8_t *stored = nb_row_data(&table->rows, id) + nb_row_bytes(type, first);
+    NB_TRY(nb_mapping_copy(bytes, stored, nb_trimmed_row_bytes(type, count)));
+    nb_rows piece = nb_plain_rows(type, 1, count, bytes, sizeof bytes);
+    nb_decode_row(&piece, 0, values);
+    return NB_OK;
+}
+
+static nb_status read_int4(const nb_layer_table *table, uint64_t id, uint32_t first, uint32_t count,
+                           float *values) {
+    uint8_t codes[PIECE_VALUES / 2];
+    uint16_t scales[PIECE_VALUES / INT4_SCALE_BLOCK];
+    uint64_t first_code = id * nb_ceil_div(table->width, 2) + first / 2;
+    uint64_t first_scale = id * nb_ceil_div(table->width, INT4_SCALE_BLOCK) + first / INT4_SCALE_BLOCK;
+    nb_int4_table piece = table->int4;
+    piece.rows = 1;
+    piece.width = count;
+    piece.data = nb_host(codes, nb_ceil_div(count, 2));
+    piece.scales = nb_host(scales, nb_ceil_div(count, INT4_SCALE_BLOCK) * sizeof *scales);
+    NB_TRY(nb_mapping_copy(codes, (const uint8_t *)table->int4.data.data + first_code, piece.data.bytes));
+    NB_TRY(nb_mapping_copy(scales, (const uint8_t *)table->int4.scales.data + first_scale * sizeof *scales,
+                           piece.scales.bytes));
+    uint32_t only_row = 0;
     nb_gather gather = {.size = sizeof gather,
-                        .ids = nb_host(&id, sizeof id),
+                        .ids = nb_host(&only_row, sizeof only_row),
                         .count = 1,
-                        .columns = table->width,
-                        .output = nb_host(row, table->width * sizeof *row)};
-    return nb_int4_gather(table->host, &table->int4, &gather);
+                        .columns = count,
+                        .output = nb_host(values, count * sizeof *values)};
+    return nb_int4_gather(table->host, &piece, &gather);
+}
+
+nb_status nb_layer_table_read(const nb_layer_table *table, uint32_t id, float *row) {
+    for (uint32_t first = 0; first < table->width; first += PIECE_VALUES) {
+        uint32_t count = NB_MIN(table->width - first, PIECE_VALUES);
+        NB_TRY(table->host ? read_int4(table, id, first, count, row + first)
+                           : read_stored(table, id, first, count, row + first));
+    }
+    return NB_OK;
 }

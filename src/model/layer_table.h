@@ -1,5 +1,5 @@
 /* The table of per-layer embeddings can be half of a model, and a token needs one row of it. It therefore
- * stays in the mapped file, on the host, and only the rows in use are ever touched. */
+ * stays in its file, and only the rows in use are ever read. */
 #ifndef NB_MODEL_LAYER_TABLE_H
 #define NB_MODEL_LAYER_TABLE_H
 
@@ -17,6 +17,7 @@ typedef struct nb_layer_table {
 /* The store must outlive the table. */
 nb_status nb_layer_table_open(nb_loader *loader, const nb_transformer *model, nb_layer_table *table);
 void nb_layer_table_close(nb_layer_table *table);
+/* Fails if the file has changed. */
 nb_status nb_layer_table_read(const nb_layer_table *table, uint32_t id, float *row);
 
 #endif

@@ -11,4 +11,4 @@ static void describe_layer(nb_loader *loader, const nb_transformer *model, int i
     nb_want_mlp(loader, model, index, layer);
 }
 
-const nb_family nb_llama = {"llama", describe_model, describe_layer, .window_period = 1};
+const nb_family nb_llama = {"llama", describe_model, describe_layer, .window_period = 1, .rope_base = 1e4F};

@@ -82,6 +82,7 @@ static nb_status open_tokenizer(nb_model *model, const nb_metadata *metadata) {
 
 static nb_status load(nb_model *model, const char *path, const nb_model_options *options, nb_loader *loader) {
     nb_store *store = &model->store;
+    NB_TRY(nb_pooling_check_name(options->pooling));
     NB_TRY(nb_device_open(options->device, options->threads, &model->device));
     const char *type;
     NB_TRY(nb_source_open(path, options, store, &type));
@@ -94,6 +95,7 @@ static nb_status load(nb_model *model, const char *path, const nb_model_options 
     model->info.type = type;
     NB_TRY(nb_generation_config_read(&store->metadata, model->info.vocabulary, &model->arena,
                                      &model->generation));
+    NB_TRY(nb_pooling_read(loader, options->pooling != NULL, &model->arena, &model->pooling));
     NB_TRY(open_tokenizer(model, &store->metadata));
     return nb_loader_place(loader, model->device, options->progress, &model->weights);
 }
@@ -108,7 +110,7 @@ nb_status nb_model_open(const char *path, const nb_model_options *given, nb_mode
     if (!model)
         return NB_FAIL_MEMORY();
     nb_loader loader = {.store = &model->store};
-    nb_status status = load(model, path, &options, &loader);
+    nb_status status = nb_store_check(&model->store, load(model, path, &options, &loader));
     nb_loader_free(&loader);
     if (!model->layer_table.width)
         nb_store_close(&model->store);

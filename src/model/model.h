@@ -4,6 +4,7 @@
 #include "backend/device.h"
 #include "model/generation_config.h"
 #include "model/layer_table.h"
+#include "model/pooling.h"
 #include "nibble/engine.h"
 
 struct nb_model {
@@ -17,6 +18,7 @@ struct nb_model {
     nb_status tokenizer_status;
     const char *tokenizer_error;
     nb_generation_config generation;
+    nb_pooling pooling;
     nb_arena arena; /* for what the fields above point to */
 };
 

@@ -7,15 +7,33 @@
 #include "model/source.h"
 #include "text/keys.h"
 
-#include <dirent.h>
 #include <stdlib.h>
+#include <strings.h>
 #include <sys/stat.h>
 
-/* NULL, from a failed allocation, counts as a match: the safe answer. */
-static bool is_file(const char *path, const struct stat *wanted) {
-    struct stat facts;
-    return !path ||
-           (stat(path, &facts) == 0 && facts.st_dev == wanted->st_dev && facts.st_ino == wanted->st_ino);
+/* Some files come twice. */
+static nb_status visit_inputs(const char *path, const nb_store *source, nb_file_visitor *visit, void *user) {
+    for (size_t i = 0; i < nb_store_file_count(source); i++) {
+        const char *file = nb_store_path(source, i);
+        struct stat facts = {0};
+        if (file) {
+            stat(file, &facts);
+            visit(user, file, &facts);
+        }
+    }
+    return nb_is_folder(path) ? nb_checkpoint_visit(path, visit, user) : NB_OK;
+}
+
+static void limit_privacy(void *privacy, const char *path, const struct stat *facts) {
+    (void)facts;
+    nb_privacy_limit(privacy, path);
+}
+
+nb_status nb_source_privacy(const char *path, const nb_store *source, const char *out, nb_privacy *privacy) {
+    NB_TRY(nb_privacy_start(privacy, out));
+    if (nb_is_folder(path)) /* its files may be links that lead out of it */
+        nb_privacy_limit_to_folder(privacy, path);
+    return visit_inputs(path, source, limit_privacy, privacy);
 }
 
 static nb_status check_unquantized(const nb_store *source) {
@@ -31,31 +49,35 @@ static nb_status check_unquantized(const nb_store *source) {
     return NB_OK;
 }
 
-static bool is_input(const char *path, nb_store *source, const struct stat *file) {
-    nb_arena *arena = &source->metadata.arena;
-    bool found = is_file(path, file);
-    /* The reader has checked that a first shard is named so. */
-    int stem = (int)strlen(path) - (int)strlen("-00001-of-00002.gguf");
-    uint32_t shards = 0;
-    if (nb_metadata_get_u32(&source->metadata, "split.count", &shards) == NB_OK)
-        for (uint32_t i = 2; i <= shards && !found; i++)
-            found = is_file(nb_arena_format(arena, "%.*s-%05u-of-%05u.gguf", stem, path, i, shards), file);
-    DIR *listing = opendir(path);
-    if (!listing)
-        return found;
-    for (const struct dirent *entry; !found && (entry = readdir(listing));)
-        found = nb_is_checkpoint_file(entry->d_name) &&
-                is_file(nb_arena_format(arena, "%s/%s", path, entry->d_name), file);
-    closedir(listing);
-    return found;
+typedef struct search {
+    struct stat wanted;
+    bool found;
+} search;
+
+static void compare_file(void *user, const char *path, const struct stat *facts) {
+    (void)path;
+    search *file = user;
+    file->found |= facts->st_dev == file->wanted.st_dev && facts->st_ino == file->wanted.st_ino;
 }
 
-static nb_status check_replaceable(const char *out, const char *path, nb_store *source) {
-    struct stat facts;
-    if (stat(out, &facts) != 0)
+static nb_status check_replaceable(const char *out, const char *path, const nb_store *source) {
+    search file = {0};
+    if (stat(out, &file.wanted) != 0)
         return NB_OK;
-    NB_REQUIRE(S_ISREG(facts.st_mode), "%s is not a regular file; name the file to write", out);
-    NB_REQUIRE(!is_input(path, source, &facts), "%s is part of the input; write to another file", out);
+    NB_REQUIRE(S_ISREG(file.wanted.st_mode), "%s is not a regular file; name the file to write", out);
+    NB_TRY(visit_inputs(path, source, compare_file, &file));
+    NB_REQUIRE(!file.found, "%s is part of the input; write to another file", out);
+    return NB_OK;
+}
+
+static bool exists(const char *path) {
+    struct stat facts;
+    return lstat(path, &facts) == 0;
+}
+
+static nb_status check_free(const char *out, bool force) {
+    if (!force && exists(out))
+        return NB_FAIL(NB_ERROR_IO, "%s exists; name another file, or use force to replace it", out);
     return NB_OK;
 }
 
@@ -79,6 +101,13 @@ static bool has_rare_setting(const nb_metadata *metadata) {
     return false;
 }
 
+static bool has_key_under(const nb_metadata *metadata, const char *prefix) {
+    for (size_t i = 0; i < nb_metadata_count(metadata); i++)
+        if (strncmp(nb_metadata_at(metadata, i)->key, prefix, strlen(prefix)) == 0)
+            return true;
+    return false;
+}
+
 static const char *find_caveat(nb_mix mix, const nb_metadata *metadata) {
     if (mix == NB_MIX_COMPACT)
         return "llama.cpp will not run a compact file; q4_k_m is the standard 4-bit type";
@@ -89,28 +118,54 @@ static const char *find_caveat(nb_mix mix, const nb_metadata *metadata) {
         return "llama.cpp may split text differently: GGUF has no name for this model's pre-tokenizer";
     if (has_rare_setting(metadata))
         return "llama.cpp ignores this model's use_sliding_window, norm_topk_prob or swiglu_limit";
+    if (has_key_under(metadata, "nibble.generation."))
+        return "llama.cpp ignores some of this model's generation settings, for which GGUF has no keys";
+    if (has_key_under(metadata, "nibble.pooling."))
+        return "llama.cpp may embed differently: GGUF has no keys for the settings of sentence-transformers";
     return NULL;
+}
+
+/* The name may be taken while we wait for another writer, or while we work. */
+static nb_status write_draft(nb_draft *draft, nb_store *source, nb_mix mix,
+                             const nb_quantize_options *options, nb_quantize_result *result) {
+    NB_TRY(check_free(draft->path, options->force));
+    NB_TRY(nb_write_quantized(source, mix, options->threads, options->progress, draft, result));
+    NB_TRY(check_free(draft->path, options->force));
+    return nb_draft_publish(draft);
+}
+
+static nb_status open_draft(const char *path, const char *out, const nb_quantize_options *options,
+                            nb_store *source, nb_draft *draft) {
+    const char *part = nb_arena_format(&source->metadata.arena, "%s" NB_DRAFT_ENDING, out);
+    NB_TRY(part ? check_replaceable(out, path, source) : NB_ERROR_MEMORY);
+    NB_TRY(check_replaceable(part, path, source));
+    nb_privacy privacy;
+    NB_TRY(nb_source_privacy(path, source, out, &privacy));
+    if (exists(out))
+        nb_privacy_limit(&privacy, out);
+    return nb_draft_open(draft, out, &privacy, options->progress);
 }
 
 static nb_status quantize(const char *path, const char *out, const nb_quantize_options *options,
                           nb_store *source, nb_quantize_result *result) {
-    nb_mix mix;
-    NB_TRY(nb_mix_find(options->type ? options->type : "compact", &mix));
+    bool automatic = !options->type || strcasecmp(options->type, "auto") == 0;
+    nb_mix mix = NB_MIX_COMPACT;
+    if (!automatic)
+        NB_TRY(nb_mix_find(options->type, &mix));
     NB_TRY(nb_source_read(path, source));
     NB_TRY(nb_in_file(path, check_unquantized(source)));
     /* The rules for which tensors to round hold only for the families that Nibble knows. */
     NB_TRY(nb_in_file(path, nb_model_check(source)));
-    const char *part = nb_arena_format(&source->metadata.arena, "%s" NB_DRAFT_ENDING, out);
-    NB_TRY(part ? check_replaceable(out, path, source) : NB_ERROR_MEMORY);
-    NB_TRY(check_replaceable(part, path, source));
+    if (automatic && !nb_bears_four_bits(source))
+        mix = NB_MIX_Q8_0;
     nb_draft draft;
-    NB_TRY(nb_draft_open(&draft, out, options->progress));
-    nb_status status = nb_write_quantized(source, mix, options->threads, options->progress, &draft, result);
-    if (status == NB_OK)
-        status = nb_draft_publish(&draft);
+    NB_TRY(open_draft(path, out, options, source, &draft));
+    nb_status status = write_draft(&draft, source, mix, options, result);
     nb_draft_close(&draft);
-    if (result)
+    if (result) {
         result->caveat = find_caveat(mix, &source->metadata);
+        result->type = nb_mix_name(mix);
+    }
     return status;
 }
 

@@ -25,6 +25,11 @@ bool nb_bears_four_bits(const nb_store *source);
 /* Fills a plan for each tensor, which must be floats or MXFP4, and adds the keys that name the mix. */
 nb_status nb_mix_plan(nb_mix mix, nb_store *source, nb_tensor_plan *plans);
 
+/* ---- Files (quantize.c) ---- */
+
+/* What a file at `out` may allow, if it is made from the model that was read from `path`. */
+nb_status nb_source_privacy(const char *path, const nb_store *source, const char *out, nb_privacy *privacy);
+
 /* ---- Writing (quantize_writer.c) ---- */
 
 /* Works a slice at a time. Without a `result`, it saves the time of measuring the error. */

@@ -42,6 +42,7 @@ static nb_status end_slice(const writer *out, const nb_tensor *tensor, nb_slice 
     } else {
         nb_store_release(out->source, tensor);
     }
+    NB_TRY(nb_mapping_check(tensor->data)); /* so as to stop soon; all the files are checked at the end */
     return nb_report(out->progress, "quantizing", out->done, out->total);
 }
 
@@ -211,5 +212,5 @@ nb_status nb_write_quantized(nb_store *source, nb_mix mix, uint32_t threads, nb_
     nb_buffer_free(&out.bytes);
     nb_buffer_free(&out.floats);
     nb_arena_free(&out.arena);
-    return status;
+    return nb_store_check(source, status);
 }

@@ -31,6 +31,8 @@ static void describe_qwen3_layer(nb_loader *loader, const nb_transformer *model,
     nb_want_head_norms(loader, index, layer);
 }
 
+/* There is no default base: other readers take 10,000, and nearly all published models have a million or
+ * more. */
 const nb_family nb_qwen2 = {"qwen2", NULL, describe_qwen2_layer, .window_period = 1};
 const nb_family nb_qwen2_moe = {"qwen2moe", NULL, describe_qwen2_layer, .window_period = 1};
 const nb_family nb_qwen3 = {"qwen3", NULL, describe_qwen3_layer, .window_period = 1};

@@ -9,12 +9,18 @@ typedef struct scaling {
     double ramp_start;
     double ramp_end;
     float magnitude;
+    double reach; /* the context that it is made for; 0 if it does not say */
 } scaling;
 
-static scaling read_yarn(nb_loader *loader, const nb_family *family, double base, uint32_t pairs) {
-    double factor = nb_load_positive(loader, "rope.scaling.factor", 0);
-    double context =
-        nb_load_count(loader, NB_NO_LAYER, "rope.scaling.original_context_length", 0, UINT32_MAX);
+static scaling read_yarn(nb_loader *loader, const nb_family *family, nb_rope_scaling usual, double base,
+                         uint32_t pairs) {
+    /* Ollama writes this key, and its YaRN has another magnitude than that of transformers. */
+    if (nb_find_setting(loader, "rope.scaling.beta_fast"))
+        NB_STEP(loader, NB_FAIL(NB_ERROR_UNSUPPORTED, "%s.rope.scaling.beta_fast is not supported",
+                                loader->architecture));
+    double factor = nb_load_positive(loader, "rope.scaling.factor", usual.factor);
+    double context = nb_load_count(loader, NB_NO_LAYER, "rope.scaling.original_context_length",
+                                   usual.original_context, UINT32_MAX);
     /* The pairs that turn beta_fast and beta_slow times over the original context. */
     double start = pairs *
                    log(context / (2 * M_PI * nb_load_positive(loader, "rope.scaling.yarn_beta_fast", 32))) /
@@ -34,36 +40,59 @@ static scaling read_yarn(nb_loader *loader, const nb_family *family, double base
                                        (float)(0.1 * log(fmax(factor, 1)) + 1));
     nb_load_only(loader, "rope.scaling.yarn_ext_factor", 1);
     nb_load_only(loader, "rope.scaling.yarn_log_multiplier", 0);
-    return (scaling){factor, start, end == start ? end + 0.001 : end, magnitude};
+    return (scaling){factor, start, end == start ? end + 0.001 : end, magnitude, context * factor};
 }
 
-static const scaling UNSCALED = {1, -2, -1, 1};
+static const scaling UNSCALED = {1, -2, -1, 1, 0};
 
-static scaling read_scaling(nb_loader *loader, const nb_family *family, double base, uint32_t pairs) {
-    nb_text type = nb_load_text(loader, "rope.scaling.type", "linear");
-    nb_load_only(loader, "rope.scaling.attn_factor", 1);
-    if (nb_text_is(type, "yarn"))
-        return read_yarn(loader, family, base, pairs);
+/* transformers takes the stated context for the one before scaling. */
+static scaling read_linear(nb_loader *loader, const nb_family *family, nb_rope_scaling usual) {
     scaling result = UNSCALED;
-    if (nb_text_is(type, "linear"))
-        result.factor =
-            nb_load_positive(loader, "rope.scaling.factor", nb_load_positive(loader, "rope.scale_linear", 1));
-    else if (!nb_text_is(type, "none"))
-        NB_STEP(loader, NB_FAIL(NB_ERROR_UNSUPPORTED, "rope scaling \"%.*s\" is not supported",
-                                (int)NB_MIN(type.length, NB_NAME_BYTES), type.data));
+    float older = nb_load_real(loader, "rope.scale_linear", usual.factor);
+    result.factor = nb_load_positive(loader, "rope.scaling.factor", older);
+    uint32_t context = family->states_scaled_context ? 0 : usual.original_context;
+    result.reach = result.factor * nb_load_number(loader, NB_NO_LAYER, "rope.scaling.original_context_length",
+                                                  context, UINT32_MAX);
     return result;
 }
 
-void nb_want_rotation(nb_loader *loader, const nb_family *family, nb_kv_pool pool, uint32_t head_size,
-                      nb_rotation *rotation) {
+static scaling read_scaling(nb_loader *loader, const nb_family *family, const nb_transformer *model,
+                            double base, uint32_t pairs) {
+    nb_rope_scaling usual =
+        family->usual_scaling ? family->usual_scaling(loader, model) : (nb_rope_scaling){0};
+    if (!usual.original_context)
+        usual.original_context = nb_load_number(loader, NB_NO_LAYER, "context_length", 0, UINT32_MAX);
+    bool has_factor =
+        nb_find_setting(loader, "rope.scaling.factor") || nb_find_setting(loader, "rope.scale_linear");
+    const char *unstated = usual.type ? usual.type : has_factor ? "linear" : "none";
+    nb_text type = nb_load_text(loader, "rope.scaling.type", unstated);
+    if (!nb_text_is(type, unstated))
+        usual.factor = 0;
+    nb_load_only(loader, "rope.scaling.attn_factor", 1);
+    if (nb_text_is(type, "yarn"))
+        return read_yarn(loader, family, usual, base, pairs);
+    if (nb_text_is(type, "linear"))
+        return read_linear(loader, family, usual);
+    if (!nb_text_is(type, "none"))
+        NB_STEP(loader, NB_FAIL(NB_ERROR_UNSUPPORTED, "rope scaling \"%.*s\" is not supported",
+                                (int)NB_MIN(type.length, NB_NAME_BYTES), type.data));
+    return UNSCALED;
+}
+
+void nb_want_rotation(nb_loader *loader, const nb_family *family, nb_transformer *model, nb_kv_pool pool,
+                      uint32_t head_size) {
+    nb_rotation *rotation = &model->rotations[pool];
     if (head_size % 2)
         NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "the head size, %u, is odd", head_size));
     uint32_t pairs = head_size / 2;
     bool local = pool == NB_POOL_WINDOW && family->window_rope_base > 0;
-    float base = local ? family->window_rope_base : nb_load_positive(loader, "rope.freq_base", 10000);
+    float base =
+        local ? family->window_rope_base : nb_load_positive(loader, "rope.freq_base", family->rope_base);
     if (pool == NB_POOL_WINDOW)
         base = nb_load_positive(loader, "rope.freq_base_swa", base);
-    scaling scale = local ? UNSCALED : read_scaling(loader, family, base, pairs);
+    scaling scale = local ? UNSCALED : read_scaling(loader, family, model, base, pairs);
+    if (loader->status == NB_OK && scale.reach > model->trained_context)
+        model->trained_context = (uint32_t)fmin(scale.reach, UINT32_MAX);
     *rotation = (nb_rotation){NULL, pairs, scale.magnitude};
 
     bool has_divisors = !local && nb_find_weight(loader, NB_NO_LAYER, "rope_freqs");

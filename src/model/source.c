@@ -6,8 +6,14 @@
 #include "model/checkpoint.h"
 #include "text/checkpoint_tokenizer.h"
 
+static nb_status read_checkpoint(const char *folder, nb_store *store, nb_fingerprint *fingerprint) {
+    NB_TRY(nb_fingerprint_take(folder, fingerprint));
+    return nb_fingerprint_check(folder, *fingerprint, nb_checkpoint_read(folder, store));
+}
+
 nb_status nb_source_read(const char *path, nb_store *store) {
-    return nb_is_folder(path) ? nb_checkpoint_read(path, store) : nb_gguf_read(path, store);
+    return nb_is_folder(path) ? read_checkpoint(path, store, &(nb_fingerprint){0})
+                              : nb_gguf_read(path, store);
 }
 
 typedef enum run_type { AUTO, KEEP, Q8_0, COMPACT } run_type;
@@ -27,16 +33,21 @@ nb_status nb_source_open(const char *path, const nb_model_options *options, nb_s
     NB_TRY(find_type(options->type, &chosen));
     if (!nb_is_folder(path))
         return nb_gguf_read(path, store);
-    NB_TRY(nb_checkpoint_read(path, store));
+    nb_fingerprint fingerprint;
+    NB_TRY(read_checkpoint(path, store, &fingerprint));
     /* Even Q8_0 weights, with exact activations, move a small model's label probabilities by 0.02. */
     if (chosen == AUTO)
         chosen = nb_bears_four_bits(store) ? COMPACT : KEEP;
     *type = type_names[chosen];
-    return chosen == KEEP ? NB_OK
-                          : nb_cache_use(path, chosen == Q8_0 ? NB_MIX_Q8_0 : NB_MIX_COMPACT, options, store);
+    if (chosen == KEEP)
+        return NB_OK;
+    return nb_cache_use(path, fingerprint, chosen == Q8_0 ? NB_MIX_Q8_0 : NB_MIX_COMPACT, options, store);
 }
 
 nb_status nb_source_open_tokenizer(const char *path, nb_store *store) {
-    return nb_is_folder(path) ? nb_read_checkpoint_tokenizer(path, 0, &store->metadata)
-                              : nb_gguf_read_metadata(path, store);
+    if (!nb_is_folder(path))
+        return nb_gguf_read_metadata(path, store);
+    nb_fingerprint fingerprint;
+    NB_TRY(nb_fingerprint_take(path, &fingerprint));
+    return nb_fingerprint_check(path, fingerprint, nb_read_checkpoint_tokenizer(path, 0, &store->metadata));
 }

@@ -76,7 +76,6 @@ typedef struct nb_transformer {
     nb_packed output; /* has no rows when it is tied to the embedding */
     float softcap;
     nb_head head;
-    bool pools_otherwise; /* its vector for a text is not its last token's state */
 } nb_transformer;
 
 static inline uint32_t nb_head_width(const nb_transformer *model, nb_head head) {
@@ -84,7 +83,7 @@ static inline uint32_t nb_head_width(const nb_transformer *model, nb_head head) 
 }
 
 /* GGUF's numbers for "pooling_type". */
-enum { NB_POOLING_NONE = 0, NB_POOLING_LAST = 3, NB_POOLING_RANK = 4 };
+enum { NB_POOLING_NONE, NB_POOLING_MEAN, NB_POOLING_CLS, NB_POOLING_LAST, NB_POOLING_RANK };
 
 /* Device memory for one step. */
 typedef struct nb_activations {

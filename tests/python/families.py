@@ -266,8 +266,8 @@ def gguf_parts(sample):
                 yield part + suffix, tensor[rows].contiguous().numpy()
 
 
-def add_keys(writer, family, given, rope):
-    """Only the keys that published files have."""
+def add_keys(writer, family, given, rope, changes=()):
+    """Only the keys that published files have. `changes` sets others, or with None takes one out."""
     count = given["num_hidden_layers"]
     values = {
         "block_count": count,
@@ -315,12 +315,12 @@ def add_keys(writer, family, given, rope):
         str: writer.add_string,
         list: writer.add_array,
     }
-    for key, value in values.items():
+    for key, value in (values | dict(changes)).items():
         if value is not None:
             adders[type(value)](f"{writer.arch}.{key}", value)
 
 
-def write_gguf(path, sample, extra=()):
+def write_gguf(path, sample, extra=(), changes=()):
     """A standard variant in F32, or MXFP4 where it is packed, with the gguf package's names."""
     family, given, rope = sample.model.config.model_type, sample.settings, sample.model.config.rope_parameters
     rope = rope.get(FULL, rope)
@@ -333,7 +333,7 @@ def write_gguf(path, sample, extra=()):
     return model_files.write_gguf(
         path,
         tensors | dict(extra),
-        lambda writer: add_keys(writer, family, given, rope),
+        lambda writer: add_keys(writer, family, given, rope, changes),
         arch=gguf.MODEL_ARCH_NAMES[ARCHITECTURES[family]],
     )
 

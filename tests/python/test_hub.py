@@ -171,7 +171,55 @@ def test_uses_and_completes_what_huggingface_hub_fetched(hub):
     hub.home = hub.home / "other"
     for name in CHECKPOINT:
         folder = hub.with_library(name).parent
+    hub.commit = "d1" * 20  # a later commit is no reason to fetch the weights again
+    assert hub.get() == folder and {verb for _, verb, _, _ in hub.requests} == {"HEAD"}
     assert hub.get() == folder and not hub.requests
+
+
+EMBEDDER = {
+    "modules.json": json.dumps([{"path": ""}, {"path": "pool"}, {"path": "../x"}, {"path": "2_N"}]).encode(),
+    "pool/config.json": b'{"pooling_mode": "lasttoken"}',
+    "config_sentence_transformers.json": b"{ } ",
+    "sentence_bert_config.json": b"{ }  ",
+    "generation_config.json": b"{ }   ",
+}
+
+
+def test_the_files_of_an_embedding_model(hub):
+    hub.files |= EMBEDDER | {"pool/model.safetensors": WEIGHTS[1:]}
+    assert contents(hub.get()) == CHECKPOINT | EMBEDDER
+    assert hub.get() and not hub.requests
+
+
+def test_a_download_without_those_files_gains_them_and_runs_until_then(hub):
+    for name in CHECKPOINT:
+        folder = hub.with_library(name).parent
+    hub.files |= EMBEDDER
+    assert hub.get(HF_HUB_OFFLINE="1") == folder and not hub.requests
+    for hub.refusal in [(503, {}), (404, {"X-Error-Code": "RepoNotFound"})]:
+        result = hub.run()
+        assert (result.returncode, result.stdout, len(hub.requests)) == (0, f"{folder}\n", 1)
+        assert "runs from the cached files" in result.stderr
+    hub.refusal = None
+    assert contents(hub.get()) == CHECKPOINT | EMBEDDER and not hub.downloads()
+    assert hub.get() == folder and not hub.requests
+
+
+def test_an_adapter_is_refused_before_any_weights(hub):
+    hub.files["adapter_config.json"] = b"{}"
+    assert "adapter_config.json" in hub.error() and not hub.downloads()
+    hub.home, hub.files = hub.home / "other", {"adapter_config.json": b"{}"}
+    assert "is an adapter" in hub.error()
+
+
+@pytest.mark.parametrize(("token", "mode"), [("", 0o644), ("secret", 0o600)])
+def test_what_a_token_fetches_is_private(hub, token, mode):
+    before = os.umask(0o022)
+    try:
+        folder = hub.get(HF_TOKEN=token)
+    finally:
+        os.umask(before)
+    assert {(folder / name).stat().st_mode & 0o777 for name in CHECKPOINT} == {mode}
 
 
 def test_tokenizing_fetches_no_weights(hub):

@@ -36,7 +36,7 @@ def out(tmp_path):
 @pytest.fixture
 def quantize(cli, out):
     def run(model, kind, *options):
-        result = cli("quantize", model, out, "--type", kind, "--json", *options)
+        result = cli("quantize", model, out, "--type", kind, "--json", "--force", *options)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
@@ -44,7 +44,7 @@ def quantize(cli, out):
 
 
 def refusal(cli, *arguments, status=1):
-    result = cli("quantize", *arguments)
+    result = cli("quantize", *arguments, "--force")
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (status, "", 1), result.stderr
     return result.stderr
 
@@ -72,11 +72,40 @@ def test_what_is_written_and_printed(probe, quantize, out, tmp_path, kind, file_
     assert list(out.parent.iterdir()) == [out]
 
 
-def test_compact_is_the_default_and_equals_the_cache(cli, probe, tiny, out):
+@pytest.mark.parametrize("kind", ["compact", "q8_0"])
+def test_a_file_equals_the_cache(cli, probe, tiny, out, kind):
+    result = cli("quantize", tiny, out, "--type", kind)
+    assert "bits a weight" in result.stdout
+    assert ("llama.cpp will not run" in result.stderr) == (kind == "compact")
+    np.testing.assert_equal(probe.open(out).values, probe.open(tiny, kind).values)
+    assert (
+        cli("run", out, "hi", "-n", 8).stdout == cli("run", tiny, "hi", "-n", 8, "--type", kind).stdout != ""
+    )
+
+
+def test_a_small_model_gets_eight_bits_by_default(cli, tmp_path, out):
+    result = cli("quantize", write_checkpoint(tmp_path / "model"), out, "--json")
+    assert json.loads(result.stdout)["type"] == "q8_0" and "--type compact" in result.type_note
+    assert set(types_in(out).values()) == {"Q8_0", "F32"}
+
+
+def test_an_existing_file_needs_force(cli, tiny, out):
+    out.write_text("old")
     result = cli("quantize", tiny, out)
-    assert "bits a weight" in result.stdout and "llama.cpp will not run" in result.stderr
-    np.testing.assert_equal(probe.open(out).values, probe.open(tiny, "compact").values)
-    assert cli("run", out, "hi", "-n", 8).stdout == cli("run", tiny, "hi", "-n", 8).stdout != ""
+    assert result.returncode == 1 and "--force" in result.stderr and out.read_text() == "old"
+    out.unlink()
+    out.symlink_to("nowhere")  # which only the library sees
+    assert "exists" in cli("quantize", tiny, out).stderr and out.is_symlink()
+    assert cli("quantize", tiny, out, "--force").returncode == 0 and out.read_bytes()[:4] == b"GGUF"
+
+
+def test_a_file_that_appears_meanwhile_is_kept(build_dir, tiny, out):
+    with out.with_name("model.gguf.part").open("w") as part:
+        fcntl.flock(part, fcntl.LOCK_EX)
+        process = subprocess.Popen([build_dir / "nibble", "quantize", tiny, out], stderr=subprocess.PIPE)
+        time.sleep(0.3)
+        out.write_text("theirs")
+    assert b"exists" in process.communicate(timeout=60)[1] and out.read_text() == "theirs"
 
 
 def test_slices_and_threads_change_nothing(quantize, probe, out, tmp_path):
@@ -169,13 +198,14 @@ def test_the_input_is_never_written_over(quantize, cli, out, tmp_path):
     for name in ("model.safetensors", "config.json"):
         assert "part of the input" in refusal(cli, folder, folder / name)
     for _ in range(2):
-        assert cli("quantize", folder, folder / "model.gguf").returncode == 0
+        assert cli("quantize", folder, folder / "model.gguf", "--force").returncode == 0
 
 
 def test_an_interrupt_leaves_the_old_file(build_dir, smollm, out):
     out.write_text("old")
     part = out.with_name("model.gguf.part")
-    with subprocess.Popen([build_dir / "nibble", "quantize", smollm, out], stderr=subprocess.PIPE) as process:
+    command = [build_dir / "nibble", "quantize", smollm, out, "--type", "compact", "--force"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         while not (part.exists() and part.stat().st_size):
             assert process.poll() is None
             time.sleep(0.01)
@@ -201,6 +231,6 @@ def test_the_mix_is_that_of_llama_quantize(quantize, out, tmp_path, width, layer
 
 @pytest.mark.unsanitized
 def test_the_size_and_memory_of_smollm(cli, smollm, out):
-    peak, result = peak_megabytes(cli, "quantize", smollm, out, "--json")
+    peak, result = peak_megabytes(cli, "quantize", smollm, out, "--type", "compact", "--json")
     assert peak < 55  # less than its embedding, let alone the file
     assert json.loads(result.stdout)["bytes"] <= 0.9 * 105_450_000  # llama-quantize's Q4_K_M

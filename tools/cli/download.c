@@ -3,12 +3,18 @@
 
 #include <stdlib.h>
 
+static bool print_as_json(const char *path) {
+    yyjson_mut_doc *json = new_json();
+    yyjson_mut_obj_add_str(json, yyjson_mut_doc_get_root(json), "path", path);
+    return print_json(json);
+}
+
 static outcome download(char **arguments, size_t count) {
     (void)count;
     char *path = NULL;
     bool done = resolve_model(arguments[0], false, &path);
     if (done && common.json)
-        done = print_jansson(json_pack("{s:s}", "path", path));
+        done = print_as_json(path);
     else if (done)
         puts(path);
     free(path);

@@ -10,22 +10,27 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_SHARDS = 4096, MAX_NAME_BYTES = 1024, LISTED_BYTES = 1600 };
+enum { MAX_SHARDS = 4096, MAX_MODULES = 16, MAX_NAME_BYTES = 1024, LISTED_BYTES = 1600 };
 
 typedef enum need { TOKENIZER, RUNNABLE_MODEL, ANY_MODEL } need;
 
 #define WEIGHTS "model.safetensors"
 #define INDEX "model.safetensors.index.json"
+#define MODULES "modules.json"
 
 /* Other programs leave partial snapshots, and do not always note which files a commit lacks. One counts as
- * whole once it has the `telling` files, which is why those are fetched last. */
+ * usable once it has the `telling` files, which is why those are fetched last. */
 static const struct {
     const char *name;
     bool telling;
 } small_files[] = {
+    {"adapter_config.json", false},
+    {"added_tokens.json", false},
     {"chat_template.jinja", false},
     {"chat_template.json", false},
     {"generation_config.json", false},
+    {MODULES, false},
+    {"1_Pooling/config.json", false},
     {"special_tokens_map.json", false},
     {"tokenizer_config.json", true},
     {"tokenizer.json", true},
@@ -119,68 +124,52 @@ static bool resolve_gguf(hub_repository *repository, const char *name, bool toke
 
 static const char no_shards[] = "does not name shards in its own folder";
 
-/* NULL if the cached index is missing or not JSON, or if it passes a limit: `*excess` then says which. */
-static json_t *read_index(const hub_repository *repository, const char **excess) {
-    *excess = NULL;
-    FILE *file = fopen(hub_snapshot_path(repository, INDEX), "re");
-    if (!file)
-        return NULL;
-    char *text = allocated(malloc(MAX_LIST_BYTES + 1));
-    size_t length = fread(text, 1, MAX_LIST_BYTES + 1, file);
-    fclose(file);
-    *excess = length > MAX_LIST_BYTES ? hub_text("is larger than %d MiB", MAX_LIST_BYTES >> 20)
-                                      : json_excess((nb_text){text, length});
-    json_t *index = *excess ? NULL : json_loadb(text, length, 0, NULL);
-    free(text);
-    return index;
-}
-
-/* NULL, or what is wrong with an index that names this shard. */
-static const char *add_shard(json_t *shards, const char *name) {
-    if (name && strlen(name) > MAX_NAME_BYTES)
-        return hub_text("has a name longer than %d bytes", MAX_NAME_BYTES);
-    if (!name || strchr(name, '/') || !is_safe_name(name))
-        return no_shards;
-    set_member(shards, name, json_true());
-    return json_object_size(shards) > MAX_SHARDS ? hub_text("names more than %d files", MAX_SHARDS) : NULL;
-}
-
-/* An object with a key for each shard that the cached index names; or NULL, and the index's fault. */
-static json_t *indexed_shards(const hub_repository *repository, const char **fault) {
-    json_t *index = read_index(repository, fault);
-    if (*fault)
-        return NULL;
-    json_t *weight_map = json_object_get(index, "weight_map");
-    json_t *shards = allocated(json_object());
-    *fault = json_object_size(weight_map) ? NULL : no_shards;
-    const char *tensor;
-    json_t *value;
-    json_object_foreach (weight_map, tensor, value) {
-        const char *name = json_string_value(value);
-        if (!*fault && !json_object_get(shards, name))
-            *fault = add_shard(shards, name);
+/* NULL, or what is wrong with an index that names these shards. */
+static const char *check_shards(const hub_names *shards) {
+    if (shards->count > MAX_SHARDS)
+        return hub_text("names more than %d files", MAX_SHARDS);
+    for (size_t i = 0; i < shards->count; i++) {
+        if (strlen(shards->names[i]) > MAX_NAME_BYTES)
+            return hub_text("has a name longer than %d bytes", MAX_NAME_BYTES);
+        if (strchr(shards->names[i], '/') || !is_safe_name(shards->names[i]))
+            return no_shards;
     }
-    json_decref(index);
-    if (*fault)
-        json_decref(shards);
-    return *fault ? NULL : shards;
+    return shards->count ? NULL : no_shards;
+}
+
+/* Gives the shards that the cached index names. Returns NULL, or the index's fault. */
+static const char *find_shards(const hub_repository *repository, hub_names *shards) {
+    const char *fault;
+    yyjson_doc *index = hub_read_json(repository, INDEX, &fault);
+    yyjson_val *weight_map = nb_json_get(yyjson_doc_get_root(index), "weight_map"), *tensor, *shard;
+    *shards = (hub_names){allocated(calloc(yyjson_obj_size(weight_map) + 1, sizeof *shards->names)), 0};
+    size_t place, count;
+    yyjson_obj_foreach (weight_map, place, count, tensor, shard) {
+        shards->names[shards->count++] = nb_json_string(shard).data;
+    }
+    hub_sort_names(shards);
+    if (!fault)
+        fault = check_shards(shards);
+    if (fault)
+        shards->count = 0;
+    for (size_t i = 0; i < shards->count; i++)
+        shards->names[i] = hub_text("%s", shards->names[i]);
+    yyjson_doc_free(index);
+    return fault;
 }
 
 static bool has_weights(const hub_repository *repository) {
     if (hub_is_cached(repository, WEIGHTS))
         return true;
-    const char *fault, *name;
-    json_t *shards = indexed_shards(repository, &fault);
-    bool all = shards != NULL;
-    json_t *value;
-    json_object_foreach (shards, name, value) {
-        all = all && hub_is_cached(repository, name);
-    }
-    json_decref(shards);
+    hub_names shards;
+    bool all = !find_shards(repository, &shards);
+    for (size_t i = 0; all && i < shards.count; i++)
+        all = hub_is_cached(repository, shards.names[i]);
+    free(shards.names);
     return all;
 }
 
-static bool has_small_files(const hub_repository *repository) {
+static bool has_telling_files(const hub_repository *repository) {
     for (size_t i = 0; i < SMALL_FILES; i++)
         if (small_files[i].telling && !hub_is_cached(repository, small_files[i].name) &&
             !hub_is_absent(repository, small_files[i].name))
@@ -191,31 +180,70 @@ static bool has_small_files(const hub_repository *repository) {
 static bool fetch_shards(hub_repository *repository) {
     if (!hub_fetch(repository, INDEX))
         return false;
-    const char *fault, *name;
-    json_t *shards = indexed_shards(repository, &fault);
-    bool done = shards || fail(INDEX " of %s %s", repository->id, fault);
-    json_t *value;
-    json_object_foreach (shards, name, value) {
-        done = done && hub_fetch(repository, name);
-    }
-    json_decref(shards);
+    hub_names shards;
+    const char *fault = find_shards(repository, &shards);
+    bool done = !fault || fail(INDEX " of %s %s", repository->id, fault);
+    for (size_t i = 0; done && i < shards.count; i++)
+        done = hub_fetch(repository, shards.names[i]);
+    free(shards.names);
     return done;
 }
 
-static bool explain_no_checkpoint(const hub_repository *repository, json_t *files, const char *missing) {
+/* Fetches a file, or notes that the commit lacks it. Without a list of `files`, it asks the hub. */
+static bool fetch_if_there(hub_repository *repository, const hub_names *files, const char *name) {
+    if (files)
+        return hub_has_name(files, name) ? hub_fetch(repository, name) : hub_mark_absent(repository, name);
+    if (hub_is_cached(repository, name) || hub_is_absent(repository, name))
+        return true;
+    hub_answer answer = hub_ask(repository, name);
+    if (answer == HUB_NO_ANSWER) {
+        fprintf(stderr, "Note: the hub did not say whether %s has a %s, so it runs from the cached files.\n",
+                repository->id, name);
+        return false;
+    }
+    return answer == HUB_PRESENT ? hub_fetch(repository, name) : hub_mark_absent(repository, name);
+}
+
+/* The settings of sentence-transformers. The library refuses a module that has weights, so those stay. */
+static bool fetch_modules(hub_repository *repository, const hub_names *files) {
+    if (!hub_is_cached(repository, MODULES))
+        return true;
+    bool done = fetch_if_there(repository, files, "config_sentence_transformers.json") &&
+                fetch_if_there(repository, files, "sentence_bert_config.json");
+    yyjson_doc *modules = hub_read_json(repository, MODULES, &(const char *){NULL});
+    for (size_t i = 0; done && i < MAX_MODULES; i++) {
+        nb_text path = nb_json_string(nb_json_get(yyjson_arr_get(yyjson_doc_get_root(modules), i), "path"));
+        if (path.length <= MAX_NAME_BYTES && is_safe_name(path.data))
+            done = fetch_if_there(repository, files, hub_text("%s/config.json", path.data));
+    }
+    yyjson_doc_free(modules);
+    return done;
+}
+
+static bool fetch_small_files(hub_repository *repository, const hub_names *files) {
+    for (size_t i = 0; i < SMALL_FILES; i++)
+        if (!fetch_if_there(repository, files, small_files[i].name))
+            return false;
+    return fetch_modules(repository, files);
+}
+
+static bool explain_no_checkpoint(const hub_repository *repository, const hub_names *files,
+                                  const char *missing) {
     const char *listed = "";
-    const char *name;
-    json_t *value;
-    json_object_foreach (files, name, value) {
+    for (size_t i = 0; i < files->count; i++) {
+        const char *name = files->names[i];
         if (ends_with(name, ".gguf") && strlen(listed) < LISTED_BYTES &&
             strcmp(name, shard_name(name, 0)) == 0)
             listed = hub_text("%s%s%s", listed, *listed ? ", " : "", name);
     }
+    if (!*listed && hub_has_name(files, "adapter_config.json"))
+        return fail("%s is an adapter (adapter_config.json), which is not supported; merge it into its model",
+                    repository->id);
     if (*listed)
         return fail("%s has GGUF files; pick one, as %s:FILE, from %s%s", repository->id, repository->id,
                     listed, strlen(listed) < LISTED_BYTES ? "" : ", ...");
     bool pickled =
-        json_object_get(files, "pytorch_model.bin") || json_object_get(files, "pytorch_model.bin.index.json");
+        hub_has_name(files, "pytorch_model.bin") || hub_has_name(files, "pytorch_model.bin.index.json");
     return fail("%s has no %s%s", repository->id, missing,
                 pickled && strcmp(missing, WEIGHTS) == 0 ? "; its PyTorch pickles (.bin) are not read" : "");
 }
@@ -231,19 +259,16 @@ static bool may_run(const hub_repository *repository) {
     return status != NB_ERROR_UNSUPPORTED || check(status);
 }
 
-static bool fetch_checkpoint(hub_repository *repository, json_t *files, need wanted) {
+static bool fetch_checkpoint(hub_repository *repository, const hub_names *files, need wanted) {
     bool tokenizer_only = wanted == TOKENIZER;
-    bool single = json_object_get(files, WEIGHTS);
+    bool single = hub_has_name(files, WEIGHTS);
     const char *needed = tokenizer_only ? "tokenizer.json" : "config.json";
-    if (!tokenizer_only && !single && !json_object_get(files, INDEX))
+    if (!tokenizer_only && !single && !hub_has_name(files, INDEX))
         return explain_no_checkpoint(repository, files, WEIGHTS);
-    if (!json_object_get(files, needed))
+    if (!hub_has_name(files, needed))
         return explain_no_checkpoint(repository, files, needed);
-    for (size_t i = 0; i < SMALL_FILES; i++) {
-        const char *name = small_files[i].name;
-        if (!(json_object_get(files, name) ? hub_fetch(repository, name) : hub_mark_absent(repository, name)))
-            return false;
-    }
+    if (!fetch_small_files(repository, files))
+        return false;
     if (wanted == RUNNABLE_MODEL && !may_run(repository))
         return false;
     return (tokenizer_only || (single ? hub_fetch(repository, WEIGHTS) : fetch_shards(repository))) &&
@@ -257,10 +282,13 @@ static bool resolve_checkpoint(hub_repository *repository, need wanted, const ch
     if (is_offline() && !usable)
         return refuse_offline(repository, tokenizer_only ? "the tokenizer" : "the checkpoint");
     bool done = true;
-    if (!is_offline() && !(usable && has_small_files(repository))) {
-        json_t *files = NULL;
-        done = hub_list(repository, &files) && fetch_checkpoint(repository, files, wanted);
-        json_decref(files);
+    if (!is_offline() && !(usable && has_telling_files(repository))) {
+        hub_names files = {0};
+        done = hub_list(repository, &files) && fetch_checkpoint(repository, &files, wanted);
+        free(files.names);
+    } else if (!is_offline() && hub_is_writable(repository)) {
+        /* Whoever made the snapshot may have wanted fewer files. It still runs if we cannot get the rest. */
+        fetch_small_files(repository, NULL);
     }
     *path = hub_snapshot_path(repository, "");
     return done;

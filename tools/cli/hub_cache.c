@@ -106,6 +106,10 @@ bool hub_is_absent(const hub_repository *repository, const char *name) {
     return *repository->commit && access(absence_path(repository, name), F_OK) == 0;
 }
 
+bool hub_is_writable(const hub_repository *repository) {
+    return access(hub_snapshot_path(repository, ""), W_OK) == 0;
+}
+
 static bool cannot_write(const char *path) {
     return fail("cannot write %s: %s", path, strerror(errno));
 }

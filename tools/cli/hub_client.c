@@ -4,12 +4,13 @@
 #include <ctype.h>
 #include <curl/curl.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { ATTEMPTS = 8, CONNECT_SECONDS = 20, STALL_SECONDS = 60 };
+enum { ATTEMPTS = 8, CONNECT_SECONDS = 20, STALL_SECONDS = 60, ASK_SECONDS = 5 };
 
 /* A large file's reply redirects to storage, and gives the file's own hash and size as "linked" ones. */
 enum {
@@ -34,7 +35,8 @@ typedef struct request {
     FILE *body;        /* NULL asks for the headers only */
     uint64_t bytes;    /* in `body` so far */
     uint64_t limit;
-    int write_error; /* an errno, with EMSGSIZE for a body past the limit */
+    long max_seconds; /* 0 for no limit */
+    int write_error;  /* an errno, with EMSGSIZE for a body past the limit */
     CURLcode result;
     long status;
     char headers[HEADER_COUNT][256];
@@ -125,6 +127,7 @@ static bool perform(request *call) {
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
     curl_easy_setopt(curl, CURLOPT_FAILONERROR, 1L);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT, call->max_seconds);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, (long)STALL_SECONDS);
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, call->reason);
@@ -181,24 +184,28 @@ static bool explain(const request *call, const hub_repository *repository, const
                 *message ? ": " : "", message);
 }
 
-static bool read_listing(const char *text, size_t length, hub_repository *repository, json_t **files) {
-    const char *excess = json_excess((nb_text){text, length});
+static bool read_listing(const char *text, size_t length, hub_repository *repository, hub_names *files) {
+    const char *excess;
+    yyjson_doc *document = hub_parse_json((nb_text){text, length}, &excess);
     if (excess)
         return fail("the file list of %s %s", repository->id, excess);
-    json_t *listing = json_loadb(text, length, 0, NULL);
-    const json_t *siblings = json_object_get(listing, "siblings");
-    *files = json_object();
-    bool valid = *files && json_is_array(siblings) &&
-                 hub_copy_hash(json_string_value(json_object_get(listing, "sha")), repository->commit);
-    for (size_t i = 0; valid && i < json_array_size(siblings); i++) {
-        const char *name = json_string_value(json_object_get(json_array_get(siblings, i), "rfilename"));
-        valid = json_object_set_new(*files, name, json_true()) == 0;
+    yyjson_val *listing = yyjson_doc_get_root(document), *siblings = nb_json_get(listing, "siblings"), *file;
+    bool valid = yyjson_is_arr(siblings) &&
+                 hub_copy_hash(yyjson_get_str(nb_json_get(listing, "sha")), repository->commit);
+    files->names = allocated(calloc(yyjson_arr_size(siblings) + 1, sizeof *files->names));
+    size_t index, count;
+    yyjson_arr_foreach (siblings, index, count, file) {
+        const char *name = yyjson_get_str(nb_json_get(file, "rfilename"));
+        valid = valid && name;
+        if (valid)
+            files->names[files->count++] = hub_text("%s", name);
     }
-    json_decref(listing);
+    yyjson_doc_free(document);
+    hub_sort_names(files);
     return valid || fail("%s sent no valid file list for %s", endpoint(), repository->id);
 }
 
-bool hub_list(hub_repository *repository, json_t **files) {
+bool hub_list(hub_repository *repository, hub_names *files) {
     char *text = NULL;
     size_t length = 0;
     request call = {.url = hub_text("%s/api/models/%s/revision/main", endpoint(), repository->id),
@@ -211,6 +218,14 @@ bool hub_list(hub_repository *repository, json_t **files) {
     done = done && read_listing(text, length, repository, files);
     free(text);
     return done;
+}
+
+hub_answer hub_ask(const hub_repository *repository, const char *name) {
+    request call = {.url = file_url(repository, name), .max_seconds = ASK_SECONDS};
+    if (perform(&call) || call.headers[LINKED_SIZE][0])
+        return HUB_PRESENT;
+    const char *code = call.headers[ERROR_CODE];
+    return call.status == 404 && (!*code || strcmp(code, "EntryNotFound") == 0) ? HUB_ABSENT : HUB_NO_ANSWER;
 }
 
 bool hub_describe(const hub_repository *repository, hub_file *file) {
@@ -256,10 +271,22 @@ static bool transfer(request *call) {
     return false;
 }
 
+/* What a token fetches may be private, so only its owner may read it. An earlier run may have begun the file.
+ */
+static FILE *open_for_download(const char *path) {
+    bool is_private = *token();
+    int descriptor = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, is_private ? 0600 : 0666);
+    if (descriptor < 0)
+        return NULL;
+    if (is_private)
+        fchmod(descriptor, 0600); /* which a filesystem without modes refuses */
+    return allocated(fdopen(descriptor, "a"));
+}
+
 bool hub_download(const hub_repository *repository, const hub_file *file, const char *path) {
     request call = {.url = file_url(repository, file->name),
                     .label = file->name,
-                    .body = fopen(path, "ae"),
+                    .body = open_for_download(path),
                     .limit = file->bytes};
     if (!call.body)
         return fail("cannot write %s: %s", path, strerror(errno));

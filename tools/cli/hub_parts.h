@@ -35,6 +35,24 @@ char *hub_first_line(const char *path);
 /* Copies `text` if it is safe as the name of a commit or a blob. */
 bool hub_copy_hash(const char *text, char hash[HASH_BYTES]);
 
+/* ---- JSON (hub_json.c) ---- */
+
+/* NULL for text that is not JSON, or that passes a limit: `*excess` then says which, and is otherwise NULL.
+ */
+yyjson_doc *hub_parse_json(nb_text text, const char **excess);
+/* The same for a file of the snapshot. NULL too if it is missing. */
+yyjson_doc *hub_read_json(const hub_repository *repository, const char *name, const char **excess);
+
+/* A set of files' names, which last as hub_text's do. Free `names`. */
+typedef struct hub_names {
+    const char **names;
+    size_t count;
+} hub_names;
+
+/* Makes a set of the names that have been gathered: sorted, and each there once. */
+void hub_sort_names(hub_names *set);
+bool hub_has_name(const hub_names *set, const char *name);
+
 /* ---- The cache (hub_cache.c) ---- */
 
 /* Finds the repository's place, and the commit that its main branch was last seen at. */
@@ -46,12 +64,17 @@ bool hub_is_absent(const hub_repository *repository, const char *name);
 bool hub_mark_absent(const hub_repository *repository, const char *name);
 /* Puts a file in the snapshot. With no commit known, it takes that of the main branch. */
 bool hub_fetch(hub_repository *repository, const char *name);
+/* Whether files can be added to the snapshot. */
+bool hub_is_writable(const hub_repository *repository);
 bool hub_save_commit(const hub_repository *repository);
 
 /* ---- The server (hub_client.c) ---- */
 
-/* Sets the commit, and gives an object with a key for each file in it. */
-bool hub_list(hub_repository *repository, json_t **files);
+/* Sets the commit, and gives the files in it. */
+bool hub_list(hub_repository *repository, hub_names *files);
+typedef enum hub_answer { HUB_PRESENT, HUB_ABSENT, HUB_NO_ANSWER } hub_answer;
+/* Whether the commit has a file. This prints nothing, and soon gives up. */
+hub_answer hub_ask(const hub_repository *repository, const char *name);
 bool hub_describe(const hub_repository *repository, hub_file *file);
 /* Completes the file at `path`, going on from what is there. */
 bool hub_download(const hub_repository *repository, const hub_file *file, const char *path);

@@ -2,40 +2,66 @@
 #include "hub.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
-static const char *type = "compact";
+static const char *type;
+static bool force;
 
 static const option options[] = {
-    {"--type TYPE", OPTION_TEXT, &type, "compact (the default; for Nibble only), q4_k_m, q8_0 or f16"},
+    {"--type TYPE", OPTION_TEXT, &type, "compact, q4_k_m, q8_0, f16 or auto (q8_0 under 3B, else compact)"},
+    {"--force", OPTION_SWITCH, &force, "replace OUT if it exists"},
     THREADS_OPTION,
     {0},
 };
 
+static bool print_as_json(const nb_quantize_result *result, double bits) {
+    yyjson_mut_doc *json = new_json();
+    yyjson_mut_val *root = yyjson_mut_doc_get_root(json);
+    yyjson_mut_obj_add_str(json, root, "type", result->type);
+    yyjson_mut_obj_add_uint(json, root, "bytes", result->file_bytes);
+    yyjson_mut_obj_add_uint(json, root, "weight_bytes", result->weight_bytes);
+    yyjson_mut_obj_add_uint(json, root, "parameters", result->parameters);
+    yyjson_mut_obj_add_real(json, root, "bits_per_weight", bits);
+    yyjson_mut_obj_add_real(json, root, "relative_error", result->relative_error);
+    yyjson_mut_obj_add_val(json, root, "caveat",
+                           result->caveat ? yyjson_mut_str(json, result->caveat) : yyjson_mut_null(json));
+    return print_json(json);
+}
+
 static bool print_result(const char *out, const nb_quantize_result *result) {
     double bits = 8 * (double)result->weight_bytes / (double)result->parameters;
+    if (strcmp(type, "auto") == 0 && strcmp(result->type, "q8_0") == 0)
+        fputs("type: q8_0, for a model under 3 billion parameters; --type compact is smaller, and --type f16 "
+              "is more "
+              "exact\n",
+              stderr);
     if (result->caveat)
         fprintf(stderr, "Note: %s.\n", result->caveat);
     if (common.json)
-        return print_jansson(json_pack(
-            "{s:s, s:I, s:I, s:I, s:f, s:f, s:s?}", "type", type, "bytes", (json_int_t)result->file_bytes,
-            "weight_bytes", (json_int_t)result->weight_bytes, "parameters", (json_int_t)result->parameters,
-            "bits_per_weight", bits, "relative_error", result->relative_error, "caveat", result->caveat));
-    printf("%s: %s, %.1f MB, %.2f bits a weight, relative RMS error %.3g\n", out, type,
+        return print_as_json(result, bits);
+    printf("%s: %s, %.1f MB, %.2f bits a weight, relative RMS error %.3g\n", out, result->type,
            (double)result->file_bytes / 1e6, bits, result->relative_error);
     return true;
 }
 
+/* The library would refuse it too, but only after a download. */
+static bool is_free(const char *out) {
+    struct stat facts;
+    return force || stat(out, &facts) != 0 || !S_ISREG(facts.st_mode) ||
+           fail("%s exists; name another file, or replace it with --force", out);
+}
+
 static outcome quantize(char **arguments, size_t count) {
     (void)count;
-    static const char *const types[] = {"compact", "q4_k_m", "q8_0", "f16", NULL};
+    static const char *const types[] = {"auto", "compact", "q4_k_m", "q8_0", "f16", NULL};
     int place = find_word("--type", type, types); /* here, so that a slip does not cost a download */
     if (place < 0)
         return WRONG_USAGE;
     type = types[place];
     char *path;
-    if (!resolve_model(arguments[0], false, &path))
+    if (!is_free(arguments[1]) || !resolve_model(arguments[0], false, &path))
         return FAILED;
-    nb_quantize_options settings = {sizeof settings, type, common.threads, progress_bar, false};
+    nb_quantize_options settings = {sizeof settings, type, common.threads, progress_bar, force};
     nb_quantize_result *result;
     catch_interrupt(true); /* so that the unfinished file is removed */
     bool done = check(nb_quantize(path, arguments[1], &settings, &result));
@@ -52,7 +78,7 @@ const command quantize_command = {
     .least_arguments = 2,
     .most_arguments = 2,
     .summary = "Write a checkpoint or an F16, BF16 or F32 GGUF file as a smaller GGUF file",
-    .example = "nibble quantize HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --type q4_k_m",
+    .example = "nibble quantize HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf",
     .options = options,
     .run = quantize,
 };
