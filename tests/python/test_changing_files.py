@@ -86,7 +86,7 @@ def python(script, *arguments, **env):
 # The change is made from the progress callback, at the start of the stage.
 CHANGE_WHILE_LOADING = """
 import os, sys
-from ctypes import c_void_p
+from ctypes import CFUNCTYPE, c_bool, c_char_p, c_uint64, c_void_p, cast
 from nibble import Error, _native as native
 
 folder, kind, change = sys.argv[1:]
@@ -99,8 +99,9 @@ def report(user, stage, done, total):
     calls.append(stage)
     return True
 
-callback = dict(native.Progress._fields_)["report"](report)
-options = native.ModelOptions(device=b"cpu", threads=3, type=kind.encode(), progress=native.Progress(callback))
+callback = CFUNCTYPE(c_bool, c_void_p, c_char_p, c_uint64, c_uint64)(report)
+progress = native.Progress(report=cast(callback, c_void_p))
+options = native.ModelOptions(device=b"cpu", threads=3, type=kind.encode(), progress=progress)
 try:
     native.library.nb_model_open(folder.encode(), options, c_void_p())
 except Error as error:

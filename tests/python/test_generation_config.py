@@ -13,7 +13,7 @@ import llamas
 import model_files
 from nibble import Error, Model
 from nibble import _native as native
-from serving import Server
+from serving import serving
 
 PROMPT, COUNT = [int(id) for id in np.random.default_rng(0).permutation(np.arange(2, 250))[:90]], 24
 
@@ -129,7 +129,7 @@ def test_stop_strings_count_beside_the_callers(publish, plain):
 
 def test_the_batcher_keeps_the_rules(publish, plain):
     folder = publish({"suppress_tokens": plain[:3]})
-    with Server(folder) as server:
+    with serving(folder, "-t", 1) as server:
         reply = server.ask("/v1/completions", prompt=PROMPT, max_tokens=COUNT, temperature=0)
     assert reply["choices"][0]["text"] == text_of(expected_ids(folder))
 

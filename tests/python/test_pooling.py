@@ -99,7 +99,9 @@ def test_a_text_past_max_seq_length_fails_or_is_cut(save):
     )
     with pytest.raises(Error, match="max_seq_length of 9"):
         embed(folder, texts)
-    np.testing.assert_allclose(embed(folder, texts, truncate=True), reference(folder, texts), atol=0.001)
+    with pytest.warns(RuntimeWarning, match="cut"):
+        found = embed(folder, texts, truncate=True)
+    np.testing.assert_allclose(found, reference(folder, texts), atol=0.001)
 
 
 @pytest.mark.parametrize(
