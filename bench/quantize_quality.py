@@ -12,7 +12,7 @@ def write_files(arguments, folder):
     """Yields (writer, type, path). llama-quantize reads our F16 file, and gets compact's output type."""
     path, f16 = folder / "quantized.gguf", folder / "f16.gguf"
     for kind in ("q8_0", "q4_k_m", "compact"):
-        run(arguments.nibble, "quantize", arguments.model, path, "--type", kind)
+        run(arguments.nibble, "quantize", arguments.model, path, "--type", kind, "--force")
         yield "Nibble", kind, path
     tensors = json.loads(run(arguments.nibble, "inspect", path, "--json"))["tensors"]
     types = {tensor["name"]: tensor["type"] for tensor in tensors}

@@ -42,7 +42,8 @@ static void size_attention(nb_loader *loader, const nb_family *family, const nb_
     if (model->heads % layer->kv_heads)
         NB_STEP(loader,
                 NB_FAIL(NB_ERROR_FORMAT, "%u heads cannot share %u KV heads", model->heads, layer->kv_heads));
-    bool apart = layer->pool == NB_POOL_WINDOW && (nb_find_setting(loader, "attention.key_length_swa") || nb_find_setting(loader, "rope.dimension_count_swa"));
+    bool apart = layer->pool == NB_POOL_WINDOW && (nb_find_setting(loader, "attention.key_length_swa") ||
+                                                   nb_find_setting(loader, "rope.dimension_count_swa"));
     const nb_tensor *queries = nb_find_weight(loader, index, "attn_q");
     uint32_t usual = (queries && queries->supported ? queries->rows.rows : model->width) / model->heads;
     layer->head_size =
