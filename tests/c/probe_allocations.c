@@ -89,7 +89,8 @@ static nb_model *model;
 static nb_session *session;
 
 static nb_status open_model(const char *type, nb_model **opened) {
-    nb_model_options options = {.size = sizeof options, .device = "cpu", .threads = THREADS, .type = type};
+    nb_model_options options = {
+        .size = sizeof options, .device = "cpu", .threads = THREADS, .type = type, .pooling = "last"};
     return nb_model_open(path, &options, opened);
 }
 

@@ -38,7 +38,7 @@ add_library(server STATIC ${server} ${root}/tools/cli/options.c ${root}/tools/cl
             ${root}/tools/cli/progress.c ${root}/tools/cli/prompt.c)
 add_library(support OBJECT support.c)
 
-foreach(name gguf safetensors litert tokenizer jinja requests)
+foreach(name gguf safetensors settings litert tokenizer jinja requests)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} support server parsers)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer

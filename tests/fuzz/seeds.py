@@ -78,6 +78,25 @@ def safetensors_seeds():
     yield packed({"+a.safetensors": notes})
 
 
+def settings_seeds():
+    config, folder = bare.config_of("llama"), bare.write_model(WORK / "settings", "llama")
+    model = {path.name: path.read_bytes() for path in folder.glob("*.json")}
+    model["+model.safetensors"] = bare.tensors_of(config)
+    sampling = {"do_sample": True, "temperature": 0.6, "top_k": 5, "top_p": 0.9, "max_length": 30}
+    bans = {"suppress_tokens": [2], "begin_suppress_tokens": [3], "bad_words_ids": [[4, 5], [1]], "top_k": 2}
+    others = {"sequence_bias": [[[2, 3], 1.5]], "no_repeat_ngram_size": 2, "repetition_penalty": 1.1}
+    for settings in (sampling, bans, others | {"min_new_tokens": 2, "stop_strings": ["a"]}):
+        yield packed(model | {"generation_config.json": settings | {"eos_token_id": [1]}})
+    modules = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2")]
+    pooling = {
+        "modules.json": json.dumps([{"type": f"sentence_transformers.{a}", "path": b} for a, b in modules]),
+        "1_Pooling/config.json": {"pooling_mode_lasttoken": True},
+        "config_sentence_transformers.json": {"prompts": {"q": "a"}, "default_prompt_name": "q"},
+        "sentence_bert_config.json": {"max_seq_length": 4},
+    }
+    yield packed(model | pooling)
+
+
 def litert_seeds():
     values, halves = np.arange(16).reshape(2, 8), np.ones((2, 2), np.float16)
     graphs = [litert.Graph() for _ in range(4)]
@@ -195,6 +214,7 @@ def dictionary(patterns):
 TARGETS = {
     "gguf": (gguf_seeds, ["src/format/gguf.*", "src/model/*.c", "src/text/keys.h"]),
     "safetensors": (safetensors_seeds, ["src/format/safetensors.c", "src/model/*checkpoint*.c"]),
+    "settings": (settings_seeds, ["src/model/checkpoint_generation.c", "src/model/checkpoint_pooling.c"]),
     "litert": (litert_seeds, ["src/format/litert*.c"]),
     "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]"]),
     "jinja": (jinja_seeds, ["src/text/jinja/*.c"]),

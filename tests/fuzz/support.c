@@ -6,6 +6,7 @@
 
 #include <limits.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { WEIGHT_BYTES = 64 << 10 };
@@ -29,6 +30,10 @@ static const char *const names[] = {"model.gguf",
                                     "chat_template.json",
                                     "chat_template.jinja",
                                     "generation_config.json",
+                                    "modules.json",
+                                    "config_sentence_transformers.json",
+                                    "sentence_bert_config.json",
+                                    "1_Pooling/config.json",
                                     "tokenizer.model",
                                     QUANTIZED};
 
@@ -153,7 +158,7 @@ nb_text unpack(const uint8_t *data, size_t size) {
     if (!*folder) {
         expect(getenv("NIBBLE_FUZZ_SCRATCH"), "a folder in NIBBLE_FUZZ_SCRATCH");
         snprintf(folder, sizeof folder, "%s/XXXXXX", getenv("NIBBLE_FUZZ_SCRATCH"));
-        expect(mkdtemp(folder), "room for the input's files");
+        expect(mkdtemp(folder) && mkdir(in_folder("1_Pooling"), 0700) == 0, "room for the input's files");
     }
     empty_folder();
     nb_text rest = {(const char *)data, size}, preamble = take_piece(&rest);

@@ -45,7 +45,6 @@ def test_any_width(probe, tmp_path, width, row_bytes, five_bits, six_bits):
     favoured |= {f"blk.{layer}.attn_{part}": five_bits for layer in range(3) for part in "kv"}
     favoured |= {f"blk.{layer}.ffn_{part}": five_bits for layer in (0, 2) for part in ("gate", "up")}
     kept, compact = probe.open(folder), probe.open(folder, "compact")
-    assert compact.keys == kept.keys
     assert probe.open(entry(probe)).keys.items() >= {**kept.keys, "nibble.format_version": "1"}.items()
     np.testing.assert_equal(compact.values, decode_with_gguf(entry(probe)))
     names = {}

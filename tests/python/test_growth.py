@@ -79,7 +79,7 @@ def test_loading_a_model(cli, tmp_path, form):
             tmp_path / "model", "qwen3_moe", num_hidden_layers=layers, num_local_experts=experts
         )
         if form == "gguf":
-            assert cli("quantize", path, tmp_path / "model.gguf", "--type", "f16").returncode == 0
+            assert cli("quantize", path, tmp_path / "model.gguf", "--type", "f16", "--force").returncode == 0
             path = tmp_path / "model.gguf"
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         done = cli("run", path, "a", "--raw", "-n", 1, "-c", 32, "-t", 1, "--device", "cpu", "--type", "keep")

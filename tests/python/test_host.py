@@ -103,7 +103,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 def check_peak(build_dir, model, config, cache):
     command = [build_dir / "nibble", "run", model, "--raw", "1" * 600, "-n", "4", "-c", "640", "--device=cpu"]
-    peak = 1024 * int(python(build_dir, PEAK_KIB, *command, NIBBLE_CACHE=cache))
+    peak = 1024 * int(python(build_dir, PEAK_KIB, *command, "--type=compact", NIBBLE_CACHE=cache))
     (file,) = cache.glob("*.gguf")
     kv = 640 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 2 * 2
     print(f"peak {peak / 1e6:.0f} MB, file {file.stat().st_size / 1e6:.0f} MB, KV {kv / 1e6:.0f} MB")
@@ -170,7 +170,7 @@ def in_child(work):
         os._exit(0)
     return os.waitpid(child, 0)[1]
 
-model = nibble.Model(sys.argv[1], "cpu", threads=2, type="keep", context=200000, batch=8192)
+model = nibble.Model(sys.argv[1], "cpu", threads=2, type="keep", pooling="last", context=200000, batch=8192)
 expected = model.logits(range(100))
 print(in_child(lambda: numpy.testing.assert_array_equal(model.logits(range(100)), expected)))
 

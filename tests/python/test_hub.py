@@ -393,6 +393,7 @@ def test_processes_that_fetch_and_quantize_one_model_agree(hub, cli, tiny, tmp_p
             "no",
             "--json",
             "--device=cpu",
+            "--type=compact",
             "-t",
             1,
             env=hub.env() | {"NIBBLE_CACHE": tmp_path / cache},

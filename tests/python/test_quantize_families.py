@@ -66,7 +66,7 @@ def test_int4_tables_of_any_width(cli, tmp_path, width):
     assert "not supported" not in cli("inspect", path).stdout
     table[-1, -1] = np.nan
     model.save_pretrained(tmp_path)
-    assert f"tensor {TABLE}" in cli("quantize", tmp_path, path).stderr
+    assert f"tensor {TABLE}" in cli("quantize", tmp_path, path, "--type", "compact", "--force").stderr
 
 
 @pytest.mark.unsanitized
@@ -75,7 +75,12 @@ def test_an_expert_costs_the_same_however_many_a_layer_has(cli, tmp_path):
         sizes = {"num_hidden_layers": layers, "num_local_experts": 1000 // layers}
         folder = write_model(tmp_path / "model", "qwen3_moe", **sizes)
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        assert cli("quantize", folder, tmp_path / "model.gguf", "-t", 1).returncode == 0
+        assert (
+            cli(
+                "quantize", folder, tmp_path / "model.gguf", "--type", "compact", "--force", "-t", 1
+            ).returncode
+            == 0
+        )
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
     spread = seconds(20)

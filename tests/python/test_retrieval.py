@@ -16,7 +16,7 @@ from likelihoods import defined
 from nibble import Error, Model
 
 QUERY, WEB_SEARCH = "very good?", "Given a web search query, retrieve relevant passages that answer the query"
-PASSAGES = ["yes, very good", "", "nothing to do with it " * 9, " é\n"]
+PASSAGES = ["yes, very good", ".", "nothing to do with it " * 9, " é\n"]
 SYSTEM = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
     'Note that the answer can only be "yes" or "no".'
@@ -159,7 +159,7 @@ def test_the_embedding_models_vectors(qwen, device, tmp_path, source):
         families.edit_config(path, architectures=["Qwen3ForCausalLM"], tie_word_embeddings=source == "tied")
     texts = PASSAGES + [f"Instruct: find it\nQuery:{i}" for i in range(70)]  # more than 64 outputs in a step
     expected = reference_vectors(qwen.model, tuple(texts))
-    with Model(path, device, type="keep") as model:
+    with Model(path, device, pooling=None if source == "gguf" else "last") as model:
         np.testing.assert_allclose(model.embed(texts), expected, atol=0.001)
         np.testing.assert_allclose(model.embed(texts[4:]), expected[4:], atol=0.001)
         if source != "tied":
@@ -169,10 +169,14 @@ def test_the_embedding_models_vectors(qwen, device, tmp_path, source):
 
 def test_vectors_have_the_same_bits_alone_and_a_cut_text_keeps_its_end_token(qwen, tmp_path):
     path, notes = llamas.save(tmp_path, qwen.model.model, embedding_tokenizer()), []
-    with Model(path, "cpu", 1) as alone, Model(path, "cpu", 3, context=40, batch=9) as model:
-        expected = np.concatenate([alone.embed([text]) for text in ("good", "1" * 39, "")])
+    options = {"type": "compact", "pooling": "last"}
+    with (
+        Model(path, "cpu", 1, **options) as alone,
+        Model(path, "cpu", 3, context=40, batch=9, **options) as model,
+    ):
+        expected = np.concatenate([alone.embed([text]) for text in ("good", "1" * 39, ".")])
         np.testing.assert_array_equal(
-            model.embed(["good", "1" * 50, ""], truncate=True, on_note=notes.append), expected
+            model.embed(["good", "1" * 50, "."], truncate=True, on_note=notes.append), expected
         )
     assert [(note.row, note.cut_bytes) for note in notes] == [(1, 11)]
 

@@ -26,6 +26,7 @@ static const struct {
 } small_files[] = {
     {"adapter_config.json", false},
     {"added_tokens.json", false},
+    {"additional_chat_templates/default.jinja", false},
     {"chat_template.jinja", false},
     {"chat_template.json", false},
     {"generation_config.json", false},
