@@ -38,8 +38,11 @@ def time_nibble(arguments, extra, prefix, rows, folder):
     source.write_text("id,text\n" + "".join(f"{i},{row}\n" for i, row in enumerate(rows)))
     words = [arguments.nibble, "classify", arguments.model, source, "-o", out, "--json", "--raw"]
     words += ["--prompt", prefix + "{text}", "--labels", ",".join(LABELS), "--device", arguments.device]
-    words += ["-t", arguments.threads, *extra]
-    summaries = [json.loads(run(*words)) for _ in range(arguments.repeats)]
+    words += ["-t", arguments.threads, "--min-mass", 0, *extra]  # the weights may be random
+    summaries = []
+    for _ in range(arguments.repeats):
+        out.unlink(missing_ok=True)
+        summaries.append(json.loads(run(*words)))
     if any(summary["errors"] or summary["rows"] != len(rows) for summary in summaries):
         sys.exit(f"not every row was scored: {summaries}")
     with out.open() as scored:

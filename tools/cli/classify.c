@@ -4,22 +4,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CHECKED_ROWS = 4 };
-static const double least_mass = 0.1;
-
-static const char *template_text, *label_list;
-static text_list single_labels;
+static const char *template_text;
+static text_list label_lists, single_labels;
 static prompt_flags flags;
 static bool exact;
+static float min_mass = 0.001F;
 
 static const option options[] = {
     {"-p, --prompt TEXT", OPTION_TEXT, &template_text, "each {column} becomes the row's cell; {{ is a brace"},
-    {"--labels A,B", OPTION_TEXT, &label_list, "the answers to choose from"},
+    {"--labels A,B", OPTION_TEXTS, &label_lists, "the answers to choose from; may be repeated"},
     {"--label TEXT", OPTION_TEXTS, &single_labels, "one more, which may hold commas; may be repeated"},
     OUTPUT_OPTIONS,
     INPUT_OPTIONS,
     TEMPLATE_OPTIONS(flags),
-    {"--exact", OPTION_SWITCH, &exact, "normalise whole-vocabulary likelihoods, and add their mass"},
+    {"--exact", OPTION_SWITCH, &exact, "add the column mass: the labels' share of the model's probability"},
+    {"--min-mass X", OPTION_FRACTION, &min_mass,
+     "stop if that share is less on the first rows (default 0.001; 0: never)"},
     {0},
 };
 
@@ -71,13 +71,14 @@ static void add_label(nb_text text) {
 }
 
 static outcome split_labels(void) {
-    for (const char *at = label_list; at;) {
-        size_t length = strcspn(at, ",");
-        add_label((nb_text){at, length});
-        at = at[length] ? at + length + 1 : NULL;
-    }
+    row given = {0};
+    for (size_t i = 0; i < label_lists.count; i++)
+        add_list(&given, label_lists.items[i]);
     for (size_t i = 0; i < single_labels.count; i++)
-        add_label(text_of(single_labels.items[i]));
+        add_name(&given, single_labels.items[i]);
+    for (size_t i = 0; i < given.count; i++)
+        add_label(without_bom(given.cells[i].text));
+    clear_row(&given);
     if (labels.count < 2)
         return wrong_usage("classify needs two or more labels, as in --labels yes,no");
     nb_text *texts = texts_of(&labels);
@@ -91,6 +92,8 @@ static outcome read_options(void) {
         return wrong_usage("classify needs a prompt, as in --prompt 'Is this spam? {text}'");
     if (!is_utf8(template_text))
         return wrong_usage("--prompt is not UTF-8");
+    template_text = without_bom(text_of(template_text)).data;
+    flags.system = flags.system ? without_bom(text_of(flags.system)).data : NULL;
     if (check_prompt_flags(&flags) != DONE || check_input_flags() != DONE || check_output_flags() != DONE)
         return WRONG_USAGE;
     return split_template() == DONE ? split_labels() : WRONG_USAGE;
@@ -98,44 +101,10 @@ static outcome read_options(void) {
 
 /* ---- Scoring ---- */
 
-/* Restricted to the labels, even a model that would never say one gives confident numbers. False if no row
- * could tell. */
-static bool check_mass(const nb_row_result *results, size_t rows) {
-    double mass = 0;
-    size_t count = 0;
-    for (size_t i = 0; i < rows; i++)
-        if (!results[i].error) {
-            mass += results[i].mass;
-            count++;
-        }
-    if (count && mass / (double)count < least_mass) {
-        clear_progress();
-        fprintf(
-            stderr,
-            "Warning: on the first rows the labels hold only %.1f%% of the model's probability. It would "
-            "rather answer something else: name the labels in the prompt, and spell them as it would.%s\n",
-            100 * mass / (double)count,
-            flags.raw ? " With --raw, a space before a label is part of it." : "");
-    }
-    return count > 0;
-}
-
 static nb_status score(job *work, const nb_table *cells) {
-    static bool checked;
-    nb_status status = nb_classify(work->session, &task, &choices, cells, &work->results);
-    if (status != NB_OK || checked)
-        return status;
-    nb_table first = *cells;
-    first.rows = first.rows < CHECKED_ROWS ? first.rows : CHECKED_ROWS;
-    nb_row_result *again = NULL;
-    if (!exact) { /* only whole-vocabulary likelihoods have a mass */
-        nb_choices whole = choices;
-        whole.exact = true;
-        status = nb_classify(work->session, &task, &whole, &first, &again);
-    }
-    checked = status == NB_OK && check_mass(exact ? work->results : again, first.rows);
-    nb_free(again);
-    return status;
+    /* The labels are judged once a job, by its first rows, and not again where it goes on. */
+    task.min_mass = min_mass > 0 && !has_results(work) ? min_mass : -1;
+    return nb_classify(work->session, &task, &choices, cells, &work->results);
 }
 
 static void write_scores(const job *work, table_writer *writer, const nb_row_result *result) {
@@ -177,7 +146,7 @@ static outcome classify(char **arguments, size_t count) {
         .size = sizeof choices, .exact = exact, .texts = texts_of(&answers), .count = answers.count};
 
     uint64_t form = flags.raw ? 1 : flags.system ? 2 : 0; /* an empty system message is not the lack of one */
-    journal output = {.fingerprint = {[OF_OPTIONS] = exact}};
+    job_output output = {.fingerprint = {[OF_OPTIONS] = exact}};
     output.fingerprint[OF_PROMPT] = hash_text(hash_text(form, text_of(template_text)), task.system);
     for (size_t i = 0; i < choices.count; i++)
         output.fingerprint[OF_LABELS] = hash_text(output.fingerprint[OF_LABELS], choices.texts[i]);
@@ -195,7 +164,7 @@ const command classify_command = {
     .arguments = "MODEL FILE",
     .least_arguments = 2,
     .most_arguments = 2,
-    .summary = "Label each row of a CSV, TSV or JSON Lines file, with a probability for each label",
+    .summary = "Label each row of a CSV, TSV or JSON file, with a probability for each label",
     .example = "nibble classify HuggingFaceTB/SmolLM2-135M-Instruct reviews.csv --labels Yes,No \\\n"
                "      --prompt 'Is this review positive? Answer Yes or No. {review}' -o labelled.csv",
     .options = options,

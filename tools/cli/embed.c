@@ -15,9 +15,9 @@ static outcome embed(char **arguments, size_t count) {
     if (check_input_flags() != DONE || check_output_flags() != DONE)
         return WRONG_USAGE;
     job work = {.score = score, .write = write_embedding};
-    journal output = {0};
+    job_output output = {0};
     add_name(&work.added, "embedding");
-    bool done = open_job(&work, arguments[0], arguments[1]) && stream_rows(&work, &output, FORMAT_JSON_LINES);
+    bool done = open_job(&work, arguments[0], arguments[1]) && stream_rows(&work, &output, FORMAT_JSON);
     close_job(&work);
     return done ? DONE : FAILED;
 }

@@ -8,6 +8,7 @@
 
 /* A chunk is the most that a stop can lose. A GPU needs large ones to stay busy. */
 enum { CPU_CHUNK_ROWS = 32, GPU_CHUNK_ROWS = 2048, CHUNK_BYTES_PER_ROW = 1024 };
+enum { CHECKED_ROWS = 32 }; /* nb_classify judges the labels by this many rows of its first call */
 enum { SEQUENCES = 128, ERRORS_SHOWN = 5 };
 
 job_flags job_flag;
@@ -32,7 +33,25 @@ static bool report(void *user, const char *stage, uint64_t done, uint64_t total)
     return !interrupted();
 }
 
-bool print_summary(const job *work, bool as_json) {
+/* ---- The summary ---- */
+
+static bool print_json_summary(const job *work, double elapsed, double speed) {
+    yyjson_mut_doc *json = new_json();
+    yyjson_mut_val *summary = yyjson_mut_doc_get_root(json);
+    yyjson_mut_obj_add_uint(json, summary, "rows", work->tallies[ROWS_DONE]);
+    yyjson_mut_obj_add_uint(json, summary, "resumed", work->resumed_rows);
+    yyjson_mut_obj_add_uint(json, summary, "errors", work->tallies[ROWS_FAILED]);
+    yyjson_mut_obj_add_uint(json, summary, "cut", work->tallies[ROWS_CUT]);
+    yyjson_mut_val *counts = work->labels ? yyjson_mut_obj_add_obj(json, summary, "labels") : NULL;
+    for (size_t i = 0; counts && i < work->labels->count; i++)
+        yyjson_mut_obj_add_uint(json, counts, work->labels->cells[i].text.data,
+                                work->tallies[FIRST_LABEL + i]);
+    yyjson_mut_obj_add_real(json, summary, "seconds", elapsed);
+    yyjson_mut_obj_add_real(json, summary, "rows_per_s", speed);
+    return print_json(json);
+}
+
+bool conclude_job(const job *work, bool as_json) {
     const uint64_t *tallies = work->tallies;
     double elapsed = work->reading_seconds + seconds() - work->started;
     double speed = (double)(tallies[ROWS_DONE] - work->resumed_rows) / elapsed;
@@ -41,35 +60,43 @@ bool print_summary(const job *work, bool as_json) {
     if (work->resumed_rows)
         fprintf(stderr, " (%" PRIu64 " from before)", work->resumed_rows);
     fprintf(stderr, " in %.1f s, %.1f rows/s", elapsed, speed);
-    json_t *counts = work->labels ? allocated(json_object()) : NULL;
-    for (size_t i = 0; work->labels && i < work->labels->count; i++) {
-        const char *label = work->labels->cells[i].text.data;
-        fprintf(stderr, "%s %" PRIu64 " %s", i ? "," : ":", tallies[FIRST_LABEL + i], label);
-        set_member(counts, label, json_integer((json_int_t)tallies[FIRST_LABEL + i]));
-    }
+    for (size_t i = 0; work->labels && i < work->labels->count; i++)
+        fprintf(stderr, "%s %" PRIu64 " %s", i ? "," : ":", tallies[FIRST_LABEL + i],
+                work->labels->cells[i].text.data);
     if (tallies[ROWS_CUT])
         fprintf(stderr, "; %" PRIu64 " cut to fit the context", tallies[ROWS_CUT]);
     if (tallies[ROWS_FAILED])
         fprintf(stderr, "; %" PRIu64 " with an error", tallies[ROWS_FAILED]);
     fputc('\n', stderr);
-    bool printed =
-        !as_json ||
-        print_jansson(json_pack(
-            "{s:I, s:I, s:I, s:I, s:O*, s:f, s:f}", "rows", (json_int_t)tallies[ROWS_DONE], "resumed",
-            (json_int_t)work->resumed_rows, "errors", (json_int_t)tallies[ROWS_FAILED], "cut",
-            (json_int_t)tallies[ROWS_CUT], "labels", counts, "seconds", elapsed, "rows_per_s", speed));
-    json_decref(counts);
-    return printed;
+    if (as_json && !print_json_summary(work, elapsed, speed))
+        return false;
+    return has_results(work) || !tallies[ROWS_DONE] ||
+           fail("every row of %s has failed", work->input.text.name);
 }
 
 /* ---- Opening and closing ---- */
 
+/* -1 after wrong usage. */
+static int given_quoting(void) {
+    static const char *const words[] = {"csv", "none", "backslash", NULL};
+    if (!job_flag.quoting)
+        return QUOTING_UNKNOWN;
+    int place = find_word("--quoting", job_flag.quoting, words);
+    return place < 0 ? -1 : QUOTING_CSV + place;
+}
+
 outcome check_input_flags(void) {
     if (job_flag.column && !is_utf8(job_flag.column))
         return wrong_usage("--column is not UTF-8");
+    for (size_t i = 0; i < job_flag.columns.count; i++)
+        if (!is_utf8(job_flag.columns.items[i]))
+            return wrong_usage("--columns is not UTF-8");
     if (job_flag.encoding && !is_encoding(job_flag.encoding))
-        return wrong_usage("--encoding %s is unknown; 'iconv -l' lists the encodings", job_flag.encoding);
-    return DONE;
+        return wrong_usage(
+            "--encoding %s is unknown; the names are those that 'iconv -l' lists, and not always "
+            "Python's. UTF-8, with or without a BOM, needs no --encoding",
+            job_flag.encoding);
+    return given_quoting() < 0 ? WRONG_USAGE : DONE;
 }
 
 bool open_job(job *work, const char *model, const char *path) {
@@ -82,28 +109,26 @@ bool open_job(job *work, const char *model, const char *path) {
         job_flag.column = job_flag.column ? job_flag.column : "text";
     }
     work->cells = allocated(calloc(GPU_CHUNK_ROWS * work->input.wanted.count, sizeof *work->cells));
+    work->input.encoding = job_flag.encoding;
+    work->input.quoting = (quoting)given_quoting();
+    for (size_t i = 0; i < job_flag.columns.count; i++)
+        add_list(&work->input.given_names, job_flag.columns.items[i]);
     double start = seconds();
-    bool readable = open_table(&work->input, path, job_flag.encoding);
+    bool readable = open_table(&work->input, path);
     work->reading_seconds = seconds() - start;
     return readable && resolve_model(model, false, &work->model_path);
-}
-
-static bool read_next(job *work, row *next) {
-    return read_row(&work->input, next) ||
-           (!work->input.text.failed && fail("%s has changed while it was read", work->input.text.name));
 }
 
 bool start_job(job *work) {
     work->resumed_rows = work->tallies[ROWS_DONE];
     if (has_more_rows(work)) {
         for (uint64_t i = 0; i < work->resumed_rows; i++)
-            if (!read_next(work, &work->rows[0]))
+            if (!read_row(&work->input, &work->rows[0]))
                 return false;
         nb_session_options settings = session_options();
         settings.sequences = SEQUENCES;
         settings.progress = (nb_progress){report, work};
-        if (!load_model(work->model_path, &work->model) ||
-            !check(nb_session_create(work->model, &settings, &work->session)))
+        if (!check(nb_session_create(work->model, &settings, &work->session)))
             return false;
         work->on_gpu = is_gpu(nb_model_get_device(work->model));
     }
@@ -132,20 +157,31 @@ bool has_more_rows(const job *work) {
     return work->tallies[ROWS_DONE] < work->input.rows;
 }
 
-/* Where a chunk ends depends on the input alone, so a resumed job has the chunks of an unbroken one. */
+bool has_results(const job *work) {
+    return work->tallies[ROWS_DONE] > work->tallies[ROWS_FAILED];
+}
+
+/* This depends on the input alone, so a job that goes on has the chunks of an unbroken one. */
+static bool is_chunk_full(const job *work, const nb_table *cells, size_t bytes) {
+    if (work->count == GPU_CHUNK_ROWS || work->tallies[ROWS_DONE] + work->count == work->input.rows)
+        return true;
+    size_t max_rows = work->on_gpu ? GPU_CHUNK_ROWS : CPU_CHUNK_ROWS;
+    if (work->labels && !has_results(work) && cells->rows < CHECKED_ROWS)
+        return bytes >= (size_t)CHECKED_ROWS * MAX_ROW_BYTES;
+    return work->count >= max_rows || bytes >= max_rows * CHUNK_BYTES_PER_ROW;
+}
+
 static bool read_chunk(job *work, nb_table *cells) {
-    size_t most = work->on_gpu ? GPU_CHUNK_ROWS : CPU_CHUNK_ROWS;
-    uint64_t left = work->input.rows - work->tallies[ROWS_DONE];
-    uint64_t end = work->input.text.place.offset + most * CHUNK_BYTES_PER_ROW;
     while (work->count)
         clear_row(&work->rows[--work->count]);
-    for (; work->count < most && work->count < left && work->input.text.place.offset < end; work->count++) {
+    for (size_t bytes = 0; !is_chunk_full(work, cells, bytes); work->count++) {
         row *next = &work->rows[work->count];
-        if (!read_next(work, next))
+        if (!read_row(&work->input, next))
             return false;
         for (size_t i = 0; !next->error && i < cells->columns; i++)
             work->cells[cells->rows * cells->columns + i] = wanted_text(&work->input, next, i);
         cells->rows += !next->error;
+        bytes += row_bytes(next);
     }
     return true;
 }
@@ -162,8 +198,9 @@ static void settle_results(job *work) {
             work->tallies[ROWS_CUT] += own->cut_bytes > 0;
             *kept++ = *own;
         }
-        if (source->error && work->tallies[ROWS_FAILED]++ < ERRORS_SHOWN)
-            fail("%s, line %" PRIu64 ": %s", work->input.text.name, source->line, source->error);
+        if (source->error && (work->tallies[ROWS_FAILED]++ < ERRORS_SHOWN || work->names_all_errors))
+            fail("%s, %s %" PRIu64 ": %s", work->input.text.name, place_unit(&work->input), source->place,
+                 source->error);
     }
     work->tallies[ROWS_DONE] += work->count;
 }
@@ -183,7 +220,9 @@ bool score_chunk(job *work) {
         status = work->score(work, &cells);
     if (interrupted())
         return fail("interrupted after %" PRIu64 " of %" PRIu64 " rows%s", work->tallies[ROWS_DONE],
-                    work->input.rows, job_flag.out ? "; --resume goes on" : "");
+                    work->input.rows, work->can_go_on ? "; the same command goes on" : "");
+    if (status == NB_ERROR_ARGUMENT && work->labels && strstr(nb_error_message(), "minimum mass"))
+        return fail("%s; --min-mass sets that minimum, and 0 turns the check off", nb_error_message());
     if (!check(status))
         return false;
     settle_results(work);

@@ -2,14 +2,17 @@
 #ifndef NIBBLE_CLI_JOB_H
 #define NIBBLE_CLI_JOB_H
 
-#include "journal.h"
+#include "job_output.h"
 #include "table_writer.h"
 
 typedef struct job_flags {
     const char *encoding;
+    const char *quoting;
+    text_list columns;
     const char *column;
     bool truncate;
     const char *out;
+    bool force;
     bool resume;
 } job_flags;
 
@@ -18,15 +21,17 @@ extern job_flags job_flag;
 /* clang-format off */
 #define INPUT_OPTIONS                                                                                        \
     {"--encoding NAME", OPTION_TEXT, &job_flag.encoding, "of FILE, such as windows-1252 (default UTF-8)"},   \
+    {"--quoting KIND", OPTION_TEXT, &job_flag.quoting,                                                       \
+     "of CSV or TSV: csv, none or backslash (default: the one that fits)"},                                  \
+    {"--columns A,B", OPTION_TEXTS, &job_flag.columns, "the columns' names, for a file with no header"},     \
     {"--truncate", OPTION_SWITCH, &job_flag.truncate, "cut text that passes the context, and report it"}
 #define COLUMN_OPTION                                                                                        \
-    {"--column NAME", OPTION_TEXT, &job_flag.column, "of JSON Lines, CSV or TSV: holds the text (default text)"}
+    {"--column NAME", OPTION_TEXT, &job_flag.column, "of JSON, CSV or TSV: holds the text (default text)"}
 #define OUTPUT_OPTIONS                                                                                       \
     {"-o, --output OUT", OPTION_TEXT, &job_flag.out, "a .csv, .tsv or .jsonl file (default: stdout)"},       \
-    {"--resume", OPTION_SWITCH, &job_flag.resume, "go on with an OUT that was left unfinished"}
+    {"--force", OPTION_SWITCH, &job_flag.force, "replace an OUT that exists, once all rows are done"},       \
+    {"--resume", OPTION_SWITCH, &job_flag.resume, "succeed if OUT is finished (an unfinished one always goes on)"}
 /* clang-format on */
-
-enum { ROWS_DONE, ROWS_FAILED, ROWS_CUT, FIRST_LABEL }; /* places among the tallies */
 
 typedef struct job job;
 
@@ -35,13 +40,15 @@ struct job {
     table input; /* with nothing wanted, one text: a line, or the cell that --column names */
     nb_status (*score)(job *work, const nb_table *cells); /* sets `results` */
     void (*write)(const job *work, table_writer *writer, const nb_row_result *result);
-    row added;         /* names of the columns that `write` fills */
-    const row *labels; /* to be tallied and summed up, or NULL */
+    row added;             /* names of the columns that `write` fills */
+    const row *labels;     /* to be tallied and summed up, or NULL */
+    bool names_all_errors; /* on stderr, since the output has no place for them */
 
     char *model_path;
     nb_model *model;
     nb_session *session;
     bool on_gpu;
+    bool can_go_on; /* after a stop */
     uint64_t *tallies;
     uint64_t resumed_rows;
     double started;         /* once the model was loaded */
@@ -57,9 +64,11 @@ struct job {
 outcome check_input_flags(void);
 /* Checks the input and finds the model. Close the job after a failure too. */
 bool open_job(job *work, const char *model, const char *path);
-/* Loads the model, and skips the rows that the tallies say are done. */
+/* Once `model` is loaded. Skips the rows that the tallies say are done. */
 bool start_job(job *work);
 bool has_more_rows(const job *work);
+/* Whether a row has been scored, by this run or an earlier one. */
+bool has_results(const job *work);
 bool score_chunk(job *work);
 void close_job(job *work);
 
@@ -67,13 +76,13 @@ void close_job(job *work);
 void open_job_writer(job *work, table_writer *writer, table_format format);
 /* `result` is unused if the row has an error. */
 void write_scored_row(const job *work, table_writer *writer, const row *source, const nb_row_result *result);
-/* On stderr, and if asked as JSON on stdout. */
-bool print_summary(const job *work, bool as_json);
+/* Prints a summary on stderr, and if asked as JSON on stdout. Fails if every row has failed. */
+bool conclude_job(const job *work, bool as_json);
 
 /* ---- The whole of a job that writes each row back (job_stream.c) ---- */
 
 outcome check_output_flags(void);
 /* `output` comes with the prompt's, the labels' and the command's own options' fingerprints. */
-bool stream_rows(job *work, journal *output, table_format default_format);
+bool stream_rows(job *work, job_output *output, table_format default_format);
 
 #endif

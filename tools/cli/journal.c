@@ -1,253 +1,151 @@
 #include "journal.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <fnmatch.h>
+#include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-enum { BLOCK_BYTES = 1 << 15, WHOLE_BLOCKS = 512, SAMPLED_BLOCKS = 1024 };
+/* Change it when the log's layout or the meaning of a result does, so that unlike rows are never mixed. */
+static const uint64_t signature = 0x32626f6a2e626eU; /* "nb.job2" */
+
 enum { ENTRY_BYTES, ENTRY_HASH, ENTRY_TALLIES }; /* an entry's words */
 
-/* ---- Fingerprints ---- */
-
-uint64_t hash_text(uint64_t hash, nb_text text) {
-    hash += text.length + 1;
-    for (size_t at = 0; at <= text.length; at += sizeof(uint64_t)) {
-        uint64_t word = 0;
-        if (at + sizeof word <= text.length)
-            memcpy(&word, text.data + at, sizeof word);
-        else if (at < text.length)
-            memcpy(&word, text.data + at, text.length - at);
-        hash = (hash ^ word) * 0xd6e8feb86659fd93U;
-        hash ^= hash >> 29;
-    }
-    return hash;
+void open_journal(journal *rows, int file, char *path, char *log_path) {
+    *rows = (journal){.path = path, .log_path = log_path, .file = file};
+    struct stat facts;
+    if (file >= 0 && fstat(file, &facts) == 0)
+        rows->file_bytes = (uint64_t)facts.st_size;
+    rows->log = open(log_path, O_RDWR | O_APPEND | O_NOFOLLOW | O_NONBLOCK);
+    if (rows->log >= 0 && pread(rows->log, &rows->header, sizeof rows->header, 0) < 0)
+        rows->header = (log_header){0};
 }
 
-/* With `sampled`, only the first 16 MiB and 32 MiB spread over the rest: a model would take seconds. */
-static uint64_t hash_file(int file, bool sampled) {
-    static char block[BLOCK_BYTES];
-    struct stat facts = {0};
-    fstat(file, &facts);
-    uint64_t hash = (uint64_t)facts.st_size;
-    off_t blocks = facts.st_size / BLOCK_BYTES + 1, stride = sampled ? blocks / SAMPLED_BLOCKS + 1 : 1;
-    for (off_t i = 0; i < blocks; i += i < WHOLE_BLOCKS ? 1 : stride) {
-        ssize_t got = pread(file, block, sizeof block, i * BLOCK_BYTES);
-        hash = hash_text(hash, (nb_text){block, got > 0 ? (size_t)got : 0});
-    }
-    return hash;
+void close_journal(journal *rows) {
+    if (!rows->path)
+        return;
+    if (rows->log >= 0)
+        close(rows->log);
+    if (rows->file >= 0)
+        close(rows->file);
+    free(rows->path);
+    free(rows->log_path);
 }
 
-static bool is_same_file(int a, int b) {
-    struct stat first, second;
-    return fstat(a, &first) == 0 && fstat(b, &second) == 0 && S_ISREG(first.st_mode) &&
-           first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+/* ---- Going on ---- */
+
+char *compare_journal(const journal *rows, const uint64_t *fingerprint, fingerprint_part parts) {
+    static const char *const names[PARTS] = {
+        [OF_INPUT] = "input has",      [OF_PROMPT] = "prompt has", [OF_LABELS] = "labels have",
+        [OF_OPTIONS] = "options have", [OF_MODEL] = "model has",   [OF_TYPE] = "model's type has"};
+    const log_header *saved = &rows->header;
+    if (!saved->signature)
+        return format_text("exists, and no record says that it is this job's");
+    if (saved->signature != signature || saved->fingerprint[OF_VERSION] != fingerprint[OF_VERSION])
+        return format_text(
+            "was written by another version of Nibble, whose scores cannot be mixed with these; "
+            "only that version can finish it");
+    for (size_t i = OF_INPUT; i < parts; i++)
+        if (saved->fingerprint[i] != fingerprint[i])
+            return format_text("is another job's: the %s changed since it was begun", names[i]);
+    return NULL;
 }
 
-/* Of a checkpoint if `gguf` is NULL, and otherwise that file or another of its shards. */
-static bool is_model_file(const char *name, const char *gguf) {
-    if (!gguf)
-        return fnmatch("@(*.safetensors?(.index.json)|*.jinja|*config.json|*token*.json|chat_template.json)",
-                       name, FNM_EXTMATCH) == 0;
-    const char *shard = strstr(gguf, "-00001-of-");
-    return shard
-               ? strncmp(name, gguf, (size_t)(shard + 1 - gguf)) == 0 && fnmatch("*-of-*.gguf", name, 0) == 0
-               : strcmp(name, gguf) == 0;
+static size_t entry_bytes(size_t tally_count) {
+    return (ENTRY_TALLIES + tally_count) * sizeof(uint64_t);
 }
 
-static bool fingerprint_model(journal *output, const char *path) {
-    const char *gguf = NULL;
-    DIR *folder = opendir(path);
-    if (!folder) {
-        gguf = basename(path);
-        char *parent = format_text("%.*s.", (int)(gguf - path), path);
-        folder = opendir(parent);
-        free(parent);
-    }
-    if (!folder)
-        return fail("cannot list the folder of %s: %s", path, strerror(errno));
-    bool apart = true;
-    for (const struct dirent *entry; (entry = readdir(folder));) {
-        int file = is_model_file(entry->d_name, gguf) ? openat(dirfd(folder), entry->d_name, O_RDONLY) : -1;
-        if (file < 0)
-            continue;
-        apart &= !is_same_file(file, output->out);
-        output->fingerprint[OF_MODEL] += hash_file(file, true); /* whatever the order of the listing */
-        close(file);
-    }
-    closedir(folder);
-    return apart || fail("%s is part of the model; name another output", output->path);
-}
-
-/* ---- Resuming ---- */
-
-static size_t entry_bytes(const journal *output) {
-    return (ENTRY_TALLIES + output->tally_count) * sizeof(uint64_t);
-}
-
-static bool check_fingerprint(const journal *output) {
-    static const char *const parts[PARTS] = {"input has", "model has", "prompt has", "labels have",
-                                             "options have"};
-    uint64_t saved[PARTS];
-    if (pread(output->log, saved, sizeof saved, 0) != sizeof saved)
-        return fail("cannot resume: %s, which says how %s was made, is missing or empty", output->log_path,
-                    output->path);
-    for (int i = 0; i < PARTS; i++)
-        if (saved[i] != output->fingerprint[i])
-            return fail(
-                "cannot resume: the %s changed since %s was begun; without --resume the job starts over",
-                parts[i], output->path);
-    return true;
-}
-
-static bool fail_as_changed(const journal *output) {
-    return fail(
-        "cannot resume: %s has been changed since it was written; without --resume the job starts over",
-        output->path);
-}
-
-static bool holds_next(const journal *output, size_t length, uint64_t hash) {
-    char *chunk = allocated(malloc(length));
-    bool same = pread(output->out, chunk, length, (off_t)output->out_bytes) == (ssize_t)length &&
+static bool holds_next(const journal *rows, size_t length, uint64_t hash) {
+    char *chunk = allocated(malloc(length + 1));
+    bool same = pread(rows->file, chunk, length, (off_t)rows->kept_bytes) == (ssize_t)length &&
                 hash_text(0, (nb_text){chunk, length}) == hash;
     free(chunk);
     return same;
 }
 
-static bool find_last_chunk(journal *output, uint64_t out_size) {
-    size_t size = entry_bytes(output);
+bool replay_journal(journal *rows, uint64_t *tallies, size_t tally_count) {
+    size_t size = entry_bytes(tally_count);
     uint64_t *entry = allocated(malloc(size));
     bool intact = true;
-    output->log_bytes = sizeof output->fingerprint;
-    while (intact && pread(output->log, entry, size, (off_t)output->log_bytes) == (ssize_t)size &&
-           entry[ENTRY_BYTES]) {
-        if (entry[ENTRY_BYTES] > out_size - output->out_bytes) {
-            output->doubtful_bytes = out_size - output->out_bytes;
+    rows->log_bytes = sizeof rows->header;
+    while (pread(rows->log, entry, size, (off_t)rows->log_bytes) == (ssize_t)size) {
+        uint64_t bytes = entry[ENTRY_BYTES];
+        if (!bytes || bytes > rows->file_bytes - rows->kept_bytes)
             break;
-        }
-        intact = holds_next(output, entry[ENTRY_BYTES], entry[ENTRY_HASH]);
-        output->out_bytes += entry[ENTRY_BYTES];
-        output->log_bytes += size;
-        memcpy(output->tallies, entry + ENTRY_TALLIES, output->tally_count * sizeof *entry);
+        intact = holds_next(rows, bytes, entry[ENTRY_HASH]);
+        if (!intact)
+            break;
+        rows->kept_bytes += bytes;
+        rows->log_bytes += size;
+        memcpy(tallies, entry + ENTRY_TALLIES, tally_count * sizeof *entry);
+        rows->kept_rows = tallies[ROWS_DONE];
     }
     free(entry);
-    return intact || fail_as_changed(output);
+    return intact;
 }
 
-/* A crash of the machine may have cut that chunk short, or a person edited it. Only making it again tells. */
-static bool settle_doubt(journal *output, nb_text chunk) {
-    chunk.length = output->doubtful_bytes < chunk.length ? output->doubtful_bytes : chunk.length;
-    output->doubtful_bytes = 0;
-    return !chunk.length || holds_next(output, chunk.length, hash_text(0, chunk)) || fail_as_changed(output);
+char *describe_edit(const journal *rows) {
+    if (!rows->kept_rows)
+        return format_text("has been changed since it was written");
+    return format_text("has been changed after row %" PRIu64 " (cut to its first %" PRIu64
+                       " bytes, it goes on)",
+                       rows->kept_rows, rows->kept_bytes);
+}
+
+/* How much of the next chunk the file has already. */
+static size_t overlap(const journal *rows, nb_text chunk) {
+    uint64_t rest = rows->file_bytes - rows->kept_bytes;
+    return rest < chunk.length ? (size_t)rest : chunk.length;
+}
+
+bool agrees_with_rest(const journal *rows, nb_text chunk) {
+    size_t length = overlap(rows, chunk);
+    return holds_next(rows, length, hash_text(0, (nb_text){chunk.data, length}));
 }
 
 /* ---- Writing ---- */
 
-static bool fail_to_write(const char *path) {
-    return fail("cannot write %s: %s", path ? path : "the output", strerror(errno));
-}
-
-static bool write_all(int file, const void *data, size_t length) {
+bool write_all(int file, const void *data, size_t length) {
     for (ssize_t done; length; length -= (size_t)done, data = (const char *)data + done)
         if ((done = write(file, data, length)) < 0)
             return false;
     return true;
 }
 
-static bool open_output(journal *output, int input, struct stat *facts) {
-    if (output->path) {
-        output->created = lstat(output->path, facts) != 0;
-        bool regular = stat(output->path, facts) != 0 || S_ISREG(facts->st_mode);
-        output->out = open(output->path, (regular ? O_RDWR : O_WRONLY) | O_CREAT | O_APPEND, 0666);
-    }
-    if (output->out < 0 || fstat(output->out, facts) != 0)
-        return fail_to_write(output->path);
-    return !is_same_file(input, output->out) ||
-           fail("%s is the input; name another output", output->path ? output->path : "stdout");
+bool cut_journal(journal *rows) {
+    rows->file_bytes = rows->kept_bytes;
+    return ftruncate(rows->file, (off_t)rows->kept_bytes) == 0;
 }
 
-bool open_journal(journal *output, int input, const char *model_path, bool resume) {
-    output->out = STDOUT_FILENO;
-    output->log = -1;
-    struct stat facts;
-    if (!open_output(output, input, &facts))
-        return false;
-    if (!output->path || !S_ISREG(facts.st_mode))
-        return !resume || fail("--resume needs -o with a regular file");
-    if (flock(output->out, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        return fail("another process is writing %s", output->path);
-    output->fingerprint[OF_INPUT] = hash_file(input, false);
-    if (!fingerprint_model(output, model_path))
-        return false;
-    char *real = realpath(output->path, NULL);
-    if (!real)
-        return fail_to_write(output->path);
-    output->log_path = format_text("%.*s.%s.resume", (int)(basename(real) - real), real, basename(real));
-    free(real);
-    output->log = open(output->log_path, O_RDWR | O_CREAT | O_APPEND | O_NOFOLLOW, 0666);
-    if (output->log < 0)
-        return fail_to_write(output->log_path);
-    if (is_same_file(input, output->log))
-        return fail("%s is the input; name another output", output->log_path);
-    return !resume || !facts.st_size ||
-           (check_fingerprint(output) && find_last_chunk(output, (uint64_t)facts.st_size));
+bool begin_journal(journal *rows, const uint64_t *fingerprint, uint64_t replaced_stamp) {
+    rows->header = (log_header){.signature = signature, .replaced_stamp = replaced_stamp};
+    memcpy(rows->header.fingerprint, fingerprint, sizeof rows->header.fingerprint);
+    rows->kept_bytes = rows->kept_rows = 0;
+    rows->log_bytes = sizeof rows->header;
+    /* The rows go first, so that none outlives its fingerprint. */
+    return cut_journal(rows) && ftruncate(rows->log, 0) == 0 &&
+           write_all(rows->log, &rows->header, sizeof rows->header);
 }
 
-/* Drops all that follows the last whole chunk: the output first, so that no old row outlives its fingerprint.
- */
-static bool cut_back(const journal *output) {
-    return ftruncate(output->out, (off_t)output->out_bytes) == 0 &&
-           ftruncate(output->log, (off_t)output->log_bytes) == 0;
-}
-
-static bool begin(journal *output) {
-    bool fresh = !output->log_bytes;
-    output->begun = cut_back(output) &&
-                    (!fresh || write_all(output->log, output->fingerprint, sizeof output->fingerprint));
-    if (output->begun && fresh)
-        output->log_bytes = sizeof output->fingerprint;
-    return output->begun;
-}
-
-bool commit_chunk(journal *output, nb_text chunk) {
-    if (output->log < 0) {
-        output->out_bytes += chunk.length;
-        return write_all(output->out, chunk.data, chunk.length) || fail_to_write(output->path);
-    }
-    if (!settle_doubt(output, chunk))
-        return false;
-    uint64_t *entry = allocated(malloc(entry_bytes(output)));
+bool append_chunk(journal *rows, nb_text chunk, const uint64_t *tallies, size_t tally_count) {
+    size_t size = entry_bytes(tally_count), present = overlap(rows, chunk);
+    uint64_t *entry = allocated(malloc(size));
     entry[ENTRY_BYTES] = chunk.length;
     entry[ENTRY_HASH] = hash_text(0, chunk);
-    memcpy(entry + ENTRY_TALLIES, output->tallies, output->tally_count * sizeof *entry);
-    bool written = (output->begun || begin(output)) && write_all(output->out, chunk.data, chunk.length) &&
-                   (!chunk.length || write_all(output->log, entry, entry_bytes(output)));
-    if (written) {
-        output->out_bytes += chunk.length;
-        output->log_bytes += chunk.length ? entry_bytes(output) : 0;
-    } else {
-        fail("cannot write %s: %s; once that is mended, --resume goes on", output->path, strerror(errno));
-        cut_back(output);
-    }
+    memcpy(entry + ENTRY_TALLIES, tallies, tally_count * sizeof *entry);
+    /* The entry goes first: an entry with no chunk is ignored, but a chunk with no entry must be made again.
+     */
+    bool written = ftruncate(rows->log, (off_t)rows->log_bytes) == 0 && write_all(rows->log, entry, size) &&
+                   write_all(rows->file, chunk.data + present, chunk.length - present);
+    int cause = errno;
     free(entry);
-    return written;
-}
-
-bool close_journal(journal *output, bool complete) {
-    if (output->log >= 0) {
-        if (lseek(output->log, 0, SEEK_END) == 0)
-            unlink(output->log_path);
-        close(output->log);
+    if (written) {
+        rows->file_bytes += chunk.length - present;
+        rows->kept_bytes += chunk.length;
+        rows->log_bytes += size;
+        rows->kept_rows = tallies[ROWS_DONE];
+    } else if (ftruncate(rows->file, (off_t)rows->file_bytes) == 0) { /* leaves no half row */
+        errno = cause;
     }
-    free(output->log_path);
-    if (!output->path || output->out < 0)
-        return complete;
-    if (output->created && !output->begun)
-        unlink(output->path);
-    return close(output->out) == 0 ? complete : complete && fail_to_write(output->path);
+    return written;
 }

@@ -83,7 +83,7 @@ static void print_results(job *work, const ranking *list) {
     add_name(&work->added, "index");
     add_name(&work->added, "score");
     table_writer writer;
-    open_job_writer(work, &writer, FORMAT_JSON_LINES);
+    open_job_writer(work, &writer, FORMAT_JSON);
     writer.to = stdout;
     fputs("{\"results\": [", stdout);
     for (size_t i = 0; i < list->count; i++) {
@@ -100,16 +100,18 @@ static void print_results(job *work, const ranking *list) {
 
 static outcome rerank(char **arguments, size_t count) {
     (void)count;
-    query = arguments[1];
-    if (!*query)
+    query = without_bom(text_of(arguments[1])).data;
+    instruction = without_bom(text_of(instruction)).data;
+    if (!trimmed(text_of(query)).length)
         return wrong_usage("the query is empty");
     if (!is_utf8(query) || !is_utf8(instruction))
         return wrong_usage("%s is not UTF-8", is_utf8(query) ? "--instruction" : "the query");
     if (check_input_flags() != DONE)
         return WRONG_USAGE;
-    job work = {.score = score, .write = write_score};
+    job work = {.score = score, .write = write_score, .names_all_errors = !common.json || top};
     ranking list = {0};
-    bool fine = open_job(&work, arguments[0], arguments[2]) && start_job(&work);
+    bool fine = open_job(&work, arguments[0], arguments[2]) && load_model(work.model_path, &work.model) &&
+                start_job(&work);
     while (fine && has_more_rows(&work) && (fine = score_chunk(&work)))
         add_chunk(&list, &work);
     if (fine) {
@@ -118,7 +120,7 @@ static outcome rerank(char **arguments, size_t count) {
             print_results(&work, &list);
         else
             print_lines(&work, &list);
-        fine = flush_output() && print_summary(&work, false);
+        fine = flush_output() && conclude_job(&work, false);
     }
     keep_best(&list, 0);
     free(list.passages);

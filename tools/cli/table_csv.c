@@ -1,95 +1,44 @@
-/* Rows of CSV and TSV. libcsv splits them; this file finds the header and keeps a bad row to itself. */
-#include "table.h"
+/* Rows of CSV and TSV: records that are held against the header. */
+#include "table_csv.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
+#include <strings.h>
 
-enum { NO_CHARACTER = 0xff /* never in UTF-8 */, HEADER_ROWS = 100, MOST_NOTES = 8 };
+/* ---- A header that comes again, as in files that were joined ---- */
 
-/* ---- Records ---- */
-
-typedef struct record {
-    row *cells;
-    bool ended;
-} record;
-
-static void end_cell(void *data, size_t length, void *user) {
-    row *cells = ((record *)user)->cells;
-    if (cells->count < MOST_COLUMNS)
-        add_cell(cells, cells->count, (nb_text){data, length}, false);
-    else if (!cells->error)
-        cells->error = format_text("the row has more than %d cells", MOST_COLUMNS);
+static size_t name_bytes(const row *names) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < names->count; i++)
+        bytes += trimmed(names->cells[i].text).length;
+    return bytes;
 }
 
-static void end_record(int character, void *user) {
-    (void)character;
-    ((record *)user)->ended = true;
+static uint64_t hash_name(const cell *name) {
+    nb_text text = trimmed(name->text);
+    uint64_t hash = 1;
+    for (size_t i = 0; i < text.length; i++)
+        hash = hash_number(hash, (uint64_t)tolower((unsigned char)text.data[i]));
+    return hash;
 }
 
-static bool feed(struct csv_parser *parser, nb_text text, record *to) {
-    if (csv_parse(parser, text.data, text.length, end_cell, end_record, to) == text.length)
-        return true;
-    if (csv_error(parser) != CSV_EPARSE)
-        allocated(NULL);
-    return false;
-}
-
-/* Ways to read a record, in the order tried. */
-typedef enum reading {
-    STANDARD,     /* RFC 4180 */
-    PADDED,       /* spaces around cells are dropped */
-    STRAY_QUOTES, /* those inside a cell need not be doubled */
-    NO_QUOTING,
-} reading;
-
-static int is_never_space(unsigned char character) {
-    (void)character;
-    return false;
-}
-
-/* Whether a whole record starts at `start`. Only one with proper quotes may take more lines, so a stray quote
- * cannot swallow the rows after it. */
-static bool try_record(table *input, text_place start, reading way, row *next) {
-    struct csv_parser *parser = &input->parser;
-    bool strict = way == STANDARD || way == PADDED;
-    csv_fini(parser, NULL, NULL, NULL);
-    csv_set_opts(parser, CSV_REPALL_NL | (strict ? CSV_STRICT : 0));
-    csv_set_delim(parser, input->separator);
-    csv_set_quote(parser, way == NO_QUOTING ? NO_CHARACTER : '"');
-    csv_set_space_func(parser, input->padded || way == PADDED ? NULL : is_never_space);
-    clear_row(next);
-    next->line = start.line + 1;
-    input->text.place = start;
-    record parsed = {next, false};
-    for (nb_text line; read_line(&input->text, &line);) {
-        if (input->text.place.line == next->line && refuse_long_line(line, next))
-            return true;
-        if (!feed(parser, line, &parsed) || !feed(parser, (nb_text){"\n", 1}, &parsed) || parsed.ended ||
-            !strict || input->text.place.offset - start.offset > MOST_ROW_BYTES)
-            break;
+static bool repeats_header(table *input, const row *next) {
+    csv_reader *reader = input->csv;
+    if (filled_width(next) != reader->named_columns || name_bytes(next) != reader->header_bytes)
+        return false;
+    bool in_order = true;
+    uint64_t difference = 0; /* of sums, which no order changes */
+    for (size_t i = 0; i < reader->named_columns; i++) {
+        difference += hash_name(&next->cells[i]) - hash_name(&input->header.cells[i]);
+        in_order &= !difference;
     }
-    return parsed.ended;
+    if (!difference && !in_order && !reader->counts.reordered_header)
+        reader->counts.reordered_header = next->place;
+    return in_order;
 }
 
-/* The next one that is not blank. */
-static bool read_record(table *input, row *next, bool forget) {
-    do {
-        if (forget)
-            forget_lines(&input->text);
-        text_place start = input->text.place;
-        /* Where no text holds the separator, many programs write quotes as they are. */
-        bool quotes_may_be_text = input->separator == '\t' || input->separator == NO_CHARACTER;
-        if (try_record(input, start, STANDARD, next) || try_record(input, start, PADDED, next) ||
-            (!quotes_may_be_text && try_record(input, start, STRAY_QUOTES, next)))
-            continue;
-        if (!try_record(input, start, NO_QUOTING, next))
-            return false;
-        if (!quotes_may_be_text && !next->error)
-            next->error = format_text("a quoted cell has no proper end");
-    } while (!filled_width(next) && !next->error);
-    return true;
-}
+/* ---- Rows ---- */
 
 /* Joins the cells from `last` on, so that a row with too many loses no text. */
 static void join_cells(row *wide, size_t last, unsigned char separator) {
@@ -107,111 +56,98 @@ static void join_cells(row *wide, size_t last, unsigned char separator) {
     wide->count = last + 1;
 }
 
-bool read_csv_row(table *input, row *next) {
-    if (!read_record(input, next, true))
+static bool is_no_row(table *input, row *next) {
+    csv_reader *reader = input->csv;
+    if (next->error)
         return false;
-    size_t columns = input->header.count;
+    if (!filled_width(next))
+        return next->count < reader->named_columns;
+    if (!repeats_header(input, next))
+        return false;
+    if (reader->named_columns > 1) {
+        reader->counts.repeated_headers++;
+        return true;
+    }
+    if (!input->given_names.count) /* one word could be a text as well */
+        next->error = format_text("the row repeats the header");
+    return false;
+}
+
+bool read_csv_row(table *input, row *next) {
+    do {
+        if (!read_record(input, next))
+            return false;
+    } while (is_no_row(input, next));
+    size_t columns = input->header.count, named = input->csv->named_columns;
     bool too_many = filled_width(next) > columns;
-    if (!next->error && (too_many || next->count < input->named_columns))
+    if (!next->error && (too_many || next->count < named))
         next->error = format_text("the row has %zu cell%s, but the header has %zu", next->count,
-                                  next->count == 1 ? "" : "s", input->named_columns);
-    if (too_many)
-        join_cells(next, columns - 1, input->separator);
+                                  next->count == 1 ? "" : "s", named);
+    if (too_many && columns)
+        join_cells(next, columns - 1, input->csv->dialect.separator);
     return true;
 }
 
-/* ---- The header ---- */
-
-typedef struct candidate {
-    text_place start;
-    unsigned char separator;
-    size_t matches; /* with the wanted names */
-    size_t cells, filled;
-    bool has_number;
-    bool typical; /* most of the rows from here on have as many cells */
-} candidate;
-
-/* Whether the last row goes on with a table, so that a wanted name in it is only a value. A few rows of the
- * header's shape may be notes about the export. */
-static bool is_data(const candidate *list, size_t last) {
-    size_t above = 0;
-    while (above < last && list[last - above - 1].cells == list[last].cells &&
-           list[last - above - 1].filled >= list[last].filled)
-        above++;
-    return above >= (list[last].has_number ? 1 : MOST_NOTES + 1);
+bool start_csv_rows(table *input, dialect chosen) {
+    row record = {0};
+    const row *names = input->given_names.count ? &input->given_names : &record;
+    bool readable = start_records(input, chosen, input->csv->first_line);
+    if (readable && names == &record)
+        read_record(input, &record);
+    clear_row(&input->header);
+    for (size_t i = 0; i < names->count; i++)
+        add_cell(&input->header, i, trimmed(names->cells[i].text), false);
+    input->header.error = record.error;
+    record.error = NULL;
+    clear_row(&record);
+    input->csv->named_columns = filled_width(&input->header);
+    input->csv->header_bytes = name_bytes(&input->header);
+    input->csv->counts.multiline = 0; /* a name's line break hides no row */
+    return !input->text.failed;
 }
 
-static size_t read_candidates(table *input, candidate *list) {
-    input->text.place = (text_place){0};
-    row next = {0};
-    size_t count = 0, column;
-    for (; count < HEADER_ROWS && input->text.place.offset < MOST_ROW_BYTES; count++) {
-        candidate *entry = &list[count];
-        *entry = (candidate){.start = input->text.place, .separator = input->separator};
-        if (!read_record(input, &next, false))
-            break;
-        entry->cells = next.count;
-        for (size_t i = 0; i < next.count; i++) {
-            nb_text text = trimmed(next.cells[i].text);
-            entry->filled += text.length > 0;
-            entry->has_number |= text.length && strspn(text.data, "0123456789.,:/-") >= text.length;
-        }
-        for (size_t i = 0; i < input->wanted.count && !is_data(list, count); i++)
-            entry->matches += find_name(&next, input->wanted.items[i], &column) > 0;
-    }
-    clear_row(&next);
-    for (size_t i = 0; i < count; i++) {
-        size_t alike = 0;
-        for (size_t later = i; later < count; later++)
-            alike += list[later].cells == list[i].cells;
-        list[i].typical = 2 * alike > count - i;
-    }
-    return count;
+/* ---- Opening ---- */
+
+static bool check_survey(const table *input, const csv_survey *survey) {
+    const char *name = input->text.name;
+    if (input->header.error)
+        return fail("%s, line %" PRIu64 ": %s", name, input->csv->first_line, input->header.error);
+    if (survey->counts.endless)
+        return fail("%s, line %" PRIu64
+                    ": a quote is not closed within %d MiB, the limit for a row; if quotes "
+                    "are plain text, give --quoting none",
+                    name, survey->counts.endless, MAX_ROW_BYTES >> 20);
+    if (survey->counts.reordered_header)
+        return fail("%s, line %" PRIu64 ": the header comes again with its columns in another order; split "
+                    "the file there",
+                    name, survey->counts.reordered_header);
+    return true;
 }
 
-/* The first row with the most wanted names, unless it is a one-word title just above the real header. With no
- * such name, the row to list in the message: the first that looks like the top of a table. */
-static candidate best_candidate(const candidate *list, size_t count) {
-    size_t best = 0;
-    for (size_t i = 1; i < count; i++) {
-        bool under_title = i == best + 1 && list[best].filled == 1 && list[i].filled > 1 && list[i].typical;
-        if (list[i].matches > list[best].matches || (list[i].matches == list[best].matches && under_title))
-            best = i;
-    }
-    for (size_t i = 0; !list[best].matches && i < count && 2 * i < count + 2; i++)
-        if (list[i].typical && 2 * list[i].filled > list[i].cells)
-            return list[i];
-    return list[best];
+static void note_omissions(const csv_survey *survey, bool has_title, uint64_t first_line) {
+    uint64_t headers = survey->counts.repeated_headers;
+    if (has_title)
+        fprintf(stderr, "Note: the header is on line %" PRIu64 "; what is above it is left out.\n",
+                first_line);
+    if (headers)
+        fprintf(stderr, "Note: rows that repeat the header are left out: %" PRIu64 ".\n", headers);
+    if (survey->padding_rows)
+        fprintf(stderr, "Note: empty rows at the end are left out: %" PRIu64 ".\n", survey->padding_rows);
 }
 
-bool find_csv_header(table *input) {
-    csv_init(&input->parser, 0);
-    csv_set_blk_size(&input->parser, 1 << 16);
-    candidate best = {0}, list[HEADER_ROWS];
-    for (const char *separator = input->format == FORMAT_TSV ? "\t,;" : ",;\t"; *separator; separator++) {
-        input->separator = (unsigned char)*separator;
-        size_t count = read_candidates(input, list);
-        if (input->text.failed)
-            return false;
-        if (!count)
-            return fail("%s has no header", input->text.name);
-        candidate found = best_candidate(list, count);
-        bool wider = found.cells > best.cells && (found.typical || found.start.line <= best.start.line);
-        if (!best.separator || found.matches > best.matches || (found.matches == best.matches && wider))
-            best = found;
-    }
-    input->separator = best.cells > 1 ? best.separator : NO_CHARACTER;
-    input->text.place = best.start;
-    row names = {0};
-    bool found =
-        read_record(input, &names, false) &&
-        (!names.error || fail("%s, line %" PRIu64 ": %s", input->text.name, names.line, names.error));
-    for (size_t i = 0; i < names.count; i++) {
-        add_cell(&input->header, i, trimmed(names.cells[i].text), false);
-        input->padded |= i > 0 && names.cells[i].text.data[0] == ' ';
-    }
-    input->header.line = names.line;
-    input->named_columns = filled_width(&names);
-    clear_row(&names);
-    return found;
+bool open_csv(table *input) {
+    csv_survey survey;
+    if (!find_csv_start(input) || !choose_dialect(input, &survey) || !start_csv_rows(input, survey.dialect) ||
+        !check_survey(input, &survey))
+        return false;
+    keep_cells(&input->header, survey.width); /* columns with neither a name nor a value */
+    if (!pick_columns(input))
+        return false;
+    input->rows = survey.good + survey.bad - survey.padding_rows;
+    input->quoting = survey.dialect.quoting;
+    if (input->format == FORMAT_UNKNOWN)
+        input->format = survey.dialect.separator == '\t' ? FORMAT_TSV : FORMAT_CSV;
+    uint64_t first_line = input->csv->first_line;
+    note_omissions(&survey, first_line > 1 && !input->given_names.count, first_line);
+    return true;
 }

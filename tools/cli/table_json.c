@@ -1,108 +1,159 @@
-/* Rows of JSON Lines. Jansson decodes them, but a value that is not a string keeps the file's own spelling:
- * a round trip would change 1.10, and lose digits of a 20-digit id. */
-#include "table.h"
+#include "table_json.h"
 
-#include <string.h>
+#include <inttypes.h>
 
-enum { DECODING = JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL };
+enum {
+    MAX_DEPTH = 64,
+    MAX_ROW_VALUES = 1 << 20,
+    MAX_DOCUMENT_BYTES = 1 << 27,
+    MAX_DOCUMENT_VALUES = 1 << 24
+};
 
-static nb_text string_of(const json_t *string) {
-    return (nb_text){json_string_value(string), json_string_length(string)};
-}
+static const nb_json_bounds row_bounds = {MAX_DEPTH, MAX_ROW_VALUES};
+static const nb_json_bounds document_bounds = {MAX_DEPTH, MAX_DOCUMENT_VALUES};
 
-static bool take_mark(nb_text *rest, char mark) {
-    *rest = trimmed(*rest);
-    bool found = rest->length && rest->data[0] == mark;
-    *rest = (nb_text){rest->data + found, rest->length - found};
-    return found;
-}
+/* ---- Rows ---- */
 
-static json_t *take_value(nb_text *rest, nb_text *spelling) {
-    json_error_t end;
-    json_t *value = json_loadb(rest->data, rest->length, DECODING | JSON_DISABLE_EOF_CHECK, &end);
-    if (value) {
-        *spelling = trimmed((nb_text){rest->data, (size_t)end.position});
-        *rest = (nb_text){rest->data + end.position, rest->length - (size_t)end.position};
+static bool read_json_line(table *input, row *next) {
+    nb_text line;
+    if (!read_filled_line(&input->text, &line))
+        return false;
+    next->place = input->text.place.line;
+    if (refuse_long_row(line.length, next))
+        return true;
+    yyjson_doc *parsed;
+    nb_json_fault fault;
+    nb_status status = parse_json(line, row_bounds, &parsed, &fault);
+    if (status == NB_OK) {
+        add_json_cells(input, yyjson_doc_get_root(parsed), next);
+        yyjson_doc_free(parsed);
+        return true;
     }
-    return value;
-}
-
-static size_t column_of(table *input, const char *key) {
-    const json_t *known = json_object_get(input->column_of_key, key);
-    if (known)
-        return (size_t)json_integer_value(known);
-    size_t column = input->header.count;
-    add_name(&input->header, key);
-    set_member(input->column_of_key, key, json_integer((json_int_t)column));
-    return column;
-}
-
-/* Adds a cell for the key and one for the value. */
-static bool take_member(nb_text *rest, row *members) {
-    nb_text spelling;
-    json_t *key = take_value(rest, &spelling);
-    bool is_key = json_is_string(key) && strlen(json_string_value(key)) == json_string_length(key);
-    json_t *value = is_key && take_mark(rest, ':') ? take_value(rest, &spelling) : NULL;
-    bool taken = value != NULL;
-    if (taken) {
-        add_cell(members, 0, string_of(key), false);
-        add_cell(members, 0, json_is_string(value) ? string_of(value) : spelling, !json_is_string(value));
-    }
-    json_decref(key);
-    json_decref(value);
-    return taken;
-}
-
-static bool is_crowded(const row *members) {
-    return members->count / 2 > MOST_COLUMNS;
-}
-
-static bool take_object(nb_text rest, row *members) {
-    bool valid = take_mark(&rest, '{');
-    while (valid && !take_mark(&rest, '}'))
-        valid =
-            (!members->count || take_mark(&rest, ',')) && take_member(&rest, members) && !is_crowded(members);
-    return valid && !rest.length;
-}
-
-static void add_members(table *input, const row *members, row *next) {
-    for (size_t i = 0; i < members->count; i += 2) {
-        const cell *key = &members->cells[i], *value = key + 1;
-        add_cell(next, column_of(input, key->text.data), value->text, value->is_json);
-    }
-}
-
-static void take_other(table *input, nb_text line, row *next) {
-    json_error_t problem;
-    json_t *value = json_loadb(line.data, line.length, DECODING, &problem);
-    if (json_is_string(value)) {
-        add_cell(next, column_of(input, input->wanted.items[0]), string_of(value), false);
-    } else if (value) {
-        next->error = format_text("the row is not a JSON object");
-    } else {
-        /* The excerpt that Jansson adds may end inside a character. */
-        const char *excerpt = strstr(problem.text, " near '");
-        next->error = format_text("the row is not JSON: %.*s at column %d",
-                                  (int)(excerpt ? (size_t)(excerpt - problem.text) : strlen(problem.text)),
-                                  problem.text, problem.column);
-    }
-    json_decref(value);
-}
-
-bool parse_json_row(table *input, nb_text line, row *next) {
-    const char *excess = json_excess(line);
-    row members = {0};
-    if (excess)
-        next->error = format_text("the row %s", excess);
-    else if (take_object(line, &members))
-        add_members(input, &members, next);
-    else if (!is_crowded(&members))
-        take_other(input, line, next);
-    if (next->error && input->picked) /* so that the output loses no text */
+    next->error = status == NB_ERROR_FORMAT
+                      ? format_text("the row is not JSON: %s", fault.cause)
+                      : format_text("the row has more than %d values, or is nested more than %d deep",
+                                    MAX_ROW_VALUES, MAX_DEPTH);
+    if (input->picked) /* so that the output loses no text */
         add_cell(next, input->picked[0], line, false);
-    bool fits = !is_crowded(&members) && input->header.count <= MOST_COLUMNS;
-    clear_row(&members);
-    input->text.failed |= !fits;
-    return fits ||
-           fail("%s has more than %d different keys, or keys in one row", input->text.name, MOST_COLUMNS);
+    return true;
+}
+
+bool read_json_row(table *input, row *next) {
+    if (!(input->document ? read_document_row(input, next) : read_json_line(input, next)))
+        return false;
+    input->text.failed = input->header.count > MAX_COLUMNS || next->count > MAX_COLUMNS;
+    return !input->text.failed ||
+           fail("%s has more than %d different keys, or keys in one row", input->text.name, MAX_COLUMNS);
+}
+
+/* ---- Lines, or one document ---- */
+
+typedef struct line_shape {
+    char opening;  /* its first character, or NUL past the file's end */
+    bool is_value; /* a whole one */
+    bool opens_table;
+} line_shape;
+
+static line_shape read_shape(text_file *text) {
+    nb_text line;
+    if (!read_filled_line(text, &line))
+        return (line_shape){0};
+    yyjson_doc *parsed = NULL;
+    nb_json_fault fault;
+    line_shape shape = {.opening = line.data[0]};
+    shape.is_value =
+        line.length <= MAX_ROW_BYTES && parse_json(line, row_bounds, &parsed, &fault) != NB_ERROR_FORMAT;
+    yyjson_doc_free(parsed);
+    /* As prose does not, even when it starts with "[1]". */
+    nb_text rest = trimmed((nb_text){line.data + 1, line.length - 1});
+    bool is_bracket = shape.opening == '[' || shape.opening == '{';
+    shape.opens_table =
+        is_bracket && (!rest.length || rest.data[0] == '"' || (shape.opening == '[' && rest.data[0] == '{'));
+    return shape;
+}
+
+static bool is_object(line_shape line) {
+    return line.is_value && line.opening == '{';
+}
+
+static bool fail_as_document(const table *input, nb_status status, nb_json_fault fault) {
+    if (status == NB_ERROR_FORMAT)
+        return fail("%s is neither one JSON value nor JSON Lines, with a value on each line; line %zu: %s",
+                    input->text.name, fault.line, fault.cause);
+    return fail("%s passes the limits for one JSON value: %d MiB, %d values, %d deep. Save it as JSON Lines, "
+                "as pandas does with orient=\"records\", lines=True",
+                input->text.name, MAX_DOCUMENT_BYTES >> 20, MAX_DOCUMENT_VALUES, MAX_DEPTH);
+}
+
+bool detect_json(table *input) {
+    text_file *text = &input->text;
+    seek_line(text, 1);
+    line_shape first = read_shape(text), second = read_shape(text);
+    bool is_named_json = input->format == FORMAT_JSON;
+    bool is_named_list = first.is_value && first.opening == '[' && input->given_names.count;
+    if (text->failed || (first.opening != '{' && first.opening != '['))
+        return !text->failed;
+    if (first.is_value && second.opening) {
+        if (is_object(first) || is_named_list)
+            input->format = FORMAT_JSON;
+        return true;
+    }
+    nb_text whole;
+    if (!read_whole_text(text, MAX_DOCUMENT_BYTES, &whole))
+        return false;
+    yyjson_doc *parsed;
+    nb_json_fault fault = {0};
+    nb_status status = whole.length > MAX_DOCUMENT_BYTES
+                           ? NB_ERROR_LIMIT
+                           : parse_json(whole, document_bounds, &parsed, &fault);
+    bool has_bad_first_row = first.opening == '{' && is_object(second);
+    if (status != NB_OK && !has_bad_first_row)
+        return !(is_named_json || first.opens_table) || fail_as_document(input, status, fault);
+    input->format = FORMAT_JSON;
+    input->document = status == NB_OK ? new_document(parsed) : NULL;
+    return true;
+}
+
+/* ---- Opening ---- */
+
+static bool rewind_rows(table *input) {
+    if (input->document)
+        rewind_document(input->document);
+    return seek_line(&input->text, 1);
+}
+
+/* Counts the rows, and learns their keys. */
+static bool survey(table *input) {
+    row next = {0}, first = {0};
+    size_t named = input->header.count;
+    for (; read_json_row(input, &next); input->rows++) {
+        if (input->rows)
+            clear_row(&next);
+        else
+            first = next;
+        next = (row){0};
+    }
+    const char *name = input->text.name;
+    bool usable = !input->text.failed;
+    if (usable && !input->header.count && !input->rows)
+        usable = fail("%s is empty", name);
+    if (usable && !input->header.count && first.error)
+        usable = fail("%s has no row that can be read; %s %" PRIu64 ": %s", name, place_unit(input),
+                      first.place, first.error);
+    if (usable && named && input->header.count > named && !input->document)
+        usable = fail("%s names its own columns, so it takes no --columns", name);
+    clear_row(&first);
+    clear_row(&next);
+    return usable;
+}
+
+bool open_json(table *input) {
+    if (input->document && !find_document_rows(input))
+        return false;
+    for (size_t i = 0; i < input->given_names.count; i++) {
+        nb_text name = trimmed(input->given_names.cells[i].text);
+        index_name(&input->column_of_key, name, i);
+        add_cell(&input->header, i, name, false);
+    }
+    return rewind_rows(input) && survey(input) && pick_columns(input) && rewind_rows(input);
 }

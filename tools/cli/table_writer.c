@@ -1,5 +1,6 @@
 #include "table_writer.h"
 
+#include <csv.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,29 +11,34 @@ void open_writer(table_writer *writer, table_format format, const row *header, c
     *writer = (table_writer){.format = format,
                              .input_columns = header->count,
                              .by_column = allocated(calloc(header->count, sizeof(cell *)))};
-    json_t *ours = allocated(json_object()), *taken = allocated(json_object());
+    name_index ours = {0}, taken = {0};
     for (size_t i = 0; i < added->count; i++)
-        set_member(ours, added->cells[i].text.data, json_null());
+        index_name(&ours, added->cells[i].text, 0);
     for (size_t i = 0; i < header->count; i++) {
-        const char *given = header->cells[i].text.data;
-        char *name = format_text("%s%s", json_object_get(ours, given) ? "input_" : "", given);
+        nb_text given = header->cells[i].text;
+        bool collides = look_up_name(&ours, given) != NULL;
         /* CSV may repeat a name, but not by our doing. */
-        while (json_object_get(ours, name) ||
-               (json_object_get(taken, name) && (format == FORMAT_JSON_LINES || strcmp(name, given) != 0))) {
+        if (!collides && (format != FORMAT_JSON || !look_up_name(&taken, given))) {
+            index_name(&taken, given, 0);
+            add_cell(&writer->names, i, given, false);
+            continue;
+        }
+        char *name = format_text("%s%s", collides ? "input_" : "", given.data);
+        while (look_up_name(&ours, text_of(name)) || look_up_name(&taken, text_of(name))) {
             char *repeated = name;
             name = format_text("%s_%zu", repeated, i + 1);
             free(repeated);
         }
-        if (json_object_get(ours, given))
-            fprintf(stderr, "Note: the input's column '%s' is written as '%s'.\n", given, name);
-        set_member(strcmp(name, given) == 0 ? taken : ours, name, json_null());
+        if (collides)
+            fprintf(stderr, "Note: the input's column '%s' is written as '%s'.\n", given.data, name);
+        index_name(&ours, text_of(name), 0);
         add_name(&writer->names, name);
         free(name);
     }
     for (size_t i = 0; i < added->count; i++)
         add_name(&writer->names, added->cells[i].text.data);
-    json_decref(ours);
-    json_decref(taken);
+    clear_index(&ours);
+    clear_index(&taken);
 }
 
 void close_writer(table_writer *writer) {
@@ -86,13 +92,17 @@ static void put_csv(FILE *to, nb_text text) {
 }
 
 static void put_json_string(FILE *to, nb_text text) {
-    json_t *string = allocated(json_stringn_nocheck(text.data, text.length));
-    json_dumpf(string, to, JSON_ENCODE_ANY);
-    json_decref(string);
+    yyjson_mut_val string = {0};
+    yyjson_mut_set_strn(&string, text.data, text.length);
+    /* The library may have cut a message inside a character, and that must not fail the job. */
+    size_t length;
+    char *written = allocated(yyjson_mut_val_write(&string, YYJSON_WRITE_ALLOW_INVALID_UNICODE, &length));
+    fwrite(written, 1, length, to);
+    free(written);
 }
 
 static void begin_cell(table_writer *writer, size_t column) {
-    if (writer->format == FORMAT_JSON_LINES) {
+    if (writer->format == FORMAT_JSON) {
         fputs(writer->row_begun ? ", " : "{", writer->to);
         put_json_string(writer->to, writer->names.cells[column].text);
         fputs(": ", writer->to);
@@ -103,14 +113,14 @@ static void begin_cell(table_writer *writer, size_t column) {
 }
 
 static void end_added_cell(table_writer *writer) {
-    if (++writer->next_added == writer->names.count && writer->format == FORMAT_JSON_LINES)
+    if (++writer->next_added == writer->names.count && writer->format == FORMAT_JSON)
         fputc('}', writer->to);
 }
 
 /* ---- Rows ---- */
 
 void write_header(table_writer *writer) {
-    if (writer->format == FORMAT_JSON_LINES)
+    if (writer->format == FORMAT_JSON)
         return;
     for (size_t i = 0; i < writer->names.count; i++) {
         begin_cell(writer, i);
@@ -126,7 +136,7 @@ void begin_row(table_writer *writer, const row *source) {
         const cell *entry = &source->cells[i];
         if (entry->column >= writer->input_columns)
             continue;
-        if (writer->format != FORMAT_JSON_LINES) {
+        if (writer->format != FORMAT_JSON) {
             writer->by_column[entry->column] = entry;
             continue;
         }
@@ -136,7 +146,7 @@ void begin_row(table_writer *writer, const row *source) {
         else
             put_json_string(writer->to, entry->text);
     }
-    for (size_t i = 0; writer->format != FORMAT_JSON_LINES && i < writer->input_columns; i++) {
+    for (size_t i = 0; writer->format != FORMAT_JSON && i < writer->input_columns; i++) {
         const cell *entry = writer->by_column[i];
         begin_cell(writer, i);
         if (entry && !is_null(entry))
@@ -147,7 +157,7 @@ void begin_row(table_writer *writer, const row *source) {
 
 void write_text(table_writer *writer, const char *text) {
     begin_cell(writer, writer->next_added);
-    if (writer->format != FORMAT_JSON_LINES)
+    if (writer->format != FORMAT_JSON)
         put_csv(writer->to, text_of(text ? text : ""));
     else if (text)
         put_json_string(writer->to, text_of(text));
@@ -169,7 +179,7 @@ void write_real(table_writer *writer, double value) {
 }
 
 void write_vector(table_writer *writer, const float *values, size_t count) {
-    const char *quote = writer->format == FORMAT_JSON_LINES ? "" : "\"";
+    const char *quote = writer->format == FORMAT_JSON ? "" : "\"";
     begin_cell(writer, writer->next_added);
     fprintf(writer->to, "%s[", quote);
     for (size_t i = 0; i < count; i++)

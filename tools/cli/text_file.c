@@ -5,12 +5,13 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-enum { MOST_GROWTH = 4 }; /* bytes of UTF-8 for one byte of another encoding */
+enum { MAX_GROWTH = 4 }; /* bytes of UTF-8 for one byte of another encoding */
 
 static const char byte_order_mark[] = "\xef\xbb\xbf";
+
+/* ---- Opening ---- */
 
 static bool fail_to_read(text_file *text) {
     text->failed = true;
@@ -39,16 +40,23 @@ bool is_encoding(const char *name) {
     return (intptr_t)decoder != -1 && iconv_close(decoder) == 0;
 }
 
+static uint64_t current_stamp(const text_file *text) {
+    struct stat facts;
+    return fstat(fileno(text->file), &facts) == 0 ? hash_stamp(0, &facts) : 0;
+}
+
 bool open_text(text_file *text, const char *path, const char *encoding) {
     bool standard = strcmp(path, "-") == 0;
     text->name = standard ? "the input" : path;
     text->encoding = encoding ? encoding : "UTF-8";
     text->file = standard ? stdin : fopen(path, "rb");
-    struct stat facts;
-    if (!text->file || fstat(fileno(text->file), &facts) != 0)
+    if (!text->file || fstat(fileno(text->file), &text->source) != 0)
         return fail_to_read(text);
-    bool rereadable = S_ISREG(facts.st_mode) && lseek(fileno(text->file), 0, SEEK_CUR) == 0;
-    return (rereadable || copy_to_temporary(text)) && restart_text(text);
+    bool rereadable = S_ISREG(text->source.st_mode) && lseek(fileno(text->file), 0, SEEK_CUR) == 0;
+    if (!rereadable && !copy_to_temporary(text))
+        return false;
+    text->stamp = current_stamp(text);
+    return seek_line(text, 1);
 }
 
 void close_text(text_file *text) {
@@ -57,19 +65,47 @@ void close_text(text_file *text) {
     if (text->decoder)
         iconv_close(text->decoder);
     free(text->window);
+    free(text->block_hashes);
 }
 
-bool restart_text(text_file *text) {
-    iconv_t decoder = iconv_open("UTF-8", text->encoding);
-    if ((intptr_t)decoder == -1)
-        return fail_to_read(text);
-    if (text->decoder)
-        iconv_close(text->decoder);
-    text->decoder = decoder;
-    text->place = (text_place){0};
-    text->raw_length = text->length = text->window_offset = text->forgotten = 0;
-    return fseek(text->file, 0, SEEK_SET) == 0 || fail_to_read(text);
+/* ---- Blocks of the file ---- */
+
+/* The stamp vouches for the first pass, and that pass's hashes for the later ones. */
+static bool is_unchanged(text_file *text, nb_text block) {
+    uint64_t hash = hash_text(0, block);
+    if (text->next_block < text->known_blocks)
+        return hash == text->block_hashes[text->next_block];
+    if (text->known_blocks == text->block_capacity) {
+        text->block_capacity = 2 * text->block_capacity + 16;
+        text->block_hashes = allocated(reallocarray(text->block_hashes, text->block_capacity, sizeof hash));
+    }
+    text->block_hashes[text->known_blocks++] = hash;
+    return !text->at_end || current_stamp(text) == text->stamp;
 }
+
+static bool read_block(text_file *text) {
+    char *block = text->raw + text->raw_length;
+    off_t start = (off_t)text->next_block * TEXT_BLOCK_BYTES;
+    size_t length = 0;
+    while (length < TEXT_BLOCK_BYTES && !text->at_end) {
+        ssize_t got =
+            pread(fileno(text->file), block + length, TEXT_BLOCK_BYTES - length, start + (off_t)length);
+        if (got < 0)
+            return fail_to_read(text);
+        length += (size_t)got;
+        text->at_end = got == 0;
+    }
+    text->failed = !is_unchanged(text, (nb_text){block, length});
+    text->raw_length += length;
+    text->next_block++;
+    return !text->failed || fail("%s has changed while it was read", text->name);
+}
+
+uint64_t hash_content(const text_file *text) {
+    return hash_text(0, (nb_text){(const char *)text->block_hashes, text->known_blocks * sizeof(uint64_t)});
+}
+
+/* ---- Decoding ---- */
 
 void forget_lines(text_file *text) {
     text->forgotten = text->place.offset;
@@ -99,22 +135,23 @@ static size_t valid_bytes(const unsigned char *bytes, size_t length) {
 static bool decode_more(text_file *text) {
     if (text->undecodable || text->failed)
         return false;
-    size_t got = fread(text->raw + text->raw_length, 1, sizeof text->raw - text->raw_length, text->file);
-    if (ferror(text->file))
-        return fail_to_read(text);
-    text->raw_length += got;
-    size_t room = MOST_GROWTH * sizeof text->raw;
+    bool wants_block = !text->at_end && text->raw_length <= MAX_CHARACTER_BYTES;
+    if (wants_block && !read_block(text))
+        return false;
+    size_t room = MAX_GROWTH * sizeof text->raw;
     make_room(text, room);
     char *from = text->raw, *start = text->window + text->length, *to = start;
     /* With nothing left to read, this gives up a letter that the decoder holds for a possible accent. */
     if (iconv(text->decoder, text->raw_length ? &from : NULL, &text->raw_length, &to, &room) == (size_t)-1)
-        text->undecodable = errno == EILSEQ || (errno == EINVAL && !got);
+        text->undecodable = errno == EILSEQ || (errno == EINVAL && text->at_end);
     memmove(text->raw, from, text->raw_length);
     size_t added = valid_bytes((unsigned char *)start, (size_t)(to - start));
     text->undecodable |= start + added < to;
     text->length += added;
-    return got || added;
+    return wants_block || added;
 }
+
+/* ---- Lines ---- */
 
 static size_t unread_bytes(const text_file *text) {
     return text->window_offset + text->length - text->place.offset;
@@ -132,8 +169,8 @@ static size_t find_line_end(text_file *text) {
             length++;
         if (length < available)
             return length;
-        if (length > MOST_ROW_BYTES + sizeof byte_order_mark) {
-            text->length -= length - (MOST_ROW_BYTES + sizeof byte_order_mark);
+        if (length > MAX_ROW_BYTES + sizeof byte_order_mark) {
+            text->length -= length - (MAX_ROW_BYTES + sizeof byte_order_mark);
             length = unread_bytes(text);
         }
         if (!decode_more(text))
@@ -146,8 +183,8 @@ bool read_line(text_file *text, nb_text *line) {
     bool last = length == unread_bytes(text);
     if (last && text->undecodable && !text->failed) {
         text->failed = true;
-        fail("%s, line %" PRIu64 ": the text is not %s; name its encoding, as in --encoding windows-1252 "
-             "or --encoding utf-16",
+        fail("%s, line %" PRIu64
+             ": the text is not %s; name the encoding that it was saved in with --encoding",
              text->name, text->place.line + 1, text->encoding);
     }
     if (text->failed || (last && !length))
@@ -158,10 +195,48 @@ bool read_line(text_file *text, nb_text *line) {
     bool crlf = unread_bytes(text) > length + 1 && memcmp(line->data + length, "\r\n", 2) == 0;
     text->place.offset += length + !last + crlf;
     text->place.line++;
-    size_t mark = strlen(byte_order_mark); /* files that were joined have several */
-    if (length >= mark && memcmp(line->data, byte_order_mark, mark) == 0)
-        *line = (nb_text){line->data + mark, length - mark};
+    *line = without_bom(*line); /* files that were joined have several */
     return true;
+}
+
+bool read_filled_line(text_file *text, nb_text *line) {
+    do {
+        forget_lines(text);
+        if (!read_line(text, line))
+            return false;
+    } while (!trimmed(*line).length);
+    if (line->length <= MAX_ROW_BYTES) /* a line that is not whole must stay too long */
+        *line = trimmed(*line);
+    return true;
+}
+
+bool seek_line(text_file *text, uint64_t line) {
+    iconv_t decoder = iconv_open("UTF-8", text->encoding);
+    if ((intptr_t)decoder == -1)
+        return fail_to_read(text);
+    if (text->decoder)
+        iconv_close(text->decoder);
+    text->decoder = decoder;
+    text->place = (text_place){0};
+    text->next_block = text->raw_length = text->length = text->window_offset = text->forgotten = 0;
+    text->at_end = text->undecodable = false;
+    for (nb_text skipped; text->place.line + 1 < line && read_line(text, &skipped);)
+        forget_lines(text);
+    return !text->failed;
+}
+
+bool read_whole_text(text_file *text, size_t max_bytes, nb_text *whole) {
+    bool more = seek_line(text, 1);
+    while (more && text->length <= max_bytes)
+        more = decode_more(text);
+    *whole = (nb_text){text->window, text->length};
+    return text->undecodable ? seek_line(text, UINT64_MAX) /* fails at the line */ : !text->failed;
+}
+
+nb_text without_bom(nb_text text) {
+    size_t mark = strlen(byte_order_mark);
+    bool marked = text.length >= mark && memcmp(text.data, byte_order_mark, mark) == 0;
+    return marked ? (nb_text){text.data + mark, text.length - mark} : text;
 }
 
 nb_text trimmed(nb_text text) {
