@@ -297,7 +297,15 @@ def test_columns(refuses, model, tmp_path, message, count, used):
 
 
 def test_a_long_row_fails_alone(refuses, model, tmp_path):
-    refuses("16 MiB", "embed", model, write(tmp_path / "rows.txt", b"a" * (16 * MIB + 1)), *RUN, status=0)
+    refuses(
+        "16 MiB",
+        "embed",
+        model,
+        write(tmp_path / "rows.txt", b"a" * (16 * MIB + 1) + b"\na"),
+        *RUN,
+        "--pooling=last",
+        status=0,
+    )
 
 
 @contextlib.contextmanager

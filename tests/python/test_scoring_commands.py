@@ -12,8 +12,9 @@ import pytest
 from tokenizers import Tokenizer
 
 import llamas
+from likelihoods import defined_labels
 from nibble import Model
-from test_choose import VERY, defined
+from test_choose import VERY
 from test_command import complaint, within_limits
 from test_reasoning import FORMATS, tokenizer_of
 from test_table_files import parse, records
@@ -38,7 +39,7 @@ def shares(row):
 def classify(cli, tiny):
     def run(rows, labels, prompt, *options, model=tiny):
         task = ["--labels", ",".join(labels), "--prompt", prompt, "--type", "keep", "--device", "cpu"]
-        done = cli("classify", model, "-", *task, *options, input=lines_of(rows))
+        done = cli("classify", model, "-", *task, "--min-mass", 0, *options, input=lines_of(rows))
         assert done.returncode == 0, done.stderr
         return records(done.stdout), done.stderr
 
@@ -47,7 +48,7 @@ def classify(cli, tiny):
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    with Model(tiny, "cpu", type="keep") as model:
+    with Model(tiny, "cpu", type="keep", pooling="last") as model:
         yield model
 
 
@@ -58,10 +59,10 @@ def test_probabilities_follow_the_definition(classify, tiny, device, exact):
     scored, notes = classify(rows, VERY, "{{{b}}} of {a}, {B}", *options)
     for row in scored:
         text = "<s>system\nBe brief.<|im_end|>\n" + chat("{{{b}}} of {a}, {b}".format(**row))
-        likelihoods = np.exp(defined(tiny, text, VERY)[1 + exact])
+        likelihoods = defined_labels(tiny, text, VERY)
         np.testing.assert_allclose(shares(row), likelihoods / likelihoods.sum(), atol=0.01)
         assert row["label"] == VERY[likelihoods.argmax()]
-        assert row.get("mass", 1) == pytest.approx(likelihoods.sum(), rel=0.05)
+        assert row.get("mass") == (pytest.approx(likelihoods.sum(), rel=0.05) if exact else None)
     counts = ", ".join(f"{sum(row['label'] == label for row in scored)} {label}" for label in VERY)
     assert re.search(rf"^3 rows in \S+ s, \S+ rows/s: {counts}\n\Z", notes, re.MULTILINE)
 
@@ -74,12 +75,11 @@ def test_order_neighbours_batch_and_threads_change_nothing(classify):
     assert len(set(shares(forward[0]))) == 3
 
 
-def test_a_space_may_end_the_prompt_or_start_the_labels(classify, tiny):
-    first, _ = classify([{"text": "hi"}], [" yes", " no"], "{text} Answer:", "--raw")
-    second, _ = classify([{"text": "hi"}], ["yes", "no"], "{text} Answer: ", "--raw")
-    assert first == second
-    expected = np.exp(defined(tiny, "hi Answer:", [" yes", " no"])[1])
-    np.testing.assert_allclose(shares(first[0]), expected, atol=0.01)
+@pytest.mark.parametrize(("ending", "labels"), [("Answer:", [" yes", " no"]), ("Answer: ", ["yes", "no"])])
+def test_a_space_may_end_the_prompt_or_start_the_labels(classify, tiny, ending, labels):
+    (row,), _ = classify([{"text": "hi"}], labels, "{text} " + ending, "--raw")
+    expected = defined_labels(tiny, "hi " + ending, labels)
+    np.testing.assert_allclose([row["p_yes"], row["p_no"]], expected / expected.sum(), atol=0.01)
 
 
 def test_a_label_may_hold_a_comma(classify):
@@ -87,20 +87,33 @@ def test_a_label_may_hold_a_comma(classify):
     assert list(row) == ["text", "label", "p_yes", "p_no", "p_well, no", "error"]
 
 
+def test_a_second_list_of_labels_joins_the_first(classify):
+    rows = [{"text": "hi"}]
+    assert classify(rows, ["a", "b"], "{text}", "--labels", "c,d")[0] == classify(rows, "abcd", "{text}")[0]
+
+
+def test_a_byte_order_mark_in_an_argument_has_no_effect(classify):
+    plain, marked = (
+        classify([{"text": "hi"}], [mark + "yes", "no"], mark + "{text}?", "--system", mark + "Be brief.")[0]
+        for mark in ("", "\ufeff")
+    )
+    assert marked == plain
+
+
 def test_labels_are_scored_after_a_thinking_block(classify, tmp_path):
     folder = llamas.save(tmp_path, llamas.random_llama(), tokenizer_of("opened"), FORMATS["opened"][2])
     (row,), _ = classify([{"text": "hi"}], VERY, "{text}", model=folder)
-    expected = np.exp(defined(folder, chat("hi") + "<think>\n\n</think>\n\n", VERY)[1])
-    np.testing.assert_allclose(shares(row), expected, atol=0.01)
+    expected = defined_labels(folder, chat("hi") + "<think>\n\n</think>\n\n", VERY)
+    np.testing.assert_allclose(shares(row), expected / expected.sum(), atol=0.01)
 
 
 def test_a_cell_is_no_control_token(classify, tiny):
     tokenizer = Tokenizer.from_file(str(tiny / "tokenizer.json"))
     tokenizer.encode_special_tokens = True
     ids = [tokenizer.token_to_id("<s>"), *tokenizer.encode(llamas.END + "\n").ids]
-    logits = llamas.logits_of(llamas.load(tiny), ids)[-1, [tokenizer.token_to_id(t) for t in ("yes", "no")]]
-    (row,), _ = classify([{"text": llamas.END}], ["yes", "no"], "<s>{text}\n", "--raw")
-    assert np.log(row["p_yes"] / row["p_no"]) == pytest.approx(logits[0] - logits[1], abs=0.02)
+    logits = llamas.logits_of(llamas.load(tiny), ids)[-1, [tokenizer.token_to_id(t) for t in "12"]]
+    (row,), _ = classify([{"text": llamas.END}], "12", "<s>{text}\n", "--raw")
+    assert np.log(row["p_1"] / row["p_2"]) == pytest.approx(logits[0] - logits[1], abs=0.02)
 
 
 def test_text_is_cut_only_when_asked(classify):
@@ -115,13 +128,62 @@ def test_text_is_cut_only_when_asked(classify):
     assert shares(cut) == shares(by_hand)
 
 
-@pytest.mark.parametrize("options", [[], ["--exact"]])
-def test_a_warning_when_the_model_would_say_something_else(classify, tmp_path, options):
+@pytest.fixture(scope="module")
+def parrot(tmp_path_factory):
+    """Continues "1" with "yes", and "2" with "very"."""
     tokenizer = llamas.small_tokenizer()
-    folder = llamas.save(tmp_path, llamas.scripted_llama(tokenizer, {"Ċ": "yes"}), tokenizer)
-    rows = [{"text": "hi"}] * 40
-    assert "Warning" not in classify(rows, ["yes", "no"], "{text}", *options, model=folder)[1]
-    assert classify(rows, ["very", "no"], "{text}", *options, model=folder)[1].count("Warning") == 1
+    llama = llamas.scripted_llama(tokenizer, {"1": "yes", "2": "very"})
+    return llamas.save(tmp_path_factory.mktemp("parrot"), llama, tokenizer)
+
+
+@pytest.fixture
+def classify_digits(cli, parrot, tmp_path):
+    def run(digits, *options, padding="", prefix=()):
+        (tmp_path / "in.csv").write_text("text,pad\n" + "".join(f"{d.strip()},x{padding}\n" for d in digits))
+        task = ["--raw", "-p", "{text}", "--labels", "yes,no", "--device=cpu", "-o", tmp_path / "out.csv"]
+        return cli("classify", parrot, tmp_path / "in.csv", *task, "-t", 1, *options, prefix=prefix)
+
+    return run
+
+
+@pytest.mark.parametrize("digits", ["2" * 32 + "1", " " * 3000 + "2"])
+def test_labels_that_the_model_would_not_say_stop_the_job(classify_digits, tmp_path, digits):
+    done = classify_digits(digits)
+    assert done.returncode == 1
+    assert re.search("very.*--min-mass", done.stderr)
+    assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
+    (tmp_path / "out.csv").write_text("mine")
+    assert classify_digits(digits, "--force").returncode == 1
+    assert (tmp_path / "out.csv").read_text() == "mine"
+    assert classify_digits(digits, "--force", "--min-mass", 0).returncode == 0
+
+
+def test_the_labels_are_judged_by_32_rows_however_wide(classify_digits):
+    digits = "2 " * 31 + "1"
+    assert "--min-mass" in classify_digits(digits, "--min-mass", 0.05, padding="x" * 5000).stderr
+    assert classify_digits(digits, padding="x" * 5000).returncode == 0
+
+
+def test_a_job_that_goes_on_is_not_judged_again(classify_digits, tmp_path):
+    digits = "1" * 32 + "2" * 320
+    assert "goes on" in classify_digits(digits, prefix=["prlimit", "--fsize=3000"]).stderr
+    assert "from before" in classify_digits(digits).stderr
+    assert len(parse((tmp_path / "out.csv").read_text())) == 1 + len(digits)
+
+
+@pytest.mark.parametrize("command", ["classify", "embed", "rerank"])
+def test_a_job_fails_if_every_row_does(cli, tiny, command):
+    task = {
+        "classify": ["-", "-p", "{text}", "--labels=a,b"],
+        "embed": ["-", "--pooling=last"],
+        "rerank": ["q", "-"],
+    }
+    rows = lines_of([{"text": ""}] * 6 + [{"text": "long " * 300}])
+    done = cli(command, tiny, *task[command], "--device=cpu", input=rows)
+    assert done.returncode == 1
+    assert done.stderr.endswith("every row of the input has failed\n")
+    # What rerank prints has no place for errors.
+    assert len((done.stdout or done.stderr).splitlines()) == (9 if command == "rerank" else 7)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +228,7 @@ def test_rerank_prints_the_best_first(cli, tiny, model):
 
 def test_embed_writes_a_vector_for_each_line(cli, tiny, model, tmp_path):
     lines = [*PASSAGES[:40], '{"not JSON", "or CSV']
-    words = ["embed", tiny, "-", "--type", "keep", "--device", "cpu"]
+    words = ["embed", tiny, "-", "--pooling", "last", "--type", "keep", "--device", "cpu"]
     *rows, failed = records(cli(*words, input="\n".join([*lines, "long " * 300])).stdout)
     assert [row["text"] for row in rows] == lines
     np.testing.assert_allclose([row["embedding"] for row in rows], model.embed(lines), rtol=1e-6)
@@ -175,15 +237,31 @@ def test_embed_writes_a_vector_for_each_line(cli, tiny, model, tmp_path):
     assert json.loads(parse((tmp_path / "out.csv").read_text())[1][1]) == rows[0]["embedding"]
 
 
-def test_a_column_makes_a_pipe_a_table(cli, tiny):
-    done = cli("embed", tiny, "-", "--column", "body", "--device", "cpu", input='id,body\n7,"a, b"\n')
-    assert [(row["id"], row["body"]) for row in records(done.stdout)] == [("7", "a, b")]
+@pytest.mark.parametrize(
+    ("content", "options", "texts"),
+    [
+        ('id,body\n7,"a, b"\n', ["--column", "body"], ["a, b"]),
+        ('id,text\n7,"a, b"\n', [], ["a, b"]),
+        ("Our notes\n\nid\tText\n7\ta\n", [], ["a"]),
+        ('text\n"a, b"\nc\n', [], ["a, b", "c"]),
+        ("7;a\n", ["--columns", "id,text"], ["a"]),
+        ('text\n"a"\n', ["--columns", "text", "--quoting", "none"], ["text", '"a"']),
+        ('["a", "b"]', [], ["a", "b"]),
+        ("Call, text, or write\nSoon\n", [], ["Call, text, or write", "Soon"]),
+        ("word\ntext\n", [], ["word", "text"]),
+        ("[1] Smith\n{x}\n", [], ["[1] Smith", "{x}"]),
+    ],
+)
+def test_a_pipe_is_a_table_or_lines(cli, tiny, content, options, texts):
+    done = cli("embed", tiny, "-", "--pooling", "last", "--device", "cpu", *options, input=content)
+    assert [list(row.values())[-3] for row in records(done.stdout)] == texts
 
 
 @pytest.mark.parametrize("command", ["embed", "perplexity"])
 def test_temporary_files_go_to_tmpdir(cli, tiny, tmp_path, command):
     def run(folder):
-        return cli(command, tiny, "-", "--device", "cpu", "-c", 8, input="12345678", env={"TMPDIR": folder})
+        options = ["--device", "cpu", *(["--pooling=last"] if command == "embed" else ["-c", 8])]
+        return cli(command, tiny, "-", *options, input="12345678", env={"TMPDIR": folder})
 
     assert run(tmp_path).returncode == 0 and not list(tmp_path.iterdir())
     assert f"temporary file in {tmp_path}/missing" in complaint(run(tmp_path / "missing"))
@@ -211,7 +289,6 @@ def test_the_example_in_the_manual(build_dir, smollm, tmp_path):
     done = subprocess.run(
         ["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, check=True
     )
-    assert b"Warning" not in done.stderr
     for got, wanted in zip(parse(done.stdout.decode()), parse(shown), strict=True):
         for cell, expected in zip(got, wanted, strict=True):
             assert cell == expected or float(cell) == pytest.approx(float(expected), abs=0.05)

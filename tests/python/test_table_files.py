@@ -25,9 +25,9 @@ def records(text):
 def classify(cli, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tables")
 
-    def run(content, *options, name="in.csv", prompt="{review text}?"):
+    def run(content, *options, name="in.csv", prompt="{review text}?", labels="yes,no"):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        words = ["--labels", "yes,no", "--prompt", prompt, "--device", "cpu", "-t", 1]
+        words = ["--labels", labels, "--prompt", prompt, "--min-mass", 0, "--device", "cpu", "-t", 1]
         return cli("classify", tiny, folder / name, *words, *options)
 
     return run
@@ -48,7 +48,13 @@ SAVED = {
     "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN[:-1],
-    "blank rows": "\n" + CLEAN.replace("\n2,", "\n\n  \n,\n2,") + ",\n\n",
+    "blank rows": "\n" + CLEAN.replace("\n2,", "\n\n  \n2,") + ",\n\n,\n",
+    "bars": 'id|review text\n1|good, really\n2|"two\nlines"\n3|très "bad"\n',
+    "title in a sheet": "Our reviews,\n,\n" + CLEAN,
+    "title with a comma": "Survey of 2024, spring\n" + CLEAN,
+    "sep line for another separator": 'sep=:\nid:review text\n1:good, really\n2:"two\nlines"\n3:très "bad"\n',
+    "joined files": CLEAN.replace("\n3,", '\n\ufeff"ID","Review text"\n3,'),
+    "backslashes": 'id,review text\n1,"good, really"\n2,"two\nlines"\n3,"très \\"bad\\""\n',
     "title": "Survey of 2024, spring\nExported,today\n\n" + CLEAN,
     "title like the column": "Review text\n\n" + CLEAN,
     "title with a quote": '"Our reviews\n' + CLEAN,
@@ -73,31 +79,135 @@ def test_a_column_is_found_whatever_its_case_and_spaces(classify, clean, name):
 def test_other_encodings(classify, clean, encoding, line):
     message = complaint(classify(CLEAN.encode(encoding)))
     assert f"line {line}:" in message
-    assert "--encoding" in message
+    assert message.endswith(" with --encoding\n")  # advice for one encoding would garble the others
     assert parse(classify(CLEAN.encode(encoding), "--encoding", encoding).stdout) == clean
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("in.csv", "id,body\n1,a\n", "no column 'review text'; its columns are 'id', 'body'\n"),
-        ("in.csv", "Title\n\nid;body\n1;a, b, c\n2;d\n", "its columns are 'id', 'body'\n"),
-        ("in.csv", "id,kind\n1,photo\n2,review text\n3,film\n", "its columns are 'id', 'kind'\n"),
-        ("in.csv", "body\na, b\nc\n", "its columns are 'body'\n"),
-        ("in.jsonl", '{"id": 1}\n{"body": "a"}\n', "its columns are 'id', 'body'\n"),
+        ("in.csv", "id,body\n1,a\n", "no column 'review text'; its columns are 'id', 'body'"),
+        ("in.csv", "Title\n\nid;body\n1;a, b, c\n2;d\n", "its columns are 'id', 'body'"),
+        ("in.csv", "id,kind\n1,photo\n2,review text\n3,film\n", "its columns are 'id', 'kind'"),
+        ("in.csv", "id,kind,body\na1,photo,x\na2,review text,y\na3,film,z\n", "are 'id', 'kind', 'body'"),
+        ("in.csv", "id,kind\na1,review text\n", "its columns are 'id', 'kind'"),
+        ("in.csv", "id,kind\n\na1,photo\n\na2,review text\n\na3,film\n", "its columns are 'id', 'kind'"),
+        ("in.csv", "id,kind\na1,photo\n\na2,review text\na3,review text\n", "its columns are 'id', 'kind'"),
+        ("in.csv", ",kind\n0,review text\n1,film\n", "its columns are '', 'kind'"),
+        ("in.csv", "kind\nphoto\nreview text\nfilm\n", "its columns are 'kind'"),
+        ("in.csv", 'id,body\n1,"a\n\nreview text\nb"\n2,c\n', "its columns are 'id', 'body'"),
+        ("in.csv", "1,good\n2,bad\n", "--columns"),
+        ("in.csv", "id,review text\n1,a\nreview text,id\nb,2\n", "line 3: the header comes again"),
+        ("in.tsv", 'id\treview text\n1\t"Best\n2\tbad\n3\tis 6"\n4\tok\n', 'line 2: a quote (")'),
+        (
+            "in.csv",
+            'id,review text\n1,ok\n2,"Best\n3,is 6"\n',
+            "--quoting none if quotes are plain text (3 rows)",
+        ),
+        ("in.csv", 'review text,kind\n"Best,a\nbad,b\nis 6",a\n', "--quoting"),
+        ("in.csv", "", "is empty"),
+        ("in.json", "[]", "is empty"),
+        ("in.csv", "body\na, b\nc\n", "its columns are 'body'"),
+        ("in.jsonl", '{"id": 1}\n{"body": "a"}\n', "its columns are 'id', 'body'"),
         ("in.csv", "Review text,REVIEW TEXT\na,b\n", "2 columns that could be"),
         ("in.csv", "\n\n", "is empty"),
         ("in.csv", b"review text\na\n\xf6\x80\x80\x80\n", "line 3"),
         ("in.csv", b"review text\na\xc3", "line 2"),
-        ("in.csv", "review text\na\n".encode("utf-16le"), "--encoding utf-16le"),
-        ("in.txt", "review text\na\n".encode("utf-16be"), "--encoding utf-16be"),
-        ("in.json", '[{"review text": "a"}]', "JSON array"),
+        ("in.csv", "review text\na\n".encode("utf-16le"), "NUL bytes"),
+        ("in.txt", "review text\na\n".encode("utf-16be"), "NUL bytes"),
+        ("in.json", '[\n{"review text": "a"},\n{"review text": "b"}\n', "neither one JSON value"),
+        ("in", '{\n"review text": "a"\n}\n{\n"review text": "b"\n}\n', "line 4"),
+        ("in.json", '[["a"], ["b"]]', "--columns"),
+        ("in.json", '{"review text": ["a", "b"], "id": [1]}', 'orient="records", lines=True'),
+        ("in.json", '{"review text": {"0": "a"}, "id": {"1": 1}}', "not clear where the rows"),
+        ("in.json", '{"review text": "all", "rows": [{"review text": "a"}]}', "not clear where the rows"),
+        ("in.json", '{"train": [{"review text": "a"}], "test": [{"review text": "b"}]}', "not clear where"),
         ("in.jsonl", "review text\na\n", "line 1: the row is not JSON"),
         ("in.xlsx", "PK", "save it as CSV"),
     ],
 )
 def test_a_file_that_cannot_be_used_says_why(classify, name, content, message):
     assert message in complaint(classify(content, name=name))
+
+
+def test_an_encoding_that_cannot_be_meant(classify):
+    assert "NUL bytes" in complaint(classify(CLEAN.encode("utf-16"), "--encoding", "windows-1252"))
+    for name in ("utf-8-sig", "utf_16_le"):
+        assert "not always Python's" in complaint(classify(CLEAN, "--encoding", name), 2)
+
+
+def texts_and_errors(done, column="review text"):
+    return [(row[column], row["error"]) for row in records(done.stdout)]
+
+
+@pytest.mark.parametrize(
+    ("quoting", "texts"),
+    [
+        ("none", ['"Best', "C:\\\\", 'is 6"']),
+        ("CSV", ["Best\n2\tC:\\\\\n3\tis 6"]),
+        ("backslash", ["Best\n2\tC:\\\n3\tis 6"]),
+    ],
+)
+def test_the_quoting_that_is_given_holds(classify, quoting, texts):
+    done = classify('id\treview text\n1\t"Best\n2\tC:\\\\\n3\tis 6"\n', "--json", "--quoting", quoting)
+    assert texts_and_errors(done) == [(text, None) for text in texts]
+
+
+def test_one_quoting_holds_for_all_rows(classify):
+    texts = ['"Great" film', '"Wow"', '"open', 'is 6"']
+    done = classify("id\treview text\n" + "".join(f"1\t{text}\n" for text in texts), "--json")
+    assert texts_and_errors(done) == [(text, None) for text in texts]
+
+
+def test_empty_rows_are_rows(classify):
+    empty = ("", "'review text' is empty")
+    good, bad = ("good", None), ("bad", None)
+    assert texts_and_errors(classify('review text\ngood\n""\nbad\n""\n', "--json")) == [
+        good,
+        empty,
+        bad,
+        empty,
+    ]
+    assert texts_and_errors(classify("a,review text\n1,good\n,\n2,bad\n", "--json")) == [good, empty, bad]
+    assert texts_and_errors(classify("a,review text\n,good\n,\n", "--json")) == [good, empty]
+    assert "left out: 2." in classify("a,review text\n1,good\n,\n,\n").stderr
+
+
+def test_a_header_alone_is_a_table_of_no_rows(classify):
+    done = classify("id,review text\n")
+    assert (done.returncode, parse(done.stdout)) == (0, [["id", "review text", *ADDED]])
+
+
+def test_a_repeated_header_of_one_column_is_not_scored(classify):
+    done = classify("review text\na\nreview text\n", "--json")
+    assert texts_and_errors(done) == [("a", None), ("review text", "the row repeats the header")]
+
+
+@pytest.mark.parametrize("way", ["semicolons", "tabs", "BOM and CRLF"])
+def test_columns_name_a_file_with_no_header(classify, clean, way):
+    content = SAVED[way].split("\n", 1)[1]
+    assert parse(classify(content, "--columns", "id, review text").stdout) == clean
+
+
+def test_options_that_do_not_fit_the_file(classify):
+    content = '{"review text": "a"}\n'
+    for copies in (1, 2):
+        assert "no --columns" in complaint(classify(content * copies, "--columns", "a", name="in.jsonl"))
+    assert "is JSON" in complaint(classify(content, "--quoting", "none", name="in.jsonl"))
+    assert "csv, none or backslash" in complaint(classify(CLEAN, "--quoting", "all"), 2)
+
+
+def test_json_as_python_and_javascript_write_it(classify):
+    texts = ['"a", "x": NaN', '"b", "x": 1e999', r'"\ud83d \ude00\ud83d\ude00 \\ud83d"', "NaN"]
+    done = classify("".join(f'{{"review text": {text}}}\n' for text in texts), name="in.jsonl")
+    *scored, (_, error) = texts_and_errors(done)
+    assert scored == [("a", None), ("b", None), ("\ufffd \ufffd😀 \\ud83d", None)]
+    assert error == "'review text' is empty"
+
+
+def test_the_lines_of_a_cell_past_the_limit_do_not_become_rows(classify):
+    content = '"review text"\na\n"b' + ("\n" + "c" * 2**20) * 17 + '"\n'
+    assert "line 3: a quote is not closed within 16 MiB" in complaint(classify(content))
 
 
 def test_a_bad_row_fails_alone(classify, clean):
@@ -120,7 +230,9 @@ def test_a_bad_row_fails_alone(classify, clean):
 def embed_within_limits(cli, tiny, tmp_path):
     def run(name, content):
         (tmp_path / name).write_text(content)
-        return within_limits(cli, "embed", tiny, tmp_path / name, "--device=cpu", "--type=keep", "-t", 1)
+        return within_limits(
+            cli, "embed", tiny, tmp_path / name, "--device=cpu", "--type=keep", "-t", 1, "--pooling=last"
+        )
 
     return run
 
@@ -140,6 +252,7 @@ def test_a_row_of_too_much_json_fails_alone(embed_within_limits, name, message, 
 PAST_LIMITS = {
     "65536 different keys": ("in.jsonl", lambda: json.dumps(dict.fromkeys(range(10**6), 0))),
     "line 1: the row has more than 65536 cells": ("in.csv", lambda: "text" + ",a" * 65536 + "\na\n"),
+    "limits for one JSON value": ("in.json", lambda: "[" * 65 + "]" * 65),
     "line 1: the row is longer than 16 MiB": ("in.csv", lambda: "text," + "a" * 2**24 + "\na,b\n"),
 }
 
@@ -151,6 +264,12 @@ def test_columns_past_a_limit_stop_the_job(embed_within_limits, message):
     assert message in complaint(embed_within_limits(name, make()))
 
 
+@pytest.mark.unsanitized
+def test_quotes_that_never_close_are_not_followed_again_and_again(embed_within_limits):
+    done = embed_within_limits("in.csv", '"text",b,c\na,b,c\n' + 'x",y,"z\n' * 20_000)
+    assert len(records(done.stdout)) == 20_001
+
+
 @pytest.mark.parametrize(("header", "start"), [("id\treview text", "1\t"), ("review text", "")])
 def test_without_commas_to_guard_quotes_may_be_text(classify, header, start):
     texts = ['"Great" film, 5" tall', '"open', "a, b; c"]
@@ -159,17 +278,22 @@ def test_without_commas_to_guard_quotes_may_be_text(classify, header, start):
 
 
 def test_spaces_around_a_cell_are_written_back_but_not_scored(classify, clean):
-    rows = parse(classify('id,review text\n 1 ," good, really "\n2, "good, really"\n').stdout)
-    assert rows[1:] == [[" 1 ", " good, really ", *clean[1][2:]], ["2", *clean[1][1:]]]
+    rows = parse(classify('id,review text\n 1 ," good, really "\n').stdout)
+    assert rows[1:] == [[" 1 ", " good, really ", *clean[1][2:]]]
 
 
-def test_quotes_that_were_not_doubled(classify):
-    (row,) = records(classify('review text,id\n"a "fine" film, they say",1\n', "--json").stdout)
-    assert (row["review text"], row["id"], row["error"]) == ('a "fine" film, they say', "1", None)
+def test_a_space_may_stand_before_a_quote(classify, clean):
+    assert parse(classify('id,review text\n1, "good, really"\n').stdout) == clean[:2]
+
+
+def test_quotes_that_were_not_doubled_fail_their_row(classify):
+    content = 'review text,id\n"a "fine" film, they say",1\n"good, really",2\n'
+    bad, good = records(classify(content, "--json").stdout)
+    assert ("--quoting" in bad["error"], good["error"]) == (True, None)
 
 
 def test_json_lines_keep_their_values_as_spelled(classify, clean):
-    kept = '{"id": 123456789012345678901, "x": [1.10, {"}": null}], "review text": "good, really"'
+    kept = '{"id": 123456789012345678901, "x": [1.10,{"}":null}], "review text": "good, really"'
     lines = [
         kept + " }",
         "",
@@ -199,7 +323,7 @@ def test_the_extension_picks_the_format(classify, clean, tmp_path):
     assert [list(row) for row in records((tmp_path / "out.jsonl").read_text())] == [clean[0]] * 3
     classify('{"review text": "a", "n": null}\n{"m": [1, 2]}', "-o", tmp_path / "out.csv", name="in.jsonl")
     rows = parse((tmp_path / "out.csv").read_text())
-    assert [row[:3] for row in rows] == [["review text", "n", "m"], ["a", "", ""], ["", "", "[1, 2]"]]
+    assert [row[:3] for row in rows] == [["review text", "n", "m"], ["a", "", ""], ["", "", "[1,2]"]]
 
 
 @pytest.mark.parametrize("name", ["in", "in.txt"])
@@ -217,7 +341,7 @@ def test_no_cell_runs_as_a_formula(classify):
     formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "-", "＝1", "-1e", "-1\0+A1"]
     harmless = ["-3", "+1.5e-7", "-1.234,50", "-12%", "a=b", "1-2"]
     content = "=id,review text\n" + "".join(f'"{cell}",a\n' for cell in formulas + harmless)
-    rows = parse(classify(content, "--labels", "=a,-b").stdout.replace("\0", "~"))
+    rows = parse(classify(content, labels="=a,-b").stdout.replace("\0", "~"))
     expected = ["'" + cell.replace("\0", "~") for cell in ["=id", *formulas]] + harmless
     assert [row[0] for row in rows] == expected
     assert rows[1][2] in ("'=a", "'-b")

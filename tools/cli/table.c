@@ -51,7 +51,7 @@ static bool read_plain_line(table *input, row *next) {
         return false;
     next->place = input->text.place.line;
     if (!refuse_long_row(line.length, next))
-        add_cell(next, 0, line, false);
+        add_cell(next, 0, trimmed(line), false);
     return true;
 }
 

@@ -73,7 +73,7 @@ static bool choose_among_quoted(table *input, csv_survey *best) {
     dialect first = input->csv->dialect;
     if (!take_survey(input, first, best))
         return false;
-    bool may_be_padded = !first.padded && first.separator != NO_CHARACTER && misplaced_quotes(best);
+    bool may_be_padded = !first.padded && first.separator != NO_CHARACTER && best->bad && best->counts.stray;
     if (may_be_padded && !try_instead(input, (dialect){first.separator, first.quoting, true}, best))
         return false;
     return input->quoting ||
@@ -87,6 +87,9 @@ static bool quotes_are_text(const csv_survey *quoted, const csv_survey *bare) {
     bool tabs = quoted->dialect.separator == '\t';
     uint64_t proper = tabs ? quoted->counts.escaped : quoted->counts.quoted;
     if (!misplaced_quotes(quoted) || proper > misplaced_quotes(quoted))
+        return false;
+    /* One column fits without quotes whatever it holds, so it takes more to split a quoted cell's lines. */
+    if (quoted->dialect.separator == NO_CHARACTER && quoted->counts.multiline && proper == misplaced_quotes(quoted))
         return false;
     return bare->bad < quoted->bad || quoted->has_bad_header || (tabs && bare->bad == quoted->bad);
 }
@@ -118,9 +121,7 @@ bool choose_dialect(table *input, csv_survey *chosen) {
     bool has_quoted_header = !chosen->has_bad_header && chosen->header_hash != bare.header_hash;
     if (has_quoted_header)
         return true;
-    bool has_one_column = chosen->dialect.separator == NO_CHARACTER;
-    bool splits_cells = has_one_column && chosen->counts.multiline;
-    if (quotes_are_text(chosen, &bare) && !splits_cells) {
+    if (quotes_are_text(chosen, &bare)) {
         *chosen = bare;
         return true;
     }

@@ -27,13 +27,12 @@ static bool read_json_line(table *input, row *next) {
     if (status == NB_OK) {
         add_json_cells(input, yyjson_doc_get_root(parsed), next);
         yyjson_doc_free(parsed);
-        return true;
+    } else if (status == NB_ERROR_FORMAT) {
+        next->error = format_text("the row is not JSON: %s", fault.cause);
+    } else {
+        next->error = format_text("the row has more than %d values, or is nested more than %d deep", MAX_ROW_VALUES, MAX_DEPTH);
     }
-    next->error = status == NB_ERROR_FORMAT
-                      ? format_text("the row is not JSON: %s", fault.cause)
-                      : format_text("the row has more than %d values, or is nested more than %d deep",
-                                    MAX_ROW_VALUES, MAX_DEPTH);
-    if (input->picked) /* so that the output loses no text */
+    if (next->error && input->picked) /* so that the output loses no text */
         add_cell(next, input->picked[0], line, false);
     return true;
 }
@@ -60,12 +59,13 @@ static line_shape read_shape(text_file *text) {
         return (line_shape){0};
     yyjson_doc *parsed = NULL;
     nb_json_fault fault;
-    line_shape shape = {.opening = line.data[0]};
+    nb_text filled = trimmed(line);
+    line_shape shape = {.opening = filled.data[0]};
     shape.is_value =
         line.length <= MAX_ROW_BYTES && parse_json(line, row_bounds, &parsed, &fault) != NB_ERROR_FORMAT;
     yyjson_doc_free(parsed);
     /* As prose does not, even when it starts with "[1]". */
-    nb_text rest = trimmed((nb_text){line.data + 1, line.length - 1});
+    nb_text rest = trimmed((nb_text){filled.data + 1, filled.length - 1});
     bool is_bracket = shape.opening == '[' || shape.opening == '{';
     shape.opens_table =
         is_bracket && (!rest.length || rest.data[0] == '"' || (shape.opening == '[' && rest.data[0] == '{'));

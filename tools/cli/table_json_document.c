@@ -221,8 +221,13 @@ bool read_document_row(table *input, row *next) {
     cursor names = cursor_of(root_of(document));
     for (size_t i = 0; i < document->columns && i <= MAX_COLUMNS && advance(&names); i++)
         add_json_cell(next, column_of_key(input, nb_json_string(names.key)), advance(&values[i]));
-    if (!document->columns)
-        add_json_cells(input, document->rows ? advance(values) : root_of(document), next);
+    yyjson_val *whole = document->columns ? NULL : document->rows ? advance(values) : root_of(document);
+    if (whole)
+        add_json_cells(input, whole, next);
+    if (next->error && input->picked) { /* so that the output loses no text */
+        add_json_cell(next, input->picked[0], whole);
+        next->cells[next->count - 1].is_json = false;
+    }
     refuse_long_row(row_bytes(next), next);
     return true;
 }

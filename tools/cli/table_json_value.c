@@ -88,6 +88,4 @@ void add_json_cells(table *input, yyjson_val *value, row *next) {
         add_json_cell(next, column_of_key(input, text_of(input->wanted.items[0])), value);
     else if (!yyjson_is_obj(value))
         next->error = format_text("the row is not a JSON object");
-    if (next->error && input->picked) /* so that the output loses no text */
-        add_json_cell(next, input->picked[0], value);
 }

@@ -205,8 +205,6 @@ bool read_filled_line(text_file *text, nb_text *line) {
         if (!read_line(text, line))
             return false;
     } while (!trimmed(*line).length);
-    if (line->length <= MAX_ROW_BYTES) /* a line that is not whole must stay too long */
-        *line = trimmed(*line);
     return true;
 }
 

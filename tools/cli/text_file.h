@@ -46,7 +46,7 @@ bool seek_line(text_file *text, uint64_t line);
 /* False at the end and on failure. The line lacks its LF, CRLF or CR, and lasts until the next call.
  * One that passes MAX_ROW_BYTES is not whole. */
 bool read_line(text_file *text, nb_text *line);
-/* The same for the next line that is not blank, which comes trimmed. It forgets those before. */
+/* The same for the next line that is not blank. It forgets those before. */
 bool read_filled_line(text_file *text, nb_text *line);
 /* After this, `place` may be set back no further than to where it is now. */
 void forget_lines(text_file *text);
