@@ -38,9 +38,13 @@ add_library(server STATIC ${server} ${root}/tools/cli/options.c ${root}/tools/cl
             ${root}/tools/cli/progress.c ${root}/tools/cli/prompt.c)
 add_library(support OBJECT support.c)
 
-foreach(name gguf safetensors litert tokenizer jinja requests)
+foreach(name gguf safetensors litert tokenizer jinja requests table)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} support server parsers)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer
                       LINKER:--wrap=nb_mapping_open,--wrap=nb_mapping_close,--wrap=nb_mapping_release)
 endforeach()
+
+file(GLOB table_readers CONFIGURE_DEPENDS ${root}/tools/cli/table*.c)
+target_sources(table PRIVATE ${table_readers} ${root}/tools/cli/text_file.c ${root}/tools/cli/hash.c)
+target_link_libraries(table csv)

@@ -178,6 +178,23 @@ def requests_seeds():
         yield f"{line}\nAuthorization: Bearer key\nContent-Length: 0\n\n".encode()
 
 
+def table_seeds():
+    tables = [
+        'Title\n\nid,text\n1,"a, ""b""\nc"\n,\n2,é\nid,text\n',
+        'sep=;\r\nid;text\r\n1; "a \\"b\\""\r\n;\r\n',
+        'id\ttext\n1\t"a\n2\t6"\n',
+        'text\n""\na\n',
+        '{"text": "a\\ud83d", "n": [1.10, NaN]}\n"b"\n[1, "c"]\n',
+        '[{"text": "a"},\n{"id": 1}]',
+        '{"text": {"x": "a"}, "id": {"x": 1}}',
+        '{"x": {"text": "a"}}',
+        '{"columns": ["id", "text"], "index": [7], "data": [[1, "a"]]}',
+        '{"schema": {}, "data": [{"text": "a"}]}',
+    ]
+    # The first byte: nothing known; plain lines allowed; backslashes; no header.
+    return [bytes([options]) + table.encode() for table in tables for options in (0, 16, 12, 64)]
+
+
 def dictionary(patterns):
     """The words that the parsers' sources quote."""
     sources = "".join(path.read_text() for pattern in patterns for path in sorted(ROOT.glob(pattern)))
@@ -199,6 +216,7 @@ TARGETS = {
     "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]"]),
     "jinja": (jinja_seeds, ["src/text/jinja/*.c"]),
     "requests": (requests_seeds, ["tools/server/*.c"]),
+    "table": (table_seeds, ["tools/cli/table*.c"]),
 }
 
 WORK.mkdir(exist_ok=True)

@@ -44,6 +44,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static const char *wanted = "text";
     if (!size)
         return 0;
+    unpack(data, 0); /* makes the folder */
     const char *path = in_folder(names[data[0] & 3]);
     FILE *file = fopen(path, "wb");
     expect(file && fwrite(data + 1, 1, size - 1, file) == size - 1 && fclose(file) == 0, "a scratch file");

@@ -89,7 +89,8 @@ static bool quotes_are_text(const csv_survey *quoted, const csv_survey *bare) {
     if (!misplaced_quotes(quoted) || proper > misplaced_quotes(quoted))
         return false;
     /* One column fits without quotes whatever it holds, so it takes more to split a quoted cell's lines. */
-    if (quoted->dialect.separator == NO_CHARACTER && quoted->counts.multiline && proper == misplaced_quotes(quoted))
+    if (quoted->dialect.separator == NO_CHARACTER && quoted->counts.multiline &&
+        proper == misplaced_quotes(quoted))
         return false;
     return bare->bad < quoted->bad || quoted->has_bad_header || (tabs && bare->bad == quoted->bad);
 }

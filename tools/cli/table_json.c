@@ -30,7 +30,8 @@ static bool read_json_line(table *input, row *next) {
     } else if (status == NB_ERROR_FORMAT) {
         next->error = format_text("the row is not JSON: %s", fault.cause);
     } else {
-        next->error = format_text("the row has more than %d values, or is nested more than %d deep", MAX_ROW_VALUES, MAX_DEPTH);
+        next->error = format_text("the row has more than %d values, or is nested more than %d deep",
+                                  MAX_ROW_VALUES, MAX_DEPTH);
     }
     if (next->error && input->picked) /* so that the output loses no text */
         add_cell(next, input->picked[0], line, false);
