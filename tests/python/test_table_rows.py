@@ -1,4 +1,4 @@
-"""Every row that Python's csv and json, or pandas, writes comes back exactly once, as a result or an error."""
+"""Each row that Python's csv and json, or pandas, writes comes back once, as a result or an error."""
 
 import csv
 import io
@@ -63,9 +63,7 @@ def check_outcomes(done):
 def read_back(content, **dialect):
     """Python's reading, or None if that is no table."""
     try:
-        rows = list(
-            csv.reader(io.StringIO(content.replace("\r\n", "\n"), newline=""), **dialect)
-        )
+        rows = list(csv.reader(io.StringIO(content.replace("\r\n", "\n"), newline=""), **dialect))
     except csv.Error:
         return None
     rows = [row for row in rows if row]
