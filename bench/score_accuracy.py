@@ -7,7 +7,7 @@ nibble must be installed, or build/python be on PYTHONPATH.
 """
 
 import argparse
-import os
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +41,7 @@ def log_likelihoods(model, cache, row, answers):
         torch.tensor([ids]),
         attention_mask=torch.where(sees, 0.0, -torch.inf)[None, None],
         position_ids=torch.tensor([positions]) + cached,
-        past_key_values=cache,
+        cache=cache,
     ).logits[0]
     cache.crop(-len(ids))
     logprobs = logits.double().log_softmax(1)
@@ -55,9 +55,10 @@ def expected_probabilities(name, texts):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     chats = [[{"role": "user", "content": PROMPT.format(text=text)}] for text in texts]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-    shared = min(len(os.path.commonprefix(prompts)), min(map(len, prompts)) - 1)
+    shared = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False)))
+    shared -= 1  # so that every row keeps a token
     cache = DynamicCache()
-    model(torch.tensor([prompts[0][:shared]]), past_key_values=cache)
+    model(torch.tensor([prompts[0][:shared]]), cache=cache)
     words = [word for labels in LABELS.values() for label in labels for word in spellings(label)]
     answers = tokenizer(words, add_special_tokens=False).input_ids
     likelihoods = np.exp([log_likelihoods(model, cache, ids[shared:], answers) for ids in prompts])

@@ -67,10 +67,11 @@ typedef struct joiner {
     size_t max_merged; /* of the choices as given */
 } joiner;
 
-static nb_status add_path(joiner *work, nb_text text, size_t choice, unsigned differences) {
+static nb_status add_path(joiner *work, size_t spaces, nb_text text, size_t choice, unsigned differences) {
     NB_REQUIRE(text.data && text.length > 0, "it is empty");
     nb_marked_text_cut(&work->choice, 0);
-    size_t spaces = NB_MAX(work->spaces, (size_t)(work->needs_space && text.data[0] != ' '));
+    if (work->needs_space && !spaces && text.data[0] != ' ')
+        spaces = 1;
     for (size_t i = 0; i < spaces; i++)
         NB_TRY(nb_marked_text_append(&work->choice, nb_text_of(" "), true));
     NB_TRY(nb_marked_text_append(&work->choice, text, true));
@@ -92,20 +93,25 @@ static nb_status add_path(joiner *work, nb_text text, size_t choice, unsigned di
     return NB_OK;
 }
 
-/* Whether the prompt or the tokenizer has put a space before a choice, which then needs no second one. */
+/* Whether the tokenizer has put a space before a choice, which then needs no second one. */
 static bool was_given_a_space(const joiner *work, size_t choice, nb_text text) {
     nb_text first = nb_token_bytes(work->tail.prompt->tokenizer, work->paths.items[choice].tokens[0]);
     bool token_has_space = !work->merged[choice] && first.length && first.data[0] == ' ';
-    return text.data[0] != ' ' && (work->spaces || token_has_space);
+    return token_has_space && text.data[0] != ' ' && !work->spaces;
 }
 
 static nb_status add_spellings(joiner *work, size_t choice, nb_text text) {
+    /* A space that ends the prompt counts as the label's own, so it is the one that a spelling takes away. */
+    bool space_is_prompts = work->spaces && text.data[0] != ' ';
     for (unsigned differences = 1; differences < NB_SPELLINGS; differences++) {
-        if (differences & NB_OTHER_SPACE && was_given_a_space(work, choice, text))
+        bool other_space = differences & NB_OTHER_SPACE;
+        if (other_space && was_given_a_space(work, choice, text))
             continue;
-        NB_TRY(nb_respell(text, differences, &work->spelling));
+        size_t spaces = work->spaces - (other_space && space_is_prompts);
+        NB_TRY(
+            nb_respell(text, space_is_prompts ? differences & NB_OTHER_CASE : differences, &work->spelling));
         if (work->spelling.length)
-            NB_TRY(add_path(work, nb_buffer_text(&work->spelling), choice, differences));
+            NB_TRY(add_path(work, spaces, nb_buffer_text(&work->spelling), choice, differences));
     }
     return NB_OK;
 }
@@ -135,7 +141,7 @@ static nb_status join_all(joiner *work, nb_buffer *ids, const nb_choices *choice
     if (!work->paths.items || !work->merged)
         return NB_ERROR_MEMORY;
     for (size_t i = 0; i < choices->count; i++)
-        NB_TRY(in_choice(i, add_path(work, nb_without_bom(choices->texts[i]), i, 0)));
+        NB_TRY(in_choice(i, add_path(work, work->spaces, nb_without_bom(choices->texts[i]), i, 0)));
     for (size_t i = 0; respell && i < choices->count; i++)
         NB_TRY(in_choice(i, add_spellings(work, i, nb_without_bom(choices->texts[i]))));
 

@@ -65,6 +65,7 @@ def spellings(label, spaces=("", " ")):
 
 def defined_labels(folder, prompt, labels):
     """Each label's mass, over its spellings. No spelling may belong to two labels."""
-    groups = [spellings(label, ("",) if prompt.endswith(" ") else ("", " ")) for label in labels]
+    groups = [spellings(label) for label in labels]
+    prompt = prompt.removesuffix(" ")
     masses = iter(defined(folder, prompt, [text for group in groups for text in group]).masses)
     return np.array([sum(next(masses) for _ in group) for group in groups])

@@ -44,7 +44,8 @@ PIECES = [
 def texts(count, seed=0, most=25):
     rng = random.Random(seed)
     rows = ["".join(rng.choices(PIECES, k=rng.randint(0, most))) for _ in range(count)]
-    return [row if row.strip() else f"{row}no{row}" for row in rows]
+    rows = [row if row.strip() else f"{row}no{row}" for row in rows]
+    return [row.rstrip(" ") for row in rows]  # a label would get one more spelling, without that space
 
 
 def all_spellings(labels, **options):
@@ -164,7 +165,7 @@ def test_each_row_gets_the_prompt_that_the_template_would_give_it(tmp_path, sent
 
 
 @pytest.mark.parametrize(
-    "prompt", ["<s>{text}", LONG_START + "{text}", "<s>{text}\nAnswer: ", "It is {text} ver"]
+    "prompt", ["<s>{text}", LONG_START + "{text}", "<s>{text}\nAnswer:", "It is {text} ver"]
 )
 @pytest.mark.parametrize("labels", [[" yes", " no"], ["y", "y good", "\n"]])
 def test_labels_that_merge_with_the_end_of_a_raw_prompt(model, prompt, labels):
@@ -192,17 +193,31 @@ def test_a_label_that_starts_another_in_any_order(model):
     ("prompt", "counted"),
     [
         ("Answer:", {"yes": ["yes", "Yes", " yes", " Yes"], " No": [" No", " no", "No", "no"]}),
-        ("Answer: ", {"yes": ["yes", "Yes"], "élan": ["élan", "Élan"], "1": ["1"]}),
+        ("Answer: ", {"élan": ["élan", "Élan", " élan", " Élan"], "1": ["1", " 1"]}),
         ("Answer:", {"yes": ["yes", " yes"], "Yes": ["Yes", " Yes"], "1": ["1", " 1"]}),
         ("Answer:", {"yes": ["yes"], " Yes": [" Yes"], "no": ["no", "No", " no", " No"]}),
         ("It is ver", {"Y": ["Y", " Y", " y"], "!": ["!", " !"]}),  # "y" would make another word of "ver"
     ],
 )
 def test_which_spellings_count_for_a_label(tiny, model, prompt, counted):
-    shares = iter(defined(tiny, prompt, [text for texts in counted.values() for text in texts]).probabilities)
+    every = [text for texts in counted.values() for text in texts]
+    shares = iter(defined(tiny, prompt.removesuffix(" "), every).probabilities)
     expected = [sum(next(shares) for _ in texts) for texts in counted.values()]
     got = model.classify([prompt], list(counted), raw=True, min_mass=0)
     np.testing.assert_allclose(got[0], expected, rtol=0.01)
+
+
+def test_a_space_may_end_the_prompt_or_start_the_labels_or_be_left_out(model):
+    spaced = model.classify(texts(5), [" yes", " no"], "{text} Answer:", raw=True)
+    for prompt in ("{text} Answer: ", "{text} Answer:"):
+        np.testing.assert_array_equal(model.classify(texts(5), ["yes", "no"], prompt, raw=True), spaced)
+
+
+def test_rows_may_end_in_spaces(tiny, model):
+    rows, labels = ["good", "good ", "good  ", "bad"], ["yes", "no"]
+    masses = np.array([defined_labels(tiny, row, labels) for row in rows])
+    got = model.classify(rows, labels, raw=True, min_mass=0)
+    np.testing.assert_allclose(got, masses / masses.sum(1, keepdims=True), rtol=0.01)
 
 
 def test_the_mass_is_the_mean_of_the_first_rows_that_can_be_scored(tiny):

@@ -165,8 +165,9 @@ const command classify_command = {
     .least_arguments = 2,
     .most_arguments = 2,
     .summary = "Label each row of a CSV, TSV or JSON file, with a probability for each label",
-    .example = "nibble classify HuggingFaceTB/SmolLM2-135M-Instruct reviews.csv --labels Yes,No \\\n"
-               "      --prompt 'Is this review positive? Answer Yes or No. {review}' -o labelled.csv",
+    .example = "nibble classify HuggingFaceTB/SmolLM2-135M-Instruct reviews.csv -o labelled.csv \\\n"
+               "      --labels positive,negative --raw \\\n"
+               "      --prompt '\"Awful\" is negative. \"Superb\" is positive. \"{review}\" is'",
     .options = options,
     .runs_model = true,
     .run = classify,
