@@ -1,6 +1,6 @@
 #include "format/gguf.h"
 #include "format/identify.h"
-#include "format/jansson_file.h"
+#include "format/json.h"
 #include "format/litert.h"
 #include "format/safetensors.h"
 
@@ -10,9 +10,30 @@
 
 enum { LONGEST_WHOLE_ARRAY = 16, SAMPLE_ITEMS = 8 };
 
-/* These return NULL when memory runs out. Jansson passes that on, through the calls that take the value. */
+/* yyjson's calls do nothing with a NULL from a failed allocation, so failure is noted here, and checked once.
+ */
+typedef struct description {
+    yyjson_mut_doc *json;
+    bool out_of_memory;
+} description;
 
-static json_t *describe_text(nb_text text) {
+static void *reallocate(void *context, void *memory, size_t old_bytes, size_t bytes) {
+    (void)old_bytes;
+    void *moved = realloc(memory, bytes);
+    ((description *)context)->out_of_memory |= !moved;
+    return moved;
+}
+
+static void *allocate(void *context, size_t bytes) {
+    return reallocate(context, NULL, 0, bytes);
+}
+
+static void release(void *context, void *memory) {
+    (void)context;
+    free(memory);
+}
+
+static yyjson_mut_val *describe_text(description *out, nb_text text) {
     nb_buffer valid = {0};
     nb_status status = nb_buffer_reserve(&valid, text.length);
     for (size_t at = 0; status == NB_OK && at < text.length;) {
@@ -23,13 +44,10 @@ static json_t *describe_text(nb_text text) {
                            : nb_buffer_append(&valid, "\xef\xbf\xbd", 3);
         at += bytes > 0 ? (size_t)bytes : 1;
     }
-    json_t *result = status == NB_OK ? json_stringn(valid.data, valid.length) : NULL;
+    out->out_of_memory |= status != NB_OK;
+    yyjson_mut_val *result = yyjson_mut_strncpy(out->json, valid.data, valid.length);
     nb_buffer_free(&valid);
     return result;
-}
-
-static json_t *describe_count(uint64_t count) {
-    return count <= INT64_MAX ? json_integer((json_int_t)count) : json_real((double)count);
 }
 
 /* 1e-5 rather than 9.99999974738e-6. The text is written and read in one locale, whichever it is. */
@@ -43,54 +61,59 @@ static double shortest_decimal(float value) {
     return strtod(text, NULL);
 }
 
-static json_t *describe_item(const nb_value *value, uint64_t index) {
+static yyjson_mut_val *describe_item(description *out, const nb_value *value, uint64_t index) {
+    yyjson_mut_doc *json = out->json;
     if (value->type == NB_VALUE_STRING)
-        return describe_text(((const nb_text *)value->items)[index]);
+        return describe_text(out, ((const nb_text *)value->items)[index]);
     if (value->type == NB_VALUE_U64 || value->type == NB_VALUE_I64) {
         uint64_t bits;
         memcpy(&bits, (const char *)value->items + index * sizeof bits, sizeof bits);
-        return value->type == NB_VALUE_U64 ? describe_count(bits) : json_integer((json_int_t)bits);
+        return value->type == NB_VALUE_U64 ? yyjson_mut_uint(json, bits)
+                                           : yyjson_mut_sint(json, (int64_t)bits);
     }
     double number = nb_value_number(value, index);
     if (!isfinite(number))
-        return json_string(isnan(number) ? "NaN" : number > 0 ? "Infinity" : "-Infinity");
+        return yyjson_mut_str(json, isnan(number) ? "NaN" : number > 0 ? "Infinity" : "-Infinity");
     switch (value->type) {
-    case NB_VALUE_BOOL: return json_boolean(number != 0);
-    case NB_VALUE_F32: return json_real(shortest_decimal((float)number));
-    case NB_VALUE_F64: return json_real(number);
-    default: return json_integer((json_int_t)number);
+    case NB_VALUE_BOOL: return yyjson_mut_bool(json, number != 0);
+    case NB_VALUE_F32: return yyjson_mut_real(json, shortest_decimal((float)number));
+    case NB_VALUE_F64: return yyjson_mut_real(json, number);
+    default: return yyjson_mut_sint(json, (int64_t)number);
     }
 }
 
-static json_t *append(json_t *array, json_t *item) {
-    if (json_array_append_new(array, item) == 0)
-        return array;
-    json_decref(array);
-    return NULL;
-}
-
-static json_t *describe_value(const nb_value *value) {
+static yyjson_mut_val *describe_value(description *out, const nb_value *value) {
     if (!value->is_array)
-        return describe_item(value, 0);
+        return describe_item(out, value, 0);
     bool whole = value->count <= LONGEST_WHOLE_ARRAY;
-    json_t *items = json_array();
+    yyjson_mut_val *items = yyjson_mut_arr(out->json);
     for (uint64_t i = 0; i < (whole ? value->count : SAMPLE_ITEMS); i++)
-        items = append(items, describe_item(value, i));
-    return whole ? items : json_pack("{s:o, s:o}", "count", describe_count(value->count), "first", items);
+        yyjson_mut_arr_append(items, describe_item(out, value, i));
+    if (whole)
+        return items;
+    yyjson_mut_val *sample = yyjson_mut_obj(out->json);
+    yyjson_mut_obj_add_uint(out->json, sample, "count", value->count);
+    yyjson_mut_obj_add_val(out->json, sample, "first", items);
+    return sample;
 }
 
-static json_t *describe_metadata(const nb_metadata *metadata) {
-    json_t *object = json_object();
-    for (size_t i = 0; object && i < nb_metadata_count(metadata); i++) {
+static yyjson_mut_val *describe_metadata(description *out, const nb_metadata *metadata) {
+    yyjson_mut_val *object = yyjson_mut_obj(out->json);
+    for (size_t i = 0; i < nb_metadata_count(metadata); i++) {
         const nb_value *value = nb_metadata_at(metadata, i);
-        json_t *key = describe_text(nb_text_of(value->key));
-        if (json_object_set_new(object, json_string_value(key), describe_value(value)) != 0) {
-            json_decref(object);
-            object = NULL;
-        }
-        json_decref(key);
+        yyjson_mut_obj_add(object, describe_text(out, nb_text_of(value->key)), describe_value(out, value));
     }
     return object;
+}
+
+static yyjson_mut_val *describe_totals(description *out, const char *format, uint64_t parameters,
+                                       uint64_t bytes) {
+    yyjson_mut_val *root = yyjson_mut_obj(out->json);
+    yyjson_mut_doc_set_root(out->json, root);
+    yyjson_mut_obj_add_str(out->json, root, "format", format);
+    yyjson_mut_obj_add_uint(out->json, root, "parameters", parameters);
+    yyjson_mut_obj_add_uint(out->json, root, "bytes", bytes);
+    return root;
 }
 
 /* MXFP4 checkpoints and compact INT4 tables keep nibbles in a tensor of bytes, and their scales in another.
@@ -109,94 +132,114 @@ static bool holds_scales(const nb_tensor *tensor) {
     return is_part(tensor, "U8", "_proj_scales") || is_part(tensor, "F16", "per_layer_token_embd.scales");
 }
 
-static json_t *describe_tensor(const nb_tensor *tensor) {
-    json_t *shape = json_array();
+static yyjson_mut_val *describe_tensor(description *out, const nb_tensor *tensor) {
+    yyjson_mut_doc *json = out->json;
+    yyjson_mut_val *object = yyjson_mut_obj(json);
+    yyjson_mut_obj_add_val(json, object, "name", describe_text(out, nb_text_of(tensor->name)));
+    yyjson_mut_obj_add_strcpy(json, object, "type", tensor->type_name);
+    yyjson_mut_val *shape = yyjson_mut_obj_add_arr(json, object, "shape");
     for (uint32_t i = tensor->rank; i-- > 0;)
-        shape = append(shape, describe_count(tensor->shape[i]));
-    return json_pack("{s:o, s:s, s:o, s:o, s:b}", "name", describe_text(nb_text_of(tensor->name)), "type",
-                     tensor->type_name, "shape", shape, "bytes", describe_count(tensor->bytes), "supported",
-                     tensor->supported || holds_nibbles(tensor) || holds_scales(tensor));
+        yyjson_mut_arr_add_uint(json, shape, tensor->shape[i]);
+    yyjson_mut_obj_add_uint(json, object, "bytes", tensor->bytes);
+    yyjson_mut_obj_add_bool(json, object, "supported",
+                            tensor->supported || holds_nibbles(tensor) || holds_scales(tensor));
+    return object;
 }
 
-static json_t *describe_store(const nb_store *store, const char *format, json_t *config) {
-    json_t *tensors = json_array();
+static void describe_store(description *out, const nb_store *store, const char *format, yyjson_val *config) {
+    yyjson_mut_val *tensors = yyjson_mut_arr(out->json);
     uint64_t parameters = 0;
     uint64_t bytes = 0;
     for (size_t i = 0; i < nb_store_count(store); i++) {
         const nb_tensor *tensor = nb_store_at(store, i);
-        tensors = append(tensors, describe_tensor(tensor));
+        yyjson_mut_arr_append(tensors, describe_tensor(out, tensor));
         if (!holds_scales(tensor))
             parameters += tensor->shape[0] * nb_tensor_row_count(tensor) * (holds_nibbles(tensor) ? 2 : 1);
         bytes += tensor->bytes;
     }
-    return json_pack("{s:s, s:o, s:o, s:o, s:o}", "format", format, "parameters", describe_count(parameters),
-                     "bytes", describe_count(bytes), "metadata",
-                     config ? json_incref(config) : describe_metadata(&store->metadata), "tensors", tensors);
+    yyjson_mut_val *root = describe_totals(out, format, parameters, bytes);
+    yyjson_mut_obj_add_val(out->json, root, "metadata",
+                           config ? yyjson_val_mut_copy(out->json, config)
+                                  : describe_metadata(out, &store->metadata));
+    yyjson_mut_obj_add_val(out->json, root, "tensors", tensors);
 }
 
-static json_t *describe_quantization(const nb_litert_tensor *tensor) {
+static yyjson_mut_val *describe_quantization(yyjson_mut_doc *json, const nb_litert_tensor *tensor) {
     static const char *const scalings[] = {[NB_SCALING_TENSOR] = "tensor",
                                            [NB_SCALING_ROW] = "row",
                                            [NB_SCALING_COLUMN] = "column",
                                            [NB_SCALING_BLOCK] = "block",
                                            [NB_SCALING_OTHER] = "other"};
     if (tensor->scaling == NB_SCALING_NONE)
-        return json_null();
-    return json_pack("{s:s, s:o, s:s, s:o, s:b}", "per", scalings[tensor->scaling], "block",
-                     describe_count(tensor->block), "scale_type", nb_litert_type_name(tensor->scales.type),
-                     "scales", describe_count(tensor->scales.count), "offset_binary",
-                     tensor->table.offset_binary);
+        return yyjson_mut_null(json);
+    yyjson_mut_val *object = yyjson_mut_obj(json);
+    yyjson_mut_obj_add_str(json, object, "per", scalings[tensor->scaling]);
+    yyjson_mut_obj_add_uint(json, object, "block", tensor->block);
+    yyjson_mut_obj_add_str(json, object, "scale_type", nb_litert_type_name(tensor->scales.type));
+    yyjson_mut_obj_add_uint(json, object, "scales", tensor->scales.count);
+    yyjson_mut_obj_add_bool(json, object, "offset_binary", tensor->table.offset_binary);
+    return object;
 }
 
-static json_t *describe_litert_tensor(const nb_litert_tensor *tensor) {
-    json_t *refusal = json_string(tensor->refusal); /* "s*" would take a failed allocation for absence */
-    if (tensor->refusal && !refusal)
-        return NULL;
-    json_t *shape = json_array();
-    for (uint32_t i = 0; i < tensor->values.rank; i++)
-        shape = append(shape, describe_count(tensor->values.shape[i]));
+static yyjson_mut_val *describe_litert_tensor(description *out, const nb_litert_tensor *tensor) {
+    yyjson_mut_doc *json = out->json;
+    yyjson_mut_val *object = yyjson_mut_obj(json);
     const char *name = tensor->table_name ? tensor->table_name : tensor->name;
-    return json_pack("{s:o, s:s, s:o, s:o, s:b, s:o, s:o, s:o, s:o*}", "name",
-                     describe_text(nb_text_of(name)), "type", nb_litert_type_name(tensor->values.type),
-                     "shape", shape, "bytes", describe_count(tensor->values.data.bytes), "supported",
-                     tensor->table_name && !tensor->refusal, "section", describe_count(tensor->section),
-                     "subgraph", describe_count(tensor->subgraph), "quantization",
-                     describe_quantization(tensor), "refusal", refusal);
+    yyjson_mut_obj_add_val(json, object, "name", describe_text(out, nb_text_of(name)));
+    yyjson_mut_obj_add_str(json, object, "type", nb_litert_type_name(tensor->values.type));
+    yyjson_mut_val *shape = yyjson_mut_obj_add_arr(json, object, "shape");
+    for (uint32_t i = 0; i < tensor->values.rank; i++)
+        yyjson_mut_arr_add_uint(json, shape, tensor->values.shape[i]);
+    yyjson_mut_obj_add_uint(json, object, "bytes", tensor->values.data.bytes);
+    yyjson_mut_obj_add_bool(json, object, "supported", tensor->table_name && !tensor->refusal);
+    yyjson_mut_obj_add_uint(json, object, "section", tensor->section);
+    yyjson_mut_obj_add_uint(json, object, "subgraph", tensor->subgraph);
+    yyjson_mut_obj_add_val(json, object, "quantization", describe_quantization(json, tensor));
+    if (tensor->refusal)
+        yyjson_mut_obj_add_strcpy(json, object, "refusal", tensor->refusal);
+    return object;
 }
 
-static json_t *describe_litert(const nb_litert *file) {
-    json_t *sections = json_array(), *tensors = json_array();
+static yyjson_mut_val *describe_sections(yyjson_mut_doc *json, const nb_litert *file) {
+    yyjson_mut_val *sections = yyjson_mut_arr(json);
     for (size_t i = 0; i < file->sections.length / sizeof(nb_litert_section); i++) {
         const nb_litert_section *section = (const nb_litert_section *)file->sections.data + i;
-        sections = append(sections, json_pack("{s:s, s:o, s:o}", "type", section->type, "offset",
-                                              describe_count(section->offset), "bytes",
-                                              describe_count(section->bytes)));
+        yyjson_mut_val *object = yyjson_mut_arr_add_obj(json, sections);
+        yyjson_mut_obj_add_strcpy(json, object, "type", section->type);
+        yyjson_mut_obj_add_uint(json, object, "offset", section->offset);
+        yyjson_mut_obj_add_uint(json, object, "bytes", section->bytes);
     }
+    return sections;
+}
+
+static void describe_litert(description *out, const nb_litert *file) {
+    yyjson_mut_val *tensors = yyjson_mut_arr(out->json);
     uint64_t parameters = 0, bytes = 0;
     for (size_t i = 0; i < nb_litert_tensor_count(file); i++) {
         const nb_litert_tensor *tensor = (const nb_litert_tensor *)file->tensors.data + i;
-        tensors = append(tensors, describe_litert_tensor(tensor));
+        yyjson_mut_arr_append(tensors, describe_litert_tensor(out, tensor));
         if (tensor->repeated || tensor->external)
             continue;
         parameters = nb_size_add(parameters, tensor->values.count);
         bytes += tensor->values.data.bytes;
     }
-    return json_pack("{s:s, s:o, s:o, s:o, s:o, s:o}", "format", file->is_bundle ? "litertlm" : "tflite",
-                     "parameters", describe_count(parameters), "bytes", describe_count(bytes), "metadata",
-                     describe_metadata(&file->metadata), "sections", sections, "tensors", tensors);
+    yyjson_mut_val *root = describe_totals(out, file->is_bundle ? "litertlm" : "tflite", parameters, bytes);
+    yyjson_mut_obj_add_val(out->json, root, "metadata", describe_metadata(out, &file->metadata));
+    yyjson_mut_obj_add_val(out->json, root, "sections", describe_sections(out->json, file));
+    yyjson_mut_obj_add_val(out->json, root, "tensors", tensors);
 }
 
-static nb_status describe_folder(const char *path, nb_store *store, json_t **description) {
-    json_t *config = NULL;
-    NB_TRY(nb_jansson_read(path, "config.json", false, &config));
+static nb_status describe_folder(description *out, const char *path, nb_store *store) {
+    yyjson_doc *config;
+    NB_TRY(nb_json_read(path, "config.json", false, &config));
     nb_status status = nb_safetensors_read_folder(path, store);
     if (status == NB_OK)
-        *description = describe_store(store, "checkpoint", config);
-    json_decref(config);
+        describe_store(out, store, "checkpoint", yyjson_doc_get_root(config));
+    yyjson_doc_free(config);
     return status;
 }
 
-static nb_status describe_file(const char *path, nb_store *store, json_t **description) {
+static nb_status describe_file(description *out, const char *path, nb_store *store) {
     nb_mapping file;
     NB_TRY(nb_mapping_open(path, &file));
     nb_file_kind kind = nb_identify(file);
@@ -204,42 +247,28 @@ static nb_status describe_file(const char *path, nb_store *store, json_t **descr
     if (kind == NB_FILE_TFLITE || kind == NB_FILE_LITERTLM) {
         nb_litert *litert;
         NB_TRY(nb_litert_open(path, &litert));
-        *description = describe_litert(litert);
+        describe_litert(out, litert);
         nb_litert_close(litert);
         return NB_OK;
     }
     bool is_safetensors = kind == NB_FILE_SAFETENSORS;
     NB_TRY(is_safetensors ? nb_safetensors_read(path, store) : nb_gguf_read(path, store));
-    *description = describe_store(store, is_safetensors ? "safetensors" : "gguf", NULL);
+    describe_store(out, store, is_safetensors ? "safetensors" : "gguf", NULL);
     return NB_OK;
-}
-
-typedef struct dump {
-    nb_buffer text;
-    bool failed;
-} dump;
-
-/* Jansson goes on after a failure inside a key, so that must stick. */
-static int collect(const char *text, size_t length, void *user) {
-    dump *to = user;
-    to->failed = to->failed || nb_buffer_append(&to->text, text, length) != NB_OK;
-    return -to->failed;
 }
 
 nb_status nb_inspect(const char *path, char **json) {
     NB_REQUIRE(path && json, "path or json is NULL");
     *json = NULL;
+    description out = {0};
+    out.json = yyjson_mut_doc_new(&(yyjson_alc){allocate, reallocate, release, &out});
+    if (!out.json)
+        return NB_FAIL_MEMORY();
     nb_store store = {0};
-    json_t *description = NULL;
-    nb_status status = (nb_is_folder(path) ? describe_folder : describe_file)(path, &store, &description);
-    dump whole = {0};
-    if (status == NB_OK && json_dump_callback(description, collect, &whole, JSON_REAL_PRECISION(15)) != 0)
-        status = NB_FAIL_MEMORY();
-    if (status == NB_OK)
-        *json = whole.text.data;
-    else
-        nb_buffer_free(&whole.text);
-    json_decref(description);
+    nb_status status = (nb_is_folder(path) ? describe_folder : describe_file)(&out, path, &store);
+    if (status == NB_OK && !out.out_of_memory)
+        *json = yyjson_mut_write(out.json, YYJSON_WRITE_INF_AND_NAN_AS_NULL, NULL);
+    yyjson_mut_doc_free(out.json);
     nb_store_close(&store);
-    return status;
+    return status == NB_OK && !*json ? NB_FAIL_MEMORY() : status;
 }

@@ -2,10 +2,12 @@
 
 #include "base/error.h"
 #include "base/mapping.h"
+#include "base/numbers.h"
 
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 /* A tokenizer.json with 260,000 tokens has about 33 MB and 1.8 million values. */
@@ -44,4 +46,35 @@ nb_status nb_json_read(const char *folder, const char *name, bool required, yyjs
     nb_status status = nb_json_parse(path, (nb_text){(const char *)file.data, file.bytes}, document);
     nb_mapping_close(&file);
     return status;
+}
+
+static int compare_keys(nb_text a, nb_text b) {
+    int order = memcmp(a.data, b.data, NB_MIN(a.length, b.length));
+    return order ? order : (a.length > b.length) - (a.length < b.length);
+}
+
+/* A document's values lie in one array, in the order of its text. */
+static int compare_members(const void *first, const void *second) {
+    const nb_json_member *a = first, *b = second;
+    int order = compare_keys(a->key, b->key);
+    return order ? order : (a->value > b->value) - (a->value < b->value);
+}
+
+nb_status nb_json_members(yyjson_val *object, nb_arena *arena, nb_json_member **members, size_t *count) {
+    size_t size = yyjson_obj_size(object);
+    nb_json_member *all = nb_arena_array(arena, size, sizeof *all);
+    if (!all)
+        return NB_ERROR_MEMORY;
+    yyjson_obj_iter keys = yyjson_obj_iter_with(object);
+    for (size_t i = 0; i < size; i++) {
+        yyjson_val *key = yyjson_obj_iter_next(&keys);
+        all[i] = (nb_json_member){nb_json_string(key), yyjson_obj_iter_get_val(key)};
+    }
+    qsort(all, size, sizeof *all, compare_members);
+    *members = all;
+    *count = 0;
+    for (size_t i = 0; i < size; i++)
+        if (i + 1 == size || compare_keys(all[i].key, all[i + 1].key) != 0)
+            all[(*count)++] = all[i];
+    return NB_OK;
 }

@@ -1,9 +1,10 @@
 #include "format/safetensors.h"
 
 #include "format/identify.h"
-#include "format/jansson_file.h"
+#include "format/json.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 enum { MAX_HEADER_BYTES = 32 << 20 };
@@ -21,74 +22,95 @@ static const struct {
     {"F8_E8M0", 8}, {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"F4", 4},
 };
 
-static nb_status read_shape(const json_t *shape, nb_tensor *tensor) {
-    if (!json_is_array(shape) || json_array_size(shape) > NB_MAX_RANK)
+static nb_status read_shape(yyjson_val *shape, nb_tensor *tensor) {
+    if (!yyjson_is_arr(shape) || yyjson_arr_size(shape) > NB_MAX_RANK)
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s has no shape of at most %d dimensions", tensor->name,
                        NB_MAX_RANK);
-    tensor->rank = (uint32_t)json_array_size(shape);
+    tensor->rank = (uint32_t)yyjson_arr_size(shape);
     for (uint32_t i = 0; i < tensor->rank; i++) {
-        const json_t *size = json_array_get(shape, tensor->rank - 1 - i);
-        if (!json_is_integer(size) || json_integer_value(size) < 0)
+        yyjson_val *size = yyjson_arr_get(shape, tensor->rank - 1 - i);
+        if (!yyjson_is_uint(size))
             return NB_FAIL(NB_ERROR_FORMAT, "tensor %s has a dimension that is not a count", tensor->name);
-        tensor->shape[i] = (uint64_t)json_integer_value(size);
+        tensor->shape[i] = yyjson_get_uint(size);
     }
     return NB_OK;
 }
 
-static nb_status check_size(const char *dtype, nb_tensor *tensor) {
+static nb_status check_size(nb_text dtype, nb_tensor *tensor) {
     for (size_t i = 0; i < NB_COUNT(dtypes); i++) {
-        if (strcmp(dtypes[i].name, dtype) != 0)
+        if (!nb_text_is(dtype, dtypes[i].name))
             continue;
         tensor->type_name = dtypes[i].name;
         uint64_t values = nb_size_mul(tensor->shape[0], nb_tensor_row_count(tensor));
         if (nb_size_mul(values, dtypes[i].bits) == tensor->bytes * 8)
             return NB_OK;
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s has %" PRIu64 " bytes for %" PRIu64 " %s values",
-                       tensor->name, tensor->bytes, values, dtype);
+                       tensor->name, tensor->bytes, values, dtype.data);
     }
-    return NB_FAIL(NB_ERROR_UNSUPPORTED, "tensor %s has the unknown type %s", tensor->name, dtype);
+    return NB_FAIL(NB_ERROR_UNSUPPORTED, "tensor %s has the unknown type %s", tensor->name, dtype.data);
 }
 
-static nb_status add_tensor(nb_store *store, const char *name, json_t *entry, nb_mapping data,
+static nb_status add_tensor(nb_store *store, const char *name, yyjson_val *entry, nb_mapping data,
                             uint64_t *claimed) {
     nb_tensor tensor = {.name = nb_arena_string(&store->metadata.arena, name, strlen(name)), .shape = {1}};
     if (!tensor.name)
         return NB_ERROR_MEMORY;
-    const char *dtype = json_string_value(json_object_get(entry, "dtype"));
-    const json_t *offsets = json_object_get(entry, "data_offsets");
-    const json_t *first = json_array_get(offsets, 0), *second = json_array_get(offsets, 1);
-    json_int_t begin = json_integer_value(first), end = json_integer_value(second);
-    if (!dtype || json_array_size(offsets) != 2 || !json_is_integer(first) || !json_is_integer(second) ||
-        begin < 0 || end < begin)
+    nb_text dtype = nb_json_string(nb_json_get(entry, "dtype"));
+    yyjson_val *offsets = nb_json_get(entry, "data_offsets");
+    yyjson_val *first = yyjson_arr_get(offsets, 0), *second = yyjson_arr_get(offsets, 1);
+    uint64_t begin = yyjson_get_uint(first), end = yyjson_get_uint(second);
+    if (!dtype.length || yyjson_arr_size(offsets) != 2 || !yyjson_is_uint(first) || !yyjson_is_uint(second) ||
+        end < begin)
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s has no valid dtype and data_offsets", name);
-    tensor.bytes = (uint64_t)(end - begin);
-    NB_TRY(read_shape(json_object_get(entry, "shape"), &tensor));
-    NB_TRY(nb_tensor_place(&tensor, data, (uint64_t)begin, claimed));
+    tensor.bytes = end - begin;
+    NB_TRY(read_shape(nb_json_get(entry, "shape"), &tensor));
+    NB_TRY(nb_tensor_place(&tensor, data, begin, claimed));
     NB_TRY(check_size(dtype, &tensor));
     static const nb_type floats[] = {NB_F32, NB_F16, NB_BF16};
     for (size_t i = 0; i < NB_COUNT(floats); i++)
-        if (strcmp(nb_facts(floats[i]).name, dtype) == 0)
+        if (nb_text_is(dtype, nb_facts(floats[i]).name))
             NB_TRY(nb_tensor_set_rows(&tensor, floats[i], nb_row_bytes(floats[i], tensor.shape[0])));
     return nb_store_add(store, tensor);
 }
 
-static nb_status add_notes(nb_metadata *metadata, json_t *notes) {
-    const char *key;
-    json_t *note;
-    json_object_foreach (notes, key, note) {
-        if (json_is_string(note))
-            NB_TRY(nb_metadata_add_text(metadata, key, nb_text_of(json_string_value(note))));
+/* The format forbids repeated keys, since readers would differ on which counts. Names become C strings. */
+static nb_status check_keys(yyjson_val *object, nb_arena *scratch) {
+    nb_json_member *members;
+    size_t count;
+    NB_TRY(nb_json_members(object, scratch, &members, &count));
+    if (count != yyjson_obj_size(object))
+        return NB_FAIL(NB_ERROR_FORMAT, "the header has a duplicate key");
+    for (size_t i = 0; i < count; i++) {
+        if (strlen(members[i].key.data) != members[i].key.length)
+            return NB_FAIL(NB_ERROR_FORMAT, "a key of the header holds NUL");
+        if (yyjson_obj_size(members[i].value))
+            NB_TRY(check_keys(members[i].value, scratch));
     }
     return NB_OK;
 }
 
-static nb_status add_entries(nb_store *store, json_t *header, nb_mapping data) {
+static nb_status add_notes(nb_metadata *metadata, yyjson_val *notes) {
+    yyjson_obj_iter keys = yyjson_obj_iter_with(notes);
+    for (yyjson_val *key; (key = yyjson_obj_iter_next(&keys));) {
+        yyjson_val *note = yyjson_obj_iter_get_val(key);
+        if (yyjson_is_str(note))
+            NB_TRY(nb_metadata_add_text(metadata, yyjson_get_str(key), nb_json_string(note)));
+    }
+    return NB_OK;
+}
+
+static nb_status add_entries(nb_store *store, yyjson_val *header, nb_mapping data) {
+    nb_arena scratch = {0};
+    nb_status status = check_keys(header, &scratch);
+    nb_arena_free(&scratch);
+    NB_TRY(status);
     uint64_t claimed = 0;
-    const char *name;
-    json_t *entry;
-    json_object_foreach (header, name, entry) {
-        NB_TRY(strcmp(name, "__metadata__") == 0 ? add_notes(&store->metadata, entry)
-                                                 : add_tensor(store, name, entry, data, &claimed));
+    yyjson_obj_iter keys = yyjson_obj_iter_with(header);
+    for (yyjson_val *key; (key = yyjson_obj_iter_next(&keys));) {
+        yyjson_val *entry = yyjson_obj_iter_get_val(key);
+        NB_TRY(yyjson_equals_str(key, "__metadata__")
+                   ? add_notes(&store->metadata, entry)
+                   : add_tensor(store, yyjson_get_str(key), entry, data, &claimed));
     }
     return NB_OK;
 }
@@ -103,11 +125,11 @@ static nb_status read_header(nb_mapping file, nb_store *store) {
         return NB_FAIL(NB_ERROR_LIMIT, "the header has %" PRIu64 " bytes; the limit is %d", length,
                        MAX_HEADER_BYTES);
     const uint8_t *text = file.data + sizeof length;
-    json_t *header;
-    NB_TRY(nb_jansson_parse("the header", (nb_text){(const char *)text, length}, JSON_REJECT_DUPLICATES,
-                            &header));
-    nb_status status = add_entries(store, header, (nb_mapping){text + length, rest - length});
-    json_decref(header);
+    yyjson_doc *header;
+    NB_TRY(nb_json_parse("the header", (nb_text){(const char *)text, length}, &header));
+    nb_mapping data = {.data = text + length, .bytes = rest - length};
+    nb_status status = add_entries(store, yyjson_doc_get_root(header), data);
+    yyjson_doc_free(header);
     return status;
 }
 
@@ -123,29 +145,36 @@ nb_status nb_safetensors_read(const char *path, nb_store *store) {
     return nb_store_index(store);
 }
 
-static nb_status add_shards(const char *folder, json_t *weight_map, json_t *seen, nb_store *store) {
-    if (!json_object_size(weight_map))
+static int compare_shards(const void *a, const void *b) {
+    return strcmp(nb_json_string(((const nb_json_member *)a)->value).data,
+                  nb_json_string(((const nb_json_member *)b)->value).data);
+}
+
+static nb_status add_shards(const char *folder, yyjson_val *weight_map, nb_arena *scratch, nb_store *store) {
+    nb_json_member *tensors;
+    size_t count;
+    NB_TRY(nb_json_members(weight_map, scratch, &tensors, &count));
+    if (!count)
         return NB_FAIL(NB_ERROR_FORMAT, "%s/" INDEX_FILE " has no weight_map", folder);
-    const char *name;
-    json_t *shard;
-    json_object_foreach (weight_map, name, shard) {
-        const char *file = json_string_value(shard);
-        if (!file || strchr(file, '/'))
+    qsort(tensors, count, sizeof *tensors, compare_shards);
+    for (size_t i = 0; i < count; i++) {
+        nb_text file = nb_json_string(tensors[i].value);
+        if (!file.length || strcspn(file.data, "/") != file.length)
             return NB_FAIL(NB_ERROR_FORMAT,
-                           "%s/" INDEX_FILE " does not put tensor %s in a file of that folder", folder, name);
-        if (json_object_get(seen, file))
+                           "%s/" INDEX_FILE " does not put tensor %s in a file of that folder", folder,
+                           tensors[i].key.data);
+        if (i > 0 && compare_shards(&tensors[i - 1], &tensors[i]) == 0)
             continue;
-        const char *path = nb_arena_format(&store->metadata.arena, "%s/%s", folder, file);
-        if (!path || json_object_set_new(seen, file, json_true()) != 0)
-            return NB_FAIL_MEMORY();
+        const char *path = nb_arena_format(&store->metadata.arena, "%s/%s", folder, file.data);
+        if (!path)
+            return NB_ERROR_MEMORY;
         NB_TRY(add_file(path, store));
     }
     NB_TRY(nb_in_file(folder, nb_store_index(store)));
-    json_object_foreach (weight_map, name, shard) {
-        if (!nb_store_find(store, name))
+    for (size_t i = 0; i < count; i++)
+        if (!nb_store_find(store, tensors[i].key.data))
             return NB_FAIL(NB_ERROR_FORMAT, "%s/%s lacks tensor %s, which the index puts there", folder,
-                           json_string_value(shard), name);
-    }
+                           yyjson_get_str(tensors[i].value), tensors[i].key.data);
     return NB_OK;
 }
 
@@ -170,14 +199,14 @@ nb_status nb_safetensors_read_folder(const char *folder, nb_store *store) {
         return NB_ERROR_MEMORY;
     if (access(single, F_OK) == 0)
         return nb_safetensors_read(single, store);
-    json_t *index = NULL;
-    NB_TRY(nb_jansson_read(folder, INDEX_FILE, false, &index));
+    yyjson_doc *index;
+    NB_TRY(nb_json_read(folder, INDEX_FILE, false, &index));
     if (!index)
         return refuse_folder(folder, &store->metadata.arena);
-    json_t *seen = json_object();
+    nb_arena scratch = {0};
     nb_status status =
-        seen ? add_shards(folder, json_object_get(index, "weight_map"), seen, store) : NB_FAIL_MEMORY();
-    json_decref(seen);
-    json_decref(index);
+        add_shards(folder, nb_json_get(yyjson_doc_get_root(index), "weight_map"), &scratch, store);
+    nb_arena_free(&scratch);
+    yyjson_doc_free(index);
     return status;
 }

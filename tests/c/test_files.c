@@ -2,6 +2,7 @@
  * cancelled. The sanitizers see what the assertions cannot. */
 #include "format/gguf.h"
 #include "model/source.h"
+#include "json/read.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -9,7 +10,6 @@
 #include <cmocka.h>
 #include <ftw.h>
 #include <glob.h>
-#include <jansson.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -55,25 +55,31 @@ static int write_checkpoint(void **state) {
                                         "layers.0.mlp.gate_proj",
                                         "layers.0.mlp.up_proj",
                                         "layers.0.mlp.down_proj"};
-    json_t *header = json_object();
+    yyjson_mut_doc *json = yyjson_mut_doc_new(NULL);
+    yyjson_mut_val *header = yyjson_mut_obj(json);
     int bytes = 0;
     for (size_t i = 0; i < NB_COUNT(names); i++) {
         char name[80];
         snprintf(name, sizeof name, "model.%s.weight", names[i]);
         bool vector = strstr(name, "norm");
         int end = bytes + 2 * WIDTH * (vector ? 1 : WIDTH);
-        json_object_set_new(header, name,
-                            json_pack("{s:s, s:o, s:[ii]}", "dtype", "BF16", "shape",
-                                      json_pack(vector ? "[i]" : "[ii]", WIDTH, WIDTH), "data_offsets", bytes,
-                                      end));
+        yyjson_mut_val *entry = yyjson_mut_obj(json);
+        yyjson_mut_obj_add(header, yyjson_mut_strcpy(json, name), entry);
+        yyjson_mut_obj_add_str(json, entry, "dtype", "BF16");
+        int32_t shape[] = {WIDTH, WIDTH}, offsets[] = {bytes, end};
+        yyjson_mut_obj_add_val(json, entry, "shape", yyjson_mut_arr_with_sint32(json, shape, vector ? 1 : 2));
+        yyjson_mut_obj_add_val(json, entry, "data_offsets", yyjson_mut_arr_with_sint32(json, offsets, 2));
         bytes = end;
     }
     char file[4096];
     memset(file, 0x3c, sizeof file);
-    uint64_t length = json_dumpb(header, file + 8, sizeof file - 8, JSON_COMPACT);
-    memcpy(file, &length, 8);
+    size_t length = 0;
+    char *text = yyjson_mut_val_write(header, 0, &length);
+    memcpy(file, &(uint64_t){length}, 8);
+    memcpy(file + 8, text, length);
     write_file("model.safetensors", file, 8 + length + (size_t)bytes);
-    json_decref(header);
+    free(text);
+    yyjson_mut_doc_free(json);
     return setenv("NIBBLE_CACHE", "cache", 1);
 }
 

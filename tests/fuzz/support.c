@@ -2,7 +2,8 @@
 
 #include "../c/uses.h"
 #include "base/mapping.h"
-#include "format/jansson_file.h"
+#include "format/metadata.h"
+#include "json/read.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -26,6 +27,7 @@ static const char *const names[] = {"model.gguf",
                                     "tokenizer.json",
                                     "tokenizer_config.json",
                                     "special_tokens_map.json",
+                                    "added_tokens.json",
                                     "chat_template.json",
                                     "chat_template.jinja",
                                     "generation_config.json",
@@ -96,27 +98,35 @@ static void write_weights(FILE *file, nb_text pattern) {
     fwrite(weights, 1, filled ? sizeof weights : 0, file);
 }
 
-static void write_safetensors_header(FILE *file, nb_text text) {
-    json_t *header = json_loadb(text.data, text.length, 0, NULL), *entry;
-    const char *name;
+static void add_offsets(yyjson_mut_doc *header) {
     uint64_t end = 0;
-    json_object_foreach (header, name, entry) {
-        nb_text type = nb_json_text(json_object_get(entry, "dtype"));
-        const json_t *shape = json_object_get(entry, "shape");
-        uint64_t bytes = nb_text_is(type, "F32") ? 4 : nb_text_is(type, "U8") ? 1 : 2;
-        for (size_t i = 0; i < json_array_size(shape); i++)
-            bytes *= (uint64_t)json_integer_value(json_array_get(shape, i));
-        uint64_t start = end;
+    yyjson_mut_obj_iter names = yyjson_mut_obj_iter_with(yyjson_mut_doc_get_root(header));
+    for (yyjson_mut_val *name; (name = yyjson_mut_obj_iter_next(&names));) {
+        yyjson_mut_val *entry = yyjson_mut_obj_iter_get_val(name);
+        yyjson_mut_val *type = yyjson_mut_obj_get(entry, "dtype");
+        uint64_t bytes = yyjson_mut_equals_str(type, "F32") ? 4 : yyjson_mut_equals_str(type, "U8") ? 1 : 2;
+        yyjson_mut_arr_iter sizes = yyjson_mut_arr_iter_with(yyjson_mut_obj_get(entry, "shape"));
+        for (yyjson_mut_val *size; (size = yyjson_mut_arr_iter_next(&sizes));)
+            bytes *= yyjson_mut_get_uint(size);
+        uint64_t offsets[] = {end, end + bytes};
         end += bytes;
-        if (!json_object_get(entry, "data_offsets"))
-            json_object_set_new(entry, "data_offsets", json_pack("[II]", (json_int_t)start, (json_int_t)end));
+        if (!yyjson_mut_obj_get(entry, "data_offsets"))
+            yyjson_mut_obj_add_val(header, entry, "data_offsets",
+                                   yyjson_mut_arr_with_uint64(header, offsets, 2));
     }
-    char *completed = json_dumps(header, JSON_COMPACT);
+}
+
+static void write_safetensors_header(FILE *file, nb_text text) {
+    yyjson_doc *given = yyjson_read(text.data, text.length, 0);
+    yyjson_mut_doc *header = yyjson_doc_mut_copy(given, NULL);
+    add_offsets(header);
+    char *completed = yyjson_mut_write(header, 0, NULL);
     text = completed ? nb_text_of(completed) : text;
     fwrite(&(uint64_t){text.length}, sizeof(uint64_t), 1, file);
     fwrite(text.data, 1, text.length, file);
     free(completed);
-    json_decref(header);
+    yyjson_mut_doc_free(header);
+    yyjson_doc_free(given);
 }
 
 static void write_piece(nb_text piece, nb_text preamble) {

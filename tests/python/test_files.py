@@ -211,3 +211,24 @@ def test_damaged_safetensors(cli, tmp_path, change):
     entry = {"dtype": "F32", "shape": [4], "data_offsets": [0, 16], **change}
     result = cli("inspect", write_raw_safetensors(tmp_path / "a.safetensors", {"odd": entry}, bytes(16)))
     assert result.returncode == 1 and "tensor odd" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        '{"t": {ENTRY}, "t": {ENTRY}}',
+        '{"t": {"dtype": "I32", ENTRY}}',
+        '{"__metadata__": {"a": "1", "a": "2"}, "t": {ENTRY}}',
+    ],
+)
+def test_safetensors_with_a_repeated_key(cli, tmp_path, header):
+    text = header.replace("ENTRY", '"dtype": "F32", "shape": [0], "data_offsets": [0, 0]').encode()
+    (tmp_path / "a.safetensors").write_bytes(struct.pack("<Q", len(text)) + text)
+    result = cli("inspect", tmp_path / "a.safetensors")
+    assert result.returncode == 1 and "duplicate key" in result.stderr
+
+
+def test_a_config_as_python_and_editors_write_it(inspect, tmp_path):
+    folder = write_checkpoint(tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps({"big": int(1e30), "odd": float("nan")}), "utf-8-sig")
+    assert inspect(folder)["metadata"] == {"big": 1e30, "odd": None}

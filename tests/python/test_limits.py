@@ -94,7 +94,7 @@ def one_tensor(shape):
         ("above 4294967295", lambda: one_tensor([0, 2**32])),
         ("the limit is 33554432", lambda: (struct.pack("<Q", 32 * MIB + 1) + b"{", 32 * MIB)),
         ("64 deep", lambda: with_length(b'{"t":' + b"[" * 64 + b"]" * 64 + b"}")),
-        ("2097152 values", lambda: with_length(b'{"t":[' + b"{}," * 10**7 + b"{}]}")),
+        ("no valid dtype", lambda: with_length(b'{"t":[' + b"{}," * 10**7 + b"{}]}")),
     ]
 )
 def test_files(refuses, tmp_path, message, make):
@@ -104,8 +104,8 @@ def test_files(refuses, tmp_path, message, make):
 def test_json_files(refuses, tmp_path):
     write(tmp_path / "config.json", b"{", 128 * MIB)
     refuses("128 MiB", "inspect", tmp_path)
-    write(tmp_path / "config.json", b'{"a":[' + b"{}," * (40 * MIB) + b"{}]}")  # as a tree, 10 GB
-    refuses("2097152 values", "inspect", tmp_path)
+    write(tmp_path / "config.json", b'{"a":[' + b"{}," * (40 * MIB) + b"{}]}")
+    refuses("16777216 values", "inspect", tmp_path)
 
 
 def test_shards(refuses, tmp_path):

@@ -86,13 +86,23 @@ static bool report(const nb_model *model, double read, rate prefilling, rate dec
     double step_bytes = (double)info->decode_bytes +
                         (double)info->kv_bytes_per_token * sequences * (depth + generated_tokens / 2.0);
     double share = decoding.mean / sequences * step_bytes / read;
-    if (common.json)
-        return print_jansson(json_pack(
-            "{ss sf sf sf sf sf sf si si si si si}", "device", device, "prefill_tokens_per_s",
-            prefilling.mean, "prefill_deviation", prefilling.deviation, "decode_tokens_per_s", decoding.mean,
-            "decode_deviation", decoding.deviation, "read_gb_per_s", read / 1e9, "decode_bandwidth_share",
-            share, "prompt_tokens", (int)prompt_tokens, "generated_tokens", (int)generated_tokens, "depth",
-            (int)depth, "sequences", (int)sequences, "repeats", (int)repeats));
+    if (common.json) {
+        yyjson_mut_doc *json = new_json();
+        yyjson_mut_val *result = yyjson_mut_doc_get_root(json);
+        yyjson_mut_obj_add_str(json, result, "device", device);
+        yyjson_mut_obj_add_real(json, result, "prefill_tokens_per_s", prefilling.mean);
+        yyjson_mut_obj_add_real(json, result, "prefill_deviation", prefilling.deviation);
+        yyjson_mut_obj_add_real(json, result, "decode_tokens_per_s", decoding.mean);
+        yyjson_mut_obj_add_real(json, result, "decode_deviation", decoding.deviation);
+        yyjson_mut_obj_add_real(json, result, "read_gb_per_s", read / 1e9);
+        yyjson_mut_obj_add_real(json, result, "decode_bandwidth_share", share);
+        yyjson_mut_obj_add_uint(json, result, "prompt_tokens", prompt_tokens);
+        yyjson_mut_obj_add_uint(json, result, "generated_tokens", generated_tokens);
+        yyjson_mut_obj_add_uint(json, result, "depth", depth);
+        yyjson_mut_obj_add_uint(json, result, "sequences", sequences);
+        yyjson_mut_obj_add_uint(json, result, "repeats", repeats);
+        return print_json(json);
+    }
     printf("%s: %.0f M parameters in %.0f MB, depth %u\n", device, (double)info->parameters / 1e6,
            (double)info->weight_bytes / 1e6, depth);
     if (prompt_tokens)

@@ -29,7 +29,7 @@ static const struct {
 };
 
 static bool bench_case(nb_device *device, const char *name, const kernel_case *shape, double read,
-                       double copy, json_t *results) {
+                       double copy, yyjson_mut_doc *json) {
     case_result result;
     nb_status status = time_case(shape, device, &result);
     if (status == NB_ERROR_MEMORY)
@@ -42,9 +42,14 @@ static bool bench_case(nb_device *device, const char *name, const kernel_case *s
     bool writes = shape->kernel == EXPAND || shape->kernel == GATHER;
     double rate = (double)case_traffic(shape) / result.seconds, share = rate / (writes ? copy : read);
     if (common.json) {
-        add_item(results, json_pack("{ss sf sf sf ss sf}", "name", name, "microseconds", result.seconds * 1e6,
-                                    "gb_per_s", rate / 1e9, "share", share, "share_of",
-                                    writes ? "copy" : "read", "error", result.error));
+        yyjson_mut_val *results = yyjson_mut_obj_get(yyjson_mut_doc_get_root(json), "kernels");
+        yyjson_mut_val *entry = yyjson_mut_arr_add_obj(json, results);
+        yyjson_mut_obj_add_strcpy(json, entry, "name", name);
+        yyjson_mut_obj_add_real(json, entry, "microseconds", result.seconds * 1e6);
+        yyjson_mut_obj_add_real(json, entry, "gb_per_s", rate / 1e9);
+        yyjson_mut_obj_add_real(json, entry, "share", share);
+        yyjson_mut_obj_add_str(json, entry, "share_of", writes ? "copy" : "read");
+        yyjson_mut_obj_add_real(json, entry, "error", result.error);
         return true;
     }
     printf("%-44s %10.1f %8.1f %5.0f%% of %s %9.1e\n", name, result.seconds * 1e6, rate / 1e9, share * 100,
@@ -52,10 +57,15 @@ static bool bench_case(nb_device *device, const char *name, const kernel_case *s
     return flush_output();
 }
 
-static bool bench_cases(nb_device *device, const char *filter, json_t *results) {
+static bool bench_cases(nb_device *device, const char *filter, yyjson_mut_doc *json) {
     double read, copy;
     if (!check(nb_device_bandwidth(device, &read, &copy)))
         return false;
+    yyjson_mut_val *root = yyjson_mut_doc_get_root(json);
+    yyjson_mut_obj_add_strcpy(json, root, "device", nb_device_description(device));
+    yyjson_mut_obj_add_real(json, root, "read_gb_per_s", read / 1e9);
+    yyjson_mut_obj_add_real(json, root, "copy_gb_per_s", copy / 1e9);
+    yyjson_mut_obj_add_arr(json, root, "kernels");
     if (!common.json)
         printf("%s, random weights. Read: %.1f GB/s. Copy: %.1f GB/s.\n%-44s %10s %8s %14s %9s\n",
                nb_device_description(device), read / 1e9, copy / 1e9, "kernel", "us", "GB/s", "share",
@@ -72,23 +82,21 @@ static bool bench_cases(nb_device *device, const char *filter, json_t *results) 
         if (repeats || (filter && !strstr(name, filter)))
             continue;
         matches++;
-        if (!bench_case(device, name, &shape, read, copy, results))
+        if (!bench_case(device, name, &shape, read, copy, json))
             return false;
     }
-    if (!matches)
-        return fail("no kernel's name holds \"%s\"", filter);
-    return !common.json ||
-           print_jansson(json_pack("{ss sf sf sO}", "device", nb_device_description(device), "read_gb_per_s",
-                                   read / 1e9, "copy_gb_per_s", copy / 1e9, "kernels", results));
+    return matches || fail("no kernel's name holds \"%s\"", filter);
 }
 
 bool bench_kernels(const char *filter) {
     nb_device *device;
     if (!check(nb_device_open(common.device, common.threads, &device)))
         return false;
-    json_t *results = json_array();
-    bool done = bench_cases(device, filter, results);
-    json_decref(results);
+    yyjson_mut_doc *json = new_json();
+    bool done = bench_cases(device, filter, json);
     nb_device_close(device);
+    if (done && common.json)
+        return print_json(json);
+    yyjson_mut_doc_free(json);
     return done;
 }

@@ -4,24 +4,40 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool add_device(json_t *found, const char *name) {
+typedef struct survey {
+    yyjson_mut_doc *json;
+    yyjson_mut_val *found;   /* descriptions */
+    yyjson_mut_val *missing; /* reasons */
+} survey;
+
+static bool add_device(const survey *devices, const char *name, bool report_absence) {
     nb_device *device;
-    if (nb_device_open(name, 0, &device) != NB_OK)
+    if (nb_device_open(name, 0, &device) != NB_OK) {
+        if (report_absence)
+            yyjson_mut_arr_add_strcpy(devices->json, devices->missing, nb_error_message());
         return false;
-    add_item(found, json_string(nb_device_description(device)));
+    }
+    yyjson_mut_arr_add_strcpy(devices->json, devices->found, nb_device_description(device));
     nb_device_close(device);
     return true;
 }
 
-static void add_gpus(json_t *found, json_t *missing, const char *kind) {
+static void add_gpus(const survey *devices, const char *kind) {
     bool opened = true;
     for (unsigned number = 0; opened; number++) {
         char *name = format_text("%s:%u", kind, number);
-        opened = add_device(found, name);
-        if (!opened && number == 0)
-            add_item(missing, json_string(nb_error_message()));
+        opened = add_device(devices, name, number == 0);
         free(name);
     }
+}
+
+static void print_devices(const survey *devices, const char *chosen) {
+    yyjson_mut_arr_iter found = yyjson_mut_arr_iter_with(devices->found);
+    for (const char *device; (device = yyjson_mut_get_str(yyjson_mut_arr_iter_next(&found)));)
+        printf("%s%s\n", device, strcmp(device, chosen) == 0 ? "  <- auto" : "");
+    yyjson_mut_arr_iter missing = yyjson_mut_arr_iter_with(devices->missing);
+    for (const char *reason; (reason = yyjson_mut_get_str(yyjson_mut_arr_iter_next(&missing)));)
+        fprintf(stderr, "%s\n", reason);
 }
 
 static outcome list_devices(char **arguments, size_t count) {
@@ -29,25 +45,22 @@ static outcome list_devices(char **arguments, size_t count) {
     nb_device *automatic;
     if (!check(nb_device_open("auto", 0, &automatic)))
         return FAILED;
-    json_t *found = allocated(json_array()), *missing = allocated(json_array()), *entry;
-    add_gpus(found, missing, "cuda");
-    add_gpus(found, missing, "webgpu");
-    if (!add_device(found, "cpu"))
-        add_item(missing, json_string(nb_error_message()));
+    survey devices = {.json = new_json()};
+    yyjson_mut_val *root = yyjson_mut_doc_get_root(devices.json);
+    devices.found = yyjson_mut_obj_add_arr(devices.json, root, "devices");
+    devices.missing = yyjson_mut_obj_add_arr(devices.json, root, "missing");
+    add_gpus(&devices, "cuda");
+    add_gpus(&devices, "webgpu");
+    add_device(&devices, "cpu", true);
     const char *chosen = nb_device_description(automatic);
     bool done = true;
     if (common.json) {
-        done = print_jansson(json_pack("{sO sO ss}", "devices", found, "missing", missing, "auto", chosen));
+        yyjson_mut_obj_add_str(devices.json, root, "auto", chosen);
+        done = print_json(devices.json);
     } else {
-        size_t i;
-        json_array_foreach (found, i, entry)
-            printf("%s%s\n", json_string_value(entry),
-                   strcmp(json_string_value(entry), chosen) == 0 ? "  <- auto" : "");
-        json_array_foreach (missing, i, entry)
-            fprintf(stderr, "%s\n", json_string_value(entry));
+        print_devices(&devices, chosen);
+        yyjson_mut_doc_free(devices.json);
     }
-    json_decref(found);
-    json_decref(missing);
     nb_device_close(automatic);
     return done ? DONE : FAILED;
 }

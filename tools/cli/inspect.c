@@ -6,13 +6,19 @@
 
 enum { NAME_COLUMNS = 48, VALUE_COLUMNS = 70, SHAPE_COLUMNS = 20 };
 
+static const char *text_at(yyjson_val *object, const char *key) {
+    return yyjson_get_str(nb_json_get(object, key));
+}
+
+static double number_at(yyjson_val *object, const char *key) {
+    return yyjson_get_num(nb_json_get(object, key));
+}
+
 /* Prints at most `limit` columns and returns how many. JSON's escapes keep a file's text from steering
  * the terminal. */
-static int print_value(const json_t *value, bool quoted, int limit) {
-    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15));
-    if (!text)
-        return printf("?");
-    size_t quote = !quoted && json_is_string(value);
+static int print_value(yyjson_val *value, bool quoted, int limit) {
+    char *text = allocated(yyjson_val_write(value, YYJSON_WRITE_ESCAPE_UNICODE, NULL));
+    size_t quote = !quoted && yyjson_is_str(value);
     size_t length = strlen(text) - 2 * quote;
     int columns = length > (size_t)limit ? printf("%.*s...", limit - 3, text + quote)
                                          : printf("%.*s", (int)length, text + quote);
@@ -20,85 +26,85 @@ static int print_value(const json_t *value, bool quoted, int limit) {
     return columns;
 }
 
-static void print_column(const json_t *value, int columns) {
+static void print_column(yyjson_val *value, int columns) {
     int used = print_value(value, false, 4 * columns);
     printf("%*s", used < columns ? columns - used : 1, "");
 }
 
-static void print_metadata(json_t *metadata) {
-    const char *key;
-    json_t *value;
-    json_object_foreach (metadata, key, value) {
-        json_t *name = json_string(key);
-        print_column(name, NAME_COLUMNS);
-        json_decref(name);
-        const json_t *first = json_object_get(value, "first");
-        int used = first ? printf("%.0f items: ", json_number_value(json_object_get(value, "count"))) : 0;
+static void print_metadata(yyjson_val *metadata) {
+    yyjson_obj_iter keys = yyjson_obj_iter_with(metadata);
+    for (yyjson_val *key; (key = yyjson_obj_iter_next(&keys));) {
+        print_column(key, NAME_COLUMNS);
+        yyjson_val *value = yyjson_obj_iter_get_val(key);
+        yyjson_val *first = nb_json_get(value, "first");
+        int used = first ? printf("%.10g items: ", number_at(value, "count")) : 0;
         print_value(first ? first : value, true, VALUE_COLUMNS - used);
         putchar('\n');
     }
 }
 
-static void print_sections(const json_t *sections) {
-    for (size_t i = 0; i < json_array_size(sections); i++) {
-        const json_t *section = json_array_get(sections, i);
-        printf("section%-5zu%-24s%12.0f bytes at %.0f\n", i,
-               json_string_value(json_object_get(section, "type")),
-               json_number_value(json_object_get(section, "bytes")),
-               json_number_value(json_object_get(section, "offset")));
-    }
-    if (json_array_size(sections))
+static void print_sections(yyjson_val *list) {
+    size_t count = 0;
+    yyjson_arr_iter sections = yyjson_arr_iter_with(list);
+    for (yyjson_val *section; (section = yyjson_arr_iter_next(&sections)); count++)
+        printf("section%-5zu%-24s%12.0f bytes at %.0f\n", count, text_at(section, "type"),
+               number_at(section, "bytes"), number_at(section, "offset"));
+    if (count)
         putchar('\n');
 }
 
 /* Only the tensors of LiteRT files have a "quantization", which may be null. */
-static void print_remarks(const json_t *tensor) {
-    const json_t *quantization = json_object_get(tensor, "quantization");
-    const char *per = json_string_value(json_object_get(quantization, "per"));
-    const char *refusal = json_string_value(json_object_get(tensor, "refusal"));
-    double block = json_number_value(json_object_get(quantization, "block"));
+static void print_remarks(yyjson_val *tensor) {
+    yyjson_val *quantization = nb_json_get(tensor, "quantization");
+    const char *per = text_at(quantization, "per");
+    const char *refusal = text_at(tensor, "refusal");
+    double block = number_at(quantization, "block");
     if (per && strcmp(per, "other") != 0) {
-        printf("  %s scale per %s", json_string_value(json_object_get(quantization, "scale_type")), per);
+        printf("  %s scale per %s", text_at(quantization, "scale_type"), per);
         if (block > 0)
             printf(" of %.0f", block);
     }
     if (refusal)
         printf("  (no gather: %s)", refusal);
-    else if (json_is_true(json_object_get(quantization, "offset_binary")))
+    else if (yyjson_is_true(nb_json_get(quantization, "offset_binary")))
         printf(", offset-binary");
-    else if (!quantization && !json_is_true(json_object_get(tensor, "supported")))
+    else if (!quantization && !yyjson_is_true(nb_json_get(tensor, "supported")))
         printf("  (type not supported)");
 }
 
-static void print_tensors(const json_t *tensors) {
-    for (size_t i = 0; i < json_array_size(tensors); i++) {
-        const json_t *tensor = json_array_get(tensors, i);
-        print_column(json_object_get(tensor, "name"), NAME_COLUMNS);
-        print_column(json_object_get(tensor, "type"), 9);
-        print_column(json_object_get(tensor, "shape"), SHAPE_COLUMNS);
-        printf("%12.0f bytes", json_number_value(json_object_get(tensor, "bytes")));
+static void print_shape(yyjson_val *shape) {
+    int used = printf("[");
+    for (size_t i = 0; i < yyjson_arr_size(shape); i++)
+        used += printf("%s%.0f", i ? ", " : "", yyjson_get_num(yyjson_arr_get(shape, i)));
+    printf("%-*s", used + 1 < SHAPE_COLUMNS ? SHAPE_COLUMNS - used : 2, "]");
+}
+
+static void print_tensors(yyjson_val *list) {
+    yyjson_arr_iter tensors = yyjson_arr_iter_with(list);
+    for (yyjson_val *tensor; (tensor = yyjson_arr_iter_next(&tensors));) {
+        print_column(nb_json_get(tensor, "name"), NAME_COLUMNS);
+        print_column(nb_json_get(tensor, "type"), 9);
+        print_shape(nb_json_get(tensor, "shape"));
+        printf("%12.0f bytes", number_at(tensor, "bytes"));
         print_remarks(tensor);
         putchar('\n');
     }
 }
 
-static bool print_table(const char *text) {
-    json_error_t error;
-    json_t *file = json_loads(text, JSON_ALLOW_NUL, &error);
-    if (!file)
-        return fail("cannot show the description (--json prints it): %s", error.text);
-    const json_t *tensors = json_object_get(file, "tensors");
-    double parameters = json_number_value(json_object_get(file, "parameters"));
-    double bytes = json_number_value(json_object_get(file, "bytes"));
-    print_metadata(json_object_get(file, "metadata"));
+/* The library wrote the text, so only memory can fail. */
+static void print_table(const char *text) {
+    yyjson_doc *description = allocated(yyjson_read(text, strlen(text), 0));
+    yyjson_val *file = yyjson_doc_get_root(description);
+    yyjson_val *tensors = nb_json_get(file, "tensors");
+    double parameters = number_at(file, "parameters");
+    double bytes = number_at(file, "bytes");
+    print_metadata(nb_json_get(file, "metadata"));
     putchar('\n');
-    print_sections(json_object_get(file, "sections"));
+    print_sections(nb_json_get(file, "sections"));
     print_tensors(tensors);
-    printf("\n%s: %zu tensors, %.0f parameters, %.1f MB, %.2f bits a parameter\n",
-           json_string_value(json_object_get(file, "format")), json_array_size(tensors), parameters,
-           bytes / 1e6, parameters > 0 ? 8 * bytes / parameters : 0);
-    json_decref(file);
-    return true;
+    printf("\n%s: %zu tensors, %.0f parameters, %.1f MB, %.2f bits a parameter\n", text_at(file, "format"),
+           yyjson_arr_size(tensors), parameters, bytes / 1e6, parameters > 0 ? 8 * bytes / parameters : 0);
+    yyjson_doc_free(description);
 }
 
 static outcome inspect(char **arguments, size_t count) {
@@ -109,7 +115,7 @@ static outcome inspect(char **arguments, size_t count) {
     if (done && common.json)
         puts(text);
     else if (done)
-        done = print_table(text);
+        print_table(text);
     nb_free(text);
     free(path);
     return done ? DONE : FAILED;

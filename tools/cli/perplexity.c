@@ -201,15 +201,16 @@ static bool print_figures(const study *job) {
         printf("%.0f tokens scored, in %" PRIu64 " chunks of %u\n", loss.count, job->chunks, job->chunk);
         return true;
     }
-    json_t *result = json_pack("{s:I, s:I, s:I}", "tokens", (json_int_t)loss.count, "chunks",
-                               (json_int_t)job->chunks, "context", (json_int_t)job->chunk);
-    for (const figure *one = figures; one < end; one++)
-        if (json_object_set_new(result, one->key, json_real(one->value)) != 0 ||
-            json_object_set_new(result, one->error_key, json_real(one->error)) != 0) {
-            json_decref(result);
-            return print_jansson(NULL);
-        }
-    return print_jansson(result);
+    yyjson_mut_doc *json = new_json();
+    yyjson_mut_val *result = yyjson_mut_doc_get_root(json);
+    yyjson_mut_obj_add_uint(json, result, "tokens", (uint64_t)loss.count);
+    yyjson_mut_obj_add_uint(json, result, "chunks", job->chunks);
+    yyjson_mut_obj_add_uint(json, result, "context", job->chunk);
+    for (const figure *one = figures; one < end; one++) {
+        yyjson_mut_obj_add_real(json, result, one->key, one->value);
+        yyjson_mut_obj_add_real(json, result, one->error_key, one->error);
+    }
+    return print_json(json);
 }
 
 static outcome perplexity(char **arguments, size_t count) {

@@ -11,6 +11,12 @@ static const option options[] = {
     {0},
 };
 
+static bool print_ids(const int32_t *ids, size_t count) {
+    yyjson_mut_doc *json = new_json();
+    yyjson_mut_doc_set_root(json, json_of_ids(json, ids, count));
+    return print_json(json);
+}
+
 static outcome tokenize(char **arguments, size_t count) {
     (void)count;
     char *path = NULL, *text = NULL;
@@ -21,7 +27,7 @@ static outcome tokenize(char **arguments, size_t count) {
                 read_input(&text, &length) &&
                 check(nb_tokenize(tokenizer, (nb_text){text, length}, plain ? 0 : NB_TOKENIZE_PARSE_SPECIAL,
                                   &ids, &id_count)) &&
-                print_jansson(ids_as_json(ids, id_count));
+                print_ids(ids, id_count);
     nb_free(ids);
     nb_tokenizer_close(tokenizer);
     free(text);
