@@ -5,12 +5,6 @@
 #include "engine/session.h"
 #include "text/unicode.h"
 
-nb_text nb_without_bom(nb_text text) {
-    const nb_text bom = nb_text_of("\uFEFF");
-    bool has_bom = text.data && text.length >= bom.length && memcmp(text.data, bom.data, bom.length) == 0;
-    return has_bom ? nb_text_part(text, bom.length, text.length) : text;
-}
-
 bool nb_is_blank(nb_text text) {
     text = nb_without_bom(text);
     for (size_t at = 0; text.data && at < text.length;) {

@@ -14,8 +14,6 @@ typedef struct nb_prompt_text {
     nb_buffer ids;         /* int32_t */
 } nb_prompt_text;
 
-/* Editors start a file with a byte order mark, which is no part of its text but changes a model's answer. */
-nb_text nb_without_bom(nb_text text);
 /* Whether there is nothing but white space. */
 bool nb_is_blank(nb_text text);
 

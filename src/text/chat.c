@@ -1,24 +1,35 @@
-/* Gives a chat template the variables that transformers does. */
+/* Renders a chat so that all of it counts: each message reaches the model and thinking is as asked, or the
+ * chat is refused. */
 #include "base/error.h"
 #include "base/numbers.h"
-#include "text/jinja/jinja.h"
+#include "text/dropped.h"
 #include "text/parts.h"
 #include "text/reasoning.h"
 #include "text/unicode.h"
 
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
 enum { MAX_CHAT_MIB = 32, MAX_MESSAGES = 100000 };
 
-/* Templates build control tokens from roles, as in '<|' + role + '|>'. Only the usual roles may take
- * part in one: the role "end" must not end a turn. */
-static bool is_users_text(const char *key, nb_text text) {
-    static const char *const roles[] = {"system", "developer", "user", "assistant", "tool", "ipython"};
-    if (strcmp(key, "role") != 0)
-        return strcmp(key, "content") == 0;
-    for (size_t i = 0; i < NB_COUNT(roles); i++)
-        if (nb_text_is(text, roles[i]))
-            return false;
-    return true;
-}
+/* Where the instructions go, which are the system and developer messages. Each is tried in turn. */
+typedef enum arrangement {
+    AS_GIVEN,
+    ALL_AS_SYSTEM,   /* each in its place */
+    JOINED_AT_START, /* as one system message */
+    IN_FIRST_USER_MESSAGE,
+} arrangement;
+
+typedef struct rendering {
+    const nb_tokenizer *tokenizer;
+    nb_chat given;
+    nb_chat arranged;
+    nb_message *messages; /* those of `arranged` */
+    size_t *origins;      /* for each of them, its place in `given` */
+    nb_buffer instructions;
+    nb_marked_text text;
+} rendering;
 
 static nb_status check_messages(const nb_message *messages, size_t count) {
     NB_REQUIRE(messages && count, "there are no messages");
@@ -40,43 +51,136 @@ static nb_status check_messages(const nb_message *messages, size_t count) {
     return NB_OK;
 }
 
-static nb_status fill_variables(const nb_tokenizer *tokenizer, const nb_message *messages, size_t count,
-                                json_t *variables) {
-    json_t *list = json_object_get(variables, "messages");
-    for (size_t i = 0; i < count; i++) {
-        nb_text content = messages[i].content;
-        json_t *message = json_pack("{s:s, s:s%}", "role", messages[i].role, "content",
-                                    content.data ? content.data : "", content.length);
-        if (json_array_append_new(list, message) != 0)
-            return NB_FAIL_MEMORY();
-    }
-    const struct {
-        const char *name;
-        int32_t id;
-    } tokens[] = {{"bos_token", tokenizer->bos},
-                  {"eos_token", tokenizer->eos},
-                  {"unk_token", tokenizer->unknown},
-                  {"pad_token", tokenizer->padding}};
-    for (size_t i = 0; i < NB_COUNT(tokens); i++) {
-        if (tokens[i].id < 0)
+static bool has_role(nb_message message, const char *role) {
+    return strcmp(message.role, role) == 0;
+}
+
+static bool is_instruction(nb_message message) {
+    return has_role(message, "system") || has_role(message, "developer");
+}
+
+static size_t first_instruction(nb_chat chat) {
+    size_t index = 0;
+    while (index < chat.count && !is_instruction(chat.messages[index]))
+        index++;
+    return index;
+}
+
+static nb_status append_paragraph(nb_buffer *text, nb_text paragraph) {
+    if (text->length && paragraph.length)
+        NB_TRY(nb_buffer_append(text, "\n\n", 2));
+    return nb_buffer_append(text, paragraph.data, paragraph.length);
+}
+
+static void add_message(rendering *job, nb_message message, size_t origin) {
+    job->origins[job->arranged.count] = origin;
+    job->messages[job->arranged.count++] = message;
+}
+
+static nb_status join_instructions(rendering *job) {
+    job->instructions.length = 0;
+    for (size_t i = 0; i < job->given.count; i++)
+        if (is_instruction(job->given.messages[i]))
+            NB_TRY(append_paragraph(&job->instructions, job->given.messages[i].content));
+    return NB_OK;
+}
+
+static nb_status arrange(rendering *job, arrangement how) {
+    bool joins = how >= JOINED_AT_START;
+    bool awaits_user = how == IN_FIRST_USER_MESSAGE;
+    job->arranged.count = 0;
+    if (joins)
+        NB_TRY(join_instructions(job));
+    if (how == JOINED_AT_START)
+        add_message(job, (nb_message){"system", nb_buffer_text(&job->instructions)},
+                    first_instruction(job->given));
+    for (size_t i = 0; i < job->given.count; i++) {
+        nb_message message = job->given.messages[i];
+        if (is_instruction(message) && joins)
             continue;
-        nb_text text = nb_vocabulary_text(&tokenizer->vocabulary, tokens[i].id);
-        if (nb_utf8_check(text) == NB_OK &&
-            json_object_set_new(variables, tokens[i].name, json_stringn(text.data, text.length)) != 0)
-            return NB_FAIL_MEMORY();
+        if (is_instruction(message) && how == ALL_AS_SYSTEM)
+            message.role = "system";
+        if (awaits_user && has_role(message, "user")) {
+            NB_TRY(append_paragraph(&job->instructions, message.content));
+            message.content = nb_buffer_text(&job->instructions);
+            awaits_user = false;
+        }
+        add_message(job, message, i);
     }
     return NB_OK;
 }
 
-/* Harmony has no switch, only levels of effort. */
-static nb_status set_thinking(const nb_tokenizer *tokenizer, nb_thinking thinking, json_t *variables) {
-    if (thinking == NB_THINKING_DEFAULT)
-        return NB_OK;
-    bool on = thinking == NB_THINKING_ON;
-    int failed = json_object_set_new(variables, "enable_thinking", json_boolean(on));
-    if (!on && nb_reply_format_of(tokenizer) == NB_REPLY_HARMONY)
-        failed |= json_object_set_new(variables, "reasoning_effort", json_string("low"));
-    return failed ? NB_FAIL_MEMORY() : NB_OK;
+/* `*dropped` is a place among the given messages, or their count. */
+static nb_status try_arrangement(rendering *job, arrangement how, size_t *dropped) {
+    size_t index;
+    NB_TRY(arrange(job, how));
+    NB_TRY(nb_run_template(job->tokenizer, job->arranged, &job->text));
+    NB_TRY(nb_find_dropped(job->tokenizer, job->arranged, &job->text, &index));
+    *dropped = index < job->arranged.count ? job->origins[index] : job->given.count;
+    return NB_OK;
+}
+
+static nb_status refuse_dropped(const rendering *job, size_t dropped) {
+    return NB_FAIL(
+        NB_ERROR_ARGUMENT,
+        "the chat template would leave out message %zu, whose role is '%.*s'; use the roles and the "
+        "order that the model knows, or give the prompt as raw text",
+        dropped, NB_QUOTED(nb_text_of(job->given.messages[dropped].role)));
+}
+
+static arrangement last_arrangement(nb_chat chat) {
+    if (first_instruction(chat) == chat.count)
+        return AS_GIVEN;
+    for (size_t i = 0; i < chat.count; i++)
+        if (has_role(chat.messages[i], "user"))
+            return IN_FIRST_USER_MESSAGE;
+    return JOINED_AT_START;
+}
+
+/* Whether the template raised an error or stumbled over its input, so that other input may suit it. */
+static bool is_objection(nb_status status) {
+    return status == NB_ERROR_ARGUMENT || status == NB_ERROR_FORMAT;
+}
+
+/* If no arrangement will do, an objection to the first is reported, as that is the chat which the caller
+ * knows. */
+static nb_status render_every_message(rendering *job) {
+    nb_status objection = NB_OK;
+    char reason[1024] = "";
+    size_t dropped = 0;
+    for (arrangement how = AS_GIVEN, last = last_arrangement(job->given); how <= last; how++) {
+        nb_status status = try_arrangement(job, how, &dropped);
+        if (status == NB_OK ? dropped == job->given.count : !is_objection(status))
+            return status;
+        if (status != NB_OK && how == AS_GIVEN) {
+            objection = status;
+            snprintf(reason, sizeof reason, "%s", nb_error_message());
+        }
+    }
+    return objection != NB_OK ? NB_FAIL(objection, "%s", reason) : refuse_dropped(job, dropped);
+}
+
+static nb_status has_thinking_switch(const rendering *job, bool *has_switch) {
+    nb_chat opposite = job->arranged;
+    opposite.thinking = opposite.thinking == NB_THINKING_ON ? NB_THINKING_OFF : NB_THINKING_ON;
+    nb_marked_text other = {0};
+    nb_status status = nb_run_template(job->tokenizer, opposite, &other);
+    nb_text ours = nb_buffer_text(&job->text.text), theirs = nb_buffer_text(&other.text);
+    *has_switch =
+        status != NB_OK || ours.length != theirs.length || memcmp(ours.data, theirs.data, ours.length) != 0;
+    nb_marked_text_free(&other);
+    return is_objection(status) ? NB_OK : status;
+}
+
+static nb_status render(rendering *job, nb_marked_text *marked) {
+    NB_TRY(render_every_message(job));
+    if (job->given.thinking != NB_THINKING_DEFAULT) {
+        bool has_switch;
+        NB_TRY(has_thinking_switch(job, &has_switch));
+        NB_TRY(nb_enforce_thinking(job->tokenizer, job->given.thinking == NB_THINKING_ON, has_switch,
+                                   &job->text));
+    }
+    return nb_marked_text_copy(marked, &job->text, 0, job->text.text.length);
 }
 
 nb_status nb_render_chat(const nb_tokenizer *tokenizer, const nb_message *messages, size_t count,
@@ -84,18 +188,16 @@ nb_status nb_render_chat(const nb_tokenizer *tokenizer, const nb_message *messag
     NB_REQUIRE((unsigned)thinking <= NB_THINKING_OFF, "thinking has the unknown value %d", (int)thinking);
     NB_TRY(check_messages(messages, count));
     if (!tokenizer->chat_template.length)
-        return NB_FAIL(NB_ERROR_UNSUPPORTED,
-                       "the model has no chat template; give the prompt as raw text (--raw)");
-    json_t *variables =
-        json_pack("{s:[], s:b, s:n, s:n}", "messages", "add_generation_prompt", true, "tools", "documents");
-    nb_status status = variables ? fill_variables(tokenizer, messages, count, variables) : NB_FAIL_MEMORY();
-    if (status == NB_OK)
-        status = set_thinking(tokenizer, thinking, variables);
-    if (status == NB_OK)
-        status = nb_jinja_render(tokenizer->chat_template, variables, is_users_text, marked);
-    if (status != NB_OK)
-        nb_prefix_error("the chat template failed");
-    json_decref(variables);
-    /* Some templates open the reasoning whatever they are told. */
-    return status == NB_OK && thinking == NB_THINKING_OFF ? nb_close_reasoning(tokenizer, marked) : status;
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "the model has no chat template; give the prompt as raw text");
+    rendering job = {.tokenizer = tokenizer,
+                     .given = {.messages = messages, .count = count, .thinking = thinking},
+                     .messages = calloc(count, sizeof *job.messages),
+                     .origins = calloc(count, sizeof *job.origins)};
+    job.arranged = (nb_chat){.messages = job.messages, .thinking = thinking};
+    nb_status status = job.messages && job.origins ? render(&job, marked) : NB_FAIL_MEMORY();
+    free(job.messages);
+    free(job.origins);
+    nb_buffer_free(&job.instructions);
+    nb_marked_text_free(&job.text);
+    return status;
 }

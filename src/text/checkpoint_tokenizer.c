@@ -1,34 +1,28 @@
 #include "text/checkpoint_tokenizer.h"
 
 #include "base/error.h"
-#include "base/mapping.h"
 #include "base/numbers.h"
 #include "text/checkpoint_pipeline.h"
-#include "text/jinja/jinja.h"
+#include "text/checkpoint_template.h"
+#include "text/checkpoint_tokens.h"
 #include "text/unicode.h"
 #include "text/vocabulary.h"
 
-#include <stdlib.h>
 #include <unistd.h>
 
 enum { MAX_SKIPPED_IDS = 1 << 16 };
-enum { TOKENIZER, SETTINGS, SPECIALS, TEMPLATE, GENERATION, MODEL, FILE_COUNT };
-static const char *const file_names[FILE_COUNT] = {"tokenizer.json",          "tokenizer_config.json",
-                                                   "special_tokens_map.json", "chat_template.json",
-                                                   "generation_config.json",  "config.json"};
 
 typedef struct conversion {
     const char *folder;
     size_t rows;
     nb_metadata *metadata;
-    json_t *files[FILE_COUNT];
+    nb_tokenizer_files files;
     nb_pipeline pipeline;
-    json_t *model;
-    json_t *ids;   /* each token's name to its id */
-    json_t *added; /* each added token's name to its settings */
+    yyjson_val *model;
+    nb_token_list list;
     size_t size;
     int32_t *types;
-    nb_buffer merges;    /* of nb_text */
+    nb_arena arena;
     nb_buffer respelled; /* int32_t: see NB_KEY_ADDED */
     nb_buffer scratch;
 } conversion;
@@ -48,75 +42,67 @@ static nb_status add_buffer(conversion *job, const char *key, nb_value_type type
 }
 
 static nb_status copy_text(conversion *job, nb_text text, nb_text *copy) {
-    char *bytes = nb_arena_string(&job->metadata->arena, text.data, text.length);
-    if (!bytes)
-        return NB_ERROR_MEMORY;
-    *copy = (nb_text){bytes, nb_replace_by_byte(bytes, text.length, NB_JSON_NUL, '\0')};
-    return NB_OK;
+    *copy = (nb_text){nb_arena_string(&job->metadata->arena, text.data, text.length), text.length};
+    return copy->data ? NB_OK : NB_ERROR_MEMORY;
 }
 
-static int32_t id_of(const conversion *job, const json_t *id) {
-    return json_is_integer(id) && (uint64_t)json_integer_value(id) < job->size
-               ? (int32_t)json_integer_value(id)
-               : -1;
+static int32_t id_of(const conversion *job, yyjson_val *id) {
+    return yyjson_is_uint(id) && yyjson_get_uint(id) < job->size ? (int32_t)yyjson_get_uint(id) : -1;
 }
 
-/* Settings give a token as its name, or as an object that holds it. */
-static nb_text name_of(const json_t *token) {
-    return nb_json_text(json_is_object(token) ? json_object_get(token, "content") : token);
+/* Some have no row, such as the image token of a model without vision. */
+static bool is_kept(const conversion *job, const nb_listed_token *token) {
+    return !token->is_added || !job->rows || token->id < job->rows;
 }
 
 static int32_t find_token(const conversion *job, nb_text name) {
-    return name.length ? id_of(job, json_object_getn(job->ids, name.data, name.length)) : -1;
+    const nb_listed_token *token = nb_token_list_find(&job->list, name);
+    return token && is_kept(job, token) ? (int32_t)token->id : -1;
 }
 
-static bool is_set(const json_t *object, const char *key) {
-    return json_is_true(json_object_get(object, key));
-}
-
-static nb_status note_added_token(conversion *job, json_t *token, json_int_t id) {
-    nb_text name = name_of(token);
-    if (job->rows && id >= (json_int_t)job->rows) /* such as the image token of a model without vision */
-        return NB_OK;
-    if (is_set(token, "single_word"))
-        return NB_FAIL(NB_ERROR_UNSUPPORTED, "single_word, on the added token '%.*s', is not supported",
-                       NB_QUOTED(name));
-    if (is_set(token, "normalized") && !is_set(token, "special") && job->pipeline.adds_space &&
-        !job->pipeline.space_if_missing)
-        return NB_FAIL(NB_ERROR_UNSUPPORTED,
-                       "the added token '%.*s' is normalized by Prepend, which is not supported",
-                       NB_QUOTED(name));
-    if (json_object_setn_new(job->ids, name.data, name.length, json_integer(id)) != 0 ||
-        json_object_setn(job->added, name.data, name.length, token) != 0)
-        return NB_FAIL_MEMORY();
-    return NB_OK;
-}
-
-static nb_status gather_tokens(conversion *job) {
-    job->ids = json_object_get(job->model, "vocab");
-    if (!json_is_object(job->ids))
-        return NB_FAIL(NB_ERROR_FORMAT, "model.vocab is not an object");
-    job->added = json_object();
-    if (!job->added)
-        return NB_FAIL_MEMORY();
+static nb_status count_ids(conversion *job) {
     job->size = NB_MIN(job->rows, NB_MAX_TOKENS);
-    size_t index;
-    const char *key;
-    json_t *item;
-    json_array_foreach (json_object_get(job->files[TOKENIZER], "added_tokens"), index, item) {
-        const json_t *id = json_object_get(item, "id");
-        NB_TRY(note_added_token(job, item, json_is_integer(id) ? json_integer_value(id) : -1));
-    }
-    json_object_foreach (json_object_get(job->files[SETTINGS], "added_tokens_decoder"), key, item)
-        NB_TRY(note_added_token(job, item, strtoll(key, NULL, 10)));
-    json_object_foreach (job->ids, key, item) {
-        if (!json_is_integer(item) || (uint64_t)json_integer_value(item) >= NB_MAX_TOKENS)
-            return NB_FAIL(NB_ERROR_FORMAT, "the id of '%s' is not a number below %d", key, NB_MAX_TOKENS);
-        job->size = NB_MAX(job->size, (size_t)json_integer_value(item) + 1);
-    }
-    if (job->size > NB_MAX(job->rows, json_object_size(job->ids) + MAX_SKIPPED_IDS))
+    for (size_t i = 0; i < job->list.count; i++)
+        if (is_kept(job, &job->list.tokens[i]))
+            job->size = NB_MAX(job->size, (size_t)job->list.tokens[i].id + 1);
+    if (job->size > NB_MAX(job->rows, (size_t)job->list.count + MAX_SKIPPED_IDS))
         return NB_FAIL(NB_ERROR_LIMIT, "more than %d ids have no token", MAX_SKIPPED_IDS);
     return NB_OK;
+}
+
+static nb_status refuse_token(const nb_listed_token *token, const char *what) {
+    return NB_FAIL(NB_ERROR_UNSUPPORTED, "the added token '%.*s' is %s, which is not supported",
+                   NB_QUOTED(token->name), what);
+}
+
+/* A normalized token is looked for as the normalizer would spell it. We look for its name. */
+static nb_status check_normalized(conversion *job, const nb_listed_token *token) {
+    const nb_pipeline *pipeline = &job->pipeline;
+    nb_text name = token->name;
+    if (pipeline->adds_space && !pipeline->space_if_missing)
+        return refuse_token(token, "normalized by Prepend");
+    if (pipeline->normalizer_marks_spaces && (strchr(name.data, ' ') || strstr(name.data, NB_SPACE_MARK)))
+        return refuse_token(token, "normalized by Replace");
+    if (!pipeline->nfc)
+        return NB_OK;
+    job->scratch.length = 0;
+    NB_TRY(nb_append_nfc(&job->scratch, name));
+    bool same = job->scratch.length == name.length && memcmp(job->scratch.data, name.data, name.length) == 0;
+    return same ? NB_OK : refuse_token(token, "normalized by NFC to another spelling");
+}
+
+static nb_status read_flags(conversion *job, const nb_listed_token *token, uint8_t *flags) {
+    *flags = 0;
+    if (!token->is_added)
+        return NB_OK;
+    if (nb_json_is_set(token->settings, "single_word"))
+        return refuse_token(token, "single_word");
+    yyjson_val *given = nb_json_get(token->settings, "normalized");
+    bool normalized = yyjson_is_bool(given) ? yyjson_is_true(given) : !token->is_special;
+    *flags = (nb_json_is_set(token->settings, "lstrip") ? NB_TOKEN_STRIPS_LEFT : 0) |
+             (nb_json_is_set(token->settings, "rstrip") ? NB_TOKEN_STRIPS_RIGHT : 0) |
+             (normalized ? NB_TOKEN_NORMALIZED : 0) | (token->is_guarded ? NB_TOKEN_GUARDED : 0);
+    return normalized ? check_normalized(job, token) : NB_OK;
 }
 
 /* GGUF's readers want a token of its own for each row of the embedding. */
@@ -143,68 +129,66 @@ static nb_status hide_marked_tokens(conversion *job, const nb_text *names) {
     return job->respelled.length ? add_buffer(job, NB_KEY_ADDED, NB_VALUE_I32, &job->respelled) : NB_OK;
 }
 
+static nb_token_type type_of(const nb_listed_token *token, bool byte_fallback) {
+    if (byte_fallback && nb_byte_token_value(token->name) >= 0)
+        return NB_TOKEN_BYTE;
+    if (!token->is_added)
+        return NB_TOKEN_NORMAL;
+    return token->is_special ? NB_TOKEN_CONTROL : NB_TOKEN_USER_DEFINED;
+}
+
 static nb_status write_tokens(conversion *job) {
     nb_text *names = add_array(job, NB_KEY_TOKENS, NB_VALUE_STRING, job->size);
-    uint8_t *strips = add_array(job, NB_KEY_STRIPS, NB_VALUE_U8, job->size);
+    uint8_t *flags = add_array(job, NB_KEY_TOKEN_FLAGS, NB_VALUE_U8, job->size);
     job->types = add_array(job, NB_KEY_TOKEN_TYPES, NB_VALUE_I32, job->size);
-    if (!names || !strips || !job->types)
+    if (!names || !flags || !job->types)
         return NB_ERROR_MEMORY;
     for (size_t id = 0; id < job->size; id++)
         job->types[id] = NB_TOKEN_UNUSED;
-    bool byte_fallback = is_set(job->model, "byte_fallback") && !job->pipeline.byte_level;
-    const char *key;
-    size_t length;
-    json_t *number;
-    json_object_keylen_foreach (job->ids, key, length, number) {
-        size_t id = (size_t)json_integer_value(number);
-        const json_t *added = json_object_getn(job->added, key, length);
-        if (!added && job->types[id] != NB_TOKEN_UNUSED)
-            return NB_FAIL(NB_ERROR_FORMAT, "two tokens have the id %zu", id);
-        NB_TRY(copy_text(job, (nb_text){key, length}, &names[id]));
-        if (byte_fallback && nb_byte_token_value(names[id]) >= 0)
-            job->types[id] = NB_TOKEN_BYTE;
-        else if (added)
-            job->types[id] = is_set(added, "special") ? NB_TOKEN_CONTROL : NB_TOKEN_USER_DEFINED;
-        else
-            job->types[id] = NB_TOKEN_NORMAL;
-        strips[id] =
-            (is_set(added, "lstrip") ? NB_STRIPS_LEFT : 0) | (is_set(added, "rstrip") ? NB_STRIPS_RIGHT : 0);
+    bool byte_fallback = nb_json_is_set(job->model, "byte_fallback") && !job->pipeline.byte_level;
+    for (const nb_listed_token *token = job->list.tokens; token < job->list.tokens + job->list.count;
+         token++) {
+        if (!is_kept(job, token))
+            continue;
+        if (!token->is_added && job->types[token->id] != NB_TOKEN_UNUSED)
+            return NB_FAIL(NB_ERROR_FORMAT, "two tokens have the id %u", token->id);
+        job->types[token->id] = (int32_t)type_of(token, byte_fallback);
+        NB_TRY(copy_text(job, token->name, &names[token->id]));
+        NB_TRY(read_flags(job, token, &flags[token->id]));
     }
     NB_TRY(name_unused_tokens(job, names));
     return hide_marked_tokens(job, names);
 }
 
 /* A merge is "a b" or ["a", "b"]. GGUF has the first form. */
-static nb_status note_merge(void *user, const json_t *merge) {
-    conversion *job = user;
-    nb_text left = nb_json_text(json_is_array(merge) ? json_array_get(merge, 0) : merge);
-    nb_text right = nb_json_text(json_array_get(merge, 1));
+static nb_status spell_merge(conversion *job, yyjson_val *merge, nb_text *spelled) {
+    nb_text left = nb_json_string(yyjson_is_arr(merge) ? yyjson_arr_get(merge, 0) : merge);
+    nb_text right = nb_json_string(yyjson_arr_get(merge, 1));
     nb_buffer *line = &job->scratch;
     line->length = 0;
     NB_TRY(nb_buffer_append(line, left.data, left.length));
-    NB_TRY(nb_buffer_append(line, " ", json_is_array(merge)));
+    NB_TRY(nb_buffer_append(line, " ", yyjson_is_arr(merge)));
     NB_TRY(nb_buffer_append(line, right.data, right.length));
     const char *space = memchr(line->data, ' ', line->length);
     if (!space || space == line->data || space == line->data + line->length - 1 ||
         space != memrchr(line->data, ' ', line->length))
-        return NB_FAIL(NB_ERROR_FORMAT, "tokenizer.json: the merge '%.*s' is not two tokens without spaces",
+        return NB_FAIL(NB_ERROR_FORMAT, "the merge '%.*s' is not two tokens without spaces",
                        NB_QUOTED(nb_buffer_text(line)));
-    nb_text copy;
-    NB_TRY(copy_text(job, nb_buffer_text(line), &copy));
-    return nb_buffer_append(&job->merges, &copy, sizeof copy);
+    return copy_text(job, nb_buffer_text(line), spelled);
 }
 
 /* Other readers of GGUF merge a SentencePiece-style vocabulary by score. */
-static nb_status write_scores(conversion *job) {
+static nb_status write_scores(conversion *job, const nb_text *merges, size_t count) {
     float *scores = add_array(job, NB_KEY_SCORES, NB_VALUE_F32, job->size);
     if (!scores)
         return NB_ERROR_MEMORY;
-    const nb_text *merges = (const void *)job->merges.data;
     nb_buffer *name = &job->scratch;
-    for (size_t rank = job->merges.length / sizeof *merges; rank-- > 0;) {
+    for (size_t rank = count; rank-- > 0;) {
+        nb_text merge = merges[rank];
+        size_t space = (size_t)((const char *)memchr(merge.data, ' ', merge.length) - merge.data);
         name->length = 0;
-        for (const char *c = merges[rank].data; c < merges[rank].data + merges[rank].length; c++)
-            NB_TRY(nb_buffer_append(name, *c ? c : NB_JSON_NUL, *c ? *c != ' ' : strlen(NB_JSON_NUL)));
+        NB_TRY(nb_buffer_append(name, merge.data, space));
+        NB_TRY(nb_buffer_append(name, merge.data + space + 1, merge.length - space - 1));
         int32_t id = find_token(job, nb_buffer_text(name));
         if (id >= 0)
             scores[id] = -(float)rank;
@@ -213,11 +197,19 @@ static nb_status write_scores(conversion *job) {
 }
 
 static nb_status write_merges(conversion *job) {
-    const json_t *list = json_object_get(job->model, "merges");
-    if (!json_is_array(list) || json_array_size(list))
-        return NB_FAIL(NB_ERROR_FORMAT, "model.merges is not an array, or not the only one of that name");
-    NB_TRY(add_buffer(job, NB_KEY_MERGES, NB_VALUE_STRING, &job->merges));
-    return job->pipeline.byte_level ? NB_OK : write_scores(job);
+    yyjson_val *list = nb_json_get(job->model, "merges");
+    size_t count = yyjson_arr_size(list);
+    if (!yyjson_is_arr(list))
+        return NB_FAIL(NB_ERROR_FORMAT, "model.merges is not an array");
+    if (count > NB_MAX_STRINGS)
+        return NB_FAIL(NB_ERROR_LIMIT, "model.merges has more than %d items", NB_MAX_STRINGS);
+    nb_text *merges = add_array(job, NB_KEY_MERGES, NB_VALUE_STRING, count);
+    if (!merges)
+        return NB_ERROR_MEMORY;
+    yyjson_arr_iter items = yyjson_arr_iter_with(list);
+    for (size_t rank = 0; rank < count; rank++)
+        NB_TRY(spell_merge(job, yyjson_arr_iter_next(&items), &merges[rank]));
+    return job->pipeline.byte_level ? NB_OK : write_scores(job, merges, count);
 }
 
 static const char *kind_of(const conversion *job) {
@@ -232,15 +224,19 @@ static nb_status write_pipeline(conversion *job) {
         const char *key;
         bool value;
     } settings[] = {
-        {NB_KEY_ADD_BOS, pipeline->bos || is_set(job->files[SETTINGS], "add_bos_token")},
+        /* transformers reads add_bos_token and add_eos_token only where there is no tokenizer.json. */
+        {NB_KEY_ADD_BOS, pipeline->bos != NULL},
         {NB_KEY_ADD_SPACE, pipeline->adds_space},
         {NB_KEY_SPACE_IF_MISSING, pipeline->space_if_missing},
         {NB_KEY_SPACE_AT_START, pipeline->space_at_start},
         {NB_KEY_NFC, pipeline->nfc},
         {NB_KEY_RANKED, true},
-        {NB_KEY_WHOLE_WORDS, is_set(job->model, "ignore_merges")},
-        {NB_KEY_FUSE_UNKNOWN, is_set(job->model, "fuse_unk")},
-        {NB_KEY_DROP_UNKNOWN, !json_is_string(json_object_get(job->model, "unk_token"))},
+        {NB_KEY_WHOLE_WORDS, nb_json_is_set(job->model, "ignore_merges")},
+        {NB_KEY_FUSE_UNKNOWN, nb_json_is_set(job->model, "fuse_unk")},
+        {NB_KEY_DROP_UNKNOWN, !yyjson_is_str(nb_json_get(job->model, "unk_token"))},
+        {NB_KEY_GUARD_TEMPLATE,
+         yyjson_is_true(nb_tokenizer_setting(&job->files, "sanitize_control_tokens")) &&
+             !yyjson_is_arr(nb_tokenizer_setting(&job->files, "chat_control_tokens"))},
     };
     for (size_t i = 0; i < NB_COUNT(settings); i++)
         NB_TRY(nb_metadata_add_bool(job->metadata, settings[i].key, settings[i].value));
@@ -258,87 +254,51 @@ static nb_status write_pipeline(conversion *job) {
     return NB_OK;
 }
 
-/* A token that the settings name is a control token, whatever tokenizer.json calls it. */
-static int32_t claim_token(conversion *job, const json_t *token) {
-    int32_t id = find_token(job, name_of(token));
-    if (id >= 0 && job->types[id] != NB_TOKEN_BYTE)
-        job->types[id] = NB_TOKEN_CONTROL;
-    return id;
-}
-
-static nb_status write_named_token(conversion *job, const char *key, int32_t id, const char *setting,
-                                   const char *model_setting) {
-    for (int file = SETTINGS; file <= SPECIALS && id < 0; file++)
-        id = claim_token(job, json_object_get(job->files[file], setting));
-    for (int file = GENERATION; file <= MODEL && id < 0 && model_setting; file++) {
-        const json_t *ids = json_object_get(job->files[file], model_setting);
-        id = id_of(job, json_is_array(ids) ? json_array_get(ids, 0) : ids);
+/* The first of: `id`, the token that the settings name, and the one that the model's files give under
+ * `model_key`. */
+static nb_status write_named_token(conversion *job, const char *key, int32_t id, size_t named,
+                                   const char *model_key) {
+    if (id < 0)
+        id = find_token(job, nb_named_at(&job->files, named)->name);
+    for (int file = NB_GENERATION_CONFIG_JSON; file <= NB_CONFIG_JSON && id < 0 && model_key; file++) {
+        yyjson_val *ids = nb_file_key(&job->files, file, model_key);
+        id = id_of(job, yyjson_is_arr(ids) ? yyjson_arr_get(ids, 0) : ids);
     }
     return id < 0 ? NB_OK : nb_metadata_add_u32(job->metadata, key, (uint32_t)id);
 }
 
-static nb_status write_named_tokens(conversion *job) {
-    static const char *const lists[] = {"additional_special_tokens", "extra_special_tokens"};
-    for (int file = SETTINGS; file <= SPECIALS; file++)
-        for (size_t i = 0; i < NB_COUNT(lists); i++) {
-            const json_t *list = json_object_get(job->files[file], lists[i]);
-            for (size_t k = 0; k < json_array_size(list); k++)
-                claim_token(job, json_array_get(list, k));
-        }
-    int32_t unknown = claim_token(job, json_object_get(job->model, "unk_token"));
-    NB_TRY(write_named_token(job, NB_KEY_BOS, id_of(job, job->pipeline.bos), "bos_token", "bos_token_id"));
-    NB_TRY(write_named_token(job, NB_KEY_EOS, -1, "eos_token", "eos_token_id"));
-    NB_TRY(write_named_token(job, NB_KEY_UNKNOWN, unknown, "unk_token", NULL));
-    NB_TRY(write_named_token(job, NB_KEY_PADDING, -1, "pad_token", NULL));
-
-    const json_t *ends =
-        json_object_get(job->files[job->files[GENERATION] ? GENERATION : MODEL], "eos_token_id");
-    size_t count = json_is_integer(ends) ? 1 : json_array_size(ends);
+static nb_status write_end_tokens(conversion *job) {
+    nb_tokenizer_file file =
+        job->files.documents[NB_GENERATION_CONFIG_JSON] ? NB_GENERATION_CONFIG_JSON : NB_CONFIG_JSON;
+    yyjson_val *ends = nb_file_key(&job->files, file, "eos_token_id");
+    if (!ends && file == NB_CONFIG_JSON)
+        ends = nb_json_get(nb_file_key(&job->files, file, "text_config"), "eos_token_id");
+    size_t count = yyjson_is_int(ends) ? 1 : yyjson_arr_size(ends);
     if (!count) /* the gguf package cannot write an empty array back */
         return NB_OK;
     int32_t *ids = add_array(job, NB_KEY_END_TOKENS, NB_VALUE_I32, count);
+    yyjson_arr_iter items = yyjson_arr_iter_with(ends);
     for (size_t i = 0; ids && i < count; i++)
-        ids[i] = id_of(job, json_is_array(ends) ? json_array_get(ends, i) : ends);
+        ids[i] = id_of(job, yyjson_is_arr(ends) ? yyjson_arr_iter_next(&items) : ends);
     return ids ? NB_OK : NB_ERROR_MEMORY;
 }
 
-/* The path of a file in the folder, or NULL if there is none. */
-static nb_status find_file(conversion *job, const char *name, const char **found) {
-    const char *path = nb_arena_format(&job->metadata->arena, "%s/%s", job->folder, name);
-    *found = path && access(path, F_OK) == 0 ? path : NULL;
-    return path ? NB_OK : NB_ERROR_MEMORY;
-}
-
-static nb_status write_template_file(conversion *job, const char *path) {
-    nb_mapping file;
-    NB_TRY(nb_mapping_open(path, &file));
-    nb_text source = {(const char *)file.data, file.bytes};
-    nb_status status = nb_jinja_check_length(source);
-    if (status == NB_OK)
-        status = nb_metadata_add_text(job->metadata, NB_KEY_CHAT_TEMPLATE, source);
-    nb_mapping_close(&file);
-    return status;
-}
-
-static nb_status write_chat_template(conversion *job) {
-    const char *path;
-    NB_TRY(find_file(job, "chat_template.jinja", &path));
-    if (path)
-        return write_template_file(job, path);
-    const json_t *setting = json_object_get(job->files[SETTINGS], "chat_template");
-    if (!setting || json_is_null(setting))
-        setting = json_object_get(job->files[TEMPLATE], "chat_template");
-    nb_text source = nb_json_text(setting);
-    for (size_t i = 0; i < json_array_size(setting); i++)
-        if (nb_text_is(nb_json_text(json_object_get(json_array_get(setting, i), "name")), "default"))
-            source = nb_json_text(json_object_get(json_array_get(setting, i), "template"));
-    return source.length ? nb_metadata_add_text(job->metadata, NB_KEY_CHAT_TEMPLATE, source) : NB_OK;
+static nb_status write_named_tokens(conversion *job) {
+    int32_t unknown = find_token(job, nb_json_string(nb_json_get(job->model, "unk_token")));
+    if (unknown >= 0 && job->types[unknown] != NB_TOKEN_BYTE)
+        job->types[unknown] = NB_TOKEN_CONTROL;
+    NB_TRY(write_named_token(job, NB_KEY_BOS, id_of(job, job->pipeline.bos), NB_NAMED_BOS, "bos_token_id"));
+    NB_TRY(write_named_token(job, NB_KEY_EOS, -1, NB_NAMED_EOS, "eos_token_id"));
+    NB_TRY(write_named_token(job, NB_KEY_UNKNOWN, unknown, NB_NAMED_UNK, NULL));
+    NB_TRY(write_named_token(job, NB_KEY_PADDING, -1, NB_NAMED_PAD, NULL));
+    return write_end_tokens(job);
 }
 
 static nb_status write_tokenizer(conversion *job) {
-    job->model = json_object_get(job->files[TOKENIZER], "model");
-    NB_TRY(nb_pipeline_read(job->files[TOKENIZER], &job->pipeline));
-    NB_TRY(gather_tokens(job));
+    job->model = nb_file_key(&job->files, NB_TOKENIZER_JSON, "model");
+    NB_TRY(nb_pipeline_read(&job->files, &job->pipeline));
+    NB_TRY(nb_token_list_read(&job->files, &job->arena, &job->list));
+    NB_TRY(count_ids(job));
     NB_TRY(write_tokens(job));
     NB_TRY(write_merges(job));
     NB_TRY(write_pipeline(job));
@@ -346,11 +306,12 @@ static nb_status write_tokenizer(conversion *job) {
 }
 
 static nb_status refuse_other_formats(conversion *job) {
-    static const char *const others[] = {"tokenizer.model", "vocab.json", "tekken.json"};
+    static const char *const others[] = {"tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model"};
     for (size_t i = 0; i < NB_COUNT(others); i++) {
-        const char *path;
-        NB_TRY(find_file(job, others[i], &path));
-        if (path)
+        const char *path = nb_arena_format(&job->arena, "%s/%s", job->folder, others[i]);
+        if (!path)
+            return NB_ERROR_MEMORY;
+        if (access(path, F_OK) == 0)
             return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s is not supported; the checkpoint needs a tokenizer.json",
                            others[i]);
     }
@@ -358,26 +319,21 @@ static nb_status refuse_other_formats(conversion *job) {
 }
 
 static nb_status convert(conversion *job) {
-    nb_json_list merges = {"\"merges\"", note_merge, job};
-    NB_TRY(nb_jansson_read_around(job->folder, file_names[TOKENIZER], &merges, &job->files[TOKENIZER]));
-    if (!job->files[TOKENIZER])
+    NB_TRY(nb_tokenizer_files_read(job->folder, &job->files));
+    if (!job->files.documents[NB_TOKENIZER_JSON])
         return refuse_other_formats(job);
-    for (int file = SETTINGS; file < FILE_COUNT; file++)
-        NB_TRY(nb_jansson_read(job->folder, file_names[file], false, &job->files[file]));
     nb_status status = write_tokenizer(job);
     if (status != NB_OK)
         nb_prefix_error("tokenizer.json");
-    return status == NB_OK ? write_chat_template(job) : status;
+    return status == NB_OK ? nb_write_chat_template(job->folder, &job->files, job->metadata) : status;
 }
 
 nb_status nb_read_checkpoint_tokenizer(const char *folder, size_t rows, nb_metadata *metadata) {
     conversion job = {.folder = folder, .rows = rows, .metadata = metadata};
     size_t kept = metadata->values.length;
     nb_status status = convert(&job);
-    for (int file = 0; file < FILE_COUNT; file++)
-        json_decref(job.files[file]);
-    json_decref(job.added);
-    nb_buffer_free(&job.merges);
+    nb_tokenizer_files_free(&job.files);
+    nb_arena_free(&job.arena);
     nb_buffer_free(&job.respelled);
     nb_buffer_free(&job.scratch);
     /* A failure that may pass must not be remembered in a cached file. */

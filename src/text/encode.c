@@ -13,7 +13,8 @@ enum { SHORT_TEXT_BYTES = 256 << 10 };
 typedef struct encoding {
     const nb_tokenizer *tokenizer;
     nb_merger merger;
-    nb_buffer normal; /* the stretch of text in hand, after a spare space */
+    nb_buffer normal; /* the stretch of text in hand, in NFC */
+    nb_buffer spaced; /* the piece of that in hand, after a spare space */
 } encoding;
 
 nb_status nb_marked_text_append(nb_marked_text *marked, nb_text text, bool is_literal) {
@@ -54,43 +55,60 @@ static nb_status merge_word(void *merger, nb_text word) {
     return nb_merge_word(merger, word);
 }
 
-static nb_status encode_plain(encoding *job, nb_text text, bool at_start) {
+typedef nb_status stretch_encoder(encoding *job, nb_text text, bool at_start);
+
+static nb_status encode_words(encoding *job, nb_text text, bool at_start) {
     if (!text.length)
         return NB_OK;
     const nb_tokenizer *tokenizer = job->tokenizer;
-    nb_buffer *normal = &job->normal;
-    normal->length = 0;
-    NB_TRY(nb_buffer_append(normal, " ", 1));
-    NB_TRY(tokenizer->nfc ? nb_append_nfc(normal, text) : nb_buffer_append(normal, text.data, text.length));
+    nb_buffer *spaced = &job->spaced;
+    spaced->length = 0;
+    NB_TRY(nb_buffer_append(spaced, " ", 1));
+    NB_TRY(nb_buffer_append(spaced, text.data, text.length));
     if (!tokenizer->vocabulary.byte_level) /* SentencePiece cannot tell its mark from a space */
-        normal->length = nb_replace_by_byte(normal->data, normal->length, NB_SPACE_MARK, ' ');
+        spaced->length = nb_replace_by_byte(spaced->data, spaced->length, NB_SPACE_MARK, ' ');
     bool space = tokenizer->adds_space && (at_start || !tokenizer->space_at_start) &&
-                 !(tokenizer->space_if_missing && normal->data[1] == ' ');
-    return nb_split(&tokenizer->splitter, nb_text_part(nb_buffer_text(normal), !space, normal->length),
+                 !(tokenizer->space_if_missing && spaced->data[1] == ' ');
+    return nb_split(&tokenizer->splitter, nb_text_part(nb_buffer_text(spaced), !space, spaced->length),
                     merge_word, &job->merger);
 }
 
-static nb_status encode_marked(encoding *job, nb_text text, const char *is_literal) {
+/* Emits the special tokens of one pass, and gives what lies between them to `encode_rest`. */
+static nb_status encode_specials(encoding *job, nb_match_pass pass, nb_text text, const char *is_literal,
+                                 bool at_start, stretch_encoder *encode_rest) {
     const nb_tokenizer *tokenizer = job->tokenizer;
     size_t done = 0;
     for (size_t at = 0; at < text.length;) {
         size_t length = 0;
         int32_t id = -1;
         if (tokenizer->specials.starts[(uint8_t)text.data[at]])
-            id = nb_specials_match(&tokenizer->specials, &tokenizer->vocabulary,
-                                   nb_text_part(text, at, text.length), is_literal + at, &length);
+            id = nb_specials_match(&tokenizer->specials, &tokenizer->vocabulary, pass,
+                                   nb_text_part(text, at, text.length), is_literal ? is_literal + at : NULL,
+                                   &length);
         if (id < 0) {
             at++;
             continue;
         }
-        int strips = tokenizer->vocabulary.tokens[id].strips;
+        int flags = tokenizer->vocabulary.tokens[id].flags;
         nb_text before = nb_text_part(text, done, at);
-        NB_TRY(encode_plain(job, strips & NB_STRIPS_LEFT ? nb_trim_end(before) : before, done == 0));
+        NB_TRY(encode_rest(job, flags & NB_TOKEN_STRIPS_LEFT ? nb_trim_end(before) : before,
+                           at_start && done == 0));
         NB_TRY(nb_buffer_append(job->merger.ids, &id, sizeof id));
         nb_text after = nb_text_part(text, at + length, text.length);
-        done = at = text.length - (strips & NB_STRIPS_RIGHT ? nb_trim_start(after) : after).length;
+        done = at = text.length - (flags & NB_TOKEN_STRIPS_RIGHT ? nb_trim_start(after) : after).length;
     }
-    return encode_plain(job, nb_text_part(text, done, text.length), done == 0);
+    return encode_rest(job, nb_text_part(text, done, text.length), at_start && done == 0);
+}
+
+static nb_status encode_normalized(encoding *job, nb_text text, bool at_start) {
+    if (job->tokenizer->nfc) {
+        job->normal.length = 0;
+        NB_TRY(nb_append_nfc(&job->normal, text));
+        text = nb_buffer_text(&job->normal);
+    }
+    if (!job->tokenizer->specials.any_normalized)
+        return encode_words(job, text, at_start);
+    return encode_specials(job, NB_MATCH_NORMALIZED, text, NULL, at_start, encode_words);
 }
 
 /* A template or a raw prompt may have written the BOS itself. */
@@ -117,9 +135,11 @@ nb_status nb_encode_within(const nb_tokenizer *tokenizer, const nb_marked_text *
     encoding job = {.tokenizer = tokenizer,
                     .merger = {.vocabulary = &tokenizer->vocabulary, .rules = tokenizer->rules, .ids = ids}};
     job.merger.context = text.length > SHORT_TEXT_BYTES ? context : 0;
-    nb_status status = encode_marked(&job, text, marked->is_literal.data);
+    nb_status status =
+        encode_specials(&job, NB_MATCH_RAW, text, marked->is_literal.data, true, encode_normalized);
     nb_buffer_free(&job.merger.scratch);
     nb_buffer_free(&job.normal);
+    nb_buffer_free(&job.spaced);
     NB_TRY(status);
     return add_bos && tokenizer->adds_bos ? start_with_bos(tokenizer->bos, ids, start) : NB_OK;
 }

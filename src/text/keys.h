@@ -11,6 +11,7 @@
 #define NB_KEY_MERGES "tokenizer.ggml.merges"
 #define NB_KEY_BOS "tokenizer.ggml.bos_token_id"
 #define NB_KEY_EOS "tokenizer.ggml.eos_token_id"
+#define NB_KEY_EOS_LIST "tokenizer.ggml.eos_token_ids" /* Ollama's */
 #define NB_KEY_EOT "tokenizer.ggml.eot_token_id"
 #define NB_KEY_EOM "tokenizer.ggml.eom_token_id"
 #define NB_KEY_UNKNOWN "tokenizer.ggml.unknown_token_id"
@@ -28,9 +29,13 @@
 #define NB_KEY_SPACE_AT_START "tokenizer.nibble.space_at_start"     /* no prefix after a special token */
 #define NB_KEY_DROP_UNKNOWN "tokenizer.nibble.drop_unknown"
 #define NB_KEY_FUSE_UNKNOWN "tokenizer.nibble.fuse_unknown"
-#define NB_KEY_STRIPS "tokenizer.nibble.strips"      /* for each token, NB_STRIPS_ bits */
+#define NB_KEY_TOKEN_FLAGS "tokenizer.nibble.strips" /* for each token, nb_token_flag bits */
 #define NB_KEY_ADDED "tokenizer.nibble.added_ids"    /* user-defined, whatever their type says */
 #define NB_KEY_END_TOKENS "tokenizer.nibble.end_ids" /* more tokens that end a turn */
+/* The chat template's variables that hold tokens: a name, its text, the next name, and so on. */
+#define NB_KEY_TEMPLATE_TOKENS "tokenizer.nibble.template_tokens"
+/* Whether each added token that the template spells is NB_TOKEN_GUARDED. */
+#define NB_KEY_GUARD_TEMPLATE "tokenizer.nibble.guard_template"
 
 /* GGUF's numbers. */
 typedef enum nb_token_type {
@@ -42,10 +47,16 @@ typedef enum nb_token_type {
     NB_TOKEN_BYTE,
 } nb_token_type;
 
-/* A special token may swallow the white space beside it. */
-enum { NB_STRIPS_LEFT = 1, NB_STRIPS_RIGHT = 2 };
+/* How a special token is found in text. */
+typedef enum nb_token_flag {
+    NB_TOKEN_STRIPS_LEFT = 1, /* it swallows the white space beside it */
+    NB_TOKEN_STRIPS_RIGHT = 2,
+    NB_TOKEN_NORMALIZED = 4, /* in what the other tokens leave, once that is normalized */
+    NB_TOKEN_GUARDED = 8,    /* never in a message, though it is no control token */
+    NB_ALL_TOKEN_FLAGS = 15,
+} nb_token_flag;
 
-enum { NB_MAX_TOKENS = 1 << 22 };
+enum { NB_MAX_TOKENS = 1 << 22, NB_MAX_TEMPLATE_TOKENS = 256 };
 
 #define NB_END_OF_TEXT "<|endoftext|>"
 #define NB_SPACE_MARK "\u2581" /* SentencePiece's spelling of a space */

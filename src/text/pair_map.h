@@ -3,7 +3,7 @@
 #define NB_TEXT_PAIR_MAP_H
 
 #include "base/arena.h"
-#include "nibble/kernels.h"
+#include "nibble/engine.h"
 
 typedef struct nb_pair_entry {
     uint64_t key;
@@ -20,6 +20,13 @@ typedef struct nb_pair_map {
 static inline uint64_t nb_hash_mix(uint64_t bits) {
     bits *= 0x9e3779b97f4a7c15;
     return (bits ^ bits >> 32) * 0xd6e8feb86659fd93;
+}
+
+static inline uint64_t nb_hash_text(nb_text text, const void *seed) {
+    uint64_t hash = (uintptr_t)seed;
+    for (size_t i = 0; i < text.length; i++)
+        hash = (hash ^ (uint8_t)text.data[i]) * 0x100000001b3;
+    return hash;
 }
 
 /* The table's address seeds the hash, so that a file cannot choose keys which collide. */

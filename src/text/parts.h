@@ -7,6 +7,11 @@
 #include "text/splitter.h"
 #include "text/tokenizer.h"
 
+typedef struct nb_template_token {
+    const char *variable;
+    nb_text text;
+} nb_template_token;
+
 struct nb_tokenizer {
     nb_arena arena;
     nb_vocabulary vocabulary;
@@ -23,7 +28,9 @@ struct nb_tokenizer {
     int32_t unknown;
     int32_t padding;
     int32_t end_of_turn;
-    nb_text chat_template;
+    nb_text chat_template; /* a NUL follows it */
+    nb_template_token *template_tokens;
+    size_t template_token_count;
 };
 
 #endif

@@ -1,6 +1,7 @@
 #include "text/reasoning.h"
 
 #include "base/error.h"
+#include "text/parts.h"
 #include "text/unicode.h"
 
 #include <string.h>
@@ -52,6 +53,22 @@ nb_status nb_close_reasoning(const nb_tokenizer *tokenizer, nb_marked_text *chat
 nb_status nb_add_empty_reasoning(const nb_tokenizer *tokenizer, nb_marked_text *chat) {
     NB_TRY(nb_marked_text_append(chat, nb_text_of(formats[nb_reply_format_of(tokenizer)].opening), false));
     return nb_close_reasoning(tokenizer, chat);
+}
+
+nb_status nb_enforce_thinking(const nb_tokenizer *tokenizer, bool on, bool has_switch, nb_marked_text *chat) {
+    nb_reply_format format = nb_reply_format_of(tokenizer);
+    if (has_switch || part_after(format, chat) != NB_PART_ANSWER)
+        return on ? NB_OK : nb_close_reasoning(tokenizer, chat);
+    /* A template that strips past reasoning is that of a model which opens its own. */
+    const char *close = formats[format].close;
+    bool reasons = format != NB_REPLY_HARMONY && nb_find_special(tokenizer, close) >= 0 &&
+                   strstr(tokenizer->chat_template.data, close) && !ends_with(chat, close);
+    if (!on)
+        return reasons ? nb_add_empty_reasoning(tokenizer, chat) : NB_OK;
+    NB_REQUIRE(reasons,
+               "thinking was asked for, but the model's chat template cannot turn it on; leave it unset");
+    NB_TRY(nb_marked_text_append(chat, nb_text_of(formats[format].opening), false));
+    return nb_marked_text_append(chat, nb_text_of("\n"), false);
 }
 
 /* ---- Reading a reply ---- */

@@ -38,5 +38,8 @@ bool nb_reply_is_reasoning(const nb_reply *reply);
 nb_status nb_close_reasoning(const nb_tokenizer *tokenizer, nb_marked_text *chat);
 /* Appends a block of reasoning with nothing in it. */
 nb_status nb_add_empty_reasoning(const nb_tokenizer *tokenizer, nb_marked_text *chat);
+/* Finishes a chat that was rendered with thinking on or off, for a template that does not see to that itself.
+ * Fails if the model is asked to think and cannot. */
+nb_status nb_enforce_thinking(const nb_tokenizer *tokenizer, bool on, bool has_switch, nb_marked_text *chat);
 
 #endif

@@ -26,6 +26,7 @@ nb_status nb_specials_create(nb_specials *specials, const nb_vocabulary *vocabul
             continue;
         const uint8_t *name = (const uint8_t *)names[id].data;
         specials->starts[name[0]] = true;
+        specials->any_normalized |= (vocabulary->tokens[id].flags & NB_TOKEN_NORMALIZED) != 0;
         nb_pair_entry *node = nb_pair_map_add(&specials->trie, 0, name[0]);
         for (size_t i = 1; i < names[id].length; i++)
             node = nb_pair_map_add(&specials->trie, node->number, name[i]);
@@ -34,8 +35,15 @@ nb_status nb_specials_create(nb_specials *specials, const nb_vocabulary *vocabul
     return NB_OK;
 }
 
-int32_t nb_specials_match(const nb_specials *specials, const nb_vocabulary *vocabulary, nb_text text,
-                          const char *is_literal, size_t *length) {
+/* Normalizing loses the marks on users' text, so a token that must heed them is always found before. */
+static bool may_match(nb_token token, nb_match_pass pass, bool covers_literal) {
+    if (nb_token_is_control(token) || token.flags & NB_TOKEN_GUARDED)
+        return pass & NB_MATCH_RAW && !covers_literal;
+    return pass & (token.flags & NB_TOKEN_NORMALIZED ? NB_MATCH_NORMALIZED : NB_MATCH_RAW);
+}
+
+int32_t nb_specials_match(const nb_specials *specials, const nb_vocabulary *vocabulary, nb_match_pass pass,
+                          nb_text text, const char *is_literal, size_t *length) {
     int32_t longest = -1;
     bool covers_literal = false;
     uint32_t parent = 0;
@@ -45,7 +53,7 @@ int32_t nb_specials_match(const nb_specials *specials, const nb_vocabulary *voca
         if (!parent)
             break;
         covers_literal = covers_literal || (is_literal && is_literal[i]);
-        if (node->token >= 0 && !(covers_literal && nb_token_is_control(vocabulary->tokens[node->token]))) {
+        if (node->token >= 0 && may_match(vocabulary->tokens[node->token], pass, covers_literal)) {
             longest = node->token;
             *length = i + 1;
         }

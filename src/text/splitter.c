@@ -138,24 +138,63 @@ static const preset *find_preset(nb_text name) {
     return NULL;
 }
 
-nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata, bool byte_level) {
+static const char *preset_of(nb_lineage lineage) {
+    switch (lineage) {
+    case NB_LINEAGE_GPT_OSS: return "gpt-4o";
+    case NB_LINEAGE_QWEN: return "qwen2";
+    case NB_LINEAGE_LLAMA3: return "llama-bpe";
+    case NB_LINEAGE_SMOLLM: return "smollm";
+    case NB_LINEAGE_TEKKEN: return "tekken";
+    default: return "default";
+    }
+}
+
+static nb_status count_word(void *count, nb_text word) {
+    (void)word;
+    ++*(size_t *)count;
+    return NB_OK;
+}
+
+/* A vocabulary is learned inside the words of its own pre-tokenizer. One that cuts a token in two is another.
+ */
+static nb_status check_guess(const nb_splitter *splitter, const nb_vocabulary *vocabulary) {
+    for (int32_t id = 0; id < (int32_t)vocabulary->size; id++) {
+        nb_text text = nb_vocabulary_text(vocabulary, id);
+        size_t words = 0;
+        if (vocabulary->tokens[id].type == NB_TOKEN_NORMAL && nb_utf8_check(text) == NB_OK)
+            NB_TRY(nb_split(splitter, text, count_word, &words));
+        if (words > 1)
+            return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                           NB_KEY_PRE_TOKENIZER " is missing, and the default does not fit token %d; use the "
+                                                "model's checkpoint, or convert it again",
+                           id);
+    }
+    return NB_OK;
+}
+
+nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata,
+                           const nb_vocabulary *vocabulary) {
     const nb_value *patterns = NULL;
     NB_TRY(nb_metadata_get_array(metadata, NB_KEY_PATTERNS, NB_VALUE_STRING, &patterns));
     for (size_t i = 0; patterns && i < patterns->count; i++)
         NB_TRY(add_pattern(splitter, ((const nb_text *)patterns->items)[i], PCRE2_AUTO_CALLOUT));
-    if (patterns || !byte_level)
+    if (patterns || !vocabulary->byte_level)
         return NB_OK;
 
     nb_text name = {0};
     NB_TRY(nb_metadata_get_text(metadata, NB_KEY_PRE_TOKENIZER, &name));
-    const preset *known = find_preset(name.length ? name : nb_text_of("default"));
+    bool is_missing = !name.length;
+    /* Ollama writes "default" for whatever it does not recognise. */
+    if (is_missing || nb_text_is(name, "default"))
+        name = nb_text_of(preset_of(vocabulary->lineage));
+    const preset *known = find_preset(name);
     if (!known)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the pre-tokenizer '%.*s' is not supported", NB_QUOTED(name));
     splitter->whole_words = known->whole_words;
     splitter->adds_bos = known->adds_bos;
     for (const char *const *pattern = known->patterns; *pattern; pattern++)
         NB_TRY(nb_splitter_add(splitter, nb_text_of(*pattern)));
-    return NB_OK;
+    return is_missing && nb_text_is(name, "default") ? check_guess(splitter, vocabulary) : NB_OK;
 }
 
 void nb_splitter_free(nb_splitter *splitter) {

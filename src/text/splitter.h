@@ -2,7 +2,7 @@
 #ifndef NB_TEXT_SPLITTER_H
 #define NB_TEXT_SPLITTER_H
 
-#include "format/metadata.h"
+#include "text/vocabulary.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -22,7 +22,8 @@ typedef struct nb_splitter {
 } nb_splitter;
 
 /* Free the splitter whether or not this succeeds. */
-nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata, bool byte_level);
+nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata,
+                           const nb_vocabulary *vocabulary);
 /* For a pattern of our own, which is known to take linear time. */
 nb_status nb_splitter_add(nb_splitter *splitter, nb_text pattern);
 void nb_splitter_free(nb_splitter *splitter);

@@ -9,15 +9,17 @@
 
 /* Tokens that end a turn even where a file does not say so. The likeliest to end an answer are first. */
 static const char *const turn_enders[] = {
-    "<|eot_id|>",      "<|im_end|>", "<|return|>", "<|end|>",          "<end_of_turn>",
-    "<turn|>",         "<|eot|>",    "<|eom_id|>", "<|call|>",         "<|endoftext|>",
-    "<|end_of_text|>", "</s>",       "<eos>",      "<|tool_response>",
+    "<|eot_id|>",    "<|im_end|>",       "<|return|>",
+    "<|end|>",       "<end_of_turn>",    "<turn|>",
+    "<|eot|>",       "<|eom_id|>",       "<|call|>",
+    "<|endoftext|>", "<|end_of_text|>",  "</s>",
+    "<eos>",         "<|tool_response>", "<\uFF5Cend\u2581of\u2581sentence\uFF5C>",
 };
 
 int32_t nb_find_special(const nb_tokenizer *tokenizer, const char *name) {
     size_t length = 0;
-    int32_t id =
-        nb_specials_match(&tokenizer->specials, &tokenizer->vocabulary, nb_text_of(name), NULL, &length);
+    int32_t id = nb_specials_match(&tokenizer->specials, &tokenizer->vocabulary, NB_MATCH_ANY,
+                                   nb_text_of(name), NULL, &length);
     return length == strlen(name) ? id : -1;
 }
 
@@ -37,11 +39,21 @@ static nb_status read_id(const nb_tokenizer *tokenizer, const nb_metadata *metad
     return NB_OK;
 }
 
+/* `names` ends with NULL. */
+static int32_t find_first_special(const nb_tokenizer *tokenizer, const char *const *names) {
+    int32_t id = -1;
+    while (id < 0 && *names)
+        id = nb_find_special(tokenizer, *names++);
+    return id;
+}
+
 static nb_status read_named_tokens(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
-    bool sentencepiece = !tokenizer->vocabulary.byte_level;
-    tokenizer->unknown = sentencepiece ? nb_find_special(tokenizer, "<unk>") : -1;
-    tokenizer->bos = sentencepiece ? nb_find_special(tokenizer, "<s>") : -1;
-    tokenizer->eos = sentencepiece ? nb_find_special(tokenizer, "</s>") : -1;
+    /* Gemma's come first, as it has "<s>" and "</s>" too, for HTML. */
+    static const char *const starts[] = {"<bos>", "<|begin_of_text|>", "<s>", NULL};
+    static const char *const ends[] = {"<eos>", "<|end_of_text|>", NB_END_OF_TEXT, "</s>", NULL};
+    tokenizer->unknown = tokenizer->vocabulary.byte_level ? -1 : nb_find_special(tokenizer, "<unk>");
+    tokenizer->bos = find_first_special(tokenizer, starts);
+    tokenizer->eos = find_first_special(tokenizer, ends);
     tokenizer->padding = tokenizer->end_of_turn = -1;
     NB_TRY(read_id(tokenizer, metadata, NB_KEY_UNKNOWN, &tokenizer->unknown));
     NB_TRY(read_id(tokenizer, metadata, NB_KEY_BOS, &tokenizer->bos));
@@ -53,6 +65,8 @@ static nb_status read_named_tokens(nb_tokenizer *tokenizer, const nb_metadata *m
 static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
     bool byte_level = tokenizer->vocabulary.byte_level;
     bool gemma4 = tokenizer->vocabulary.gemma4;
+    nb_lineage lineage = tokenizer->vocabulary.lineage;
+    bool gemma = gemma4 || lineage == NB_LINEAGE_GEMMA || lineage == NB_LINEAGE_GEMMA4;
     bool drop_unknown = byte_level;
     const struct {
         const char *key;
@@ -60,10 +74,10 @@ static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metad
         bool usual;
     } settings[] = {
         {NB_KEY_ADD_BOS, &tokenizer->adds_bos, !byte_level || tokenizer->splitter.adds_bos},
-        {NB_KEY_ADD_SPACE, &tokenizer->adds_space, !byte_level && !gemma4},
+        {NB_KEY_ADD_SPACE, &tokenizer->adds_space, !byte_level && !gemma},
         {NB_KEY_SPACE_IF_MISSING, &tokenizer->space_if_missing, byte_level},
         {NB_KEY_SPACE_AT_START, &tokenizer->space_at_start, false},
-        {NB_KEY_NFC, &tokenizer->nfc, false},
+        {NB_KEY_NFC, &tokenizer->nfc, byte_level && lineage == NB_LINEAGE_QWEN},
         {NB_KEY_WHOLE_WORDS, &tokenizer->rules.whole_words, tokenizer->splitter.whole_words},
         {NB_KEY_FUSE_UNKNOWN, &tokenizer->rules.fuse_unknown, true},
         {NB_KEY_DROP_UNKNOWN, &drop_unknown, byte_level},
@@ -84,6 +98,54 @@ static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metad
     return tokenizer->chat_template.data ? NB_OK : NB_ERROR_MEMORY;
 }
 
+static nb_status add_template_token(nb_tokenizer *tokenizer, nb_text variable, nb_text text) {
+    if (!text.length || nb_utf8_check(variable) != NB_OK || nb_utf8_check(text) != NB_OK)
+        return NB_OK;
+    nb_template_token token = {nb_arena_string(&tokenizer->arena, variable.data, variable.length),
+                               {nb_arena_string(&tokenizer->arena, text.data, text.length), text.length}};
+    tokenizer->template_tokens[tokenizer->template_token_count++] = token;
+    return token.variable && token.text.data ? NB_OK : NB_ERROR_MEMORY;
+}
+
+static nb_status read_template_tokens(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
+    const struct {
+        const char *variable;
+        int32_t id;
+    } usual[] = {{"bos_token", tokenizer->bos},
+                 {"eos_token", tokenizer->eos},
+                 {"unk_token", tokenizer->unknown},
+                 {"pad_token", tokenizer->padding}};
+    const nb_value *given = NULL;
+    NB_TRY(nb_metadata_get_array(metadata, NB_KEY_TEMPLATE_TOKENS, NB_VALUE_STRING, &given));
+    size_t count = given ? given->count / 2 : NB_COUNT(usual);
+    if (count > NB_MAX_TEMPLATE_TOKENS)
+        return NB_FAIL(NB_ERROR_LIMIT, NB_KEY_TEMPLATE_TOKENS " names more than %d tokens",
+                       NB_MAX_TEMPLATE_TOKENS);
+    tokenizer->template_tokens = nb_arena_array(&tokenizer->arena, count, sizeof *tokenizer->template_tokens);
+    if (!tokenizer->template_tokens)
+        return NB_ERROR_MEMORY;
+    const nb_text *texts = given ? given->items : NULL;
+    for (size_t i = 0; i < count; i++)
+        NB_TRY(given ? add_template_token(tokenizer, texts[2 * i], texts[2 * i + 1])
+                     : add_template_token(tokenizer, nb_text_of(usual[i].variable),
+                                          nb_token_text(tokenizer, usual[i].id)));
+    return NB_OK;
+}
+
+static nb_status guard_template_tokens(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
+    bool guards = false;
+    NB_TRY(nb_metadata_get_bool(metadata, NB_KEY_GUARD_TEMPLATE, &guards));
+    nb_text source = tokenizer->chat_template;
+    for (size_t at = 0; guards && at < source.length; at++) {
+        size_t length = 0;
+        int32_t id = nb_specials_match(&tokenizer->specials, &tokenizer->vocabulary, NB_MATCH_ANY,
+                                       nb_text_part(source, at, source.length), NULL, &length);
+        if (id >= 0 && nb_trim_start(nb_text_part(source, at, at + length)).length)
+            tokenizer->vocabulary.tokens[id].flags |= NB_TOKEN_GUARDED;
+    }
+    return NB_OK;
+}
+
 /* Some files call these tokens user-defined, which would let a message end its own turn. */
 static void mark_turn_ender(nb_tokenizer *tokenizer, int32_t id) {
     if (id < 0)
@@ -101,6 +163,15 @@ static bool has_another_meaning(const nb_tokenizer *tokenizer, const char *name)
     return strcmp(name, "</s>") == 0 && nb_find_special(tokenizer, "<eos>") >= 0;
 }
 
+static nb_status read_list_of_enders(nb_tokenizer *tokenizer, const nb_metadata *metadata, const char *key) {
+    const nb_value *ids = nb_metadata_find(metadata, key);
+    if (ids && ids->type == NB_VALUE_STRING)
+        return NB_FAIL(NB_ERROR_FORMAT, "%s is not a list of token ids", key);
+    for (size_t i = 0; ids && i < ids->count; i++)
+        mark_turn_ender(tokenizer, id_at(tokenizer, ids, i));
+    return NB_OK;
+}
+
 static nb_status read_turn_enders(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
     for (size_t i = 0; i < NB_COUNT(turn_enders); i++) {
         int32_t id =
@@ -112,15 +183,12 @@ static nb_status read_turn_enders(nb_tokenizer *tokenizer, const nb_metadata *me
     if (tokenizer->end_of_turn < 0)
         tokenizer->end_of_turn = tokenizer->eos;
     int32_t end_of_message = -1;
-    const nb_value *others = NULL;
     NB_TRY(read_id(tokenizer, metadata, NB_KEY_EOM, &end_of_message));
-    NB_TRY(nb_metadata_get_array(metadata, NB_KEY_END_TOKENS, NB_VALUE_I32, &others));
     mark_turn_ender(tokenizer, tokenizer->eos);
     mark_turn_ender(tokenizer, tokenizer->end_of_turn);
     mark_turn_ender(tokenizer, end_of_message);
-    for (size_t i = 0; others && i < others->count; i++)
-        mark_turn_ender(tokenizer, id_at(tokenizer, others, i));
-    return NB_OK;
+    NB_TRY(read_list_of_enders(tokenizer, metadata, NB_KEY_EOS_LIST));
+    return read_list_of_enders(tokenizer, metadata, NB_KEY_END_TOKENS);
 }
 
 static bool names_phi3(nb_text name) {
@@ -138,12 +206,12 @@ static nb_status infer_strips(nb_tokenizer *tokenizer, const nb_metadata *metada
     nb_text model = {0};
     NB_TRY(nb_metadata_get_text(metadata, "general.name", &model));
     nb_vocabulary *vocabulary = &tokenizer->vocabulary;
-    if (nb_metadata_find(metadata, NB_KEY_STRIPS) || !names_phi3(model))
+    if (nb_metadata_find(metadata, NB_KEY_TOKEN_FLAGS) || !names_phi3(model))
         return NB_OK;
     for (int32_t id = 0; id < (int32_t)vocabulary->size; id++) {
         nb_text name = nb_vocabulary_text(vocabulary, id);
         if (!nb_text_is(name, "<unk>") && !nb_text_is(name, "<s>") && !nb_text_is(name, "<|endoftext|>"))
-            vocabulary->tokens[id].strips = NB_STRIPS_RIGHT;
+            vocabulary->tokens[id].flags |= NB_TOKEN_STRIPS_RIGHT;
     }
     return NB_OK;
 }
@@ -178,11 +246,13 @@ static nb_status read_tokenizer(nb_tokenizer *tokenizer, const nb_metadata *meta
     if (refusal.length)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "%.*s", NB_QUOTED(refusal));
     NB_TRY(nb_vocabulary_read(&tokenizer->vocabulary, metadata, &tokenizer->arena));
-    NB_TRY(nb_splitter_read(&tokenizer->splitter, metadata, tokenizer->vocabulary.byte_level));
+    NB_TRY(nb_splitter_read(&tokenizer->splitter, metadata, &tokenizer->vocabulary));
     NB_TRY(nb_specials_create(&tokenizer->specials, &tokenizer->vocabulary,
                               nb_metadata_find(metadata, NB_KEY_TOKENS)->items, &tokenizer->arena));
     NB_TRY(read_named_tokens(tokenizer, metadata));
     NB_TRY(read_settings(tokenizer, metadata));
+    NB_TRY(read_template_tokens(tokenizer, metadata));
+    NB_TRY(guard_template_tokens(tokenizer, metadata));
     NB_TRY(read_turn_enders(tokenizer, metadata));
     NB_TRY(split_words_if_harmless(tokenizer));
     return infer_strips(tokenizer, metadata);

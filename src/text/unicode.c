@@ -1,6 +1,7 @@
 #include "text/unicode.h"
 
 #include "base/error.h"
+#include "format/metadata.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -46,6 +47,12 @@ size_t nb_replace_by_byte(char *text, size_t length, const char *character, char
         at += found ? bytes : 1;
     }
     return kept;
+}
+
+nb_text nb_without_bom(nb_text text) {
+    const nb_text bom = nb_text_of("\uFEFF");
+    bool has_bom = text.data && text.length >= bom.length && memcmp(text.data, bom.data, bom.length) == 0;
+    return has_bom ? nb_text_part(text, bom.length, text.length) : text;
 }
 
 nb_text nb_trim_start(nb_text text) {

@@ -11,6 +11,8 @@
 size_t nb_utf8_read(nb_text text, size_t offset, uint32_t *code);
 nb_status nb_utf8_check(nb_text text);
 bool nb_is_white_space(uint32_t code);
+/* Editors start a file with a byte order mark, which is no part of its text but changes a model's answer. */
+nb_text nb_without_bom(nb_text text);
 /* Replaces in place, and returns the new length. */
 size_t nb_replace_by_byte(char *text, size_t length, const char *character, char byte);
 

@@ -7,10 +7,7 @@
 enum { MAX_TOKEN_BYTES = 4096, MAX_VOCABULARY_MIB = 256 };
 
 static uint32_t *index_slot(const nb_vocabulary *vocabulary, nb_text text) {
-    uint64_t hash = (uintptr_t)vocabulary;
-    for (size_t i = 0; i < text.length; i++)
-        hash = (hash ^ (uint8_t)text.data[i]) * 0x100000001b3;
-    uint32_t slot = nb_hash_slot(hash, vocabulary->index, vocabulary->index_slots);
+    uint32_t slot = nb_hash_slot(nb_hash_text(text, vocabulary), vocabulary->index, vocabulary->index_slots);
     for (; vocabulary->index[slot]; slot = slot + 1 == vocabulary->index_slots ? 0 : slot + 1) {
         nb_text held = nb_vocabulary_text(vocabulary, (int32_t)vocabulary->index[slot] - 1);
         if (held.length == text.length && memcmp(held.data, text.data, text.length) == 0)
@@ -135,33 +132,56 @@ static bool looks_like_control(nb_text name) {
            (name.length > 4 && memcmp(name.data, "<\uFF5C", 4) == 0);
 }
 
+static bool is_one_of(nb_text name, const char *const *names) {
+    while (*names && !nb_text_is(name, *names))
+        names++;
+    return *names != NULL;
+}
+
+/* Some converters call these ordinary tokens, and a template's markers would then be read as text. */
+static bool marks_turns(nb_text name) {
+    static const char *const markers[] = {
+        "<start_of_turn>", "<end_of_turn>",       "<|im_start|>",      "<|im_end|>",
+        "<|eot_id|>",      "<|start_header_id|>", "<|end_header_id|>", NULL};
+    return name.length && name.data[0] == '<' && is_one_of(name, markers);
+}
+
+/* For a file that gives no types. */
+static nb_token_type type_by_name(const nb_vocabulary *vocabulary, nb_text name) {
+    static const char *const controls[] = {"<unk>", "<s>", "</s>", "<bos>", "<eos>", "<pad>", NULL};
+    if (!vocabulary->byte_level && nb_byte_token_value(name) >= 0)
+        return NB_TOKEN_BYTE;
+    bool is_tag = name.length > 3 && name.data[name.length - 1] == '>';
+    return is_tag && (looks_like_control(name) || is_one_of(name, controls)) ? NB_TOKEN_CONTROL
+                                                                             : NB_TOKEN_NORMAL;
+}
+
 static nb_status read_tokens(nb_vocabulary *vocabulary, const nb_metadata *metadata, nb_arena *arena) {
     const nb_value *names = NULL;
     const nb_value *types;
-    const nb_value *strips;
+    const nb_value *flags;
     NB_TRY(nb_metadata_get_array(metadata, NB_KEY_TOKENS, NB_VALUE_STRING, &names));
     NB_TRY(allocate_tokens(vocabulary, names, arena));
     NB_TRY(get_column(metadata, NB_KEY_TOKEN_TYPES, vocabulary->size, &types));
-    NB_TRY(get_column(metadata, NB_KEY_STRIPS, vocabulary->size, &strips));
+    NB_TRY(get_column(metadata, NB_KEY_TOKEN_FLAGS, vocabulary->size, &flags));
     memset(vocabulary->byte_tokens, -1, sizeof vocabulary->byte_tokens);
     for (uint32_t id = 0, offset = 0; id < vocabulary->size; id++) {
         nb_text name = ((const nb_text *)names->items)[id];
-        double type = NB_TOKEN_NORMAL;
-        if (types)
-            type = nb_value_number(types, id);
-        else if (!vocabulary->byte_level && nb_byte_token_value(name) >= 0)
-            type = NB_TOKEN_BYTE;
+        double type = types ? nb_value_number(types, id) : type_by_name(vocabulary, name);
+        bool from_checkpoint = flags != NULL;
+        if ((type == NB_TOKEN_USER_DEFINED || (type == NB_TOKEN_NORMAL && !from_checkpoint)) &&
+            marks_turns(name))
+            type = NB_TOKEN_CONTROL;
         if (type == NB_TOKEN_USER_DEFINED && looks_like_control(name))
             type = NB_TOKEN_CONTROL;
         /* A model may pad with "!", and then has no other token for that character of a message. */
         if (type == NB_TOKEN_CONTROL && name.length == 1 && name.data[0] > ' ' && name.data[0] <= '~')
             type = NB_TOKEN_USER_DEFINED;
-        double sides = strips ? nb_value_number(strips, id) : 0;
-        if (!(type >= 0 && type <= NB_TOKEN_BYTE && sides >= 0 &&
-              sides <= (NB_STRIPS_LEFT | NB_STRIPS_RIGHT)))
+        double bits = flags ? nb_value_number(flags, id) : 0;
+        if (!(type >= 0 && type <= NB_TOKEN_BYTE && bits >= 0 && bits <= NB_ALL_TOKEN_FLAGS))
             return NB_FAIL(NB_ERROR_FORMAT, "token %u has an unknown type", id);
         vocabulary->tokens[id] = (nb_token){
-            .offset = offset, .type = type >= 1 ? (uint8_t)type : NB_TOKEN_UNUSED, .strips = (uint8_t)sides};
+            .offset = offset, .type = type >= 1 ? (uint8_t)type : NB_TOKEN_UNUSED, .flags = (uint8_t)bits};
         NB_TRY(store_token(vocabulary, id, name));
         offset += vocabulary->tokens[id].length;
     }
@@ -185,8 +205,9 @@ static nb_status read_scores(nb_vocabulary *vocabulary, const nb_metadata *metad
     float *scores = nb_arena_array(arena, vocabulary->size, sizeof *scores);
     if (!scores)
         return NB_ERROR_MEMORY;
-    for (uint32_t id = 0; column && id < vocabulary->size; id++)
-        scores[id] = (float)nb_value_number(column, id);
+    /* SentencePiece lists its tokens from the best score down. */
+    for (uint32_t id = 0; id < vocabulary->size; id++)
+        scores[id] = column ? (float)nb_value_number(column, id) : -(float)id;
     vocabulary->scores = scores;
     return NB_OK;
 }
@@ -233,7 +254,12 @@ nb_status nb_vocabulary_read(nb_vocabulary *vocabulary, const nb_metadata *metad
     vocabulary->gemma4 = nb_text_is(kind, "gemma4");
     if (!vocabulary->byte_level && !vocabulary->gemma4 && !nb_text_is(kind, "llama"))
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the tokenizer kind '%.*s' is not supported", NB_QUOTED(kind));
-    bool ranked = vocabulary->gemma4;
+    NB_TRY(nb_lineage_read(metadata, &vocabulary->lineage));
+    bool has_merges = nb_metadata_find(metadata, NB_KEY_MERGES) != NULL;
+    /* Ollama gives Gemma 4 the kind "llama". */
+    if (vocabulary->lineage == NB_LINEAGE_GEMMA4 && !vocabulary->byte_level && has_merges)
+        vocabulary->gemma4 = true;
+    bool ranked = vocabulary->gemma4 || (has_merges && !nb_metadata_find(metadata, NB_KEY_SCORES));
     NB_TRY(nb_metadata_get_bool(metadata, NB_KEY_RANKED, &ranked));
     NB_TRY(read_tokens(vocabulary, metadata, arena));
     NB_TRY(read_added(vocabulary, metadata));

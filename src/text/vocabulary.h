@@ -4,17 +4,19 @@
 
 #include "format/metadata.h"
 #include "text/keys.h"
+#include "text/lineage.h"
 #include "text/pair_map.h"
 
 typedef struct nb_token {
     uint32_t offset; /* in `bytes` */
     uint16_t length;
-    uint8_t type; /* nb_token_type */
-    uint8_t strips : 2;
+    uint8_t type;      /* nb_token_type */
+    uint8_t flags : 4; /* nb_token_flag */
     uint8_t ends_turn : 1;
 } nb_token;
 
 typedef struct nb_vocabulary {
+    nb_lineage lineage;
     bool byte_level;
     bool gemma4;
     uint32_t size;

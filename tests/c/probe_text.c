@@ -21,6 +21,7 @@
 #include <time.h>
 
 static nb_tokenizer *tokenizer;
+static yyjson_mut_doc *reply;
 
 static void *allocate(size_t count, size_t item_bytes) {
     void *memory = calloc(count + 1, item_bytes);
@@ -29,23 +30,28 @@ static void *allocate(size_t count, size_t item_bytes) {
     return memory;
 }
 
-static void give_ids(json_t *reply, int32_t *ids, size_t count) {
-    json_t *list = json_array();
-    for (size_t i = 0; i < count; i++)
-        json_array_append_new(list, json_integer(ids[i]));
-    json_object_set_new(reply, "ids", list);
+static void give(const char *key, yyjson_mut_val *value) {
+    yyjson_mut_obj_add_val(reply, yyjson_mut_doc_get_root(reply), key, value);
+}
+
+static void give_text(const char *key, const char *text, size_t length) {
+    give(key, yyjson_mut_strncpy(reply, text ? text : "", length));
+}
+
+static void give_ids(int32_t *ids, size_t count) {
+    give("ids", yyjson_mut_arr_with_sint32(reply, ids, count));
     nb_free(ids);
 }
 
-static nb_status open_tokenizer(const char *path, json_t *reply) {
+static nb_status open_tokenizer(const char *path) {
     nb_tokenizer_close(tokenizer);
     NB_TRY(nb_tokenizer_open(path, &tokenizer));
-    json_t *enders = json_array();
+    yyjson_mut_val *enders = yyjson_mut_arr(reply);
     for (int32_t id = 0; id < (int32_t)nb_tokenizer_size(tokenizer); id++)
         if (nb_token_ends_turn(tokenizer, id))
-            json_array_append_new(enders, json_integer(id));
-    json_object_set_new(reply, "enders", enders);
-    json_object_set_new(reply, "end_of_turn", json_integer(nb_end_of_turn_token(tokenizer)));
+            yyjson_mut_arr_add_int(reply, enders, id);
+    give("enders", enders);
+    give("end_of_turn", yyjson_mut_int(reply, nb_end_of_turn_token(tokenizer)));
     return NB_OK;
 }
 
@@ -63,40 +69,42 @@ static nb_status save(const char *path, const char *target) {
     return status;
 }
 
-static nb_status tokenize(nb_text hex, size_t length, uint32_t flags, json_t *reply) {
+static nb_status tokenize(nb_text hex, size_t length, uint32_t flags) {
     char *bytes = allocate(length, 1);
     for (size_t i = 0; i < hex.length / 2; i++)
         bytes[i] = (char)strtol((char[]){hex.data[2 * i], hex.data[2 * i + 1], 0}, NULL, 16);
     int32_t *ids = NULL;
     size_t count = 0;
     nb_status status = nb_tokenize(tokenizer, (nb_text){bytes, length}, flags, &ids, &count);
-    give_ids(reply, ids, count);
+    give_ids(ids, count);
     free(bytes);
     return status;
 }
 
-static nb_status chat(const json_t *list, nb_thinking thinking, json_t *reply) {
-    nb_message *messages = allocate(json_array_size(list), sizeof *messages);
-    for (size_t i = 0; i < json_array_size(list); i++)
-        messages[i] = (nb_message){json_string_value(json_object_get(json_array_get(list, i), "role")),
-                                   nb_json_text(json_object_get(json_array_get(list, i), "content"))};
+static nb_status chat(yyjson_val *list, nb_thinking thinking) {
+    nb_message *messages = allocate(yyjson_arr_size(list), sizeof *messages);
+    nb_message *next = messages;
+    yyjson_arr_iter items = yyjson_arr_iter_with(list);
+    for (yyjson_val *item; (item = yyjson_arr_iter_next(&items));)
+        *next++ = (nb_message){yyjson_get_str(nb_json_get(item, "role")),
+                               nb_json_string(nb_json_get(item, "content"))};
     int32_t *ids = NULL;
     size_t count = 0;
-    nb_prompt prompt = {sizeof prompt, messages, json_array_size(list), .thinking = thinking};
+    nb_prompt prompt = {sizeof prompt, messages, yyjson_arr_size(list), .thinking = thinking};
     nb_status status = nb_tokenize_prompt(tokenizer, &prompt, &ids, &count);
-    give_ids(reply, ids, count);
+    give_ids(ids, count);
     free(messages);
     return status;
 }
 
-static nb_status detokenize(const json_t *list, json_t *reply) {
-    int32_t *ids = allocate(json_array_size(list), sizeof *ids);
-    for (size_t i = 0; i < json_array_size(list); i++)
-        ids[i] = (int32_t)json_integer_value(json_array_get(list, i));
+static nb_status detokenize(yyjson_val *list) {
+    int32_t *ids = allocate(yyjson_arr_size(list), sizeof *ids);
+    for (size_t i = 0; i < yyjson_arr_size(list); i++)
+        ids[i] = yyjson_get_int(yyjson_arr_get(list, i));
     char *text = NULL;
     size_t length = 0;
-    nb_status status = nb_detokenize(tokenizer, ids, json_array_size(list), &text, &length);
-    json_object_set_new(reply, "text", json_stringn(text, length));
+    nb_status status = nb_detokenize(tokenizer, ids, yyjson_arr_size(list), &text, &length);
+    give_text("text", text, length);
     nb_free(text);
     free(ids);
     return status;
@@ -107,39 +115,38 @@ static bool is_content(const char *key, nb_text text) {
     return strcmp(key, "content") == 0;
 }
 
-static nb_status render(nb_text source, json_t *variables, json_t *reply) {
+static nb_status render(nb_text source, yyjson_val *variables) {
     nb_marked_text marked = {0};
-    nb_status status = nb_jinja_render(source, variables, is_content, &marked);
+    nb_jinja_input input = {.variables = yyjson_val_mut_copy(reply, variables), .is_literal = is_content};
+    nb_status status = nb_jinja_render(source, input, &marked);
     char *literal = allocate(marked.text.length, 1);
     size_t length = 0;
     for (size_t i = 0; i < marked.text.length; i++)
         if (marked.is_literal.data[i])
             literal[length++] = marked.text.data[i];
-    json_object_set_new(reply, "text",
-                        json_stringn(marked.text.data ? marked.text.data : "", marked.text.length));
-    json_object_set_new(reply, "literal", json_stringn(literal, length));
+    give_text("text", marked.text.data, marked.text.length);
+    give_text("literal", literal, length);
     free(literal);
     nb_marked_text_free(&marked);
     return status;
 }
 
-static nb_status answer(const json_t *request, json_t *reply) {
-    const json_t *field;
-    if ((field = json_object_get(request, "open")))
-        return open_tokenizer(json_string_value(field), reply);
-    if ((field = json_object_get(request, "save")))
-        return save(json_string_value(field), json_string_value(json_object_get(request, "as")));
-    if ((field = json_object_get(request, "hex")))
-        return tokenize(nb_json_text(field), json_string_length(field) / 2,
-                        (uint32_t)json_integer_value(json_object_get(request, "flags")), reply);
-    if ((field = json_object_get(request, "zeros")))
-        return tokenize(nb_text_of(""), (size_t)json_integer_value(field), 0, reply);
-    if ((field = json_object_get(request, "messages")))
-        return chat(field, (nb_thinking)json_integer_value(json_object_get(request, "thinking")), reply);
-    if ((field = json_object_get(request, "ids")))
-        return detokenize(field, reply);
-    return render(nb_json_text(json_object_get(request, "template")), json_object_get(request, "variables"),
-                  reply);
+static nb_status answer(yyjson_val *request) {
+    yyjson_val *field;
+    if ((field = nb_json_get(request, "open")))
+        return open_tokenizer(yyjson_get_str(field));
+    if ((field = nb_json_get(request, "save")))
+        return save(yyjson_get_str(field), yyjson_get_str(nb_json_get(request, "as")));
+    if ((field = nb_json_get(request, "hex")))
+        return tokenize(nb_json_string(field), yyjson_get_len(field) / 2,
+                        (uint32_t)yyjson_get_uint(nb_json_get(request, "flags")));
+    if ((field = nb_json_get(request, "zeros")))
+        return tokenize(nb_text_of(""), yyjson_get_uint(field), 0);
+    if ((field = nb_json_get(request, "messages")))
+        return chat(field, (nb_thinking)yyjson_get_int(nb_json_get(request, "thinking")));
+    if ((field = nb_json_get(request, "ids")))
+        return detokenize(field);
+    return render(nb_json_string(nb_json_get(request, "template")), nb_json_get(request, "variables"));
 }
 
 int main(void) {
@@ -147,17 +154,19 @@ int main(void) {
     char *line = NULL;
     size_t capacity = 0;
     while (getline(&line, &capacity, stdin) > 0) {
-        json_t *request = json_loads(line, JSON_ALLOW_NUL, NULL);
-        json_t *reply = json_pack("{s:s}", "decimal_point", localeconv()->decimal_point);
+        yyjson_doc *request = yyjson_read(line, strlen(line), 0);
+        reply = yyjson_mut_doc_new(NULL);
+        yyjson_mut_doc_set_root(reply, yyjson_mut_obj(reply));
+        give("decimal_point", yyjson_mut_strcpy(reply, localeconv()->decimal_point));
         clock_t start = clock();
-        if (answer(request, reply) != NB_OK)
-            json_object_set_new(reply, "error", json_string(nb_error_message()));
-        json_object_set_new(reply, "seconds", json_real((double)(clock() - start) / CLOCKS_PER_SEC));
-        json_dumpf(reply, stdout, JSON_COMPACT);
+        if (answer(yyjson_doc_get_root(request)) != NB_OK)
+            give("error", yyjson_mut_strcpy(reply, nb_error_message()));
+        give("seconds", yyjson_mut_real(reply, (double)(clock() - start) / CLOCKS_PER_SEC));
+        yyjson_mut_write_fp(stdout, reply, 0, NULL, NULL);
         putchar('\n');
         fflush(stdout);
-        json_decref(request);
-        json_decref(reply);
+        yyjson_doc_free(request);
+        yyjson_mut_doc_free(reply);
     }
     free(line);
     nb_tokenizer_close(tokenizer);

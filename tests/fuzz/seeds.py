@@ -109,7 +109,8 @@ def tokenizer_seeds():
     first = {"type": "TemplateProcessing", "single": single, "special_tokens": {"s": {"ids": [0]}}}
     added = {"added_tokens_decoder": {"20": {"content": "<think>", "lstrip": True, "rstrip": True}}}
     others = {
-        "tokenizer_config.json": added | {"add_bos_token": True, "additional_special_tokens": ["ab"]},
+        "tokenizer_config.json": added | {"legacy": True, "additional_special_tokens": ["ab"]},
+        "added_tokens.json": {"<new>": 99},
         "special_tokens_map.json": {"bos_token": {"content": bare.SPECIALS[0]}, "unk_token": "No"},
         "chat_template.json": {"chat_template": [{"name": "default", "template": "<think>"}]},
         "generation_config.json": {"eos_token_id": [0, 2]},

@@ -84,7 +84,8 @@ def test_a_german_locale_in_the_host(build_dir, tmp_path):
         pytest.skip("needs the sources of the locales package")
     subprocess.run(["localedef", "-i", "de_DE", "-f", "ISO-8859-1", tmp_path / "de_DE"], check=True)
     llama = llamas.random_llama(rms_norm_eps=0.5)
-    folder = llamas.save(tmp_path / "model", llama, llamas.small_tokenizer(), "{{ 0.25 + 0.25 }}")
+    template = "{{ 0.25 + 0.25 }}\n{{ messages[0].content }}"
+    folder = llamas.save(tmp_path / "model", llama, llamas.small_tokenizer(), template)
     german, plain = (
         python(build_dir, GERMAN_HOST, folder, name, half, LOCPATH=tmp_path, NIBBLE_CACHE=tmp_path / half)
         for name, half in (("de_DE", "0,5"), ("C", "0.5"))

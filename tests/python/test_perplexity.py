@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 
 import llamas
 from quantized import peak_megabytes
@@ -23,7 +23,7 @@ def measure(cli, *arguments, **options):
 def tokenize(folder, text):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.encode_special_tokens = True
-    return tokenizer.encode(text).ids
+    return tokenizer.encode(text, add_special_tokens=False).ids
 
 
 def score(model, ids, chunk, bos=None):
@@ -54,7 +54,9 @@ def test_against_float64(cli, device, tmp_path, vocabulary, chunk, bos):
         llamas.save(tmp_path / str(i), model, llamas.small_tokenizer()) for i, model in enumerate(models)
     ]
     if bos is not None:
-        (folders[0] / "tokenizer_config.json").write_text('{"bos_token": "<s>", "add_bos_token": true}')
+        tokenizer = llamas.small_tokenizer()
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", bos)])
+        tokenizer.save(str(folders[0] / "tokenizer.json"))
     text = TEXT if vocabulary < 1000 else TEXT[:300]
     options = ["--against", folders[1], "--type", "keep", "-c", chunk, "--device", device]
     found = measure(cli, folders[0], "-", *options, input=text)
@@ -102,6 +104,12 @@ def test_a_long_text_has_the_tokens_of_the_whole(cli, tmp_path, sentencepiece):
     for whole in [text] if sentencepiece else [text, "語" * 30000]:
         error = cli("perplexity", folder, "-", "-c", 10**6, input=whole).stderr
         assert f"it has {len(tokenize(folder, whole))} tokens" in error
+
+
+def test_a_bom_has_no_effect(cli, tiny):
+    options = [tiny, "-", "-c", 32, "--type", "keep"]
+    assert measure(cli, *options, input="\ufeff" + TEXT) == measure(cli, *options, input=TEXT)
+    assert json.loads(cli("tokenize", tiny, input="\ufeffyes no").stdout) == tokenize(tiny, "yes no")
 
 
 def test_errors(cli, tiny, tmp_path):

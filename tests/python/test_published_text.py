@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template as compile_template
 
+import llamas
 from test_host import PEAK_KIB
 from test_tokenizer import assert_expected_ids
-from text_probe import ADD_SPECIAL, Probe, conversation
+from text_probe import ADD_SPECIAL, Probe, Refused, conversation
 
 CHATS = [
     conversation(("user", "hi")),
@@ -110,3 +111,32 @@ def test_templates(probe, published, name):
             variables = {"messages": chat, "add_generation_prompt": True, "bos_token": "<bos>", **settings}
             variables |= {"tools": None, "documents": None}
             assert probe.render(source, **variables) == reference.render(**variables)
+
+
+def test_no_published_template_drops_a_message(probe, published, tmp_path):
+    """A chat that a template renders whole is left as it is."""
+    llamas.small_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    roles = ["su", "uau", "sdu", "du", "uasu", "suadu", "suatu", "uxu"]
+    names = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool", "x": "critic"}
+    merged = 0
+    for path in sorted((published / "templates").glob("*.jinja")):
+        (tmp_path / "chat_template.jinja").write_text(path.read_text())
+        probe.open(tmp_path)
+        for letters in roles:
+            chat = conversation(*((names[letter], f"text{i}.") for i, letter in enumerate(letters)))
+            variables = {"messages": chat, "add_generation_prompt": True, "tools": None, "documents": None}
+            try:
+                plain = probe.render(path.read_text(), **variables)
+            except Refused:
+                plain = ""
+            is_whole = all(message["content"] in plain for message in chat)
+            try:
+                text = probe.decode(probe.chat(chat))
+            except Refused as refusal:
+                assert not is_whole, (path.name, letters)
+                assert "leave out" not in str(refusal) or set("tx") & set(letters), (path.name, letters)
+                continue
+            assert all(message["content"] in text for message in chat), (path.name, letters)
+            assert not is_whole or text == probe.decode(probe.encode(plain)), (path.name, letters)
+            merged += not is_whole
+    assert merged > 20

@@ -162,12 +162,13 @@ def test_a_chat_forgets_its_reasoning(build_dir, tmp_path):
 
 def test_thinking_reaches_the_template(cli, tmp_path):
     template = "{{ 'x' * {true: 2, false: 3}[enable_thinking] if enable_thinking is defined else 'x' }}"
+    template += "{{ messages[0].content }}"
     folder = llamas.save(tmp_path, llamas.random_llama(), llamas.small_tokenizer(), template)
     with Model(folder, "cpu", type="keep") as model:
         for thinking, mode, length in (None, "auto", 1), (True, "on", 2), (False, "off", 3):
-            assert model.detokenize(model.tokenize(HI, thinking=thinking)) == "x" * length
+            assert model.detokenize(model.tokenize(HI, thinking=thinking)) == "x" * length + "hi"
             reply = cli("run", folder, "hi", "--type=keep", "-n", 1, "--json", "--reasoning", mode)
-            assert json.loads(reply.stdout)["prompt_tokens"] == length
+            assert json.loads(reply.stdout)["prompt_tokens"] == length + 2
         for call in (
             lambda: model.generate("hi", raw=True, thinking=False),
             lambda: model.generate("hi", thinking="off"),

@@ -116,8 +116,8 @@ def train(kind, folder, **settings):
     return tokenizer
 
 
-def write_gguf(path, kind, tokens, **keys):
-    writer = gguf.GGUFWriter(path, "llama")
+def write_gguf(path, kind, tokens, architecture="llama", **keys):
+    writer = gguf.GGUFWriter(path, architecture)
     for key, value in {"model": kind, "tokens": tokens, **keys}.items():
         writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
     writer.write_header_to_file()
@@ -242,13 +242,10 @@ def gemma_tokenizer(end_of_turn):
 @pytest.mark.parametrize(("kind", "end"), [("llama", "<end_of_turn>"), ("gemma4", "<turn|>")])
 def test_gemma_checkpoints(probe, tmp_path, kind, end):
     reference = gemma_tokenizer(end)
+    if kind == "llama":
+        reference.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 2)])
     reference.save(str(tmp_path / "tokenizer.json"))
-    settings = {
-        "bos_token": "<bos>",
-        "eos_token": "<eos>",
-        "add_bos_token": kind == "llama",
-        "chat_template": end,
-    }
+    settings = {"bos_token": "<bos>", "eos_token": "<eos>", "chat_template": end}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     reply = probe.open_through_gguf(tmp_path)
     assert (reply["enders"], reply["end_of_turn"]) == ([1, 4], 4)
@@ -278,16 +275,17 @@ def test_there_is_a_token_for_each_row_of_the_embedding(cli, tmp_path, rows):
     tokenizer = llamas.small_tokenizer(added=[f"<{number}>" for number in range(20)])
     folder = llamas.save(tmp_path / "checkpoint", llamas.random_llama(vocab_size=rows), tokenizer)
     assert 290 < tokenizer.get_vocab_size() < 331
-    assert cli("run", folder, "hi", "-n", 1, env={"NIBBLE_CACHE": tmp_path}).returncode == 0
+    assert cli("run", folder, "hi", "-n", 1, "--type=compact", env={"NIBBLE_CACHE": tmp_path}).returncode == 0
     (cached,) = tmp_path.glob("*.gguf")
     tokens = read_keys(cached)["tokenizer.ggml.tokens"]
     assert len(tokens) == len(set(tokens)) == rows
 
 
-@pytest.mark.parametrize("merges", ['["a b" "a b"]', '["a b",]', '[["a", "b"', '["a b"', '[["a b"]]'])
+@pytest.mark.parametrize("merges", ['["a b" "a b"]', '["a b",]', '[["a", "b"', '[["a b"]]', '"a b"'])
 def test_broken_merges(probe, tmp_path, merges):
-    (tmp_path / "tokenizer.json").write_text('{"model": {"vocab": {"merges": 0}, "merges": ' + merges)
-    with pytest.raises(Refused, match=r"tokenizer\.json.* merge|item . of \"merges\""):
+    start = '{"pre_tokenizer": {"type": "ByteLevel"}, "model": {"vocab": {"merges": 0}, "merges": '
+    (tmp_path / "tokenizer.json").write_text(start + merges + "}}")
+    with pytest.raises(Refused, match=r"tokenizer\.json(: .*merge| is not valid JSON: line 1)"):
         probe.open(tmp_path)
 
 
@@ -381,11 +379,15 @@ def test_patterns_that_pcre2_would_misread(probe, tmp_path, pattern, part):
         probe.open(tmp_path)
 
 
-def test_a_missing_pre_tokenizer_is_the_default_one(probe, tmp_path):
+def test_the_default_pre_tokenizer(probe, tmp_path):
     tokens = ["1", "11", "1111", "111", "(", "Ġ", "Ġ("]
     merges = ["1 1", "11 11", "11 1", "Ġ ("]
-    probe.open(write_gguf(tmp_path / "t.gguf", "gpt2", tokens, merges=merges))
+    probe.open(write_gguf(tmp_path / "t.gguf", "gpt2", tokens, merges=merges, pre="default"))
     assert probe.encode("1111 (") == [3, 0, 5, 4]
+    with pytest.raises(Refused, match="pre is missing, and the default does not fit token 2"):
+        probe.open(write_gguf(tmp_path / "t.gguf", "gpt2", tokens, merges=merges))
+    probe.open(write_gguf(tmp_path / "t.gguf", "gpt2", ["1", "11", "111"], merges=["1 1", "11 1"]))
+    assert probe.encode("1111") == [2, 0]
 
 
 def test_end_of_turn_tokens(probe, tmp_path):
@@ -402,7 +404,7 @@ def test_end_of_turn_tokens(probe, tmp_path):
 def test_where_templates_are_found(probe, tmp_path):
     def rendered():
         probe.open(tmp_path)
-        return probe.decode(probe.chat(CHATS[0]))
+        return probe.decode(probe.chat(conversation(("user", ""))))
 
     train("gpt-2", tmp_path, chat_template=None)
     with pytest.raises(Refused, match=r"no chat template.*raw text"):
@@ -412,7 +414,12 @@ def test_where_templates_are_found(probe, tmp_path):
     named = [{"name": "default", "template": "listed"}, {"name": "tool_use", "template": "no"}]
     train("gpt-2", tmp_path, chat_template=named)
     assert rendered() == "listed"
-    (tmp_path / "chat_template.jinja").write_text("{% import 'x' as y %}")
+    train("gpt-2", tmp_path, chat_template={"default": "keyed", "tool_use": "no"})
+    assert rendered() == "keyed"
+    (tmp_path / "chat_template.jinja").write_text("file", "utf-8-sig")
+    assert rendered() == "file"
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "default.jinja").write_text("{% import 'x' as y %}")
     with pytest.raises(Refused, match="chat template failed: line 1: the tag 'import'"):
         rendered()
     assert probe.decode(probe.encode("still works")) == "still works"
@@ -442,6 +449,7 @@ def test_invalid_utf8(probe, tmp_path, text):
         (lambda t: t["model"].update(merges=[3]), "merge"),
         (lambda t: t["model"]["vocab"].update(a=-1), "the id of 'a'"),
         (lambda t: t["added_tokens"][-1].update(single_word=True), "single_word"),
+        (lambda t: t.update(decoder={"type": "WordPiece"}), "decoder 'WordPiece'"),
     ],
 )
 def test_checkpoints_are_refused_by_name(probe, tmp_path, change, message):

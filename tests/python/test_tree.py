@@ -19,7 +19,6 @@ BELOW = {
         "src/base/",
         "src/format/metadata.h",
         "src/format/json.h",
-        "src/format/jansson_file.h",
         "src/json/",
     ],
     "src/model": ["src/base/", "src/json/", "src/quant/", "src/backend/", "src/format/", "src/text/"],

@@ -71,12 +71,19 @@ static bool add_bos(corpus *text) {
     return !count || append(text, &text->bos, 1);
 }
 
+/* Reads the first bytes, and returns how many: none if they are a BOM. */
+static size_t read_start(char *block, FILE *file) {
+    static const char bom[] = "\uFEFF";
+    size_t length = fread(block, 1, strlen(bom), file);
+    return length == strlen(bom) && memcmp(block, bom, length) == 0 ? 0 : length;
+}
+
 bool read_corpus(corpus *text, FILE *file) {
     static char block[BLOCK_BYTES];
     text->ids = temporary_file();
     if (!text->ids || !add_bos(text))
         return false;
-    size_t length = 0, overlap = 0;
+    size_t length = read_start(block, file), overlap = 0;
     for (uint64_t offset = 0; text->tokens < text->most_tokens;) {
         length += fread(block + length, 1, sizeof block - length, file);
         if (ferror(file))
