@@ -11,7 +11,8 @@ import pytest
 
 import families
 from conftest import BUILD
-from nibble import Error, Model
+from nibble import Error, Model, litert
+from test_litert import small_model
 
 
 def overwrite(path):
@@ -70,6 +71,17 @@ def test_another_model_needs_its_file_no_more(tiny, tmp_path, change):
         before = model.logits([5, 300])
         HARMFUL[change](folder / "model.safetensors")
         np.testing.assert_array_equal(model.logits([5, 300]), before)
+
+
+@pytest.mark.parametrize("change", HARMFUL)
+def test_an_open_litert_table(tmp_path, change):
+    path = small_model(tmp_path / "a.tflite")
+    with litert.File(path) as file:
+        table = file[file.names[0]]
+        table.gather([0])
+        HARMFUL[change](path)
+        with pytest.raises(Error, match="changed"):
+            table.gather([0])
 
 
 def python(script, *arguments, **env):

@@ -322,7 +322,7 @@ def capped_server(model, *options):
 
 def test_requests(model):
     huge = "ab " * 2_700_000
-    with capped_server(model) as (_, refuses):
+    with capped_server(model, "--pooling", "last") as (_, refuses):
         refuses("8 MiB", TEXT, iter([b" " * MIB] * 9), 413)
         refuses("32 deep", TEXT, b"[" * (8 * MIB))
         refuses("1048576 values", TEXT, b"[" + b"{}," * (2 * MIB))

@@ -87,7 +87,7 @@ def test_a_checkpoint_is_its_own_reference(cli, tiny):
     assert compact["reference_perplexity"] == kept["perplexity"] and compact["kl_divergence"] > 1e-3
     assert (
         f"KL divergence            {compact['kl_divergence']:.5g} +/- "
-        in cli("perplexity", *options, input=TEXT).stdout
+        in cli("perplexity", *options, "--type", "compact", input=TEXT).stdout
     )
 
 
