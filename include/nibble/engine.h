@@ -153,6 +153,9 @@ typedef struct nb_session_options {
     uint64_t cache_tokens; /* in all sequences, shared ones counted once; 0 for `context` */
     uint32_t batch;        /* tokens in one step; 0 for 512, or on a GPU 2048 */
     nb_progress progress;
+    /* For a session that serves several people in turn: a call reuses only whole pages of the prompt before
+     * it, so that its time confirms no guess at that prompt a token at a time. */
+    bool reuse_whole_pages;
 } nb_session_options;
 
 /* The model must outlive the session. `options` may be NULL. */
@@ -307,7 +310,8 @@ NB_API nb_status nb_embed(nb_session *session, const nb_table *texts, nb_row_res
 
 /* ---- Many answers at once ----
  * A batcher runs requests together as they come and go, oldest first. Prompts are read a step's worth at a
- * time, less whatever start a present or past request shares. Requests wait for a sequence and for pages. */
+ * time, less the pages and messages at their start that a present or past request of the same cache scope
+ * shares. Requests wait for a sequence and for pages. */
 
 typedef struct nb_batcher nb_batcher;
 

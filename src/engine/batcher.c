@@ -18,6 +18,7 @@ typedef TAILQ_HEAD(request_list, nb_pending) request_list;
 typedef struct slot {
     bool busy;
     uint64_t last_use;
+    nb_origin *origin; /* of its tokens; NULL until it is first used */
 } slot;
 
 struct nb_batcher {
@@ -88,6 +89,8 @@ void nb_batcher_free(nb_batcher *batcher) {
         next = TAILQ_NEXT(at, link);
         nb_pending_free(at);
     }
+    for (uint32_t i = 0; batcher->slots && i < batcher->settings->sequences; i++)
+        nb_origin_release(batcher->slots[i].origin);
     pthread_mutex_destroy(&batcher->lock);
     nb_session_free(batcher->session);
     nb_arena_free(&batcher->arena);
@@ -132,14 +135,23 @@ static int64_t stalest(const nb_batcher *batcher, size_t least) {
     return found;
 }
 
-/* Gives the request a sequence that holds as much of its start as any does: that one itself, if it is idle
- * and loses little, or else `vacant` as a fork of it. */
+static size_t reusable(const nb_batcher *batcher, const nb_pending *pending, uint32_t sequence) {
+    const nb_origin *cached = batcher->slots[sequence].origin;
+    if (!cached || !nb_same_scope(cached, pending->origin))
+        return 0;
+    nb_tokens wanted = nb_tokens_of(&pending->ids);
+    size_t common = nb_session_common_prefix(batcher->session, sequence, wanted.ids, wanted.count);
+    size_t allowed = nb_reusable_tokens(cached, pending->decoder.tokenizer, wanted, common);
+    return NB_MIN(allowed, pending->rows_read); /* a token whose logits are wanted must run */
+}
+
+/* Gives the request the sequence of which it can reuse the most: that one itself, if it is idle and loses
+ * little, or else `vacant` as a fork of it. */
 static void seat(nb_batcher *batcher, nb_pending *pending, uint32_t vacant) {
     uint32_t source = vacant;
     size_t shared = 0;
     for (uint32_t i = 0; i < batcher->settings->sequences; i++) {
-        size_t same =
-            nb_session_common_prefix(batcher->session, i, nb_ids(&pending->ids), pending->rows_read);
+        size_t same = reusable(batcher, pending, i);
         if (same > shared || (same && same == shared && held(batcher, i) < held(batcher, source))) {
             source = i;
             shared = same;
@@ -151,13 +163,18 @@ static void seat(nb_batcher *batcher, nb_pending *pending, uint32_t vacant) {
     cut(batcher, pending->sequence, shared);
     if (!pending->has_run)
         pending->cached_tokens = held(batcher, pending->sequence);
-    batcher->slots[pending->sequence].busy = true;
+    slot *taken = &batcher->slots[pending->sequence];
+    nb_origin_release(taken->origin);
+    taken->origin = nb_origin_share(pending->origin);
+    taken->busy = true;
     TAILQ_REMOVE(&batcher->waiting, pending, link);
     TAILQ_INSERT_TAIL(&batcher->running, pending, link);
 }
 
 static void unseat(nb_batcher *batcher, nb_pending *pending) {
-    batcher->slots[pending->sequence] = (slot){.last_use = ++batcher->clock};
+    slot *left = &batcher->slots[pending->sequence];
+    left->busy = false;
+    left->last_use = ++batcher->clock;
     TAILQ_REMOVE(&batcher->running, pending, link);
 }
 
@@ -232,7 +249,10 @@ static void fill_batch(nb_batcher *batcher) {
     batch->top = 1;
     for (nb_pending *at = TAILQ_FIRST(&batcher->running); at; at = TAILQ_NEXT(at, link)) {
         size_t first = held(batcher, at->sequence);
-        size_t stop = 1 + NB_MIN(first + NB_MIN(unread(batcher, at) - 1, tokens), at->rows_read + rows);
+        size_t extra_tokens = NB_MIN(unread(batcher, at) - 1, tokens);
+        size_t end_by_tokens = first + 1 + extra_tokens;
+        size_t end_by_logit_rows = at->rows_read + 1 + rows;
+        size_t stop = NB_MIN(end_by_tokens, end_by_logit_rows);
         nb_input input = {at->sequence, nb_ids(&at->ids) + first, stop - first,
                           stop - NB_MIN(stop, at->rows_read)};
         batcher->inputs[batch->input_count++] = input;

@@ -23,6 +23,7 @@ static nb_status start(nb_pending *pending, const nb_session *session, const nb_
     size_t count = nb_id_count(&pending->ids);
     NB_TRY(nb_check_fit(session, count, 0));
     NB_TRY(nb_session_check_ids(session, nb_ids(&pending->ids), count, "token id"));
+    NB_TRY(nb_origin_create(pending->request.cache_scope, count, prompt->messages != NULL, &pending->origin));
     pending->rows_read = pending->request.prompt_logprobs ? 0 : count - 1;
     size_t most = NB_MIN(decoder->context - count + 1, settings.max_tokens ? settings.max_tokens : SIZE_MAX);
     return nb_buffer_reserve(&pending->ids, most * sizeof(int32_t));
@@ -44,6 +45,7 @@ nb_status nb_pending_create(const nb_session *session, const nb_sampler *sampler
 }
 
 void nb_pending_free(nb_pending *pending) {
+    nb_origin_release(pending->origin);
     nb_buffer_free(&pending->ids);
     nb_arena_free(&pending->arena);
     free(pending);
@@ -100,6 +102,8 @@ nb_status nb_pending_read(nb_pending *pending, float *logits, const int32_t *top
     if (logprobs) /* a penalty changes the row */
         memcpy(spare, logits, pending->decoder.sampler.vocabulary * sizeof *logits);
     NB_TRY(nb_decoder_pick(&pending->decoder, logits, top_ids));
+    if (piece->finish)
+        pending->origin->answer_end = nb_id_count(&pending->ids);
     NB_TRY(nb_buffer_append(&pending->ids, &piece->token, sizeof piece->token));
     return send(pending, piece, piece->token, logprobs ? spare : NULL);
 }

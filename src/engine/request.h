@@ -3,6 +3,7 @@
 #define NB_ENGINE_REQUEST_H
 
 #include "engine/decoder.h"
+#include "engine/reuse.h"
 
 #include <sys/queue.h>
 
@@ -13,6 +14,7 @@ typedef struct nb_pending {
     nb_buffer ids;    /* the prompt and the answer so far, with room for the rest */
     size_t rows_read; /* positions whose logits have been used, or are not needed */
     size_t cached_tokens;
+    nb_origin *origin;
 
     /* The batcher's. */
     TAILQ_ENTRY(nb_pending) link;

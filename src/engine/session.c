@@ -262,7 +262,9 @@ const nb_session_options *nb_session_settings(const nb_session *session) {
 size_t nb_session_common_prefix(const nb_session *session, uint32_t index, const int32_t *tokens,
                                 size_t count) {
     const nb_sequence *sequence = &session->sequences[index];
-    return nb_common_tokens((nb_tokens){tokens, count}, (nb_tokens){sequence->tokens, sequence->length});
+    size_t common =
+        nb_common_tokens((nb_tokens){tokens, count}, (nb_tokens){sequence->tokens, sequence->length});
+    return session->settings.reuse_whole_pages ? common - common % NB_PAGE_TOKENS : common;
 }
 
 size_t nb_session_cached(const nb_session *session, uint32_t index) {

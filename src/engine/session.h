@@ -16,7 +16,8 @@ const nb_model *nb_session_model(const nb_session *session);
 uint32_t nb_session_vocabulary(const nb_session *session);
 /* With the defaults filled in. */
 const nb_session_options *nb_session_settings(const nb_session *session);
-/* How many tokens at the start of a sequence equal those of `tokens`. */
+/* How many tokens at the start of a sequence equal those of `tokens`, in whole pages if the settings say so.
+ */
 size_t nb_session_common_prefix(const nb_session *session, uint32_t index, const int32_t *tokens,
                                 size_t count);
 /* How many tokens of a sequence have pages, and so will not run again. */
