@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
-enum { PART_BYTES = 100, MOST_STREAMED_BYTES = 4000 };
+enum { PART_BYTES = 100, MAX_STREAMED_BYTES = 4000 };
 
 struct MHD_Daemon {
     MHD_AccessHandlerCallback on_request;
@@ -119,15 +119,16 @@ static server host = {.engine = {.settings = {.size = sizeof(nb_session_options)
                                               .batch = 16},
                                  .queue = 16},
                       .model_name = "tiny",
-                      .api_key = "key",
-                      .cors_origin = "http://localhost",
+                      .rules = {.on_loopback = true, .cors_origin = "http://localhost"},
                       .clients = {.most = 1, .idle_seconds = 60}};
 
 static void start(void) {
     nb_model *model;
-    nb_model_options options = {.size = sizeof options, .device = "cpu", .threads = 1, .type = "keep"};
+    nb_model_options options = {
+        .size = sizeof options, .device = "cpu", .threads = 1, .type = "keep", .pooling = "last"};
     expect(nb_model_open("model", &options, &model) == NB_OK, "the model that seeds.py wrote");
     host.engine.model = model;
+    expect(add_key(&host.rules, text_of("key")) == DONE, "a key");
     expect(nb_batcher_create(model, &host.engine.settings, &host.engine.batcher) == NB_OK &&
                start_worker(&host.engine) && start_http(&host, -1),
            "a server");
@@ -137,12 +138,12 @@ static void start(void) {
 static void read_reply(const struct MHD_Connection *connection) {
     const struct MHD_Response *response = &connection->response;
     expect(connection->status == MHD_HTTP_OK || connection->status / 100 == 4, "a result or a refusal");
-    json_t *reply = json_loadb(response->body.data, response->body.length, JSON_ALLOW_NUL, NULL);
+    yyjson_doc *reply = yyjson_read(response->body.data, response->body.length, 0);
     expect(reply || !response->is_json, "a reply that is JSON");
-    json_decref(reply);
+    yyjson_doc_free(reply);
     char part[PART_BYTES];
     ssize_t count = 0;
-    for (uint64_t at = 0; response->read && count >= 0 && at < MOST_STREAMED_BYTES; at += (uint64_t)count)
+    for (uint64_t at = 0; response->read && count >= 0 && at < MAX_STREAMED_BYTES; at += (uint64_t)count)
         count = response->read(response->user, at, part, sizeof part);
     expect(count != MHD_CONTENT_READER_END_WITH_ERROR, "a stream that ends well");
 }
@@ -171,6 +172,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct MHD_Connection connection = {.headers = {head, strlen(head)}, .socket = {.connect_fd = -1}};
     for (char *rest = head; rest;)
         strsep(&rest, "\n");
+    /* Only a server with no key looks at the Host. */
+    host.rules.key_count = MHD_lookup_connection_value(&connection, MHD_HEADER_KIND, "Host") ? 0 : 1;
     char *path = head;
     strsep(&path, " ");
     void **context = &connection.context.socket_context;

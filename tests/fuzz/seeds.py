@@ -161,6 +161,11 @@ def requests_seeds():
     for path, body in (
         ("/v1/chat/completions", chat | sampling | {"logprobs": True, "top_logprobs": 2, "n": 2}),
         ("/v1/chat/completions", chat | sampling | stream | thinking),
+        ("/v1/chat/completions", chat | {"n_predict": 1, "think": False, "user": "u", "topP": 1}),
+        (
+            "/v1/chat/completions",
+            chat | {"max_new_tokens": 1, "reasoning": {"effort": "none"}, "options": {}},
+        ),
         ("/v1/completions", sampling | {"prompt": "ab é", "echo": True, "logprobs": 1, "ignore_eos": True}),
         ("/v1/completions", sampling | stream | {"prompt": [[3, 6], "a"], "echo": True, "logprobs": 0}),
         ("/v1/completions", {"prompt": [3, 4], "max_tokens": 0, "seed": 1, "best_of": 1, "min_p": 0.1}),
@@ -176,6 +181,8 @@ def requests_seeds():
         yield f"POST {path}\nAuthorization: Bearer key\n\n".encode() + bare.as_bytes(body)
     for line in ("GET /v1/models", "GET /v1/models/tiny", "GET /health", "GET /metrics", "OPTIONS /tokenize"):
         yield f"{line}\nAuthorization: Bearer key\nContent-Length: 0\n\n".encode()
+    for host in ("localhost.:80", "[::1]:80", "127.0.0.1"):
+        yield f"GET /health\nHost: {host}\n\n".encode()
 
 
 def dictionary(patterns):

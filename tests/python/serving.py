@@ -12,7 +12,7 @@ import time
 
 from conftest import BUILD
 
-LOOPBACK = "127.0.0.1"
+LOOPBACK, EVERY_ADDRESS = "127.0.0.1", "0.0.0.0"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 
@@ -26,9 +26,8 @@ def strict_json(text):
 def encoded(path, body, headers=""):
     """A whole request, as bytes."""
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return (
-        f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n{headers}\r\n".encode() + data
-    )
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n{headers}\r\n"
+    return head.encode() + data
 
 
 def read_reply(connection):
@@ -48,9 +47,10 @@ class Server:
         self.process, self.log = process, log
         line = process.stdout.readline()
         assert line, self.output()
-        self.url = json.loads(line)["url"]
+        self.announced = json.loads(line)
+        self.url = self.announced["url"]
         host, port = self.url.removeprefix("http://").split(":")
-        assert host == LOOPBACK
+        assert host in (LOOPBACK, EVERY_ADDRESS)  # either way, it is reached through loopback
         self.port = int(port)
 
     def output(self):
@@ -111,14 +111,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *options, device="cpu", env=None, prefix=()):
+def serving(model, *options, device="cpu", env=None, prefix=(), cwd=None):
     """The server must stop cleanly, so a sanitizer's report fails the test."""
     words = [BUILD / "nibble", "serve", model, "--type", "keep", "--device", device, "--port", 0, "--json"]
     env = {name: value for name, value in os.environ.items() if name != "NIBBLE_API_KEY"} | (env or {})
     with (
         tempfile.TemporaryFile("a+") as log,
         subprocess.Popen(
-            map(str, [*prefix, *words, *options]), stdout=subprocess.PIPE, stderr=log, env=env
+            map(str, [*prefix, *words, *options]), stdout=subprocess.PIPE, stderr=log, env=env, cwd=cwd
         ) as process,
     ):
         try:

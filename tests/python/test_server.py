@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,7 +18,7 @@ from test_reasoning import HI, PENALTY, REPLIES, replying
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with serving(tiny, "--alias", "tiny") as running:
+    with serving(tiny, "--alias", "tiny", "--pooling", "last") as running:
         yield running
 
 
@@ -35,10 +36,6 @@ def model(tiny):
 
 def text_of(reply):
     return reply["choices"][0]["text"]
-
-
-def cached(reply):
-    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 def logprobs_of(folder, ids):
@@ -107,12 +104,12 @@ def test_an_echo_gives_the_text_and_each_tokens_place(server):
     [
         {"temperature": 0},
         {"temperature": 0.9, "top_k": 40},
-        {"temperature": 1.2, "top_k": 0, "top_p": 0.9, "repeat_penalty": 1.3},
+        {"temperature": 1.2, "top_p": 0.9, "repeat_penalty": 1.3},
         {"temperature": 1, "top_k": 5, "min_p": 0.1, "stop": ["e", "no"]},
     ],
 )
 def test_answers_are_the_librarys_streamed_or_not(server, model, settings):
-    settings = {"top_p": 1, "min_p": 0, "seed": 5, "max_tokens": 30} | settings
+    settings = {"top_k": 0, "top_p": 1, "min_p": 0, "seed": 5, "max_tokens": 30} | settings
     expected = "".join(model.generate(HI, **settings))
     assert server.ask(CHAT, messages=HI, **settings)["choices"][0]["message"]["content"] == expected
     events = server.ask(CHAT, messages=HI, stream=True, **settings)
@@ -149,12 +146,17 @@ def test_reasoning_comes_apart_from_content(tmp_path, format):
         choice = server.ask(CHAT, **body)["choices"][0]
         deltas = [event["choices"][0]["delta"] for event in server.ask(CHAT, stream=True, **body)]
         switches = [{}, {"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}]
+        switches += [{"think": False}, {"reasoning": {"effort": "none"}}, {"reasoning": {"enabled": False}}]
+        switches += [{"enable_thinking": False}, {"thinking": {"type": "disabled"}}]
+        clash = server.refusal(CHAT, body | {"think": True, "reasoning_effort": "none"})
+        thought = server.ask(CHAT, **body, think=True)["choices"][0]
         lengths = [server.ask(CHAT, **body, **each)["usage"]["prompt_tokens"] for each in switches]
     assert choice["message"] == {"role": "assistant", "content": "yes", "reasoning_content": "hm"}
     assert [entry["token"] for entry in choice["logprobs"]["content"]] == ["yes"]
     assert "".join(delta.get("reasoning_content", "") for delta in deltas) == "hm"
     assert "".join(delta["content"] for delta in deltas) == "yes"
-    assert lengths[0] != lengths[1] == lengths[2]
+    assert lengths[0] != lengths[1] and len(set(lengths[1:])) == 1
+    assert clash["param"] == "think" and thought == choice
 
 
 def test_a_prompt_fits_or_is_refused_with_both_numbers(tiny):
@@ -182,15 +184,6 @@ def test_a_text_to_score_that_does_not_fit_has_the_same_code(server):
     ):
         error = server.refusal(path, body)
         assert error["code"] == "context_length_exceeded" and place in error["message"]
-
-
-def test_a_shared_start_runs_once(server):
-    start = [(11 * i) % 250 + 2 for i in range(600)]
-    assert cached(server.complete([*start, 5, 6])) == 0
-    server.complete("something else")
-    assert cached(server.complete([*start, 7])) == 600
-    assert cached(server.complete([*start[:100], 1])) == 100
-    assert cached(server.complete([*start, 7, 8])) >= 601
 
 
 @pytest.mark.parametrize("variant", ["qwen2", "gemma3"])
@@ -331,8 +324,34 @@ def test_a_refusal_says_what_to_change(server, path, body, message):
     assert server.refusal(path, body)["message"].startswith(message)
 
 
-def test_harmless_fields_are_ignored(server):
-    body = {"messages": HI, "max_tokens": 5, "temperature": 0}
-    harmless = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "logit_bias": {}}
-    harmless |= {"presence_penalty": 0.0, "frequency_penalty": 0, "stop": None, "user": "u", "new": [1]}
-    assert server.ask(CHAT, **body, **harmless)["choices"] == server.ask(CHAT, **body)["choices"]
+@pytest.mark.parametrize(
+    ("published", "same_as"),
+    [
+        ({}, {"temperature": 1, "top_k": 0, "top_p": 1}),
+        ({"do_sample": True, "temperature": 1.5, "top_k": 3}, {"temperature": 1.5, "top_k": 3}),
+    ],
+)
+def test_sampling_is_the_requests_or_else_the_models_or_else_openais(
+    tiny, model, tmp_path, published, same_as
+):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps(published))
+    fixed = {"seed": 3, "max_tokens": 40}
+    with serving(folder) as server:
+        for asked in ({}, {"temperature": 0.7}, {"top_k": 0}, {"top_k": 7, "top_p": 0.8}):
+            settings = {"top_p": 1, "min_p": 0} | same_as | asked
+            expected = "".join(model.generate("hi", raw=True, **fixed, **settings))
+            assert text_of(server.ask(TEXT, prompt="hi", **fixed, **asked)) == expected
+
+
+def test_a_model_with_no_pooling_does_not_embed(tiny):
+    with serving(tiny) as server:
+        message = server.refusal("/v1/embeddings", {"input": "a"})["message"]
+    assert "--pooling last" in message and str(tiny.parent) not in message
+
+
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_a_blank_text_is_not_scored(server, blank):
+    for path, field, rest in (("/v1/embeddings", "input", {}), ("/v1/rerank", "documents", {"query": "a"})):
+        error = server.refusal(path, {field: ["a", blank]} | rest)
+        assert error["param"] == field and re.match(rf"{field}\[1\].*is empty", error["message"])

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from serving import LOOPBACK, serving
+from serving import CHAT, LOOPBACK, TEXT, events_of, serving
 
 pytestmark = pytest.mark.unsanitized
 QUESTION = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
@@ -35,7 +35,7 @@ print(json.dumps(found))
 
 @pytest.fixture(scope="module")
 def server(smollm):
-    with serving(smollm, "--alias", "smol", "--api-key", "sesame", "-c", 512) as running:
+    with serving(smollm, "--alias", "smol", "--api-key", "sesame", "-c", 512, "--pooling", "last") as running:
         yield running
 
 
@@ -112,12 +112,20 @@ def test_embeddings_models_and_errors(client):
         client.with_options(api_key="wrong").models.list()
 
 
-def test_the_manuals_examples_run(server):
+def test_the_manuals_examples_give_right_answers(server):
+    """Those that embed and rerank name larger models, so here they only run."""
     page = (Path(__file__).parents[2] / "docs/server.md").read_text()
-    examples = re.findall(r"^curl localhost:8080(\S+)(?: -d '([^']*)')?", page, re.MULTILINE)
-    assert len({path for path, _ in examples}) == 9
-    for path, body in examples:
-        assert server.send(path, body or None, {"Authorization": "Bearer sesame"})[0] == 200, path
+    replies = {}
+    for path, body in re.findall(r"^curl localhost:8080(\S+)(?: -d '([^']*)')?", page, re.MULTILINE):
+        status, _, replies[path] = server.send(path, body or None, {"Authorization": "Bearer sesame"})
+        assert status == 200, path
+    assert len(replies) == 9
+    assert "Paris" in "".join(event["choices"][0]["delta"]["content"] for event in events_of(replies[CHAT]))
+    assert json.loads(replies[TEXT])["choices"][0]["text"] == "The capital of France is Paris"
+    assert (
+        max(json.loads(replies["/v1/choose"])["choices"], key=lambda each: each["probability"])["text"]
+        == "Paris"
+    )
 
 
 def write_task(folder, name, rows, **settings):

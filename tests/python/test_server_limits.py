@@ -24,41 +24,8 @@ SHORT = {"prompt": "a", "max_tokens": 2}
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with serving(tiny, "-c", LONG, "-b", 64, "-np", 1, "--queue", 1) as running:
+    with serving(tiny, "-c", LONG, "-b", 64, "-np", 1, "--queue", 1, "--pooling", "last") as running:
         yield running
-
-
-@pytest.mark.parametrize(
-    ("options", "env"), [(("--api-key", "sesame"), {}), ((), {"NIBBLE_API_KEY": "sesame"})]
-)
-def test_the_key_guards_all_but_health_and_nothing_is_logged(tiny, options, env):
-    with serving(tiny, *options, env=env) as server:
-        for given in ("", "Bearer ", "Bearer sesam", "Bearer sesamesesame", "Bearer Sesame", "sesame"):
-            for path, body in ((TEXT, SHORT), ("/metrics", None), ("/v1/models", None), ("/nothing", None)):
-                error = server.refusal(path, body, 401, headers={"Authorization": given})
-                assert error["code"] == "invalid_api_key"
-        assert server.send(TEXT, {"prompt": "private"}, {"Authorization": "Bearer sesame"})[0] == 200
-        assert server.send("/health")[0] == 200
-        assert len(server.output().splitlines()) == 1 and "sesame" not in server.output()
-
-
-def test_web_pages_get_in_only_when_asked_for(server, tiny):
-    origin, other = {"Origin": "http://page.invalid", "Content-Type": "text/plain"}, {"Origin": "null"}
-    steps = server.metrics()["steps_total"]
-    for method in ("POST", "OPTIONS"):
-        status, headers, data = server.send(TEXT, SHORT, origin, method)
-        assert status == 403 and b"--cors" in data and "access-control" not in str(headers).lower()
-    assert server.metrics()["steps_total"] == steps
-    assert "access-control" not in str(server.send(TEXT, SHORT)[1]).lower()
-    with serving(tiny, "--cors", "*") as asked:
-        assert asked.send(TEXT, SHORT, other)[0] == 200
-    with serving(tiny, "--cors", origin["Origin"], "--api-key", "k") as asked:
-        status, headers, _ = asked.send(TEXT, None, origin, "OPTIONS")
-        assert status == 200 and "Authorization" in headers["Access-Control-Allow-Headers"]
-        status, headers, _ = asked.send(TEXT, SHORT, origin)
-        assert (status, headers["Access-Control-Allow-Origin"]) == (401, origin["Origin"])
-        key = {"Authorization": "Bearer k"}
-        assert [asked.send(TEXT, SHORT, each | key)[0] for each in (origin, other)] == [200, 403]
 
 
 def test_wrong_usage_and_a_port_in_use_are_told(cli, server, tiny):
@@ -92,7 +59,7 @@ def hungry(tmp_path_factory):
 
 @pytest.mark.unsanitized
 def test_default_sizes_are_halved_until_they_fit_the_memory(cli, hungry):
-    options = ["-np", 4, "-t", 1]
+    options = ["-np", 4, "-t", 1, "--pooling", "last"]
     for megabytes, cache, context in ((1500, 16384, 8192), (450, 4096, 4096)):
         capped = ["prlimit", f"--data={megabytes << 20}"]
         with serving(hungry, *options, prefix=capped) as server:
@@ -187,10 +154,10 @@ def test_a_bad_prompt_among_several_is_named(server):
     ("body", "cause"),
     [
         (b" \n", "it is empty"),
-        (b'{"a":1}{"b":2}', "it goes on after its end"),
-        (b'{"a":1}, 2', "it goes on after its end"),
-        (b'{"a":[1]], "n":1}', "'}' expected near ']'"),
-        (b"prompt=hello, world", "invalid token near 'prompt'"),
+        (b'{"a":1}{"b":2}', "unexpected content after document"),
+        (b'{"a":1}, 2', "unexpected content after document"),
+        (b'{"a":[1]], "n":1}', "unexpected character, expected a comma or a closing brace"),
+        (b"prompt=hello, world", "unexpected character, expected a valid root value"),
     ],
 )
 def test_a_fault_in_json_is_named(server, body, cause):
@@ -200,11 +167,12 @@ def test_a_fault_in_json_is_named(server, body, cause):
 def test_bodies_past_the_limits_are_refused(server):
     for body in (b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"seed": 1e999}'):
         assert "JSON" in server.refusal(TEXT, body)["message"]
-    assert "deep" in server.refusal(TEXT, b"[" * 100_000)["message"]
+    assert "deep" in server.refusal(TEXT, b"[" * 100_000 + b"]" * 100_000)["message"]
+    assert "1024 fields" in server.refusal(TEXT, SHORT | dict.fromkeys(map(str, range(1023))))["message"]
     assert "values" in server.refusal(TEXT, {"prompt": [1] * 2**20})["message"]
     assert server.complete('\\"' + "[" * 100, max_tokens=1)["usage"]["prompt_tokens"] == 102
     with server.connect(
-        b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 8388609\r\n\r\n"
+        b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 8388609\r\n\r\n"
     ) as connection:
         assert read_reply(connection)[0] == 413
     server.refusal(TEXT, iter([b" " * 2**20] * 9), 413)
@@ -389,7 +357,8 @@ def act(server, expected, seed):
 def test_mixed_traffic_loses_no_request_and_no_memory(tiny, build_dir):
     """NIBBLE_SOAK sets the number of requests."""
     count = int(os.environ.get("NIBBLE_SOAK", "600"))
-    with serving(tiny, "-np", 8, "--cache-tokens", 1024) as server, ThreadPoolExecutor(16) as pool:
+    options = ["-np", 8, "--cache-tokens", 1024, "--pooling", "last"]
+    with serving(tiny, *options) as server, ThreadPoolExecutor(16) as pool:
         expected = [essence(body, server.send(path, body)[2]) for path, body in mixed_requests()]
 
         def run(seeds):

@@ -1,11 +1,12 @@
 #include "completion.h"
+#include "fields.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-enum { DEFAULT_TEXT_TOKENS = 16, MOST_COPIES = 128, MOST_STOP_BYTES = 1 << 20, MOST_ECHO_BYTES = 32 << 20 };
+enum { DEFAULT_TEXT_TOKENS = 16, MAX_COPIES = 128, MAX_STOP_COPY_BYTES = 1 << 20, MAX_ECHO_BYTES = 32 << 20 };
 
 static void free_completion(void *state) {
     completion *made = state;
@@ -14,7 +15,7 @@ static void free_completion(void *state) {
         nb_free(at->own_prompt);
         free(at->text.data);
         free(at->reasoning.data);
-        json_decref(at->logprobs);
+        free_events(at->scored);
     }
     free(made);
 }
@@ -24,23 +25,34 @@ static void limit_stops(exchange *request, const nb_generate_options *options, s
     size_t bytes = 0;
     for (size_t i = 0; i < options->stop_count; i++)
         bytes += strlen(options->stop[i]);
-    if (bytes * choices > MOST_STOP_BYTES)
+    if (bytes * choices > MAX_STOP_COPY_BYTES)
         refuse(request, MHD_HTTP_BAD_REQUEST, "stop",
                "%zu bytes of stop strings for each of %zu choices pass the limit of %d MiB", bytes, choices,
-               MOST_STOP_BYTES >> 20);
+               MAX_STOP_COPY_BYTES >> 20);
+}
+
+/* Returns whether a stream should end with the usage. */
+static bool read_stream_options(exchange *request) {
+    static const char *const known[] = {"include_usage", "include_obfuscation", "continuous_usage_stats",
+                                        NULL};
+    section options = read_section(request, "stream_options", known);
+    if (read_flag_in(request, &options, "continuous_usage_stats", false))
+        refuse_field(request, &options, "continuous_usage_stats", "is not supported, except as false");
+    return read_flag_in(request, &options, "include_usage", false);
 }
 
 /* Reads what the two routes share. NULL after any refusal. */
 static completion *create_completion(exchange *request, bool chat, size_t prompts,
                                      const nb_generate_options *options) {
-    size_t copies = (size_t)read_whole(request, "n", 1, 1, MOST_COPIES), count = prompts * copies;
-    if (count > MOST_CHOICES)
+    size_t copies = (size_t)read_whole(request, "n", 1, 1, MAX_COPIES), count = prompts * copies;
+    if (count > MAX_CHOICES)
         refuse(request, MHD_HTTP_BAD_REQUEST, "n", "%zu choices are wanted; the limit is %d", count,
-               MOST_CHOICES);
-    bool stream = read_flag(request, request->body, "stream", false);
-    bool usage = read_flag(request, field_of(request->body, "stream_options"), "include_usage", false);
+               MAX_CHOICES);
+    bool stream = read_flag(request, "stream", false);
+    bool usage = read_stream_options(request);
     limit_stops(request, options, count);
-    if (request->refusal)
+    refuse_fields_of_other_routes(request);
+    if (is_refused(request))
         return NULL;
     completion *made = calloc(1, sizeof *made + count * sizeof *made->choices);
     if (!made || !queue_job(request, &made->work, count, stream)) {
@@ -72,7 +84,7 @@ static void check_prompt(exchange *request, size_t index, nb_status status) {
 static void add_choices(exchange *request, size_t index, const nb_prompt *prompt, nb_generate_options options,
                         nb_request wishes) {
     completion *made = request->state;
-    for (size_t i = index * made->copies; !request->refusal && i < (index + 1) * made->copies; i++) {
+    for (size_t i = index * made->copies; !is_refused(request) && i < (index + 1) * made->copies; i++) {
         choice *at = &made->choices[i];
         at->answer = (listener){&made->work, i};
         at->place.rest = at->prompt = made->choices[index * made->copies].prompt;
@@ -88,7 +100,7 @@ static void reply(exchange *request) {
     completion *made = request->state;
     if (!made)
         return;
-    if (request->refusal)
+    if (is_refused(request))
         made->work.abandoned = true;
     else if (made->stream)
         request->next_events = reply_in_events;
@@ -96,15 +108,17 @@ static void reply(exchange *request) {
         reply_whole(request);
 }
 
+static uint32_t engine_limit(int64_t max_tokens) {
+    return max_tokens == NO_MAX_TOKENS ? 0 : (uint32_t)max_tokens;
+}
+
 void chat_route(exchange *request) {
-    refuse_missing_features(request);
     nb_prompt prompt = {.size = sizeof prompt};
     read_chat(request, &prompt);
-    int64_t most = read_whole(request, "max_tokens", 0, 1, UINT32_MAX);
-    most = read_whole(request, "max_completion_tokens", most, 1, UINT32_MAX);
-    nb_generate_options options = read_sampling(request, (uint32_t)most);
+    int64_t max_tokens = read_max_tokens(request, NO_MAX_TOKENS, 1);
+    nb_generate_options options = read_sampling(request, engine_limit(max_tokens));
     nb_request wishes = {.size = sizeof wishes,
-                         .logprobs = read_flag(request, request->body, "logprobs", false),
+                         .logprobs = read_flag(request, "logprobs", false),
                          .top_logprobs =
                              (uint32_t)read_whole(request, "top_logprobs", 0, 0, NB_MAX_TOP_LOGPROBS)};
     if (wishes.top_logprobs && !wishes.logprobs)
@@ -119,30 +133,52 @@ void chat_route(exchange *request) {
     reply(request);
 }
 
-/* Free the prompt's ids. */
-static nb_prompt read_prompt(exchange *request, size_t index, const json_t *given) {
-    if (!json_is_array(given))
-        return (nb_prompt){.size = sizeof(nb_prompt), .text = read_text_item(request, "prompt", index)};
-    size_t count = json_array_size(given);
+static void check_ids(exchange *request, yyjson_val *list) {
     uint32_t vocabulary = nb_model_get_info(request->engine->model)->vocabulary;
-    int32_t *ids = calloc(count + 1, sizeof *ids);
-    for (size_t i = 0; ids && i < count; i++) {
-        const json_t *id = json_array_get(given, i);
-        if (!json_is_integer(id) || (uint64_t)json_integer_value(id) >= vocabulary)
+    yyjson_arr_iter each = yyjson_arr_iter_with(list);
+    for (yyjson_val *id; (id = yyjson_arr_iter_next(&each));)
+        if (!yyjson_is_int(id) || yyjson_get_uint(id) >= vocabulary)
             refuse(request, MHD_HTTP_BAD_REQUEST, "prompt",
                    "a token in prompt must be a whole number from 0 to %u", vocabulary - 1);
-        ids[i] = (int32_t)json_integer_value(id);
+}
+
+/* Returns how many prompts there are. */
+static size_t check_prompts(exchange *request, yyjson_val *given, bool several) {
+    if (!several && yyjson_is_arr(given))
+        check_ids(request, given);
+    else if (!several)
+        read_text(request, "prompt");
+    size_t count = several ? read_length(request, given, "prompt", MAX_CHOICES) : 1;
+    yyjson_arr_iter each = yyjson_arr_iter_with(given);
+    for (size_t i = 0; several && i < count; i++) {
+        yyjson_val *prompt = yyjson_arr_iter_next(&each);
+        if (yyjson_is_arr(prompt))
+            check_ids(request, prompt);
+        else
+            read_text_item(request, "prompt", i, prompt);
     }
+    return count;
+}
+
+/* `given` has been checked. Free the prompt's ids. */
+static nb_prompt read_prompt(exchange *request, yyjson_val *given) {
+    if (!yyjson_is_arr(given))
+        return (nb_prompt){.size = sizeof(nb_prompt), .text = nb_json_string(given)};
+    size_t count = yyjson_arr_size(given);
+    int32_t *ids = calloc(count + 1, sizeof *ids);
+    yyjson_arr_iter each = yyjson_arr_iter_with(given);
+    for (size_t i = 0; ids && i < count; i++)
+        ids[i] = yyjson_get_int(yyjson_arr_iter_next(&each));
     if (!ids)
         refuse_for_memory(request);
     return (nb_prompt){.size = sizeof(nb_prompt), .ids = ids, .id_count = count};
 }
 
-static void add_prompt(exchange *request, size_t index, const json_t *given, nb_generate_options options,
+static void add_prompt(exchange *request, size_t index, yyjson_val *given, nb_generate_options options,
                        nb_request wishes) {
     completion *made = request->state;
     choice *first = &made->choices[index * made->copies];
-    nb_prompt prompt = read_prompt(request, index, given);
+    nb_prompt prompt = read_prompt(request, given);
     first->prompt = prompt.text;
     if (prompt.ids && (made->echo || made->logprobs)) {
         passed(request, nb_detokenize(request->engine->tokenizer, prompt.ids, prompt.id_count,
@@ -150,22 +186,23 @@ static void add_prompt(exchange *request, size_t index, const json_t *given, nb_
         first->prompt.data = first->own_prompt;
     }
     made->echo_bytes += made->echo ? first->prompt.length * made->copies : 0;
-    if (made->echo_bytes > MOST_ECHO_BYTES)
+    if (made->echo_bytes > MAX_ECHO_BYTES)
         refuse(request, MHD_HTTP_BAD_REQUEST, "echo",
-               "the prompts to echo, times n, pass the limit of %d MiB", MOST_ECHO_BYTES >> 20);
+               "the prompts to echo, times n, pass the limit of %d MiB", MAX_ECHO_BYTES >> 20);
     add_choices(request, index, &prompt, options, wishes);
     free((void *)prompt.ids);
 }
 
 void completions_route(exchange *request) {
-    refuse_missing_features(request);
-    const json_t *given = field_of(request->body, "prompt");
-    bool several = json_is_array(given) && !json_is_number(json_array_get(given, 0));
-    size_t prompts = several ? read_length(request, given, "prompt", MOST_CHOICES) : 1;
-    int64_t most = read_whole(request, "max_tokens", DEFAULT_TEXT_TOKENS, 0, UINT32_MAX);
-    int64_t top = read_whole(request, "logprobs", -1, 0, NB_MAX_TOP_LOGPROBS);
-    bool echo = read_flag(request, request->body, "echo", false);
-    nb_generate_options options = read_sampling(request, most ? (uint32_t)most : 1);
+    yyjson_val *given = field_of(request, "prompt");
+    bool several = yyjson_is_arr(given) && !yyjson_is_num(yyjson_arr_get_first(given));
+    size_t prompts = check_prompts(request, given, several);
+    int64_t max_tokens = read_max_tokens(request, DEFAULT_TEXT_TOKENS, 0);
+    bool prompt_only = max_tokens == 0;
+    bool wants_none = yyjson_is_false(field_of(request, "logprobs"));
+    int64_t top = wants_none ? -1 : read_whole(request, "logprobs", -1, 0, NB_MAX_TOP_LOGPROBS);
+    bool echo = read_flag(request, "echo", false);
+    nb_generate_options options = read_sampling(request, prompt_only ? 1 : engine_limit(max_tokens));
     nb_request wishes = {.size = sizeof wishes,
                          .logprobs = top >= 0,
                          .prompt_logprobs = top >= 0 && echo,
@@ -174,9 +211,10 @@ void completions_route(exchange *request) {
     if (made) {
         made->logprobs = wishes.logprobs;
         made->echo = echo;
-        made->prompt_only = most == 0;
-        for (size_t i = 0; !request->refusal && i < prompts; i++)
-            add_prompt(request, i, several ? json_array_get(given, i) : given, options, wishes);
+        made->prompt_only = prompt_only;
+        yyjson_arr_iter each = yyjson_arr_iter_with(given);
+        for (size_t i = 0; !is_refused(request) && i < prompts; i++)
+            add_prompt(request, i, several ? yyjson_arr_iter_next(&each) : given, options, wishes);
     }
     free((void *)options.stop);
     reply(request);

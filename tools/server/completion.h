@@ -17,7 +17,7 @@ typedef struct choice {
         char *data;
         size_t length, capacity;
     } text, reasoning;
-    json_t *logprobs;
+    event *scored, *last_scored; /* the events whose logprobs are wanted */
     nb_finish finish;
 } choice;
 
@@ -28,7 +28,8 @@ typedef struct completion {
     size_t copies;    /* choices for each prompt */
     size_t echo_bytes;
     char id[48];
-    json_int_t created, prompt_tokens, cached_tokens, completion_tokens;
+    int64_t created;
+    size_t prompt_tokens, cached_tokens, completion_tokens;
     size_t count;
     choice choices[];
 } completion;

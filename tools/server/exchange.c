@@ -1,33 +1,35 @@
 #include "exchange.h"
 
-#include "../cli/prompt.h"
+#include "../cli/cli.h"
 
-#include <inttypes.h>
 #include <stdarg.h>
-#include <string.h>
+#include <stdlib.h>
+#include <utf8proc.h>
 
-static bool set_error(exchange *request, unsigned status, const char *field, const char *code,
-                      const char *message) {
-    if (request->refusal)
+/* ---- Refusing ---- */
+
+static bool set_refusal(exchange *request, unsigned status, const char *field, const char *code,
+                        const char *message) {
+    if (is_refused(request))
         return false;
-    request->refusal = status;
-    json_decref(request->reply);
-    request->reply =
-        json_pack("{s:{s:s, s:s, s:s?, s:s?}}", "error", "message",
-                  is_utf8(message) ? message : MHD_get_reason_phrase_for(status), "type",
-                  status < MHD_HTTP_INTERNAL_SERVER_ERROR ? "invalid_request_error" : "server_error", "param",
-                  field, "code", code);
+    refusal *refused = &request->refused;
+    refused->status = status;
+    refused->code = code;
+    snprintf(refused->field, sizeof refused->field, "%s", field ? field : "");
+    snprintf(refused->message, sizeof refused->message, "%s", message);
     return false;
 }
 
 bool refuse(exchange *request, unsigned status, const char *field, const char *format, ...) {
+    if (is_refused(request))
+        return false;
     char message[MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    return set_error(request, status, field, status == MHD_HTTP_UNAUTHORIZED ? "invalid_api_key" : NULL,
-                     message);
+    return set_refusal(request, status, field, status == MHD_HTTP_UNAUTHORIZED ? "invalid_api_key" : NULL,
+                       message);
 }
 
 bool refuse_for(exchange *request, nb_status status, const char *field, const char *message) {
@@ -37,8 +39,8 @@ bool refuse_for(exchange *request, nb_status status, const char *field, const ch
     unsigned code = callers_fault               ? MHD_HTTP_BAD_REQUEST
                     : status == NB_ERROR_MEMORY ? MHD_HTTP_SERVICE_UNAVAILABLE
                                                 : MHD_HTTP_INTERNAL_SERVER_ERROR;
-    return set_error(request, code, field, status == NB_ERROR_CONTEXT ? "context_length_exceeded" : NULL,
-                     message);
+    return set_refusal(request, code, field, status == NB_ERROR_CONTEXT ? "context_length_exceeded" : NULL,
+                       message);
 }
 
 bool refuse_item(exchange *request, nb_status status, const char *field, size_t index, const char *cause) {
@@ -56,95 +58,90 @@ bool passed(exchange *request, nb_status status) {
 }
 
 bool queue_job(exchange *request, job *work, size_t parts, bool eager) {
-    if (request->refusal)
+    if (is_refused(request))
         return false;
-    const char *obstacle = begin_job(work, request->engine, request->socket, parts, eager);
+    const char *obstacle = begin_job(work, request->engine, request->socket, &request->scope, parts, eager);
     return !obstacle || refuse(request, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "%s; try again", obstacle);
 }
 
-json_t *field_of(const json_t *object, const char *name) {
-    json_t *value = json_object_get(object, name);
-    return json_is_null(value) ? NULL : value;
+/* ---- Replying ---- */
+
+static void *reallocate(void *request, void *memory, size_t old_bytes, size_t bytes) {
+    (void)old_bytes;
+    void *moved = realloc(memory, bytes);
+    if (!moved)
+        refuse_for_memory(request);
+    return moved;
 }
 
-bool read_flag(exchange *request, const json_t *object, const char *name, bool otherwise) {
-    const json_t *value = field_of(object, name);
-    if (value && !json_is_boolean(value))
-        refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s must be true or false", name);
-    return value ? json_is_true(value) : otherwise;
+static void *allocate(void *request, size_t bytes) {
+    return reallocate(request, NULL, 0, bytes);
 }
 
-double read_real(exchange *request, const char *name, double otherwise, double least, double most) {
-    const json_t *value = field_of(request->body, name);
-    double number = json_number_value(value);
-    if (json_is_number(value) && number >= least && number <= most)
-        return number;
-    if (value)
-        refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s must be a number from %g to %g", name, least, most);
-    return otherwise;
+static void release(void *request, void *memory) {
+    (void)request;
+    free(memory);
 }
 
-int64_t read_whole(exchange *request, const char *name, int64_t otherwise, int64_t least, int64_t most) {
-    const json_t *value = field_of(request->body, name);
-    int64_t number = json_integer_value(value);
-    if (json_is_integer(value) && number >= least && number <= most)
-        return number;
-    if (value)
-        refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s must be a whole number from %" PRId64 " to %" PRId64,
-               name, least, most);
-    return otherwise;
+yyjson_mut_val *begin_reply(exchange *request) {
+    request->reply = yyjson_mut_doc_new(&(yyjson_alc){allocate, reallocate, release, request});
+    yyjson_mut_val *root = yyjson_mut_obj(request->reply);
+    yyjson_mut_doc_set_root(request->reply, root);
+    return root;
 }
 
-nb_text read_inner_text(exchange *request, const json_t *value, const char *name, const char *format, ...) {
-    if (json_is_string(value))
-        return (nb_text){json_string_value(value), json_string_length(value)};
-    if (request->refusal)
-        return text_of("");
-    char place[MESSAGE_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(place, sizeof place, format, arguments);
-    va_end(arguments);
-    refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s %s", place, value ? "must be a string" : "is missing");
-    return text_of("");
+yyjson_mut_val *json_of_float(yyjson_mut_doc *json, float value) {
+    char digits[32];
+    snprintf(digits, sizeof digits, "%.9g", (double)value);
+    return yyjson_mut_real(json, strtod(digits, NULL));
 }
 
-nb_text read_text(exchange *request, const char *name) {
-    return read_inner_text(request, field_of(request->body, name), name, "%s", name);
+char *finish_reply(exchange *request, size_t *length) {
+    if (!request->reply)
+        refuse_for_memory(request);
+    char *text = NULL;
+    if (!is_refused(request)) {
+        yyjson_write_err error;
+        text = yyjson_mut_write_opts(request->reply, YYJSON_WRITE_INF_AND_NAN_AS_NULL,
+                                     &(yyjson_alc){allocate, reallocate, release, request}, length, &error);
+        if (!text)
+            refuse(request, MHD_HTTP_INTERNAL_SERVER_ERROR, NULL, "cannot write the reply: %s", error.msg);
+    }
+    yyjson_mut_doc_free(request->reply);
+    request->reply = NULL;
+    return text;
 }
 
-nb_text read_text_item(exchange *request, const char *name, size_t index) {
-    const json_t *item = json_array_get(field_of(request->body, name), index);
-    return item ? read_inner_text(request, item, name, "%s[%zu]", name, index) : read_text(request, name);
+size_t utf8_prefix_length(nb_text text) {
+    size_t length = 0;
+    while (length < text.length) {
+        utf8proc_ssize_t bytes = utf8proc_iterate((const utf8proc_uint8_t *)text.data + length,
+                                                  (utf8proc_ssize_t)(text.length - length), &(int32_t){0});
+        if (bytes < 0)
+            break;
+        length += (size_t)bytes;
+    }
+    return length;
 }
 
-size_t read_length(exchange *request, const json_t *list, const char *name, size_t most) {
-    size_t length = json_array_size(list);
-    if (length >= 1 && length <= most)
-        return length;
-    if (list)
-        refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s must be a list of 1 to %zu items", name, most);
-    else
-        refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s is missing", name);
-    return 0;
+/* A message may quote bytes of the request, or have been cut inside a character. */
+static yyjson_mut_val *string_or_null(yyjson_mut_doc *json, const char *string) {
+    return string && *string ? yyjson_mut_strn(json, string, utf8_prefix_length(text_of(string)))
+                             : yyjson_mut_null(json);
 }
 
-json_t *append(json_t *list, json_t *item) {
-    if (json_array_append_new(list, item) == 0)
-        return list;
-    json_decref(list);
-    return NULL;
-}
-
-json_t *with_member(json_t *object, const char *key, json_t *value) {
-    if (json_object_set_new(object, key, value) == 0)
-        return object;
-    json_decref(object);
-    return NULL;
-}
-
-bool write_json(FILE *to, json_t *value) {
-    bool written = value && json_dumpf(value, to, JSON_COMPACT | JSON_REAL_PRECISION(9)) == 0;
-    json_decref(value);
-    return written;
+nb_text write_refusal(const refusal *refused, char memory[REFUSAL_JSON_BYTES]) {
+    yyjson_alc pool;
+    yyjson_alc_pool_init(&pool, memory, REFUSAL_JSON_BYTES);
+    yyjson_mut_doc *json = yyjson_mut_doc_new(&pool);
+    yyjson_mut_val *root = yyjson_mut_obj(json);
+    yyjson_mut_val *error = yyjson_mut_obj_add_obj(json, root, "error");
+    bool is_servers = refused->status >= MHD_HTTP_INTERNAL_SERVER_ERROR;
+    yyjson_mut_obj_add_val(json, error, "message", string_or_null(json, refused->message));
+    yyjson_mut_obj_add_str(json, error, "type", is_servers ? "server_error" : "invalid_request_error");
+    yyjson_mut_obj_add_val(json, error, "param", string_or_null(json, refused->field));
+    yyjson_mut_obj_add_val(json, error, "code", string_or_null(json, refused->code));
+    nb_text text = {0};
+    text.data = yyjson_mut_val_write_opts(root, 0, &pool, &text.length, NULL);
+    return text;
 }

@@ -4,20 +4,40 @@
 
 #include "worker.h"
 
-#include <jansson.h>
 #include <microhttpd.h>
+#include <yyjson.h>
 
-enum { MOST_CHOICES = 1024, MOST_ROWS = 2048 };
+enum { MAX_CHOICES = 1024, MAX_ROWS = 2048, MAX_FIELD_NAME_BYTES = 64 };
+
+/* The routes that take a body, as bits of a set. */
+typedef enum route_kind {
+    CHAT = 1,
+    TEXT = 2,
+    CHOOSE = 4,
+    EMBED = 8,
+    RERANK = 16,
+    TOKENIZE = 32,
+} route_kind;
+
+/* Why a request is refused. It needs no memory from the heap, since the cause may be that there is none. */
+typedef struct refusal {
+    unsigned status;  /* of HTTP; 0 until the request is refused */
+    const char *code; /* or NULL */
+    char field[MAX_FIELD_NAME_BYTES];
+    char message[MESSAGE_BYTES];
+} refusal;
 
 typedef struct exchange {
     worker *engine;
     const char *model_name;
     int socket;
-    json_t *body;
+    route_kind route;
+    yyjson_val *body;
+    cache_scope scope;
 
     /* A route refuses, or sets one of `reply`, `text` and `next_events`. If it does not, memory ran out. */
-    unsigned refusal; /* an HTTP status */
-    json_t *reply;
+    refusal refused;
+    yyjson_mut_doc *reply;
     char *text; /* from malloc */
     /* Waits for more server-sent events and writes them. False with the last. */
     bool (*next_events)(struct exchange *request, FILE *to);
@@ -30,7 +50,11 @@ typedef struct exchange {
 /* ---- Refusing (exchange.c). The first refusal stands, so a route reads all its fields and asks once. ----
  */
 
-/* `field` may be NULL. All four return false. */
+static inline bool is_refused(const exchange *request) {
+    return request->refused.status != 0;
+}
+
+/* `field` may be NULL. All of these return false. */
 bool refuse(exchange *request, unsigned status, const char *field, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 bool refuse_for(exchange *request, nb_status status, const char *field, const char *message);
@@ -41,34 +65,21 @@ bool passed(exchange *request, nb_status status);
 /* Begins a job, unless the request has been refused, or is now as the queue is full. */
 bool queue_job(exchange *request, job *work, size_t parts, bool eager);
 
-/* ---- Fields (exchange.c). One that is null counts as absent. ---- */
+/* ---- Replying (exchange.c) ---- */
 
-json_t *field_of(const json_t *object, const char *name);
-bool read_flag(exchange *request, const json_t *object, const char *name, bool otherwise);
-double read_real(exchange *request, const char *name, double otherwise, double least, double most);
-int64_t read_whole(exchange *request, const char *name, int64_t otherwise, int64_t least, int64_t most);
-nb_text read_text(exchange *request, const char *name);
-/* `value` must be a string. It is in the field `name`, at the place that `format` spells. */
-nb_text read_inner_text(exchange *request, const json_t *value, const char *name, const char *format, ...)
-    __attribute__((format(printf, 4, 5)));
-/* Item `index` of a field that is a list of strings, or one string. */
-nb_text read_text_item(exchange *request, const char *name, size_t index);
-/* Returns the length of a list of 1 to `most` items, or 0. */
-size_t read_length(exchange *request, const json_t *list, const char *name, size_t most);
+/* Starts `reply`, and returns its root: an empty object. When memory runs out the request is refused, and
+ * yyjson's calls take the NULL that they then get, so additions need no check. */
+yyjson_mut_val *begin_reply(exchange *request);
+/* With the digits that a float has, not those of a double. */
+yyjson_mut_val *json_of_float(yyjson_mut_doc *json, float value);
+/* Gives the reply as text from malloc, and frees it. NULL if the request has been refused, or is now. */
+char *finish_reply(exchange *request, size_t *length);
 
-/* ---- JSON (exchange.c). These take over their values, and pass NULL on as json_pack does. ---- */
-
-json_t *append(json_t *list, json_t *item);
-json_t *with_member(json_t *object, const char *key, json_t *value);
-bool write_json(FILE *to, json_t *value);
-
-/* ---- What to generate (settings.c) ---- */
-
-/* Sets the messages and thinking of `prompt`. Free the messages. */
-void read_chat(exchange *request, nb_prompt *prompt);
-/* Free `stop`. */
-nb_generate_options read_sampling(exchange *request, uint32_t max_tokens);
-void refuse_missing_features(exchange *request);
+enum { REFUSAL_JSON_BYTES = 8192 };
+/* Returns the text, which lies in `memory`. */
+nb_text write_refusal(const refusal *refused, char memory[REFUSAL_JSON_BYTES]);
+/* How many bytes at the start are valid UTF-8, which is all that JSON can hold. */
+size_t utf8_prefix_length(nb_text text);
 
 /* ---- Routes ---- */
 

@@ -1,5 +1,5 @@
 /* The routes that do not run the model. */
-#include "exchange.h"
+#include "fields.h"
 
 #include "../cli/prompt.h"
 
@@ -8,29 +8,47 @@
 
 void tokenize_route(exchange *request) {
     nb_text text = read_text(request, "content");
-    uint32_t flags = read_flag(request, request->body, "add_special", false) ? NB_TOKENIZE_ADD_SPECIAL : 0;
-    flags |= read_flag(request, request->body, "parse_special", true) ? NB_TOKENIZE_PARSE_SPECIAL : 0;
+    bool adds = read_flag(request, "add_special", read_flag(request, "add_special_tokens", false));
+    if (adds != read_flag(request, "add_special_tokens", adds))
+        refuse(request, MHD_HTTP_BAD_REQUEST, "add_special_tokens",
+               "add_special_tokens and add_special differ");
+    uint32_t flags = adds ? NB_TOKENIZE_ADD_SPECIAL : 0;
+    flags |= read_flag(request, "parse_special", true) ? NB_TOKENIZE_PARSE_SPECIAL : 0;
+    refuse_fields_of_other_routes(request);
     int32_t *ids = NULL;
     size_t count;
-    if (!request->refusal &&
-        passed(request, nb_tokenize(request->engine->tokenizer, text, flags, &ids, &count)))
-        request->reply = json_pack("{s:o}", "tokens", ids_as_json(ids, count));
+    if (!is_refused(request) &&
+        passed(request, nb_tokenize(request->engine->tokenizer, text, flags, &ids, &count))) {
+        yyjson_mut_val *root = begin_reply(request);
+        yyjson_mut_obj_add_val(request->reply, root, "tokens", json_of_ids(request->reply, ids, count));
+    }
     nb_free(ids);
 }
 
+static void describe_model(const exchange *request, yyjson_mut_val *model) {
+    yyjson_mut_doc *json = request->reply;
+    yyjson_mut_obj_add_str(json, model, "id", request->model_name);
+    yyjson_mut_obj_add_str(json, model, "object", "model");
+    yyjson_mut_obj_add_uint(json, model, "created", 0);
+    yyjson_mut_obj_add_str(json, model, "owned_by", "nibble");
+    yyjson_mut_obj_add_uint(json, model, "max_model_len", request->engine->settings.context);
+}
+
 void model_route(exchange *request) {
-    request->reply =
-        json_pack("{s:s, s:s, s:i, s:s, s:I}", "id", request->model_name, "object", "model", "created", 0,
-                  "owned_by", "nibble", "max_model_len", (json_int_t)request->engine->settings.context);
+    describe_model(request, begin_reply(request));
 }
 
 void models_route(exchange *request) {
-    model_route(request);
-    request->reply = json_pack("{s:s, s:[o]}", "object", "list", "data", request->reply);
+    yyjson_mut_val *root = begin_reply(request);
+    yyjson_mut_doc *json = request->reply;
+    yyjson_mut_obj_add_str(json, root, "object", "list");
+    describe_model(request, yyjson_mut_arr_add_obj(json, yyjson_mut_obj_add_arr(json, root, "data")));
 }
 
+/* It needs no key, so it says nothing of the model or the load. */
 void health_route(exchange *request) {
-    request->reply = json_pack("{s:s}", "status", "ok");
+    yyjson_mut_val *root = begin_reply(request);
+    yyjson_mut_obj_add_str(request->reply, root, "status", "ok");
 }
 
 void metrics_route(exchange *request) {

@@ -1,33 +1,32 @@
 #include "http.h"
 
-#include "../cli/cli.h"
-#include "json/guard.h"
+#include "fields.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
-enum { MOST_BODY_BYTES = 8 << 20, EVENT_BLOCK_BYTES = 4096 };
-static const nb_json_limits json_limits = {.depth = 32, .values = 1 << 20};
+enum { MAX_BODY_BYTES = 8 << 20, EVENT_BLOCK_BYTES = 4096 };
+static const nb_json_bounds json_bounds = {.max_depth = 32, .max_values = 1 << 20};
 
 typedef struct route {
     const char *method, *path;
     void (*serve)(exchange *request);
+    route_kind kind; /* 0 for one that takes no body */
 } route;
 
 static const route routes[] = {
-    {"POST", "/v1/chat/completions", chat_route},
-    {"POST", "/v1/completions", completions_route},
-    {"POST", "/v1/embeddings", embeddings_route},
-    {"POST", "/v1/rerank", rerank_route},
-    {"POST", "/v1/choose", choose_route},
-    {"POST", "/tokenize", tokenize_route},
-    {"GET", "/v1/models", models_route},
-    {"GET", "/v1/models/", model_route}, /* and the model's name */
-    {"GET", "/health", health_route},
-    {"GET", "/metrics", metrics_route},
+    {"POST", "/v1/chat/completions", chat_route, CHAT},
+    {"POST", "/v1/completions", completions_route, TEXT},
+    {"POST", "/v1/embeddings", embeddings_route, EMBED},
+    {"POST", "/v1/rerank", rerank_route, RERANK},
+    {"POST", "/v1/choose", choose_route, CHOOSE},
+    {"POST", "/tokenize", tokenize_route, TOKENIZE},
+    {"GET", "/v1/models", models_route, 0},
+    {"GET", "/v1/models/", model_route, 0}, /* and the model's name */
+    {"GET", "/health", health_route, 0},
+    {"GET", "/metrics", metrics_route, 0},
     {0},
 };
 
@@ -39,7 +38,10 @@ typedef struct transfer {
     const route *chosen; /* NULL if there is none, or for a browser's preflight */
     bool replying;
 
-    /* The body; later, the events being sent. */
+    yyjson_doc *body;
+    char refusal_json[REFUSAL_JSON_BYTES];
+
+    /* The body; later, the reply or the events being sent. */
     FILE *incoming;
     char *bytes;
     size_t length, received, sent;
@@ -51,28 +53,6 @@ typedef struct transfer {
 static const char *header(const transfer *at, const char *name) {
     const char *value = MHD_lookup_connection_value(at->connection, MHD_HEADER_KIND, name);
     return value ? value : "";
-}
-
-/* The time depends on the length of the guess alone. */
-static bool is_key(const char *guess, const char *key) {
-    size_t length = strlen(guess), key_length = strlen(key);
-    volatile unsigned difference = length != key_length;
-    for (size_t i = 0; i < length; i++)
-        difference |= (unsigned char)(guess[i] ^ key[i % key_length]);
-    return difference == 0;
-}
-
-static bool is_authorized(const transfer *at) {
-    static const char scheme[] = "Bearer ";
-    const char *given = header(at, MHD_HTTP_HEADER_AUTHORIZATION);
-    return !at->host->api_key || (strncasecmp(given, scheme, sizeof scheme - 1) == 0 &&
-                                  is_key(given + sizeof scheme - 1, at->host->api_key));
-}
-
-/* A browser sends a plain POST from any page without asking first, and only hides the reply. */
-static bool is_foreign(const server *host, const char *origin) {
-    const char *allowed = host->cors_origin ? host->cors_origin : "";
-    return *origin && strcmp(allowed, "*") != 0 && strcmp(allowed, origin) != 0;
 }
 
 static bool has_body(const route *entry) {
@@ -101,17 +81,26 @@ static const route *find_route(const server *host, const char *path) {
 static void read_head(transfer *at, const char *method, const char *path) {
     exchange *request = &at->request;
     const server *host = at->host;
-    const char *origin = header(at, MHD_HTTP_HEADER_ORIGIN);
+    const char *origin = header(at, MHD_HTTP_HEADER_ORIGIN), *name = header(at, MHD_HTTP_HEADER_HOST);
     if (at->sender->crowded)
         refuse(request, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "there are more than %u connections",
                host->clients.most);
-    if (is_foreign(host, origin))
+    if (!allows_host(&host->rules, name))
+        refuse(request, MHD_HTTP_FORBIDDEN, NULL,
+               "a server with no API key does not answer to the Host %.100s; see --allow-host and --api-key",
+               name);
+    if (!allows_origin(&host->rules, origin))
         refuse(request, MHD_HTTP_FORBIDDEN, NULL, "pages from %.100s may not use this server; see --cors",
                origin);
-    if (host->cors_origin && strcmp(method, MHD_HTTP_METHOD_OPTIONS) == 0)
+    if (host->rules.cors_origin && strcmp(method, MHD_HTTP_METHOD_OPTIONS) == 0)
         return;
     at->chosen = find_route(host, path);
-    if (!(at->chosen && at->chosen->serve == health_route) && !is_authorized(at))
+    /* A key that the server does not ask for still sets the scope: a proxy may have checked it. */
+    digest *key = &request->scope.api_key;
+    if (!take_digest(text_of(bearer_token(header(at, MHD_HTTP_HEADER_AUTHORIZATION))), key))
+        refuse_for_memory(request);
+    bool is_open = at->chosen && at->chosen->serve == health_route;
+    if (!is_open && !allows_key(&host->rules, key))
         refuse(request, MHD_HTTP_UNAUTHORIZED, NULL, "the API key is missing or wrong");
     else if (!at->chosen)
         refuse(request, MHD_HTTP_NOT_FOUND, NULL, "there is nothing at %.100s", path);
@@ -123,15 +112,15 @@ static void read_head(transfer *at, const char *method, const char *path) {
 /* ---- The body ---- */
 
 static bool fits(transfer *at, uint64_t bytes) {
-    return bytes <= MOST_BODY_BYTES || refuse(&at->request, MHD_HTTP_CONTENT_TOO_LARGE, NULL,
-                                              "the body is longer than %d MiB", MOST_BODY_BYTES >> 20);
+    return bytes <= MAX_BODY_BYTES || refuse(&at->request, MHD_HTTP_CONTENT_TOO_LARGE, NULL,
+                                             "the body is longer than %d MiB", MAX_BODY_BYTES >> 20);
 }
 
 /* No reply can be sent in the middle of a body, so one that is refused is read on, but not for ever. */
 static bool receive(transfer *at, const char *bytes, size_t count) {
     at->received += count;
-    if (!fits(at, at->received) || at->request.refusal)
-        return at->received <= 2 * (size_t)MOST_BODY_BYTES;
+    if (!fits(at, at->received) || is_refused(&at->request))
+        return at->received <= 2 * (size_t)MAX_BODY_BYTES;
     if (!at->incoming)
         at->incoming = open_memstream(&at->bytes, &at->length);
     if (!at->incoming || fwrite(bytes, 1, count, at->incoming) != count)
@@ -139,18 +128,20 @@ static bool receive(transfer *at, const char *bytes, size_t count) {
     return true;
 }
 
-static void read_object(exchange *request, nb_text text) {
-    json_error_t error;
-    nb_status status = nb_json_load(text, JSON_ALLOW_NUL, json_limits, &request->body, &error);
+static void read_object(transfer *at) {
+    exchange *request = &at->request;
+    nb_json_fault fault;
+    nb_status status = nb_json_read_text((nb_text){at->bytes, at->length}, 0, json_bounds, &at->body, &fault);
+    request->body = yyjson_doc_get_root(at->body);
     if (status == NB_ERROR_MEMORY)
         refuse_for_memory(request);
     else if (status == NB_ERROR_LIMIT)
         refuse(request, MHD_HTTP_BAD_REQUEST, NULL,
-               "the body is nested more than %zu deep, or has more than %zu values", json_limits.depth,
-               json_limits.values);
+               "the body is nested more than %zu deep, or has more than %zu values", json_bounds.max_depth,
+               json_bounds.max_values);
     else if (status != NB_OK)
-        refuse(request, MHD_HTTP_BAD_REQUEST, NULL, "the body is not valid JSON: %s", error.text);
-    else if (!json_is_object(request->body))
+        refuse(request, MHD_HTTP_BAD_REQUEST, NULL, "the body is not valid JSON: %s", fault.cause);
+    else if (!yyjson_is_obj(request->body))
         refuse(request, MHD_HTTP_BAD_REQUEST, NULL, "the body must be a JSON object");
 }
 
@@ -165,8 +156,8 @@ static void parse_body(transfer *at) {
     if (at->incoming && fclose(at->incoming) != 0)
         refuse_for_memory(request);
     at->incoming = NULL;
-    if (!request->refusal && at->chosen && has_body(at->chosen))
-        read_object(request, (nb_text){at->bytes, at->length});
+    if (!is_refused(request) && at->chosen && has_body(at->chosen))
+        read_object(at);
     drop_bytes(at);
 }
 
@@ -205,38 +196,32 @@ static struct MHD_Response *create_response(transfer *at, const char **type) {
         at->streams_on = true;
         return MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, EVENT_BLOCK_BYTES, read_events, at, NULL);
     }
-    if (request->text && !request->refusal) {
+    if (request->text && !is_refused(request)) {
         *type = "text/plain; version=0.0.4";
         return MHD_create_response_from_buffer(strlen(request->text), request->text, MHD_RESPMEM_PERSISTENT);
     }
-    if (!request->reply)
-        refuse_for_memory(request);
     *type = "application/json";
-    FILE *to = open_memstream(&at->bytes, &at->length);
-    if (!to)
-        return NULL;
-    bool written = write_json(to, request->reply);
-    request->reply = NULL;
-    if (fclose(to) != 0 || !written)
-        return NULL;
-    return MHD_create_response_from_buffer(at->length, at->bytes, MHD_RESPMEM_PERSISTENT);
+    at->bytes = finish_reply(request, &at->length);
+    nb_text text =
+        at->bytes ? (nb_text){at->bytes, at->length} : write_refusal(&request->refused, at->refusal_json);
+    return MHD_create_response_from_buffer(text.length, (void *)text.data, MHD_RESPMEM_PERSISTENT);
 }
 
 static enum MHD_Result respond(transfer *at) {
-    const char *type, *origin = at->host->cors_origin;
+    const char *type, *origin = at->host->rules.cors_origin;
     struct MHD_Response *response = create_response(at, &type);
     if (!response)
         return MHD_NO;
-    unsigned refusal = at->request.refusal;
-    bool preflight = origin && !at->chosen && !refusal;
+    unsigned status = is_refused(&at->request) ? at->request.refused.status : MHD_HTTP_OK;
+    bool preflight = origin && !at->chosen && status == MHD_HTTP_OK;
     const char *const headers[][2] = {
         {MHD_HTTP_HEADER_CONTENT_TYPE, type},
         {MHD_HTTP_HEADER_CACHE_CONTROL, at->streams_on ? "no-cache" : NULL},
         {MHD_HTTP_HEADER_CONNECTION, at->sender->crowded || at->host->draining ? "close" : NULL},
-        {MHD_HTTP_HEADER_WWW_AUTHENTICATE, refusal == MHD_HTTP_UNAUTHORIZED ? "Bearer" : NULL},
+        {MHD_HTTP_HEADER_WWW_AUTHENTICATE, status == MHD_HTTP_UNAUTHORIZED ? "Bearer" : NULL},
         {MHD_HTTP_HEADER_ALLOW,
-         refusal == MHD_HTTP_METHOD_NOT_ALLOWED && at->chosen ? methods_of(at->chosen) : NULL},
-        {MHD_HTTP_HEADER_RETRY_AFTER, refusal == MHD_HTTP_SERVICE_UNAVAILABLE ? "1" : NULL},
+         status == MHD_HTTP_METHOD_NOT_ALLOWED && at->chosen ? methods_of(at->chosen) : NULL},
+        {MHD_HTTP_HEADER_RETRY_AFTER, status == MHD_HTTP_SERVICE_UNAVAILABLE ? "1" : NULL},
         {"Access-Control-Allow-Origin", origin},
         {"Access-Control-Allow-Headers", preflight ? "Authorization, *" : NULL},
     };
@@ -245,14 +230,24 @@ static enum MHD_Result respond(transfer *at) {
         if (headers[i][1])
             result = MHD_add_response_header(response, headers[i][0], headers[i][1]);
     at->host->engine.counts[REQUESTS]++;
-    at->host->engine.counts[REFUSED] += refusal != 0;
+    at->host->engine.counts[REFUSED] += status != MHD_HTTP_OK;
     if (result == MHD_YES)
-        result = MHD_queue_response(at->connection, refusal ? refusal : MHD_HTTP_OK, response);
+        result = MHD_queue_response(at->connection, status, response);
     MHD_destroy_response(response);
     return result;
 }
 
 /* ---- libmicrohttpd's callbacks ---- */
+
+static void run_route(exchange *request, const route *chosen) {
+    request->route = chosen->kind;
+    if (has_body(chosen))
+        refuse_unsupported_fields(request);
+    if (has_body(chosen) && !is_refused(request))
+        read_cache_scope(request);
+    if (!is_refused(request))
+        chosen->serve(request);
+}
 
 static enum MHD_Result serve(transfer *at) {
     exchange *request = &at->request;
@@ -262,10 +257,10 @@ static enum MHD_Result serve(transfer *at) {
     if (at->host->draining)
         refuse(request, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "the server is stopping");
     parse_body(at);
-    if (!request->refusal && at->chosen)
-        at->chosen->serve(request);
-    else if (!request->refusal)
-        request->reply = json_object();
+    if (!is_refused(request) && at->chosen)
+        run_route(request, at->chosen);
+    else if (!is_refused(request))
+        begin_reply(request);
     restart_idle_clock(at);
     return respond(at);
 }
@@ -306,8 +301,8 @@ static void on_request_done(void *user, struct MHD_Connection *connection, void 
         at->request.release(at->request.state);
     if (at->incoming)
         fclose(at->incoming);
-    json_decref(at->request.body);
-    json_decref(at->request.reply);
+    yyjson_doc_free(at->body);
+    yyjson_mut_doc_free(at->request.reply);
     free(at->request.text);
     free(at->bytes);
     expect_request(&at->host->clients, at->sender);
@@ -326,8 +321,6 @@ static void on_connection(void *user, struct MHD_Connection *connection, void **
 }
 
 bool start_http(server *host, int socket) {
-    json_set_alloc_funcs(malloc, free); /* lack of memory fails a request, not the server */
-    json_object_seed(0);                /* before any connection */
     pthread_mutex_init(&host->clients.lock, NULL);
     host->daemon = MHD_start_daemon(
         MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC, 0, NULL, NULL, on_request,

@@ -2,14 +2,14 @@
 #ifndef NIBBLE_SERVER_HTTP_H
 #define NIBBLE_SERVER_HTTP_H
 
+#include "access.h"
 #include "connections.h"
 #include "exchange.h"
 
 typedef struct server {
     worker engine;
     const char *model_name;
-    const char *api_key;     /* or NULL */
-    const char *cors_origin; /* or NULL */
+    access_rules rules;
     connections clients;
 
     struct MHD_Daemon *daemon;

@@ -5,58 +5,66 @@
 #include <string.h>
 
 /* A token that is not whole characters is spelled as OpenAI does: "bytes:\xe2\x80". */
-static json_t *token_name(nb_text token) {
-    json_t *name = memchr(token.data, 0, token.length) ? NULL : json_stringn(token.data, token.length);
-    char *spelled = name ? NULL : malloc(sizeof "bytes:" + 4 * token.length);
-    if (!spelled)
-        return name;
+static yyjson_mut_val *token_name(exchange *request, int32_t id) {
+    nb_text token = nb_token_text(request->engine->tokenizer, id);
+    if (utf8_prefix_length(token) == token.length && !memchr(token.data, 0, token.length))
+        return yyjson_mut_strn(request->reply, token.data, token.length);
+    char *spelled = malloc(sizeof "bytes:" + 4 * token.length);
+    if (!spelled) {
+        refuse_for_memory(request);
+        return NULL;
+    }
     char *end = stpcpy(spelled, "bytes:");
     for (size_t i = 0; i < token.length; i++)
         end += sprintf(end, "\\x%02x", (unsigned char)token.data[i]);
-    name = json_string(spelled);
+    yyjson_mut_val *name = yyjson_mut_strcpy(request->reply, spelled);
     free(spelled);
     return name;
 }
 
-json_t *empty_logprobs(bool chat) {
-    return chat ? json_pack("{s:[], s:n}", "content", "refusal")
-                : json_pack("{s:[], s:[], s:[], s:[]}", "tokens", "token_logprobs", "top_logprobs",
-                            "text_offset");
+/* ---- Chats ---- */
+
+static yyjson_mut_val *add_chat_entry(exchange *request, yyjson_mut_val *list, nb_logprob scored) {
+    yyjson_mut_doc *json = request->reply;
+    nb_text token = nb_token_text(request->engine->tokenizer, scored.token);
+    yyjson_mut_val *entry = yyjson_mut_arr_add_obj(json, list);
+    yyjson_mut_obj_add_val(json, entry, "token", token_name(request, scored.token));
+    yyjson_mut_obj_add_val(json, entry, "logprob", json_of_float(json, scored.logprob));
+    yyjson_mut_obj_add_val(json, entry, "bytes",
+                           yyjson_mut_arr_with_uint8(json, (const uint8_t *)token.data, token.length));
+    return entry;
 }
 
-static json_t *append_to(json_t *logprobs, const char *key, json_t *item) {
-    if (json_array_append_new(json_object_get(logprobs, key), item) == 0)
-        return logprobs;
-    json_decref(logprobs);
-    return NULL;
+yyjson_mut_val *chat_logprobs(exchange *request, const event *events) {
+    yyjson_mut_doc *json = request->reply;
+    yyjson_mut_val *logprobs = yyjson_mut_obj(json);
+    yyjson_mut_val *content = yyjson_mut_obj_add_arr(json, logprobs, "content");
+    yyjson_mut_obj_add_null(json, logprobs, "refusal");
+    for (const event *heard = events; heard && !is_refused(request); heard = heard->next) {
+        if (!heard->piece.in_answer)
+            continue;
+        yyjson_mut_val *entry = add_chat_entry(request, content, heard->token);
+        yyjson_mut_val *top = yyjson_mut_obj_add_arr(json, entry, "top_logprobs");
+        for (size_t i = 0; i < heard->top_count; i++)
+            add_chat_entry(request, top, heard->top[i]);
+    }
+    return logprobs;
 }
 
-static json_t *chat_entry(const nb_tokenizer *tokenizer, nb_logprob entry) {
-    nb_text token = nb_token_text(tokenizer, entry.token);
-    json_t *bytes = json_array();
-    for (size_t i = 0; i < token.length; i++)
-        bytes = append(bytes, json_integer((unsigned char)token.data[i]));
-    return json_pack("{s:o, s:f, s:o}", "token", token_name(token), "logprob", (double)entry.logprob, "bytes",
-                     bytes);
-}
-
-json_t *add_chat_logprob(json_t *logprobs, const nb_tokenizer *tokenizer, const event *heard) {
-    if (!heard->piece.in_answer)
-        return logprobs;
-    json_t *top = json_array();
-    for (size_t i = 0; i < heard->top_count; i++)
-        top = append(top, chat_entry(tokenizer, heard->top[i]));
-    return append_to(logprobs, "content",
-                     with_member(chat_entry(tokenizer, heard->token), "top_logprobs", top));
-}
+/* ---- Text completions ---- */
 
 /* Of two tokens with one name, the likelier stays. */
-static json_t *add_by_name(json_t *top, const nb_tokenizer *tokenizer, nb_logprob entry) {
-    json_t *name = token_name(nb_token_text(tokenizer, entry.token));
-    const char *key = json_string_value(name);
-    if (!json_object_get(top, key))
-        top = with_member(top, key, json_real(entry.logprob));
-    json_decref(name);
+static void add_by_name(exchange *request, yyjson_mut_val *top, nb_logprob scored) {
+    yyjson_mut_val *name = token_name(request, scored.token);
+    if (!yyjson_mut_obj_getn(top, yyjson_mut_get_str(name), yyjson_mut_get_len(name)))
+        yyjson_mut_obj_add(top, name, json_of_float(request->reply, scored.logprob));
+}
+
+static yyjson_mut_val *top_by_name(exchange *request, const event *heard) {
+    yyjson_mut_val *top = yyjson_mut_obj(request->reply);
+    for (size_t i = 0; i < heard->top_count; i++)
+        add_by_name(request, top, heard->top[i]);
+    add_by_name(request, top, heard->token);
     return top;
 }
 
@@ -87,16 +95,21 @@ static size_t offset_of(text_place *place, nb_text token, bool in_prompt) {
     return offset;
 }
 
-json_t *add_text_logprob(json_t *logprobs, const nb_tokenizer *tokenizer, const event *heard,
-                         text_place *place) {
-    bool first = isnan(heard->token.logprob);
-    json_t *top = first ? json_null() : json_object();
-    for (size_t i = 0; !first && i <= heard->top_count; i++)
-        top = add_by_name(top, tokenizer, i < heard->top_count ? heard->top[i] : heard->token);
-    nb_text token = nb_token_text(tokenizer, heard->token.token);
-    logprobs = append_to(logprobs, "tokens", token_name(token));
-    logprobs = append_to(logprobs, "token_logprobs", first ? json_null() : json_real(heard->token.logprob));
-    logprobs = append_to(logprobs, "top_logprobs", top);
-    return append_to(logprobs, "text_offset",
-                     json_integer((json_int_t)offset_of(place, token, heard->in_prompt)));
+yyjson_mut_val *text_logprobs(exchange *request, const event *events, text_place *place) {
+    yyjson_mut_doc *json = request->reply;
+    yyjson_mut_val *logprobs = yyjson_mut_obj(json);
+    yyjson_mut_val *tokens = yyjson_mut_obj_add_arr(json, logprobs, "tokens");
+    yyjson_mut_val *values = yyjson_mut_obj_add_arr(json, logprobs, "token_logprobs");
+    yyjson_mut_val *tops = yyjson_mut_obj_add_arr(json, logprobs, "top_logprobs");
+    yyjson_mut_val *offsets = yyjson_mut_obj_add_arr(json, logprobs, "text_offset");
+    for (const event *heard = events; heard && !is_refused(request); heard = heard->next) {
+        bool first = isnan(heard->token.logprob);
+        nb_text token = nb_token_text(request->engine->tokenizer, heard->token.token);
+        yyjson_mut_arr_append(tokens, token_name(request, heard->token.token));
+        yyjson_mut_arr_append(values,
+                              first ? yyjson_mut_null(json) : json_of_float(json, heard->token.logprob));
+        yyjson_mut_arr_append(tops, first ? yyjson_mut_null(json) : top_by_name(request, heard));
+        yyjson_mut_arr_add_uint(json, offsets, offset_of(place, token, heard->in_prompt));
+    }
+    return logprobs;
 }

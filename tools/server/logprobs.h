@@ -1,4 +1,4 @@
-/* Log-probabilities in OpenAI's two forms. The calls that add take over the JSON, and pass NULL on. */
+/* Log-probabilities in OpenAI's two forms, of a list of events. */
 #ifndef NIBBLE_SERVER_LOGPROBS_H
 #define NIBBLE_SERVER_LOGPROBS_H
 
@@ -10,9 +10,8 @@ typedef struct text_place {
     size_t characters;
 } text_place;
 
-json_t *empty_logprobs(bool chat);
-json_t *add_chat_logprob(json_t *logprobs, const nb_tokenizer *tokenizer, const event *heard);
-json_t *add_text_logprob(json_t *logprobs, const nb_tokenizer *tokenizer, const event *heard,
-                         text_place *place);
+/* Both give a value of the request's reply. */
+yyjson_mut_val *chat_logprobs(exchange *request, const event *events);
+yyjson_mut_val *text_logprobs(exchange *request, const event *events, text_place *place);
 
 #endif

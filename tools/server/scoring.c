@@ -1,5 +1,5 @@
 /* The routes that score: embeddings, reranking and choosing. */
-#include "exchange.h"
+#include "fields.h"
 
 #include "../cli/prompt.h"
 
@@ -12,7 +12,7 @@ typedef struct scoring {
     nb_table table;
     nb_text query, instruction;
     nb_row_result *rows;
-    json_int_t tokens;
+    size_t tokens;
 
     nb_prompt prompt;
     nb_choices choices;
@@ -26,23 +26,30 @@ static void free_scoring(scoring *task) {
     nb_free(task->scores);
 }
 
+static nb_text read_item(exchange *request, const char *name, size_t index, yyjson_val *item) {
+    if (!yyjson_is_obj(item))
+        return read_text_item(request, name, index, item);
+    section document = item_section(name, index, item);
+    refuse_unsupported_content(request, &document);
+    return read_text_in(request, &document, "text");
+}
+
 /* A string, or a list of strings or of objects with a `text`. */
 static void read_texts(exchange *request, const char *name, scoring *task) {
-    const json_t *given = field_of(request->body, name);
-    size_t count = json_is_string(given) ? 1 : read_length(request, given, name, MOST_ROWS);
+    yyjson_val *given = field_of(request, name);
+    bool alone = yyjson_is_str(given);
+    size_t count = alone ? 1 : read_length(request, given, name, MAX_ROWS);
     task->texts = calloc(count + 1, sizeof *task->texts);
-    for (size_t i = 0; task->texts && i < count; i++) {
-        const json_t *item = json_array_get(given, i);
-        task->texts[i] = json_is_object(item)
-                             ? read_inner_text(request, field_of(item, "text"), name, "%s[%zu].text", name, i)
-                             : read_text_item(request, name, i);
-    }
+    yyjson_arr_iter each = yyjson_arr_iter_with(given);
+    for (size_t i = 0; task->texts && i < count; i++)
+        task->texts[i] = read_item(request, name, i, alone ? given : yyjson_arr_iter_next(&each));
     if (!task->texts)
         refuse_for_memory(request);
     task->table = (nb_table){.size = sizeof(nb_table), .cells = task->texts, .rows = count, .columns = 1};
 }
 
 static bool run(exchange *request, scoring_call *score, scoring *task) {
+    refuse_fields_of_other_routes(request);
     job work;
     if (!queue_job(request, &work, 1, false))
         return false;
@@ -51,25 +58,34 @@ static bool run(exchange *request, scoring_call *score, scoring *task) {
     if (work.status != NB_OK)
         refuse_for(request, work.status, NULL, work.message);
     end_job(&work);
-    return !request->refusal;
+    return !is_refused(request);
 }
 
 /* A row that fails, fails the request. */
 static bool run_rows(exchange *request, scoring_call *score, const char *name, scoring *task) {
+    task->table.truncate = read_flag(request, "truncate", false);
     if (!run(request, score, task))
         return false;
     for (size_t i = 0; i < task->table.rows; i++) {
         if (task->rows[i].status != NB_OK)
             return refuse_item(request, task->rows[i].status, name, i, task->rows[i].error);
-        task->tokens += (json_int_t)task->rows[i].tokens;
+        task->tokens += task->rows[i].tokens;
     }
-    request->engine->counts[PROMPT_TOKENS] += (uint64_t)task->tokens;
+    request->engine->counts[PROMPT_TOKENS] += task->tokens;
     return true;
 }
 
-static json_t *list_reply(const exchange *request, const scoring *task, const char *key, json_t *list) {
-    return json_pack("{s:s, s:s, s:o, s:{s:I, s:I}}", "object", "list", "model", request->model_name, key,
-                     list, "usage", "prompt_tokens", task->tokens, "total_tokens", task->tokens);
+/* Returns the reply's list, which is named `key`. */
+static yyjson_mut_val *begin_list_reply(exchange *request, const scoring *task, const char *key) {
+    yyjson_mut_val *root = begin_reply(request);
+    yyjson_mut_doc *json = request->reply;
+    yyjson_mut_obj_add_str(json, root, "object", "list");
+    yyjson_mut_obj_add_str(json, root, "model", request->model_name);
+    yyjson_mut_val *list = yyjson_mut_obj_add_arr(json, root, key);
+    yyjson_mut_val *usage = yyjson_mut_obj_add_obj(json, root, "usage");
+    yyjson_mut_obj_add_uint(json, usage, "prompt_tokens", task->tokens);
+    yyjson_mut_obj_add_uint(json, usage, "total_tokens", task->tokens);
+    return list;
 }
 
 /* ---- Embeddings ---- */
@@ -79,58 +95,71 @@ static nb_status embed(nb_session *session, void *argument) {
     return nb_embed(session, &task->table, &task->rows);
 }
 
-static json_t *as_base64(const uint8_t *bytes, size_t count) {
-    static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    size_t length = (count + 2) / 3 * 4;
-    char *text = malloc(length + 1);
-    for (size_t i = 0; text && i < length; i++) {
-        size_t at = i * 6 / 8;
-        unsigned pair = (at < count ? bytes[at] << 8 : 0) | (at + 1 < count ? bytes[at + 1] : 0);
-        text[i] = at < count ? digits[pair >> (10 - i * 6 % 8) & 63] : '=';
+static yyjson_mut_val *as_base64(exchange *request, const float *values, size_t count) {
+    gnutls_datum_t bytes = {(unsigned char *)values, (unsigned)(count * sizeof *values)}, text;
+    if (gnutls_base64_encode2(&bytes, &text) != 0) {
+        refuse_for_memory(request);
+        return NULL;
     }
-    json_t *string = json_stringn(text, length);
-    free(text);
+    yyjson_mut_val *string = yyjson_mut_strncpy(request->reply, (const char *)text.data, text.size);
+    gnutls_free(text.data);
     return string;
 }
 
-/* A shortened vector is scaled to length 1 again. */
-static json_t *as_vector(const float *values, size_t count, bool shortened, bool base64) {
-    double squares = 0;
-    for (size_t i = 0; shortened && i < count; i++)
-        squares += (double)values[i] * values[i];
-    float *scaled = calloc(count + 1, sizeof *scaled);
-    if (!scaled)
-        return NULL;
+static yyjson_mut_val *as_numbers(yyjson_mut_doc *json, const float *values, size_t count) {
+    yyjson_mut_val *list = yyjson_mut_arr(json);
     for (size_t i = 0; i < count; i++)
-        scaled[i] = squares > 0 ? (float)(values[i] / sqrt(squares)) : values[i];
-    json_t *vector = base64 ? as_base64((const uint8_t *)scaled, count * sizeof *scaled) : json_array();
-    for (size_t i = 0; !base64 && i < count; i++)
-        vector = append(vector, json_real(scaled[i]));
-    free(scaled);
-    return vector;
+        yyjson_mut_arr_append(list, json_of_float(json, values[i]));
+    return list;
+}
+
+/* Keeps the first `count` values, and scales them to length 1 again. */
+static const float *shorten(const float *values, size_t count, float *shortened) {
+    double squares = 0;
+    for (size_t i = 0; i < count; i++)
+        squares += (double)values[i] * values[i];
+    for (size_t i = 0; i < count; i++)
+        shortened[i] = squares > 0 ? (float)(values[i] / sqrt(squares)) : values[i];
+    return shortened;
+}
+
+static void reply_with_vectors(exchange *request, const scoring *task, size_t dimensions, bool base64) {
+    bool is_shortened = dimensions < nb_model_get_info(request->engine->model)->width;
+    float *shortened = calloc(dimensions, sizeof *shortened);
+    if (!shortened) {
+        refuse_for_memory(request);
+        return;
+    }
+    yyjson_mut_val *list = begin_list_reply(request, task, "data");
+    yyjson_mut_doc *json = request->reply;
+    for (size_t i = 0; i < task->table.rows && !is_refused(request); i++) {
+        const float *values = task->rows[i].values;
+        if (is_shortened)
+            values = shorten(values, dimensions, shortened);
+        yyjson_mut_val *entry = yyjson_mut_arr_add_obj(json, list);
+        yyjson_mut_obj_add_str(json, entry, "object", "embedding");
+        yyjson_mut_obj_add_uint(json, entry, "index", i);
+        yyjson_mut_obj_add_val(json, entry, "embedding",
+                               base64 ? as_base64(request, values, dimensions)
+                                      : as_numbers(json, values, dimensions));
+    }
+    free(shortened);
 }
 
 void embeddings_route(exchange *request) {
     scoring task = {0};
-    const json_t *first = json_array_get(field_of(request->body, "input"), 0);
-    if (json_is_number(first) || json_is_array(first))
+    yyjson_val *first = yyjson_arr_get_first(field_of(request, "input"));
+    if (yyjson_is_num(first) || yyjson_is_arr(first))
         refuse(request, MHD_HTTP_BAD_REQUEST, "input", "input must be text; token ids are not supported");
     read_texts(request, "input", &task);
-    size_t width = nb_model_get_info(request->engine->model)->width;
-    size_t kept = (size_t)read_whole(request, "dimensions", (int64_t)width, 1, (int64_t)width);
-    const json_t *given = field_of(request->body, "encoding_format");
-    const char *format = given ? read_text(request, "encoding_format").data : "float";
-    bool base64 = strcmp(format, "base64") == 0;
-    if (!base64 && strcmp(format, "float") != 0)
+    int64_t width = nb_model_get_info(request->engine->model)->width;
+    size_t dimensions = (size_t)read_whole(request, "dimensions", width, 1, width);
+    yyjson_val *format = field_of(request, "encoding_format");
+    bool base64 = yyjson_equals_str(format, "base64");
+    if (format && !base64 && !yyjson_equals_str(format, "float"))
         refuse(request, MHD_HTTP_BAD_REQUEST, "encoding_format", "encoding_format must be float or base64");
-    if (run_rows(request, embed, "input", &task)) {
-        json_t *list = json_array();
-        for (size_t i = 0; i < task.table.rows; i++)
-            list =
-                append(list, json_pack("{s:s, s:i, s:o}", "object", "embedding", "index", (int)i, "embedding",
-                                       as_vector(task.rows[i].values, kept, kept < width, base64)));
-        request->reply = list_reply(request, &task, "data", list);
-    }
+    if (run_rows(request, embed, "input", &task))
+        reply_with_vectors(request, &task, dimensions, base64);
     free_scoring(&task);
 }
 
@@ -151,32 +180,33 @@ static int best_first(const void *left, const void *right) {
     return a->score != b->score ? (a->score > b->score ? -1 : 1) : a->index - b->index;
 }
 
-static json_t *as_ranking(const scoring *task, size_t top, bool with_texts) {
-    ranked order[MOST_ROWS];
+static void reply_with_ranking(exchange *request, const scoring *task, size_t top, bool with_texts) {
+    ranked order[MAX_ROWS];
     for (size_t i = 0; i < task->table.rows; i++)
         order[i] = (ranked){task->rows[i].values[0], (int)i};
     qsort(order, task->table.rows, sizeof *order, best_first);
-    json_t *list = json_array();
+    yyjson_mut_val *list = begin_list_reply(request, task, "results");
+    yyjson_mut_doc *json = request->reply;
     for (size_t i = 0; i < task->table.rows && i < top; i++) {
         nb_text text = task->texts[order[i].index];
-        json_t *result =
-            json_pack("{s:i, s:f}", "index", order[i].index, "relevance_score", (double)order[i].score);
+        yyjson_mut_val *result = yyjson_mut_arr_add_obj(json, list);
+        yyjson_mut_obj_add_int(json, result, "index", order[i].index);
+        yyjson_mut_obj_add_val(json, result, "relevance_score", json_of_float(json, order[i].score));
         if (with_texts)
-            result = with_member(result, "document", json_pack("{s:s%}", "text", text.data, text.length));
-        list = append(list, result);
+            yyjson_mut_obj_add_strn(json, yyjson_mut_obj_add_obj(json, result, "document"), "text", text.data,
+                                    text.length);
     }
-    return list;
 }
 
 void rerank_route(exchange *request) {
     scoring task = {.query = read_text(request, "query")};
-    if (field_of(request->body, "instruction"))
+    if (field_of(request, "instruction"))
         task.instruction = read_text(request, "instruction");
     read_texts(request, "documents", &task);
-    size_t top = (size_t)read_whole(request, "top_n", MOST_ROWS, 1, UINT32_MAX);
-    bool with_texts = read_flag(request, request->body, "return_documents", false);
+    size_t top = (size_t)read_whole(request, "top_n", MAX_ROWS, 1, UINT32_MAX);
+    bool with_texts = read_flag(request, "return_documents", false);
     if (run_rows(request, rerank, "documents", &task))
-        request->reply = list_reply(request, &task, "results", as_ranking(&task, top, with_texts));
+        reply_with_ranking(request, &task, top, with_texts);
     free_scoring(&task);
 }
 
@@ -189,20 +219,22 @@ static nb_status choose(nb_session *session, void *argument) {
 
 void choose_route(exchange *request) {
     scoring task = {.prompt = {.size = sizeof(nb_prompt)}};
-    refuse_missing_features(request);
-    bool raw = field_of(request->body, "prompt") != NULL;
-    if (raw == (field_of(request->body, "messages") != NULL))
+    bool raw = field_of(request, "prompt") != NULL;
+    if (raw == (field_of(request, "messages") != NULL))
         refuse(request, MHD_HTTP_BAD_REQUEST, "messages", "give either messages or prompt");
     if (raw)
         task.prompt.text = read_text(request, "prompt");
     else
         read_chat(request, &task.prompt);
+    if (raw && read_thinking(request) == NB_THINKING_ON)
+        refuse(request, MHD_HTTP_BAD_REQUEST, "prompt",
+               "thinking is set through the chat template, so it needs messages");
     read_texts(request, "choices", &task);
     task.choices = (nb_choices){.size = sizeof(nb_choices),
-                                .exact = read_flag(request, request->body, "exact", false),
+                                .exact = read_flag(request, "exact", false),
                                 .texts = task.texts,
                                 .count = task.table.rows};
-    if (run(request, choose, &task))
-        request->reply = scores_as_json(&task.choices, task.scores);
+    if (run(request, choose, &task) && begin_reply(request))
+        yyjson_mut_doc_set_root(request->reply, json_of_scores(request->reply, &task.choices, task.scores));
     free_scoring(&task);
 }

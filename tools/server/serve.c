@@ -1,6 +1,5 @@
 #include "http.h"
-
-#include "../cli/prompt.h"
+#include "model_name.h"
 
 #include <errno.h>
 #include <netdb.h>
@@ -14,9 +13,9 @@
 
 enum {
     DEFAULT_CONTEXT = 8192,
-    LEAST_DEFAULT_CONTEXT = 512,
+    MIN_DEFAULT_CONTEXT = 512,
     DEFAULT_CONTEXTS_CACHED = 4,
-    MOST_CONNECTIONS = 1 << 16,
+    MAX_CONNECTIONS = 1 << 16,
     /* timeout(1) signals its child and then the whole group, which is one request to stop. */
     ECHO_NANOSECONDS = 100000000,
 };
@@ -24,20 +23,32 @@ enum {
 static const char *address = "127.0.0.1";
 static uint32_t port = 8080, sequences = 32, cache_tokens;
 static server host = {.engine = {.queue = 1024}, .clients = {.most = 256, .idle_seconds = 60}};
+static const char *alias;
+static text_list keys, key_files;
+static bool no_api_key;
+static char made_key[MADE_KEY_BYTES]; /* empty unless the server made one */
 static sem_t stop_asked;
 
 static const option options[] = {
     {"--host ADDRESS", OPTION_TEXT, &address, "where to listen (default 127.0.0.1: this machine only)"},
     {"--port N", OPTION_COUNT, &port, "default 8080; 0 takes a free one"},
-    {"--api-key KEY", OPTION_TEXT, &host.api_key, "the key that clients must send (default: NIBBLE_API_KEY)"},
-    {"-a, --alias NAME", OPTION_TEXT, &host.model_name, "the model's name in replies (default: MODEL)"},
+    {"--api-key KEY", OPTION_TEXTS, &keys, "a key that clients may send (default: NIBBLE_API_KEY)"},
+    {"--api-key-file FILE", OPTION_TEXTS, &key_files, "more keys, one a line"},
+    {"--no-api-key", OPTION_SWITCH, &no_api_key,
+     "let anyone in; otherwise a key is made if --host needs one"},
+    {"--allow-host NAME", OPTION_TEXTS, &host.rules.hosts,
+     "with no key, answer to this name too, as for a proxy"},
+    {"-a, --alias NAME", OPTION_TEXT, &alias,
+     "the model's name in replies (default: MODEL, less its folders)"},
+    POOLING_OPTION,
     {"-np, --parallel N", OPTION_COUNT, &sequences, "answers that run together (default 32)"},
     {"--cache-tokens N", OPTION_COUNT, &cache_tokens, "KV cache for all of them (default: four contexts)"},
     {"--queue N", OPTION_COUNT, &host.engine.queue, "answers that may wait beyond those (default 1024)"},
     {"--connections N", OPTION_COUNT, &host.clients.most, "most open connections (default 256)"},
     {"-to, --timeout N", OPTION_COUNT, &host.clients.idle_seconds,
      "seconds that a client may be idle (default 60)"},
-    {"--cors ORIGIN", OPTION_TEXT, &host.cors_origin, "let web pages from ORIGIN, or from *, use the server"},
+    {"--cors ORIGIN", OPTION_TEXT, &host.rules.cors_origin,
+     "let web pages from ORIGIN, or from *, use the server"},
     {0},
 };
 
@@ -63,6 +74,25 @@ static int bind_address(void) {
     return bound;
 }
 
+/* Other machines can reach any address but loopback, so there the server needs a key. */
+static bool guard_address(int bound) {
+    struct sockaddr_storage own = {0};
+    if (getsockname(bound, (struct sockaddr *)&own, &(socklen_t){sizeof own}) != 0)
+        return fail("cannot tell the server's address");
+    host.rules.on_loopback = is_loopback(&own);
+    host.rules.own_host = address;
+    bool needs_key = !host.rules.on_loopback && !host.rules.key_count && !no_api_key;
+    return !needs_key || make_key(&host.rules, made_key);
+}
+
+static bool print_announcement(const char *url) {
+    yyjson_mut_doc *json = new_json();
+    yyjson_mut_obj_add_str(json, json->root, "url", url);
+    if (*made_key)
+        yyjson_mut_obj_add_str(json, json->root, "api_key", made_key);
+    return print_json(json);
+}
+
 static bool announce(int bound) {
     struct sockaddr_storage own = {0};
     socklen_t size = sizeof own;
@@ -74,8 +104,10 @@ static bool announce(int bound) {
     char *url = format_text(own.ss_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", name, service);
     fprintf(stderr, "Serving %s on %s at %s%s\n", host.model_name,
             nb_device_description(nb_model_get_device(host.engine.model)), url,
-            host.api_key ? "" : ", with no API key");
-    bool told = !common.json || print_jansson(json_pack("{s:s}", "url", url));
+            host.rules.key_count ? "" : ", with no API key");
+    if (*made_key)
+        fprintf(stderr, "Other machines can reach it, so clients must send this API key: %s\n", made_key);
+    bool told = !common.json || print_announcement(url);
     free(url);
     return told;
 }
@@ -118,7 +150,7 @@ static bool serve_until_signal(int bound) {
 /* Halves the cache, and once that is a single context, the context too; but no size that the user gave. */
 static bool shrink(nb_session_options *settings) {
     bool is_least = settings->cache_tokens == settings->context;
-    if (cache_tokens || (is_least && (common.context || settings->context / 2 < LEAST_DEFAULT_CONTEXT)))
+    if (cache_tokens || (is_least && (common.context || settings->context / 2 < MIN_DEFAULT_CONTEXT)))
         return false;
     if (is_least)
         settings->context /= 2;
@@ -161,28 +193,56 @@ static bool serve_model(const nb_model *model, int bound) {
     return served;
 }
 
-static outcome serve(char **arguments, size_t count) {
-    (void)count;
-    host.api_key = host.api_key ? host.api_key : getenv("NIBBLE_API_KEY");
-    host.model_name = host.model_name ? host.model_name : arguments[0];
-    if (host.api_key && !*host.api_key)
-        return wrong_usage("the API key is empty");
+static outcome read_keys(void) {
+    outcome result = DONE;
+    for (size_t i = 0; result == DONE && i < keys.count; i++) {
+        char *key = (char *)keys.items[i];
+        result = add_key(&host.rules, text_of(key));
+        memset(key, '*', strlen(key)); /* it lies in the command line, which ps shows to every user */
+    }
+    for (size_t i = 0; result == DONE && i < key_files.count; i++)
+        result = add_key_file(&host.rules, key_files.items[i]);
+    if (result != DONE)
+        return result;
+    if (no_api_key && host.rules.key_count)
+        return wrong_usage("--no-api-key cannot go with --api-key or --api-key-file");
+    const char *inherited = getenv("NIBBLE_API_KEY");
+    bool takes_inherited = inherited && !no_api_key && !host.rules.key_count;
+    return takes_inherited ? add_key(&host.rules, text_of(inherited)) : DONE;
+}
+
+static outcome check_options(void) {
     if (!is_utf8(host.model_name))
         return wrong_usage("the model's name is not UTF-8; give another with --alias");
-    if (host.cors_origin && (!*host.cors_origin || strpbrk(host.cors_origin, " \t\r\n,") ||
-                             strchr(host.cors_origin, 0)[-1] == '/'))
-        return wrong_usage("--cors takes one origin, such as http://localhost:3000, or *");
-    if (port > UINT16_MAX || host.clients.most > MOST_CONNECTIONS)
-        return wrong_usage("--port may be %d at most, and --connections %d", UINT16_MAX, MOST_CONNECTIONS);
+    if (port > UINT16_MAX || host.clients.most > MAX_CONNECTIONS)
+        return wrong_usage("--port may be %d at most, and --connections %d", UINT16_MAX, MAX_CONNECTIONS);
     if (!sequences || !host.clients.most || !host.clients.idle_seconds)
         return wrong_usage("-np, --connections and --timeout must be above 0");
+    return check_hosts_and_origin(&host.rules);
+}
+
+static bool bind_and_serve(const char *name) {
     if (!allow_descriptors(host.clients.most))
-        return FAILED;
+        return false;
     int bound = bind_address(); /* first, so that a port in use does not cost a load */
     nb_model *model = NULL;
-    bool served = bound >= 0 && open_model(arguments[0], &model) && serve_model(model, bound);
+    bool served = bound >= 0 && guard_address(bound) && open_model(name, &model) && serve_model(model, bound);
     nb_model_close(model);
-    return served ? DONE : FAILED;
+    return served;
+}
+
+static outcome serve(char **arguments, size_t count) {
+    (void)count;
+    outcome result = read_keys();
+    char *own_name = public_model_name(arguments[0]);
+    host.model_name = alias ? alias : own_name;
+    if (result == DONE)
+        result = check_options();
+    if (result == DONE && !bind_and_serve(arguments[0]))
+        result = FAILED;
+    free(own_name);
+    free(host.rules.keys);
+    return result;
 }
 
 const command serve_command = {

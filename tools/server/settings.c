@@ -1,173 +1,51 @@
-/* The fields that say what to generate: messages, sampling, and the features that Nibble lacks. */
-#include "exchange.h"
+/* The fields that say how to generate, and whose cached tokens may be reused. */
+#include "fields.h"
 
 #include <float.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/random.h>
 
-enum { MOST_MESSAGES = 1 << 16, MOST_STOPS = 256, LONGEST_STOP = 1024, DEFAULT_TOP_K = 40 };
+enum { MAX_STOPS = 256, MAX_STOP_BYTES = 1024 };
 
-/* Each would change the answer, unless it has one of these values. */
-static const struct {
-    const char *name, *harmless;
-} missing_features[] = {
-    {"tools", "[[]]"},
-    {"functions", "[[]]"},
-    {"tool_choice", "[\"none\", \"auto\"]"},
-    {"function_call", "[\"none\", \"auto\"]"},
-    {"response_format", "[{\"type\": \"text\"}]"},
-    {"logit_bias", "[{}, []]"},
-    {"frequency_penalty", "[0]"},
-    {"presence_penalty", "[0]"},
-    {"best_of", "[1]"},
-    {"suffix", "[\"\"]"},
-    {"audio", "[]"},
-    {"modalities", "[[\"text\"]]"},
-    {"web_search_options", "[]"},
-    {"verbosity", "[\"medium\"]"},
-    {"moderation", "[]"},
-    /* Those of other servers. */
-    {"grammar", "[\"\"]"},
-    {"json_schema", "[]"},
-    {"guided_json", "[]"},
-    {"guided_regex", "[]"},
-    {"guided_choice", "[]"},
-    {"guided_grammar", "[]"},
-    {"structured_outputs", "[]"},
-    {"stop_token_ids", "[[]]"},
-    {"allowed_token_ids", "[]"},
-    {"bad_words", "[[]]"},
-    {"include_stop_str_in_output", "[false]"},
-    {"truncate_prompt_tokens", "[]"},
-    {"n_predict", "[-1]"},
-    {"min_tokens", "[0]"},
-    {"use_beam_search", "[false]"},
-    {"repetition_penalty", "[1]"},
-    {"typical_p", "[1]"},
-    {"mirostat", "[0]"},
-    {"dry_multiplier", "[0]"},
-    {"xtc_probability", "[0]"},
-    {"chat_template", "[]"},
-    {"add_generation_prompt", "[true]"},
-    {"continue_final_message", "[false]"},
-};
-
-static bool is_empty(const json_t *list) {
-    return !list || (json_is_array(list) && !json_array_size(list));
+static void fill_at_random(exchange *request, void *bytes, size_t count) {
+    if (getrandom(bytes, count, 0) != (ssize_t)count)
+        refuse(request, MHD_HTTP_INTERNAL_SERVER_ERROR, NULL, "the system gave no random numbers");
 }
 
-static bool is_among(const json_t *value, const char *list) {
-    json_t *items = json_loads(list, 0, NULL);
-    bool found = false;
-    for (size_t i = 0; i < json_array_size(items); i++) {
-        const json_t *item = json_array_get(items, i);
-        found |= json_is_number(item) && json_is_number(value)
-                     ? json_number_value(item) == json_number_value(value)
-                     : json_equal(item, value);
+int64_t read_max_tokens(exchange *request, int64_t otherwise, int64_t min) {
+    static const char *const names[] = {"max_tokens",     "max_completion_tokens",
+                                        "max_new_tokens", "max_output_tokens",
+                                        "n_predict",      "num_predict"};
+    int64_t lowest = NO_MAX_TOKENS;
+    bool given = false;
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        yyjson_val *value = field_of(request, names[i]);
+        given |= value != NULL;
+        if (!value || yyjson_get_num(value) == NO_MAX_TOKENS)
+            continue;
+        int64_t limit = read_whole(request, names[i], min, min, UINT32_MAX);
+        if (lowest == NO_MAX_TOKENS || limit < lowest)
+            lowest = limit;
     }
-    json_decref(items);
-    return found;
-}
-
-void refuse_missing_features(exchange *request) {
-    for (size_t i = 0; i < sizeof missing_features / sizeof *missing_features; i++) {
-        const char *name = missing_features[i].name, *harmless = missing_features[i].harmless;
-        const json_t *value = field_of(request->body, name);
-        int shown = (int)strlen(harmless) - 2; /* less the brackets */
-        if (value && !is_among(value, harmless))
-            refuse(request, MHD_HTTP_BAD_REQUEST, name, "%s is not supported%s%.*s", name,
-                   shown ? ", except as " : "", shown, harmless + 1);
-    }
-}
-
-/* Joins a list of parts, and leaves the result in the message, which then owns it. */
-static nb_text read_content(exchange *request, json_t *message, size_t index) {
-    const json_t *parts = field_of(message, "content");
-    if (!json_is_array(parts))
-        return read_inner_text(request, parts, "messages", "messages[%zu].content", index);
-    char *joined = NULL;
-    size_t length = 0;
-    FILE *to = open_memstream(&joined, &length);
-    bool whole = to != NULL;
-    for (size_t i = 0; whole && i < json_array_size(parts); i++) {
-        const json_t *value = field_of(json_array_get(parts, i), "text");
-        if (!value)
-            refuse(request, MHD_HTTP_BAD_REQUEST, "messages",
-                   "messages[%zu].content[%zu] has no text; only text parts are supported", index, i);
-        nb_text text =
-            read_inner_text(request, value, "messages", "messages[%zu].content[%zu].text", index, i);
-        whole = (i == 0 || fputc('\n', to) != EOF) && fwrite(text.data, 1, text.length, to) == text.length;
-    }
-    whole = to && fclose(to) == 0 && whole;
-    if (!whole || json_object_set_new(message, "content", json_stringn(joined, length)) != 0)
-        refuse_for_memory(request);
-    free(joined);
-    return read_inner_text(request, field_of(message, "content"), "messages", "messages[%zu].content", index);
-}
-
-static nb_message read_message(exchange *request, json_t *message, size_t index) {
-    if (!json_is_object(message))
-        refuse(request, MHD_HTTP_BAD_REQUEST, "messages",
-               "messages[%zu] must be an object with a role and content", index);
-    const char *role =
-        read_inner_text(request, field_of(message, "role"), "messages", "messages[%zu].role", index).data;
-    if (strcmp(role, "developer") == 0) /* OpenAI's newer word, which few templates know */
-        role = "system";
-    if (strcmp(role, "system") != 0 && strcmp(role, "user") != 0 && strcmp(role, "assistant") != 0)
-        refuse(request, MHD_HTTP_BAD_REQUEST, "messages",
-               "messages[%zu].role must be system, developer, user or assistant; tools are not supported",
-               index);
-    if (!is_empty(field_of(message, "tool_calls")) || field_of(message, "function_call"))
-        refuse(request, MHD_HTTP_BAD_REQUEST, "messages",
-               "messages[%zu] calls a tool; tools are not supported", index);
-    return (nb_message){role, read_content(request, message, index)};
-}
-
-static nb_thinking read_thinking(exchange *request) {
-    const json_t *variables = field_of(request->body, "chat_template_kwargs");
-    bool given = field_of(variables, "enable_thinking") != NULL;
-    if (variables && (!json_is_object(variables) || json_object_size(variables) > given))
-        refuse(request, MHD_HTTP_BAD_REQUEST, "chat_template_kwargs",
-               "chat_template_kwargs must be an object with no more than enable_thinking");
-    const char *effort =
-        field_of(request->body, "reasoning_effort") ? read_text(request, "reasoning_effort").data : NULL;
-    if (effort && strcmp(effort, "none") != 0 && strcmp(effort, "medium") != 0)
-        refuse(request, MHD_HTTP_BAD_REQUEST, "reasoning_effort",
-               "reasoning_effort must be none or medium, which turn thinking off and on; it has no other "
-               "levels");
-    if (!given && !effort)
-        return NB_THINKING_DEFAULT;
-    bool thinks = read_flag(request, variables, "enable_thinking", effort && strcmp(effort, "none") != 0);
-    return thinks ? NB_THINKING_ON : NB_THINKING_OFF;
-}
-
-void read_chat(exchange *request, nb_prompt *prompt) {
-    const json_t *list = field_of(request->body, "messages");
-    size_t count = read_length(request, list, "messages", MOST_MESSAGES);
-    nb_message *messages = calloc(count + 1, sizeof *messages);
-    for (size_t i = 0; messages && i < count; i++)
-        messages[i] = read_message(request, json_array_get(list, i), i);
-    if (!messages)
-        refuse_for_memory(request);
-    prompt->messages = messages;
-    prompt->message_count = count;
-    prompt->thinking = read_thinking(request);
+    return given ? lowest : otherwise;
 }
 
 static void read_stops(exchange *request, nb_generate_options *options) {
-    const json_t *given = field_of(request->body, "stop");
-    size_t count = is_empty(given)        ? 0
-                   : json_is_array(given) ? read_length(request, given, "stop", MOST_STOPS)
-                                          : 1;
+    yyjson_val *given = field_of(request, "stop");
+    bool is_list = yyjson_is_arr(given);
+    if (!given || (is_list && !yyjson_arr_size(given)))
+        return;
+    size_t count = is_list ? read_length(request, given, "stop", MAX_STOPS) : 1;
     const char **stops = calloc(count + 1, sizeof *stops);
+    yyjson_arr_iter each = yyjson_arr_iter_with(given);
     for (size_t i = 0; stops && i < count; i++) {
-        nb_text stop = read_text_item(request, "stop", i);
+        nb_text stop = is_list ? read_text_item(request, "stop", i, yyjson_arr_iter_next(&each))
+                               : read_text(request, "stop");
         if (strlen(stop.data) != stop.length)
             refuse(request, MHD_HTTP_BAD_REQUEST, "stop", "a stop string may not hold a NUL");
-        if (stop.length > LONGEST_STOP)
+        if (stop.length > MAX_STOP_BYTES)
             refuse(request, MHD_HTTP_BAD_REQUEST, "stop", "a stop string has %zu bytes; the limit is %d",
-                   stop.length, LONGEST_STOP);
+                   stop.length, MAX_STOP_BYTES);
         if (stop.length)
             stops[options->stop_count++] = stop.data;
     }
@@ -176,22 +54,55 @@ static void read_stops(exchange *request, nb_generate_options *options) {
     options->stop = stops;
 }
 
-nb_generate_options read_sampling(exchange *request, uint32_t max_tokens) {
+static uint64_t read_seed(exchange *request) {
     int64_t seed = read_whole(request, "seed", -1, INT64_MIN, INT64_MAX);
-    if (seed == -1 && getrandom(&seed, sizeof seed, 0) != sizeof seed)
-        refuse(request, MHD_HTTP_INTERNAL_SERVER_ERROR, NULL, "the system gave no random seed");
-    int64_t top_k = read_whole(request, "top_k", DEFAULT_TOP_K, -1, UINT32_MAX);
-    nb_generate_options options = {.size = sizeof options,
-                                   .max_tokens = max_tokens,
-                                   .temperature = (float)read_real(request, "temperature", 1, 0, 100),
-                                   .top_k = top_k < 0 ? 0 : (uint32_t)top_k,
-                                   .top_p = (float)read_real(request, "top_p", 1, 0, 1),
-                                   .min_p = (float)read_real(request, "min_p", 0, 0, 1),
-                                   .repeat_penalty = (float)read_real(request, "repeat_penalty", 1, 0, 100),
-                                   .ignore_eos = read_flag(request, request->body, "ignore_eos", false),
-                                   .seed = (uint64_t)seed};
-    if (options.top_p < FLT_MIN) /* to the engine, 0 is no limit */
+    if (seed == -1)
+        fill_at_random(request, &seed, sizeof seed);
+    return (uint64_t)seed;
+}
+
+static float read_temperature(exchange *request, float published) {
+    bool samples = read_flag(request, "do_sample", published > 0);
+    float temperature =
+        (float)read_real(request, "temperature", samples && published == 0 ? 1 : published, 0, 100);
+    bool is_greedy = !samples && field_of(request, "do_sample");
+    return is_greedy ? 0 : temperature;
+}
+
+/* transformers' repetition_penalty falls on the whole context, so only its 1 can be honoured: no penalty. */
+static float read_penalty(exchange *request, float published) {
+    bool is_turned_off = field_of(request, "repetition_penalty") != NULL;
+    return (float)read_real(request, "repeat_penalty", is_turned_off ? 1 : published, 0, 100);
+}
+
+nb_generate_options read_sampling(exchange *request, uint32_t max_tokens) {
+    nb_generate_options options = request->engine->sampling;
+    options.max_tokens = max_tokens;
+    options.seed = read_seed(request);
+    options.temperature = read_temperature(request, options.temperature);
+    int64_t top_k = read_whole(request, "top_k", options.top_k, -1, UINT32_MAX);
+    options.top_k = top_k < 0 ? 0 : (uint32_t)top_k;
+    options.top_p = (float)read_real(request, "top_p", options.top_p, 0, 1);
+    if (options.top_p < FLT_MIN && field_of(request, "top_p")) /* to the engine, 0 is no limit */
         options.temperature = 0;
+    options.min_p = (float)read_real(request, "min_p", options.min_p, 0, 1);
+    options.repeat_penalty = read_penalty(request, options.repeat_penalty);
+    options.ignore_eos = read_flag(request, "ignore_eos", false);
     read_stops(request, &options);
     return options;
+}
+
+static void read_scope_part(exchange *request, const char *name, digest *part) {
+    if (field_of(request, name) && !take_digest(read_text(request, name), part))
+        refuse_for_memory(request);
+}
+
+void read_cache_scope(exchange *request) {
+    cache_scope *scope = &request->scope;
+    read_scope_part(request, "user", &scope->user);
+    read_scope_part(request, "safety_identifier", &scope->safety_identifier);
+    read_scope_part(request, "cache_salt", &scope->cache_salt);
+    read_scope_part(request, "prompt_cache_key", &scope->prompt_cache_key);
+    if (!read_flag(request, "cache_prompt", true))
+        fill_at_random(request, &scope->cache_salt, sizeof scope->cache_salt);
 }

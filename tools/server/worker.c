@@ -10,7 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { SCORING_SEQUENCES = 128, MOST_EVENT_BYTES = 32 << 20 };
+enum { SCORING_SEQUENCES = 128, MAX_EVENT_BYTES = 32 << 20 };
 
 /* ---- A job's state. These need its lock. ---- */
 
@@ -47,7 +47,7 @@ static void keep_event(job *work, size_t choice, const nb_event *heard) {
     size_t top_bytes = heard->top_count * sizeof *heard->top;
     size_t bytes = sizeof(event) + top_bytes + piece.text.length + piece.reasoning.length;
     work->event_bytes += bytes;
-    if (work->event_bytes > MOST_EVENT_BYTES) {
+    if (work->event_bytes > MAX_EVENT_BYTES) {
         fail_job(work, NB_ERROR_LIMIT,
                  "more than 32 MiB of tokens wait to be sent: ask for fewer, or stream");
         return;
@@ -110,16 +110,26 @@ static bool between_scoring_steps(void *user, const char *stage, uint64_t done, 
     return !engine->scoring->abandoned;
 }
 
+static nb_status enter_scope(worker *engine, const cache_scope *scope) {
+    if (memcmp(scope, &engine->scorer_scope, sizeof *scope) == 0)
+        return NB_OK;
+    engine->scorer_scope = *scope;
+    return nb_session_truncate(engine->scorer, 0, 0); /* the only sequence that scoring calls reuse */
+}
+
 static void run_scoring(worker *engine, job *work) {
     nb_session_options settings = engine->settings;
     settings.sequences = SCORING_SEQUENCES;
     settings.cache_tokens = 0;
+    settings.reuse_whole_pages = true;
     settings.progress = (nb_progress){between_scoring_steps, engine};
     engine->scoring = work;
     nb_status status = work->abandoned ? NB_ERROR_CANCELLED : NB_OK;
     if (status == NB_OK && !engine->scorer)
         status = nb_session_create(engine->model, &settings, &engine->scorer);
     bool has_no_room = status == NB_ERROR_MEMORY;
+    if (status == NB_OK)
+        status = enter_scope(engine, &work->scope);
     if (status == NB_OK)
         status = work->score(engine->scorer, work->argument);
     pthread_mutex_lock(&work->lock);
@@ -174,12 +184,34 @@ static void wake(worker *engine, job *to_score, bool to_stop) {
     pthread_mutex_unlock(&engine->lock);
 }
 
+/* A model that cannot think gets the same prompt whether it is asked to or not. */
+static bool has_thinking_switch(const nb_tokenizer *tokenizer) {
+    nb_message message = {"user", text_of("Hello")};
+    nb_prompt prompt = {.size = sizeof prompt, .messages = &message, .message_count = 1};
+    int32_t *on = NULL, *off = NULL;
+    size_t on_count = 0, off_count = 0;
+    prompt.thinking = NB_THINKING_ON;
+    bool has_both = nb_tokenize_prompt(tokenizer, &prompt, &on, &on_count) == NB_OK;
+    prompt.thinking = NB_THINKING_OFF;
+    has_both &= nb_tokenize_prompt(tokenizer, &prompt, &off, &off_count) == NB_OK;
+    bool differ = has_both && (on_count != off_count || memcmp(on, off, on_count * sizeof *on) != 0);
+    nb_free(on);
+    nb_free(off);
+    return differ;
+}
+
 bool start_worker(worker *engine) {
     mallopt(M_TRIM_THRESHOLD, 128 << 10); /* or it grows, and threads' heaps keep their peak size */
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->changed, NULL);
     STAILQ_INIT(&engine->to_score);
     if (!check(nb_model_get_tokenizer(engine->model, &engine->tokenizer)))
+        return false;
+    engine->can_think = has_thinking_switch(engine->tokenizer);
+    /* OpenAI's defaults, but for the settings that the model publishes. */
+    engine->sampling = (nb_generate_options){
+        .size = sizeof engine->sampling, .temperature = 1, .top_p = 1, .repeat_penalty = 1};
+    if (!check(nb_model_get_sampling(engine->model, &engine->sampling)))
         return false;
     int error = pthread_create(&engine->thread, NULL, run_worker, engine);
     return !error || fail("cannot start a thread: %s", strerror(error));
@@ -199,7 +231,8 @@ static bool take_places(worker *engine, size_t parts) {
     return taken < most;
 }
 
-const char *begin_job(job *work, worker *engine, int socket, size_t parts, bool eager) {
+const char *begin_job(job *work, worker *engine, int socket, const cache_scope *scope, size_t parts,
+                      bool eager) {
     int bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (bell < 0)
         return "the server can open no more files";
@@ -212,6 +245,7 @@ const char *begin_job(job *work, worker *engine, int socket, size_t parts, bool 
                   .bell = bell,
                   .eager = eager,
                   .places = parts,
+                  .scope = *scope,
                   .last = &work->first};
     pthread_mutex_init(&work->lock, NULL);
     return NULL;
@@ -223,6 +257,7 @@ nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generat
     wishes.on_event = hear;
     wishes.is_wanted = is_wanted;
     wishes.user = answer;
+    wishes.cache_scope = (nb_text){(const char *)&work->scope, sizeof work->scope};
     pthread_mutex_lock(&work->lock);
     begin_part(work);
     pthread_mutex_unlock(&work->lock);

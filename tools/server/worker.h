@@ -2,7 +2,7 @@
 #ifndef NIBBLE_SERVER_WORKER_H
 #define NIBBLE_SERVER_WORKER_H
 
-#include "nibble/engine.h"
+#include "digest.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -22,6 +22,12 @@ typedef struct event {
     nb_logprob top[];
 } event;
 
+/* Cached tokens pass only between requests that agree in all of this. Each part has a place and a size of its
+ * own, so no two different sets of parts look alike. One that is absent is zeros. */
+typedef struct cache_scope {
+    digest api_key, user, safety_identifier, cache_salt, prompt_cache_key;
+} cache_scope;
+
 typedef nb_status scoring_call(nb_session *session, void *argument);
 
 /* What one request has the worker do: some answers, or one scoring call. */
@@ -31,6 +37,7 @@ typedef struct job {
     int bell;      /* an eventfd */
     bool eager;    /* ring it for each event, and not only for the last */
     size_t places; /* in the queue, that are taken for parts not yet begun */
+    cache_scope scope;
     atomic_bool abandoned;
 
     pthread_mutex_t lock; /* for the fields below */
@@ -67,13 +74,16 @@ typedef enum counter {
 typedef struct worker {
     const nb_model *model;
     const nb_tokenizer *tokenizer;
+    nb_generate_options sampling; /* what a request gets where it says nothing */
+    bool can_think;
     nb_session_options settings;
     nb_batcher *batcher;
     uint32_t queue; /* how many may wait for a sequence */
     _Atomic uint64_t counts[COUNTERS];
 
     pthread_t thread;
-    nb_session *scorer; /* scoring takes a whole session; it is made when first needed */
+    nb_session *scorer;       /* scoring takes a whole session; it is made when first needed */
+    cache_scope scorer_scope; /* of the prompt that it has cached */
     job *scoring;
 
     pthread_mutex_t lock; /* for the fields below */
@@ -89,8 +99,9 @@ void stop_worker(worker *engine);
 
 /* Takes places in the queue for `parts` answers or scoring calls. Returns NULL, or why it cannot; then there
  * is nothing to end. */
-const char *begin_job(job *work, worker *engine, int socket, size_t parts, bool eager);
-/* Sets the callbacks of `wishes`. The listener must last until the job has ended. */
+const char *begin_job(job *work, worker *engine, int socket, const cache_scope *scope, size_t parts,
+                      bool eager);
+/* Sets the callbacks and the scope of `wishes`. The listener must last until the job has ended. */
 nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generate_options *options,
                      nb_request wishes);
 void add_scoring(job *work, scoring_call *score, void *argument);

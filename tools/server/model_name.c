@@ -1,0 +1,44 @@
+#include "model_name.h"
+
+#include "../cli/cli.h"
+
+#include <fnmatch.h>
+#include <libgen.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+/* The Hugging Face cache keeps a checkpoint in models--OWNER--NAME/snapshots/COMMIT. NULL for other paths. */
+static char *repository_of(const char *path) {
+    static const char mark[] = "models--";
+    const char *owner = strstr(path, mark);
+    if (!owner || fnmatch("models--?*--?*/snapshots/?*", owner, FNM_PATHNAME) != 0)
+        return NULL;
+    owner += strlen(mark);
+    const char *gap = strstr(owner, "--"), *name = gap + 2;
+    return format_text("%.*s/%.*s", (int)(gap - owner), owner, (int)strcspn(name, "/"), name);
+}
+
+static char *stem_of(const char *file) {
+    static const char shard[] = "-00001-of-00002.gguf", extension[] = ".gguf";
+    size_t length = strlen(file);
+    if (fnmatch("?*-[0-9]???[0-9]-of-[0-9]???[0-9].gguf", file, 0) == 0)
+        length -= strlen(shard);
+    else if (fnmatch("?*.gguf", file, FNM_CASEFOLD) == 0)
+        length -= strlen(extension);
+    return format_text("%.*s", (int)length, file);
+}
+
+char *public_model_name(const char *model) {
+    if (access(model, F_OK) != 0)
+        return format_text("%s", model);
+    /* Links are followed only for "." and "..", as in a cache they lead to files named by their hashes. */
+    bool is_dots = fnmatch("?(*/)@(.|..)*(/)", model, FNM_EXTMATCH) == 0;
+    char *resolved = is_dots ? realpath(model, NULL) : NULL;
+    char *path = resolved ? resolved : format_text("%s", model);
+    const char *last = basename(path); /* this also cuts slashes off the path's end */
+    char *name = repository_of(path);
+    if (!name)
+        name = stem_of(last);
+    free(path);
+    return name;
+}
