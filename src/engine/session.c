@@ -27,6 +27,7 @@ struct nb_session {
     nb_sequence *sequences;
     bool *in_batch;
     nb_runner runner;
+    uint64_t passed_task;
 };
 
 static nb_status settle(const nb_model *model, nb_session_options *settings) {
@@ -154,6 +155,7 @@ static nb_status check_batch(nb_session *session, const nb_batch *batch, nb_head
                        batch->select_count, vocabulary);
     NB_TRY(nb_session_check_ids(session, batch->select, batch->select_count, "selected id"));
     NB_REQUIRE(!batch->top || (batch->top_ids && !batch->select), "top needs top_ids, and no select");
+    NB_REQUIRE(!batch->logprobs || batch->select, "logprobs needs select");
     if (batch->top > NB_MIN(vocabulary, NB_MAX_CANDIDATES))
         return NB_FAIL(NB_ERROR_LIMIT, "top is %u; the limit is %" PRIu64, batch->top,
                        NB_MIN(vocabulary, NB_MAX_CANDIDATES));
@@ -273,4 +275,8 @@ size_t nb_session_cached(const nb_session *session, uint32_t index) {
 
 size_t nb_session_free_pages(const nb_session *session) {
     return session->pages.pools[NB_POOL_FULL].free_count;
+}
+
+uint64_t *nb_session_passed_task(nb_session *session) {
+    return &session->passed_task;
 }
