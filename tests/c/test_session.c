@@ -435,6 +435,21 @@ static void test_a_cache_that_does_not_fit_is_refused_with_sizes(void **state) {
     nb_model_close(model);
 }
 
+static void test_a_shared_session_reuses_only_whole_pages(void **state) {
+    nb_model *model = open_model(families, state);
+    nb_session *session;
+    nb_session_options options = {.size = sizeof options, .reuse_whole_pages = true};
+    assert_ok(nb_session_create(model, &options, &session));
+    int32_t tokens[70] = {0};
+    nb_input input = {.tokens = tokens, .count = NB_COUNT(tokens)};
+    assert_ok(
+        nb_session_run(session, &(nb_batch){.size = sizeof(nb_batch), .inputs = &input, .input_count = 1}));
+    for (size_t count = 0; count <= NB_COUNT(tokens); count++)
+        assert_int_equal(nb_session_common_prefix(session, 0, tokens, count), count / 32 * 32);
+    nb_session_free(session);
+    nb_model_close(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_DEVICE(test_histories_match_lone_runs, "cpu"),
@@ -443,6 +458,7 @@ int main(void) {
         ON_DEVICE(test_threads_repeat_the_same_bits, "cpu"),
         ON_DEVICE(test_threads_repeat_the_same_bits, "cuda"),
         ON_DEVICE(test_threads_repeat_the_same_bits, WEBGPU_HARDWARE),
+        ON_DEVICE(test_a_shared_session_reuses_only_whole_pages, "cpu"),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, "cpu"),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, "cuda"),
         ON_DEVICE(test_logprobs_are_the_log_softmax_of_all_logits, "cpu"),

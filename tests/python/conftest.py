@@ -125,6 +125,15 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    """The same model, with a context that would take it minutes to fill."""
+    import llamas
+
+    model = llamas.random_llama(max_position_embeddings=400_000)
+    return llamas.save(tmp_path_factory.mktemp("endless"), model, llamas.small_tokenizer())
+
+
+@pytest.fixture(scope="session")
 def sample(tmp_path_factory):
     """Gives a variant from families.py, made once. Tests must not change it."""
     import families

@@ -12,13 +12,13 @@ from serving import CHAT, TEXT, encoded, serving
 
 PAGE = 32
 END = llamas.small_tokenizer().token_to_id(llamas.END)
-RIGHT, WRONG = range(2, 200), 200  # token ids
+RIGHT, WRONG = range(2, 200), 250  # token ids
 SCOPE_FIELDS = ["user", "safety_identifier", "cache_salt", "prompt_cache_key"]
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
-    with serving(tiny, "-c", 400_000, "-np", 8, "--cache-tokens", 400_000, "-t", 1) as running:
+def server(endless):
+    with serving(endless, "-c", 400_000, "-np", 8, "--cache-tokens", 400_000, "-t", 1) as running:
         yield running
 
 
@@ -49,12 +49,12 @@ def test_a_shared_prefix_runs_once(server):
 
 
 def test_nothing_crosses_a_scope(server):
-    prompt = random.Random(1).choices(RIGHT, k=70)
+    rng = random.Random(1)
     scopes = [{}, {"key": "a"}, {"key": "b"}, {"key": "a", "user": "a"}, {"user": ""}, {"user": "a\0b"}]
     scopes += [{field: value} for field in SCOPE_FIELDS for value in ("a", "ab")]
     scopes += [{"user": "a", "cache_salt": "b"}, {"user": "ab", "cache_salt": ""}, {"user": "a" * 100_000}]
     for first, second in itertools.permutations(scopes, 2):
-        prompt[0:2] = divmod(scopes.index(first) * len(scopes) + scopes.index(second) + 2 * 100 + 2, 100)
+        prompt = rng.choices(RIGHT, k=70)
         assert [reused(server, prompt, **scope) for scope in (first, second, first)] == [0, 0, 69]
 
 
@@ -124,9 +124,9 @@ def test_a_chats_next_turn_reuses_its_answer_but_a_guess_at_that_answer_does_not
 
 def test_a_request_in_flight_shares_no_more_than_a_finished_one(server):
     secret = random.Random(5).choices(RIGHT, k=50)
-    endless = {"prompt": secret, "max_tokens": 399_000, "ignore_eos": True, "user": "running"}
+    body = {"prompt": secret, "max_tokens": 399_000, "ignore_eos": True, "user": "running"}
     before = server.metrics()["generated_tokens_total"]
-    with server.connect(encoded(TEXT, endless)):
+    with server.connect(encoded(TEXT, body)):
         server.wait_for(lambda now: now["generated_tokens_total"] > before)
         assert reused(server, secret) == 0
         assert [reused(server, [*secret[:right], WRONG], user="running") for right in (45, 20)] == [PAGE, 0]

@@ -23,8 +23,8 @@ SHORT = {"prompt": "a", "max_tokens": 2}
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
-    with serving(tiny, "-c", LONG, "-b", 64, "-np", 1, "--queue", 1, "--pooling", "last") as running:
+def server(endless):
+    with serving(endless, "-c", LONG, "-b", 64, "-np", 1, "--queue", 1, "--pooling", "last") as running:
         yield running
 
 
@@ -37,11 +37,11 @@ def test_wrong_usage_and_a_port_in_use_are_told(cli, server, tiny):
     assert done.returncode == 1 and "99" in done.stderr
 
 
-def test_the_limit_on_open_files_is_raised_or_told(cli, tiny):
-    done = cli("serve", tiny, "--port", 0, prefix=["prlimit", "--nofile=100"])
+def test_the_limit_on_open_files_is_raised_or_told(cli, endless):
+    done = cli("serve", endless, "--port", 0, prefix=["prlimit", "--nofile=100"])
     assert done.returncode == 1 and "100" in done.stderr and "--connections" in done.stderr
     with (
-        serving(tiny, "-c", LONG, "-np", 1, prefix=["prlimit", "--nofile=40:"]) as server,
+        serving(endless, "-c", LONG, "-np", 1, prefix=["prlimit", "--nofile=40:"]) as server,
         contextlib.ExitStack() as stack,
     ):
         for _ in range(40):
@@ -229,8 +229,8 @@ def test_a_request_that_is_being_tokenized_holds_its_places_and_may_leave(server
     assert server.wait_for(lambda now: now["in_flight"] == 0)["cancelled_total"] < cancelled + 100
 
 
-def test_a_request_must_come_whole_in_time_but_its_reply_may_take_any(tiny):
-    with serving(tiny, "-c", LONG, "-np", 1, "--timeout", 1) as server, contextlib.ExitStack() as stack:
+def test_a_request_must_come_whole_in_time_but_its_reply_may_take_any(endless):
+    with serving(endless, "-c", LONG, "-np", 1, "--timeout", 1) as server, contextlib.ExitStack() as stack:
         running = stack.enter_context(server.connect(encoded(TEXT, ENDLESS)))
         server.wait_for(lambda now: now["running"] == 1)
         waiting = stack.enter_context(server.connect(encoded(TEXT, SHORT)))
@@ -251,8 +251,8 @@ def test_a_request_must_come_whole_in_time_but_its_reply_may_take_any(tiny):
         assert read_reply(waiting)[0] == 200
 
 
-def test_connections_are_limited_and_idle_ones_closed_but_not_those_that_wait(tiny):
-    with serving(tiny, "-c", LONG, "-np", 1, "--connections", 5, "--timeout", 1) as server:
+def test_connections_are_limited_and_idle_ones_closed_but_not_those_that_wait(endless):
+    with serving(endless, "-c", LONG, "-np", 1, "--connections", 5, "--timeout", 1) as server:
         with contextlib.ExitStack() as stack:
             running = stack.enter_context(server.connect(encoded(TEXT, ENDLESS)))
             server.wait_for(lambda now: now["running"] == 1)
@@ -272,9 +272,9 @@ def test_connections_are_limited_and_idle_ones_closed_but_not_those_that_wait(ti
         assert server.send("/health")[0] == 200
 
 
-def test_sigterm_lets_running_requests_finish(tiny):
+def test_sigterm_lets_running_requests_finish(endless):
     with (
-        serving(tiny, "-c", LONG, "-np", 1) as server,
+        serving(endless, "-c", LONG, "-np", 1) as server,
         server.connect(encoded(TEXT, ENDLESS)) as running,
     ):
         server.wait_for(lambda now: now["running"] == 1)
@@ -294,7 +294,8 @@ def test_sigterm_lets_running_requests_finish(tiny):
 @pytest.mark.unsanitized
 def test_prompt_logprobs_take_memory_for_a_chunk(tmp_path):
     vocabulary, length = 50_000, 2000  # all the logits would take 400 MB
-    folder = llamas.save(tmp_path, llamas.random_llama(vocab_size=vocabulary), llamas.small_tokenizer())
+    model = llamas.random_llama(vocab_size=vocabulary, max_position_embeddings=length + 1)
+    folder = llamas.save(tmp_path, model, llamas.small_tokenizer())
     with serving(folder, "-c", length + 1) as server:
         before = server.kibibytes("VmHWM")
         logprobs = server.complete([5] * length, echo=True, logprobs=1, max_tokens=0)["choices"][0][
