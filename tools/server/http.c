@@ -151,9 +151,15 @@ static void drop_bytes(transfer *at) {
     at->length = at->sent = 0;
 }
 
+/* With no memory for its last step, fclose frees the bytes and still reports success. */
+static bool close_bytes(const transfer *at, FILE *stream) {
+    bool failed = ferror(stream);
+    return fclose(stream) == 0 && !failed && at->bytes;
+}
+
 static void parse_body(transfer *at) {
     exchange *request = &at->request;
-    if (at->incoming && fclose(at->incoming) != 0)
+    if (at->incoming && !close_bytes(at, at->incoming))
         refuse_for_memory(request);
     at->incoming = NULL;
     if (!is_refused(request) && at->chosen && has_body(at->chosen))
@@ -179,7 +185,7 @@ static ssize_t read_events(void *user, uint64_t position, char *block, size_t ro
         drop_bytes(at);
         FILE *to = open_memstream(&at->bytes, &at->length);
         at->streams_on = to && at->request.next_events(&at->request, to);
-        if (!to || (ferror(to) | fclose(to)))
+        if (!to || !close_bytes(at, to))
             return MHD_CONTENT_READER_END_WITH_ERROR;
         restart_idle_clock(at);
     }
