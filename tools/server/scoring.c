@@ -95,6 +95,20 @@ static nb_status embed(nb_session *session, void *argument) {
     return nb_embed(session, &task->table, &task->rows);
 }
 
+/* Where the library advises a pooling, it does not know how the server is given one. */
+static void name_pooling_option(refusal *refused) {
+    size_t length = strlen(refused->message);
+    if (strstr(refused->message, "pooling \"last\""))
+        snprintf(refused->message + length, sizeof refused->message - length,
+                 " (start the server with --pooling last)");
+}
+
+/* The values that these fields may have all ask for length 1, which not every model's vectors have. */
+static bool asks_for_unit_length(exchange *request) {
+    return field_of(request, "normalize") || field_of(request, "normalized") ||
+           field_of(request, "use_activation") || field_of(request, "embd_normalize");
+}
+
 static yyjson_mut_val *as_base64(exchange *request, const float *values, size_t count) {
     gnutls_datum_t bytes = {(unsigned char *)values, (unsigned)(count * sizeof *values)}, text;
     if (gnutls_base64_encode2(&bytes, &text) != 0) {
@@ -113,20 +127,21 @@ static yyjson_mut_val *as_numbers(yyjson_mut_doc *json, const float *values, siz
     return list;
 }
 
-/* Keeps the first `count` values, and scales them to length 1 again. */
-static const float *shorten(const float *values, size_t count, float *shortened) {
+/* Keeps the first `count` values, and scales them to length 1. */
+static const float *to_unit_length(const float *values, size_t count, float *scaled) {
     double squares = 0;
     for (size_t i = 0; i < count; i++)
         squares += (double)values[i] * values[i];
     for (size_t i = 0; i < count; i++)
-        shortened[i] = squares > 0 ? (float)(values[i] / sqrt(squares)) : values[i];
-    return shortened;
+        scaled[i] = squares > 0 ? (float)(values[i] / sqrt(squares)) : values[i];
+    return scaled;
 }
 
 static void reply_with_vectors(exchange *request, const scoring *task, size_t dimensions, bool base64) {
-    bool is_shortened = dimensions < nb_model_get_info(request->engine->model)->width;
-    float *shortened = calloc(dimensions, sizeof *shortened);
-    if (!shortened) {
+    bool is_scaled =
+        dimensions < nb_model_get_info(request->engine->model)->width || asks_for_unit_length(request);
+    float *scaled = calloc(dimensions, sizeof *scaled);
+    if (!scaled) {
         refuse_for_memory(request);
         return;
     }
@@ -134,8 +149,8 @@ static void reply_with_vectors(exchange *request, const scoring *task, size_t di
     yyjson_mut_doc *json = request->reply;
     for (size_t i = 0; i < task->table.rows && !is_refused(request); i++) {
         const float *values = task->rows[i].values;
-        if (is_shortened)
-            values = shorten(values, dimensions, shortened);
+        if (is_scaled)
+            values = to_unit_length(values, dimensions, scaled);
         yyjson_mut_val *entry = yyjson_mut_arr_add_obj(json, list);
         yyjson_mut_obj_add_str(json, entry, "object", "embedding");
         yyjson_mut_obj_add_uint(json, entry, "index", i);
@@ -143,7 +158,7 @@ static void reply_with_vectors(exchange *request, const scoring *task, size_t di
                                base64 ? as_base64(request, values, dimensions)
                                       : as_numbers(json, values, dimensions));
     }
-    free(shortened);
+    free(scaled);
 }
 
 void embeddings_route(exchange *request) {
@@ -160,6 +175,8 @@ void embeddings_route(exchange *request) {
         refuse(request, MHD_HTTP_BAD_REQUEST, "encoding_format", "encoding_format must be float or base64");
     if (run_rows(request, embed, "input", &task))
         reply_with_vectors(request, &task, dimensions, base64);
+    else
+        name_pooling_option(&request->refused);
     free_scoring(&task);
 }
 

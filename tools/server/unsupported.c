@@ -69,7 +69,7 @@ static void keep_letters(const char *name, char letters[MAX_FIELD_NAME_BYTES]) {
 
 /* Whether a letter was added, left out or changed, or two were swapped. The texts differ. */
 static bool is_one_edit_away(const char *a, const char *b) {
-    while (*a == *b)
+    while (*a && *a == *b)
         a++, b++;
     if ((*a && strcmp(a + 1, b) == 0) || (*b && strcmp(a, b + 1) == 0))
         return true;
