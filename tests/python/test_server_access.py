@@ -166,3 +166,12 @@ def test_a_gguf_file_is_named_by_its_stem(cli, tiny, tmp_path):
     assert cli("quantize", tiny, tmp_path / "tiny-f16.gguf", "--type", "f16").returncode == 0
     with serving(tmp_path / "tiny-f16.gguf") as server:
         assert server.ask("/v1/models")["data"][0]["id"] == "tiny-f16"
+
+
+def test_a_fault_in_a_file_is_told_with_its_path_only_in_the_log(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "private")
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text("{")
+    with serving(folder) as server:
+        assert "/" not in server.refusal("/v1/embeddings", {"input": "a"})["message"]
+        assert f"{folder}/1_Pooling/config.json" in server.output()

@@ -32,7 +32,18 @@ bool refuse(exchange *request, unsigned status, const char *field, const char *f
                        message);
 }
 
+/* The library names a file by its path: one that failed it, or the one that says how to embed. */
+static bool may_hold_path(const exchange *request, nb_status status, const char *message) {
+    bool is_about_files =
+        status == NB_ERROR_IO || (status == NB_ERROR_UNSUPPORTED && request->route == EMBED);
+    return is_about_files && strchr(message, '/');
+}
+
 bool refuse_for(exchange *request, nb_status status, const char *field, const char *message) {
+    if (!is_refused(request) && may_hold_path(request, status, message)) {
+        fail("%s", message);
+        message = "a file of the model has changed or cannot be used; the server's log names it";
+    }
     bool callers_fault = status == NB_ERROR_ARGUMENT || status == NB_ERROR_LIMIT ||
                          status == NB_ERROR_CONTEXT || status == NB_ERROR_UNSUPPORTED ||
                          status == NB_ERROR_CANCELLED;
