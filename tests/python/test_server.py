@@ -30,7 +30,7 @@ def on_device(tiny, device):
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    with Model(tiny, "cpu", type="keep") as opened:
+    with Model(tiny, "cpu", type="keep", pooling="last") as opened:
         yield opened
 
 

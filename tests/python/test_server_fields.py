@@ -182,6 +182,10 @@ def test_every_name_for_the_limit_on_tokens_counts(server, path):
     assert (unlimited["usage"]["total_tokens"], unlimited["choices"][0]["finish_reason"]) == (257, "length")
 
 
+def test_openais_default_effort_suits_a_model_that_does_not_think(server):
+    assert result(server, CHAT, {"reasoning_effort": "medium"}) == result(server, CHAT, {})
+
+
 def test_do_sample_and_truncate_are_honoured(server):
     greedy = result(server, TEXT, {"temperature": 0})
     assert result(server, TEXT, {"do_sample": False}) == greedy != result(server, TEXT, {"do_sample": True})

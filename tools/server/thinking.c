@@ -69,5 +69,6 @@ nb_thinking read_thinking(exchange *request) {
 
     section thinking = read_section(request, "thinking", (const char *const[]){"type", NULL});
     read_type(&all, &thinking);
-    return all.thinking;
+    bool is_idle = all.thinking == NB_THINKING_ON && !request->engine->can_think; /* "medium" */
+    return is_idle ? NB_THINKING_DEFAULT : all.thinking;
 }

@@ -184,20 +184,15 @@ static void wake(worker *engine, job *to_score, bool to_stop) {
     pthread_mutex_unlock(&engine->lock);
 }
 
-/* A model that cannot think gets the same prompt whether it is asked to or not. */
-static bool has_thinking_switch(const nb_tokenizer *tokenizer) {
+/* Known beforehand, so that a refusal can name the field that asked for thinking. */
+static bool can_think(const nb_tokenizer *tokenizer) {
     nb_message message = {"user", text_of("Hello")};
-    nb_prompt prompt = {.size = sizeof prompt, .messages = &message, .message_count = 1};
-    int32_t *on = NULL, *off = NULL;
-    size_t on_count = 0, off_count = 0;
-    prompt.thinking = NB_THINKING_ON;
-    bool has_both = nb_tokenize_prompt(tokenizer, &prompt, &on, &on_count) == NB_OK;
-    prompt.thinking = NB_THINKING_OFF;
-    has_both &= nb_tokenize_prompt(tokenizer, &prompt, &off, &off_count) == NB_OK;
-    bool differ = has_both && (on_count != off_count || memcmp(on, off, on_count * sizeof *on) != 0);
-    nb_free(on);
-    nb_free(off);
-    return differ;
+    nb_prompt prompt = {
+        .size = sizeof prompt, .messages = &message, .message_count = 1, .thinking = NB_THINKING_ON};
+    int32_t *ids = NULL;
+    nb_status status = nb_tokenize_prompt(tokenizer, &prompt, &ids, &(size_t){0});
+    nb_free(ids);
+    return status == NB_OK;
 }
 
 bool start_worker(worker *engine) {
@@ -207,7 +202,7 @@ bool start_worker(worker *engine) {
     STAILQ_INIT(&engine->to_score);
     if (!check(nb_model_get_tokenizer(engine->model, &engine->tokenizer)))
         return false;
-    engine->can_think = has_thinking_switch(engine->tokenizer);
+    engine->can_think = can_think(engine->tokenizer);
     /* OpenAI's defaults, but for the settings that the model publishes. */
     engine->sampling = (nb_generate_options){
         .size = sizeof engine->sampling, .temperature = 1, .top_p = 1, .repeat_penalty = 1};
