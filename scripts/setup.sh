@@ -46,7 +46,7 @@ make_scratch() {
     trap 'rm -rf "$scratch"' EXIT
 }
 
-need_packages ca-certificates gcc g++ libc6-dev cmake ninja-build pkg-config libjansson-dev libpcre2-dev \
+need_packages ca-certificates gcc g++ libc6-dev cmake ninja-build pkg-config libpcre2-dev \
     libutf8proc-dev libedit-dev libcsv-dev libmicrohttpd-dev libgnutls28-dev
 need_packages python3 python3-venv # for get-wgpu.sh and need_python
 scripts/get-wgpu.sh || echo "Going on without WebGPU." >&2

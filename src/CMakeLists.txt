@@ -8,16 +8,16 @@ nibble_library(nibble-kernels "Kernels for 4-bit weights" OBJECTS kernel-objects
 
 if(NIBBLE_ENGINE)
   find_package(PkgConfig REQUIRED)
-  set(modules jansson libpcre2-8 libutf8proc)
+  set(modules libpcre2-8 libutf8proc)
   pkg_check_modules(engine_dependencies REQUIRED IMPORTED_TARGET GLOBAL ${modules})
   file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS quant/quantize*.c format/*.c text/*.c model/*.c engine/*.c)
   add_library(engine-objects OBJECT ${engine_sources})
   target_link_libraries(engine-objects PUBLIC kernel-objects PkgConfig::engine_dependencies)
   include(${PROJECT_SOURCE_DIR}/cmake/yyjson.cmake)
   target_link_libraries(engine-objects PUBLIC yyjson)
-  add_library(json-guard OBJECT json/guard.c json/read.c)
-  target_include_directories(json-guard PUBLIC ${PROJECT_SOURCE_DIR}/include .)
-  target_link_libraries(json-guard PUBLIC PkgConfig::engine_dependencies yyjson)
-  nibble_library(nibble "Runs 4-bit language models" OBJECTS kernel-objects engine-objects json-guard yyjson
+  add_library(json-reader OBJECT json/read.c)
+  target_include_directories(json-reader PUBLIC ${PROJECT_SOURCE_DIR}/include .)
+  target_link_libraries(json-reader PUBLIC yyjson)
+  nibble_library(nibble "Runs 4-bit language models" OBJECTS kernel-objects engine-objects json-reader yyjson
                  HEADERS engine.h litert.h REQUIRES ${modules} LINKS ${engine_dependencies_LDFLAGS})
 endif()

@@ -1,4 +1,4 @@
-/* probe_allocations CALL PATH makes each allocation of a call fail in turn, those of libc, Jansson, PCRE2 and
+/* probe_allocations CALL PATH makes each allocation of a call fail in turn, those of libc, yyjson, PCRE2 and
  * utf8proc included: first that one alone, then with all after it. The call must say that memory ran out and
  * keep nothing, and the next must give the usual result. Prints the number of allocations. */
 #include "uses.h"

@@ -4,7 +4,7 @@ project(nibble-fuzz LANGUAGES C)
 
 get_filename_component(root ../.. ABSOLUTE)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(dependencies REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libmicrohttpd gnutls)
+pkg_check_modules(dependencies REQUIRED IMPORTED_TARGET libpcre2-8 libutf8proc libmicrohttpd gnutls)
 
 set(CMAKE_C_STANDARD 11)
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)

@@ -76,8 +76,7 @@ def test_tokenizing(fail_each, tmp_path, sentencepiece):
     files = (
         tokenizer_files(True) if sentencepiece else tokenizer_files(pre_tokenizer=splitting_at(r"\s|(\w)+"))
     )
-    # Jansson's buffer grows at the last byte of these.
-    files["config.json"] = {"a": 10**14, "b": "x" * 30, "c": "x" * 61 + "\n"}
+    files["config.json"] = {"a": 10**30, "b": [0] * 300}  # so dense that the parser must grow its table
     files["chat_template.jinja"] = "{{ messages | tojson }}{{ 'a b'.split() | sort }}" + CHATML
     fail_each("tokenize", write_files(tmp_path / "tokenizer", files))
 

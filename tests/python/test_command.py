@@ -31,6 +31,7 @@ def chatty(tmp_path_factory):
     """Answers "very good" in a chat, and continues "4" for ever."""
     tokenizer = llamas.small_tokenizer()
     llama = llamas.scripted_llama(tokenizer, {"Ċ": "very", "very": "Ġgood", "4": "4"})
+    llama.config.max_position_embeddings = 100_000
     return llamas.save(tmp_path_factory.mktemp("chatty"), llama, tokenizer)
 
 
@@ -174,11 +175,10 @@ def test_choose(cli, tiny, model, exact):
     choices = ["very good", "-1", 'a "b"\n', "very"]
     arguments = ["choose", tiny, "hi", *choices, "--device=cpu", *["--exact"] * exact]
     scores = model.score("hi", choices, exact=exact)
-    expected = {
-        "choices": [{key: value for key, value in vars(s).items() if value is not None} for s in scores]
-    }
+    keys = ["text", "tokens", "probability", *["logprob"] * exact]
+    expected = {"choices": [{key: getattr(score, key) for key in keys} for score in scores]}
     if exact:
-        expected["mass"] = pytest.approx(np.exp([score.logprob for score in scores]).sum())
+        expected["mass"] = pytest.approx(sum(score.mass for score in scores))
     assert json.loads(cli(*arguments, "--json").stdout) == expected
     first = cli(*arguments).stdout.splitlines()[0]
     assert first.startswith(f"{scores[0].probability:.4f}") and first.endswith("very good")
@@ -252,7 +252,7 @@ def test_wrong_usage(cli, line):
 
 
 def test_wrong_usage_says_what_is_right(cli):
-    assert "compact or keep, not 'q4_k_m'" in complaint(cli("run", "model", "--type", "q4_k_m"), status=2)
+    assert "compact, q8_0 or keep, not 'q4_k_m'" in complaint(cli("run", "model", "--type", "q4_k_m"), status=2)
     assert "auto, cpu, cuda or webgpu" in complaint(cli("run", "model", "--device", "abacus"), status=2)
     assert "not negative, not '-1'" in complaint(cli("run", "model", "-t", -1), status=2)
 

@@ -15,12 +15,7 @@ BELOW = {
     "src/quant": ["src/base/"],
     "src/backend": ["src/base/", "src/quant/"],
     "src/format": ["src/base/", "src/quant/", "src/json/"],
-    "src/text": [
-        "src/base/",
-        "src/format/metadata.h",
-        "src/format/json.h",
-        "src/json/",
-    ],
+    "src/text": ["src/base/", "src/json/", "src/format/metadata.h", "src/format/json.h"],
     "src/model": ["src/base/", "src/json/", "src/quant/", "src/backend/", "src/format/", "src/text/"],
     "src/engine": ["src/base/", "src/quant/", "src/backend/", "src/format/", "src/text/", "src/model/"],
     "tools/harness": [],

@@ -1,10 +1,10 @@
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(cli_dependencies REQUIRED IMPORTED_TARGET gnutls jansson libcurl libedit libmicrohttpd libutf8proc)
+pkg_check_modules(cli_dependencies REQUIRED IMPORTED_TARGET gnutls libcurl libedit libmicrohttpd libutf8proc)
 find_library(csv_library csv REQUIRED) # libcsv has no pkg-config file
 
 file(GLOB cli_sources CONFIGURE_DEPENDS *.c ../server/*.c)
 add_library(cli-objects OBJECT ${cli_sources})
-target_link_libraries(cli-objects PUBLIC nibble harness json-guard PkgConfig::cli_dependencies ${csv_library}
+target_link_libraries(cli-objects PUBLIC nibble harness json-reader PkgConfig::cli_dependencies ${csv_library}
                       Threads::Threads m)
 
 # Linked twice: CMake pads the run path of a program that it will install with empty entries, and those would make
@@ -12,7 +12,7 @@ target_link_libraries(cli-objects PUBLIC nibble harness json-guard PkgConfig::cl
 foreach(target nibble-cli nibble-cli-installed)
   add_executable(${target})
   set_target_properties(${target} PROPERTIES OUTPUT_NAME nibble)
-  target_link_libraries(${target} PRIVATE cli-objects harness json-guard yyjson)
+  target_link_libraries(${target} PRIVATE cli-objects harness json-reader yyjson)
 endforeach()
 file(RELATIVE_PATH to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(nibble-cli-installed PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}

@@ -6,7 +6,7 @@
 #include "nibble/engine.h"
 #include "json/read.h"
 
-#include <jansson.h>
+#include <stdio.h>
 #include <string.h>
 
 static inline nb_text text_of(const char *string) {
@@ -92,23 +92,12 @@ char *format_text(const char *format, ...) __attribute__((format(printf, 1, 2), 
 FILE *temporary_file(void);
 /* Only such a string can go into JSON. */
 bool is_utf8(const char *string);
-/* These take over `value`, and exit as `allocated` does. */
-void set_member(json_t *object, const char *key, json_t *value);
-void add_item(json_t *list, json_t *value);
 
-/* Prints a line of JSON and releases the value. NULL, from a failed json_pack, is a failure. */
-bool print_jansson(json_t *value);
 /* An empty object, in a document that exits as `allocated` does, so additions to it need no check. */
 yyjson_mut_doc *new_json(void);
 /* Prints the document as one line, and frees it. */
 bool print_json(yyjson_mut_doc *json);
 bool flush_output(void);
-
-/* ---- JSON from outside (json_limits.c) ---- */
-
-/* NULL, or the limit that the text passes, as in "has more than N values". Ask before Jansson sees the text:
- * its tree can take a hundred times the memory. */
-const char *json_excess(nb_text text);
 
 /* ---- Progress (progress.c) ---- */
 

@@ -48,16 +48,10 @@ static outcome dispatch(char **words, size_t count) {
     return wrong_usage("unknown command '%s'; see 'nibble --help'", words[0]);
 }
 
-/* Jansson's parser is not safe if an allocation fails. */
-static void *allocate_or_exit(size_t bytes) {
-    return allocated(malloc(bytes));
-}
-
 int main(int argc, char **argv) {
     signal(SIGXFSZ, SIG_IGN);       /* a size limit is reported as a full disk is */
     if (!getenv("XDG_RUNTIME_DIR")) /* Mesa's Vulkan layer would complain on stderr of having no display */
         setenv("NODEVICE_SELECT", "1", 0);
-    json_set_alloc_funcs(allocate_or_exit, free);
     outcome result = dispatch(argv + 1, argc > 1 ? (size_t)argc - 1 : 0);
     if (result == DONE && !flush_output())
         result = FAILED;

@@ -72,14 +72,6 @@ bool is_utf8(const char *string) {
     return utf8proc_decompose((const uint8_t *)string, 0, NULL, 0, UTF8PROC_NULLTERM) >= 0;
 }
 
-void set_member(json_t *object, const char *key, json_t *value) {
-    allocated(json_object_set_new(object, key, value) == 0 ? object : NULL);
-}
-
-void add_item(json_t *list, json_t *value) {
-    allocated(json_array_append_new(list, value) == 0 ? list : NULL);
-}
-
 bool flush_output(void) {
     return (fflush(stdout) == 0 && !ferror(stdout)) || fail("cannot write the output: %s", strerror(errno));
 }
@@ -113,14 +105,5 @@ bool print_json(yyjson_mut_doc *json) {
         return fail("cannot write the result as JSON: %s", error.msg);
     puts(text);
     free(text);
-    return flush_output();
-}
-
-bool print_jansson(json_t *value) {
-    if (!value)
-        return fail("cannot write the result as JSON");
-    json_dumpf(value, stdout, JSON_ENCODE_ANY);
-    json_decref(value);
-    putchar('\n');
     return flush_output();
 }

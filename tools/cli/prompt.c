@@ -81,37 +81,11 @@ bool read_input(char **data, size_t *length) {
     return true;
 }
 
-json_t *ids_as_json(const int32_t *ids, size_t count) {
-    json_t *array = json_array();
-    for (size_t i = 0; i < count; i++)
-        if (json_array_append_new(array, json_integer(ids[i])) != 0) {
-            json_decref(array);
-            return NULL;
-        }
-    return array;
-}
-
 double mass_of(const nb_score *scores, size_t count) {
     double mass = 0;
     for (size_t i = 0; i < count; i++)
         mass += scores[i].mass;
     return mass;
-}
-
-json_t *scores_as_json(const nb_choices *choices, const nb_score *scores) {
-    json_t *list = json_array();
-    for (size_t i = 0; i < choices->count; i++) {
-        json_t *entry =
-            json_pack("{s:s%, s:o, s:f, s:o*}", "text", choices->texts[i].data, choices->texts[i].length,
-                      "tokens", ids_as_json(scores[i].tokens, scores[i].token_count), "probability",
-                      scores[i].probability, "logprob", choices->exact ? json_real(scores[i].logprob) : NULL);
-        if (json_array_append_new(list, entry) != 0) {
-            json_decref(list);
-            return NULL;
-        }
-    }
-    return json_pack("{s:o, s:o*}", "choices", list, "mass",
-                     choices->exact ? json_real(mass_of(scores, choices->count)) : NULL);
 }
 
 yyjson_mut_val *json_of_ids(yyjson_mut_doc *json, const int32_t *ids, size_t count) {

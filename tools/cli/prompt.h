@@ -29,12 +29,10 @@ nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messag
 
 /* All of stdin but a BOM, from malloc. */
 bool read_input(char **data, size_t *length);
-json_t *ids_as_json(const int32_t *ids, size_t count);
 /* The choices' share of the model's probability, from exact scores. */
 double mass_of(const nb_score *scores, size_t count);
 /* These two give values of `json`, or NULL when memory runs out. */
 yyjson_mut_val *json_of_ids(yyjson_mut_doc *json, const int32_t *ids, size_t count);
 yyjson_mut_val *json_of_scores(yyjson_mut_doc *json, const nb_choices *choices, const nb_score *scores);
-json_t *scores_as_json(const nb_choices *choices, const nb_score *scores);
 
 #endif
