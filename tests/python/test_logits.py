@@ -75,8 +75,7 @@ def test_a_residual_stream_that_reaches_1e5(tmp_path, device, batch):
 @pytest.mark.parametrize("type", ["keep", "compact"])
 def test_selected_logits_equal_the_full_ones(tiny, device, type):
     select = [330, 0, 17, 17, 200]
-    # Full logits come 64 rows a step, and a GPU's rounding depends on the size of the step.
-    with Model(tiny, device, type=type, batch=512 if device == "cpu" else 64) as model:
+    with Model(tiny, device, type=type) as model:
         for ids in (IDS[:1], IDS[:5], IDS):
             np.testing.assert_array_equal(model.logits(ids, select), model.logits(ids)[:, select])
 

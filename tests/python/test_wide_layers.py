@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import torch
 
 import llamas
 from measures import random_rows, relative_error
@@ -56,6 +57,29 @@ def test_every_batch_matches_and_repeats_its_bits(wide, device, batch):
         np.testing.assert_array_equal(model.logits(IDS[:count]), first)
     # The CPU's bound is that of test_gguf_of_each_type, for its 8-bit inputs.
     assert relative_error(first, expected[:count]) <= (3e-2 if device == "cpu" else 1e-2)
+
+
+@pytest.fixture(scope="module", params=[torch.bfloat16, torch.float16])
+def wide_floats(tmp_path_factory, request):
+    """A checkpoint whose rows end inside a tile, and its logits. BF16 has rows outside f16's range."""
+    folder = tmp_path_factory.mktemp("wide_floats")
+    model = llamas.random_llama(hidden_size=600, intermediate_size=2200, num_attention_heads=10, head_dim=64)
+    if request.param == torch.bfloat16:
+        for layer, factor in zip(model.model.layers, (1e9, 1e-9), strict=True):
+            layer.mlp.up_proj.weight *= factor
+            layer.mlp.down_proj.weight /= factor
+    llamas.save(folder, model.to(request.param))
+    return folder, llamas.logits_of(llamas.load(folder), IDS)
+
+
+@pytest.mark.parametrize("batch", [1, 5, 20, 40, 300])
+def test_16_bit_weights_in_every_batch(wide_floats, device, batch):
+    folder, expected = wide_floats
+    ids, select = IDS[: 20 * batch], [330, 0, 17]
+    with Model(folder, device, type="keep", batch=batch) as model:
+        logits = model.logits(ids)
+        np.testing.assert_array_equal(model.logits(ids, select), logits[:, select])
+    assert relative_error(logits, expected[: len(ids)]) <= 2e-3
 
 
 @pytest.mark.parametrize("batch", [1, 64])

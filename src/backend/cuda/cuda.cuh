@@ -141,11 +141,15 @@ DEVICE_INLINE bool is_last_to_arrive(unsigned *arrivals, uint32_t blocks) {
     return __syncthreads_or(earlier == blocks - 1);
 }
 
+DEVICE_INLINE void prefetch_line_to_l2(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /* A whole warp calls this. */
 DEVICE_INLINE void prefetch_to_l2(const void *from, uint32_t bytes) {
     constexpr uint32_t LINE_BYTES = 128;
     for (uint32_t at = threadIdx.x % WARP * LINE_BYTES; at < bytes; at += WARP * LINE_BYTES)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)from + at));
+        prefetch_line_to_l2((const char *)from + at);
 }
 
 /* The exponent of a value that is not negative, within a range whose powers of two can be inverted. */

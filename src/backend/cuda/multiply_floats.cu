@@ -1,5 +1,5 @@
-/* F32, F16 and BF16 weights, in plain f32 arithmetic, on up to 8 inputs at a time. These are for checking,
- * routers and selected logits, so accuracy comes before prefill speed. A warp takes a row; with few rows a
+/* Float weights in plain f32 arithmetic, on up to 8 inputs at a time: all of F32, and F16 and BF16 where
+ * accuracy comes before speed, as in routers and the public kernels. A warp takes a row; with few rows a
  * block does, as the time is then that of one warp's loads. */
 #include "backend/cuda/input_row.cuh"
 #include "backend/cuda/product.cuh"
@@ -7,14 +7,14 @@
 constexpr uint32_t MOST_WARPS = 16, ROW_WARPS = 8;
 
 template <nb_type TYPE> DEVICE_INLINE void load_weights(const uint8_t *from, float4 (&runs)[2]) {
-    uint4 first = load_once(from), second = TYPE == NB_F32 ? load_once(from + sizeof first) : first;
-    auto pair = [&](uint32_t word) {
-        return TYPE == NB_F16 ? unpack_halves(word)
-                              : float2{__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
-    };
-    float2 a = pair(first.x), b = pair(first.y), c = pair(first.z), d = pair(first.w);
-    runs[0] = TYPE == NB_F32 ? (float4 &)first : float4{a.x, a.y, b.x, b.y};
-    runs[1] = TYPE == NB_F32 ? (float4 &)second : float4{c.x, c.y, d.x, d.y};
+    uint4 first = load_once(from);
+    if constexpr (TYPE == NB_F32) {
+        uint4 second = load_once(from + sizeof first);
+        runs[0] = (float4 &)first;
+        runs[1] = (float4 &)second;
+    } else {
+        widen<TYPE>(first, runs);
+    }
 }
 
 /* The grid is (rows, passes). */
@@ -34,12 +34,13 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP)
     row_writer writer(work, rows.projection, pass.expert, row, choice);
     const nb_packed &matrix = work.op.projections[rows.projection].matrix;
     const nb_operand &operand = work.op.input;
-    const uint8_t *weights =
-        float_row(matrix, (uint64_t)pass.expert * matrix.rows + min(row, matrix.rows - 1));
+    const uint8_t *weights = float_row(matrix, pass.expert, min(row, matrix.rows - 1));
     value_row norm(operand.norm, NB_F32, 0, matrix.columns);
-    if (part < WARP)
+    if (TYPE == NB_F32 && part < WARP)
         prefetch_to_l2(weights,
                        min(matrix.columns, MOST_WARPS * WARP * FLOAT_RUN) * nb_facts(TYPE).block_bytes);
+    if (TYPE != NB_F32 && part * FLOAT_RUN < matrix.columns)
+        prefetch_line_to_l2(weights + float_offset(TYPE, part * FLOAT_RUN));
     uint32_t input_rows[FLOAT_INPUTS];
 #pragma unroll
     for (uint32_t i = 0; i < FLOAT_INPUTS; i++)
@@ -49,7 +50,7 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP)
     float sums[FLOAT_INPUTS] = {}, squares[FLOAT_INPUTS] = {};
     for (uint32_t column = part * FLOAT_RUN; column < matrix.columns; column += row_threads * FLOAT_RUN) {
         float4 w[2];
-        load_weights<TYPE>(weights + (uint64_t)column * nb_facts(TYPE).block_bytes, w);
+        load_weights<TYPE>(weights + float_offset(TYPE, column), w);
         if (operand.norm) {
             float4 scales[2];
             norm.load(scales, column);

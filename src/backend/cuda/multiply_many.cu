@@ -1,4 +1,4 @@
-/* Quantized weights (see tile.cuh) times 16 to 128 inputs at a time: batches and prefill.
+/* Weights in tiles (see tile.cuh) times 16 to 128 inputs at a time: batches and prefill.
  *
  * A warp takes 16 rows, and turns their codes into f16 weights in registers while the tensor cores work on
  * the group before. Weights are never expanded in memory. The block's warps share a ring of staged inputs,
@@ -149,6 +149,51 @@ DEVICE_INLINE void multiply_tiles(tile_ring &ring, const uint8_t *next, uint32_t
     finish_groups(sums);
 }
 
+/* A row's f16 weights for two steps. BF16 is scaled into f16's range, which keeps every bit of a weight that
+ * is over 2^-31 of its row's largest. */
+template <nb_type TYPE>
+DEVICE_INLINE void run_weights(uint4 words, float factor, uint32_t half, uint32_t (&a)[2][4]) {
+    float4 x[2];
+    widen<TYPE>(words, x);
+#pragma unroll
+    for (uint32_t step = 0; step < 2; step++) {
+        uint32_t first = word_of(words, 2 * step), second = word_of(words, 2 * step + 1);
+        a[step][half] = TYPE == NB_F16 ? __byte_perm(first, second, 0x5410)
+                                       : pack_halves(x[step].x * factor, x[step].z * factor);
+        a[step][half + 2] = TYPE == NB_F16 ? __byte_perm(first, second, 0x7632)
+                                           : pack_halves(x[step].y * factor, x[step].w * factor);
+    }
+}
+
+template <nb_type TYPE, uint32_t INPUTS>
+DEVICE_INLINE void multiply_float_tiles(tile_ring &ring, const uint8_t *next, uint32_t tiles,
+                                        input_ring<INPUTS> &inputs, const float (&row_factors)[2],
+                                        float (&sums)[INPUTS / 8][4]) {
+#pragma unroll 1
+    for (uint32_t left = tiles; left; left--, next += FLOAT_TILE_BYTES) {
+        tile_view<TYPE> tile = {ring.front()};
+        uint32_t chunk = 0;
+#pragma unroll
+        for (uint32_t run = 0; run < NB_GROUP / FLOAT_RUN; run++) {
+            bool starts_slot = run % (2 * slot_chunks(INPUTS)) == 0;
+            if (run % 2 == 0)
+                chunk = starts_slot ? inputs.front() : chunk + INPUTS * CHUNK_UNITS * sizeof(uint4);
+            uint32_t a[2][4];
+            run_weights<TYPE>(tile.plane(2 * run), row_factors[0], 0, a);
+            run_weights<TYPE>(tile.plane(2 * run + 1), row_factors[1], 1, a);
+            multiply_group(sums, a, chunk, run % 2);
+            if (starts_slot)
+                inputs.advance();
+        }
+        if (slot_chunks(INPUTS) > 1) /* or ptxas would wait after every wgmma */
+            finish_groups(sums);
+        if (left > ring.slots)
+            ring.refill(next);
+        ring.pop();
+    }
+    finish_groups(sums);
+}
+
 /* The last block of the splits gets true, and the sums of all. */
 template <uint32_t EIGHTS> DEVICE_INLINE bool add_splits(const many_launch &work, float (&sums)[EIGHTS][4]) {
     uint32_t team = blockIdx.y * gridDim.x + blockIdx.x;
@@ -210,7 +255,14 @@ DEVICE_INLINE void write_results(const many_launch &work, const row_writer &writ
     });
 }
 
-template <uint32_t INPUTS>
+/* What a row's weights are multiplied by on their way to f16. */
+DEVICE_INLINE float row_factor(nb_type type, float bound) {
+    int least =
+        type == NB_MXFP4 || type == NB_BF16 ? BOUND_EXPONENT - 126 : -24; /* no f16 scale is under that */
+    return type == NB_F16 ? 1 : power_of_two(BOUND_EXPONENT - exponent_of(bound, least));
+}
+
+template <uint32_t INPUTS, bool FLOATS>
 static __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
     multiply_many(const __grid_constant__ many_launch work) {
     extern __shared__ __align__(CHUNK_ALIGNMENT) uint8_t shared[];
@@ -231,7 +283,7 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
                             ? work.selected[min(block * warps + warp, work.selected_count - 1)] / TILE_ROWS
                             : min(rows.first / TILE_ROWS + (warp & (team - 1)), row_tiles(matrix.rows) - 1);
     row_tile += pass.expert * row_tiles(matrix.rows);
-    uint32_t all_tiles = column_tiles(matrix.columns), first = blockIdx.z * work.split_tiles;
+    uint32_t all_tiles = tiles_of<FLOATS>(matrix.columns), first = blockIdx.z * work.split_tiles;
     uint32_t tiles = min(all_tiles - first, work.split_tiles), bytes = tile_bytes(matrix.type);
 
     tile_ring ring(shared + work.input_slots * slot_bytes(INPUTS) + warp * work.ring_bytes,
@@ -249,12 +301,13 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
     float bounds[2] = {own_bounds[0], own_bounds[8]};
     row_writer writer = own_writer(work, block, rows, pass.expert);
     await_inputs();
-    uint64_t first_chunk = ((uint64_t)pass_index * all_tiles + first) * TILE_CHUNKS;
+    constexpr uint32_t CHUNKS = FLOATS ? SLAB_COLUMNS / CHUNK_COLUMNS : TILE_CHUNKS; /* of a tile */
+    uint64_t first_chunk = (uint64_t)pass_index * column_tiles(matrix.columns) * TILE_CHUNKS + first * CHUNKS;
     input_ring<INPUTS> inputs = {shared,
                                  barriers,
                                  (const uint8_t *)(work.staged.units + first_chunk * INPUTS * CHUNK_UNITS),
                                  work.input_slots,
-                                 tiles * TILE_CHUNKS / slot_chunks(INPUTS),
+                                 tiles * CHUNKS / slot_chunks(INPUTS),
                                  warp};
     if (warp < min(inputs.slots, inputs.count))
         inputs.fill(warp, warp);
@@ -262,20 +315,19 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
         pass_inputs[threadIdx.x] = {work.staged.factors[pass_index * INPUTS + threadIdx.x],
                                     output_row(work, pass, threadIdx.x)};
 
-    float row_factors[2];
-    for (uint32_t half = 0; half < 2; half++) /* f16 scales are never under 2^-24 */
-        row_factors[half] = power_of_two(
-            BOUND_EXPONENT - exponent_of(bounds[half], matrix.type == NB_MXFP4 ? BOUND_EXPONENT - 126 : -24));
-
+    float row_factors[2] = {row_factor(matrix.type, bounds[0]), row_factor(matrix.type, bounds[1])};
     float sums[INPUTS / 8][4] = {};
-    with_quantized_type(matrix.type, [&](auto type) {
-        multiply_tiles<type.value>(ring, next, tiles, inputs, row_factors, sums);
+    with_tile_type<FLOATS>(matrix.type, [&](auto type) {
+        if constexpr (FLOATS)
+            multiply_float_tiles<type.value>(ring, next, tiles, inputs, row_factors, sums);
+        else
+            multiply_tiles<type.value>(ring, next, tiles, inputs, row_factors, sums);
     });
     if (gridDim.z > 1 && !add_splits(work, sums))
         return;
 
     __syncthreads();
-    float *results = (float *)shared, unit = matrix.type == NB_MXFP4 ? MXFP4_UNIT : CENTRED_UNIT;
+    float *results = (float *)shared, unit = FLOATS ? 1 : matrix.type == NB_MXFP4 ? MXFP4_UNIT : CENTRED_UNIT;
     float undo[2] = {__fdividef(1 / STAGED_GAIN, row_factors[0] * unit),
                      __fdividef(1 / STAGED_GAIN, row_factors[1] * unit)};
 #pragma unroll
@@ -311,9 +363,17 @@ static uint32_t divide_shared_memory(const nb_cuda *cuda, many_launch &work, uin
     return room;
 }
 
+template <bool FLOATS> static auto kernel_for(uint32_t pass_inputs) {
+    return pass_inputs == 16   ? multiply_many<16, FLOATS>
+           : pass_inputs == 32 ? multiply_many<32, FLOATS>
+           : pass_inputs == 64 ? multiply_many<64, FLOATS>
+                               : multiply_many<128, FLOATS>;
+}
+
 void nb_cuda_multiply_many(nb_cuda *cuda, product_launch product, void *workspace) {
     many_launch work = {product};
-    uint32_t columns = work.op.projections[0].matrix.columns, tiles = column_tiles(columns);
+    const nb_packed &matrix = work.op.projections[0].matrix;
+    uint32_t columns = matrix.columns, tiles = tiles_across(matrix);
     work.partial_sums = (float4 *)workspace;
     work.arrivals = cuda->arrivals;
     work.staged.units = (uint4 *)((char *)workspace + partial_sum_bytes(work.pass_inputs));
@@ -341,9 +401,7 @@ void nb_cuda_multiply_many(nb_cuda *cuda, product_launch product, void *workspac
               nb_ceil_div(tiles, work.split_tiles));
     uint32_t shared_bytes = divide_shared_memory(cuda, work, warps);
     launch(cuda,
-           work.pass_inputs == 16   ? multiply_many<16>
-           : work.pass_inputs == 32 ? multiply_many<32>
-           : work.pass_inputs == 64 ? multiply_many<64>
-                                    : multiply_many<128>,
+           nb_is_float(matrix.type) ? kernel_for<true>(work.pass_inputs)
+                                    : kernel_for<false>(work.pass_inputs),
            grid, {warps * WARP, shared_bytes}, work);
 }

@@ -1,4 +1,4 @@
-/* Quantized weights (see tile.cuh) times one input: the kernel that decoding spends its time in.
+/* Weights in tiles (see tile.cuh) times one input: the kernel that decoding spends its time in.
  *
  * Unless the matrix is too large for that, a launch has one block on each processor. The next launch sits
  * beside it, and fetches weights through the gap between the two. Each block norms and rounds the input for
@@ -6,10 +6,12 @@
  *
  * Each group of the input becomes 16-bit integers, as a high and a low byte for the 8-bit mma. The B operand
  * is zero but for lane t's bytes in columns 2t and 2t + 1, so each lane gets the exact dot product of its own
- * group, and scales that. */
+ * group, and scales that. For F16 and BF16 weights the input stays f32, and so does the arithmetic. */
 #include "backend/cuda/input_row.cuh"
 #include "backend/cuda/product.cuh"
 #include "backend/cuda/tile_reader.cuh"
+
+#include <type_traits>
 
 constexpr uint32_t WARP_BITS = 3, WARPS = 1 << WARP_BITS, MOST_BLOCK_TILES = WARPS * WARP / TILE_ROWS;
 
@@ -29,6 +31,13 @@ struct staged_tile {
     uint2 bytes[4][8][2]; /* [run of 16][column of B] */
     alignas(16) staged_group groups[NB_GROUPS_PER_SUPER_BLOCK];
 };
+
+struct staged_slab {
+    float4 values[SLAB_STEPS][4]; /* [step][group] */
+};
+
+/* TILE_COLUMNS of the input. */
+template <bool FLOATS> using staged_columns = std::conditional_t<FLOATS, staged_slab[2], staged_tile>;
 
 struct one_launch : product_launch {
     uint32_t pass_blocks;
@@ -70,10 +79,15 @@ DEVICE_INLINE void stage_tile(staged_tile &tile, float4 first, float4 second) {
         (float4 &)tile.groups[group] = {factor, own * factor, other * factor, (own + other) * factor};
 }
 
+DEVICE_INLINE void stage_tile(staged_slab (&slabs)[2], float4 first, float4 second) {
+    uint32_t lane = threadIdx.x % WARP, group = lane / 4, step = lane % 4 * 2;
+    slabs[group / 4].values[step][group % 4] = first;
+    slabs[group / 4].values[step + 1][group % 4] = second;
+}
+
 /* Returns this lane's part of the sum of squares. */
-template <bool NORMED>
-DEVICE_INLINE float stage_input(const value_row &input, const float *norm, staged_tile *staged,
-                                uint32_t warp) {
+template <bool NORMED, typename Staged>
+DEVICE_INLINE float stage_input(const value_row &input, const float *norm, Staged *staged, uint32_t warp) {
     constexpr uint32_t BATCH = NORMED ? 2 : 4;
     value_row weights(norm, NB_F32, 0, input.columns);
     uint32_t tiles = column_tiles(input.columns), own = threadIdx.x % WARP * 2 * INPUT_RUN;
@@ -177,6 +191,18 @@ DEVICE_INLINE void add_tile(tile_view<TYPE> tile, const staged_tile &input, uint
     }
 }
 
+template <nb_type TYPE>
+DEVICE_INLINE void add_tile(tile_view<TYPE> tile, const staged_slab &input, uint4 (&)[4], float (&sums)[2]) {
+#pragma unroll
+    for (uint32_t plane = 0; plane < FLOAT_TILE_BYTES / PLANE_BYTES; plane++) {
+        uint32_t step = plane / 2 * 2, own = threadIdx.x % 4;
+        float4 weights[2];
+        widen<TYPE>(tile.plane(plane), weights);
+        sums[plane % 2] +=
+            dot(weights[0], input.values[step][own]) + dot(weights[1], input.values[step + 1][own]);
+    }
+}
+
 /* A warp's tiles: every n-th of a row, for every m-th row tile. */
 struct tile_walk {
     const uint8_t *tile;
@@ -192,10 +218,9 @@ struct tile_walk {
 };
 
 /* Writes a row tile's sums to every WARPS-th place from `results` on. */
-template <nb_type TYPE>
-DEVICE_INLINE void multiply_rows(tile_ring &ring, tile_walk &ahead, uint32_t row_count,
-                                 const staged_tile *input, uint32_t input_stride,
-                                 float (*results)[TILE_ROWS]) {
+template <nb_type TYPE, typename Staged>
+DEVICE_INLINE void multiply_rows(tile_ring &ring, tile_walk &ahead, uint32_t row_count, const Staged *input,
+                                 uint32_t input_stride, float (*results)[TILE_ROWS]) {
     uint4 b[4] = {};
 #pragma unroll 1
     for (uint32_t row = 0; row < row_count; row++) {
@@ -217,6 +242,7 @@ DEVICE_INLINE void multiply_rows(tile_ring &ring, tile_walk &ahead, uint32_t row
 }
 
 /* Shared memory holds the rings, the staged input, and the warps' sums. */
+template <bool FLOATS>
 static __global__ void __launch_bounds__(WARPS *WARP, 4)
     multiply_one(const __grid_constant__ one_launch work) {
     extern __shared__ uint4 shared[];
@@ -239,7 +265,7 @@ static __global__ void __launch_bounds__(WARPS *WARP, 4)
              team = 1 << team_bits; /* the warps on one projection */
     uint32_t projection = rows.projection + (warp >> team_bits);
     const nb_packed &matrix = work.op.projections[projection].matrix;
-    uint32_t tiles = column_tiles(matrix.columns), bytes = work.tile_bytes[projection];
+    uint32_t tiles = tiles_of<FLOATS>(matrix.columns), bytes = work.tile_bytes[projection];
     uint32_t split = 1 << work.split_bits, part = warp & (split - 1);
     uint32_t own_row = (warp & (team - 1)) >> work.split_bits, step_bits = team_bits - work.split_bits;
     uint32_t block_tiles = row_tiles(min(work.block_rows, matrix.rows - rows.first));
@@ -260,8 +286,8 @@ static __global__ void __launch_bounds__(WARPS *WARP, 4)
     row_writer writer(work, rows.projection, pass.expert, writes ? row : UINT32_MAX,
                       writes ? block : UINT32_MAX);
 
-    staged_tile *staged = (staged_tile *)((uint8_t *)shared + WARPS * work.ring_bytes);
-    auto results = (float(*)[TILE_ROWS])(staged + tiles);
+    auto staged = (staged_columns<FLOATS> *)((uint8_t *)shared + WARPS * work.ring_bytes);
+    auto results = (float(*)[TILE_ROWS])(staged + column_tiles(matrix.columns));
     const nb_operand &operand = work.op.input;
     value_row input(operand.data, operand.type, work.routes_per_input > 1 ? input_row(work, pass, 0) : route,
                     matrix.columns);
@@ -271,8 +297,9 @@ static __global__ void __launch_bounds__(WARPS *WARP, 4)
         warp_squares[warp] = squares;
     __syncthreads();
 
-    with_quantized_type(matrix.type, [&](auto type) {
-        multiply_rows<type.value>(ring, ahead, row_count, staged + part, split, results + warp);
+    auto tile_inputs = (const std::remove_extent_t<staged_columns<FLOATS>> *)staged;
+    with_tile_type<FLOATS>(matrix.type, [&](auto type) {
+        multiply_rows<type.value>(ring, ahead, row_count, tile_inputs + part, split, results + warp);
     });
     __syncthreads();
     if (!writer.has_row())
@@ -293,7 +320,9 @@ static __global__ void __launch_bounds__(WARPS *WARP, 4)
 
 bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
     one_launch work = {product};
-    uint32_t tiles = column_tiles(work.op.projections[0].matrix.columns), team = WARPS >> work.paired;
+    const nb_packed &matrix = work.op.projections[0].matrix;
+    bool floats = nb_is_float(matrix.type);
+    uint32_t tiles = tiles_across(matrix), team = WARPS >> work.paired;
     uint32_t most_tiles = MOST_BLOCK_TILES >> work.paired, block_tiles = 1;
     while (divide_rows(work, block_tiles * TILE_ROWS) * (uint64_t)work.passes > cuda->processors &&
            block_tiles < most_tiles)
@@ -307,8 +336,9 @@ bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
     work.pass_blocks = work.selected ? work.selected_count : divide_rows(work, block_tiles * TILE_ROWS);
     work.block_rows = work.selected ? TILE_ROWS : work.block_rows;
 
-    uint64_t fixed =
-        (uint64_t)tiles * sizeof(staged_tile) + rounds(work.split_bits) * WARPS * TILE_ROWS * sizeof(float);
+    uint64_t staged_bytes = column_tiles(matrix.columns) *
+                            (floats ? sizeof(staged_columns<true>) : sizeof(staged_columns<false>));
+    uint64_t fixed = staged_bytes + rounds(work.split_bits) * WARPS * TILE_ROWS * sizeof(float);
     uint64_t least = fixed + 2 * WARPS * largest_tile_bytes(work.op),
              blocks = (uint64_t)work.pass_blocks * work.passes;
     if (least > cuda->shared_bytes)
@@ -321,6 +351,7 @@ bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
         work.tile_bytes[i] = tile_bytes(work.op.projections[i].matrix.type);
         work.ring_tiles[i] = NB_MIN(work.ring_bytes / work.tile_bytes[i], MOST_RING_TILES);
     }
-    launch(cuda, multiply_one, NB_MAX(blocks, cuda->processors), {WARPS * WARP, shared_bytes}, work);
+    launch(cuda, floats ? multiply_one<true> : multiply_one<false>, NB_MAX(blocks, cuda->processors),
+           {WARPS * WARP, shared_bytes}, work);
     return true;
 }

@@ -61,21 +61,39 @@ static __global__ void pack_tiles(nb_rows source, nb_packed matrix) {
         atomicMax((int *)row_bounds(matrix) + row_tile * TILE_ROWS + row_in_tile, __float_as_int(bound));
 }
 
+/* A block for each row. Only BF16 needs bounds. */
 static __global__ void pack_floats(nb_rows source, nb_packed matrix) {
     uint32_t value_bytes = nb_facts(matrix.type).block_bytes;
+    uint32_t expert = blockIdx.x / matrix.rows, row = blockIdx.x % matrix.rows;
     const uint8_t *from = nb_row_data(&source, blockIdx.x);
-    uint8_t *to = float_row(matrix, blockIdx.x);
-    for (uint64_t column = threadIdx.x; column < matrix.columns; column += ROW_THREADS)
+    uint8_t *to = float_row(matrix, expert, row);
+    uint32_t bound = 0;
+    for (uint64_t column = threadIdx.x; column < matrix.columns; column += ROW_THREADS) {
+        uint32_t bits = 0;
         for (uint32_t i = 0; i < value_bytes; i++)
-            to[column * value_bytes + i] = from[column * source.column_stride + i];
+            bits |= from[column * source.column_stride + i] << 8 * i;
+        uint8_t *place = to + float_offset(matrix.type, column);
+        if (matrix.type == NB_F32)
+            *(uint32_t *)place = bits;
+        else
+            *(uint16_t *)place = bits;
+        bound = max(bound, (bits & 0x7fff) << 16);
+    }
+    if (matrix.type != NB_BF16)
+        return;
+    bound = __reduce_max_sync(ALL_LANES, bound);
+    if (threadIdx.x % WARP == 0)
+        atomicMax((uint32_t *)row_bounds(matrix) + (uint64_t)expert * row_tiles(matrix.rows) * TILE_ROWS +
+                      row,
+                  bound);
 }
 
 uint64_t nb_cuda_packed_bytes(const nb_packed *matrix) {
-    if (nb_is_float(matrix->type))
+    if (matrix->type == NB_F32)
         return (uint64_t)matrix->experts * matrix->rows *
                nb_row_bytes(matrix->type, padded_float_columns(matrix->columns));
     return nb_size_mul((uint64_t)matrix->experts * row_tiles(matrix->rows),
-                       (uint64_t)column_tiles(matrix->columns) * tile_bytes(matrix->type) +
+                       (uint64_t)tiles_across(*matrix) * tile_bytes(matrix->type) +
                            TILE_ROWS * sizeof(float));
 }
 
@@ -92,7 +110,7 @@ void nb_cuda_pack(nb_cuda *cuda, const nb_rows *source, const nb_packed *matrix)
 static __device__ float weight_at(const nb_packed &matrix, uint32_t row, uint32_t column) {
     nb_type type = matrix.type;
     if (nb_is_float(type))
-        return nb_load_float(type, float_row(matrix, row), column);
+        return nb_load_float(type, float_row(matrix, 0, row) + float_offset(type, column), 0);
     const uint8_t *tile =
         first_tile(matrix, row / TILE_ROWS) + (uint64_t)(column / TILE_COLUMNS) * tile_bytes(type);
     row %= TILE_ROWS;

@@ -30,7 +30,7 @@ static __global__ void __launch_bounds__(NB_MAX_ROUTED_EXPERTS)
         sorted[atomicAdd(&places[experts[route]], 1)] = route;
 }
 
-/* For the GLUs that no product kernel can finish: those of float weights, and those whose `up` is given. */
+/* For the GLUs that no product kernel can finish: those in plain f32, and those whose `up` is given. */
 static __global__ void finish_glu(nb_glu glu, float *gates, uint32_t width) {
     let_next_kernel_start();
     await_inputs();
@@ -54,7 +54,7 @@ static bool sorts_routes(uint32_t routes, uint32_t experts) {
 }
 
 /* Wide enough for the inputs of an average expert, with some to spare. */
-static uint32_t quantized_pass_inputs(uint32_t inputs, uint32_t experts) {
+static uint32_t tile_pass_inputs(uint32_t inputs, uint32_t experts) {
     uint32_t wanted = experts == 1 ? inputs : experts > NB_MAX_ROUTED_EXPERTS ? 1 : inputs / experts * 3 / 2;
     uint32_t width = LEAST_PASS_INPUTS;
     while (width < NB_MIN(wanted, MOST_PASS_INPUTS))
@@ -66,11 +66,18 @@ static uint64_t sorted_route_bytes(uint64_t routes) {
     return nb_round_up(routes * (sizeof(input_pass) + sizeof(uint32_t)), NB_DEVICE_ALIGNMENT);
 }
 
+/* Tensor cores round the inputs to f16, which only an input that could bear 8 bits allows for float weights.
+ */
+static bool stays_in_f32(const nb_product_op &op) {
+    nb_type type = op.projections[0].matrix.type;
+    return type == NB_F32 || (nb_is_float(type) && op.input.precision != NB_8_BIT);
+}
+
 /* The workspace holds the sorted routes, and then what multiply_many needs. */
 static void multiply(nb_cuda *cuda, product_launch work, char *workspace) {
     const nb_packed &matrix = work.op.projections[0].matrix;
-    bool floats = nb_is_float(matrix.type);
-    work.pass_inputs = floats ? FLOAT_INPUTS : quantized_pass_inputs(work.inputs, matrix.experts);
+    bool floats = stays_in_f32(work.op);
+    work.pass_inputs = floats ? FLOAT_INPUTS : tile_pass_inputs(work.inputs, matrix.experts);
     work.passes = work.experts ? work.inputs : nb_ceil_div(work.inputs, work.pass_inputs);
     if (work.experts && sorts_routes(work.inputs, matrix.experts)) {
         work.passes = NB_MIN(work.inputs, matrix.experts + work.inputs / work.pass_inputs);
@@ -100,7 +107,7 @@ static void multiply_all(nb_cuda *cuda, product_launch work, char *workspace) {
         work.op.projection_count = 0;
         while (next < op.projection_count && share_a_launch(type, op.projections[next].matrix.type))
             work.op.projections[work.op.projection_count++] = op.projections[next++];
-        work.paired = op.glu.activation && work.op.projection_count == 2 && !nb_is_float(type);
+        work.paired = op.glu.activation && work.op.projection_count == 2 && !stays_in_f32(work.op);
         work.ends = work.paired                                  ? ACTIVATE
                     : op.accumulate                              ? ADD
                     : op.softcap > 0 || op.output_type != NB_F32 ? CONVERT
@@ -152,7 +159,7 @@ uint64_t nb_cuda_product_workspace(const nb_op *op, uint32_t rows) {
     bool routed = op->kind == NB_OP_EXPERTS;
     const nb_packed &matrix = (routed ? op->experts.product : op->product).projections[0].matrix;
     uint64_t inputs = routed ? rows * op->experts.slots : rows;
-    uint64_t width = quantized_pass_inputs(inputs, matrix.experts);
+    uint64_t width = tile_pass_inputs(inputs, matrix.experts);
     /* Each expert's last pass may be nearly empty, and so is each pass of routes too few to sort. */
     uint64_t thin_passes = !routed ? 1
                            : matrix.experts > NB_MAX_ROUTED_EXPERTS

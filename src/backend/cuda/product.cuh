@@ -1,8 +1,8 @@
 /* What the three product kernels share: which rows and inputs a block takes, and how a sum becomes an output.
  *
- *   multiply_one     quantized weights and one input, which each block stages for itself
- *   multiply_many    quantized weights and up to 128 inputs at a time, which a kernel before it stages
- *   multiply_floats  float weights */
+ *   multiply_one     weights in tiles and one input, which each block stages for itself
+ *   multiply_many    weights in tiles and up to 128 inputs at a time, which a kernel before it stages
+ *   multiply_floats  float weights, where nothing may be rounded to f16 */
 #ifndef NB_BACKEND_CUDA_PRODUCT_CUH
 #define NB_BACKEND_CUDA_PRODUCT_CUH
 
@@ -21,7 +21,7 @@ struct input_pass {
 enum ending { STORE, ADD, ACTIVATE, CONVERT };
 
 struct product_launch {
-    nb_product_op op; /* its projections are all floats or all quantized */
+    nb_product_op op; /* its projections are all of one float type, or all quantized */
     bool keeps_order; /* of each sum, whichever rows are selected */
     bool paired;      /* a block takes the same rows of two projections, and applies op.glu */
     ending ends;

@@ -7,14 +7,17 @@
  * lane needs no scales but those of its own groups. A step is the next four values of both rows. The lane's
  * first 16 words hold the low nibbles of its 16 steps, a byte for each column, and the rest the higher bits.
  * One mask then gives four 8-bit operands, or two codes as f16 subnormals.
- * The rows' bounds follow the last tile. Floats are stored row by row instead. */
+ * The rows' bounds follow the last tile.
+ *
+ * A tile of F16 or BF16 is one slab, and its plane 2r + h has values 8r to 8r + 7 of each lane's group in
+ * half h. F32 is stored row by row instead. */
 #ifndef NB_BACKEND_CUDA_TILE_CUH
 #define NB_BACKEND_CUDA_TILE_CUH
 
 #include "backend/cuda/cuda.cuh"
 
 constexpr uint32_t TILE_ROWS = 16, TILE_COLUMNS = 256, SLAB_COLUMNS = 128, SLAB_STEPS = 8, PLANE_BYTES = 512,
-                   FLOAT_RUN = 8;
+                   FLOAT_RUN = 8, FLOAT_TILE_BYTES = TILE_ROWS * SLAB_COLUMNS * sizeof(half);
 
 NB_INLINE uint32_t row_tiles(uint32_t rows) {
     return (rows + TILE_ROWS - 1) / TILE_ROWS;
@@ -24,13 +27,21 @@ NB_INLINE uint32_t column_tiles(uint32_t columns) {
     return (columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
 }
 
+/* In a row of the matrix. Inputs are always padded to column_tiles. */
+NB_INLINE uint32_t tiles_across(const nb_packed &matrix) {
+    return nb_is_float(matrix.type) ? (matrix.columns + SLAB_COLUMNS - 1) / SLAB_COLUMNS
+                                    : column_tiles(matrix.columns);
+}
+
 NB_INLINE uint32_t tile_bytes(nb_type type) {
+    if (nb_is_float(type))
+        return FLOAT_TILE_BYTES;
     return TILE_ROWS * (TILE_COLUMNS / nb_facts(type).block_values) * nb_facts(type).block_bytes;
 }
 
 /* Row tiles are numbered through all experts. */
 NB_INLINE uint8_t *first_tile(const nb_packed &matrix, uint64_t row_tile) {
-    return (uint8_t *)matrix.data + row_tile * column_tiles(matrix.columns) * tile_bytes(matrix.type);
+    return (uint8_t *)matrix.data + row_tile * tiles_across(matrix) * tile_bytes(matrix.type);
 }
 
 /* For each row, through all experts and padded as the tiles are: no weight of it is larger than this. */
@@ -42,9 +53,31 @@ NB_INLINE uint32_t padded_float_columns(uint32_t columns) {
     return (columns + FLOAT_RUN - 1) / FLOAT_RUN * FLOAT_RUN;
 }
 
-NB_INLINE uint8_t *float_row(const nb_packed &matrix, uint64_t row) {
-    return (uint8_t *)matrix.data +
-           row * padded_float_columns(matrix.columns) * nb_facts(matrix.type).block_bytes;
+/* A float weight lies at the sum of these two. Each FLOAT_RUN of a row's values lie together. */
+NB_INLINE uint8_t *float_row(const nb_packed &matrix, uint64_t expert, uint32_t row) {
+    if (matrix.type == NB_F32)
+        return (uint8_t *)matrix.data +
+               (expert * matrix.rows + row) * padded_float_columns(matrix.columns) * sizeof(float);
+    return first_tile(matrix, expert * row_tiles(matrix.rows) + row / TILE_ROWS) +
+           row % TILE_ROWS * (PLANE_BYTES / 8);
+}
+
+NB_INLINE uint64_t float_offset(nb_type type, uint64_t column) {
+    if (type == NB_F32)
+        return column * sizeof(float);
+    return column / SLAB_COLUMNS * FLOAT_TILE_BYTES + column % NB_GROUP / FLOAT_RUN * 2 * PLANE_BYTES +
+           column / NB_GROUP % 4 * sizeof(uint4) + column % FLOAT_RUN * sizeof(half);
+}
+
+/* A run of F16 or BF16 values. */
+template <nb_type TYPE> DEVICE_INLINE void widen(uint4 words, float4 (&values)[2]) {
+    auto pair = [](uint32_t word) {
+        return TYPE == NB_F16 ? unpack_halves(word)
+                              : float2{__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+    };
+    float2 a = pair(words.x), b = pair(words.y), c = pair(words.z), d = pair(words.w);
+    values[0] = {a.x, a.y, b.x, b.y};
+    values[1] = {c.x, c.y, d.x, d.y};
 }
 
 /* Where a tile keeps byte `index` of the header of a row's block. Q4_1's offsets and Q6_K's block scale

@@ -63,6 +63,21 @@ template <typename Run> DEVICE_INLINE void with_quantized_type(nb_type type, Run
 #undef RUN
 }
 
+/* Kernels are compiled apart for F16 and BF16, so that those cost the quantized types no registers. */
+template <bool FLOATS, typename Run> DEVICE_INLINE void with_tile_type(nb_type type, Run run) {
+    if constexpr (!FLOATS)
+        with_quantized_type(type, run);
+    else if (type == NB_BF16)
+        run(constant<NB_BF16>());
+    else
+        run(constant<NB_F16>());
+}
+
+/* tiles_across, for a kernel that knows its kind of weights. */
+template <bool FLOATS> DEVICE_INLINE uint32_t tiles_of(uint32_t columns) {
+    return FLOATS ? (columns + SLAB_COLUMNS - 1) / SLAB_COLUMNS : column_tiles(columns);
+}
+
 DEVICE_INLINE uint32_t move_bits(uint32_t word, uint32_t from, uint32_t to) {
     return from > to ? word >> (from - to) : word << (to - from);
 }
