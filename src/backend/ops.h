@@ -285,6 +285,7 @@ typedef struct nb_step {
     const uint32_t *pages;
     const uint32_t *output_rows;
     const uint32_t *selected;
+    const nb_span *host_spans; /* a copy in host memory, for planning the work */
 } nb_step;
 
 NB_INLINE nb_packed nb_packed_shape(const nb_rows *rows) {

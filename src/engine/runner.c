@@ -216,7 +216,7 @@ static const void *pack(nb_runner *runner, size_t *used, const void *items, size
 
 /* The arrays go end to end, so a small step is a small copy, and their places depend on the shape alone. */
 static nb_status run_pass(nb_runner *runner, nb_program *program) {
-    nb_step step = {.shape = runner->shape, .selected = runner->selected.data};
+    nb_step step = {.shape = runner->shape, .selected = runner->selected.data, .host_spans = runner->spans};
     size_t used = 0;
     step.tokens = pack(runner, &used, runner->tokens, step.shape.tokens * sizeof *step.tokens);
     step.spans = pack(runner, &used, runner->spans, step.shape.spans * sizeof *step.spans);

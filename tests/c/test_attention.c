@@ -5,11 +5,12 @@
 
 #include <math.h>
 
-enum { MOST_STEP_TOKENS = 128 };
+enum { MOST_STEP_TOKENS = 128, MOST_COMPANIONS = 40 };
 
 typedef struct scene {
     uint32_t heads, kv_heads, size, window, length;
-    bool uniform; /* equal scores, and every value 100 */
+    bool uniform;        /* equal scores, and every value 100 */
+    uint32_t companions; /* other sequences in each step, of one token each */
 } scene;
 
 typedef struct arrays {
@@ -77,22 +78,29 @@ static void release(rig *r, size_t keep) {
 
 static void run_step(rig *r, const scene *s, const arrays *host, nb_attention_op op, const uint32_t *pages,
                      uint32_t first, uint32_t count) {
-    nb_step_token tokens[MOST_STEP_TOKENS];
-    nb_span spans[MOST_STEP_TOKENS / NB_SPAN_TOKENS];
+    nb_step_token tokens[MOST_STEP_TOKENS + MOST_COMPANIONS];
+    nb_span spans[MOST_STEP_TOKENS / NB_SPAN_TOKENS + MOST_COMPANIONS];
     nb_step step = {.shape = {.tokens = count,
                               .spans = (uint32_t)nb_ceil_div(count, NB_SPAN_TOKENS),
-                              .longest_span = NB_MIN(count, NB_SPAN_TOKENS)}};
+                              .longest_span = NB_MIN(count, NB_SPAN_TOKENS)},
+                    .host_spans = spans};
     for (uint32_t i = 0; i < count; i++) {
         uint32_t page = pages[(first + i) / NB_PAGE_TOKENS];
         tokens[i] = (nb_step_token){0, first + i, {page, page}};
         if (i % NB_SPAN_TOKENS == 0)
             spans[i / NB_SPAN_TOKENS] = (nb_span){i, NB_MIN(count - i, NB_SPAN_TOKENS), first + i, {0}};
     }
+    int32_t page_count = (int32_t)nb_ceil_div(s->length, NB_PAGE_TOKENS);
+    for (uint32_t i = 0; i < s->companions; i++, page_count++) { /* they borrow the rows that follow */
+        spans[step.shape.spans++] = (nb_span){count, 1, 0, {page_count, page_count}};
+        tokens[count++] = (nb_step_token){0, 0, {pages[page_count], pages[page_count]}};
+    }
+    step.shape.tokens = count;
     size_t kept = r->owned_count, query_width = (size_t)s->heads * s->size,
            kv_width = (size_t)s->kv_heads * s->size;
     step.tokens = place(r, tokens, count * sizeof *tokens);
     step.spans = place(r, spans, step.shape.spans * sizeof *spans);
-    step.pages = place(r, pages, nb_ceil_div(s->length, NB_PAGE_TOKENS) * sizeof *pages);
+    step.pages = place(r, pages, (size_t)page_count * sizeof *pages);
     op.queries = place(r, host->queries + first * query_width, count * query_width * sizeof(float));
     op.keys = place(r, host->keys + first * kv_width, count * kv_width * sizeof(float));
     op.values = place(r, host->values + first * kv_width, count * kv_width * sizeof(float));
@@ -100,6 +108,7 @@ static void run_step(rig *r, const scene *s, const arrays *host, nb_attention_op
     nb_angles_op angles = {place(r, host->frequencies, s->size / 2 * sizeof(float)), s->size / 2, 1,
                            place(r, NULL, (size_t)count * s->size * sizeof(float))};
     op.angles = angles.output;
+    op.overflow = place(r, NULL, sizeof *op.overflow);
     nb_op ops[] = {{NB_OP_ANGLES, .angles = angles},
                    {NB_OP_ROPE_STORE, .attention = op},
                    {NB_OP_ATTENTION, .attention = op}};
@@ -109,13 +118,20 @@ static void run_step(rig *r, const scene *s, const arrays *host, nb_attention_op
     uint64_t bytes = count * query_width * sizeof(float);
     assert_ok(nb_device_copy(r->device, nb_host(host->output + first * query_width, bytes),
                              nb_on_device(op.output, bytes)));
+    uint32_t overflow;
+    assert_ok(nb_device_copy(r->device, nb_host(&overflow, sizeof overflow),
+                             nb_on_device(op.overflow, sizeof overflow)));
+    assert_int_equal(overflow, 0);
+    for (size_t row = first + count - s->companions; row < first + count; row++) /* a lone key's value */
+        assert_true(fabsf(host->output[row * query_width] - host->values[row * kv_width]) <= 1e-3F);
     release(r, kept);
 }
 
 /* The last `singly` tokens go one at a time. Returns a digest of the output. */
 static uint64_t check_scene(nb_device *device, scene s, uint32_t singly) {
     nb_arena arena = {0};
-    size_t queries = (size_t)s.length * s.heads * s.size, keys = (size_t)s.length * s.kv_heads * s.size;
+    size_t rows = (size_t)s.length + s.companions, queries = rows * s.heads * s.size,
+           keys = rows * s.kv_heads * s.size;
     arrays host = {random_floats(&arena, queries, 1), random_floats(&arena, keys, 2),
                    random_floats(&arena, keys, 3), random_floats(&arena, s.size / 2, 4),
                    random_floats(&arena, queries, 5)};
@@ -123,7 +139,7 @@ static uint64_t check_scene(nb_device *device, scene s, uint32_t singly) {
         host.keys[i] = 0;
         host.values[i] = 100;
     }
-    uint32_t page_count = (uint32_t)nb_ceil_div(s.length, NB_PAGE_TOKENS);
+    uint32_t page_count = (uint32_t)nb_ceil_div(s.length, NB_PAGE_TOKENS) + s.companions;
     uint32_t *pages = nb_arena_array(&arena, page_count, sizeof *pages);
     for (uint32_t i = 0; i < page_count; i++)
         pages[i] = page_count - 1 - i;
@@ -154,10 +170,10 @@ static uint64_t check_scene(nb_device *device, scene s, uint32_t singly) {
 
 static void grouped_heads_of_any_size(void **state) {
     nb_device *device = open_or_skip(state);
-    static const scene scenes[] = {{9, 3, 64, 0, 200, false},  {2, 2, 6, 0, 37, false},
-                                   {5, 1, 80, 0, 67, false},   {4, 1, 128, 0, 700, false},
-                                   {1, 1, 256, 0, 300, false}, {2, 1, 512, 0, 200, false},
-                                   {38, 2, 24, 0, 140, false}};
+    static const scene scenes[] = {{9, 3, 64, 0, 200, false, 0},  {2, 2, 6, 0, 37, false, 0},
+                                   {5, 1, 80, 0, 67, false, 0},   {4, 1, 128, 0, 700, false, 0},
+                                   {1, 1, 256, 0, 300, false, 0}, {2, 1, 512, 0, 200, false, 0},
+                                   {38, 2, 24, 0, 140, false, 0}};
     for (size_t i = 0; i < NB_COUNT(scenes); i++)
         check_scene(device, scenes[i], 2);
     nb_device_close(device);
@@ -167,14 +183,27 @@ static void windows(void **state) {
     nb_device *device = open_or_skip(state);
     static const uint32_t lengths[] = {3, 4, 5, 9, 70};
     for (size_t i = 0; i < 2 * NB_COUNT(lengths); i++)
-        check_scene(device, (scene){2, 1, 16, 4, lengths[i / 2], false}, i % 2 * lengths[i / 2]);
-    check_scene(device, (scene){3, 1, 32, 150, 400, false}, 2);
+        check_scene(device, (scene){2, 1, 16, 4, lengths[i / 2], false, 0}, i % 2 * lengths[i / 2]);
+    check_scene(device, (scene){3, 1, 32, 150, 400, false, 0}, 2);
+    nb_device_close(device);
+}
+
+/* A GPU gives the long context more blocks than its companions, in prefill and in decoding. */
+static void a_long_context_among_short_ones(void **state) {
+    nb_device *device = open_or_skip(state);
+    static const scene scenes[] = {{16, 2, 64, 0, 1300, false, 40},
+                                   {18, 2, 128, 0, 1130, false, 20},
+                                   {4, 2, 256, 0, 700, false, 33},
+                                   {2, 1, 512, 0, 600, false, 30},
+                                   {4, 4, 24, 600, 900, false, 20}};
+    for (size_t i = 0; i < NB_COUNT(scenes); i++)
+        assert_int_equal(check_scene(device, scenes[i], 2), check_scene(device, scenes[i], 2));
     nb_device_close(device);
 }
 
 static void many_equal_keys(void **state) {
     nb_device *device = open_or_skip(state);
-    check_scene(device, (scene){1, 1, 8, 0, 4200, true}, 1);
+    check_scene(device, (scene){1, 1, 8, 0, 4200, true, 0}, 1);
     nb_device_close(device);
 }
 
@@ -182,7 +211,7 @@ static void many_equal_keys(void **state) {
 static void decoding_has_the_bits_of_prefill(void **state) {
     nb_device *device = open_or_skip(state), *one_thread;
     assert_ok(nb_device_open(*state, 1, &one_thread));
-    static const scene scenes[] = {{3, 1, 16, 0, 1060, false}, {2, 2, 16, 40, 1060, false}};
+    static const scene scenes[] = {{3, 1, 16, 0, 1060, false, 0}, {2, 2, 16, 40, 1060, false, 0}};
     for (size_t i = 0; i < NB_COUNT(scenes); i++)
         assert_int_equal(check_scene(device, scenes[i], 70), check_scene(one_thread, scenes[i], 0));
     nb_device_close(one_thread);
@@ -190,8 +219,11 @@ static void decoding_has_the_bits_of_prefill(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {ON_FAST_DEVICES(grouped_heads_of_any_size), ON_EVERY_DEVICE(windows),
+    const struct CMUnitTest tests[] = {ON_FAST_DEVICES(grouped_heads_of_any_size),
+                                       ON_EVERY_DEVICE(windows),
                                        ON_FAST_DEVICES(many_equal_keys),
+                                       ON_DEVICE(a_long_context_among_short_ones, "cpu"),
+                                       ON_DEVICE(a_long_context_among_short_ones, "cuda"),
                                        ON_EVERY_TIER(decoding_has_the_bits_of_prefill)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

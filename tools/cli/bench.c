@@ -72,8 +72,13 @@ static bool measure(const workload *work, bool (*run)(const workload *), double 
         double value = round ? tokens / (seconds() - start) : 0;
         sum += value;
         squares += value * value;
-        for (uint32_t i = 0; i < sequences; i++)
+        for (uint32_t i = 0; i < sequences; i++) {
             nb_session_truncate(work->session, i, depth);
+            work->inputs[i] = (nb_input){.sequence = i};
+        }
+        /* After a long cut a model with sliding windows reads its context again, which is not to be timed. */
+        if (!run_inputs(work, sequences))
+            return false;
     }
     *result = (rate){sum / repeats, sqrt(fmax(0, squares / repeats - sum * sum / repeats / repeats))};
     return true;

@@ -134,6 +134,8 @@ static void close_cuda(void *state) {
     current_device cuda(state);
     if (cuda->arrivals)
         cudaFreeAsync(cuda->arrivals, cuda->stream);
+    if (cuda->pieces)
+        cudaFreeAsync(cuda->pieces, cuda->stream);
     if (cuda->stream) {
         cudaStreamSynchronize(cuda->stream);
         cudaStreamDestroy(cuda->stream);
@@ -156,7 +158,8 @@ static nb_status start(void *state) {
     NB_TRY(nb_cuda_check(cudaMemPoolCreate(&cuda->pool, &properties)));
     NB_TRY(nb_cuda_check(cudaMemPoolSetAttribute(cuda->pool, cudaMemPoolAttrReleaseThreshold, &kept)));
     NB_TRY(nb_cuda_check(cudaMallocHost(&cuda->lent, LENT_SLOTS * NB_MOST_LENT_BYTES)));
-    return allocate(state, MOST_SPLIT_BLOCKS * sizeof *cuda->arrivals, (void **)&cuda->arrivals);
+    NB_TRY(allocate(state, MOST_PIECES * sizeof *cuda->pieces, (void **)&cuda->pieces));
+    return allocate(state, MOST_CONTEXT_PARTS * sizeof *cuda->arrivals, (void **)&cuda->arrivals);
 }
 
 static nb_status find_gpu(const char *variant, int *ordinal, cudaDeviceProp *properties) {

@@ -19,6 +19,29 @@ constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
 /* A kernel splits a sum between blocks only while it has no more of them than this. */
 constexpr uint32_t MOST_SPLIT_BLOCKS = 192;
+/* But for attention, which picks the longest contexts of any step: see pieces.cu. */
+constexpr uint32_t MOST_CONTEXT_PARTS = 4 * MOST_SPLIT_BLOCKS, MOST_PIECES = 1024;
+
+/* A share of one span's context. */
+struct alignas(16) context_piece {
+    uint32_t span;
+    uint32_t split, splits; /* no splits for a piece that was not needed */
+    uint32_t first_slot;    /* of the span's partial sums, which take one slot for each split */
+};
+
+/* A step's pieces, for the layers that see the whole context. */
+struct context_plan {
+    uint32_t pieces; /* 0 if no span needs more splits than the others */
+    uint32_t teams;
+};
+
+/* How an attention kernel would share one operation's step. */
+struct split_room {
+    uint32_t teams;       /* blocks for each piece */
+    uint32_t shares;      /* pieces that fill the GPU */
+    uint32_t even_splits; /* what each span gets with no plan */
+    uint32_t most_splits;
+};
 
 /* No kernel that asks for shared memory at launch declares more than this besides. */
 constexpr uint32_t STATIC_SHARED_BYTES = 3 << 10;
@@ -33,7 +56,8 @@ struct nb_cuda {
     cudaMemPool_t pool;
     bool can_overlap;
     bool overlap_next;      /* false after packing: the next kernel must not read weights early */
-    unsigned *arrivals;     /* MOST_SPLIT_BLOCKS counters, zero between kernels */
+    unsigned *arrivals;     /* MOST_CONTEXT_PARTS counters, zero between kernels */
+    context_piece *pieces;  /* MOST_PIECES, of the running step */
     bool took_larger_share; /* of shared memory, in the last multiply_one */
     char *lent;             /* a ring of slots in host memory that kernels can read */
     uint32_t lent_count;
@@ -48,6 +72,7 @@ struct nb_cuda_job {
     const nb_step *step;
     uint32_t rows;
     void *workspace;
+    context_plan plan;
 };
 
 nb_status nb_cuda_check(cudaError_t error);
@@ -75,8 +100,16 @@ void nb_cuda_top_k(const nb_cuda_job &job);
 void nb_cuda_logprobs(const nb_cuda_job &job);
 void nb_cuda_angles(const nb_cuda_job &job);
 void nb_cuda_rope_store(const nb_cuda_job &job);
+/* Sends the pieces to the device, if the step needs any. */
+nb_status nb_cuda_plan_contexts(nb_cuda *cuda, const nb_program *program, const nb_step *step,
+                                context_plan *plan);
+/* NULL if the plan is not for this operation. */
+const context_piece *nb_cuda_pieces(const nb_cuda_job &job, const split_room &room);
+split_room nb_cuda_decode_room(const nb_cuda *cuda, const nb_attention_op &op, const nb_step_shape &shape);
 uint64_t nb_cuda_decode_attention_workspace();
 void nb_cuda_decode_attention(const nb_cuda_job &job);
+split_room nb_cuda_prefill_room(const nb_cuda *cuda, const nb_attention_op &op, const nb_step_shape &shape);
+uint64_t nb_cuda_prefill_attention_workspace();
 void nb_cuda_prefill_attention(const nb_cuda_job &job);
 
 /* Passes a constant to a generic lambda. */

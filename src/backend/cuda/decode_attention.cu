@@ -90,11 +90,12 @@ DEVICE_INLINE void score_own_key(decode_memory<SIZE> &memory, uint32_t queries, 
         memory.own_scores[lane / 4] = sums[0] * scale;
 }
 
-/* The grid is (each span's blocks of queries, each KV head's column ranges, splits). */
-template <uint32_t SIZE>
+/* The grid is (each span's blocks of queries, each KV head's column ranges, splits). With `pieces`, those
+ * take the place of the spans and the splits. */
+template <uint32_t SIZE, bool IN_PIECES>
 static __global__ void __launch_bounds__(WARPS *WARP)
     attend_one(const __grid_constant__ nb_attention_op op, nb_step step, uint32_t blocks_per_span,
-               partial_softmax<COLUMNS<SIZE>> *partials, unsigned *arrivals) {
+               const context_piece *pieces, partial_softmax<COLUMNS<SIZE>> *partials, unsigned *arrivals) {
     constexpr uint32_t WIDTH = COLUMNS<SIZE>;
     constexpr bool HOLDS_KEYS = SIZE <= 128;
     using softmax_type = warp_softmax<SIZE, 1>;
@@ -102,7 +103,10 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     auto &memory = *(decode_memory<SIZE> *)shared;
     let_next_kernel_start();
     uint32_t lane = threadIdx.x % WARP, warp = warp_index(), sharing = op.heads / op.kv_heads;
-    nb_span span = step.spans[blockIdx.x / blocks_per_span];
+    uint32_t index = blockIdx.x / blocks_per_span;
+    context_piece piece =
+        IN_PIECES ? pieces[index] : context_piece{index, blockIdx.z, gridDim.z, index * gridDim.z};
+    nb_span span = step.spans[piece.span];
     uint32_t kv_head = blockIdx.y / (SIZE / WIDTH), first_column = blockIdx.y % (SIZE / WIDTH) * WIDTH;
     uint32_t first = blockIdx.x % blocks_per_span * QUERIES, queries = min(sharing - first, QUERIES);
     uint32_t first_head = kv_head * sharing + first, position = span.first_position;
@@ -113,8 +117,8 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     uint32_t first_page = softmax.first_key[0] / NB_PAGE_TOKENS;
     uint32_t end_page = (softmax.end_key[0] + NB_PAGE_TOKENS - 1) / NB_PAGE_TOKENS,
              rounds = (end_page - first_page + WARPS - 1) / WARPS;
-    uint32_t splits = rounds <= UNSPLIT_PAGES ? 1 : min(gridDim.z, rounds);
-    if (blockIdx.z >= splits)
+    uint32_t splits = rounds <= UNSPLIT_PAGES ? 1 : min(piece.splits, rounds);
+    if (piece.split >= splits || (IN_PIECES && !piece.splits))
         return;
     const uint32_t *pages = page_table(op, step, span);
     uint16_t *own_page = nb_page_keys(&op, pages[position / NB_PAGE_TOKENS], kv_head);
@@ -124,7 +128,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     if (!op.keys)
         await_inputs();
 
-    uint32_t page = first_page + blockIdx.z * WARPS + warp, stride = splits * WARPS;
+    uint32_t page = first_page + piece.split * WARPS + warp, stride = splits * WARPS;
     const uint4 *source;
     uint4 keys[HOLDS_KEYS ? softmax_type::KEY_LOADS : 1], values[softmax_type::VALUE_LOADS];
     auto load_page = [&] {
@@ -160,7 +164,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         if ((page += stride) < end_page)
             load_page();
     }
-    if (op.keys && first == 0 && blockIdx.z == 0 && threadIdx.x < WIDTH) {
+    if (op.keys && first == 0 && piece.split == 0 && threadIdx.x < WIDTH) {
         uint32_t slot = position % NB_PAGE_TOKENS, column = first_column + threadIdx.x;
         store_key(own_page, slot, column, memory.heads[KEY].values[column], memory.damaged);
         store_value<SIZE>(own_page, slot, column, memory.heads[VALUE].values[column], memory.damaged);
@@ -176,17 +180,18 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         score_own_key(memory, queries, scale);
     __syncthreads();
 
-    uint32_t team = blockIdx.y * gridDim.x + blockIdx.x;
-    partials += team * gridDim.z;
+    uint32_t team = blockIdx.y * blocks_per_span + blockIdx.x % blocks_per_span;
+    uint32_t first_part = piece.first_slot * blocks_per_span * gridDim.y + team * piece.splits;
+    partials += first_part;
     if (splits > 1) {
         for (uint32_t at = threadIdx.x * 4; at < queries * WIDTH; at += WARPS * WARP * 4) {
             softmax_run run;
             run.add<WARPS>(memory.warps, WARPS, at);
-            (float4 &)partials[blockIdx.z].output[at / WIDTH][at % WIDTH] = run.output;
+            (float4 &)partials[piece.split].output[at / WIDTH][at % WIDTH] = run.output;
             if (at % WIDTH == 0)
-                partials[blockIdx.z].largest_and_total[at / WIDTH] = {run.largest, run.total};
+                partials[piece.split].largest_and_total[at / WIDTH] = {run.largest, run.total};
         }
-        if (!is_last_to_arrive(arrivals + team, splits))
+        if (!is_last_to_arrive(arrivals + first_part, splits))
             return;
     }
 #pragma unroll 1
@@ -211,19 +216,31 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     }
 }
 
+static uint32_t query_blocks(const nb_attention_op &op) {
+    return nb_ceil_div(op.heads / op.kv_heads, QUERIES);
+}
+
+split_room nb_cuda_decode_room(const nb_cuda *cuda, const nb_attention_op &op, const nb_step_shape &shape) {
+    uint32_t teams = query_blocks(op) * column_ranges(op);
+    uint32_t shares = NB_MIN(cuda->processors, MOST_SPLIT_BLOCKS) * (getenv("NB_X") ? 2 : 1) / teams;
+    return {teams, NB_MIN(shares, 2 * MOST_SPLITS), NB_MAX(NB_MIN(shares / shape.spans, MOST_SPLITS), 1),
+            MOST_SPLITS};
+}
+
 void nb_cuda_decode_attention(const nb_cuda_job &job) {
     const nb_attention_op &op = job.op->attention;
+    split_room room = nb_cuda_decode_room(job.cuda, op, job.step->shape);
+    const context_piece *pieces = nb_cuda_pieces(job, room);
+    dim3 blocks(query_blocks(op) * (pieces ? job.plan.pieces : job.step->shape.spans), column_ranges(op),
+                pieces ? 1 : room.even_splits);
     with_head_size(op, [&](auto size) {
         constexpr uint32_t SIZE = size.value;
-        uint32_t blocks_per_span = nb_ceil_div(op.heads / op.kv_heads, QUERIES);
-        dim3 blocks(blocks_per_span * job.step->shape.spans, op.kv_heads * (SIZE / COLUMNS<SIZE>));
-        uint64_t room = NB_MIN(job.cuda->processors, MOST_SPLIT_BLOCKS) / ((uint64_t)blocks.x * blocks.y);
-        blocks.z = NB_MAX(NB_MIN(room, MOST_SPLITS), 1);
-        launch(job.cuda, attend_one<SIZE>, blocks, {WARPS * WARP, sizeof(decode_memory<SIZE>)}, op, *job.step,
-               blocks_per_span, (partial_softmax<COLUMNS<SIZE>> *)job.workspace, job.cuda->arrivals);
+        launch(job.cuda, pieces ? attend_one<SIZE, true> : attend_one<SIZE, false>, blocks,
+               {WARPS * WARP, sizeof(decode_memory<SIZE>)}, op, *job.step, query_blocks(op), pieces,
+               (partial_softmax<COLUMNS<SIZE>> *)job.workspace, job.cuda->arrivals);
     });
 }
 
 uint64_t nb_cuda_decode_attention_workspace() {
-    return MOST_SPLIT_BLOCKS * sizeof(partial_softmax<COLUMNS<NB_MAX_HEAD_SIZE>>);
+    return MOST_CONTEXT_PARTS * sizeof(partial_softmax<COLUMNS<NB_MAX_HEAD_SIZE>>);
 }

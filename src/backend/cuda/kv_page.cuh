@@ -53,20 +53,19 @@ DEVICE_INLINE bool prepare_head(const nb_attention_op &op, uint64_t token, head_
         squares += value.x * value.x + value.y * value.y + (value.x + value.y) * 0;
     squares = sum_lanes<LANES>(squares);
     float factor = source.normed ? rsqrtf(__fdividef(squares, op.head_size) + op.epsilon) : 1;
-    float largest = 0;
+    half2 largest = {};
 #pragma unroll
     for (uint32_t i = 0; i < OWN_PAIRS; i++) {
         uint32_t pair = i * LANES + own;
         float a = x[i].x * weights[i].x * factor, b = x[i].y * weights[i].y * factor;
-        float2 turned = {a * angles[i].x - b * angles[i].y, a * angles[i].y + b * angles[i].x};
-        largest = fmaxf(largest, fmaxf(fabsf(turned.x), fabsf(turned.y)));
-        half2 both = __float22half2_rn(turned);
+        half2 both = __floats2half2_rn(a * angles[i].x - b * angles[i].y, a * angles[i].y + b * angles[i].x);
+        largest = __hmax2(largest, __habs2(both));
         /* What does not fit stays finite for the page's next owner, and NaN stays NaN. */
         both = __hmin2_nan(__hmax2_nan(both, __float2half2_rn(-NB_HALF_MAX)), __float2half2_rn(NB_HALF_MAX));
         head.values[pair < pairs ? pair * step : 2 * pair] = both.x;
         head.values[pair < pairs ? pair * step + gap : 2 * pair + 1] = both.y;
     }
-    if (largest > NB_HALF_MAX)
+    if (__hisinf(__hmax(largest.x, largest.y)))
         *op.overflow = 1;
     return isnan(squares);
 }

@@ -1,10 +1,13 @@
 /* Attention for steps with several tokens of a sequence. A block takes a span's queries that share a KV head,
  * 16 to a warp, and rotates them itself. Its warps read each page together from shared memory, while the next
- * ones are on their way. */
+ * ones are on their way. A context that is long for its step is split between blocks, and the last to finish
+ * merges their sums in a fixed order. */
 #include "backend/cuda/fetch.cuh"
 #include "backend/cuda/softmax.cuh"
 
 constexpr uint32_t QUERIES = 16, HEAD_LANES = 8;
+/* The last block merges the splits alone; more would take it longer than they save. */
+constexpr uint32_t MOST_SPLITS = 16;
 
 template <uint32_t SIZE> constexpr uint32_t MOST_WARPS = SIZE <= 64 ? 8 : 4;
 template <uint32_t SIZE> constexpr uint32_t PAGE_SLOTS = SIZE <= 64 ? 3 : 2;
@@ -20,26 +23,78 @@ template <uint32_t SIZE> union prefill_memory {
     shared_page<SIZE> pages[PAGE_SLOTS<SIZE>];
 };
 
-/* The grid is (each KV head's column ranges and blocks of queries, spans). Later spans see more keys, and go
- * first. */
+/* A block's softmax over one split, as its threads hold it. */
+template <uint32_t SIZE> struct split_sums {
+    float4 largest_and_totals[MOST_WARPS<SIZE> * WARP];
+    float4 outputs[COLUMNS<SIZE> / 8][MOST_WARPS<SIZE> * WARP];
+};
+
+/* The last block of the splits gets true, and the sums of all. Only warps that have queries take part. */
 template <uint32_t SIZE>
+DEVICE_INLINE bool merge_splits(warp_softmax<SIZE, 2> &softmax, bool has_queries, context_piece piece,
+                                split_sums<SIZE> *parts, unsigned *arrivals) {
+    constexpr uint32_t RUNS = COLUMNS<SIZE> / 8;
+    if (has_queries) {
+        split_sums<SIZE> &own = parts[piece.split];
+        own.largest_and_totals[threadIdx.x] = {softmax.largest[0], softmax.largest[1], softmax.total[0],
+                                               softmax.total[1]};
+#pragma unroll
+        for (uint32_t i = 0; i < RUNS; i++)
+            own.outputs[i][threadIdx.x] = {softmax.output[i][0], softmax.output[i][1], softmax.output[i][2],
+                                           softmax.output[i][3]};
+    }
+    if (!is_last_to_arrive(arrivals, piece.splits) || !has_queries)
+        return false;
+    softmax.largest[0] = softmax.largest[1] = NO_SCORE;
+    softmax.total[0] = softmax.total[1] = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < RUNS * 4; i++)
+        softmax.output[i / 4][i % 4] = 0;
+#pragma unroll 1
+    for (uint32_t split = 0; split < piece.splits; split++) {
+        float4 head = __ldcg(&parts[split].largest_and_totals[threadIdx.x]), outputs[RUNS];
+#pragma unroll
+        for (uint32_t i = 0; i < RUNS; i++)
+            outputs[i] = __ldcg(&parts[split].outputs[i][threadIdx.x]);
+#pragma unroll
+        for (uint32_t half = 0; half < 2; half++) {
+            float other = half ? head.y : head.x, most = fmaxf(softmax.largest[half], other);
+            float keep = two_to(softmax.largest[half] - most), weight = two_to(other - most);
+            softmax.largest[half] = most;
+            softmax.total[half] = softmax.total[half] * keep + (half ? head.w : head.z) * weight;
+#pragma unroll
+            for (uint32_t i = 0; i < RUNS; i++) {
+                float *sums = softmax.output[i] + 2 * half;
+                sums[0] = sums[0] * keep + (half ? outputs[i].z : outputs[i].x) * weight;
+                sums[1] = sums[1] * keep + (half ? outputs[i].w : outputs[i].y) * weight;
+            }
+        }
+    }
+    return true;
+}
+
+/* The grid is (each KV head's column ranges and blocks of queries, spans or pieces). Later spans see more
+ * keys, and go first. */
+template <uint32_t SIZE, bool IN_PIECES>
 static __global__ void __launch_bounds__(MOST_WARPS<SIZE> *WARP, SIZE <= 64    ? 2
                                                                  : SIZE <= 128 ? 3
                                                                                : 1)
-    attend_many(const __grid_constant__ nb_attention_op op, nb_step step, uint32_t blocks_per_span) {
+    attend_many(const __grid_constant__ nb_attention_op op, nb_step step, uint32_t blocks_per_span,
+                const context_piece *pieces, split_sums<SIZE> *parts, unsigned *arrivals) {
     constexpr uint32_t WIDTH = COLUMNS<SIZE>, SLOTS = PAGE_SLOTS<SIZE>;
     extern __shared__ uint4 shared[];
     __shared__ barrier landed[SLOTS];
     auto &memory = *(prefill_memory<SIZE> *)shared;
     let_next_kernel_start();
     uint32_t lane = threadIdx.x % WARP, warp = warp_index(), sharing = op.heads / op.kv_heads;
-    nb_span span = step.spans[gridDim.y - 1 - blockIdx.y];
+    context_piece piece = IN_PIECES ? pieces[blockIdx.y] : context_piece{gridDim.y - 1 - blockIdx.y, 0, 1};
+    nb_span span = step.spans[piece.span];
     uint32_t range = blockIdx.x / blocks_per_span, kv_head = range / (SIZE / WIDTH),
              first_column = range % (SIZE / WIDTH) * WIDTH;
     uint32_t block_queries = blockDim.x / WARP * QUERIES,
              first = blockIdx.x % blocks_per_span * block_queries;
     uint32_t end = min(span.tokens * sharing, first + block_queries), own = first + warp * QUERIES;
-    if (first >= end)
+    if (first >= end || !piece.splits)
         return;
     auto token_of = [&](uint32_t query) { return min(query, end - 1) / sharing; }; /* the last one repeats */
     auto head_of = [&](uint32_t query) { return kv_head * sharing + query % sharing; };
@@ -47,6 +102,10 @@ static __global__ void __launch_bounds__(MOST_WARPS<SIZE> *WARP, SIZE <= 64    ?
              last_position = span.first_position + token_of(end);
     uint32_t first_page = nb_first_key(&op, first_position) / NB_PAGE_TOKENS,
              end_page = last_position / NB_PAGE_TOKENS + 1;
+    if (IN_PIECES) { /* which are only for layers that start at page 0 */
+        first_page = end_page * piece.split / piece.splits;
+        end_page = end_page * (piece.split + 1) / piece.splits;
+    }
     const uint32_t *pages = page_table(op, step, span);
     if (threadIdx.x < SLOTS)
         landed[threadIdx.x].init(2 * FETCH_ARRIVALS);
@@ -95,6 +154,10 @@ static __global__ void __launch_bounds__(MOST_WARPS<SIZE> *WARP, SIZE <= 64    ?
         if (warp == 0)
             fill(head.slot, later);
     }
+    uint32_t first_part = piece.first_slot * gridDim.x + blockIdx.x * piece.splits;
+    if (piece.splits > 1 &&
+        !merge_splits(softmax, own < end, piece, parts + first_part, arrivals + first_part))
+        return;
 
 #pragma unroll
     for (uint32_t half = 0; half < 2; half++) {
@@ -113,15 +176,33 @@ static __global__ void __launch_bounds__(MOST_WARPS<SIZE> *WARP, SIZE <= 64    ?
     }
 }
 
+static uint32_t span_warps(const nb_attention_op &op, const nb_step_shape &shape) {
+    return nb_ceil_div(shape.longest_span * (op.heads / op.kv_heads), QUERIES);
+}
+
+split_room nb_cuda_prefill_room(const nb_cuda *cuda, const nb_attention_op &op, const nb_step_shape &shape) {
+    uint32_t teams = column_ranges(op);
+    with_head_size(op,
+                   [&](auto size) { teams *= nb_ceil_div(span_warps(op, shape), MOST_WARPS<size.value>); });
+    return {teams, 2 * NB_MIN(cuda->processors, MOST_SPLIT_BLOCKS) / teams, 1, MOST_SPLITS};
+}
+
 void nb_cuda_prefill_attention(const nb_cuda_job &job) {
     const nb_attention_op &op = job.op->attention;
+    const nb_step_shape &shape = job.step->shape;
+    split_room room = nb_cuda_prefill_room(job.cuda, op, shape);
+    const context_piece *pieces = nb_cuda_pieces(job, room);
+    uint32_t blocks_per_span = room.teams / column_ranges(op),
+             warps = nb_ceil_div(span_warps(op, shape), blocks_per_span);
     with_head_size(op, [&](auto size) {
         constexpr uint32_t SIZE = size.value;
-        uint32_t span_warps = nb_ceil_div(job.step->shape.longest_span * (op.heads / op.kv_heads), QUERIES);
-        uint32_t blocks_per_span = nb_ceil_div(span_warps, MOST_WARPS<SIZE>),
-                 warps = nb_ceil_div(span_warps, blocks_per_span);
-        dim3 blocks(op.kv_heads * (SIZE / COLUMNS<SIZE>)*blocks_per_span, job.step->shape.spans);
-        launch(job.cuda, attend_many<SIZE>, blocks, {warps * WARP, sizeof(prefill_memory<SIZE>)}, op,
-               *job.step, blocks_per_span);
+        launch(job.cuda, pieces ? attend_many<SIZE, true> : attend_many<SIZE, false>,
+               dim3(room.teams, pieces ? job.plan.pieces : shape.spans),
+               {warps * WARP, sizeof(prefill_memory<SIZE>)}, op, *job.step, blocks_per_span, pieces,
+               (split_sums<SIZE> *)job.workspace, job.cuda->arrivals);
     });
+}
+
+uint64_t nb_cuda_prefill_attention_workspace() {
+    return MOST_CONTEXT_PARTS * NB_MAX(sizeof(split_sums<64>), sizeof(split_sums<NB_MAX_HEAD_SIZE>));
 }

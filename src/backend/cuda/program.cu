@@ -9,6 +9,7 @@ constexpr uint32_t MOST_RECORDED_TOKENS = 512;
 
 struct recorded_shape {
     nb_step_shape shape;
+    uint32_t pieces;
     cudaGraphExec_t graph;
     uint64_t last_use;
 };
@@ -41,7 +42,8 @@ static void launch_op(const nb_cuda_job &job) {
     }
 }
 
-static nb_status launch_all(nb_cuda *cuda, const nb_program *program, const nb_step *step) {
+static nb_status launch_all(nb_cuda *cuda, const nb_program *program, const nb_step *step,
+                            context_plan plan) {
     const nb_op *end = program->ops + program->count;
     if (program->repeats)
         cuda->took_larger_share = false; /* so that each step is laid out alike */
@@ -51,7 +53,8 @@ static nb_status launch_all(nb_cuda *cuda, const nb_program *program, const nb_s
                            op == program->ops ? nullptr : op - 1,
                            step,
                            nb_op_rows(op, &step->shape),
-                           program->workspace};
+                           program->workspace,
+                           plan};
         if (job.rows)
             launch_op(job);
     }
@@ -59,11 +62,12 @@ static nb_status launch_all(nb_cuda *cuda, const nb_program *program, const nb_s
 }
 
 /* NULL if that fails, as it does when memory is short or another thread synchronises the device. */
-static cudaGraphExec_t record(nb_cuda *cuda, const nb_program *program, const nb_step *step) {
+static cudaGraphExec_t record(nb_cuda *cuda, const nb_program *program, const nb_step *step,
+                              context_plan plan) {
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t result = nullptr;
     bool launched = cudaStreamBeginCapture(cuda->stream, cudaStreamCaptureModeThreadLocal) == cudaSuccess &&
-                    launch_all(cuda, program, step) == NB_OK;
+                    launch_all(cuda, program, step, plan) == NB_OK;
     if (cudaStreamEndCapture(cuda->stream, &graph) != cudaSuccess || !launched ||
         cudaGraphInstantiateWithFlags(&result, graph, 0) != cudaSuccess)
         result = nullptr;
@@ -79,24 +83,26 @@ static void clear(recorded_shape *entry) {
 }
 
 nb_status nb_cuda_run(nb_cuda *cuda, nb_program *program, const nb_step *step) {
+    context_plan plan;
+    NB_TRY(nb_cuda_plan_contexts(cuda, program, step, &plan));
     if (!program->repeats || step->shape.tokens > MOST_RECORDED_TOKENS)
-        return launch_all(cuda, program, step);
+        return launch_all(cuda, program, step, plan);
     if (!program->recording && !(program->recording = calloc(1, sizeof(recording))))
         return NB_FAIL_MEMORY();
     recording *known = (recording *)program->recording;
     recorded_shape *oldest = known->shapes;
     for (recorded_shape &entry : known->shapes) {
-        if (memcmp(&entry.shape, &step->shape, sizeof entry.shape) == 0) {
+        if (memcmp(&entry.shape, &step->shape, sizeof entry.shape) == 0 && entry.pieces == plan.pieces) {
             entry.last_use = ++known->clock;
-            if (!entry.graph && !(entry.graph = record(cuda, program, step)))
-                return launch_all(cuda, program, step);
+            if (!entry.graph && !(entry.graph = record(cuda, program, step, plan)))
+                return launch_all(cuda, program, step, plan);
             return nb_cuda_check(cudaGraphLaunch(entry.graph, cuda->stream));
         }
         oldest = entry.last_use < oldest->last_use ? &entry : oldest;
     }
     clear(oldest);
-    *oldest = {step->shape, nullptr, ++known->clock};
-    return launch_all(cuda, program, step);
+    *oldest = {step->shape, plan.pieces, nullptr, ++known->clock};
+    return launch_all(cuda, program, step, plan);
 }
 
 void nb_cuda_forget(nb_program *program) {
@@ -111,7 +117,8 @@ uint64_t nb_cuda_workspace_bytes(const nb_op *op, uint32_t rows) {
     case NB_OP_LINEAR:
     case NB_OP_LOGITS:
     case NB_OP_EXPERTS: return nb_cuda_product_workspace(op, rows);
-    case NB_OP_ATTENTION: return nb_cuda_decode_attention_workspace();
+    case NB_OP_ATTENTION:
+        return NB_MAX(nb_cuda_decode_attention_workspace(), nb_cuda_prefill_attention_workspace());
     case NB_OP_TOP_K: return nb_cuda_top_k_workspace(rows);
     default: return 0;
     }

@@ -12,6 +12,11 @@ constexpr float NO_SCORE = -FLT_MAX / 2, LOG2_E = 1.44269504F;
 /* Larger heads are shared between blocks, each of which sums this many columns of the values. */
 template <uint32_t SIZE> constexpr uint32_t COLUMNS = SIZE < 128 ? SIZE : 128;
 
+/* Over all KV heads. */
+static inline uint32_t column_ranges(const nb_attention_op &op) {
+    return op.kv_heads * nb_ceil_div(nb_padded_head_size(op.head_size), COLUMNS<NB_MAX_HEAD_SIZE>);
+}
+
 DEVICE_INLINE float two_to(float exponent) {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
