@@ -1,6 +1,6 @@
 """Times `nibble serve` under concurrent clients, beside `nibble bench -np N` and, if named, llama-server.
 
-Each client asks /v1/completions for a fixed number of greedy tokens after a short prompt of ids that no other
+Each client asks /v1/completions for a fixed number of tokens after a short prompt of ids that no other
 request shares. The rate is the generated tokens over the time from the first request to the last reply, so it
 includes the prompts and HTTP, which `nibble bench` does not.
 """
@@ -19,7 +19,8 @@ from servers import llama_server, request, serving
 
 
 def complete(port, prompt, arguments):
-    body = {"prompt": prompt, "max_tokens": arguments.tokens, "temperature": 0, "ignore_eos": True}
+    body = {"prompt": prompt, "max_tokens": arguments.tokens, "ignore_eos": True}
+    body |= {"temperature": arguments.temperature, "top_p": arguments.top_p}
     if arguments.stream:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     reply = request(port, "/v1/completions", body)
@@ -68,6 +69,8 @@ def main():
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("-p", "--prompt-tokens", type=int, default=16)
     parser.add_argument("-n", "--tokens", type=int, default=128, help="generated for each client")
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--top-p", type=float, default=1)
     parser.add_argument("--stream", action="store_true")
     parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
     parser.add_argument("-t", "--threads", type=int, default=0)

@@ -216,6 +216,23 @@ typedef struct nb_logprobs_op {
     float *output; /* [rows][shape.selected] */
 } nb_logprobs_op;
 
+/* How to draw a token from a whole row. Both filters see the logits before the temperature does. */
+typedef struct nb_draw {
+    float top_p; /* 1 for no limit; 0 if no token is to be drawn */
+    float log_min_p;
+    float inverse_temperature;
+    uint32_t seed;
+} nb_draw;
+
+/* Follows TOP_K, and puts a drawn token in the place of each row's first candidate, unless that is not
+ * finite. Nothing is done unless the step has `draws`. backend/draw.c gives the method. */
+typedef struct nb_draw_op {
+    const float *logits;
+    uint32_t width;
+    const nb_draw *draws; /* one for each row */
+    nb_candidate *candidates;
+} nb_draw_op;
+
 typedef enum nb_op_kind {
     NB_OP_LINEAR,     /* product */
     NB_OP_LOGITS,     /* product: only the step's selected rows of the matrix, if nb_op_selected */
@@ -231,6 +248,7 @@ typedef enum nb_op_kind {
     NB_OP_PICK_ROWS,  /* pick: copies rows */
     NB_OP_TOP_K,      /* top */
     NB_OP_LOGPROBS,   /* logprobs */
+    NB_OP_DRAW,       /* draw */
 } nb_op_kind;
 
 typedef struct nb_op {
@@ -249,6 +267,7 @@ typedef struct nb_op {
         nb_pick_op pick;
         nb_top_op top;
         nb_logprobs_op logprobs;
+        nb_draw_op draw;
     };
 } nb_op;
 
@@ -273,7 +292,8 @@ typedef struct nb_step_shape {
     uint32_t longest_span;
     uint32_t selected;
     uint32_t candidates;
-    uint32_t logprobs; /* 1 if the selected ids get those. Not a bool: shapes are compared as bytes */
+    uint32_t logprobs; /* these two are 0 or 1, and not bools, since shapes are compared as bytes */
+    uint32_t draws;
 } nb_step_shape;
 
 /* What changes between runs. A program sees the same addresses in all steps of one shape, so a GPU can

@@ -35,6 +35,8 @@ struct nb_batcher {
     uint64_t clock;
     nb_input *inputs; /* one for each running request, in order */
     nb_batch batch;
+    nb_draw *draws; /* one for each of its outputs, if it has a `top` */
+    bool has_draws;
     float *spare_row;
 };
 
@@ -49,6 +51,7 @@ static nb_status build(nb_batcher *batcher, const nb_model *model, const nb_sess
     size_t sequences = settings->sequences, values = (sequences + PROMPT_ROWS) * vocabulary;
     batcher->slots = nb_arena_array(arena, sequences, sizeof *batcher->slots);
     batcher->inputs = nb_arena_array(arena, sequences, sizeof *batcher->inputs);
+    batcher->draws = nb_arena_array(arena, sequences, sizeof *batcher->draws);
     batcher->spare_row = nb_arena_array(arena, vocabulary, sizeof(float));
     batcher->batch =
         (nb_batch){.size = sizeof(nb_batch),
@@ -56,8 +59,8 @@ static nb_status build(nb_batcher *batcher, const nb_model *model, const nb_sess
                    .logits = nb_arena_array(arena, values, sizeof(float)),
                    .logits_capacity = values,
                    .top_ids = nb_arena_array(arena, sequences * NB_MAX_CANDIDATES, sizeof(int32_t))};
-    if (!batcher->slots || !batcher->inputs || !batcher->spare_row || !batcher->batch.logits ||
-        !batcher->batch.top_ids)
+    if (!batcher->slots || !batcher->inputs || !batcher->draws || !batcher->spare_row ||
+        !batcher->batch.logits || !batcher->batch.top_ids)
         return NB_ERROR_MEMORY;
     return nb_sampler_init(&batcher->sampler, &(nb_generate_options){0}, vocabulary, arena);
 }
@@ -247,6 +250,8 @@ static void fill_batch(nb_batcher *batcher) {
         tokens -= tokens > 0;
     batch->input_count = 0;
     batch->top = 1;
+    batcher->has_draws = false;
+    nb_draw *draw = batcher->draws;
     for (nb_pending *at = TAILQ_FIRST(&batcher->running); at; at = TAILQ_NEXT(at, link)) {
         size_t first = held(batcher, at->sequence);
         size_t extra_tokens = NB_MIN(unread(batcher, at) - 1, tokens);
@@ -261,13 +266,15 @@ static void fill_batch(nb_batcher *batcher) {
             uint32_t top = nb_pending_top(at);
             rows -= input.outputs - 1;
             batch->top = top && batch->top ? NB_MAX(top, batch->top) : 0;
+            *draw++ = nb_sampler_next_draw(&at->decoder.sampler);
+            batcher->has_draws |= at->decoder.sampler.device_draws;
         }
     }
 }
 
 static void run_batch(nb_batcher *batcher) {
     const nb_batch *batch = &batcher->batch;
-    nb_status ran = nb_session_run(batcher->session, batch);
+    nb_status ran = nb_session_draw(batcher->session, batch, batcher->has_draws ? batcher->draws : NULL);
     size_t width = batch->top ? batch->top : batcher->sampler.vocabulary, row = 0;
     const nb_input *input = batch->inputs;
     for (nb_pending *at = TAILQ_FIRST(&batcher->running), *next; at; at = next, row += input++->outputs) {

@@ -15,7 +15,8 @@ struct nb_generation {
 
 static nb_status prepare_batch(nb_generation *generation) {
     const nb_sampler *sampler = &generation->decoder.sampler;
-    uint32_t top = sampler->top, count = top ? top : sampler->vocabulary;
+    /* Reading the prompt draws nothing, so the first token is drawn on the host, from a whole row. */
+    uint32_t top = sampler->device_draws ? 0 : sampler->top, count = top ? top : sampler->vocabulary;
     generation->batch =
         (nb_batch){.size = sizeof(nb_batch),
                    .logits = nb_arena_array(&generation->arena, count, sizeof(float)),
@@ -59,7 +60,10 @@ static nb_status run_waiting_token(nb_generation *generation) {
     nb_batch batch = generation->batch;
     batch.inputs = &input;
     batch.input_count = 1;
-    NB_TRY(nb_session_run(generation->session, &batch));
+    const nb_sampler *sampler = &generation->decoder.sampler;
+    nb_draw draw = nb_sampler_next_draw(sampler);
+    batch.top = generation->batch.top = sampler->top;
+    NB_TRY(nb_session_draw(generation->session, &batch, sampler->device_draws ? &draw : NULL));
     generation->token_waits = false;
     return NB_OK;
 }

@@ -54,10 +54,12 @@ static nb_status create_outputs(nb_runner *runner, nb_arena *arena, nb_activatio
     NB_TRY(nb_device_allocate(device, runner->logit_capacity * sizeof(float), &runner->logits));
     NB_TRY(nb_device_allocate(device, vocabulary * sizeof(uint32_t), &runner->selected));
     NB_TRY(nb_device_allocate(device, sizeof(nb_step_report) + result_bytes, &runner->report));
+    NB_TRY(nb_device_allocate(device, runner->batch * sizeof(nb_draw), &runner->draws));
     nb_step_report *report = runner->report.data;
     activations->logits = runner->logits.data;
     activations->candidates = (nb_candidate *)report->results;
     activations->logprobs = (float *)report->results;
+    activations->draws = runner->draws.data;
     activations->overflow = &report->overflow;
     runner->host_report = nb_arena_array(arena, runner->report.bytes, 1);
     return runner->host_report ? NB_OK : NB_ERROR_MEMORY;
@@ -109,6 +111,7 @@ void nb_runner_free(nb_runner *runner) {
                          runner->report,
                          runner->workspace,
                          runner->selected,
+                         runner->draws,
                          runner->step_buffer};
     for (size_t i = 0; i < NB_COUNT(owned); i++)
         nb_device_deallocate(runner->model->device, owned[i]);
@@ -125,14 +128,19 @@ static nb_status copy_page(nb_runner *runner, nb_kv_pool pool, nb_page_copy copy
 
 /* What a step asks of the head, with no tokens yet. */
 static nb_step_shape empty_shape(const nb_step_shape *shape) {
-    return (nb_step_shape){
-        .selected = shape->selected, .candidates = shape->candidates, .logprobs = shape->logprobs};
+    return (nb_step_shape){.selected = shape->selected,
+                           .candidates = shape->candidates,
+                           .logprobs = shape->logprobs,
+                           .draws = shape->draws};
 }
 
-nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch, nb_head head) {
+nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch, nb_head head, const nb_draw *draws) {
     runner->head = head;
-    runner->shape = (nb_step_shape){
-        .selected = (uint32_t)batch->select_count, .candidates = batch->top, .logprobs = batch->logprobs};
+    runner->shape = (nb_step_shape){.selected = (uint32_t)batch->select_count,
+                                    .candidates = batch->top,
+                                    .logprobs = batch->logprobs,
+                                    .draws = draws != NULL};
+    runner->next_draw = draws;
     runner->page_count = 0;
     runner->next_logit = batch->logits;
     runner->next_id = batch->top_ids;
@@ -206,6 +214,14 @@ static nb_status send_table_rows(nb_runner *runner) {
         NB_TRY(nb_layer_table_read(table, runner->tokens[i].id, runner->table_rows + i * table->width));
     return nb_device_copy(runner->model->device, runner->layer_embeddings,
                           nb_host(runner->table_rows, tokens * table->width * sizeof(float)));
+}
+
+static nb_status send_draws(nb_runner *runner, uint32_t rows) {
+    const nb_draw *draws = runner->next_draw;
+    if (!draws)
+        return NB_OK;
+    runner->next_draw += rows;
+    return nb_device_copy(runner->model->device, runner->draws, nb_host(draws, rows * sizeof *draws));
 }
 
 static const void *pack(nb_runner *runner, size_t *used, const void *items, size_t bytes) {
@@ -305,6 +321,7 @@ static nb_status run_head_in_turns(nb_runner *runner, uint32_t most_rows) {
         uint64_t bytes = first ? step.shape.outputs * width * sizeof(float) : 0;
         NB_TRY(nb_device_copy(device, nb_on_device(runner->states, bytes),
                               nb_on_device(runner->states + first * width, bytes)));
+        NB_TRY(send_draws(runner, step.shape.outputs));
         NB_TRY(nb_device_run(device, &runner->head_program, &step));
         NB_TRY(read_results(runner, step.shape.outputs));
     }
@@ -315,6 +332,7 @@ nb_status nb_runner_step(nb_runner *runner) {
     uint32_t outputs = runner->shape.outputs, most_rows = head_rows(runner);
     bool in_turns = outputs > most_rows;
     NB_TRY(send_table_rows(runner));
+    NB_TRY(send_draws(runner, in_turns ? 0 : outputs));
     NB_TRY(run_forward(runner, in_turns || runner->head == NB_HEAD_NONE));
     NB_TRY(in_turns  ? run_head_in_turns(runner, most_rows)
            : outputs ? read_results(runner, outputs)

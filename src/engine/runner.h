@@ -19,7 +19,7 @@ typedef struct nb_runner {
     const nb_model *model;
     uint32_t batch;
     uint64_t logit_capacity;
-    nb_memory caches[NB_POOLS], activations, logits, report, workspace, selected, step_buffer;
+    nb_memory caches[NB_POOLS], activations, logits, report, workspace, selected, draws, step_buffer;
     nb_program programs[2][NB_PASSES]; /* with the head, and without */
     const float *states;               /* what the latter leave */
     nb_program head_program;           /* the head alone, on the first of those */
@@ -37,6 +37,7 @@ typedef struct nb_runner {
     nb_step_report *host_report;
     float *next_logit; /* where the batch's next row goes */
     int32_t *next_id;
+    const nb_draw *next_draw;
 
     nb_memory layer_embeddings; /* a part of `activations` */
     float *table_rows;          /* its host copy */
@@ -47,8 +48,9 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
                            const nb_session_options *settings, const nb_pages *pages);
 void nb_runner_free(nb_runner *runner);
 
-/* Starts an empty step. Until the next call, steps give the logits that the batch asks for. */
-nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch, nb_head head);
+/* Starts an empty step. Until the next call, steps give the logits that the batch asks for. `draws` may be
+ * NULL. */
+nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch, nb_head head, const nb_draw *draws);
 /* Adds as many of the tokens that the sequence has not cached as fit, and gives them pages. Positions from
  * `first_output` on give logits. */
 nb_status nb_runner_add(nb_runner *runner, nb_pages *pages, nb_sequence *sequence, uint32_t first_output);

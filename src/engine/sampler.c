@@ -1,6 +1,6 @@
 #include "engine/sampler.h"
 
-#include "backend/ops.h"
+#include "backend/draw.h"
 #include "base/error.h"
 
 typedef struct nb_weighed {
@@ -18,7 +18,12 @@ static uint32_t deciding_logits(const nb_generate_options *settings, uint32_t vo
     uint64_t top_k = settings->temperature == 0 ? 1 : settings->top_k;
     uint64_t top = top_k + lowered + (penalises(settings) ? NB_PENALTY_WINDOW : 0);
     bool lifts = penalises(settings) && settings->repeat_penalty < 1;
-    return top_k && !lifts && top <= NB_MIN(vocabulary, NB_MAX_CANDIDATES) ? (uint32_t)top : 0;
+    return !lifts && top <= NB_MIN(vocabulary, NB_MAX_CANDIDATES) ? (uint32_t)top : 0;
+}
+
+static bool draws_from_all(const nb_sampler *sampler) {
+    uint32_t top_k = sampler->settings.top_k;
+    return sampler->settings.temperature > 0 && (!top_k || top_k >= sampler->vocabulary);
 }
 
 nb_status nb_sampler_reset(nb_sampler *sampler, const nb_generate_options *settings) {
@@ -30,9 +35,9 @@ nb_status nb_sampler_reset(nb_sampler *sampler, const nb_generate_options *setti
                "repeat_penalty must be 0 or more");
     *sampler = (nb_sampler){.settings = *settings,
                             .vocabulary = sampler->vocabulary,
-                            .top = deciding_logits(settings, sampler->vocabulary, 0),
                             .candidates = sampler->candidates,
                             .random = settings->seed};
+    nb_sampler_expect_lowered(sampler, 0);
     return NB_OK;
 }
 
@@ -44,7 +49,10 @@ nb_status nb_sampler_init(nb_sampler *sampler, const nb_generate_options *settin
 }
 
 void nb_sampler_expect_lowered(nb_sampler *sampler, uint32_t count) {
-    sampler->top = deciding_logits(&sampler->settings, sampler->vocabulary, count);
+    bool from_all = draws_from_all(sampler);
+    sampler->device_draws = from_all && !count && !penalises(&sampler->settings);
+    sampler->top =
+        from_all ? sampler->device_draws : deciding_logits(&sampler->settings, sampler->vocabulary, count);
 }
 
 void nb_sampler_note(nb_sampler *sampler, int32_t token) {
@@ -119,7 +127,7 @@ static void swap(candidate *a, candidate *b) {
 }
 
 static bool is_better(candidate a, candidate b) {
-    return a.logit > b.logit || (a.logit == b.logit && a.token < b.token);
+    return nb_is_likelier((nb_candidate){a.token, a.logit}, (nb_candidate){b.token, b.logit});
 }
 
 /* For short lists. */
@@ -160,7 +168,7 @@ static size_t keep_best(candidate *list, size_t count, double wanted) {
  * logit costs one comparison. */
 static size_t gather_top_k(const nb_sampler *sampler, const float *logits) {
     size_t vocabulary = sampler->vocabulary, count = 0;
-    size_t top_k = sampler->settings.top_k ? sampler->settings.top_k : vocabulary;
+    size_t top_k = sampler->settings.top_k;
     candidate *list = sampler->candidates;
     float bar = -INFINITY;
     for (size_t token = 0; (token = next_above(logits, token, vocabulary, bar)) < vocabulary; token++) {
@@ -206,6 +214,18 @@ static double next_random(uint64_t *state) {
     return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
 }
 
+static nb_draw draw_with(const nb_generate_options *settings, double fraction) {
+    return (nb_draw){.top_p = settings->top_p == 0 ? 1 : settings->top_p,
+                     .log_min_p = fmaxf(logf(settings->min_p), -FLT_MAX),
+                     .inverse_temperature = fminf(1 / settings->temperature, FLT_MAX),
+                     .seed = (uint32_t)(fraction * 0x1p32)};
+}
+
+nb_draw nb_sampler_next_draw(const nb_sampler *sampler) {
+    uint64_t random = sampler->random; /* the pick moves it on, so a step that fails changes nothing */
+    return sampler->device_draws ? draw_with(&sampler->settings, next_random(&random)) : (nb_draw){0};
+}
+
 static int32_t draw(nb_sampler *sampler, size_t count, int32_t likeliest, float highest) {
     candidate *list = sampler->candidates;
     count = apply_top_p_and_min_p(sampler, count, highest);
@@ -222,7 +242,11 @@ static int32_t draw(nb_sampler *sampler, size_t count, int32_t likeliest, float 
 nb_status nb_sampler_pick(nb_sampler *sampler, float *logits, int32_t *token) {
     penalise_repeats(sampler, logits);
     NB_TRY(nb_likeliest(logits, sampler->vocabulary, token));
-    if (sampler->settings.temperature > 0) {
+    if (draws_from_all(sampler)) {
+        nb_draw how = draw_with(&sampler->settings, next_random(&sampler->random));
+        *token =
+            nb_draw_token(logits, sampler->vocabulary, (nb_candidate){*token, logits[*token]}, &how).token;
+    } else if (sampler->settings.temperature > 0) {
         size_t count = gather_top_k(sampler, logits);
         if (count <= NB_MAX_CANDIDATES) /* so that a seed draws the same token in both ways */
             sort(sampler->candidates, count);
@@ -246,7 +270,9 @@ nb_status nb_sampler_pick_among(nb_sampler *sampler, const float *logits, const 
     }
     sort(list, sampler->top);
     *token = list->token;
-    if (sampler->settings.temperature > 0)
+    if (sampler->device_draws)
+        next_random(&sampler->random);
+    else if (sampler->settings.temperature > 0)
         *token = draw(sampler, sampler->settings.top_k, list->token, list->logit);
     nb_sampler_note(sampler, *token);
     return NB_OK;

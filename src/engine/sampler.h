@@ -3,6 +3,7 @@
 #ifndef NB_ENGINE_SAMPLER_H
 #define NB_ENGINE_SAMPLER_H
 
+#include "backend/ops.h"
 #include "base/arena.h"
 #include "nibble/engine.h"
 
@@ -11,7 +12,8 @@ enum { NB_PENALTY_WINDOW = 64 };
 typedef struct nb_sampler {
     nb_generate_options settings;
     uint32_t vocabulary;
-    uint32_t top; /* this many of the largest logits decide a pick; 0 if it takes all */
+    uint32_t top;      /* this many of the largest logits decide a pick; 0 if it takes all */
+    bool device_draws; /* a step that is given nb_sampler_next_draw makes the pick, and `top` is 1 */
     struct nb_weighed *candidates;
     uint64_t random;
     int32_t recent[NB_PENALTY_WINDOW]; /* a ring */
@@ -27,9 +29,11 @@ nb_status nb_sampler_reset(nb_sampler *sampler, const nb_generate_options *setti
 void nb_sampler_expect_lowered(nb_sampler *sampler, uint32_t count);
 /* Notes a token of the prompt, for the repeat penalty. */
 void nb_sampler_note(nb_sampler *sampler, int32_t token);
+/* What nb_session_draw needs for the next pick. It asks for no draw unless `device_draws`. */
+nb_draw nb_sampler_next_draw(const nb_sampler *sampler);
 /* The penalty changes `logits` in place. */
 nb_status nb_sampler_pick(nb_sampler *sampler, float *logits, int32_t *token);
-/* The same pick, from the `top` largest logits as a batch gives them. */
+/* The same pick, from the `top` largest logits as nb_session_draw gives them. */
 nb_status nb_sampler_pick_among(nb_sampler *sampler, const float *logits, const int32_t *ids, int32_t *token);
 
 /* A repeated token's logit. */

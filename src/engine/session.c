@@ -179,9 +179,10 @@ nb_status nb_session_report(const nb_session *session, const char *stage, uint64
     return nb_report(session->settings.progress, stage, done, total);
 }
 
-static nb_status run_steps(nb_session *session, const nb_batch *batch, nb_head head, uint64_t total) {
+static nb_status run_steps(nb_session *session, const nb_batch *batch, nb_head head, const nb_draw *draws,
+                           uint64_t total) {
     nb_runner *runner = &session->runner;
-    NB_TRY(nb_runner_begin(runner, batch, head));
+    NB_TRY(nb_runner_begin(runner, batch, head, draws));
     const nb_input *input = batch->inputs, *end = input + batch->input_count;
     for (uint64_t done = 0; done < total;) {
         const nb_input *first = input;
@@ -203,7 +204,7 @@ static nb_status run_steps(nb_session *session, const nb_batch *batch, nb_head h
     return NB_OK;
 }
 
-nb_status nb_session_read(nb_session *session, const nb_batch *given, nb_head head) {
+static nb_status run_batch(nb_session *session, const nb_batch *given, nb_head head, const nb_draw *draws) {
     NB_REQUIRE(session, "session is NULL");
     nb_batch batch;
     NB_TRY(NB_READ_SIZED(batch, given));
@@ -215,12 +216,20 @@ nb_status nb_session_read(nb_session *session, const nb_batch *given, nb_head he
             sequence->tokens[sequence->length++] = batch.inputs[i].tokens[j];
         total += uncached(sequence);
     }
-    nb_status status = total ? run_steps(session, &batch, head, total) : NB_OK;
+    nb_status status = total ? run_steps(session, &batch, head, draws, total) : NB_OK;
     for (size_t i = 0; status != NB_OK && i < batch.input_count; i++) {
         nb_sequence *sequence = &session->sequences[batch.inputs[i].sequence];
         nb_sequence_truncate(&session->pages, sequence, sequence->length - batch.inputs[i].count);
     }
     return status;
+}
+
+nb_status nb_session_read(nb_session *session, const nb_batch *given, nb_head head) {
+    return run_batch(session, given, head, NULL);
+}
+
+nb_status nb_session_draw(nb_session *session, const nb_batch *given, const nb_draw *draws) {
+    return run_batch(session, given, NB_HEAD_VOCABULARY, given->top ? draws : NULL);
 }
 
 nb_status nb_session_run(nb_session *session, const nb_batch *batch) {

@@ -7,6 +7,9 @@
 
 /* As nb_session_run, but the batch's `logits` get the values of `head`. */
 nb_status nb_session_read(nb_session *session, const nb_batch *given, nb_head head);
+/* As nb_session_run, with a draw for each output, or NULL. With `top`, a row's first token is the drawn one,
+ * if its draw asks for that. Whole rows are left for the caller to draw from. */
+nb_status nb_session_draw(nb_session *session, const nb_batch *given, const nb_draw *draws);
 /* Empties all sequences but 0. */
 void nb_session_clear_others(nb_session *session);
 /* Fails if the session's progress callback cancels. */

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { MOST_OPS_PER_LAYER = 18, MOST_OTHER_OPS = 13 };
+enum { MOST_OPS_PER_LAYER = 18, MOST_OTHER_OPS = 14 };
 
 /* The values that the layers before `end` keep in one page of a pool. */
 static uint64_t page_values(const nb_transformer *model, nb_kv_pool pool, uint32_t end) {
@@ -220,6 +220,8 @@ nb_forward nb_write_forward_ops(const nb_transformer *model, const nb_activation
     add(&list, NB_OP_TOP_K)->top = (nb_top_op){state->logits, output.weight.rows, state->candidates};
     add(&list, NB_OP_LOGPROBS)->logprobs =
         (nb_logprobs_op){state->logits, output.weight.rows, state->logprobs};
+    add(&list, NB_OP_DRAW)->draw =
+        (nb_draw_op){state->logits, output.weight.rows, state->draws, state->candidates};
     forward.count = (size_t)(list.next - ops);
     return forward;
 }

@@ -51,7 +51,7 @@ typedef enum nb_head {
     NB_HEAD_NONE,   /* the state itself, before the last norm; every model can give it */
 } nb_head;
 
-enum { NB_HEAD_OPS = 3 }; /* the last of the forward pass */
+enum { NB_HEAD_OPS = 4 }; /* the last of the forward pass */
 
 /* Pointers are device memory, but for `layers`. Optional vectors are NULL when absent. */
 typedef struct nb_transformer {
@@ -95,6 +95,7 @@ typedef struct nb_activations {
     float *logits;
     nb_candidate *candidates;
     float *logprobs;
+    const nb_draw *draws;
     uint32_t *overflow;
     uint16_t *caches[NB_POOLS];
 } nb_activations;

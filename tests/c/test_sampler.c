@@ -102,7 +102,7 @@ static void the_top_logits_give_the_same_picks_as_all(void **state) {
         {{.temperature = 3, .top_k = 64, .top_p = 0.9F, .repeat_penalty = 5}, 128},
         {{.temperature = 1, .top_k = 65, .repeat_penalty = 2}, 0},
         {{.repeat_penalty = 0.5F}, 0},
-        {{.temperature = 1}, 0}};
+        {{.temperature = 1, .repeat_penalty = 2}, 0}};
     unsigned short seed[3] = {2};
     for (size_t i = 0; i < NB_COUNT(cases); i++) {
         nb_arena arena = {0};

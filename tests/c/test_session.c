@@ -1,5 +1,6 @@
 /* Seeded histories of batches, forks, cuts and failures on tiny models. Whatever a sequence has been
  * through, it must give the logits of its tokens run alone from scratch. */
+#include "backend/draw.h"
 #include "devices.h"
 #include "engine/session.h"
 #include "format/gguf_writer.h"
@@ -420,6 +421,40 @@ static void test_logprobs_are_the_log_softmax_of_all_logits(void **state) {
     nb_model_close(model);
 }
 
+/* Over two steps, the first with more outputs than the head takes at once. Odd rows draw nothing. */
+static void test_each_output_gets_its_own_draw(void **state) {
+    enum { TOKENS = 150, TOP = 2 };
+    static float all[TOKENS][VOCABULARY], top[TOKENS][TOP];
+    int32_t tokens[TOKENS], ids[TOKENS][TOP];
+    nb_draw draws[TOKENS];
+    for (uint32_t i = 0; i < TOKENS; i++) {
+        tokens[i] = (int32_t)(i * i % VOCABULARY);
+        draws[i] = (nb_draw){i % 2 ? 0 : 0.9F, -FLT_MAX, 0.1F, i};
+    }
+    nb_model *model = open_model(&families[0], state);
+    nb_session *session;
+    assert_ok(nb_session_create(
+        model, &(nb_session_options){.size = sizeof(nb_session_options), .batch = 140}, &session));
+    nb_input input = {.tokens = tokens, .count = TOKENS, .outputs = TOKENS};
+    nb_batch batch = {sizeof batch, &input, 1, NULL, 0, *all, (size_t)TOKENS * VOCABULARY, .top = 0};
+    assert_ok(nb_session_run(session, &batch));
+    input.sequence = 1;
+    batch =
+        (nb_batch){sizeof batch, &input, 1, NULL, 0, *top, (size_t)TOKENS * TOP, .top = TOP, .top_ids = *ids};
+    assert_ok(nb_session_draw(session, &batch, draws));
+    for (int row = 0; row < TOKENS; row++) {
+        nb_candidate wanted = {0, all[row][0]};
+        for (int32_t token = 1; token < VOCABULARY; token++)
+            if (all[row][token] > wanted.logit)
+                wanted = (nb_candidate){token, all[row][token]};
+        if (row % 2 == 0)
+            wanted = nb_draw_token(all[row], VOCABULARY, wanted, &draws[row]);
+        assert_int_equal(ids[row][0], wanted.token);
+    }
+    nb_session_free(session);
+    nb_model_close(model);
+}
+
 static void test_a_cache_that_does_not_fit_is_refused_with_sizes(void **state) {
     nb_model *model = open_model(&(family){"llama", MOST_LAYERS, 0}, state);
     nb_session *session;
@@ -464,6 +499,9 @@ int main(void) {
         ON_DEVICE(test_logprobs_are_the_log_softmax_of_all_logits, "cpu"),
         ON_DEVICE(test_logprobs_are_the_log_softmax_of_all_logits, "cuda"),
         ON_DEVICE(test_logprobs_are_the_log_softmax_of_all_logits, "webgpu"),
+        ON_DEVICE(test_each_output_gets_its_own_draw, "cpu"),
+        ON_DEVICE(test_each_output_gets_its_own_draw, "cuda"),
+        ON_DEVICE(test_each_output_gets_its_own_draw, WEBGPU_HARDWARE),
         ON_DEVICE(test_a_cache_that_does_not_fit_is_refused_with_sizes, "cuda"),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, WEBGPU_HARDWARE),
     };

@@ -105,6 +105,7 @@ def test_an_echo_gives_the_text_and_each_tokens_place(server):
         {"temperature": 0},
         {"temperature": 0.9, "top_k": 40},
         {"temperature": 1.2, "top_p": 0.9, "repeat_penalty": 1.3},
+        {"temperature": 1.2, "top_p": 0.9},
         {"temperature": 1, "top_k": 5, "min_p": 0.1, "stop": ["e", "no"]},
     ],
 )

@@ -36,6 +36,7 @@ void nb_cpu_route(const nb_cpu_job *job);
 void nb_cpu_pick_rows(const nb_cpu_job *job);
 void nb_cpu_top_k(const nb_cpu_job *job);
 void nb_cpu_logprobs(const nb_cpu_job *job);
+void nb_cpu_draw(const nb_cpu_job *job);
 void nb_cpu_angles(const nb_cpu_job *job);
 void nb_cpu_rope_store(const nb_cpu_job *job);
 uint64_t nb_cpu_attention_workspace(void);

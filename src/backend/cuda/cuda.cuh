@@ -98,6 +98,7 @@ void nb_cuda_pick_rows(const nb_cuda_job &job);
 uint64_t nb_cuda_top_k_workspace(uint32_t rows);
 void nb_cuda_top_k(const nb_cuda_job &job);
 void nb_cuda_logprobs(const nb_cuda_job &job);
+void nb_cuda_draw(const nb_cuda_job &job);
 void nb_cuda_angles(const nb_cuda_job &job);
 void nb_cuda_rope_store(const nb_cuda_job &job);
 /* Sends the pieces to the device, if the step needs any. */

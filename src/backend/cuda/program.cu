@@ -37,6 +37,7 @@ static void launch_op(const nb_cuda_job &job) {
     case NB_OP_NORM: nb_cuda_norm(job); break;
     case NB_OP_TOP_K: nb_cuda_top_k(job); break;
     case NB_OP_LOGPROBS: nb_cuda_logprobs(job); break;
+    case NB_OP_DRAW: nb_cuda_draw(job); break;
     case NB_OP_ROUTE: nb_cuda_route(job); break;
     case NB_OP_PICK_ROWS: nb_cuda_pick_rows(job); break;
     }

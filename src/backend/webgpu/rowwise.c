@@ -72,6 +72,20 @@ nb_status nb_webgpu_logprobs(const nb_webgpu_job *job) {
     return nb_webgpu_dispatch(job->gpu, &launch);
 }
 
+nb_status nb_webgpu_draw(const nb_webgpu_job *job) {
+    const nb_draw_op *op = &job->op->draw;
+    uint32_t count = job->step->shape.candidates;
+    if (!job->step->shape.draws)
+        return NB_OK;
+    nb_webgpu_launch launch = {{nb_wgsl_draw},
+                               .workgroups = job->rows,
+                               .arrays = {{"logits", NB_WGSL_F32, op->logits + job->first * op->width},
+                                          {"draws", NB_WGSL_VEC4U, op->draws + job->first},
+                                          {"candidates", NB_WGSL_U32, op->candidates + job->first * count}},
+                               .values = {nb_wgsl_uint("width", op->width), nb_wgsl_uint("count", count)}};
+    return nb_webgpu_dispatch(job->gpu, &launch);
+}
+
 nb_status nb_webgpu_route(const nb_webgpu_job *job) {
     return find_top(job, &job->op->route);
 }
