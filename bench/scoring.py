@@ -2,11 +2,11 @@
 
 The model needs a vocabulary of one token a byte; the counts are checked. Neither time includes loading the
 model. Nibble's includes reading, the prefix and writing; the server has the prefix cached in every slot
-before its clock starts. Other options go to `nibble classify`.
+before its clock starts, and scores only each label's first token, in one spelling. Other options go to
+`nibble classify`.
 """
 
 import argparse
-import csv
 import json
 import random
 import statistics
@@ -20,7 +20,6 @@ from commands import NIBBLE, run
 from servers import llama_server, request
 
 PREFIX_TOKENS, ROW_TOKENS = 256, 64
-LABELS = ["Y", "N"]
 LETTERS = "abcdefghijklmnopqrstuvwxy"
 
 
@@ -33,11 +32,11 @@ def tokenize(arguments, text):
 
 
 def time_nibble(arguments, extra, prefix, rows, folder):
-    """Returns the median rows/s, and each row's probability of the first label."""
+    """Returns the median rows/s."""
     source, out = folder / "rows.csv", folder / "scored.csv"
     source.write_text("id,text\n" + "".join(f"{i},{row}\n" for i, row in enumerate(rows)))
     words = [arguments.nibble, "classify", arguments.model, source, "-o", out, "--json", "--raw"]
-    words += ["--prompt", prefix + "{text}", "--labels", ",".join(LABELS), "--device", arguments.device]
+    words += ["--prompt", prefix + "{text}", "--labels", arguments.labels, "--device", arguments.device]
     words += ["-t", arguments.threads, "--min-mass", 0, *extra]  # the weights may be random
     summaries = []
     for _ in range(arguments.repeats):
@@ -45,9 +44,7 @@ def time_nibble(arguments, extra, prefix, rows, folder):
         summaries.append(json.loads(run(*words)))
     if any(summary["errors"] or summary["rows"] != len(rows) for summary in summaries):
         sys.exit(f"not every row was scored: {summaries}")
-    with out.open() as scored:
-        probabilities = [float(row[f"p_{LABELS[0]}"]) for row in csv.DictReader(scored)]
-    return statistics.median(summary["rows_per_s"] for summary in summaries), probabilities
+    return statistics.median(summary["rows_per_s"] for summary in summaries)
 
 
 def time_server(port, slots, prefix, rows, label_ids, repeats):
@@ -67,10 +64,8 @@ def time_server(port, slots, prefix, rows, label_ids, repeats):
             start = time.perf_counter()
             replies = list(pool.map(score, rows))
             speeds.append(len(rows) / (time.perf_counter() - start))
-    tops = [reply["completion_probabilities"][0]["top_probs"] for reply in replies]
-    probabilities = [sum(entry["prob"] for entry in top if entry["id"] == label_ids[0]) for top in tops]
     computed = statistics.mean(reply["timings"]["prompt_n"] for reply in replies)
-    return statistics.median(speeds), probabilities, computed
+    return statistics.median(speeds), computed
 
 
 def measure(arguments, extra, folder):
@@ -80,20 +75,17 @@ def measure(arguments, extra, folder):
     tokens = len(tokenize(arguments, prefix + "".join(rows)))
     if tokens != PREFIX_TOKENS + ROW_TOKENS * len(rows):
         sys.exit(f"the text has {tokens} tokens: this model's vocabulary is not one token a byte")
-    speed, ours = time_nibble(arguments, extra, prefix, rows, folder)
+    speed = time_nibble(arguments, extra, prefix, rows, folder)
     result = {"model": Path(arguments.model).name, "device": arguments.device, "rows": len(rows)}
     result |= {"prefix_tokens": PREFIX_TOKENS, "row_tokens": ROW_TOKENS, "rows_per_s": speed}
     if not arguments.llama_server:
         return result
-    label_ids = [tokenize(arguments, label)[0] for label in LABELS]
+    label_ids = [tokenize(arguments, label)[0] for label in arguments.labels.split(",")]
     trials = []
     for slots in arguments.slots or ([1, 4] if arguments.device.startswith("cpu") else [8, 32]):
         with llama_server(arguments, slots) as port:
-            rate, theirs, computed = time_server(port, slots, prefix, rows, label_ids, arguments.repeats)
-        difference = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
-        trials.append(
-            {"slots": slots, "rows_per_s": rate, "tokens_per_row": computed, "largest_difference": difference}
-        )
+            rate, computed = time_server(port, slots, prefix, rows, label_ids, arguments.repeats)
+        trials.append({"slots": slots, "rows_per_s": rate, "tokens_per_row": computed})
     return result | {"llama_server": trials, "ratio": speed / max(trial["rows_per_s"] for trial in trials)}
 
 
@@ -101,6 +93,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model", help="a GGUF file")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--labels", default="Y,N", help="a letter is a token")
     parser.add_argument("--rows", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
     parser.add_argument("-t", "--threads", type=int, default=0)
@@ -116,10 +109,10 @@ def main():
         return
     print(f"Nibble: {result['rows_per_s']:.2f} rows/s")
     for trial in result.get("llama_server", []):
-        print(
-            "llama-server, -np {slots}: {rows_per_s:.2f} rows/s, {tokens_per_row:.1f} tokens computed a row, "
-            "probabilities within {largest_difference:.3f}".format(**trial)
+        line = (
+            "llama-server, -np {slots}: {rows_per_s:.2f} rows/s, {tokens_per_row:.1f} tokens computed a row"
         )
+        print(line.format(**trial))
     if "ratio" in result:
         print(f"Nibble is {result['ratio']:.2f} times the best of those")
 

@@ -8,7 +8,7 @@ import secrets
 import subprocess
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import POINTER, c_char, c_char_p, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import partial
@@ -118,9 +118,10 @@ class Model(Resource):
         """Each call under way has a session to itself. The last one used is first to be used again, since it
         is the likeliest to hold the start of the next prompt."""
         idle, model = self._idle.setdefault(sequences, []), self._open_handle()
-        try:
+        session = None
+        with suppress(IndexError):  # another thread may take the last one at any moment
             session, interrupts = idle.pop()
-        except IndexError:
+        if session is None:
             interrupts, options = Interrupts(), native.SessionOptions.from_buffer_copy(self._session_options)
             options.progress, options.sequences = interrupts.progress, options.sequences or sequences
             session = Handle.create(library.nb_session_create, library.nb_session_free, model, options)

@@ -12,7 +12,7 @@
 
 /* A tokenizer.json with 260,000 tokens has about 33 MB and 1.8 million values. */
 enum { MAX_JSON_MIB = 128 };
-static const nb_json_bounds bounds = {.max_depth = 64, .max_values = 1 << 24};
+static const nb_json_bounds bounds = {.max_depth = 64, .max_values = 1 << 23};
 
 nb_status nb_json_parse(const char *name, nb_text text, yyjson_doc **document) {
     *document = NULL;

@@ -27,7 +27,6 @@ struct nb_tokenizer {
     int32_t eos;
     int32_t unknown;
     int32_t padding;
-    int32_t end_of_turn;
     nb_text chat_template; /* a NUL follows it */
     nb_template_token *template_tokens;
     size_t template_token_count;

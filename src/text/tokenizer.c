@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* Tokens that end a turn even where a file does not say so. The likeliest to end an answer are first. */
+/* Tokens that end a turn even where a file does not say so. */
 static const char *const turn_enders[] = {
     "<|eot_id|>",    "<|im_end|>",       "<|return|>",
     "<|end|>",       "<end_of_turn>",    "<turn|>",
@@ -54,12 +54,11 @@ static nb_status read_named_tokens(nb_tokenizer *tokenizer, const nb_metadata *m
     tokenizer->unknown = tokenizer->vocabulary.byte_level ? -1 : nb_find_special(tokenizer, "<unk>");
     tokenizer->bos = find_first_special(tokenizer, starts);
     tokenizer->eos = find_first_special(tokenizer, ends);
-    tokenizer->padding = tokenizer->end_of_turn = -1;
+    tokenizer->padding = -1;
     NB_TRY(read_id(tokenizer, metadata, NB_KEY_UNKNOWN, &tokenizer->unknown));
     NB_TRY(read_id(tokenizer, metadata, NB_KEY_BOS, &tokenizer->bos));
     NB_TRY(read_id(tokenizer, metadata, NB_KEY_EOS, &tokenizer->eos));
-    NB_TRY(read_id(tokenizer, metadata, NB_KEY_PADDING, &tokenizer->padding));
-    return read_id(tokenizer, metadata, NB_KEY_EOT, &tokenizer->end_of_turn);
+    return read_id(tokenizer, metadata, NB_KEY_PADDING, &tokenizer->padding);
 }
 
 static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
@@ -173,19 +172,14 @@ static nb_status read_list_of_enders(nb_tokenizer *tokenizer, const nb_metadata 
 }
 
 static nb_status read_turn_enders(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
-    for (size_t i = 0; i < NB_COUNT(turn_enders); i++) {
-        int32_t id =
-            has_another_meaning(tokenizer, turn_enders[i]) ? -1 : nb_find_special(tokenizer, turn_enders[i]);
-        mark_turn_ender(tokenizer, id);
-        if (tokenizer->end_of_turn < 0 && strstr(tokenizer->chat_template.data, turn_enders[i]))
-            tokenizer->end_of_turn = id;
-    }
-    if (tokenizer->end_of_turn < 0)
-        tokenizer->end_of_turn = tokenizer->eos;
-    int32_t end_of_message = -1;
+    for (size_t i = 0; i < NB_COUNT(turn_enders); i++)
+        if (!has_another_meaning(tokenizer, turn_enders[i]))
+            mark_turn_ender(tokenizer, nb_find_special(tokenizer, turn_enders[i]));
+    int32_t end_of_turn = -1, end_of_message = -1;
+    NB_TRY(read_id(tokenizer, metadata, NB_KEY_EOT, &end_of_turn));
     NB_TRY(read_id(tokenizer, metadata, NB_KEY_EOM, &end_of_message));
     mark_turn_ender(tokenizer, tokenizer->eos);
-    mark_turn_ender(tokenizer, tokenizer->end_of_turn);
+    mark_turn_ender(tokenizer, end_of_turn);
     mark_turn_ender(tokenizer, end_of_message);
     NB_TRY(read_list_of_enders(tokenizer, metadata, NB_KEY_EOS_LIST));
     return read_list_of_enders(tokenizer, metadata, NB_KEY_END_TOKENS);
@@ -301,10 +295,6 @@ size_t nb_longest_token_bytes(const nb_tokenizer *tokenizer) {
 
 bool nb_token_ends_turn(const nb_tokenizer *tokenizer, int32_t id) {
     return (uint32_t)id < tokenizer->vocabulary.size && tokenizer->vocabulary.tokens[id].ends_turn;
-}
-
-int32_t nb_end_of_turn_token(const nb_tokenizer *tokenizer) {
-    return tokenizer->end_of_turn;
 }
 
 /* Qwen3-Embedding's checkpoint names another token as its EOS, but appends this one. */

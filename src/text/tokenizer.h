@@ -13,8 +13,6 @@ nb_text nb_token_bytes(const nb_tokenizer *tokenizer, int32_t id);
 int32_t nb_find_special(const nb_tokenizer *tokenizer, const char *name);
 size_t nb_longest_token_bytes(const nb_tokenizer *tokenizer);
 bool nb_token_ends_turn(const nb_tokenizer *tokenizer, int32_t id);
-/* The token with which the assistant ends its turn, or -1. */
-int32_t nb_end_of_turn_token(const nb_tokenizer *tokenizer);
 /* The token that closes a text to be embedded, or -1. */
 int32_t nb_end_of_text_token(const nb_tokenizer *tokenizer);
 /* Whether a space goes before text that starts a prompt or follows a control token, as in Llama 2. */

@@ -51,7 +51,6 @@ static nb_status open_tokenizer(const char *path) {
         if (nb_token_ends_turn(tokenizer, id))
             yyjson_mut_arr_add_int(reply, enders, id);
     give("enders", enders);
-    give("end_of_turn", yyjson_mut_int(reply, nb_end_of_turn_token(tokenizer)));
     return NB_OK;
 }
 

@@ -149,9 +149,9 @@ def ctrl_c():
     signal.signal(signal.SIGALRM, before)
 
 
-def test_ctrl_c_cancels_a_long_prompt(tiny, ctrl_c):
+def test_ctrl_c_cancels_a_long_prompt(endless, ctrl_c):
     ids = np.full(60000, 5)
-    with Model(tiny, "cpu", threads=1, type="keep", context=len(ids), batch=16) as model:
+    with Model(endless, "cpu", threads=1, type="keep", context=len(ids), batch=16) as model:
         before = list(model.generate("hi", 5))
         assert ctrl_c(lambda: model.generate(ids), 0.2) < 5
         assert list(model.generate("hi", 5)) == before
@@ -160,7 +160,7 @@ def test_ctrl_c_cancels_a_long_prompt(tiny, ctrl_c):
 @pytest.mark.unsanitized
 def test_ctrl_c_cancels_a_load(smollm, ctrl_c, tmp_path, monkeypatch):
     monkeypatch.setenv("NIBBLE_CACHE", str(tmp_path))
-    ctrl_c(lambda: Model(smollm, "cpu", threads=1), 0.2)
+    ctrl_c(lambda: Model(smollm, "cpu", threads=1, type="compact"), 0.2)
     assert not list(tmp_path.glob("*.gguf"))
 
 

@@ -184,8 +184,8 @@ print(in_child(model.close))
 """
 
 
-def test_a_forked_child_uses_an_idle_model_and_closes_a_busy_one(build_dir, tiny):
-    assert python(build_dir, FORKING_HOST, tiny).split() == ["0", "0"]
+def test_a_forked_child_uses_an_idle_model_and_closes_a_busy_one(build_dir, endless):
+    assert python(build_dir, FORKING_HOST, endless).split() == ["0", "0"]
 
 
 TWICE_SIGNALLED_HOST = """
@@ -210,8 +210,8 @@ print(len(model.choose([6] * 100, ["yes", "no"])))
 """
 
 
-def test_a_model_stays_usable_after_two_signals_at_once(build_dir, tiny):
-    assert python(build_dir, TWICE_SIGNALLED_HOST, tiny) == "2\n"
+def test_a_model_stays_usable_after_two_signals_at_once(build_dir, endless):
+    assert python(build_dir, TWICE_SIGNALLED_HOST, endless) == "2\n"
 
 
 def test_a_device_in_the_place_of_alpha_is_named():

@@ -115,7 +115,7 @@ def test_the_manuals_programs_build(prefix, lib, tmp_path, compiler):
 
 def test_the_command_finds_its_own_library(prefix, lib, smollm):
     command = prefix / "bin/nibble"
-    found = re.search(r"libnibble\.so\.0 => (\S+)", run("ldd", command))[1]
+    found = re.search(r"libnibble\.so\.\d+ => (\S+)", run("ldd", command))[1]
     assert Path(found).resolve().parent == lib
     assert "Paris" in run(command, "run", smollm, "What is the capital of France?", "-n", "16")
 

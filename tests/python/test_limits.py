@@ -105,7 +105,7 @@ def test_json_files(refuses, tmp_path):
     write(tmp_path / "config.json", b"{", 128 * MIB)
     refuses("128 MiB", "inspect", tmp_path)
     write(tmp_path / "config.json", b'{"a":[' + b"{}," * (40 * MIB) + b"{}]}")
-    refuses("16777216 values", "inspect", tmp_path)
+    refuses("8388608 values", "inspect", tmp_path)
 
 
 def test_shards(refuses, tmp_path):
@@ -325,7 +325,7 @@ def test_requests(model):
     with capped_server(model, "--pooling", "last") as (_, refuses):
         refuses("8 MiB", TEXT, iter([b" " * MIB] * 9), 413)
         refuses("32 deep", TEXT, b"[" * (8 * MIB))
-        refuses("1048576 values", TEXT, b"[" + b"{}," * (2 * MIB))
+        refuses("1048576 values", TEXT, b"[" + b"{}," * (2 * MIB) + b"{}]")
         refuses("65536", CHAT, {"messages": conversation(("user", "")) * 65537})
         refuses("1024", TEXT, {"prompt": ["a"] * 9, "n": 128})
         refuses("128", TEXT, {"prompt": "a", "n": 129})
@@ -342,10 +342,10 @@ def test_requests(model):
         refuses("context", "/v1/embeddings", {"input": huge})
 
 
-def test_crowds(model):
-    endless = encoded(TEXT, {"prompt": "a", "max_tokens": 400_000, "ignore_eos": True, "n": 2})
+def test_crowds(model, endless):
+    long_request = encoded(TEXT, {"prompt": "a", "max_tokens": 390_000, "ignore_eos": True, "n": 2})
     options = "-c", 400_000, "-np", 1, "--queue", 1
-    with capped_server(model, *options) as (server, refuses), server.connect(endless):
+    with capped_server(endless, *options) as (server, refuses), server.connect(long_request):
         server.wait_for(lambda now: now["in_flight"] == 2)
         refuses("queue", TEXT, {"prompt": "a"}, 503)
     with capped_server(model, "--connections", 2) as (server, refuses), server.connect(), server.connect():

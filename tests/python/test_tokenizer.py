@@ -169,14 +169,14 @@ def test_synthetic_models(probe, shared_dir, tmp_path):
 
 
 def test_phi3_strips_after_its_special_tokens(probe, shared_dir):
-    assert probe.open(shared_dir / "tokenizers" / "ggml-vocab-phi-3.gguf")["end_of_turn"] == 32007
+    assert 32007 in probe.open(shared_dir / "tokenizers" / "ggml-vocab-phi-3.gguf")["enders"]
     assert probe.encode("<|user|>\n hi") == [32010, *probe.encode("hi")]
     assert probe.encode("<s>\nhi") == [1, *probe.encode("\nhi")]
     assert 2 not in probe.encode("</s>", 0)  # the file calls it user-defined
 
 
 def test_smollm(probe, smollm):
-    assert probe.open(smollm)["end_of_turn"] == 2
+    assert 2 in probe.open(smollm)["enders"]
     reference = Tokenizer.from_file(str(smollm / "tokenizer.json"))
     traps = ["\t" * 6 + "test", "a\n\n\nb", "", "a\x00b", "!\x04!"]
     assert_same_ids(probe, reference, traps + random_texts(1, 1500, ["<|im_end|>", "<|im_start|>"], rare=0.2))
@@ -248,7 +248,7 @@ def test_gemma_checkpoints(probe, tmp_path, kind, end):
     settings = {"bos_token": "<bos>", "eos_token": "<eos>", "chat_template": end}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     reply = probe.open_through_gguf(tmp_path)
-    assert (reply["enders"], reply["end_of_turn"]) == ([1, 4], 4)
+    assert reply["enders"] == [1, 4]
     assert_same_ids(probe, reference, random_texts(5, 300, ["ab", "> </", ">  </", "▁▁", "</s>", "a"] * 4))
     assert probe.encode("</s>", ADD_SPECIAL) == [2, reference.token_to_id("</s>")]
     assert probe.decode(probe.encode("a  </s>")) == "a  </s>"
@@ -395,7 +395,7 @@ def test_end_of_turn_tokens(probe, tmp_path):
     tool = reference.token_to_id("<tool>")
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, tool]}))
     reply = probe.open(tmp_path)
-    assert (reply["enders"], reply["end_of_turn"]) == ([2, 3, 6, tool], 6)
+    assert reply["enders"] == [2, 3, 6, tool]
     tokens = ["a", "</s>", "<|end|>", "<|return|>", "<|call|>", "<x>"]
     harmony = write_gguf(tmp_path / "t.gguf", "llama", tokens, token_type=[1, 1, 3, 3, 3, 3], eom_token_id=5)
     assert probe.open(harmony)["enders"] == [3, 4, 5]

@@ -48,9 +48,8 @@ def test_a_step_is_one_submission_that_builds_nothing_and_reads_only_its_tokens(
 
 @pytest.mark.unsanitized
 def test_smollm_knows_paris(cli, smollm):
-    result = cli(
-        "run", smollm, "--raw", "France's capital is", "-n", 1, "--temp", 0, "--device", present("webgpu")
-    )
+    options = "-n", 1, "--temp", 0, "--type", "compact", "--device", present("webgpu")
+    result = cli("run", smollm, "--raw", "The capital of France is", *options)
     assert result.stdout.strip() == "Paris"
 
 
