@@ -61,9 +61,34 @@ static bool ends_in_shared_page(const nb_pages *pages, const nb_sequence *sequen
            pages->pools[pool].references[sequence->pages[pool][sequence->cached / NB_PAGE_TOKENS]] > 1;
 }
 
-uint32_t nb_pages_to_extend(const nb_pages *pages, const nb_sequence *sequence, size_t count) {
-    return nb_page_count(sequence->cached + count) - nb_page_count(sequence->cached) +
-           (count && ends_in_shared_page(pages, sequence, NB_POOL_FULL));
+/* Of the page that an input's first new token goes to. NULL if it needs none, or starts a page. */
+static uint32_t *references_of_last_page(nb_pages *pages, const nb_sequence *sequence,
+                                         const nb_input *input) {
+    if (sequence->length + input->count == sequence->cached || sequence->cached % NB_PAGE_TOKENS == 0)
+        return NULL;
+    uint32_t page = sequence->pages[NB_POOL_FULL][sequence->cached / NB_PAGE_TOKENS];
+    return &pages->pools[NB_POOL_FULL].references[page];
+}
+
+/* When all who share a page write to it, the last needs no copy. To see that, each writer lends its reference
+ * while they are counted. */
+uint64_t nb_pages_to_run(nb_pages *pages, const nb_sequence *sequences, const nb_batch *batch) {
+    uint64_t needed = 0;
+    for (size_t i = 0; i < batch->input_count; i++) {
+        const nb_input *input = &batch->inputs[i];
+        const nb_sequence *sequence = &sequences[input->sequence];
+        needed += nb_page_count(sequence->length + input->count) - nb_page_count(sequence->cached);
+        uint32_t *references = references_of_last_page(pages, sequence, input);
+        if (references && --*references > 0)
+            needed++;
+    }
+    for (size_t i = 0; i < batch->input_count; i++) {
+        const nb_input *input = &batch->inputs[i];
+        uint32_t *references = references_of_last_page(pages, &sequences[input->sequence], input);
+        if (references)
+            ++*references;
+    }
+    return needed;
 }
 
 void nb_sequence_extend(nb_pages *pages, nb_sequence *sequence, uint32_t count,

@@ -48,8 +48,8 @@ nb_status nb_pages_create(nb_pages *pages, nb_arena *arena, const nb_session_opt
                           uint32_t window);
 nb_status nb_sequence_create(nb_sequence *sequence, nb_arena *arena, uint32_t context);
 
-/* The free pages of the full pool that caching `count` more tokens takes. */
-uint32_t nb_pages_to_extend(const nb_pages *pages, const nb_sequence *sequence, size_t count);
+/* The free pages of the full pool that a batch takes, with any tokens that must run again. */
+uint64_t nb_pages_to_run(nb_pages *pages, const nb_sequence *sequences, const nb_batch *batch);
 void nb_sequence_extend(nb_pages *pages, nb_sequence *sequence, uint32_t count,
                         nb_page_copy copies[NB_POOLS]);
 /* Call this after each step that the sequence was in. */

@@ -141,13 +141,11 @@ static nb_status check_head(const nb_transformer *model, nb_head head) {
 static nb_status check_batch(nb_session *session, const nb_batch *batch, nb_head head) {
     NB_REQUIRE(batch->inputs || !batch->input_count, "batch.inputs is NULL");
     memset(session->in_batch, 0, session->settings.sequences * sizeof *session->in_batch);
-    uint64_t outputs = 0, pages = 0, vocabulary = nb_session_vocabulary(session);
+    uint64_t outputs = 0, vocabulary = nb_session_vocabulary(session);
     for (size_t i = 0; i < batch->input_count; i++) {
         const nb_input *input = &batch->inputs[i];
         NB_TRY(check_input(session, input));
         outputs += input->outputs;
-        const nb_sequence *sequence = &session->sequences[input->sequence];
-        pages += nb_pages_to_extend(&session->pages, sequence, uncached(sequence) + input->count);
     }
     NB_REQUIRE(!batch->select || batch->select_count, "no token is selected");
     if (batch->select_count > vocabulary)
@@ -167,6 +165,7 @@ static nb_status check_batch(nb_session *session, const nb_batch *batch, nb_head
     NB_REQUIRE(!values || (batch->logits && batch->logits_capacity >= values),
                "the logits need room for %" PRIu64 " values but have %zu", values,
                batch->logits ? batch->logits_capacity : 0);
+    uint64_t pages = nb_pages_to_run(&session->pages, session->sequences, batch);
     if (pages > nb_session_free_pages(session))
         return NB_FAIL(NB_ERROR_CACHE_FULL,
                        "the KV cache is full: the batch needs %" PRIu64

@@ -130,6 +130,15 @@ def test_the_same_bits_whatever_the_neighbours_order_batch_and_threads(tiny, tmp
                 np.testing.assert_array_equal(got, expected[part])
 
 
+@pytest.mark.parametrize("context", [100, 200, 1024])
+def test_branches_that_fill_the_cache_to_its_last_page(tiny, context):
+    rows = [f"row\n{i * 7919}" for i in range(600)]
+    job = {"labels": ["yes", "no"], "prompt": "{text}?", "min_mass": 0}
+    with Model(tiny, "cpu") as roomy, Model(tiny, "cpu", context=context, batch=1024) as cramped:
+        cramped._session_options.sequences = 128  # as on a GPU
+        np.testing.assert_array_equal(cramped.classify(rows, **job), roomy.classify(rows, **job))
+
+
 def test_a_cramped_session_on_any_device(tiny, device):
     rows = texts(40)
     with (

@@ -47,6 +47,7 @@ def unbroken(cli, tiny, device, tmp_path_factory):
     rows = 50_000 if device != "cpu" else 300 if "ASAN_OPTIONS" in os.environ else 2000
     source = write_rows(folder / "in.csv", rows)
     done = cli(*words(tiny, source, folder / "out.csv", device=device))
+    assert done.returncode == 0, done.stderr
     return source, (folder / "out.csv").read_bytes(), tallies(done)
 
 
