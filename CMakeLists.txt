@@ -73,4 +73,4 @@ write_basic_package_version_file(nibbleConfigVersion.cmake COMPATIBILITY SameMaj
 install(FILES ${PROJECT_BINARY_DIR}/nibbleConfigVersion.cmake DESTINATION ${package_folder})
 install(EXPORT nibble FILE nibbleConfig.cmake NAMESPACE nibble:: DESTINATION ${package_folder})
 install(DIRECTORY docs/ TYPE DOC)
-install(FILES LICENSE TYPE DOC)
+install(FILES CHANGELOG.md LICENSE TYPE DOC)
