@@ -37,12 +37,9 @@ def log_likelihoods(model, cache, row, answers):
     owners = torch.tensor(owners)
     sees = ((owners[None] == -1) | (owners[None] == owners[:, None])).tril()
     sees = torch.cat([torch.ones(len(ids), cached, dtype=torch.bool), sees], 1)
-    logits = model(
-        torch.tensor([ids]),
-        attention_mask=torch.where(sees, 0.0, -torch.inf)[None, None],
-        position_ids=torch.tensor([positions]) + cached,
-        cache=cache,
-    ).logits[0]
+    mask = torch.where(sees, 0.0, -torch.inf)[None, None]
+    # By position, as the cache's keyword differs between versions, and an unknown one is ignored.
+    logits = model(torch.tensor([ids]), mask, torch.tensor([positions]) + cached, cache).logits[0]
     cache.crop(-len(ids))
     logprobs = logits.double().log_softmax(1)
     return [logprobs[at, answer].sum().item() for at, answer in zip(outputs, answers, strict=True)]
@@ -58,7 +55,7 @@ def expected_probabilities(name, texts):
     shared = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False)))
     shared -= 1  # so that every row keeps a token
     cache = DynamicCache()
-    model(torch.tensor([prompts[0][:shared]]), cache=cache)
+    model(torch.tensor([prompts[0][:shared]]), None, None, cache)
     words = [word for labels in LABELS.values() for label in labels for word in spellings(label)]
     answers = tokenizer(words, add_special_tokens=False).input_ids
     likelihoods = np.exp([log_likelihoods(model, cache, ids[shared:], answers) for ids in prompts])

@@ -31,13 +31,15 @@ static nb_candidate find_token(const urn *from, uint32_t width, float fraction) 
     while (end - first > 1) {
         uint32_t length = (uint32_t)nb_ceil_div(end - first, SEGMENTS), chosen = 0;
         double weights[SEGMENTS], total = 0;
-        for (uint32_t i = 0; i < SEGMENTS; i++)
-            total += weights[i] =
-                weight_of_range(from, first + i * length, NB_MIN(first + (i + 1) * length, end));
+        for (uint32_t i = 0; i < SEGMENTS; i++) {
+            uint32_t start = first + i * length;
+            weights[i] = weight_of_range(from, start, NB_MIN(start + length, end));
+            total += weights[i];
+        }
         if (end - first == width)
             left = total * fraction;
-        for (uint32_t i = 0; i < SEGMENTS && left >= 0;
-             i++) { /* rounding may leave it at the last with a weight */
+        /* If rounding leaves some over, the last segment with a weight is taken. */
+        for (uint32_t i = 0; i < SEGMENTS && left >= 0; i++) {
             chosen = weights[i] > 0 ? i : chosen;
             left -= weights[i];
         }

@@ -222,7 +222,7 @@ static uint32_t query_blocks(const nb_attention_op &op) {
 
 split_room nb_cuda_decode_room(const nb_cuda *cuda, const nb_attention_op &op, const nb_step_shape &shape) {
     uint32_t teams = query_blocks(op) * column_ranges(op);
-    uint32_t shares = NB_MIN(cuda->processors, MOST_SPLIT_BLOCKS) * (getenv("NB_X") ? 2 : 1) / teams;
+    uint32_t shares = NB_MIN(cuda->processors, MOST_SPLIT_BLOCKS) / teams;
     return {teams, NB_MIN(shares, 2 * MOST_SPLITS), NB_MAX(NB_MIN(shares / shape.spans, MOST_SPLITS), 1),
             MOST_SPLITS};
 }

@@ -55,8 +55,8 @@ nb_status nb_cuda_plan_contexts(nb_cuda *cuda, const nb_program *program, const 
     uint64_t piece_pages = NB_MAX(nb_ceil_div(total, room.shares), LEAST_PIECE_PAGES);
     if (NB_MIN(nb_ceil_div(longest, piece_pages), room.most_splits) <= room.even_splits)
         return NB_OK;
-    *plan = {shape.spans + room.shares,
-             room.teams}; /* however many are needed, so that a graph can be replayed */
+    /* The same count however many are needed, so that a graph can be replayed. */
+    *plan = {shape.spans + room.shares, room.teams};
     context_piece pieces[MOST_PIECES] = {};
     list_pieces(step, piece_pages, room.most_splits, pieces);
     return nb_cuda_check(cudaMemcpyAsync(cuda->pieces, pieces, plan->pieces * sizeof *pieces,
