@@ -3,7 +3,7 @@
 #include "engine/prompt.h"
 #include "engine/stream.h"
 #include "format/identify.h"
-#include "model/source.h"
+#include "model/load/source.h"
 #include "text/tokenizer.h"
 #include "text/unicode.h"
 

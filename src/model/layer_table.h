@@ -3,7 +3,7 @@
 #ifndef NB_MODEL_LAYER_TABLE_H
 #define NB_MODEL_LAYER_TABLE_H
 
-#include "model/loader.h"
+#include "model/load/loader.h"
 
 /* A zeroed one is a model's lack of a table. */
 typedef struct nb_layer_table {

@@ -1,8 +1,8 @@
 #include "model/model.h"
 
 #include "base/error.h"
-#include "model/family.h"
-#include "model/source.h"
+#include "model/families/family.h"
+#include "model/load/source.h"
 #include "text/tokenizer.h"
 
 #include <stdlib.h>

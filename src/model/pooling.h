@@ -2,7 +2,7 @@
 #ifndef NB_MODEL_POOLING_H
 #define NB_MODEL_POOLING_H
 
-#include "model/loader.h"
+#include "model/load/loader.h"
 
 /* What GGUF's "pooling_type" cannot say. */
 #define NB_KEY_POOLING_REFUSAL "nibble.pooling.refusal" /* why the model cannot embed */

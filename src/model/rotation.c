@@ -1,5 +1,5 @@
 /* The frequencies of rotary position embedding, with its kinds of scaling. */
-#include "model/family.h"
+#include "model/families/family.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 /* probe_store PATH TYPE OUT: opens a model's store and writes every supported tensor, in order, to OUT as
  * float32. Prints a line for each single number or string ("key NAME VALUE") and for each tensor
  * ("tensor NAME TYPE SUPPORTED BYTES SHAPE..."), with tabs between the fields. */
-#include "model/source.h"
+#include "model/load/source.h"
 
 #include <inttypes.h>
 #include <stdio.h>

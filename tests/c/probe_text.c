@@ -11,7 +11,7 @@
  */
 #include "base/error.h"
 #include "format/gguf_writer.h"
-#include "model/source.h"
+#include "model/load/source.h"
 #include "text/jinja/jinja.h"
 
 #include <locale.h>

@@ -1,7 +1,7 @@
 /* Cut and changed copies of small model files are refused or read within bounds, and quantizing can be
  * cancelled. The sanitizers see what the assertions cannot. */
 #include "format/gguf.h"
-#include "model/source.h"
+#include "model/load/source.h"
 #include "json/read.h"
 
 #include <setjmp.h>

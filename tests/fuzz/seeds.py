@@ -239,7 +239,7 @@ def dictionary(patterns):
 TARGETS = {
     "gguf": (gguf_seeds, ["src/format/gguf.*", "src/model/*.c", "src/text/keys.h"]),
     "safetensors": (safetensors_seeds, ["src/format/safetensors.c", "src/model/*checkpoint*.c"]),
-    "settings": (settings_seeds, ["src/model/checkpoint_generation.c", "src/model/checkpoint_pooling.c"]),
+    "settings": (settings_seeds, ["src/model/checkpoint/generation.c", "src/model/checkpoint/pooling.c"]),
     "litert": (litert_seeds, ["src/format/litert*.c"]),
     "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]"]),
     "jinja": (jinja_seeds, ["src/text/jinja/*.c"]),

@@ -1,0 +1,171 @@
+/* GGUF has one tensor for all the experts' gates, one for their ups and one for their downs. These are views
+ * of a checkpoint's layouts in that form. */
+#include "model/checkpoint/checkpoint.h"
+
+/* Of `count` parts that share a stored tensor, which one this is. */
+typedef struct part {
+    const char *name;
+    const char *fused_name;
+    uint32_t index;
+    uint32_t count;
+} part;
+
+static const part parts[] = {
+    {"gate", "mlp.experts.gate_up_proj", 0, 2},
+    {"up", "mlp.experts.gate_up_proj", 1, 2},
+    {"down", "mlp.experts.down_proj", 0, 1},
+};
+
+static nb_status refuse_shape(const nb_tensor *stored, const char *wanted) {
+    return NB_FAIL(NB_ERROR_FORMAT, "tensor %s does not have %s", stored->name, wanted);
+}
+
+/* Starts a view, whose `*runs` the caller fills. */
+static nb_status start_view(nb_checkpoint *checkpoint, nb_tensor *view, nb_type type, uint32_t run_count,
+                            nb_mapping **runs) {
+    view->runs = *runs = nb_arena_array(&checkpoint->store->metadata.arena, run_count, sizeof **runs);
+    view->run_count = run_count;
+    uint64_t row_bytes = nb_row_bytes(type, view->shape[0]);
+    view->bytes = row_bytes * nb_tensor_row_count(view);
+    return *runs ? nb_tensor_set_rows(view, type, row_bytes) : NB_ERROR_MEMORY;
+}
+
+static nb_mapping run_of(const nb_tensor *stored) {
+    return (nb_mapping){stored->data, stored->bytes};
+}
+
+static nb_status add_view(nb_checkpoint *checkpoint, int layer, part which, const char *suffix,
+                          nb_tensor view) {
+    return nb_checkpoint_add(checkpoint, layer, nb_name_of("ffn_%s_exps.%s", which.name, suffix).text, view);
+}
+
+static nb_status place_experts(nb_checkpoint *checkpoint, nb_tensor *view, const uint8_t ***starts) {
+    view->rows.expert_data = *starts =
+        nb_arena_array(&checkpoint->store->metadata.arena, view->rows.experts, sizeof **starts);
+    return *starts ? NB_OK : NB_ERROR_MEMORY;
+}
+
+static nb_status take_separate(nb_checkpoint *checkpoint, int layer, part which, uint32_t count) {
+    nb_tensor view = {0};
+    nb_mapping *runs = NULL;
+    const uint8_t **starts = NULL;
+    for (uint32_t expert = 0; expert < count; expert++) {
+        const nb_tensor *stored;
+        nb_name name = nb_name_of("mlp.experts.%u.%s_proj.weight", expert, which.name);
+        NB_TRY(nb_checkpoint_need(checkpoint, layer, name.text, false, &stored));
+        if (expert == 0) {
+            view = *stored;
+            view.rank = 3;
+            view.shape[2] = count;
+            NB_TRY(start_view(checkpoint, &view, stored->rows.type, count, &runs));
+            NB_TRY(place_experts(checkpoint, &view, &starts));
+        }
+        if (stored->rank != 2 || stored->rows.type != view.rows.type || stored->shape[0] != view.shape[0] ||
+            stored->shape[1] != view.shape[1])
+            return refuse_shape(stored, "two dimensions, with the shape and type of the first expert");
+        runs[expert] = run_of(stored);
+        starts[expert] = stored->data;
+    }
+    return add_view(checkpoint, layer, which, "weight", view);
+}
+
+/* Stored as [expert][output][input], part after part, or as [expert][input][output] with the parts
+ * alternating. */
+static nb_status take_fused(nb_checkpoint *checkpoint, int layer, part which, bool transposed) {
+    const nb_tensor *stored;
+    NB_TRY(nb_checkpoint_need(checkpoint, layer, which.fused_name, false, &stored));
+    uint64_t inputs = stored->shape[transposed], outputs = stored->shape[!transposed];
+    if (stored->rank != 3 || outputs % which.count)
+        return refuse_shape(stored, "three dimensions, with as many outputs for gate as for up");
+    nb_tensor view = *stored;
+    view.shape[0] = inputs;
+    view.shape[1] = outputs / which.count;
+    nb_mapping *run;
+    const uint8_t **starts;
+    NB_TRY(start_view(checkpoint, &view, stored->rows.type, 1, &run));
+    NB_TRY(place_experts(checkpoint, &view, &starts));
+    *run = run_of(stored);
+    uint64_t expert_bytes = stored->bytes / view.rows.experts, value_bytes = stored->rows.column_stride;
+    uint64_t offset = which.index * (transposed ? value_bytes : expert_bytes / which.count);
+    for (uint32_t expert = 0; expert < view.rows.experts; expert++)
+        starts[expert] = stored->data + expert * expert_bytes + offset;
+    if (transposed) {
+        view.rows.row_stride = which.count * value_bytes;
+        view.rows.column_stride = stored->rows.row_stride;
+    }
+    return add_view(checkpoint, layer, which, "weight", view);
+}
+
+nb_status nb_checkpoint_take_experts(nb_checkpoint *checkpoint, int layer, uint32_t count) {
+    bool fused = nb_checkpoint_claim(checkpoint, layer, parts[0].fused_name);
+    if (!fused && count > nb_store_count(&checkpoint->stored))
+        return NB_FAIL(NB_ERROR_FORMAT, "num_experts is %u, more than there are tensors", count);
+    for (size_t i = 0; i < NB_COUNT(parts); i++)
+        NB_TRY(fused ? take_fused(checkpoint, layer, parts[i], false)
+                     : take_separate(checkpoint, layer, parts[i], count));
+    return NB_OK;
+}
+
+/* Codes are [expert][output][group][16 bytes], and scales [expert][output][group]. */
+static nb_status take_packed(nb_checkpoint *checkpoint, int layer, part which) {
+    const nb_tensor *codes, *scales;
+    NB_TRY(
+        nb_checkpoint_need(checkpoint, layer, nb_name_of("%s_blocks", which.fused_name).text, true, &codes));
+    NB_TRY(
+        nb_checkpoint_need(checkpoint, layer, nb_name_of("%s_scales", which.fused_name).text, true, &scales));
+    if (codes->rank != 4 || codes->shape[0] != NB_GROUP / 2 || codes->shape[2] % which.count)
+        return refuse_shape(codes, "the shape of MXFP4 blocks, [experts, rows, groups, 16]");
+    if (scales->rank != 3 || memcmp(scales->shape, codes->shape + 1, 3 * sizeof *codes->shape) != 0)
+        return refuse_shape(scales, "one scale for each block");
+    if (nb_tensor_row_count(scales) > UINT32_MAX)
+        return NB_FAIL(NB_ERROR_LIMIT, "tensor %s has more than %u rows", codes->name, UINT32_MAX);
+    nb_tensor view = {
+        .name = codes->name,
+        .rank = 3,
+        .shape = {scales->shape[0] * NB_GROUP, scales->shape[1] / which.count, scales->shape[2]},
+        .data = codes->data};
+    nb_mapping *runs;
+    NB_TRY(start_view(checkpoint, &view, NB_MXFP4, 2, &runs));
+    runs[0] = run_of(codes);
+    runs[1] = run_of(scales);
+    view.rows.row_stride = view.shape[0] / 2;
+    view.rows.scales = scales->data;
+    if (which.count > 1) {
+        uint64_t rows = nb_tensor_row_count(&view);
+        uint32_t *order = nb_arena_array(&checkpoint->store->metadata.arena, rows, sizeof *order);
+        if (!order)
+            return NB_ERROR_MEMORY;
+        for (uint32_t row = 0; row < rows; row++)
+            order[row] = row * which.count + which.index;
+        view.rows.order = order;
+    }
+    return add_view(checkpoint, layer, which, "weight", view);
+}
+
+static nb_status take_bias(nb_checkpoint *checkpoint, int layer, part which) {
+    const nb_tensor *stored;
+    NB_TRY(
+        nb_checkpoint_need(checkpoint, layer, nb_name_of("%s_bias", which.fused_name).text, false, &stored));
+    if (stored->rank != 2 || stored->shape[0] % which.count)
+        return refuse_shape(stored, "two dimensions, with as many outputs for gate as for up");
+    nb_tensor view = *stored;
+    view.shape[0] /= which.count;
+    view.data += which.index * stored->rows.column_stride;
+    nb_mapping *run;
+    NB_TRY(start_view(checkpoint, &view, stored->rows.type, 1, &run));
+    *run = run_of(stored);
+    view.rows.row_stride *= which.count;
+    view.rows.column_stride *= which.count;
+    return add_view(checkpoint, layer, which, "bias", view);
+}
+
+nb_status nb_checkpoint_take_interleaved_experts(nb_checkpoint *checkpoint, int layer) {
+    for (size_t i = 0; i < NB_COUNT(parts); i++) {
+        bool packed =
+            nb_checkpoint_claim(checkpoint, layer, nb_name_of("%s_blocks", parts[i].fused_name).text);
+        NB_TRY(packed ? take_packed(checkpoint, layer, parts[i])
+                      : take_fused(checkpoint, layer, parts[i], true));
+        NB_TRY(take_bias(checkpoint, layer, parts[i]));
+    }
+    return NB_OK;
+}

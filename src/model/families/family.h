@@ -1,0 +1,60 @@
+/* The families, and the parts that their files are made of. Those files hold names and per-layer data, and
+ * no arithmetic. */
+#ifndef NB_MODEL_FAMILIES_FAMILY_H
+#define NB_MODEL_FAMILIES_FAMILY_H
+
+#include "model/load/loader.h"
+
+enum { NB_MAX_WIDTH = 1 << 20 };
+
+typedef struct nb_rope_scaling {
+    const char *type; /* NULL for none */
+    float factor;
+    uint32_t original_context;
+} nb_rope_scaling;
+
+/* A default is what a missing key stands for. One is given only where the family's published models agree on
+ * it, or else its converters and other readers do. With 0, the key is required. */
+typedef struct nb_family {
+    const char *architecture;
+    /* Runs once the common settings are read, and may change them. */
+    void (*describe_model)(nb_loader *loader, nb_transformer *model);
+    /* Runs once the layer's attention has its sizes. */
+    void (*describe_layer)(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer);
+    uint32_t window_period; /* unless the file says: the last of this many layers sees the whole context */
+    float window_rope_base; /* the default for sliding layers, which then get no scaling; 0 if they are not
+                               special */
+    float rope_base;
+    float epsilon;
+    uint32_t window;      /* here 0 is no window */
+    bool exact_yarn_ramp; /* the default: its limits are not rounded */
+    /* The scaling of a file that states none. May be NULL. */
+    nb_rope_scaling (*usual_scaling)(const nb_loader *loader, const nb_transformer *model);
+    bool states_scaled_context; /* context_length takes linear scaling into account */
+} nb_family;
+
+extern const nb_family nb_llama, nb_qwen2, nb_qwen2_moe, nb_qwen3, nb_qwen3_moe, nb_gpt_oss, nb_gemma3,
+    nb_gemma4;
+
+/* Fills `model`, whose layers come from calloc. */
+void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *model);
+/* Fills in the pool's rotation, and extends the trained context as far as its scaling does. */
+void nb_want_rotation(nb_loader *loader, const nb_family *family, nb_transformer *model, nb_kv_pool pool,
+                      uint32_t head_size);
+
+/* The norm, the queries and the output. */
+void nb_want_queries(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer);
+/* One of "attn_k" and "attn_v". */
+void nb_want_kv(nb_loader *loader, const nb_transformer *model, int index, const char *name,
+                nb_linear *linear);
+/* All of those. */
+void nb_want_attention(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer);
+void nb_want_head_norms(nb_loader *loader, int index, nb_layer *layer);
+/* "ffn_gate", "ffn_up" and "ffn_down", each followed by `suffix`. */
+void nb_want_glu(nb_loader *loader, const nb_transformer *model, int index, const char *suffix,
+                 uint32_t experts, uint32_t hidden, nb_mlp *mlp);
+/* "ffn_norm" and a dense MLP. */
+void nb_want_mlp(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer);
+void nb_want_experts(nb_loader *loader, const nb_transformer *model, int index, bool normalizes, nb_mlp *mlp);
+
+#endif

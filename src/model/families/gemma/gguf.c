@@ -1,0 +1,135 @@
+/* Gemma 3 and Gemma 4, text. Gemma 3's files have the norms' 1 already added. */
+#include "model/families/family.h"
+
+#include <math.h>
+
+enum { GEMMA3_1B_LAYERS = 26, GEMMA3_4B_LAYERS = 34, GEMMA3_12B_LAYERS = 48, GEMMA3_27B_LAYERS = 62 };
+enum { GEMMA3_SCALED_CONTEXT = 131072, MAX_LAYER_EMBEDDING_WIDTH = 1 << 16 };
+
+static void describe_gemma(nb_transformer *model) {
+    model->embedding_scale = sqrtf((float)model->width);
+    model->glu.activation = NB_GELU;
+}
+
+static bool is_from_ollama(const nb_loader *loader) {
+    return nb_find_setting(loader, "rope.global.freq_base") ||
+           nb_find_setting(loader, "rope.local.freq_base") || nb_find_setting(loader, "mm.tokens_per_image");
+}
+
+static void describe_gemma3(nb_loader *loader, nb_transformer *model) {
+    describe_gemma(model);
+    /* Ollama's file of the 1B model states a cap that the model does not have, and Ollama ignores it. */
+    if (is_from_ollama(loader) && model->layer_count == GEMMA3_1B_LAYERS && model->softcap == 30)
+        model->softcap = 0;
+    /* Gemma's own sizes differ in their windows. Models with YaRN borrow the architecture, and have none. */
+    bool borrowed = nb_text_is(nb_load_text(loader, "rope.scaling.type", ""), "yarn");
+    if (!borrowed && !nb_find_setting(loader, "attention.sliding_window") &&
+        !nb_find_setting(loader, "attention.sliding_window_pattern"))
+        nb_load_count(loader, NB_NO_LAYER, "attention.sliding_window", 0, INT32_MAX);
+}
+
+/* The 4B, 12B and 27B models reach their context by scaling, which Ollama's files leave out. */
+static nb_rope_scaling usual_gemma3_scaling(const nb_loader *loader, const nb_transformer *model) {
+    uint32_t layers = model->layer_count;
+    bool published = layers == GEMMA3_4B_LAYERS || layers == GEMMA3_12B_LAYERS || layers == GEMMA3_27B_LAYERS;
+    bool scaled = model->trained_context >= GEMMA3_SCALED_CONTEXT && (published || is_from_ollama(loader));
+    return scaled ? (nb_rope_scaling){"linear", .factor = 8} : (nb_rope_scaling){0};
+}
+
+static void describe_rest(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
+    nb_want_head_norms(loader, index, layer);
+    nb_want_vector(loader, index, "post_attention_norm", model->width, &layer->post_attention_norm);
+    nb_want_mlp(loader, model, index, layer);
+    nb_want_vector(loader, index, "post_ffw_norm", model->width, &layer->post_mlp_norm);
+}
+
+static void describe_gemma3_layer(nb_loader *loader, const nb_transformer *model, int index,
+                                  nb_layer *layer) {
+    /* Published files do not state the scale, and the 27B model's differs from the rest. */
+    if (model->layer_count == GEMMA3_27B_LAYERS)
+        layer->attention_scale =
+            nb_load_positive(loader, "attention.scale", sqrtf((float)model->heads / (float)model->width));
+    nb_want_attention(loader, model, index, layer);
+    describe_rest(loader, model, index, layer);
+}
+
+static void describe_gemma4(nb_loader *loader, nb_transformer *model) {
+    describe_gemma(model);
+    nb_load_count(loader, NB_NO_LAYER, "attention.sliding_window", 0, INT32_MAX); /* the sizes differ in it */
+    /* Only this tensor says which pairs of a global layer turn. */
+    if (!nb_find_weight(loader, NB_NO_LAYER, "rope_freqs"))
+        NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "tensor rope_freqs.weight is missing"));
+    nb_load_only(loader, "rope.partial_rotary_factor", 1);
+    model->normalizes_values = true;
+    nb_load_only(loader, "expert_count", 0);
+    uint32_t width =
+        nb_load_number(loader, NB_NO_LAYER, "embedding_length_per_layer_input", 0, MAX_LAYER_EMBEDDING_WIDTH);
+    model->layer_embedding_width = width;
+    if (!width)
+        return;
+    nb_want_linear(loader, NB_NO_LAYER, "per_layer_model_proj",
+                   nb_shape(model->layer_count * width, model->width), &model->layer_embedding_projection);
+    nb_want_vector(loader, NB_NO_LAYER, "per_layer_proj_norm", width, &model->layer_embedding_norm);
+}
+
+/* The last layers read the cache of the last earlier one of their own kind. */
+static void share_kv(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
+    for (const nb_layer *earlier = model->layers; earlier < layer; earlier++)
+        if (earlier->key.weight.rows && earlier->pool == layer->pool && earlier->kv_heads == layer->kv_heads)
+            layer->kv_layer = earlier->kv_layer;
+    if (layer->kv_layer == (uint32_t)index)
+        NB_STEP(loader,
+                NB_FAIL(NB_ERROR_FORMAT, "layer %d shares KV, but no earlier layer is of its kind", index));
+    static const char *const unused[] = {"attn_k", "attn_v", "attn_k_norm"}; /* some files still hold them */
+    for (size_t i = 0; i < NB_COUNT(unused); i++)
+        nb_leave_tensor(loader, nb_find_weight(loader, index, unused[i]));
+}
+
+static void describe_gemma4_layer(nb_loader *loader, const nb_transformer *model, int index,
+                                  nb_layer *layer) {
+    layer->attention_scale = nb_load_positive(loader, "attention.scale", 1);
+    nb_want_queries(loader, model, index, layer);
+    uint32_t shared =
+        nb_load_number(loader, NB_NO_LAYER, "attention.shared_kv_layers", 0, model->layer_count);
+    if ((uint32_t)index + shared >= model->layer_count) {
+        share_kv(loader, model, index, layer);
+    } else {
+        nb_want_kv(loader, model, index, "attn_k", &layer->key);
+        if (nb_find_weight(loader, index, "attn_v"))
+            nb_want_kv(loader, model, index, "attn_v", &layer->value);
+    }
+    describe_rest(loader, model, index, layer);
+    if (nb_find_weight(loader, index, "layer_output_scale")) {
+        const float *scale = nb_want_vector(loader, index, "layer_output_scale", 1, NULL);
+        layer->output_scale = scale ? *scale : 1;
+    }
+    uint32_t width = model->layer_embedding_width;
+    if (!width)
+        return;
+    nb_want_linear(loader, index, "inp_gate", nb_shape(width, model->width), &layer->embedding_gate);
+    nb_want_linear(loader, index, "proj", nb_shape(model->width, width), &layer->embedding_output);
+    nb_want_vector(loader, index, "post_norm", model->width, &layer->post_embedding_norm);
+}
+
+const nb_family nb_gemma3 = {
+    .architecture = "gemma3",
+    .describe_model = describe_gemma3,
+    .describe_layer = describe_gemma3_layer,
+    .window_period = 6,
+    .window_rope_base = 1e4F,
+    .rope_base = 1e6F,
+    .epsilon = 1e-6F,
+    .usual_scaling = usual_gemma3_scaling,
+    .states_scaled_context = true,
+};
+
+const nb_family nb_gemma4 = {
+    .architecture = "gemma4",
+    .describe_model = describe_gemma4,
+    .describe_layer = describe_gemma4_layer,
+    .window_period = 6,
+    .window_rope_base = 1e4F,
+    .rope_base = 1e6F,
+    .epsilon = 1e-6F,
+    .states_scaled_context = true,
+};

@@ -1,0 +1,171 @@
+/* Checkpoints of Qwen2 and Qwen3, dense and mixture-of-experts. */
+#include "model/checkpoint/checkpoint.h"
+
+/* Which layers slide under use_sliding_window, unless layer_types says. */
+typedef enum sliding_rule { LATE_LAYERS, EVEN_EARLY_LAYERS, ALL_LAYERS } sliding_rule;
+
+typedef struct mixture {
+    uint32_t count; /* 0 for a dense model */
+    uint32_t used;
+    uint32_t width;
+    uint32_t shared_width; /* 0 for no shared expert */
+} mixture;
+
+static nb_status add_windows(nb_checkpoint *checkpoint, sliding_rule rule) {
+    yyjson_val *config = checkpoint->config;
+    uint32_t layers = checkpoint->decoder.layers, boundary = 28;
+    bool enabled = false, *sliding;
+    NB_TRY(nb_config_flag(config, "use_sliding_window", &enabled));
+    enabled = enabled && !yyjson_is_null(nb_json_get(config, "sliding_window"));
+    NB_TRY(nb_config_amount(config, "max_window_layers", &boundary));
+    NB_TRY(nb_checkpoint_per_layer(checkpoint, sizeof *sliding, (void **)&sliding));
+    for (uint32_t i = 0; enabled && i < layers; i++)
+        sliding[i] = rule == ALL_LAYERS || (rule == LATE_LAYERS ? i >= boundary : i < boundary && i % 2 == 0);
+    NB_TRY(nb_checkpoint_layer_types(checkpoint, sliding));
+    bool any = memchr(sliding, true, layers);
+    if (enabled ? rule == ALL_LAYERS && memchr(sliding, false, layers) : any)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "layer_types in config.json disagrees with use_sliding_window");
+    return any ? nb_checkpoint_add_windows(checkpoint, sliding, 4096) : NB_OK;
+}
+
+static nb_status read_mixture(nb_checkpoint *checkpoint, mixture *experts, bool *routed) {
+    yyjson_val *config = checkpoint->config;
+    NB_TRY(nb_checkpoint_expert_counts(checkpoint, &experts->count, experts->used));
+    NB_TRY(nb_checkpoint_count(checkpoint, "moe_intermediate_size", "expert_feed_forward_length",
+                               &experts->width));
+    if (experts->shared_width)
+        NB_TRY(nb_checkpoint_count(checkpoint, "shared_expert_intermediate_size",
+                                   "expert_shared_feed_forward_length", &experts->shared_width));
+    bool normalised = false;
+    NB_TRY(nb_config_flag(config, "norm_topk_prob", &normalised));
+    NB_TRY(nb_checkpoint_add_flag(checkpoint, "expert_weights_norm", normalised));
+
+    uint32_t layers = checkpoint->decoder.layers, step = 1;
+    NB_TRY(nb_config_count(config, "decoder_sparse_step", &step));
+    for (uint32_t i = 0; i < layers; i++)
+        routed[i] = (i + 1) % step == 0;
+    yyjson_val *dense = nb_config_find(config, "mlp_only_layers");
+    if (dense && !yyjson_is_arr(dense))
+        return NB_FAIL(NB_ERROR_FORMAT, "mlp_only_layers in config.json is not a list");
+    size_t index, count;
+    yyjson_val *layer;
+    yyjson_arr_foreach (dense, index, count, layer) {
+        if (yyjson_is_uint(layer) && yyjson_get_uint(layer) < layers)
+            routed[yyjson_get_uint(layer)] = false;
+    }
+    return NB_OK;
+}
+
+static nb_status take_mixture(nb_checkpoint *checkpoint, int layer, mixture experts) {
+    NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "mlp.gate", "ffn_gate_inp"));
+    NB_TRY(nb_checkpoint_take_experts(checkpoint, layer, experts.count));
+    if (!experts.shared_width)
+        return NB_OK;
+    NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "mlp.shared_expert_gate", "ffn_gate_inp_shexp"));
+    return nb_checkpoint_take_mlp(checkpoint, layer, "mlp.shared_expert", "_shexp", false);
+}
+
+static nb_status convert(nb_checkpoint *checkpoint, nb_attention_parts attention, sliding_rule rule,
+                         mixture experts) {
+    bool *routed;
+    NB_TRY(nb_checkpoint_per_layer(checkpoint, sizeof *routed, (void **)&routed));
+    if (experts.count)
+        NB_TRY(read_mixture(checkpoint, &experts, routed));
+    NB_TRY(add_windows(checkpoint, rule));
+    for (int layer = 0; layer < (int)checkpoint->decoder.layers; layer++) {
+        NB_TRY(nb_checkpoint_take_attention(checkpoint, layer, attention));
+        NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "post_attention_layernorm", "ffn_norm"));
+        NB_TRY(routed[layer] ? take_mixture(checkpoint, layer, experts)
+                             : nb_checkpoint_take_mlp(checkpoint, layer, "mlp", "", false));
+    }
+    return nb_checkpoint_rope(checkpoint, NULL);
+}
+
+static nb_status convert_qwen2(nb_checkpoint *checkpoint) {
+    return convert(checkpoint, (nb_attention_parts){.bias = true}, LATE_LAYERS, (mixture){0});
+}
+
+static nb_status convert_qwen2_moe(nb_checkpoint *checkpoint) {
+    nb_attention_parts attention = {.bias = true};
+    NB_TRY(nb_config_flag(checkpoint->config, "qkv_bias", &attention.bias));
+    return convert(checkpoint, attention, EVEN_EARLY_LAYERS, (mixture){60, 4, 1408, 5632});
+}
+
+static nb_attention_parts qwen3_attention(const nb_checkpoint *checkpoint) {
+    bool bias = checkpoint->decoder.attention_bias;
+    return (nb_attention_parts){.bias = bias, .output_bias = bias, .head_norms = true};
+}
+
+static nb_status convert_qwen3(nb_checkpoint *checkpoint) {
+    return convert(checkpoint, qwen3_attention(checkpoint), LATE_LAYERS, (mixture){0});
+}
+
+static nb_status convert_qwen3_moe(nb_checkpoint *checkpoint) {
+    return convert(checkpoint, qwen3_attention(checkpoint), ALL_LAYERS, (mixture){128, 8, 768, 0});
+}
+
+const nb_checkpoint_family nb_qwen2_checkpoint = {
+    .model_type = "qwen2",
+    .model_class = "Qwen2ForCausalLM",
+    .architecture = "qwen2",
+    .defaults = {.layers = 32,
+                 .context = 32768,
+                 .width = 4096,
+                 .mlp_width = 22016,
+                 .vocabulary = 151936,
+                 .heads = 32,
+                 .kv_heads = 32,
+                 .epsilon = 1e-6,
+                 .rope_base = 1e4},
+    .convert = convert_qwen2,
+};
+
+const nb_checkpoint_family nb_qwen2_moe_checkpoint = {
+    .model_type = "qwen2_moe",
+    .model_class = "Qwen2MoeForCausalLM",
+    .architecture = "qwen2moe",
+    .defaults = {.layers = 24,
+                 .context = 32768,
+                 .width = 2048,
+                 .mlp_width = 5632,
+                 .vocabulary = 151936,
+                 .heads = 16,
+                 .kv_heads = 16,
+                 .epsilon = 1e-6,
+                 .rope_base = 1e4},
+    .convert = convert_qwen2_moe,
+};
+
+const nb_checkpoint_family nb_qwen3_checkpoint = {
+    .model_type = "qwen3",
+    .model_class = "Qwen3ForCausalLM",
+    .bare_class = "Qwen3Model",
+    .architecture = "qwen3",
+    .defaults = {.layers = 32,
+                 .context = 32768,
+                 .width = 4096,
+                 .mlp_width = 22016,
+                 .vocabulary = 151936,
+                 .heads = 32,
+                 .kv_heads = 32,
+                 .head_size = 128,
+                 .epsilon = 1e-6,
+                 .rope_base = 1e4},
+    .convert = convert_qwen3,
+};
+
+const nb_checkpoint_family nb_qwen3_moe_checkpoint = {
+    .model_type = "qwen3_moe",
+    .model_class = "Qwen3MoeForCausalLM",
+    .architecture = "qwen3moe",
+    .defaults = {.layers = 24,
+                 .context = 32768,
+                 .width = 2048,
+                 .mlp_width = 6144,
+                 .vocabulary = 151936,
+                 .heads = 32,
+                 .kv_heads = 4,
+                 .epsilon = 1e-6,
+                 .rope_base = 1e4},
+    .convert = convert_qwen3_moe,
+};

@@ -1,0 +1,145 @@
+#include "model/load/loader.h"
+
+#include "base/progress.h"
+
+typedef struct request {
+    const nb_tensor *tensor; /* NULL for values that were computed */
+    nb_packed *matrix;       /* or this, or neither: */
+    const float **vector;
+    const float *values;
+    uint64_t length;
+} request;
+
+static nb_name tensor_name(int layer, const char *stem, const char *suffix) {
+    return layer == NB_NO_LAYER ? nb_name_of("%s.%s", stem, suffix)
+                                : nb_name_of("blk.%d.%s.%s", layer, stem, suffix);
+}
+
+const nb_tensor *nb_find_weight(const nb_loader *loader, int layer, const char *name) {
+    nb_name full = tensor_name(layer, name, "weight");
+    return nb_store_find(loader->store, full.text);
+}
+
+static nb_status find_tensor(const nb_loader *loader, nb_name full, nb_packed shape,
+                             const nb_tensor **result) {
+    const nb_tensor *tensor = nb_store_find(loader->store, full.text);
+    if (!tensor)
+        return NB_FAIL(NB_ERROR_FORMAT, "tensor %s is missing", full.text);
+    if (!tensor->supported)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                       "tensor %s has type %s; Nibble runs Q4_K, Q5_K, Q6_K, Q8_0, Q5_0, Q4_0, Q4_1, MXFP4, "
+                       "F16, BF16 and F32",
+                       full.text, tensor->type_name);
+    const nb_rows *rows = &tensor->rows;
+    if (rows->experts != shape.experts)
+        return NB_FAIL(NB_ERROR_FORMAT, "tensor %s holds %u matrices, but the model's settings need %u",
+                       full.text, rows->experts, shape.experts);
+    if (rows->rows != shape.rows || rows->columns != shape.columns)
+        return NB_FAIL(NB_ERROR_FORMAT, "tensor %s is %u x %u, but the model's settings need %u x %u",
+                       full.text, rows->rows, rows->columns, shape.rows, shape.columns);
+    *result = tensor;
+    return NB_OK;
+}
+
+static void add_request(nb_loader *loader, request wanted) {
+    NB_STEP(loader, nb_buffer_append(&loader->requests, &wanted, sizeof wanted));
+}
+
+void nb_leave_tensor(nb_loader *loader, const nb_tensor *tensor) {
+    add_request(loader, (request){.tensor = tensor});
+}
+
+void nb_want_matrix(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_packed *matrix) {
+    const nb_tensor *tensor = NULL;
+    NB_STEP(loader, find_tensor(loader, tensor_name(layer, name, "weight"), shape, &tensor));
+    if (tensor)
+        *matrix = nb_packed_shape(&tensor->rows);
+    add_request(loader, (request){.tensor = tensor, .matrix = matrix});
+}
+
+static float *want_values(nb_loader *loader, const nb_name *full, nb_packed shape, const float **vector) {
+    const nb_tensor *tensor = NULL;
+    if (full)
+        NB_STEP(loader, find_tensor(loader, *full, shape, &tensor));
+    uint64_t length = (uint64_t)shape.rows * shape.columns;
+    float *values = loader->status == NB_OK ? nb_arena_array(&loader->arena, length, sizeof *values) : NULL;
+    NB_STEP(loader, values ? NB_OK : NB_ERROR_MEMORY);
+    for (uint64_t row = 0; values && tensor && row < shape.rows; row++)
+        nb_decode_row(&tensor->rows, row, values + row * shape.columns);
+    add_request(
+        loader,
+        (request){.tensor = tensor, .vector = vector, .values = values, .length = vector ? length : 0});
+    return values;
+}
+
+float *nb_want_vector(nb_loader *loader, int layer, const char *name, uint32_t length, const float **vector) {
+    nb_name full = tensor_name(layer, name ? name : "", "weight");
+    return want_values(loader, name ? &full : NULL, nb_shape(1, length), vector);
+}
+
+void nb_want_linear(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_linear *linear) {
+    nb_want_matrix(loader, layer, name, shape, &linear->weight);
+    nb_name bias = tensor_name(layer, name, "bias");
+    if (nb_store_find(loader->store, bias.text))
+        want_values(loader, &bias, nb_shape(shape.experts, shape.rows), &linear->bias);
+}
+
+static request *requests(const nb_loader *loader, size_t *count) {
+    *count = loader->requests.length / sizeof(request);
+    return (request *)loader->requests.data;
+}
+
+nb_status nb_loader_check(nb_loader *loader) {
+    NB_TRY(loader->status);
+    size_t count, stored = nb_store_count(loader->store);
+    const request *wanted = requests(loader, &count);
+    bool *used = nb_arena_array(&loader->arena, stored, sizeof *used);
+    if (!used)
+        return NB_ERROR_MEMORY;
+    for (size_t i = 0; i < count; i++)
+        if (wanted[i].tensor)
+            used[wanted[i].tensor - nb_store_at(loader->store, 0)] = true;
+    for (size_t i = 0; i < stored; i++)
+        if (!used[i])
+            return NB_FAIL(NB_ERROR_UNSUPPORTED, "tensor %s is no part of a %s model as Nibble knows it",
+                           nb_store_at(loader->store, i)->name, loader->architecture);
+    return NB_OK;
+}
+
+static uint64_t placed_bytes(const nb_device *device, const request *wanted) {
+    uint64_t bytes =
+        wanted->matrix ? device->backend->packed_bytes(wanted->matrix) : wanted->length * sizeof(float);
+    return nb_round_up(bytes, NB_DEVICE_ALIGNMENT);
+}
+
+nb_status nb_loader_place(nb_loader *loader, nb_device *device, nb_progress progress, nb_memory *memory) {
+    size_t count;
+    const request *wanted = requests(loader, &count);
+    uint64_t total = 0, done = 0;
+    for (size_t i = 0; i < count; i++)
+        total += placed_bytes(device, &wanted[i]);
+    NB_TRY(nb_device_allocate(device, total, memory));
+    for (size_t i = 0; i < count; i++) {
+        if (!wanted[i].matrix && !wanted[i].vector)
+            continue;
+        void *place = (char *)memory->data + done;
+        if (wanted[i].matrix) {
+            wanted[i].matrix->data = place;
+            NB_TRY(nb_device_pack(device, &wanted[i].tensor->rows, wanted[i].matrix));
+        } else {
+            uint64_t bytes = wanted[i].length * sizeof(float);
+            *wanted[i].vector = place;
+            NB_TRY(nb_device_copy(device, nb_on_device(place, bytes), nb_host(wanted[i].values, bytes)));
+        }
+        if (wanted[i].tensor)
+            nb_store_release(loader->store, wanted[i].tensor);
+        done += placed_bytes(device, &wanted[i]);
+        NB_TRY(nb_report(progress, "loading", done, total));
+    }
+    return nb_device_wait(device);
+}
+
+void nb_loader_free(nb_loader *loader) {
+    nb_buffer_free(&loader->requests);
+    nb_arena_free(&loader->arena);
+}

@@ -1,0 +1,58 @@
+/* A family file says which settings and tensors it wants; the loader checks them against the store, and
+ * then places them all in one block of device memory. The first failure sticks, so that a family file
+ * reads as a list. */
+#ifndef NB_MODEL_LOAD_LOADER_H
+#define NB_MODEL_LOAD_LOADER_H
+
+#include "backend/device.h"
+#include "base/error.h"
+#include "format/store.h"
+#include "model/name.h"
+#include "model/transformer.h"
+
+typedef struct nb_loader {
+    const nb_store *store;
+    const char *architecture;
+    nb_arena arena;
+    nb_buffer requests;
+    nb_status status;
+} nb_loader;
+
+/* Runs `call` unless something has failed already. */
+#define NB_STEP(loader, call) ((loader)->status = (loader)->status == NB_OK ? (call) : (loader)->status)
+
+/* ---- Settings (settings.c). Keys follow the architecture's name. ---- */
+
+const nb_value *nb_find_setting(const nb_loader *loader, const char *key);
+/* A number, or with a layer one item of an array. It may be 0. */
+uint32_t nb_load_number(nb_loader *loader, int layer, const char *key, uint32_t fallback, uint32_t most);
+/* The same, but above 0: a `fallback` of 0 makes the key required. Returns 1 after a failure. */
+uint32_t nb_load_count(nb_loader *loader, int layer, const char *key, uint32_t fallback, uint32_t most);
+float nb_load_real(nb_loader *loader, const char *key, float fallback);
+float nb_load_positive(nb_loader *loader, const char *key, float fallback);
+nb_text nb_load_text(nb_loader *loader, const char *key, const char *fallback);
+/* Refuses the key unless it is absent or has the one value that we run. */
+void nb_load_only(nb_loader *loader, const char *key, uint32_t value);
+
+/* ---- Tensors (loader.c). Names are GGUF's, without "blk.N." and ".weight". ---- */
+
+const nb_tensor *nb_find_weight(const nb_loader *loader, int layer, const char *name);
+void nb_want_matrix(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_packed *matrix);
+/* With its bias, if it has one. */
+void nb_want_linear(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_linear *linear);
+/* With a NULL name the values start as zeros; with a NULL `vector` they stay on the host. Returns the host's
+ * copy, which the caller may still change, or NULL after a failure. */
+float *nb_want_vector(nb_loader *loader, int layer, const char *name, uint32_t length, const float **vector);
+/* Counts a tensor, which may be NULL, as known, though it goes to no device. */
+void nb_leave_tensor(nb_loader *loader, const nb_tensor *tensor);
+
+static inline nb_packed nb_shape(uint32_t rows, uint32_t columns) {
+    return (nb_packed){.rows = rows, .columns = columns, .experts = 1};
+}
+
+/* Fails if the store holds a tensor that nobody wanted. */
+nb_status nb_loader_check(nb_loader *loader);
+nb_status nb_loader_place(nb_loader *loader, nb_device *device, nb_progress progress, nb_memory *memory);
+void nb_loader_free(nb_loader *loader);
+
+#endif

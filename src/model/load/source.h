@@ -1,0 +1,16 @@
+/* Turns the path that a user gave into a store with GGUF's keys, tensor names and row order. */
+#ifndef NB_MODEL_LOAD_SOURCE_H
+#define NB_MODEL_LOAD_SOURCE_H
+
+#include "format/store.h"
+
+/* Reads a GGUF file or a checkpoint as it is stored. Close the store whether or not the call succeeds. */
+nb_status nb_source_read(const char *path, nb_store *store);
+/* The same, but a checkpoint that is not to be kept has the tensors of its cached quantized file, which is
+ * written first if need be. `*type` is as in nb_model_info. */
+nb_status nb_source_open(const char *path, const nb_model_options *options, nb_store *store,
+                         const char **type);
+/* Only what a tokenizer needs: no weights are read and any architecture will do. */
+nb_status nb_source_open_tokenizer(const char *path, nb_store *store);
+
+#endif
