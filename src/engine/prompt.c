@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
-#include "engine/session.h"
+#include "engine/session/session.h"
 #include "text/unicode.h"
 
 bool nb_is_blank(nb_text text) {

@@ -1,7 +1,7 @@
 /* The public calls on tokenizers. */
 #include "base/error.h"
+#include "engine/generate/stream.h"
 #include "engine/prompt.h"
-#include "engine/stream.h"
 #include "format/identify.h"
 #include "model/load/source.h"
 #include "text/tokenizer.h"

@@ -1,5 +1,5 @@
 #include "base/numbers.h"
-#include "engine/sampler.h"
+#include "engine/generate/sampler.h"
 
 #include <math.h>
 #include <setjmp.h>

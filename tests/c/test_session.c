@@ -2,7 +2,7 @@
  * through, it must give the logits of its tokens run alone from scratch. */
 #include "backend/draw.h"
 #include "devices.h"
-#include "engine/session.h"
+#include "engine/session/session.h"
 #include "format/gguf_writer.h"
 
 #include <math.h>

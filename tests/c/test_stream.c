@@ -1,5 +1,5 @@
 #include "base/numbers.h"
-#include "engine/stream.h"
+#include "engine/generate/stream.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
