@@ -12,7 +12,7 @@ add_compile_options(-O1 -gline-tables-only -Wall -Wextra -Werror ${sanitizers})
 add_link_options(${sanitizers})
 # Only gcc defines the last of these.
 add_compile_definitions(_GNU_SOURCE NB_VERSION="fuzz" NB_WITH_UBSAN __SANITIZE_ADDRESS__)
-include_directories(${root}/include ${root}/src)
+include_directories(${root}/include ${root}/src ${root}/tools)
 link_libraries(PkgConfig::dependencies m)
 include(${root}/cmake/yyjson.cmake)
 link_libraries(yyjson)
@@ -34,8 +34,8 @@ add_library(parsers STATIC ${parsers} $<TARGET_OBJECTS:arithmetic>)
 target_link_libraries(quantize parsers)
 
 file(GLOB server CONFIGURE_DEPENDS ${root}/tools/server/*.c)
-add_library(server STATIC ${server} ${root}/tools/cli/options.c ${root}/tools/cli/output.c
-            ${root}/tools/cli/progress.c ${root}/tools/cli/prompt.c)
+add_library(server STATIC ${server} ${root}/tools/common/options.c ${root}/tools/common/output.c
+            ${root}/tools/common/progress.c ${root}/tools/common/prompt.c)
 add_library(support OBJECT support.c)
 
 foreach(name gguf safetensors settings litert tokenizer jinja requests table)
@@ -45,6 +45,7 @@ foreach(name gguf safetensors settings litert tokenizer jinja requests table)
                       LINKER:--wrap=nb_mapping_open,--wrap=nb_mapping_close,--wrap=nb_mapping_release)
 endforeach()
 
-file(GLOB table_readers CONFIGURE_DEPENDS ${root}/tools/cli/table*.c)
-target_sources(table PRIVATE ${table_readers} ${root}/tools/cli/text_file.c ${root}/tools/cli/hash.c)
+file(GLOB table_readers CONFIGURE_DEPENDS ${root}/tools/tables/*.c)
+list(FILTER table_readers EXCLUDE REGEX "/(job[a-z_]*|journal)\\.c$")
+target_sources(table PRIVATE ${table_readers})
 target_link_libraries(table csv)

@@ -244,7 +244,7 @@ TARGETS = {
     "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]"]),
     "jinja": (jinja_seeds, ["src/text/jinja/*.c"]),
     "requests": (requests_seeds, ["tools/server/*.c"]),
-    "table": (table_seeds, ["tools/cli/table*.c"]),
+    "table": (table_seeds, ["tools/tables/csv*.c", "tools/tables/json*.c"]),
 }
 
 WORK.mkdir(exist_ok=True)

@@ -1,6 +1,6 @@
 /* A table. The first byte picks its extension and the options that it is read with. */
-#include "../../tools/cli/table_writer.h"
 #include "support.h"
+#include "tables/writer.h"
 
 #include <stdlib.h>
 #include <unistd.h>

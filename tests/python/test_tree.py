@@ -19,8 +19,10 @@ BELOW = {
     "src/model": ["src/base/", "src/json/", "src/quant/", "src/backend/", "src/format/", "src/text/"],
     "src/engine": ["src/base/", "src/quant/", "src/backend/", "src/format/", "src/text/", "src/model/"],
     "tools/harness": [],
-    "tools/cli": ["tools/harness/", "src/json/"],
-    "tools/server": ["tools/cli/", "src/json/"],
+    "tools/common": ["tools/harness/clock.h", "src/json/"],
+    "tools/tables": ["tools/common/"],
+    "tools/server": ["tools/common/", "src/json/"],
+    "tools/cli": ["tools/common/", "tools/tables/", "tools/harness/"],
 }
 
 
@@ -31,7 +33,7 @@ def includes():
             if path.suffix not in (".c", ".h", ".cu", ".cuh"):
                 continue
             for name in re.findall(r'^ *# *include *["<](.+?)[">]', path.read_text("utf-8"), re.MULTILINE):
-                folders = path.parent, ROOT / "include", ROOT / "src", ROOT / "tools/harness"
+                folders = path.parent, ROOT / "include", ROOT / "src", ROOT / "tools", ROOT / "tools/harness"
                 if found := next((each / name for each in folders if (each / name).is_file()), None):
                     yield os.path.relpath(path, ROOT), os.path.relpath(found, ROOT)
 

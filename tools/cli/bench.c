@@ -2,7 +2,7 @@
  * found on the device and reaches the host before the next step starts. */
 #include "bench.h"
 
-#include "hub.h"
+#include "common/hub/hub.h"
 
 #include <math.h>
 #include <stdio.h>

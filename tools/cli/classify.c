@@ -1,5 +1,5 @@
-#include "job.h"
-#include "prompt.h"
+#include "common/prompt.h"
+#include "tables/job.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef NIBBLE_CLI_CORPUS_H
 #define NIBBLE_CLI_CORPUS_H
 
-#include "cli.h"
+#include "common/common.h"
 
 typedef struct corpus {
     const char *name;

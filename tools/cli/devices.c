@@ -1,5 +1,5 @@
 /* `devices`: finds out what there is by opening it. */
-#include "cli.h"
+#include "common/common.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,5 +1,5 @@
-#include "cli.h"
-#include "hub.h"
+#include "common/common.h"
+#include "common/hub/hub.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "job.h"
+#include "tables/job.h"
 
 static const option options[] = {COLUMN_OPTION, POOLING_OPTION, OUTPUT_OPTIONS, INPUT_OPTIONS, {0}};
 

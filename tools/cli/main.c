@@ -1,4 +1,4 @@
-#include "cli.h"
+#include "common/common.h"
 
 #include <signal.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "job.h"
+#include "tables/job.h"
 
 #include <ctype.h>
 #include <stdlib.h>

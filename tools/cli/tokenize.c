@@ -1,5 +1,5 @@
-#include "hub.h"
-#include "prompt.h"
+#include "common/hub/hub.h"
+#include "common/prompt.h"
 
 #include <stdlib.h>
 

@@ -2,7 +2,7 @@
 #ifndef NIBBLE_SERVER_ACCESS_H
 #define NIBBLE_SERVER_ACCESS_H
 
-#include "../cli/cli.h"
+#include "common/common.h"
 #include "digest.h"
 
 #include <sys/socket.h>

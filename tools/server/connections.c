@@ -1,6 +1,6 @@
 #include "connections.h"
 
-#include "../cli/cli.h"
+#include "common/common.h"
 
 #include <stdlib.h>
 #include <sys/resource.h>

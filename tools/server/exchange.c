@@ -1,6 +1,6 @@
 #include "exchange.h"
 
-#include "../cli/cli.h"
+#include "common/common.h"
 
 #include <stdarg.h>
 #include <stdlib.h>

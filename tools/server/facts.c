@@ -1,7 +1,7 @@
 /* The routes that do not run the model. */
 #include "fields.h"
 
-#include "../cli/prompt.h"
+#include "common/prompt.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 #ifndef NIBBLE_SERVER_FIELDS_H
 #define NIBBLE_SERVER_FIELDS_H
 
-#include "../cli/cli.h"
+#include "common/common.h"
 #include "exchange.h"
 
 /* An object of the request, and how errors name it. */

@@ -1,6 +1,6 @@
 #include "model_name.h"
 
-#include "../cli/cli.h"
+#include "common/common.h"
 
 #include <fnmatch.h>
 #include <libgen.h>

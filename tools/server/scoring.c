@@ -1,7 +1,7 @@
 /* The routes that score: embeddings, reranking and choosing. */
 #include "fields.h"
 
-#include "../cli/prompt.h"
+#include "common/prompt.h"
 
 #include <math.h>
 #include <stdlib.h>

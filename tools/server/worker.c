@@ -1,6 +1,6 @@
 #include "worker.h"
 
-#include "../cli/cli.h"
+#include "common/common.h"
 
 #include <malloc.h>
 #include <poll.h>

@@ -13,7 +13,7 @@
 /* Fills an empty store: settings, tensors and tokenizer. */
 nb_status nb_checkpoint_read(const char *folder, nb_store *store);
 
-/* ---- The folder (checkpoint_folder.c) ---- */
+/* ---- The folder (folder.c) ---- */
 
 /* Whether a file of this name in a checkpoint's folder may be part of the model. */
 bool nb_is_checkpoint_file(const char *name);

@@ -5,7 +5,7 @@
 #include "format/draft.h"
 #include "format/store.h"
 
-/* ---- Which tensor gets which type (quantize_mix.c) ---- */
+/* ---- Which tensor gets which type (mix.c) ---- */
 
 typedef enum nb_mix { NB_MIX_COMPACT, NB_MIX_Q4_K_M, NB_MIX_Q8_0, NB_MIX_F16 } nb_mix;
 
@@ -30,7 +30,7 @@ nb_status nb_mix_plan(nb_mix mix, nb_store *source, nb_tensor_plan *plans);
 /* What a file at `out` may allow, if it is made from the model that was read from `path`. */
 nb_status nb_source_privacy(const char *path, const nb_store *source, const char *out, nb_privacy *privacy);
 
-/* ---- Writing (quantize_writer.c) ---- */
+/* ---- Writing (writer.c) ---- */
 
 /* Works a slice at a time. Without a `result`, it saves the time of measuring the error. */
 nb_status nb_write_quantized(nb_store *source, nb_mix mix, uint32_t threads, nb_progress progress,

@@ -1,0 +1,124 @@
+/* What the commands share. A command is one file that defines a `command`, and a line in main.c. */
+#ifndef NIBBLE_COMMON_COMMON_H
+#define NIBBLE_COMMON_COMMON_H
+
+#include "harness/clock.h"
+#include "nibble/engine.h"
+#include "json/read.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static inline nb_text text_of(const char *string) {
+    return (nb_text){string, strlen(string)};
+}
+
+/* ---- Commands and their options (options.c) ---- */
+
+typedef enum outcome { DONE = 0, FAILED = 1, WRONG_USAGE = 2 } outcome;
+
+typedef struct text_list {
+    const char **items;
+    size_t count;
+} text_list;
+
+typedef enum option_kind {
+    OPTION_SWITCH,   /* bool */
+    OPTION_TEXT,     /* const char * */
+    OPTION_TEXTS,    /* text_list: the option may be repeated */
+    OPTION_COUNT,    /* uint32_t */
+    OPTION_LIMIT,    /* int64_t: a count, or -1 */
+    OPTION_REAL,     /* float, 0 or more */
+    OPTION_FRACTION, /* float, from 0 to 1 */
+} option_kind;
+
+typedef struct option {
+    const char *spelling; /* as the help shows it: "-t, --threads N" */
+    option_kind kind;
+    void *value;
+    const char *help;
+} option;
+
+typedef struct command {
+    const char *name;
+    const char *arguments; /* "MODEL [PROMPT]" */
+    size_t least_arguments;
+    size_t most_arguments;
+    const char *summary;
+    const char *example;
+    const option *options; /* ends with a zeroed entry; may be NULL */
+    bool runs_model;       /* takes --device, -t, -c, -b and --type; every command takes --json */
+    outcome (*run)(char **arguments, size_t count);
+} command;
+
+typedef struct common_flags {
+    const char *device;
+    const char *type;
+    const char *pooling;
+    uint32_t threads;
+    uint32_t context;
+    uint32_t batch;
+    bool json;
+} common_flags;
+
+extern common_flags common;
+
+#define THREADS_OPTION                                                                                       \
+    { "-t, --threads N", OPTION_COUNT, &common.threads, "CPU threads (default: the usable cores)" }
+
+#define POOLING_OPTION                                                                                       \
+    { "--pooling KIND", OPTION_TEXT, &common.pooling, "last: embed with a model whose files give no pooling" }
+
+/* Whether the command line has the option whose variable this is. */
+bool was_given(const void *value);
+/* The place of an option's value among `words`, which end with NULL, in any case; the first if it was not
+ * given. Otherwise reports wrong usage and returns -1. */
+int find_word(const char *name, const char *value, const char *const *words);
+/* Reads the words after the command's name, then runs it or prints its help. */
+outcome execute(const command *chosen, char **words, size_t count);
+
+/* ---- Output (output.c) ---- */
+
+/* Each writes one line on stderr. `fail` and `check` return whether all is well. */
+bool fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+bool check(nb_status status);
+outcome wrong_usage(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Returns a new allocation. If it has failed, says so and exits. */
+void *allocated(void *allocation) __attribute__((returns_nonnull));
+/* From malloc, through `allocated`. */
+char *format_text(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
+/* In $TMPDIR, which tmpfile ignores. It goes when it is closed. NULL after a failure, which is reported. */
+FILE *temporary_file(void);
+/* Only such a string can go into JSON. */
+bool is_utf8(const char *string);
+
+/* An empty object, in a document that exits as `allocated` does, so additions to it need no check. */
+yyjson_mut_doc *new_json(void);
+/* Prints the document as one line, and frees it. */
+bool print_json(yyjson_mut_doc *json);
+bool flush_output(void);
+
+/* ---- Progress (progress.c) ---- */
+
+/* Draws a bar on stderr, if that is a terminal and the work takes a while. It goes when done == total. */
+void show_progress(const char *label, uint64_t done, uint64_t total);
+void clear_progress(void);
+
+/* While caught, one Ctrl-C sets `interrupted` and cancels calls that were given `progress_bar`. */
+void catch_interrupt(bool caught);
+bool interrupted(void);
+void forget_interrupt(void);
+extern const nb_progress progress_bar;
+
+/* ---- Models (model.c). These report their own failures. ---- */
+
+/* Opens a path or a hub name, as the common flags say. */
+bool open_model(const char *name, nb_model **model);
+/* The same for a path that resolve_model gave. */
+bool load_model(const char *path, nb_model **model);
+/* Session options as the common flags say. */
+nb_session_options session_options(void);
+bool is_gpu(const nb_device *device);
+
+#endif

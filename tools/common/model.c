@@ -1,0 +1,53 @@
+#include "common.h"
+#include "common/hub/hub.h"
+
+#include <stdlib.h>
+
+static void tell_type(const nb_model_info *info) {
+    bool automatic = !common.type || strcmp(common.type, "auto") == 0;
+    if (!automatic || !info->type)
+        return;
+    if (strcmp(info->type, "keep") == 0)
+        fputs(
+            "type: keep (as stored), for a model under 3 billion parameters; --type q8_0 and --type compact "
+            "are faster and less exact\n",
+            stderr);
+    else
+        fputs("type: compact (4 bits), for a model of 3 billion parameters or more; --type q8_0 and --type "
+              "keep "
+              "are more exact and slower\n",
+              stderr);
+}
+
+bool load_model(const char *path, nb_model **model) {
+    nb_model_options options = {sizeof options, common.device, common.threads,
+                                common.type,    progress_bar,  common.pooling};
+    catch_interrupt(true); /* so that an interrupted quantizer removes its file */
+    bool opened = check(nb_model_open(path, &options, model));
+    catch_interrupt(false);
+    clear_progress();
+    if (opened)
+        tell_type(nb_model_get_info(*model));
+    return opened;
+}
+
+bool open_model(const char *name, nb_model **model) {
+    char *path;
+    if (!resolve_model(name, false, &path))
+        return false;
+    bool opened = load_model(path, model);
+    free(path);
+    return opened;
+}
+
+nb_session_options session_options(void) {
+    return (nb_session_options){.size = sizeof(nb_session_options),
+                                .context = common.context,
+                                .batch = common.batch,
+                                .progress = progress_bar};
+}
+
+bool is_gpu(const nb_device *device) {
+    const char *description = nb_device_description(device);
+    return strncmp(description, "cpu", 3) != 0 && strcmp(description, "reference") != 0;
+}

@@ -1,0 +1,190 @@
+#include "common.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { TABLES = 3 };
+
+common_flags common;
+static bool wants_help;
+
+/* The variables of the options that were given. */
+static const void **given;
+static size_t given_count;
+
+bool was_given(const void *value) {
+    for (size_t i = 0; i < given_count; i++)
+        if (given[i] == value)
+            return true;
+    return false;
+}
+
+static void note_given(const option *entry) {
+    if (was_given(entry->value))
+        return;
+    given = allocated(reallocarray(given, given_count + 1, sizeof *given));
+    given[given_count++] = entry->value;
+}
+
+static const option model_options[] = {
+    {"--device NAME", OPTION_TEXT, &common.device,
+     "auto (the default), cpu, cuda or webgpu; see 'nibble devices'"},
+    THREADS_OPTION,
+    {"-c, --ctx-size N", OPTION_COUNT, &common.context,
+     "context in tokens (default: the model's, up to 8192)"},
+    {"-b, --batch-size N", OPTION_COUNT, &common.batch, "prompt tokens in one step (default 512; GPU 2048)"},
+    {"--type TYPE", OPTION_TEXT, &common.type,
+     "for a checkpoint: auto (the default), keep, q8_0 or compact (4 bits)"},
+    {0},
+};
+
+static const option general_options[] = {
+    {"--json", OPTION_SWITCH, &common.json, "print the result as JSON"},
+    {"-h, --help", OPTION_SWITCH, &wants_help, "print this help"},
+    {0},
+};
+
+static void print_help(const command *chosen, const option *const *tables) {
+    printf("Usage: nibble %s %s [OPTION...]\n\n%s.\n\nOptions:\n", chosen->name, chosen->arguments,
+           chosen->summary);
+    for (int i = 0; i < TABLES; i++)
+        for (const option *entry = tables[i]; entry && entry->spelling; entry++)
+            printf("  %-24s %s\n", entry->spelling, entry->help);
+    printf("\nExample:\n  %s\n", chosen->example);
+}
+
+static const option *find_option(const option *const *tables, const char *name) {
+    for (int i = 0; i < TABLES; i++)
+        for (const option *entry = tables[i]; entry && entry->spelling; entry++)
+            for (const char *at = entry->spelling; *at == '-'; at += strspn(at, ", ")) {
+                size_t spelled = strcspn(at, ", ");
+                if (spelled == strlen(name) && memcmp(at, name, spelled) == 0)
+                    return entry;
+                at += spelled;
+            }
+    return NULL;
+}
+
+/* Words such as "-1" and "- item" are arguments. */
+static bool is_option(const char *word) {
+    return word[0] == '-' && isalpha((unsigned char)word[word[1] == '-' ? 2 : 1]);
+}
+
+/* How large a count may be is for the library to say. */
+static outcome store_number(const option *entry, const char *name, const char *text) {
+    static const char *const wanted[] = {[OPTION_COUNT] = "a whole number that is not negative",
+                                         [OPTION_LIMIT] = "-1 or a whole number that is not negative",
+                                         [OPTION_REAL] = "a number that is not negative",
+                                         [OPTION_FRACTION] = "a number from 0 to 1"};
+    char *end;
+    double number = strtod(text, &end), least = entry->kind == OPTION_LIMIT ? -1 : 0;
+    bool whole = entry->kind == OPTION_COUNT || entry->kind == OPTION_LIMIT;
+    if (end == text || *end || !(number >= least) || (whole && number != floor(number)) ||
+        (entry->kind == OPTION_FRACTION && number > 1))
+        return wrong_usage("%s takes %s, not '%s'", name, wanted[entry->kind], text);
+    if (number > UINT32_MAX)
+        return wrong_usage("%s is too large for %s", text, name);
+    if (entry->kind == OPTION_COUNT)
+        *(uint32_t *)entry->value = (uint32_t)number;
+    else if (entry->kind == OPTION_LIMIT)
+        *(int64_t *)entry->value = (int64_t)number;
+    else
+        *(float *)entry->value = (float)number;
+    return DONE;
+}
+
+/* Of a repeated setting the last counts, so that an alias's can be overridden. Other texts are input. */
+static bool is_setting(const option *entry) {
+    return entry->value == &common.device || entry->value == &common.type;
+}
+
+static outcome store(const option *entry, const char *name, const char *text) {
+    if (entry->kind == OPTION_SWITCH) {
+        *(bool *)entry->value = true;
+        return text ? wrong_usage("%s takes no value", name) : DONE;
+    }
+    if (!text)
+        return wrong_usage("%s needs a value", name);
+    if (entry->kind == OPTION_TEXT) {
+        const char **kept = entry->value;
+        if (was_given(kept) && !is_setting(entry) && strcmp(*kept, text) != 0)
+            return wrong_usage("%s is given twice, and the first would be lost; give it once", name);
+        *kept = text;
+        return DONE;
+    }
+    if (entry->kind != OPTION_TEXTS)
+        return store_number(entry, name, text);
+    text_list *list = entry->value;
+    list->items = allocated(reallocarray(list->items, list->count + 1, sizeof *list->items));
+    list->items[list->count++] = text;
+    return DONE;
+}
+
+int find_word(const char *name, const char *value, const char *const *words) {
+    char list[128] = "";
+    for (int i = 0; words[i]; i++) {
+        if (!value || strcasecmp(value, words[i]) == 0)
+            return i;
+        size_t used = strlen(list);
+        snprintf(list + used, sizeof list - used, "%s%s", !i ? "" : words[i + 1] ? ", " : " or ", words[i]);
+    }
+    wrong_usage("%s takes %s, not '%s'", name, list, value);
+    return -1;
+}
+
+/* Here, so that a slip does not cost a download. A device that this machine lacks is no wrong usage. */
+static outcome check_device(void) {
+    nb_device *device = NULL;
+    nb_status status = common.device ? nb_device_open(common.device, 1, &device) : NB_OK;
+    nb_device_close(device);
+    return check(status) ? DONE : status == NB_ERROR_ARGUMENT ? WRONG_USAGE : FAILED;
+}
+
+outcome execute(const command *chosen, char **words, size_t count) {
+    const option *tables[TABLES] = {chosen->options, chosen->runs_model ? model_options : NULL,
+                                    general_options};
+    size_t arguments = 0;
+    bool options_ended = false;
+    for (size_t i = 0; i < count; i++) {
+        char *word = words[i];
+        if (!options_ended && strcmp(word, "--") == 0) {
+            options_ended = true;
+        } else if (options_ended || !is_option(word)) {
+            words[arguments++] = word;
+        } else {
+            char *value = word;
+            const char *name = strsep(&value, "=");
+            const option *entry = find_option(tables, name);
+            if (!entry)
+                return wrong_usage("unknown option %s; see 'nibble %s --help'", name, chosen->name);
+            if (!value && entry->kind != OPTION_SWITCH && i + 1 < count)
+                value = words[++i];
+            if (store(entry, name, value) != DONE)
+                return WRONG_USAGE;
+            note_given(entry);
+        }
+    }
+    if (wants_help) {
+        print_help(chosen, tables);
+        return DONE;
+    }
+    if (arguments < chosen->least_arguments || arguments > chosen->most_arguments)
+        return wrong_usage("too %s arguments; usage: nibble %s %s",
+                           arguments < chosen->least_arguments ? "few" : "many", chosen->name,
+                           chosen->arguments);
+    static const char *const types[] = {"auto", "compact", "q8_0", "keep", NULL};
+    int type = find_word("--type", common.type, types);
+    if (type < 0)
+        return WRONG_USAGE;
+    common.type = types[type];
+    static const char *const poolings[] = {"last", "mean", "cls", NULL};
+    int pooling = find_word("--pooling", common.pooling, poolings);
+    if (pooling < 0)
+        return WRONG_USAGE;
+    common.pooling = common.pooling ? poolings[pooling] : NULL;
+    outcome device = check_device();
+    return device == DONE ? chosen->run(words, arguments) : device;
+}

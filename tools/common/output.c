@@ -1,0 +1,109 @@
+#include "common.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <utf8proc.h>
+
+__attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments) {
+    char line[2048] = "";
+    vsnprintf(line, sizeof line, format, arguments);
+    for (char *c = line; *c; c++)
+        if (iscntrl((unsigned char)*c))
+            *c = ' ';
+    clear_progress();
+    fprintf(stderr, "nibble: %s\n", line);
+}
+
+bool fail(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    complain(format, arguments);
+    va_end(arguments);
+    return false;
+}
+
+outcome wrong_usage(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    complain(format, arguments);
+    va_end(arguments);
+    return WRONG_USAGE;
+}
+
+bool check(nb_status status) {
+    return status == NB_OK || fail("%s", status == NB_ERROR_CANCELLED ? "interrupted" : nb_error_message());
+}
+
+void *allocated(void *allocation) {
+    if (!allocation) {
+        fail("out of memory");
+        exit(FAILED);
+    }
+    return allocation;
+}
+
+char *format_text(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    char *text;
+    int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    return allocated(length < 0 ? NULL : text);
+}
+
+FILE *temporary_file(void) {
+    const char *folder = getenv("TMPDIR");
+    folder = folder && *folder ? folder : P_tmpdir;
+    char *path = format_text("%s/nibble-XXXXXX", folder);
+    int file = mkstemp(path);
+    if (file < 0)
+        fail("cannot create a temporary file in %s: %s", folder, strerror(errno));
+    else
+        unlink(path);
+    free(path);
+    return file < 0 ? NULL : allocated(fdopen(file, "w+"));
+}
+
+bool is_utf8(const char *string) {
+    return utf8proc_decompose((const uint8_t *)string, 0, NULL, 0, UTF8PROC_NULLTERM) >= 0;
+}
+
+bool flush_output(void) {
+    return (fflush(stdout) == 0 && !ferror(stdout)) || fail("cannot write the output: %s", strerror(errno));
+}
+
+static void *allocate_json(void *context, size_t bytes) {
+    (void)context;
+    return allocated(malloc(bytes));
+}
+
+static void *reallocate_json(void *context, void *memory, size_t old_bytes, size_t bytes) {
+    (void)context, (void)old_bytes;
+    return allocated(realloc(memory, bytes));
+}
+
+static void free_json(void *context, void *memory) {
+    (void)context;
+    free(memory);
+}
+
+yyjson_mut_doc *new_json(void) {
+    yyjson_mut_doc *json = yyjson_mut_doc_new(&(yyjson_alc){allocate_json, reallocate_json, free_json, NULL});
+    yyjson_mut_doc_set_root(json, yyjson_mut_obj(json));
+    return json;
+}
+
+bool print_json(yyjson_mut_doc *json) {
+    yyjson_write_err error;
+    char *text = yyjson_mut_write_opts(json, YYJSON_WRITE_INF_AND_NAN_AS_NULL, NULL, NULL, &error);
+    yyjson_mut_doc_free(json);
+    if (!text)
+        return fail("cannot write the result as JSON: %s", error.msg);
+    puts(text);
+    free(text);
+    return flush_output();
+}

@@ -1,0 +1,125 @@
+#include "job_model.h"
+
+#include "row.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <stdlib.h>
+
+/* Not all JSON files, since a job's own input and output may lie in the folder. */
+#define CHECKPOINT_FILES                                                                                     \
+    "@(*.safetensors?(.index.json)|*.jinja|*.model|merges.txt|"                                              \
+    "@(*config|config_*|tokenizer*|*_tokens*|vocab|chat_template|modules).json)"
+#define SHARD_ENDING "-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].gguf"
+
+enum { BLOCK_BYTES = 1 << 18 };
+
+/* ---- Listing ---- */
+
+/* Those of sentence-transformers' modules, as 1_Pooling, and of chat templates; not a trainer's checkpoints.
+ */
+static bool is_model_folder(const char *name) {
+    return fnmatch("@(+([0-9])_*|*[Pp]ooling*|additional_chat_templates)", name, FNM_EXTMATCH) == 0;
+}
+
+static void list_checkpoint(const char *path, bool at_top, row *files) {
+    struct dirent **entries = NULL;
+    int count = scandir(path, &entries, NULL, alphasort);
+    for (int i = 0; i < count; i++) {
+        const char *name = entries[i]->d_name;
+        char *inner = format_text("%s/%s", path, name);
+        if (fnmatch(CHECKPOINT_FILES, name, FNM_EXTMATCH | FNM_PERIOD) == 0)
+            add_name(files, inner);
+        else if (at_top && is_model_folder(name))
+            list_checkpoint(inner, false, files);
+        free(inner);
+        free(entries[i]);
+    }
+    free(entries);
+}
+
+static void list_shards(const char *path, row *files) {
+    add_name(files, path);
+    if (fnmatch("*" SHARD_ENDING, path, 0) != 0)
+        return;
+    int stem = (int)(strlen(path) - strlen("00001-of-00002.gguf"));
+    const char *total = path + stem + strlen("00001-of-");
+    for (long shard = 2; shard <= strtol(total, NULL, 10); shard++) {
+        char *other = format_text("%.*s%05ld-of-%s", stem, path, shard, total);
+        add_name(files, other);
+        free(other);
+    }
+}
+
+/* The files' paths, in an order that their names settle. Returns whether the model is a folder. */
+static bool list_model(const char *path, row *files) {
+    struct stat facts;
+    bool is_folder = stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+    if (is_folder)
+        list_checkpoint(path, true, files);
+    else
+        list_shards(path, files);
+    return is_folder;
+}
+
+/* ---- Telling files apart ---- */
+
+bool is_same_file(const struct stat *a, const struct stat *b) {
+    return S_ISREG(a->st_mode) && a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
+bool is_part_of_model(const char *model_path, const struct stat *file) {
+    row files = {0};
+    list_model(model_path, &files);
+    bool found = false;
+    struct stat facts;
+    for (size_t i = 0; i < files.count; i++)
+        found |= stat(files.cells[i].text.data, &facts) == 0 && is_same_file(&facts, file);
+    clear_row(&files);
+    return found;
+}
+
+uint64_t stamp_model(const char *model_path) {
+    row files = {0};
+    list_model(model_path, &files);
+    uint64_t stamp = 0;
+    struct stat facts;
+    for (size_t i = 0; i < files.count; i++)
+        if (stat(files.cells[i].text.data, &facts) == 0)
+            stamp = hash_stamp(stamp, &facts);
+    clear_row(&files);
+    return stamp;
+}
+
+static bool hash_file(const char *path, uint64_t *hash) {
+    static char block[BLOCK_BYTES];
+    struct stat facts;
+    if (stat(path, &facts) != 0 || !S_ISREG(facts.st_mode))
+        return true; /* the model was loaded without it */
+    FILE *file = fopen(path, "rb");
+    uint64_t done = 0;
+    for (size_t got; file && !interrupted() && (got = fread(block, 1, sizeof block, file)) > 0;) {
+        *hash = hash_text(*hash, (nb_text){block, got});
+        show_progress("checking the model", done += got, (uint64_t)facts.st_size);
+    }
+    bool readable = (file && !ferror(file)) || fail("cannot read %s: %s", path, strerror(errno));
+    if (file)
+        fclose(file);
+    return readable && (!interrupted() || fail("interrupted"));
+}
+
+bool hash_model(const char *model_path, uint64_t *hash) {
+    row files = {0};
+    bool is_folder = list_model(model_path, &files);
+    bool readable = true;
+    *hash = 0;
+    for (size_t i = 0; readable && i < files.count; i++) {
+        const char *path = files.cells[i].text.data;
+        if (is_folder)
+            *hash = hash_text(*hash, text_of(path + strlen(model_path)));
+        readable = hash_file(path, hash);
+    }
+    clear_row(&files);
+    return readable;
+}
