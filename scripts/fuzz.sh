@@ -10,7 +10,7 @@ need_packages clang libclang-rt-dev llvm
 need_python tests/requirements.txt
 cmake -S tests/fuzz -B build-fuzz -G Ninja -DCMAKE_C_COMPILER=clang --log-level=WARNING >/dev/null
 cmake --build build-fuzz >&2
-PYTHONPATH=tests/python python tests/fuzz/seeds.py build-fuzz
+PYTHONPATH=tests/python/support python tests/fuzz/seeds.py build-fuzz
 
 cd build-fuzz
 NIBBLE_FUZZ_SCRATCH=$(mktemp -d -p /dev/shm)

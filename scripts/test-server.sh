@@ -5,6 +5,6 @@ set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 need_python tests/requirements.txt
 build build test "$@"
-NIBBLE_SOAK=5000 python -m pytest -q -s tests/python/test_server_limits.py -k mixed_traffic
+NIBBLE_SOAK=5000 python -m pytest -q -s tests/python/server/test_server_limits.py -k mixed_traffic
 build build-threads threads "$@"
-NIBBLE_BUILD_DIR=build-threads python -m pytest -q tests/python/test_server_limits.py -m 'not unsanitized'
+NIBBLE_BUILD_DIR=build-threads python -m pytest -q tests/python/server/test_server_limits.py -m 'not unsanitized'

@@ -237,8 +237,11 @@ def dictionary(patterns):
 
 
 TARGETS = {
-    "gguf": (gguf_seeds, ["src/format/gguf.*", "src/model/*.c", "src/text/keys.h"]),
-    "safetensors": (safetensors_seeds, ["src/format/safetensors.c", "src/model/*checkpoint*.c"]),
+    "gguf": (gguf_seeds, ["src/format/gguf.*", "src/model/**/*.c", "src/text/keys.h"]),
+    "safetensors": (
+        safetensors_seeds,
+        ["src/format/safetensors.c", "src/model/checkpoint/*.c", "src/model/families/*/checkpoint.c"],
+    ),
     "settings": (settings_seeds, ["src/model/checkpoint/generation.c", "src/model/checkpoint/pooling.c"]),
     "litert": (litert_seeds, ["src/format/litert*.c"]),
     "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]"]),

@@ -1,7 +1,7 @@
 """How compact-1.gguf and its expected values were made. Those files never change; a later version of the
 format gets a pair of its own.
 
-    PYTHONPATH=tests/python python tests/interface/make_compact.py build/nibble OUT.gguf
+    PYTHONPATH=tests/python/support python tests/interface/make_compact.py build/nibble OUT.gguf
 
 The model is a random Gemma 4, whose widths bring out every kind of row in the format. Nibble only writes the
 file: the gguf package expands it, transformers gives the logits in float64, and tokenizers gives the ids.

@@ -160,7 +160,7 @@ def converted(sample, tmp_path_factory):
     for name in ("gemma3", "gemma4"):
         folders[f"{name}_multimodal"] = root / f"{name}_multimodal"
         families.multimodal(name).save_pretrained(root / f"{name}_multimodal")
-    script = Path(__file__).with_name("convert_with_llama_cpp.py")
+    script = ROOT / "tests/python/support/convert_with_llama_cpp.py"
     done = subprocess.run(
         [sys.executable, script, source, *folders.values()], capture_output=True, check=False
     )

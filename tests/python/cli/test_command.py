@@ -13,7 +13,6 @@ import subprocess
 import termios
 import time
 
-import numpy as np
 import pytest
 
 import llamas
@@ -252,7 +251,9 @@ def test_wrong_usage(cli, line):
 
 
 def test_wrong_usage_says_what_is_right(cli):
-    assert "compact, q8_0 or keep, not 'q4_k_m'" in complaint(cli("run", "model", "--type", "q4_k_m"), status=2)
+    assert "compact, q8_0 or keep, not 'q4_k_m'" in complaint(
+        cli("run", "model", "--type", "q4_k_m"), status=2
+    )
     assert "auto, cpu, cuda or webgpu" in complaint(cli("run", "model", "--device", "abacus"), status=2)
     assert "not negative, not '-1'" in complaint(cli("run", "model", "-t", -1), status=2)
 

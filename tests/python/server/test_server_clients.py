@@ -114,7 +114,7 @@ def test_embeddings_models_and_errors(client):
 
 def test_the_manuals_examples_give_right_answers(server):
     """Those that embed and rerank name larger models, so here they only run."""
-    page = (Path(__file__).parents[2] / "docs/server.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/server.md").read_text()
     replies = {}
     for path, body in re.findall(r"^curl localhost:8080(\S+)(?: -d '([^']*)')?", page, re.MULTILINE):
         status, _, replies[path] = server.send(path, body or None, {"Authorization": "Bearer sesame"})

@@ -45,7 +45,7 @@ with tempfile.TemporaryDirectory() as scratch:  # a short path, as Ray's sockets
     )
     try:
         assert ray.util.get_node_ip_address() == "127.0.0.1"
-        sys.path.append(str(Path(__file__).parents[2] / "examples"))
+        sys.path.append(str(Path(__file__).parents[3] / "examples"))
         example = importlib.import_module("label_parquet")
         example.Classifier = Mortal
         options = ["--labels=yes,no,very good", "--prompt", prompt, "--actors=2"]

@@ -19,7 +19,7 @@ from test_command import complaint, within_limits
 from test_reasoning import FORMATS, tokenizer_of
 from test_table_files import parse, records
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 PASSAGES = [f"passage {i * 7919 % 101}" + " and on" * (i % 5) for i in range(100)]
 
 

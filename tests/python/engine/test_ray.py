@@ -44,7 +44,8 @@ def test_a_cluster_gives_the_scores_of_one_process_even_if_an_actor_is_killed(ti
         "RAY_worker_register_timeout_seconds": "300",
         "RAY_memory_monitor_refresh_ms": "0",  # other programs' memory must not cost a worker
     }
-    command = [sys.executable, Path(__file__).with_name("ray_cluster.py"), tiny, PROMPT, tmp_path]
+    script = Path(__file__).parents[1] / "support/ray_cluster.py"
+    command = [sys.executable, script, tiny, PROMPT, tmp_path]
     for _ in range(3):  # Ray gives a node a fixed 30 s to start, which a busy machine can miss
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=500)
         if "timed out during startup" not in done.stderr:

@@ -16,7 +16,7 @@ from litert_files import Graph, T, affine, bundle, has_offset_buffers, interpret
 from litert_files import shared_offsets as write_shared_offsets
 from nibble import Error, litert
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 IDS = [0, 5, 3, 3, 1]
 RANDOM = np.random.default_rng(1)
 VALUES = RANDOM.integers(-8, 8, (6, 8))
