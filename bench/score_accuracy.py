@@ -2,8 +2,9 @@
 
     python bench/score_accuracy.py reviews.txt MODEL...
 
-The file has one review a line. A row's difference is that of the first label's probability. The package
-nibble must be installed, or build/python be on PYTHONPATH.
+The file has one review a line. A row's difference is that of the first label's probability. The check of
+the labels' mass is off, since a model may not say the long ones. The package nibble must be installed, or
+build/python be on PYTHONPATH.
 """
 
 import argparse
@@ -80,7 +81,7 @@ def main():
         for kind in arguments.types:
             with Model(name, arguments.device, type=kind) as model:
                 for column, (title, labels) in enumerate(LABELS.items()):
-                    ours = model.classify(texts, labels, PROMPT)[:, 0]
+                    ours = model.classify(texts, labels, PROMPT, min_mass=0)[:, 0]
                     differences = abs(ours - expected[:, column])
                     print(
                         f"{name} as {model.type}, labels of {title}: "
