@@ -21,6 +21,7 @@ if "libasan" in os.environ.get("LD_PRELOAD", ""):  # meant for this process alon
     os.environ["UBSAN_OPTIONS"] = "exitcode=99"
 sys.path.insert(0, str(BUILD / "python"))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
+pytest.register_assert_rewrite("likelihoods", "running", "vocabularies")  # a failed check shows its values
 
 
 @pytest.fixture(scope="session")

@@ -1,22 +1,17 @@
 """`nibble run`, `choose` and `tokenize`, as a shell sees them."""
 
 import json
-import os
-import pty
 import re
-import resource
-import select
 import shlex
 import shutil
 import signal
 import subprocess
-import termios
-import time
 
 import pytest
 
 import llamas
 from nibble import Model
+from running import chat_on_a_terminal, complaint
 
 
 @pytest.fixture(scope="module")
@@ -32,20 +27,6 @@ def chatty(tmp_path_factory):
     llama = llamas.scripted_llama(tokenizer, {"Ċ": "very", "very": "Ġgood", "4": "4"})
     llama.config.max_position_embeddings = 100_000
     return llamas.save(tmp_path_factory.mktemp("chatty"), llama, tokenizer)
-
-
-def complaint(result, status=1):
-    assert (result.returncode, result.stdout) == (status, "")
-    assert re.fullmatch(r"nibble: .+\n", result.stderr)
-    return result.stderr
-
-
-def within_limits(cli, *words, env=None, prefix=()):
-    """Runs the command in 2 GB, and expects it to take less than a second of processor time."""
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    result = cli(*words, env=env, prefix=[*prefix, "prlimit", "--as=2000000000"])
-    assert sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before < 1
-    return result
 
 
 def test_run_streams_to_stdout_and_reports_to_stderr(cli, chatty, device):
@@ -128,29 +109,6 @@ def test_sampling_is_the_models_unless_a_flag_or_argument_says_otherwise(cli, ti
         assert "".join(sampler.generate("hi", 12, seed=0)) == sampled
         assert "".join(sampler.generate("hi", 12, temperature=0)) == greedy
         assert "".join(sampler.generate("hi", 12, seed=0, top_k=30)) == wider
-
-
-def chat_on_a_terminal(build_dir, arguments, *lines):
-    ours, theirs = pty.openpty()
-    command = [build_dir / "nibble", "run", *arguments, "--json"]
-    with subprocess.Popen(command, stdin=theirs, stderr=theirs, stdout=subprocess.PIPE) as process:
-        try:
-            for keys in (*lines, b"\x04"):
-                shown = b""
-                while not shown.endswith(b"> "):
-                    assert select.select([ours], [], [], 30)[0], shown
-                    shown += os.read(ours, 4096)
-                while termios.tcgetattr(theirs)[3] & termios.ICANON:  # the editor prompts before it listens
-                    assert process.poll() is None
-                    time.sleep(0.01)
-                os.write(ours, keys)
-            output = process.communicate(timeout=30)[0]
-        finally:
-            process.kill()
-            os.close(ours)
-            os.close(theirs)
-    assert process.returncode == 0
-    return [json.loads(line) for line in output.splitlines()]
 
 
 def test_chat_on_a_terminal_keeps_the_conversation(build_dir, chatty):

@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from conftest import BUILD
-from test_command import complaint, within_limits
+from running import complaint, within_limits
 
 REPOSITORY = "owner/model"
 COMMIT = "c0" * 20

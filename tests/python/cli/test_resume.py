@@ -16,7 +16,7 @@ import time
 import pytest
 
 import llamas
-from test_command import complaint
+from running import complaint
 
 
 def write_rows(path, count):

@@ -12,12 +12,11 @@ import pytest
 from tokenizers import Tokenizer
 
 import llamas
-from likelihoods import defined_labels
+from likelihoods import VERY, defined_labels
 from nibble import Model
-from test_choose import VERY
-from test_command import complaint, within_limits
-from test_reasoning import FORMATS, tokenizer_of
-from test_table_files import parse, records
+from reasoning_models import FORMATS, tokenizer_of
+from running import complaint, within_limits
+from table_output import parse, records
 
 ROOT = Path(__file__).resolve().parents[3]
 PASSAGES = [f"passage {i * 7919 % 101}" + " and on" * (i % 5) for i in range(100)]

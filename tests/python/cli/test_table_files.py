@@ -7,18 +7,10 @@ import random
 
 import pytest
 
-from test_command import complaint, within_limits
+from running import complaint, within_limits
+from table_output import ADDED, parse, records
 
 CLEAN = 'id,review text\n1,"good, really"\n2,"two\nlines"\n3,très "bad"\n'
-ADDED = ["label", "p_yes", "p_no", "error"]
-
-
-def parse(text, **dialect):
-    return list(csv.reader(io.StringIO(text, newline=""), strict=True, **dialect))
-
-
-def records(text):
-    return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import random
 import pandas as pd
 import pytest
 
-from test_command import complaint
-from test_table_files import ADDED, records
+from running import complaint
+from table_output import ADDED, records
 
 SEEDS = range(int(os.environ.get("NIBBLE_TABLE_SEEDS", "10")))
 PIECES = ["a", "text", "7", "é", "😀", ",", ";", "|", "\t", '"', '"', "'", "\n", "\r\n", " ", "\\", "\0", "{"]

@@ -14,9 +14,8 @@ import pytest
 
 import families
 import llamas
-from likelihoods import defined, defined_labels, spellings
+from likelihoods import CHAT, VERY, defined, defined_labels, spellings
 from nibble import Error, Model, Note, _native
-from test_choose import CHAT, VERY
 
 ROOT = Path(__file__).parents[3]
 LONG_START = "Read this very good review, and say yes or no. " * 5

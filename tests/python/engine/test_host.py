@@ -17,6 +17,7 @@ import llamas
 from measures import random_rows
 from nibble import Error, Model, kernels, to_device
 from nibble._native import library
+from running import PEAK_KIB
 
 pytestmark = pytest.mark.unsanitized
 ONE_CORE = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
@@ -92,14 +93,6 @@ def test_a_german_locale_in_the_host(build_dir, tmp_path):
     )
     assert german.startswith("0.5\n")
     assert german == plain
-
-
-# A child's peak starts from its parent's, so a small process stands between.
-PEAK_KIB = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 
 
 def check_peak(build_dir, model, config, cache):

@@ -17,8 +17,8 @@ from bare_files import (
     write_files,
     write_model,
 )
+from running import within_limits
 from serving import CHAT, TEXT, encoded, serving
-from test_command import within_limits
 from text_probe import Probe, Refused, conversation
 
 pytestmark = pytest.mark.unsanitized

@@ -7,13 +7,12 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from tokenizers import processors
 
 import families
 import llamas
-import model_files
 from likelihoods import defined
 from nibble import Error, Model
+from retrieval_models import embedding_tokenizer, pools, qwen_tokenizer, write_gguf
 
 QUERY, WEB_SEARCH = "very good?", "Given a web search query, retrieve relevant passages that answer the query"
 PASSAGES = ["yes, very good", ".", "nothing to do with it " * 9, " é\n"]
@@ -21,24 +20,6 @@ SYSTEM = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
     'Note that the answer can only be "yes" or "no".'
 )
-
-
-def qwen_tokenizer():
-    tokenizer = llamas.small_tokenizer(added=["<think>", "</think>"])
-    tokenizer.add_special_tokens(["<|im_start|>", "<|endoftext|>"])
-    return tokenizer
-
-
-def write_gguf(path, sample, change=lambda tensors, writer: None):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
-    tensors = {names.get_name(name, try_suffixes=(".weight",)): v for name, v in families.gguf_parts(sample)}
-
-    def describe(writer):
-        families.add_keys(writer, "qwen3", sample.settings, sample.model.config.rope_parameters)
-        llamas.add_tokenizer(writer, qwen_tokenizer(), families.VOCABULARY, "gpt-2")
-        change(tensors, writer)
-
-    return model_files.write_gguf(path, tensors, describe, arch="qwen3")
 
 
 def with_two_rows(labels=("yes", "no")):
@@ -123,15 +104,6 @@ def test_any_chat_model_reranks_through_yes_and_no(tiny, device):
 # ---- Embedding ----
 
 
-def embedding_tokenizer():
-    tokenizer, end = qwen_tokenizer(), "<|endoftext|>"
-    closing = processors.TemplateProcessing(
-        single=f"$A {end}", special_tokens=[(end, tokenizer.token_to_id(end))]
-    )
-    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), closing])
-    return tokenizer
-
-
 @functools.cache
 def reference_vectors(model, texts):
     states = [
@@ -139,14 +111,6 @@ def reference_vectors(model, texts):
         for text in texts
     ]
     return torch.nn.functional.normalize(torch.stack(states), dim=1).numpy()
-
-
-def pools(kind):
-    def change(tensors, writer):
-        del tensors["output.weight"]
-        writer.add_pooling_type(kind)
-
-    return change
 
 
 @pytest.mark.parametrize("source", ["tied", "untied", "Qwen3Model", "gguf"])

@@ -12,29 +12,33 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from litert_files import Graph, T, affine, bundle, has_offset_buffers, interpret, pack, quantize, schema
+from litert_files import (
+    BLOCK_SCALES,
+    RANDOM,
+    ROW_SCALES,
+    VALUES,
+    Graph,
+    T,
+    affine,
+    bundle,
+    has_offset_buffers,
+    interpret,
+    pack,
+    quantize,
+    schema,
+    small_model,
+)
 from litert_files import shared_offsets as write_shared_offsets
 from nibble import Error, litert
 
 ROOT = Path(__file__).resolve().parents[3]
 IDS = [0, 5, 3, 3, 1]
-RANDOM = np.random.default_rng(1)
-VALUES = RANDOM.integers(-8, 8, (6, 8))
-ROW_SCALES = RANDOM.uniform(0.01, 2, 6).astype(np.float32)
-BLOCK_SCALES = RANDOM.uniform(0.01, 2, (6, 2)).astype(np.float16)
 BY_ROW = np.float32(VALUES) * ROW_SCALES[:, None]
 BY_BLOCK = np.float32(VALUES) * np.repeat(BLOCK_SCALES, 4, 1)
 
 
 def rows(path, name="table", ids=IDS):
     return litert.File(path)[name].gather(ids, dtype=np.float32)
-
-
-def small_model(path):
-    graph = Graph()
-    graph.int4("by_block", VALUES, graph.blocks(BLOCK_SCALES, 4, np.zeros((6, 2), np.int8)))
-    graph.int4("by_column", VALUES, affine(np.ones(8), [0] * 8, 1))
-    return graph.look_up(graph.int4("table", VALUES, affine(ROW_SCALES))).save(path)
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ import pytest
 
 import families
 from conftest import BUILD
+from litert_files import small_model
 from nibble import Error, Model, litert
-from test_litert import small_model
 
 
 def overwrite(path):

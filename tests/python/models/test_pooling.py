@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 import families
 import llamas
 from nibble import Error, Model
-from test_retrieval import embedding_tokenizer, pools, qwen_tokenizer, write_gguf
+from retrieval_models import embedding_tokenizer, pools, qwen_tokenizer, write_gguf
 
 TEXTS = ["yes, very good", "Nothing to do with it " * 3, " é\n"]
 LAST = {"word_embedding_dimension": 78, "pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}

@@ -12,8 +12,8 @@ import torch
 
 import llamas
 from nibble import Model
+from reasoning_models import HI, PENALTY, REPLIES, replying
 from serving import CHAT, TEXT, serving
-from test_reasoning import HI, PENALTY, REPLIES, replying
 
 
 @pytest.fixture(scope="module")

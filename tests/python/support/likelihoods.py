@@ -69,3 +69,22 @@ def defined_labels(folder, prompt, labels):
     prompt = prompt.removesuffix(" ")
     masses = iter(defined(folder, prompt, [text for group in groups for text in group]).masses)
     return np.array([sum(next(masses) for _ in group) for group in groups])
+
+
+VERY = ["very good", "very bad", "very"]
+CHAT = "<s>user\nhi<|im_end|>\n<s>assistant\n"
+
+
+def check(model, prompt, choices, expected, raw=True, tolerance=0.02):
+    for exact in (False, True):
+        scores = model.score(prompt, choices, raw=raw, exact=exact)
+        assert [score.tokens for score in scores] == expected.tokens
+        probabilities = [score.probability for score in scores]
+        np.testing.assert_allclose(
+            np.log(probabilities), np.log(expected.probabilities), atol=tolerance, rtol=1e-3
+        )
+    np.testing.assert_allclose(
+        [score.logprob for score in scores], expected.logprobs, atol=tolerance, rtol=1e-3
+    )
+    masses = [score.mass for score in scores]
+    np.testing.assert_allclose(np.log(masses), np.log(expected.masses), atol=tolerance, rtol=1e-3)

@@ -138,3 +138,16 @@ def shared_offsets(path, subgraphs, tensors, name="t", zero_points=1):
     builder.Finish(schema.ModelEnd(builder), b"TFL3")
     path.write_bytes(builder.Output())
     return path
+
+
+RANDOM = np.random.default_rng(1)
+VALUES = RANDOM.integers(-8, 8, (6, 8))
+ROW_SCALES = RANDOM.uniform(0.01, 2, 6).astype(np.float32)
+BLOCK_SCALES = RANDOM.uniform(0.01, 2, (6, 2)).astype(np.float16)
+
+
+def small_model(path):
+    graph = Graph()
+    graph.int4("by_block", VALUES, graph.blocks(BLOCK_SCALES, 4, np.zeros((6, 2), np.int8)))
+    graph.int4("by_column", VALUES, affine(np.ones(8), [0] * 8, 1))
+    return graph.look_up(graph.int4("table", VALUES, affine(ROW_SCALES))).save(path)

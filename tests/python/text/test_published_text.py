@@ -10,9 +10,9 @@ import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template as compile_template
 
 import llamas
-from test_host import PEAK_KIB
-from test_tokenizer import assert_expected_ids
+from running import PEAK_KIB
 from text_probe import ADD_SPECIAL, Probe, Refused, conversation
+from vocabularies import assert_expected_ids
 
 CHATS = [
     conversation(("user", "hi")),

@@ -7,7 +7,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, processors
 from transformers import AutoTokenizer
 
-from test_tokenizer import (
+from text_probe import ADD_SPECIAL, PARSE_SPECIAL, Probe, Refused, conversation
+from vocabularies import (
     ADDED,
     CHATS,
     CONTROLS,
@@ -17,7 +18,6 @@ from test_tokenizer import (
     train,
     write_gguf,
 )
-from text_probe import ADD_SPECIAL, PARSE_SPECIAL, Probe, Refused, conversation
 
 NEW = ["<new>", "<two>", "<three>"]
 CONTENTS = "{% for m in messages %}{{ m.content }}{% endfor %}"
