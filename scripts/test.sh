@@ -4,6 +4,7 @@ set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 need_packages libcmocka-dev groff-base qemu-user locales libvulkan1 mesa-vulkan-drivers
 need_python tests/requirements.txt
+scripts/get-llama-cpp.sh || echo "Going on without all of llama.cpp." >&2
 build build test "$@"
 ctest --test-dir build --output-on-failure
 python -m pytest -q

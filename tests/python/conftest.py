@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from llama_cpp_files import source_folder
+
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("NIBBLE_BUILD_DIR", ROOT / "build")).resolve()
 
@@ -66,6 +68,12 @@ def shared_dir():
     if not folder.is_dir():
         pytest.skip("../shared, which holds the outside test data, is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def published():
+    """The vocabularies and chat templates in llama.cpp's source."""
+    return source_folder() / "models"
 
 
 @pytest.fixture(scope="session")
@@ -151,9 +159,7 @@ def sample(tmp_path_factory):
 @pytest.fixture(scope="session")
 def converted(sample, tmp_path_factory):
     """The folders of the standard variants, each with a model.gguf from llama.cpp's converter."""
-    source = os.environ.get("NIBBLE_LLAMA_CPP")
-    if not source:
-        pytest.skip("NIBBLE_LLAMA_CPP does not name llama.cpp's source folder")
+    source = source_folder()
     import families
 
     root = tmp_path_factory.mktemp("converted")

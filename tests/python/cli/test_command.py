@@ -153,8 +153,8 @@ def test_tokenize(cli, tiny):
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3"])
-def test_tokenize_published_vocabularies(cli, shared_dir, name):
-    path = shared_dir / "tokenizers" / f"ggml-vocab-{name}.gguf"
+def test_tokenize_published_vocabularies(cli, published, name):
+    path = published / f"ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     for text, line in list(zip(texts, lines, strict=True))[::-5]:

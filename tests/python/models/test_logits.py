@@ -1,15 +1,12 @@
 """The forward pass against transformers in float32."""
 
-import os
-import shutil
-import subprocess
-
 import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer
 
 import llamas
+from llama_cpp_files import llama_cpp, programs_folder
 from measures import SCALES, random_rows, relative_error
 from nibble import Error, Model
 
@@ -155,13 +152,11 @@ def test_smollm_as_stored(smollm, device):
 @pytest.fixture(scope="module")
 def q4_k_m(smollm, tmp_path_factory):
     """SmolLM2 from llama-quantize, some ids, and their logits from the same weights in transformers."""
-    tool = os.environ.get("NIBBLE_LLAMA_QUANTIZE") or shutil.which("llama-quantize")
-    if not tool:
-        pytest.skip("llama-quantize is not on PATH, and NIBBLE_LLAMA_QUANTIZE is not set")
+    programs_folder()  # skips before the slow part
     folder, reference = tmp_path_factory.mktemp("q4_k_m"), llamas.load(smollm)
     tokenizer = Tokenizer.from_file(str(smollm / "tokenizer.json"))
     source = llamas.write_gguf(folder / "f16.gguf", reference, llamas.as_f16, tokenizer, "smollm")
-    subprocess.run([tool, source, folder / "model.gguf", "Q4_K_M"], check=True, capture_output=True)
+    llama_cpp("llama-quantize", source, folder / "model.gguf", "Q4_K_M")
     source.unlink()
     assert llamas.take_weights(reference, folder / "model.gguf") >= {"Q4_K", "Q6_K", "Q5_0", "Q8_0"}
     ids = tokenizer.encode(TEXT).ids

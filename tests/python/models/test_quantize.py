@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import llamas
+from llama_cpp_files import llama_cpp
 from model_files import llama_tensors, write_checkpoint, write_gguf
-from quantized import BOUNDS, decode_with_gguf, llama_cpp, peak_megabytes, relative_error, types_in
+from quantized import BOUNDS, decode_with_gguf, peak_megabytes, relative_error, types_in
 
 UP, DOWN = (f"model.layers.1.mlp.{part}_proj.weight" for part in ("up", "down"))
 # For each type that is written: the mix, the model's width, and a tensor that gets it.
@@ -217,6 +218,7 @@ def test_an_interrupt_leaves_the_old_file(build_dir, smollm, out):
     assert list(out.parent.iterdir()) == [out] and out.read_text() == "old"
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize(("width", "layers", "tied"), [(256, 17, False), (96, 9, True)])
 def test_the_mix_is_that_of_llama_quantize(quantize, out, tmp_path, width, layers, tied):
     tensors = llama_tensors(width=width, hidden=256, layers=layers, output=not tied)

@@ -9,8 +9,9 @@ import pytest
 import families
 import llamas
 from bare_files import write_model
+from llama_cpp_files import llama_cpp_perplexity
 from nibble import Model
-from quantized import BOUNDS, TABLE, decode_with_gguf, llama_cpp_perplexity, relative_error, types_in
+from quantized import BOUNDS, TABLE, decode_with_gguf, relative_error, types_in
 
 EXACT = ("norm", "bias", "sinks", "ffn_gate_inp", "scale", "rope_freqs")
 TEXT = " ".join(
@@ -95,6 +96,7 @@ def test_mxfp4_passes_from_gguf_to_gguf(cli, sample, tmp_path):
     np.testing.assert_equal(decode_with_gguf(tmp_path / "out.gguf")[name], decode_with_gguf(source)[name])
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize(
     ("variant", "kind"),
     [(variant, "q4_k_m") for variant in families.STANDARD if "packed" not in variant]

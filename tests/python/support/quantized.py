@@ -1,15 +1,9 @@
-"""Reads the files that Nibble writes with the gguf package, and finds llama.cpp's programs."""
+"""Reads the files that Nibble writes with the gguf package."""
 
-import os
-import re
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import gguf
 import numpy as np
-import pytest
 
 from model_files import Q
 
@@ -58,26 +52,6 @@ def decode_with_gguf(path):
 
 def types_in(path):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
-
-
-def llama_cpp(program, *arguments):
-    """Runs a program from llama-quantize's folder."""
-    tool = os.environ.get("NIBBLE_LLAMA_QUANTIZE") or shutil.which("llama-quantize")
-    if not tool:
-        pytest.skip("llama-quantize is not on PATH, and NIBBLE_LLAMA_QUANTIZE is not set")
-    words = [Path(tool).with_name(program), *map(str, arguments)]
-    done = subprocess.run(words, capture_output=True, text=True, errors="replace", timeout=300, check=False)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout + done.stderr
-
-
-def llama_cpp_perplexity(model, text, *options):
-    """The estimate and its standard error. On a busy machine it can exit before its log is written."""
-    for _ in range(5):
-        output = llama_cpp("llama-perplexity", "-m", model, "-f", text, "-t", 1, *options)
-        if found := re.search(r"PPL = (\S+) \+/- (\S+)", output):
-            return list(map(float, found.groups()))
-    raise AssertionError(output[-2000:])
 
 
 # A child's peak starts from its parent's, so a small process stands between.

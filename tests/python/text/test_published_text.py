@@ -1,10 +1,8 @@
-"""Published vocabularies and chat templates, from the llama.cpp source folder that NIBBLE_LLAMA_CPP names."""
+"""Published vocabularies and chat templates, from llama.cpp's source."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template as compile_template
@@ -30,21 +28,21 @@ CHATS = [
 
 
 @pytest.fixture(scope="module")
-def published():
-    if not (folder := os.environ.get("NIBBLE_LLAMA_CPP")):
-        pytest.skip("NIBBLE_LLAMA_CPP does not name llama.cpp's source folder")
-    return Path(folder) / "models"
-
-
-@pytest.fixture(scope="module")
 def probe(build_dir):
     with Probe(build_dir) as probe:
         yield probe
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma-4", "llama-bpe"])
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3", "qwen2", "gemma-4", "llama-bpe"])
 def test_vocabularies(probe, published, name):
     assert_expected_ids(probe, published / f"ggml-vocab-{name}.gguf")
+
+
+def test_phi3_strips_after_its_special_tokens(probe, published):
+    assert 32007 in probe.open(published / "ggml-vocab-phi-3.gguf")["enders"]
+    assert probe.encode("<|user|>\n hi") == [32010, *probe.encode("hi")]
+    assert probe.encode("<s>\nhi") == [1, *probe.encode("\nhi")]
+    assert 2 not in probe.encode("</s>", 0)  # the file calls it user-defined
 
 
 def test_special_tokens_of_gemma_4(probe, published):
@@ -113,6 +111,7 @@ def test_templates(probe, published, name):
             assert probe.render(source, **variables) == reference.render(**variables)
 
 
+@pytest.mark.unsanitized
 def test_no_published_template_drops_a_message(probe, published, tmp_path):
     """A chat that a template renders whole is left as it is."""
     llamas.small_tokenizer().save(str(tmp_path / "tokenizer.json"))

@@ -1,4 +1,4 @@
-"""Token ids against the `tokenizers` package, transformers and the shared vocabularies."""
+"""Token ids against the `tokenizers` package and transformers."""
 
 import json
 import re
@@ -20,7 +20,6 @@ from vocabularies import (
     KINDS,
     TEMPLATE,
     WORDS,
-    assert_expected_ids,
     assert_same_ids,
     gemma_tokenizer,
     random_texts,
@@ -42,11 +41,6 @@ def probe(build_dir):
         yield probe
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3"])
-def test_shared_vocabularies(probe, shared_dir, name):
-    assert_expected_ids(probe, shared_dir / "tokenizers" / f"ggml-vocab-{name}.gguf")
-
-
 def test_synthetic_models(probe, shared_dir, tmp_path):
     script = runpy.run_path(str(shared_dir / "tools" / "synth_gguf.py"))
     keys = script["metadata"]("llama-3.2-1b", script["SHAPES"]["llama-3.2-1b"])
@@ -54,13 +48,6 @@ def test_synthetic_models(probe, shared_dir, tmp_path):
     (tmp_path / "t.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, len(keys)) + entries)
     assert probe.open(tmp_path / "t.gguf")["enders"] == [256]
     assert probe.encode("a zq", ADD_SPECIAL) == [97, 32, 257]
-
-
-def test_phi3_strips_after_its_special_tokens(probe, shared_dir):
-    assert 32007 in probe.open(shared_dir / "tokenizers" / "ggml-vocab-phi-3.gguf")["enders"]
-    assert probe.encode("<|user|>\n hi") == [32010, *probe.encode("hi")]
-    assert probe.encode("<s>\nhi") == [1, *probe.encode("\nhi")]
-    assert 2 not in probe.encode("</s>", 0)  # the file calls it user-defined
 
 
 def test_smollm(probe, smollm):
