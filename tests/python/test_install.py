@@ -104,7 +104,9 @@ def test_the_cmake_package(prefix, examples, tmp_path, library, form):
 
 @pytest.mark.parametrize("compiler", ["cc", "c++"])
 def test_the_manuals_programs_build(prefix, lib, tmp_path, compiler):
-    programs = [text for page in ROOT.glob("docs/*.md") for text in blocks(page, "c") if "int main(" in text]
+    programs = [
+        text for page in ROOT.glob("docs/**/*.md") for text in blocks(page, "c") if "int main(" in text
+    ]
     assert programs
     for program in programs:
         (tmp_path / "app.c").write_text(program)

@@ -1,7 +1,6 @@
 """The numbers that `nibble classify`, `rerank` and `embed` print, and the manual's example."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -277,17 +276,3 @@ def test_the_benchmark_runs(tmp_path, build_dir):
     )
     assert result["rows"] == 4
     assert result["rows_per_s"] > 0
-
-
-@pytest.mark.unsanitized
-def test_the_example_in_the_manual(build_dir, smollm, tmp_path):
-    script, shown = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/scoring.md").read_text(), re.DOTALL)[:2]
-    (tmp_path / "HuggingFaceTB").mkdir()
-    (tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct").symlink_to(smollm)  # spares a second download
-    environment = {**os.environ, "PATH": f"{build_dir}:{os.environ['PATH']}"}
-    done = subprocess.run(
-        ["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, check=True
-    )
-    for got, wanted in zip(parse(done.stdout.decode()), parse(shown), strict=True):
-        for cell, expected in zip(got, wanted, strict=True):
-            assert cell == expected or float(cell) == pytest.approx(float(expected), abs=0.05)

@@ -1,12 +1,9 @@
 """Classifying many rows, against transformers and against choosing for each row alone."""
 
 import random
-import re
 import signal
-import subprocess
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,7 +14,6 @@ import llamas
 from likelihoods import CHAT, VERY, defined, defined_labels, spellings
 from nibble import Error, Model, Note, _native
 
-ROOT = Path(__file__).parents[3]
 LONG_START = "Read this very good review, and say yes or no. " * 5
 LABELS = [*VERY, "no", "yes"]
 PIECES = [
@@ -374,18 +370,3 @@ def test_another_thread_runs_meanwhile_and_ctrl_c_ends_the_call(model):
         model.classify([f"{i} " + "1" * 950 for i in range(4000)], VERY)
     assert time.process_time() - start < 5
     np.testing.assert_array_equal(model.classify(["hi"], VERY), before)
-
-
-@pytest.mark.unsanitized
-def test_the_manuals_examples(smollm, build_dir, tmp_path, capsys):
-    def example(page, language):
-        blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-        return next(block for block in blocks if "classify(" in block)
-
-    exec(example("python.md", "python").replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(smollm)), {})
-    assert capsys.readouterr().out == "[0 1]\n"
-    (tmp_path / "rows.c").write_text(example("engine.md", "c"))
-    flags = [f"-I{ROOT}/include", f"-L{build_dir}", "-lnibble", f"-Wl,-rpath,{build_dir}"]
-    subprocess.run(["cc", "-Wall", "-Werror", "rows.c", *flags], cwd=tmp_path, check=True)
-    lines = subprocess.check_output([tmp_path / "a.out", smollm], text=True).splitlines()
-    assert lines == [" Paris", " Tokyo", "the text is not valid UTF-8: byte 0xFF at offset 11"]

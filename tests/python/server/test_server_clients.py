@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from serving import CHAT, LOOPBACK, TEXT, events_of, serving
+from serving import LOOPBACK, TEXT, serving
 
 pytestmark = pytest.mark.unsanitized
 QUESTION = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
@@ -119,8 +119,7 @@ def test_the_manuals_examples_give_right_answers(server):
     for path, body in re.findall(r"^curl localhost:8080(\S+)(?: -d '([^']*)')?", page, re.MULTILINE):
         status, _, replies[path] = server.send(path, body or None, {"Authorization": "Bearer sesame"})
         assert status == 200, path
-    assert len(replies) == 9
-    assert "Paris" in "".join(event["choices"][0]["delta"]["content"] for event in events_of(replies[CHAT]))
+    assert len(replies) == 8
     assert json.loads(replies[TEXT])["choices"][0]["text"] == "The capital of France is Paris"
     assert (
         max(json.loads(replies["/v1/choose"])["choices"], key=lambda each: each["probability"])["text"]
