@@ -1,22 +1,17 @@
 """`nibble run`, `choose` and `tokenize`, as a shell sees them."""
 
 import json
-import os
-import pty
 import re
-import resource
-import select
 import shlex
 import shutil
 import signal
 import subprocess
-import termios
-import time
 
 import pytest
 
 import llamas
 from nibble import Model
+from running import chat_on_a_terminal, complaint
 
 
 @pytest.fixture(scope="module")
@@ -32,20 +27,6 @@ def chatty(tmp_path_factory):
     llama = llamas.scripted_llama(tokenizer, {"Ċ": "very", "very": "Ġgood", "4": "4"})
     llama.config.max_position_embeddings = 100_000
     return llamas.save(tmp_path_factory.mktemp("chatty"), llama, tokenizer)
-
-
-def complaint(result, status=1):
-    assert (result.returncode, result.stdout) == (status, "")
-    assert re.fullmatch(r"nibble: .+\n", result.stderr)
-    return result.stderr
-
-
-def within_limits(cli, *words, env=None, prefix=()):
-    """Runs the command in 2 GB, and expects it to take less than a second of processor time."""
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    result = cli(*words, env=env, prefix=[*prefix, "prlimit", "--as=2000000000"])
-    assert sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before < 1
-    return result
 
 
 def test_run_streams_to_stdout_and_reports_to_stderr(cli, chatty, device):
@@ -130,29 +111,6 @@ def test_sampling_is_the_models_unless_a_flag_or_argument_says_otherwise(cli, ti
         assert "".join(sampler.generate("hi", 12, seed=0, top_k=30)) == wider
 
 
-def chat_on_a_terminal(build_dir, arguments, *lines):
-    ours, theirs = pty.openpty()
-    command = [build_dir / "nibble", "run", *arguments, "--json"]
-    with subprocess.Popen(command, stdin=theirs, stderr=theirs, stdout=subprocess.PIPE) as process:
-        try:
-            for keys in (*lines, b"\x04"):
-                shown = b""
-                while not shown.endswith(b"> "):
-                    assert select.select([ours], [], [], 30)[0], shown
-                    shown += os.read(ours, 4096)
-                while termios.tcgetattr(theirs)[3] & termios.ICANON:  # the editor prompts before it listens
-                    assert process.poll() is None
-                    time.sleep(0.01)
-                os.write(ours, keys)
-            output = process.communicate(timeout=30)[0]
-        finally:
-            process.kill()
-            os.close(ours)
-            os.close(theirs)
-    assert process.returncode == 0
-    return [json.loads(line) for line in output.splitlines()]
-
-
 def test_chat_on_a_terminal_keeps_the_conversation(build_dir, chatty):
     too_long = b"x" * 80 + b"\n"
     replies = chat_on_a_terminal(build_dir, [chatty, "-c", "80"], b"hi\n", too_long, b"hi\n")
@@ -195,8 +153,8 @@ def test_tokenize(cli, tiny):
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3"])
-def test_tokenize_published_vocabularies(cli, shared_dir, name):
-    path = shared_dir / "tokenizers" / f"ggml-vocab-{name}.gguf"
+def test_tokenize_published_vocabularies(cli, published, name):
+    path = published / f"ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     for text, line in list(zip(texts, lines, strict=True))[::-5]:
