@@ -102,7 +102,7 @@ bool start_csv_rows(table *input, dialect chosen) {
     clear_row(&record);
     input->csv->named_columns = filled_width(&input->header);
     input->csv->header_bytes = name_bytes(&input->header);
-    input->csv->counts.multiline = 0; /* a name's line break hides no row */
+    input->csv->counts.hiding = input->csv->counts.hidden_rows = 0; /* a name's line break hides no row */
     return !input->text.failed;
 }
 
@@ -131,8 +131,6 @@ static void note_omissions(const csv_survey *survey, bool has_title, uint64_t fi
                 first_line);
     if (headers)
         fprintf(stderr, "Note: rows that repeat the header are left out: %" PRIu64 ".\n", headers);
-    if (survey->padding_rows)
-        fprintf(stderr, "Note: empty rows at the end are left out: %" PRIu64 ".\n", survey->padding_rows);
 }
 
 bool open_csv(table *input) {
@@ -143,7 +141,7 @@ bool open_csv(table *input) {
     keep_cells(&input->header, survey.width); /* columns with neither a name nor a value */
     if (!pick_columns(input))
         return false;
-    input->rows = survey.good + survey.bad - survey.padding_rows;
+    input->rows = survey.good + survey.bad;
     input->quoting = survey.dialect.quoting;
     if (input->format == FORMAT_UNKNOWN)
         input->format = survey.dialect.separator == '\t' ? FORMAT_TSV : FORMAT_CSV;

@@ -14,7 +14,11 @@ typedef struct candidate {
     size_t cells, width;
     size_t matches; /* with the wanted names */
     bool has_number, padded, after_blank;
-    size_t later, later_alike; /* records below it, and those of them that would fit it as a header */
+    bool is_phrase;       /* one cell of several words, as a title is */
+    size_t later;         /* records below it */
+    size_t later_wide;    /* of those, with a cell for each of its names */
+    size_t later_alike;   /* and no further cell */
+    size_t later_numeric; /* with a number */
     bool is_first;
 } candidate;
 
@@ -34,6 +38,7 @@ static candidate describe(const table *input, const row *record) {
         nb_text text = trimmed(record->cells[i].text);
         entry.hash = hash_text(entry.hash, text);
         entry.has_number |= text.length && strspn(text.data, "0123456789.,:/-") >= text.length;
+        entry.is_phrase |= entry.width == 1 && memchr(text.data, ' ', text.length);
         entry.padded |= i > 0 && record->cells[i].text.data[0] == ' ';
     }
     for (size_t i = 0, column; i < input->wanted.count; i++)
@@ -65,6 +70,8 @@ static bool read_candidates(table *input, char separator, uint64_t line, candida
     for (candidate *upper = list->items; upper < list->items + list->count; upper++)
         for (const candidate *lower = upper + 1; lower < list->items + list->count; lower++) {
             upper->later++;
+            upper->later_wide += lower->cells >= upper->width;
+            upper->later_numeric += lower->has_number;
             upper->later_alike += lower->cells >= upper->width && lower->width <= upper->cells;
         }
     return !input->text.failed;
@@ -83,11 +90,13 @@ static bool could_be_header(const candidates *list, const candidate *entry) {
         return true;
     if (entry->later ? !heads_rows(entry) : !entry->after_blank)
         return false;
-    size_t notes = 0, as_wide = 0;
+    size_t notes = 0, as_wide = 0, rivals = 0;
     for (const candidate *above = list->items; above < entry; above++) {
         bool is_prose = above->padded && !entry->padded; /* as "Survey of 2024, spring" is */
         bool could_be_row = above->width >= entry->width && !is_prose;
-        notes += above->width > 1 || could_be_row;
+        bool is_note = above->width > 1 || could_be_row;
+        notes += is_note;
+        rivals += is_note && !is_prose && !above->is_phrase && !above->has_number; /* for the header */
         as_wide += could_be_row;
     }
     if (!notes)
@@ -98,7 +107,9 @@ static bool could_be_header(const candidates *list, const candidate *entry) {
     bool set_apart = entry->after_blank && entry->later && !entry[1].after_blank;
     if (notes > MAX_NOTE_ROWS)
         return false;
-    return as_wide ? set_apart && !entry->has_number : set_apart || !entry->has_number;
+    /* Against a rival, it must differ from the rows below as names do from values. */
+    bool is_names = !entry->has_number && (!rivals || (entry->later && entry->later_numeric == entry->later));
+    return as_wide ? set_apart && is_names : set_apart || is_names;
 }
 
 /* The first record with the most wanted names, unless it is a one-word title just above the real header. With
@@ -111,8 +122,8 @@ static candidate best_candidate(const candidates *list) {
         if (entry->matches && better && could_be_header(list, entry))
             best = entry;
     }
-    for (const candidate *entry = list->items; !best->matches && entry < end; entry++)
-        if (!entry->matches && heads_rows(entry) && (entry->is_first || entry->width > 1))
+    for (const candidate *entry = list->items; !best->matches && entry < end && !entry->matches; entry++)
+        if (heads_rows(entry) && (entry->is_first || entry->width > 1))
             return *entry;
     return *best;
 }
@@ -162,6 +173,8 @@ static bool search(table *input, candidate *best) {
         if (!list.count && !names)
             continue;
         list.items[0].separator = (unsigned char)*separator;
+        if (input->has_no_title)
+            list.count = 1;
         candidate found = names ? count_fitting_rows(&list, names) : best_candidate(&list);
         found.line = names ? line : found.line;
         if (!best->separator || is_better(&found, best))
@@ -187,7 +200,7 @@ bool has_csv_header(table *input) {
     if (!search(input, &best) || !best.matches)
         return false;
     if (best.cells == 1) /* a .txt file may well be a list of words */
-        return best.is_first && input->format != FORMAT_LINES;
-    /* "Call, text, or write" is prose, unless the other lines have its shape. */
-    return !best.padded || (best.is_first && best.later && best.later_alike == best.later);
+        return input->format != FORMAT_LINES;
+    /* "Call, text, or write" is prose, unless most other lines have as many cells. */
+    return !best.padded || 2 * best.later_wide > best.later;
 }

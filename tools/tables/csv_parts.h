@@ -16,13 +16,16 @@ typedef struct dialect {
 
 /* What a pass has met so far, in records. It tells how well the dialect fits. */
 typedef struct csv_counts {
-    uint64_t unclosed; /* a quoted cell has no proper end */
-    uint64_t stray;    /* a quote stands in a cell that is not quoted, as no CSV writer leaves it */
-    uint64_t quoted;   /* there are quotes, and they are in order */
-    uint64_t escaped;  /* and one of them is inside a cell */
+    uint64_t unclosed;    /* a quoted cell has no proper end */
+    uint64_t stray;       /* a quote stands in a cell that is not quoted, as no CSV writer leaves it */
+    uint64_t quoted;      /* there are quotes, and they are in order */
+    uint64_t escaped;     /* and one of them is inside a cell */
+    uint64_t needed;      /* or a cell is one that a CSV writer would quote */
+    uint64_t prose;       /* it has several lines, which do not look like rows */
+    uint64_t hidden_rows; /* the further lines of those whose lines do */
     uint64_t repeated_headers;
     /* The first line of each kind, or 0. */
-    uint64_t multiline;        /* a record goes on to the next line */
+    uint64_t hiding;           /* a record's lines look like rows */
     uint64_t endless;          /* it goes on past MAX_ROW_BYTES */
     uint64_t reordered_header; /* the header comes again, with its names in another order */
 } csv_counts;
@@ -51,7 +54,7 @@ void free_csv_reader(csv_reader *reader);
 
 /* Sets the reader's `first_line`, and its dialect's separator and padding. */
 bool find_csv_start(table *input);
-/* Whether a file that may be plain lines starts as a table that has the wanted column. */
+/* Whether the first record of a file that may be plain lines is a header with the wanted column. */
 bool has_csv_header(table *input);
 
 /* ---- Rows (csv.c) ---- */
@@ -70,10 +73,8 @@ typedef struct csv_survey {
     csv_counts counts;
     uint64_t header_hash;
     bool has_bad_header;
-    uint64_t good, bad;    /* rows without and with an error */
-    uint64_t padding_rows; /* of the good: bare separators at the end, as spreadsheets leave */
-    size_t width;          /* of the widest row, or of the names */
-    uint64_t id_columns;   /* a bit for each of the first 64 that has an id or a number in all good rows */
+    uint64_t good, bad; /* rows without and with an error */
+    size_t width;       /* of the widest row, or of the names */
 } csv_survey;
 
 /* Gives the survey of the dialect that fits the file. Fails if two fit, and give different rows. */

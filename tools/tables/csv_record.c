@@ -130,11 +130,14 @@ static void count_quotes(csv_counts *counts, const record *split) {
     counts->stray += split->has_stray_quote;
     if (!split->has_quote || split->has_stray_quote)
         return;
-    bool escaped = false;
-    for (const cell *each = split->cells->cells; each < split->cells->cells + split->cells->count; each++)
+    bool escaped = false, needed = false;
+    for (const cell *each = split->cells->cells; each < split->cells->cells + split->cells->count; each++) {
         escaped |= memchr(each->text.data, '"', each->text.length) != NULL;
+        needed |= !each->text.length || strpbrk(each->text.data, "\",;\t|\n");
+    }
     counts->quoted++;
     counts->escaped += escaped;
+    counts->needed += needed;
 }
 
 /* In a file of one column, a line of spaces is a cell of spaces. */
@@ -142,6 +145,43 @@ static bool is_blank(nb_text line, unsigned char separator) {
     if (!line.length)
         return true;
     return separator != NO_CHARACTER && !trimmed(line).length && !memchr(line.data, separator, line.length);
+}
+
+/* In prose a space follows a comma or a semicolon. None follows a separator, unless the file is padded. */
+static size_t count_bare_cells(dialect rules, nb_text line) {
+    bool allows_space = rules.padded || rules.separator == '\t';
+    size_t cells = 1;
+    for (size_t at = 0; at < line.length; at++) {
+        bool before_space = at + 1 < line.length && line.data[at + 1] == ' ';
+        cells += (unsigned char)line.data[at] == rules.separator && (allows_space || !before_space);
+    }
+    return cells;
+}
+
+/* For a record of several lines that was just read. Had two stray quotes joined rows, its lines would have a
+ * row's cells. */
+static void judge_lines(table *input, text_place start, size_t cells) {
+    text_file *text = &input->text;
+    csv_reader *reader = input->csv;
+    unsigned char separator = reader->dialect.separator;
+    size_t columns = cells < input->header.count ? cells : input->header.count;
+    uint64_t last_line = text->place.line, lines = 0, rows = 0, others = 0;
+    text->place = start;
+    for (nb_text line; text->place.line < last_line && read_line(text, &line);) {
+        if (is_blank(line, separator))
+            continue;
+        lines++;
+        bool is_short = separator != NO_CHARACTER && count_bare_cells(reader->dialect, line) < columns;
+        bool could_be_either = separator != '\t' && (unsigned char)line.data[line.length - 1] == separator;
+        others += is_short;
+        rows += !is_short && !could_be_either; /* "Dear Ann," is also a row whose last cell is empty */
+    }
+    if (others && others >= rows) {
+        reader->counts.prose++;
+        return;
+    }
+    reader->counts.hidden_rows += lines - 1;
+    note_line(&reader->counts.hiding, start.line + 1);
 }
 
 bool read_record(table *input, row *next) {
@@ -164,7 +204,7 @@ bool read_record(table *input, row *next) {
     } else if (split_record(text, start, line, &split)) {
         count_quotes(&reader->counts, &split);
         if (text->place.line > start.line + 1)
-            note_line(&reader->counts.multiline, start.line + 1);
+            judge_lines(input, start, next->count);
     } else if (split_unclosed(text, start, &split)) {
         reader->counts.unclosed++;
     }

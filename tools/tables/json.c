@@ -111,7 +111,8 @@ bool detect_json(table *input) {
     if (status != NB_OK && !has_bad_first_row)
         return !(is_named_json || first.opens_table) || fail_as_document(input, status, fault);
     input->format = FORMAT_JSON;
-    input->document = status == NB_OK ? new_document(parsed) : NULL;
+    bool is_json_line = first.is_value && names_json_lines(text->name);
+    input->document = status == NB_OK ? new_document(parsed, is_json_line) : NULL;
     return true;
 }
 

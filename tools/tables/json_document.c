@@ -22,6 +22,7 @@ typedef struct cursor {
 
 struct json_document {
     yyjson_doc *parsed;
+    bool is_json_line;
     yyjson_val *rows;   /* a list or an object of rows; by column, the first column; NULL for one row */
     yyjson_val *labels; /* pandas' index: a list, or an object whose keys it is. NULL if it only counts */
     size_t columns;     /* 0 unless the values are stored by column */
@@ -48,9 +49,10 @@ static yyjson_val *root_of(const json_document *document) {
     return yyjson_doc_get_root(document->parsed);
 }
 
-json_document *new_document(yyjson_doc *parsed) {
+json_document *new_document(yyjson_doc *parsed, bool is_json_line) {
     json_document *document = allocated(calloc(1, sizeof *document));
     document->parsed = parsed;
+    document->is_json_line = is_json_line;
     return document;
 }
 
@@ -113,9 +115,10 @@ static size_t find_lists(const table *input, yyjson_val *root, yyjson_val **foun
 }
 
 static bool fail_as_unclear(const table *input) {
-    return fail("%s: it is not clear where the rows of this JSON object are. Save them as a list of objects "
-                "or as JSON Lines, as pandas does with orient=\"records\", lines=True",
-                input->text.name);
+    return fail(
+        "%s: it is not clear where the rows of this JSON object are. If it is one row, put it in [ ]. "
+        "Otherwise save an object for each row, as pandas does with orient=\"records\", lines=True",
+        input->text.name);
 }
 
 static bool take_split(table *input, yyjson_val *root) {
@@ -132,15 +135,24 @@ static bool take_split(table *input, yyjson_val *root) {
     return true;
 }
 
+/* A list or an object of plain values. One of lists or objects, such as messages, is taken for a cell. */
+static bool could_be_column(yyjson_val *value) {
+    yyjson_val *first = first_of(value);
+    return first && !yyjson_is_ctn(first);
+}
+
 static bool find_in_object(table *input, yyjson_val *root) {
     json_document *document = input->document;
     if (take_split(input, root))
         return true;
     yyjson_val *own = wanted_value(input, root), *list = NULL;
+    if (own && !yyjson_is_ctn(own) && document->is_json_line)
+        return true;
     size_t lists = find_lists(input, root, &list);
     bool of_objects = holds_only(root, YYJSON_TYPE_OBJ);
-    bool by_index = of_objects && wanted_value(input, first_of(root));
-    if ((own != NULL) + lists + by_index > 1)
+    yyjson_val *nested = of_objects ? wanted_value(input, first_of(root)) : NULL;
+    bool by_index = nested != NULL;
+    if ((own != NULL) + lists + by_index > 1 || could_be_column(nested))
         return fail_as_unclear(input);
     if (lists || by_index) {
         document->rows = lists ? list : root;
@@ -150,7 +162,7 @@ static bool find_in_object(table *input, yyjson_val *root) {
     /* One row's cell may be a list of messages. */
     bool of_lists = holds_only(root, YYJSON_TYPE_ARR) && !yyjson_is_ctn(first_of(own));
     if (!own || !(of_objects || of_lists))
-        return true;
+        return !could_be_column(own) || fail_as_unclear(input);
     document->rows = first_of(root);
     document->labels = of_objects ? document->rows : NULL;
     document->columns = yyjson_obj_size(root);

@@ -27,8 +27,8 @@ void add_json_cells(table *input, yyjson_val *value, row *next);
 
 typedef struct json_document json_document;
 
-/* Takes over `parsed`. */
-json_document *new_document(yyjson_doc *parsed);
+/* Takes over `parsed`. With `is_json_line`, it is the one line of a file that is named as JSON Lines. */
+json_document *new_document(yyjson_doc *parsed, bool is_json_line);
 void free_document(json_document *document);
 /* Finds where the rows are. Fails if that could be two places. */
 bool find_document_rows(table *input);

@@ -25,11 +25,19 @@ table_format format_of_path(const char *path) {
     return FORMAT_UNKNOWN;
 }
 
+bool names_json_lines(const char *path) {
+    return format_of_path(path) == FORMAT_JSON && strcasecmp(strrchr(path, '.'), ".json") != 0;
+}
+
 /* ---- Rows ---- */
 
-/* Python writes a missing value as NaN. */
+/* Python writes a missing value as NaN, and an empty list or object holds no text either. */
 static bool is_missing(const cell *entry) {
-    return is_null(entry) || (entry->is_json && strcasecmp(entry->text.data, "NaN") == 0);
+    static const char *const spellings[] = {"null", "NaN", "[]", "{}"};
+    for (size_t i = 0; entry->is_json && i < sizeof spellings / sizeof *spellings; i++)
+        if (strcasecmp(entry->text.data, spellings[i]) == 0)
+            return true;
+    return false;
 }
 
 nb_text wanted_text(const table *input, const row *source, size_t wanted) {
@@ -138,6 +146,7 @@ static bool infer_format(table *input) {
         return false;
     if (input->format == FORMAT_JSON)
         return true;
+    input->has_no_title = may_be_lines;
     bool is_table = !may_be_lines || has_csv_header(input);
     if (is_table && may_be_lines)
         fprintf(stderr, "Note: %s is read as a table, since it starts with a header that has '%s'.\n",

@@ -30,8 +30,9 @@ typedef struct table {
 
     text_file text;
     table_format format;
-    row header;     /* of JSON, every key that occurs */
-    size_t *picked; /* the column of each wanted name */
+    bool has_no_title; /* a header must be the first record, since the file may be plain lines */
+    row header;        /* of JSON, every key that occurs */
+    size_t *picked;    /* the column of each wanted name */
     uint64_t rows;
 
     struct csv_reader *csv;
@@ -50,6 +51,7 @@ nb_text wanted_text(const table *input, const row *source, size_t wanted);
 const char *place_unit(const table *input);
 
 table_format format_of_path(const char *path);
+bool names_json_lines(const char *path);
 
 /* ---- For the formats' files ---- */
 

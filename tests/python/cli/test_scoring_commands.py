@@ -242,7 +242,11 @@ def test_embed_writes_a_vector_for_each_line(cli, tiny, model, tmp_path):
     [
         ('id,body\n7,"a, b"\n', ["--column", "body"], ["a, b"]),
         ('id,text\n7,"a, b"\n', [], ["a, b"]),
-        ("Our notes\n\nid\tText\n7\ta\n", [], ["a"]),
+        ("Our notes\n\nid\tText\n7\ta\n", ["--column", "text"], ["a"]),
+        ("Reach us\nphone,text,email\na,b,c\n", [], ["Reach us", "phone,text,email", "a,b,c"]),
+        ("Hello\n\ntext,call\na,b\n", [], ["Hello", "text,call", "a,b"]),
+        ("text\nphone,text,email\na,b,c\n", [], ["phone,text,email", "a,b,c"]),
+        ("id, text\n1, good\n2, bad, very\n", [], ["good", "bad,very"]),
         ('text\n"a, b"\nc\n', [], ["a, b", "c"]),
         ("7;a\n", ["--columns", "id,text"], ["a"]),
         ('text\n"a"\n', ["--columns", "text", "--quoting", "none"], ["text", '"a"']),

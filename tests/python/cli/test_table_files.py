@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+import re
 
 import pytest
 
@@ -48,7 +49,7 @@ SAVED = {
     "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN[:-1],
-    "blank rows": "\n" + CLEAN.replace("\n2,", "\n\n  \n2,") + ",\n\n,\n",
+    "blank rows": "\n" + CLEAN.replace("\n2,", "\n\n  \n2,") + "\n\n",
     "bars": 'id|review text\n1|good, really\n2|"two\nlines"\n3|très "bad"\n',
     "title in a sheet": "Our reviews,\n,\n" + CLEAN,
     "title with a comma": "Survey of 2024, spring\n" + CLEAN,
@@ -93,6 +94,10 @@ def test_other_encodings(classify, clean, encoding, line):
         ("in.csv", "id,kind\na1,review text\n", "its columns are 'id', 'kind'"),
         ("in.csv", "id,kind\n\na1,photo\n\na2,review text\n\na3,film\n", "its columns are 'id', 'kind'"),
         ("in.csv", "id,kind\na1,photo\n\na2,review text\na3,review text\n", "its columns are 'id', 'kind'"),
+        ("in.csv", "id,kind\n\na,review text\nb,photo\nc,film\n", "its columns are 'id', 'kind'"),
+        ("in.csv", "Our data\nid,kind\n\na,review text\nb,photo\n", "no column 'review text'"),
+        ("in.csv", "kind,body\nreview text,a,x\nphoto,b,y\nfilm,c,z\n", "its columns are 'kind', 'body'"),
+        ("in.csv", "kind\n\nreview text\nphoto\nfilm\n", "its columns are 'kind'"),
         ("in.csv", ",kind\n0,review text\n1,film\n", "its columns are '', 'kind'"),
         ("in.csv", "kind\nphoto\nreview text\nfilm\n", "its columns are 'kind'"),
         ("in.csv", 'id,body\n1,"a\n\nreview text\nb"\n2,c\n', "its columns are 'id', 'body'"),
@@ -122,6 +127,10 @@ def test_other_encodings(classify, clean, encoding, line):
         ("in.json", '{"review text": {"0": "a"}, "id": {"1": 1}}', "not clear where the rows"),
         ("in.json", '{"review text": "all", "rows": [{"review text": "a"}]}', "not clear where the rows"),
         ("in.json", '{"train": [{"review text": "a"}], "test": [{"review text": "b"}]}', "not clear where"),
+        ("in.json", '{"source": "shop", "review text": ["a", "b"]}', "orient="),
+        ("in.jsonl", '{"source": "shop", "review text": {"0": "a", "1": "b"}}', "orient="),
+        ("in.json", '{"data": {"review text": ["a", "b"]}}', "orient="),
+        ("in.jsonl", '{\n"review text": "all", "rows": [{"review text": "a"}]}', "put it in [ ]"),
         ("in.jsonl", "review text\na\n", "line 1: the row is not JSON"),
         ("in.xlsx", "PK", "save it as CSV"),
     ],
@@ -153,6 +162,47 @@ def test_the_quoting_that_is_given_holds(classify, quoting, texts):
     assert texts_and_errors(done) == [(text, None) for text in texts]
 
 
+SWALLOWING = {
+    "an empty number": 'id\tstars\treview text\n1\t5\t"Best\n2\t\tfine\n3\t3\tis 6"\n4\t4\tok\n',
+    "a comma in a row": 'user,review text\nann,"Best\nbob,bad\ncy,fine, I guess\ndee,is 6"\ned,ok\n',
+    "two rows": 'user,review text\nann,"Best\nbob,is 6"\ned,ok\n',
+    "a short row": 'user,review text\nann,"Best\nbob\n\ncy,is 6"\n',
+    "empty last cells": 'review text,note\n"Best,\nbad,\nis 6",\n',
+    "spaces": 'id, review text\n1, "Best\n2, is 6"\n',
+    "doubled quotes elsewhere": 'id\treview text\n1\t"Best\n2\tis 6"\n3\t"say ""no"""\n',
+    "a true cell elsewhere": 'id,review text\n1,"Best\n2,is 6"\n3,"two\nlines"\n',
+    "one column": 'review text\n"Best\nbad\nis 6"\nok\n',
+    "one column, with a quotation": 'review text\n"Best\nbad\nis 6"\n"Wow"\n',
+}
+
+
+@pytest.mark.parametrize("way", SWALLOWING)
+def test_stray_quotes_swallow_no_rows(classify, way):
+    message = complaint(classify(SWALLOWING[way], name="in"))
+    assert re.search(r'line 2: a quote \("\).*--quoting csv.*--quoting none', message)
+
+
+LETTER = "Hi team,\nGreat food, thanks\nBest, Ann"
+
+
+@pytest.mark.parametrize(
+    ("users", "texts"),
+    [
+        (True, [LETTER, "bad"]),
+        (True, ["12 High St,\nLondon,\nUK"]),
+        (True, ["Dear\nall,\nthe soup\nwas cold and\ncost 1,000"]),
+        (True, ["Soup\ncost 1,000", "two\nlines", LETTER]),
+        (False, [LETTER, "good, really"]),
+        (False, [LETTER, "two\nlines"]),
+        (False, ['They said\n"no"', "bad"]),
+    ],
+)
+def test_cells_of_several_lines_are_read_as_written(classify, users, texts):
+    content = io.StringIO()
+    csv.writer(content).writerows(["ann"] * users + [text] for text in ["review text", *texts])
+    assert texts_and_errors(classify(content.getvalue(), "--json")) == [(text, None) for text in texts]
+
+
 def test_one_quoting_holds_for_all_rows(classify):
     texts = ['"Great" film', '"Wow"', '"open', 'is 6"']
     done = classify("id\treview text\n" + "".join(f"1\t{text}\n" for text in texts), "--json")
@@ -170,7 +220,27 @@ def test_empty_rows_are_rows(classify):
     ]
     assert texts_and_errors(classify("a,review text\n1,good\n,\n2,bad\n", "--json")) == [good, empty, bad]
     assert texts_and_errors(classify("a,review text\n,good\n,\n", "--json")) == [good, empty]
-    assert "left out: 2." in classify("a,review text\n1,good\n,\n,\n").stderr
+    assert texts_and_errors(classify("a,review text\n1,good\n,\n,\n", "--json")) == [good, empty, empty]
+
+
+def test_an_empty_list_or_object_is_no_text(classify):
+    done = classify('{"review text": [ ]}\n{"review text": {}}\n{"review text": "[]"}\n', name="in.jsonl")
+    assert [error for _, error in texts_and_errors(done)] == ["'review text' is empty"] * 2 + [None]
+
+
+def test_json_lines_may_have_one_line(classify):
+    done = classify('{"review text": "a", "replies": [{"review text": "b"}]}\n', name="in.jsonl")
+    assert texts_and_errors(done) == [("a", None)]
+
+
+@pytest.mark.parametrize(
+    "top",
+    ["Our reviews\n\nreview text", "Exported,2024-01-22\n\nreview text,user", "By,Ann\n\nreview text,a,b"],
+)
+def test_notes_may_stand_above_a_table_that_has_no_numbers(classify, top):
+    cells = ",x" * top.split("\n")[-1].count(",")
+    done = classify(f"{top}\ngood{cells}\nbad{cells}\n", "--json")
+    assert texts_and_errors(done) == [("good", None), ("bad", None)]
 
 
 def test_a_header_alone_is_a_table_of_no_rows(classify):

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import random
+import re
 
 import pandas as pd
 import pytest
@@ -15,6 +16,7 @@ from test_table_files import ADDED, records
 
 SEEDS = range(int(os.environ.get("NIBBLE_TABLE_SEEDS", "10")))
 PIECES = ["a", "text", "7", "é", "😀", ",", ";", "|", "\t", '"', '"', "'", "\n", "\r\n", " ", "\\", "\0", "{"]
+QUOTINGS = [{}, {"quoting": csv.QUOTE_NONE}, {"escapechar": "\\"}]
 NUMBERS = [0, -3, 1.5, 10**30, 2**63, math.nan, math.inf, None]
 
 
@@ -30,8 +32,10 @@ def random_table(rng, pieces=PIECES):
     names = ["text", *rng.sample(list(makers)[1:], rng.randrange(4))]
     rng.shuffle(names)
     rows = [[makers[name](i) for name in names] for i in range(rng.choice([0, 1, 3, 8, 40]))]
-    # One row that can be scored, and is no padding at the end.
-    return names, [*rows, ["last" if name == "text" else makers[name](len(rows)) for name in names]]
+    scorable = ["filled" if name == "text" else makers[name](len(rows)) for name in names]
+    rows.insert(rng.randint(0, len(rows)), scorable)
+    missing = [None if name in ("id", "amount") else "" for name in names]
+    return names, rows + [missing] * rng.choice([0, 0, 1, 2])
 
 
 @pytest.fixture
@@ -70,6 +74,20 @@ def read_back(content, **dialect):
     return rows if len({len(row) for row in rows}) == 1 else None
 
 
+def is_in_doubt(content, separator, names, rows):
+    """Whether quoted cells may as well be rows between two stray quotes, as docs/tables.md has it."""
+    if content.startswith('"'):
+        return False
+    texts = [separator.join(re.sub(r"(?s)(.*\n.*)", r"'\1'", cell) for cell in row) for row in rows]
+    several = [[line for line in text.split("\n") if line.strip(" \t".strip(separator))] for text in texts]
+    several = [lines for lines, text in zip(several, texts, strict=True) if "\n" in text]
+    if len(names) == 1:
+        quoted = [text for text in texts if re.search(r'^\Z|[\n"]', text)]
+        return len(several) == len(quoted) == 1 and '"' not in quoted[0]
+    wide = [[line.count(separator) >= len(names) - 1 for line in lines] for lines in several]
+    return any(2 * sum(lines) > len(lines) for lines in wide)
+
+
 def check_csv(run, rng, content, quoting, dialect):
     names, *rows = read_back(content, **dialect)
     expected = [dict(zip(names, row, strict=True)) for row in rows]
@@ -77,17 +95,16 @@ def check_csv(run, rng, content, quoting, dialect):
     assert check_outcomes(run(content, extension, "--quoting", quoting)) == expected, content
     done = run(content, extension)
     separator = dialect["delimiter"] if len(names) > 1 else "\1"
-    readings = [
-        read_back(content, delimiter=separator, **other)
-        for other in ({}, {"quoting": csv.QUOTE_NONE}, {"escapechar": "\\"})
-    ]
-    others = [reading for reading in readings if reading and reading != [names, *rows]]
     if done.returncode:
-        assert "--quoting" in complaint(done) and others, content
-    elif quoting == "csv" or not others:  # a file that is also good CSV is read as that
-        assert check_outcomes(done) == expected, content
-    else:
-        assert [names, *(list(row.values()) for row in check_outcomes(done))] in [[names, *rows], *others]
+        assert "--quoting" in complaint(done), content
+        assert quoting != "csv" or is_in_doubt(content, separator, names, rows), content
+        return
+    found = check_outcomes(done)
+    assert len(found) == len(rows), content
+    if found != expected:  # the quotes of a file that also fits another quoting may be read in that
+        assert quoting != "csv", content
+        others = [read_back(content, delimiter=separator, **other) for other in QUOTINGS]
+        assert [names, *(list(row.values()) for row in found)] in others, content
 
 
 @pytest.mark.parametrize("writer", ["csv", "pandas"])
@@ -132,6 +149,36 @@ def test_cells_that_are_only_joined(run, seed):
         names, rows = random_table(rng, [piece for piece in PIECES if piece[-1] not in "\t\n\\"])
         content = "".join("\t".join(map(str, row)) + "\n" for row in [names, *rows])
         check_csv(run, rng, content, "none", {"delimiter": "\t", "quoting": csv.QUOTE_NONE})
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_two_stray_quotes_take_no_rows(run, seed):
+    rng = random.Random(seed)
+    for _ in range(4):
+        separator = rng.choice(",;\t|")
+        names, rows = random_table(rng, ["a", "7", "é", "b c", "'"])
+        rows += [list(rows[0]), list(rows[0])]
+        rows = [["" if cell is None else str(cell) for cell in row] for row in rows]
+        opener, closer = (rows[place] for place in sorted(rng.sample(range(len(rows)), 2)))
+        opener[names.index("text")], closer[names.index("text")] = '"Best', 'is 6"'
+        content = "".join(separator.join(row) + "\n" for row in [names, *rows])
+        check_csv(run, rng, content, "none", {"delimiter": separator, "quoting": csv.QUOTE_NONE})
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_prose_of_several_lines_is_never_refused(run, seed):
+    rng = random.Random(seed)
+    words = ["Hi team", "thanks", "7", '"no"']
+
+    def prose():
+        starts = (rng.choice(words) + rng.choice([", ", "; ", ",\n", "\n", "\n\n"]) for _ in range(4))
+        return "".join(starts) + "\nSee you\n" + rng.choice(words)
+
+    frame = pd.DataFrame({"user": "ann", "text": [prose() for _ in range(rng.choice([1, 2, 8]))]})
+    frame = frame[rng.sample(["user", "text"], 2)]
+    for separator in ",;\t":
+        content = frame.to_csv(sep=separator, index=False)
+        assert check_outcomes(run(content, ".csv")) == frame.to_dict("records"), content
 
 
 @pytest.mark.parametrize("seed", SEEDS)
