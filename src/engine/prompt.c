@@ -44,12 +44,22 @@ nb_status nb_prompt_write(const nb_prompt *prompt, nb_prompt_text *text) {
     return nb_marked_text_append(&text->marked, nb_without_bom(given.text), false);
 }
 
-/* A template's own words would make a prompt of nothing, and the model would answer it. */
+/* A template's own words, or a system message, would make a prompt of nothing, and the model would answer it.
+ */
 static bool is_empty_chat(const nb_prompt *prompt) {
-    for (size_t i = 0; prompt->messages && i < prompt->message_count; i++)
-        if (!nb_is_blank(prompt->messages[i].content))
+    bool is_empty = prompt->messages != NULL; /* so far, going back from the end */
+    bool has_blank_question = false;
+    for (size_t i = is_empty ? prompt->message_count : 0; i--;) {
+        nb_message message = prompt->messages[i];
+        bool is_user = strcmp(message.role, "user") == 0;
+        if (has_blank_question && strcmp(message.role, "assistant") == 0)
+            break;
+        if (is_user && !nb_is_blank(message.content))
             return false;
-    return prompt->messages != NULL;
+        has_blank_question |= is_user;
+        is_empty &= nb_is_blank(message.content);
+    }
+    return is_empty || has_blank_question;
 }
 
 nb_status nb_prompt_render(const nb_session *session, const nb_prompt *prompt, nb_prompt_text *text) {

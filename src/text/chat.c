@@ -23,6 +23,7 @@ typedef enum arrangement {
 
 typedef struct rendering {
     const nb_tokenizer *tokenizer;
+    bool knows_developer; /* many templates would print that role to a model that has never seen it */
     nb_chat given;
     nb_chat arranged;
     nb_message *messages; /* those of `arranged` */
@@ -57,6 +58,12 @@ static bool has_role(nb_message message, const char *role) {
 
 static bool is_instruction(nb_message message) {
     return has_role(message, "system") || has_role(message, "developer");
+}
+
+static bool names_developer(nb_text source) {
+    static const char single[] = "'developer'", doubled[] = "\"developer\"";
+    return memmem(source.data, source.length, single, strlen(single)) ||
+           memmem(source.data, source.length, doubled, strlen(doubled));
 }
 
 static size_t first_instruction(nb_chat chat) {
@@ -98,7 +105,7 @@ static nb_status arrange(rendering *job, arrangement how) {
         nb_message message = job->given.messages[i];
         if (is_instruction(message) && joins)
             continue;
-        if (is_instruction(message) && how == ALL_AS_SYSTEM)
+        if (is_instruction(message) && (how == ALL_AS_SYSTEM || !job->knows_developer))
             message.role = "system";
         if (awaits_user && has_role(message, "user")) {
             NB_TRY(append_paragraph(&job->instructions, message.content));
@@ -190,6 +197,7 @@ nb_status nb_render_chat(const nb_tokenizer *tokenizer, const nb_message *messag
     if (!tokenizer->chat_template.length)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the model has no chat template; give the prompt as raw text");
     rendering job = {.tokenizer = tokenizer,
+                     .knows_developer = names_developer(tokenizer->chat_template),
                      .given = {.messages = messages, .count = count, .thinking = thinking},
                      .messages = calloc(count, sizeof *job.messages),
                      .origins = calloc(count, sizeof *job.origins)};

@@ -134,6 +134,18 @@ def test_a_chat_about_nothing_is_refused(model, prompt):
         model.choose(prompt, VERY)
 
 
+def test_a_blank_question_is_refused_whatever_comes_before_it(model):
+    def chat(*turns):
+        return [{"role": role, "content": content} for role, content in turns]
+
+    system, blank, question, answer = ("system", "Be brief"), ("user", " "), ("user", "q"), ("assistant", "a")
+    for turns in ([system, blank], [blank, system], [question, answer, blank]):
+        with pytest.raises(Error, match="the prompt is empty"):
+            model.choose(chat(*turns), VERY)
+    for turns in ([system], [blank, answer, question], [question, blank]):
+        assert model.choose(chat(*turns), VERY).sum() == pytest.approx(1)
+
+
 def test_a_choice_stays_text(model):
     score, _ = model.score("hi", [llamas.END, "no"])
     assert score.tokens == model.tokenize(llamas.END, parse_special=False)

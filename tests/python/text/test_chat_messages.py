@@ -41,7 +41,8 @@ def render(build_dir, tmp_path_factory):
 @pytest.mark.parametrize(
     ("template", "turns", "expected"),
     [
-        (TURNS, BOTH, "[system:A][developer:B][user:q]"),
+        (TURNS, BOTH, "[system:A][system:B][user:q]"),
+        (KNOWN.replace("ROLES", '["system", "developer", "user"]'), BOTH, "[system:A][developer:B][user:q]"),
         (TURNS, [("narrator", "A")], "[narrator:A]"),
         (NO_DEVELOPER, BOTH, "[system:A][system:B][user:q]"),
         (FIRST_ONLY, BOTH, "#A\n\nB#[user:q]"),
@@ -53,7 +54,7 @@ def render(build_dir, tmp_path_factory):
         (STRIPS, [("system", "/quiet"), ("assistant", "<think>hm</think>"), ("user", "q")], "[][][q]"),
         ("{{ messages | map(attribute='content') | list | tojson | upper }}", BOTH, '["A", "B", "Q"]'),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_instructions_go_where_the_template_has_a_place(render, template, turns, expected):
     assert render(template, turns) == expected

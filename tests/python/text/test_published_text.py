@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -124,7 +125,9 @@ def test_no_published_template_drops_a_message(probe, published, tmp_path):
         probe.open(tmp_path)
         for letters in roles:
             chat = conversation(*((names[letter], f"text{i}.") for i, letter in enumerate(letters)))
-            variables = {"messages": chat, "add_generation_prompt": True, "tools": None, "documents": None}
+            known = names if re.search("[\"']developer[\"']", path.read_text()) else names | {"d": "system"}
+            seen = [each | {"role": known[letter]} for each, letter in zip(chat, letters, strict=True)]
+            variables = {"messages": seen, "add_generation_prompt": True, "tools": None, "documents": None}
             try:
                 plain = probe.render(path.read_text(), **variables)
             except Refused:
