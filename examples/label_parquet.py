@@ -1,7 +1,14 @@
 """Labels the rows of Parquet files on a Ray cluster: the running one, or else a new one on this machine.
 
 python examples/label_parquet.py HuggingFaceTB/SmolLM2-135M-Instruct reviews/ labelled/ \\
-    --labels positive,negative --raw --prompt '"Awful" is negative. "Superb" is positive. "{text}" is'
+    --labels positive,negative --raw --prompt 'Review: I loved it.
+Sentiment: positive
+
+Review: It was awful.
+Sentiment: negative
+
+Review: {text}
+Sentiment: '
 """
 
 import argparse

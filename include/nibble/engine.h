@@ -149,10 +149,12 @@ NB_API nb_status nb_model_get_tokenizer(const nb_model *model, const nb_tokenize
 
 typedef struct nb_session nb_session;
 
+enum { NB_MAX_DEFAULT_CONTEXT = 8192 };
+
 typedef struct nb_session_options {
     size_t size;
-    uint32_t context;      /* tokens in one sequence; 0 for the model's own, up to 8192. At most its own */
-    uint32_t sequences;    /* 0 for 32 */
+    uint32_t context;   /* tokens in one sequence; 0 for the model's own, up to the above. At most its own */
+    uint32_t sequences; /* 0 for 32 */
     uint64_t cache_tokens; /* in all sequences, shared ones counted once; 0 for `context` */
     uint32_t batch;        /* tokens in one step; 0 for 512, or on a GPU 2048 */
     nb_progress progress;
@@ -201,7 +203,7 @@ NB_API nb_status nb_session_fork(nb_session *session, uint32_t from, uint32_t to
 
 typedef struct nb_generate_options {
     size_t size;
-    uint32_t max_tokens;  /* 0: until the turn or the context ends */
+    uint32_t max_tokens;  /* 0: the model's max_length, if it has one; UINT32_MAX: no limit */
     float temperature;    /* 0 picks the likeliest token */
     uint32_t top_k;       /* 0 for no limit */
     float top_p;          /* 0 or 1 for no limit */
@@ -291,15 +293,27 @@ typedef struct nb_row_result {
     size_t cut_bytes;    /* left out of its cells */
 } nb_row_result;
 
+enum { NB_MASS_CHECK_ROWS = 32 };
+
 typedef struct nb_task {
     size_t size;
     const nb_text *parts; /* columns + 1: a row's prompt is part 0, cell 0, part 1, cell 1, ... */
     bool raw;             /* no chat template, and control tokens in the parts are read */
     nb_text system;       /* a system message, unless its data is NULL */
-    /* The call fails if the labels' mean mass on the first 32 rows is less. A session that has seen a task
-     * pass does not check it again. 0 for 0.001; negative for no check. */
+    /* The call gives NB_ERROR_LOW_MASS if the labels' mean mass on the first NB_MASS_CHECK_ROWS rows is less.
+     * A session that has seen a task pass does not check it again. 0 for 0.001; negative for no check. */
     double min_mass;
 } nb_task;
+
+/* A prompt such as "Is {title} about {topic}?", cut at its placeholders. */
+typedef struct nb_placeholders {
+    size_t count;
+    const nb_text *names; /* of the columns, each followed by a NUL */
+    const nb_text *parts; /* count + 1, as nb_task takes them */
+} nb_placeholders;
+
+/* "{{" and "}}" are braces. A prompt needs at least one {column}. Free `*found` with nb_free. */
+NB_API nb_status nb_split_placeholders(nb_text prompt, nb_placeholders **found);
 
 /* A row's values are the labels' probabilities, as nb_choose gives them, but a label's spellings count
  * together: with either case of its first letter, and with or without a space before it. */

@@ -29,6 +29,8 @@ typedef enum nb_status {
     NB_ERROR_CANCELLED = 8,   /* a progress callback asked to stop */
     NB_ERROR_CONTEXT = 9,     /* more tokens than the session's context holds */
     NB_ERROR_CACHE_FULL = 10, /* the session's KV cache has no room until a sequence is cut */
+    NB_ERROR_LOW_MASS = 11,   /* the model would not say a task's labels */
+    NB_ERROR_NO_POOLING = 12, /* the model embeds only if nb_model_options gives a pooling */
 } nb_status;
 
 /* One line about this thread's latest failure, valid until its next call. */
@@ -61,6 +63,8 @@ NB_API nb_status nb_device_open(const char *name, uint32_t threads, nb_device **
 NB_API void nb_device_close(nb_device *device);
 /* Such as "cpu:avx2 (8 threads)" or "cuda:0 (NVIDIA H100 80GB HBM3)". */
 NB_API const char *nb_device_description(const nb_device *device);
+/* Whether it has memory of its own, as CUDA and WebGPU devices do. */
+NB_API bool nb_device_is_gpu(const nb_device *device);
 
 /* A range of bytes. Host memory works on every device; a GPU copies it on each call. Device memory
  * comes from nb_device_allocate or, on CUDA, from any allocator, and is used where it lies. */

@@ -110,6 +110,7 @@ Score = struct("nb_score", probability=c_double, logprob=c_double, tokens=Ids, t
 Table = struct("nb_table", size=c_size_t, truncate=c_bool, cells=c_void_p, rows=c_size_t, columns=c_size_t)
 RowResult = struct("nb_row_result", status=c_int, error=c_char_p, values=c_void_p, mass=c_double,
                    tokens=c_size_t, cut_bytes=c_size_t)
+Placeholders = struct("nb_placeholders", count=c_size_t, names=POINTER(Text), parts=POINTER(Text))
 Task = struct("nb_task", size=c_size_t, parts=POINTER(Text), raw=c_bool, system=Text, min_mass=c_double)
 # fmt: on
 
@@ -170,6 +171,7 @@ _declare("nb_generation_create", _handle, POINTER(Prompt), POINTER(GenerateOptio
 _declare("nb_generation_next", _handle, POINTER(POINTER(Piece)))
 _declare("nb_generation_free", _handle, returns=None)
 _declare("nb_choose", _handle, POINTER(Prompt), POINTER(Choices), POINTER(POINTER(Score)))
+_declare("nb_split_placeholders", Text, POINTER(POINTER(Placeholders)))
 _declare("nb_classify", _handle, POINTER(Task), POINTER(Choices), POINTER(Table), _rows)
 _declare("nb_rerank", _handle, Text, Text, POINTER(Table), _rows)
 _declare("nb_embed", _handle, POINTER(Table), _rows)

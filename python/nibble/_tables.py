@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from ctypes import POINTER
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from . import _native as native
 from ._native import Error
+from ._prompts import c_text, from_c_text
 
 CHUNK_ROWS = 4096
 Row = str | bytes | Mapping[str, Any] | None
@@ -31,25 +31,16 @@ class Note:
 
 
 OnNote = Callable[[Note], object] | None
+OnMass = Callable[[float], object] | None
 
 
 def split_prompt(prompt: str) -> tuple[list[str], list[str]]:
     """The texts around each {column}, and the columns."""
-    native.utf8(prompt, "the prompt")
-    parts, columns = [""], []
-    for piece in re.findall(r"\{\{|\}\}|\{[^}]+\}|[^{}]+|.", prompt):
-        if piece == "{":
-            raise Error("a { in the prompt starts no {column}; write {{ for a brace")
-        if piece in ("{{", "}}"):
-            parts[-1] += piece[0]
-        elif piece[0] == "{":
-            columns.append(piece[1:-1])
-            parts.append("")
-        else:
-            parts[-1] += piece
-    if not columns:
-        raise Error("the prompt names no {column}, so every row would get one answer")
-    return parts, columns
+    with native.result(POINTER(native.Placeholders)) as found:
+        native.library.nb_split_placeholders(c_text(prompt, "the prompt"), found)
+        count = found.contents.count
+        parts = [from_c_text(part) for part in found.contents.parts[: count + 1]]
+        return parts, [from_c_text(name) for name in found.contents.names[:count]]
 
 
 def _is_missing(value: Any) -> bool:
@@ -61,11 +52,19 @@ def _is_missing(value: Any) -> bool:
     return bool(differs) if isinstance(differs, bool | np.bool_) else differs is value
 
 
+def _has_no_items(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size == 0
+    return isinstance(value, Collection) and len(value) == 0
+
+
 def _cell(value: Any) -> bytes:
     """What is not UTF-8 goes through, so that it fails its own row only."""
     if isinstance(value, bytes):
         return value
-    return b"" if _is_missing(value) else str(value).encode(errors="surrogatepass")
+    if _has_no_items(value) or _is_missing(value):
+        return b""
+    return str(value).encode(errors="surrogatepass")
 
 
 def _cells(rows: Iterable[Row], columns: Sequence[str]) -> Iterator[bytes]:
@@ -85,7 +84,8 @@ def _cells(rows: Iterable[Row], columns: Sequence[str]) -> Iterator[bytes]:
 
 def _score_chunk(
     call: Callable[[Any, Any], None], cells: list[bytes], columns: int, width: int, truncate: bool, first: int
-) -> tuple[NDArray[np.float32], list[Note]]:
+) -> tuple[NDArray[np.float32], list[Note], list[float]]:
+    """The rows' values, notes and masses."""
     joined = ctypes.create_string_buffer(b"".join(cells))
     lengths = np.array([len(cell) for cell in cells], np.uintp)
     texts = np.column_stack([ctypes.addressof(joined) + lengths.cumsum() - lengths, lengths]).astype(np.uintp)
@@ -99,7 +99,7 @@ def _score_chunk(
             if each.error or each.cut_bytes:
                 error = each.error.decode(errors="replace") if each.error else None
                 notes.append(Note(first + index, error, each.cut_bytes))
-    return values, notes
+        return values, notes, [each.mass for each in results[: len(values)]]
 
 
 def score_rows(
@@ -109,14 +109,20 @@ def score_rows(
     width: int,
     truncate: bool,
     on_note: OnNote,
+    on_mass: OnMass,
 ) -> NDArray[np.float32]:
     """`call(table, results)` scores a chunk."""
     cells, cut_rows = _cells(rows, columns), 0
     chunks: list[NDArray[np.float32]] = []
     while not chunks or len(chunks[-1]) == CHUNK_ROWS:
         chunk = list(itertools.islice(cells, CHUNK_ROWS * len(columns)))
-        values, notes = _score_chunk(call, chunk, len(columns), width, truncate, len(chunks) * CHUNK_ROWS)
+        values, notes, masses = _score_chunk(
+            call, chunk, len(columns), width, truncate, len(chunks) * CHUNK_ROWS
+        )
         chunks.append(values)
+        if on_mass is not None:
+            for mass in masses:
+                on_mass(mass)
         for note in notes:
             if on_note is not None:
                 on_note(note)

@@ -33,7 +33,7 @@ from ._prompts import (
     c_thinking,
     from_c_text,
 )
-from ._tables import OnNote, Row, score_rows, split_prompt
+from ._tables import OnMass, OnNote, Row, score_rows, split_prompt
 
 TABLE_SEQUENCES = 128  # so that short rows fill a step
 
@@ -316,9 +316,12 @@ class Model(Resource):
         on_note: OnNote,
         *arguments: Any,
         columns: Sequence[str] = ("text",),
+        on_mass: OnMass = None,
     ) -> NDArray[np.float32]:
         with self._session(TABLE_SEQUENCES) as session:
-            return score_rows(partial(call, session, *arguments), rows, columns, width, truncate, on_note)
+            return score_rows(
+                partial(call, session, *arguments), rows, columns, width, truncate, on_note, on_mass
+            )
 
     def classify(
         self,
@@ -332,6 +335,7 @@ class Model(Resource):
         truncate: bool = False,
         on_note: OnNote = None,
         min_mass: float = 0.001,
+        on_mass: OnMass = None,
     ) -> NDArray[np.float32]:
         """[len(texts), len(labels)]: each label's probability after the prompt with the row's cells in. It is
         that of `choose`, summed over the label's spellings: either case of its first letter, a space or none.
@@ -341,7 +345,8 @@ class Model(Resource):
         RuntimeWarning. If `on_note` is given it hears of both, and a row that failed is NaN.
 
         If the labels have less than `min_mass` of the model's probability on the first 32 rows, `Error` says
-        what the model would answer instead.
+        what the model would answer instead. `on_mass` is given that share for each row, in order, and implies
+        `exact`.
         """
         if not 0 <= native.real(min_mass, "min_mass") <= 1:
             raise Error(f"min_mass must be from 0 to 1, not {min_mass}")
@@ -353,9 +358,17 @@ class Model(Resource):
         )
         if system is not None:
             task.system = c_text(system, "system")
-        names, choices = c_choices(labels, exact)
+        names, choices = c_choices(labels, exact or on_mass is not None)
         return self._score_rows(
-            library.nb_classify, texts, len(names), truncate, on_note, task, choices, columns=columns
+            library.nb_classify,
+            texts,
+            len(names),
+            truncate,
+            on_note,
+            task,
+            choices,
+            columns=columns,
+            on_mass=on_mass,
         )
 
     def rerank(
@@ -375,7 +388,8 @@ class Model(Resource):
     def embed(
         self, texts: Iterable[Row], *, truncate: bool = False, on_note: OnNote = None
     ) -> NDArray[np.float32]:
-        """[len(texts), width]: vectors of length 1. The model needs a pooling, from its files or from
-        `Model`. `truncate` and `on_note` are those of `classify`."""
+        """[len(texts), width]: vectors, of length 1 unless the model's files say not to scale them. The model
+        needs a pooling, from its files or from `Model`. `truncate` and `on_note` are those of
+        `classify`."""
         width = library.nb_model_get_info(self._open_handle()).contents.width
         return self._score_rows(library.nb_embed, texts, width, truncate, on_note)

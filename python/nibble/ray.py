@@ -17,7 +17,7 @@ from .model import Model
 
 class Classifier:
     """For `Dataset.map_batches`, which makes one in each actor. It adds the columns `label`, `p_<label>` for
-    each label, `error` and, with `truncate`, `cut_bytes`; `prefix` goes before these names.
+    each label, `error`, with `exact` `mass`, and with `truncate` `cut_bytes`; `prefix` goes before these.
 
     The arguments are those of `Model` and `Model.classify`. By default the model runs on the GPU or on as
     many threads as Ray gave the actor.
@@ -87,7 +87,9 @@ class Classifier:
 
     def _score(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         notes: list[Note] = []
-        scores = self._model.classify(rows, self._labels, **self._task, on_note=notes.append)
+        masses: list[float] = []
+        on_mass = masses.append if self._task["exact"] else None
+        scores = self._model.classify(rows, self._labels, **self._task, on_note=notes.append, on_mass=on_mass)
         errors: list[str | None] = [None] * len(rows)
         cut_bytes = np.zeros(len(rows), np.int64)
         for note in notes:
@@ -96,6 +98,8 @@ class Classifier:
         names = self._names
         added = {"label": pyarrow.array(np.array(names)[scores.argmax(1)], pyarrow.string(), mask=failed)}
         added |= {f"p_{name}": pyarrow.array(scores[:, i], mask=failed) for i, name in enumerate(names)}
+        if on_mass:
+            added["mass"] = pyarrow.array(np.array(masses), mask=failed)
         added["error"] = pyarrow.array(errors, pyarrow.string())
         if self._task["truncate"]:
             added["cut_bytes"] = pyarrow.array(cut_bytes)

@@ -74,6 +74,10 @@ const char *nb_device_description(const nb_device *device) {
     return device ? device->description : "";
 }
 
+bool nb_device_is_gpu(const nb_device *device) {
+    return device && !device->backend->uses_host_memory;
+}
+
 nb_status nb_device_allocate(nb_device *device, uint64_t bytes, nb_memory *memory) {
     NB_REQUIRE(device && memory, "device or memory is NULL");
     *memory = (nb_memory){0};

@@ -3,8 +3,8 @@
 #ifndef NB_FORMAT_DRAFT_H
 #define NB_FORMAT_DRAFT_H
 
-#include "format/privacy.h"
 #include "nibble/engine.h"
+#include "privacy/privacy.h"
 
 #include <limits.h>
 

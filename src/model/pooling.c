@@ -15,7 +15,7 @@ static nb_status check_type(uint32_t type) {
     if (type == NB_POOLING_MEAN || type == NB_POOLING_CLS)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the model's pooling_type is %s, which is not supported",
                        type == NB_POOLING_MEAN ? "mean" : "cls");
-    return NB_FAIL(NB_ERROR_UNSUPPORTED,
+    return NB_FAIL(NB_ERROR_NO_POOLING,
                    "this is %s, and its vectors would mean little; use an embedding model, or choose the "
                    "pooling \"last\" if you know that it suits this one",
                    type == NB_POOLING_RANK ? "a reranker, whose pooling_type is rank"
@@ -53,6 +53,7 @@ nb_status nb_pooling_read(const nb_loader *loader, bool last, nb_arena *arena, n
     nb_status status = read_pooling(loader, last, arena, pooling);
     if (status == NB_OK || status == NB_ERROR_MEMORY)
         return status;
+    pooling->is_missing = status == NB_ERROR_NO_POOLING;
     pooling->refusal = nb_arena_format(arena, "%s", nb_error_message());
     return pooling->refusal ? NB_OK : NB_ERROR_MEMORY;
 }

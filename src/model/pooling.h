@@ -15,6 +15,7 @@ enum { NB_NO_END_TOKEN = -1, NB_END_OF_TEXT_TOKEN = -2 };
 
 typedef struct nb_pooling {
     const char *refusal; /* NULL if the model can embed, from the state at its last token */
+    bool is_missing;     /* the refusal is that its files give none, which the caller may mend */
     bool normalizes;
     const char *prompt;  /* goes before each text */
     int32_t end_token;   /* goes after it: an id, or one of the above */

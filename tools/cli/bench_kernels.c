@@ -73,8 +73,8 @@ static bool bench_cases(nb_device *device, const char *filter, yyjson_mut_doc *j
     size_t matches = 0;
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         kernel_case shape = cases[i].shape;
-        shape.eight_bit &= !is_gpu(device); /* a GPU has one path, so twins would time it twice */
-        bool repeats = i > 0 && is_gpu(device) && strcmp(cases[i].name, cases[i - 1].name) == 0;
+        shape.eight_bit &= !nb_device_is_gpu(device); /* a GPU has one path, so twins would time it twice */
+        bool repeats = i > 0 && nb_device_is_gpu(device) && strcmp(cases[i].name, cases[i - 1].name) == 0;
         const char *path = shape.eight_bit ? ", 8-bit" : ", 16-bit";
         char name[64];
         snprintf(name, sizeof name, "%s%s", cases[i].name,

@@ -23,7 +23,7 @@ static const option options[] = {
     {0},
 };
 
-static row parts, columns;  /* the template: part, {column}, part, ... */
+static nb_placeholders *columns;
 static row answers, labels; /* as the model gives them, and as they are written */
 static nb_task task = {.size = sizeof task};
 static nb_choices choices = {.size = sizeof choices};
@@ -31,30 +31,10 @@ static nb_choices choices = {.size = sizeof choices};
 /* ---- Reading the options ---- */
 
 static outcome split_template(void) {
-    char *part = allocated(malloc(strlen(template_text) + 1));
-    size_t length = 0;
-    const char *at = template_text;
-    for (; *at; at++) {
-        bool doubled = (*at == '{' || *at == '}') && at[1] == *at;
-        if (*at != '{' || doubled) {
-            part[length++] = *at;
-            at += doubled;
-            continue;
-        }
-        const char *end = strchr(at, '}');
-        if (!end || end == at + 1)
-            break;
-        add_cell(&parts, 0, (nb_text){part, length}, false);
-        add_cell(&columns, 0, (nb_text){at + 1, (size_t)(end - at - 1)}, false);
-        length = 0;
-        at = end;
-    }
-    add_cell(&parts, 0, (nb_text){part, length}, false);
-    free(part);
-    if (*at)
-        return wrong_usage("a { in --prompt starts no {column}; write {{ for a brace");
-    return columns.count ? DONE
-                         : wrong_usage("--prompt names no {column}, so every row would get one answer");
+    nb_status status = nb_split_placeholders(text_of(template_text), &columns);
+    if (status == NB_ERROR_ARGUMENT)
+        return wrong_usage("%s", nb_error_message());
+    return check(status) ? DONE : FAILED;
 }
 
 static nb_text *texts_of(const row *list) {
@@ -96,7 +76,8 @@ static outcome read_options(void) {
     flags.system = flags.system ? without_bom(text_of(flags.system)).data : NULL;
     if (check_prompt_flags(&flags) != DONE || check_input_flags() != DONE || check_output_flags() != DONE)
         return WRONG_USAGE;
-    return split_template() == DONE ? split_labels() : WRONG_USAGE;
+    outcome usage = split_template();
+    return usage == DONE ? split_labels() : usage;
 }
 
 /* ---- Scoring ---- */
@@ -121,9 +102,9 @@ static void write_scores(const job *work, table_writer *writer, const nb_row_res
 }
 
 static void name_columns(job *work) {
-    work->input.wanted = (text_list){allocated(calloc(columns.count, sizeof(char *))), columns.count};
-    for (size_t i = 0; i < columns.count; i++)
-        work->input.wanted.items[i] = columns.cells[i].text.data;
+    work->input.wanted = (text_list){allocated(calloc(columns->count, sizeof(char *))), columns->count};
+    for (size_t i = 0; i < columns->count; i++)
+        work->input.wanted.items[i] = columns->names[i].data;
     add_name(&work->added, "label");
     for (size_t i = 0; i < labels.count; i++) {
         char *name = format_text("p_%s", labels.cells[i].text.data);
@@ -139,7 +120,7 @@ static outcome classify(char **arguments, size_t count) {
     outcome usage = read_options();
     if (usage != DONE)
         return usage;
-    task.parts = texts_of(&parts);
+    task.parts = columns->parts;
     task.system = flags.system ? text_of(flags.system) : (nb_text){0};
     task.raw = flags.raw;
     choices = (nb_choices){
@@ -166,8 +147,12 @@ const command classify_command = {
     .most_arguments = 2,
     .summary = "Label each row of a CSV, TSV or JSON file, with a probability for each label",
     .example = "nibble classify HuggingFaceTB/SmolLM2-135M-Instruct reviews.csv -o labelled.csv \\\n"
-               "      --labels positive,negative --raw \\\n"
-               "      --prompt '\"Awful\" is negative. \"Superb\" is positive. \"{review}\" is'",
+               "      --labels positive,negative --raw --prompt 'Review: I loved it.\n"
+               "Sentiment: positive\n\n"
+               "Review: It was awful.\n"
+               "Sentiment: negative\n\n"
+               "Review: {review}\n"
+               "Sentiment: '",
     .options = options,
     .runs_model = true,
     .run = classify,

@@ -12,7 +12,7 @@ roff() {
         /^(Commands|Options):\$/d
         /^Example:\$/,\$ !s/^  (.{$2}[^ ]*) +(.*)/.TP\\n.B \\1\\n\\\\\\&\\2/
         s/^Example:\$/&\\n.EX/
-        s/^\$/.PP/
+        /^Example:/,\$ !s/^\$/.PP/
         s/-/\\\\-/g
         s/'/\\\\(aq/g
         \$s/\$/\\n.EE/"

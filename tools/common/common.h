@@ -13,6 +13,14 @@ static inline nb_text text_of(const char *string) {
     return (nb_text){string, strlen(string)};
 }
 
+/* Editors put a byte order mark before a file's text, and "$(cat FILE)" carries it into an argument. */
+static inline nb_text without_bom(nb_text text) {
+    static const char mark[] = "\uFEFF";
+    size_t bytes = sizeof mark - 1;
+    bool marked = text.length >= bytes && memcmp(text.data, mark, bytes) == 0;
+    return marked ? (nb_text){text.data + bytes, text.length - bytes} : text;
+}
+
 /* ---- Commands and their options (options.c) ---- */
 
 typedef enum outcome { DONE = 0, FAILED = 1, WRONG_USAGE = 2 } outcome;
@@ -119,6 +127,7 @@ bool open_model(const char *name, nb_model **model);
 bool load_model(const char *path, nb_model **model);
 /* Session options as the common flags say. */
 nb_session_options session_options(void);
-bool is_gpu(const nb_device *device);
+/* That of a session with those options. */
+uint32_t context_length(const nb_model *model);
 
 #endif

@@ -47,7 +47,9 @@ nb_session_options session_options(void) {
                                 .progress = progress_bar};
 }
 
-bool is_gpu(const nb_device *device) {
-    const char *description = nb_device_description(device);
-    return strncmp(description, "cpu", 3) != 0 && strcmp(description, "reference") != 0;
+uint32_t context_length(const nb_model *model) {
+    if (common.context)
+        return common.context;
+    uint32_t trained = nb_model_get_info(model)->trained_context;
+    return trained < NB_MAX_DEFAULT_CONTEXT ? trained : NB_MAX_DEFAULT_CONTEXT;
 }

@@ -73,11 +73,9 @@ bool read_input(char **data, size_t *length) {
         return fail("the input is longer than %d MiB", MOST_INPUT_BYTES >> 20);
     if (ferror(stdin))
         return fail("cannot read the input: %s", strerror(errno));
-    static const char bom[] = "\uFEFF";
-    if (strncmp(*data, bom, strlen(bom)) == 0) {
-        *length -= strlen(bom);
-        memmove(*data, *data + strlen(bom), *length + 1);
-    }
+    nb_text text = without_bom((nb_text){*data, *length});
+    memmove(*data, text.data, text.length + 1);
+    *length = text.length;
     return true;
 }
 

@@ -40,6 +40,9 @@ static bool may_hold_path(const exchange *request, nb_status status, const char 
 }
 
 bool refuse_for(exchange *request, nb_status status, const char *field, const char *message) {
+    if (status == NB_ERROR_NO_POOLING)
+        return refuse(request, MHD_HTTP_BAD_REQUEST, field, "%s (start the server with --pooling last)",
+                      message);
     if (!is_refused(request) && may_hold_path(request, status, message)) {
         fail("%s", message);
         message = "a file of the model has changed or cannot be used; the server's log names it";

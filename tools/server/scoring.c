@@ -95,14 +95,6 @@ static nb_status embed(nb_session *session, void *argument) {
     return nb_embed(session, &task->table, &task->rows);
 }
 
-/* Where the library advises a pooling, it does not know how the server is given one. */
-static void name_pooling_option(refusal *refused) {
-    size_t length = strlen(refused->message);
-    if (strstr(refused->message, "pooling \"last\""))
-        snprintf(refused->message + length, sizeof refused->message - length,
-                 " (start the server with --pooling last)");
-}
-
 /* The values that these fields may have all ask for length 1, which not every model's vectors have. */
 static bool asks_for_unit_length(exchange *request) {
     return field_of(request, "normalize") || field_of(request, "normalized") ||
@@ -175,8 +167,6 @@ void embeddings_route(exchange *request) {
         refuse(request, MHD_HTTP_BAD_REQUEST, "encoding_format", "encoding_format must be float or base64");
     if (run_rows(request, embed, "input", &task))
         reply_with_vectors(request, &task, dimensions, base64);
-    else
-        name_pooling_option(&request->refused);
     free_scoring(&task);
 }
 

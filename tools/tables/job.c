@@ -8,7 +8,6 @@
 
 /* A chunk is the most that a stop can lose. A GPU needs large ones to stay busy. */
 enum { CPU_CHUNK_ROWS = 32, GPU_CHUNK_ROWS = 2048, CHUNK_BYTES_PER_ROW = 1024 };
-enum { CHECKED_ROWS = 32 }; /* nb_classify judges the labels by this many rows of its first call */
 enum { SEQUENCES = 128, ERRORS_SHOWN = 5 };
 
 job_flags job_flag;
@@ -130,7 +129,7 @@ bool start_job(job *work) {
         settings.progress = (nb_progress){report, work};
         if (!check(nb_session_create(work->model, &settings, &work->session)))
             return false;
-        work->on_gpu = is_gpu(nb_model_get_device(work->model));
+        work->on_gpu = nb_device_is_gpu(nb_model_get_device(work->model));
     }
     catch_interrupt(true);
     work->started = seconds();
@@ -166,8 +165,8 @@ static bool is_chunk_full(const job *work, const nb_table *cells, size_t bytes) 
     if (work->count == GPU_CHUNK_ROWS || work->tallies[ROWS_DONE] + work->count == work->input.rows)
         return true;
     size_t max_rows = work->on_gpu ? GPU_CHUNK_ROWS : CPU_CHUNK_ROWS;
-    if (work->labels && !has_results(work) && cells->rows < CHECKED_ROWS)
-        return bytes >= (size_t)CHECKED_ROWS * MAX_ROW_BYTES;
+    if (work->labels && !has_results(work) && cells->rows < NB_MASS_CHECK_ROWS)
+        return bytes >= (size_t)NB_MASS_CHECK_ROWS * MAX_ROW_BYTES;
     return work->count >= max_rows || bytes >= max_rows * CHUNK_BYTES_PER_ROW;
 }
 
@@ -221,8 +220,10 @@ bool score_chunk(job *work) {
     if (interrupted())
         return fail("interrupted after %" PRIu64 " of %" PRIu64 " rows%s", work->tallies[ROWS_DONE],
                     work->input.rows, work->can_go_on ? "; the same command goes on" : "");
-    if (status == NB_ERROR_ARGUMENT && work->labels && strstr(nb_error_message(), "minimum mass"))
+    if (status == NB_ERROR_LOW_MASS)
         return fail("%s; --min-mass sets that minimum, and 0 turns the check off", nb_error_message());
+    if (status == NB_ERROR_NO_POOLING)
+        return fail("%s (give --pooling last)", nb_error_message());
     if (!check(status))
         return false;
     settle_results(work);

@@ -1,6 +1,7 @@
 #include "job_output.h"
 
 #include "job_model.h"
+#include "privacy/privacy.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -14,35 +15,42 @@ static bool fail_to_write(const char *path) {
 
 /* ---- Permissions ---- */
 
-/* Results hold the input's text, so they are no more open than it is. A pipe says nothing of its source. */
-static mode_t allowed_mode(const struct stat *source, gid_t group) {
-    if (!S_ISREG(source->st_mode))
-        return 0666;
-    mode_t mode = 0600 | (source->st_mode & 0066);
-    mode_t others_as_group = (mode & S_IRWXO) << 3;
-    return group == source->st_gid ? mode : mode & (~(mode_t)S_IRWXG | others_as_group);
+/* Results hold the input's text, so they are no more open than it is. A pipe says nothing of its source,
+ * which may be private. */
+static void limit_to_input(const job_output *output, nb_privacy *privacy) {
+    if (S_ISREG(output->input->source.st_mode))
+        nb_privacy_limit(privacy, output->input->path);
+    else
+        privacy->mode &= S_IRWXU;
 }
 
 static int create_file(const job_output *output, const char *path, int flags) {
-    return open(path, O_RDWR | O_CREAT | O_APPEND | flags,
-                allowed_mode(output->input, output->input->st_gid));
+    nb_privacy privacy;
+    if (!nb_privacy_start(&privacy, path))
+        return -1;
+    limit_to_input(output, &privacy);
+    return open(path, O_RDWR | O_CREAT | O_APPEND | flags, privacy.mode);
 }
 
-/* Also no more open than the file that is replaced. Some file systems have no modes to set. */
+/* The files beside OUT are no more open than it is, either. Some file systems have no modes to set. */
 static void restrict_mode(const job_output *output, int file) {
     struct stat facts;
-    if (fstat(file, &facts) != 0)
+    nb_privacy privacy;
+    if (fstat(file, &facts) != 0 || !nb_privacy_start(&privacy, output->direct.path))
         return;
-    mode_t allowed = allowed_mode(output->input, facts.st_gid) & allowed_mode(&output->facts, facts.st_gid);
-    if (facts.st_mode & 0077 & ~allowed)
-        fchmod(file, facts.st_mode & allowed);
+    privacy.group = facts.st_gid; /* a file that was there before may have any */
+    limit_to_input(output, &privacy);
+    if (file != output->direct.file)
+        nb_privacy_limit(&privacy, output->direct.path);
+    if (facts.st_mode & 0077 & ~privacy.mode)
+        fchmod(file, facts.st_mode & privacy.mode);
 }
 
 /* ---- Opening ---- */
 
 static bool is_input(const job_output *output, int file, const char *name) {
     struct stat facts;
-    return fstat(file, &facts) == 0 && is_same_file(&facts, output->input) &&
+    return fstat(file, &facts) == 0 && is_same_file(&facts, &output->input->source) &&
            !fail("%s is the input; name another output", name);
 }
 

@@ -6,12 +6,13 @@
 #define NIBBLE_TABLES_JOB_OUTPUT_H
 
 #include "journal.h"
+#include "text_file.h"
 
 typedef struct job_output {
     /* Set by the caller. */
     const char *name; /* NULL for stdout */
     bool force, resume;
-    const struct stat *input;
+    const text_file *input;
     uint64_t input_rows;
     uint64_t fingerprint[PARTS];
     uint64_t *tallies; /* saved with each chunk, and restored by going on */

@@ -1,6 +1,7 @@
 #include "job.h"
 #include "job_model.h"
 
+#include <ctype.h>
 #include <stdio_ext.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,12 +26,19 @@ static table_format output_format(table_format otherwise) {
     return common.json && !job_flag.out ? FORMAT_JSON : otherwise;
 }
 
+/* "utf8" is "UTF-8". */
+static uint64_t hash_encoding(uint64_t hash, const char *name) {
+    for (; *name; name++)
+        if (isalnum((unsigned char)*name))
+            hash = hash_number(hash, (uint64_t)tolower((unsigned char)*name));
+    return hash;
+}
+
 /* Those that can change the output. The device, the threads and the batch size only change its rounding. */
 static uint64_t hash_options(uint64_t hash, const table *input) {
-    char *options = format_text("%u %d %s %s %d %d", common.context, job_flag.truncate,
-                                common.pooling ? common.pooling : "", input->text.encoding, input->format,
-                                input->quoting);
-    hash = hash_text(hash, text_of(options));
+    char *options = format_text("%d %s %d %d", job_flag.truncate, common.pooling ? common.pooling : "",
+                                input->format, input->quoting);
+    hash = hash_encoding(hash_text(hash, text_of(options)), input->text.encoding);
     free(options);
     for (size_t i = 0; i < input->header.count; i++)
         hash = hash_text(hash, input->header.cells[i].text);
@@ -41,7 +49,7 @@ static void describe_job(const job *work, job_output *output) {
     output->name = job_flag.out;
     output->force = job_flag.force;
     output->resume = job_flag.resume;
-    output->input = &work->input.text.source;
+    output->input = &work->input.text;
     output->input_rows = work->input.rows;
     output->tallies = work->tallies;
     output->tally_count = FIRST_LABEL + (work->labels ? work->labels->count : 0);
@@ -57,6 +65,7 @@ static bool load_and_fingerprint(job *work, uint64_t *fingerprint) {
         return false;
     const nb_model_info *info = nb_model_get_info(work->model);
     fingerprint[OF_TYPE] = hash_text(info->weight_bytes, text_of(info->type ? info->type : ""));
+    fingerprint[OF_CONTEXT] = context_length(work->model);
     catch_interrupt(true);
     return hash_model(work->model_path, &fingerprint[OF_MODEL]) &&
            (stamp_model(work->model_path) == stamp ||

@@ -37,7 +37,8 @@ void close_journal(journal *rows) {
 char *compare_journal(const journal *rows, const uint64_t *fingerprint, fingerprint_part parts) {
     static const char *const names[PARTS] = {
         [OF_INPUT] = "input has",      [OF_PROMPT] = "prompt has", [OF_LABELS] = "labels have",
-        [OF_OPTIONS] = "options have", [OF_MODEL] = "model has",   [OF_TYPE] = "model's type has"};
+        [OF_OPTIONS] = "options have", [OF_MODEL] = "model has",   [OF_TYPE] = "model's type has",
+        [OF_CONTEXT] = "context has"};
     const log_header *saved = &rows->header;
     if (!saved->signature)
         return format_text("exists, and no record says that it is this job's");

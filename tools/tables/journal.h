@@ -20,6 +20,7 @@ typedef enum fingerprint_part {
     OF_OPTIONS,
     OF_MODEL,
     OF_TYPE,
+    OF_CONTEXT,
     PARTS
 } fingerprint_part;
 

@@ -48,6 +48,7 @@ static uint64_t current_stamp(const text_file *text) {
 bool open_text(text_file *text, const char *path, const char *encoding) {
     bool standard = strcmp(path, "-") == 0;
     text->name = standard ? "the input" : path;
+    text->path = standard ? "/dev/stdin" : path;
     text->encoding = encoding ? encoding : "UTF-8";
     text->file = standard ? stdin : fopen(path, "rb");
     if (!text->file || fstat(fileno(text->file), &text->source) != 0)
@@ -229,12 +230,6 @@ bool read_whole_text(text_file *text, size_t max_bytes, nb_text *whole) {
         more = decode_more(text);
     *whole = (nb_text){text->window, text->length};
     return text->undecodable ? seek_line(text, UINT64_MAX) /* fails at the line */ : !text->failed;
-}
-
-nb_text without_bom(nb_text text) {
-    size_t mark = strlen(byte_order_mark);
-    bool marked = text.length >= mark && memcmp(text.data, byte_order_mark, mark) == 0;
-    return marked ? (nb_text){text.data + mark, text.length - mark} : text;
 }
 
 nb_text trimmed(nb_text text) {

@@ -15,7 +15,8 @@ typedef struct text_place {
 } text_place;
 
 typedef struct text_file {
-    const char *name;
+    const char *name; /* in messages */
+    const char *path;
     const char *encoding;
     struct stat source; /* of what the user named, which may be a pipe */
     FILE *file;         /* always a regular one: a pipe is copied first */
@@ -56,7 +57,5 @@ bool read_whole_text(text_file *text, size_t max_bytes, nb_text *whole);
 uint64_t hash_content(const text_file *text);
 
 nb_text trimmed(nb_text text);
-/* Editors put a byte order mark before a file's text, and "$(cat FILE)" carries it into an argument. */
-nb_text without_bom(nb_text text);
 
 #endif

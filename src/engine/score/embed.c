@@ -40,7 +40,8 @@ nb_status nb_embed(nb_session *session, const nb_table *texts, nb_row_result **r
     const nb_model *model = nb_session_model(session);
     const nb_pooling *pooling = &model->pooling;
     if (pooling->refusal)
-        return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s", pooling->refusal);
+        return NB_FAIL(pooling->is_missing ? NB_ERROR_NO_POOLING : NB_ERROR_UNSUPPORTED, "%s",
+                       pooling->refusal);
     const nb_tokenizer *tokenizer;
     NB_TRY(nb_model_get_tokenizer(model, &tokenizer));
     int32_t end =

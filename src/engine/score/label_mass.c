@@ -7,7 +7,7 @@
 
 #define DEFAULT_MIN_MASS 0.001
 
-enum { CHECKED_ROWS = 32, SHOWN_TOKENS = 8 };
+enum { SHOWN_TOKENS = 8 };
 
 /* ---- Knowing a task again ---- */
 
@@ -56,7 +56,7 @@ static nb_status refuse(nb_session *session, nb_buffer *ids, double mean, size_t
                  "labels, or name yours in the prompt",
                  mean, where, min_mass, said ? said : "");
     nb_free(said);
-    return NB_ERROR_ARGUMENT;
+    return NB_ERROR_LOW_MASS;
 }
 
 /* ---- Measuring ---- */
@@ -76,15 +76,15 @@ static nb_status measure(nb_session *session, const nb_table_job *job, const nb_
     trial.labels = &labels;
     trial.is_trial = true;
     trial.first_prompt = &seen->first_prompt;
-    for (size_t next = 0; next < table->rows && seen->rows < CHECKED_ROWS && seen->mass < enough;) {
+    for (size_t next = 0; next < table->rows && seen->rows < NB_MASS_CHECK_ROWS && seen->mass < enough;) {
         nb_table some = *table;
         some.cells += next * table->columns;
         /* After many rows that fail, longer strides keep the number of calls small. */
-        size_t stride = next == 0 ? 1 : NB_MAX(CHECKED_ROWS - seen->rows, next - seen->rows);
+        size_t stride = next == 0 ? 1 : NB_MAX(NB_MASS_CHECK_ROWS - seen->rows, next - seen->rows);
         some.rows = NB_MIN(stride, table->rows - next);
         nb_row_result *results;
         NB_TRY(nb_score_table(session, &trial, &some, &results));
-        for (size_t i = 0; i < some.rows && seen->rows < CHECKED_ROWS; i++) {
+        for (size_t i = 0; i < some.rows && seen->rows < NB_MASS_CHECK_ROWS; i++) {
             if (results[i].status == NB_OK) {
                 seen->rows++;
                 seen->mass += results[i].mass;
@@ -105,7 +105,7 @@ nb_status nb_check_label_mass(nb_session *session, const nb_table_job *job, cons
         return NB_OK;
 
     sample seen = {0};
-    nb_status status = measure(session, job, table, min_mass * CHECKED_ROWS, &seen);
+    nb_status status = measure(session, job, table, min_mass * NB_MASS_CHECK_ROWS, &seen);
     if (status == NB_OK && seen.rows > 0) {
         double mean = seen.mass / (double)seen.rows;
         if (mean < min_mass)

@@ -10,7 +10,6 @@
 #include <stdlib.h>
 
 enum {
-    DEFAULT_CONTEXT = 8192,
     DEFAULT_SEQUENCES = 32,
     DEFAULT_BATCH = 512,
     DEFAULT_GPU_BATCH = 2048,
@@ -32,7 +31,7 @@ struct nb_session {
 
 static nb_status settle(const nb_model *model, nb_session_options *settings) {
     if (!settings->context)
-        settings->context = NB_MIN(model->info.trained_context, DEFAULT_CONTEXT);
+        settings->context = NB_MIN(model->info.trained_context, NB_MAX_DEFAULT_CONTEXT);
     settings->sequences = settings->sequences ? settings->sequences : DEFAULT_SEQUENCES;
     settings->cache_tokens = settings->cache_tokens ? settings->cache_tokens : settings->context;
     if (!settings->batch)

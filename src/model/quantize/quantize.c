@@ -30,7 +30,8 @@ static void limit_privacy(void *privacy, const char *path, const struct stat *fa
 }
 
 nb_status nb_source_privacy(const char *path, const nb_store *source, const char *out, nb_privacy *privacy) {
-    NB_TRY(nb_privacy_start(privacy, out));
+    if (!nb_privacy_start(privacy, out))
+        return NB_FAIL_SYSTEM("cannot create %s", out);
     if (nb_is_folder(path)) /* its files may be links that lead out of it */
         nb_privacy_limit_to_folder(privacy, path);
     return visit_inputs(path, source, limit_privacy, privacy);

@@ -234,6 +234,39 @@ def test_outputs_are_no_more_open_than_the_input(cli, tiny, tmp_path, mode, expe
     ] * 2
 
 
+def give_access_list(path):
+    """Mode 0644, but user 12345 may not read it."""
+    owner, user, group, mask, others = 0x01, 0x02, 0x04, 0x10, 0x20
+    entries = [(owner, 6, -1), (user, 0, 12345), (group, 4, -1), (mask, 4, -1), (others, 4, -1)]
+    value = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    try:
+        os.setxattr(path, "system.posix_acl_access", value)
+    except OSError as error:
+        pytest.skip(f"the file system takes no access list: {error}")
+
+
+@pytest.mark.parametrize(
+    ("guard", "script", "expected"),
+    [
+        (None, '"$0" "$@" < "$IN"', 0o644),
+        (None, 'cat "$IN" | "$0" "$@"', 0o600),
+        ("folder", '"$0" "$@" < "$IN"', 0o600),
+        ("folder", None, 0o600),
+        ("access list", None, 0o600),
+    ],
+)
+def test_an_input_may_be_private_by_more_than_its_mode(cli, tiny, tmp_path, guard, script, expected):
+    (tmp_path / "folder").mkdir()
+    source, out = write_rows(tmp_path / "folder/in.csv", 1), tmp_path / "out.csv"
+    source.chmod(0o644)
+    source.parent.chmod(0o700 if guard == "folder" else 0o755)
+    if guard == "access list":
+        give_access_list(source)
+    shell = ["sh", "-c", "umask 022; " + (script or '"$0" "$@"')]
+    cli(*words(tiny, "-" if script else source, out), prefix=shell, env={"IN": source})
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (out, tmp_path / ".out.csv.resume")} == {expected}
+
+
 def test_a_private_file_stays_private_and_a_link_a_link(cli, tiny, tmp_path):
     real, link = tmp_path / "real.csv", tmp_path / "out.csv"
     real.write_text("mine")
@@ -275,6 +308,7 @@ def flip_last_digit(path):
         (["--truncate"], "options have changed"),
         (["--quoting", "none"], "options have changed"),
         (["--type", "compact"], "type has changed"),
+        (["-c", 512], "context has changed"),
         ("in.csv", "input has changed"),
         ("model/model.safetensors", "model has changed"),
         ("out.csv", "has been changed"),
@@ -294,6 +328,11 @@ def test_a_file_in_the_way_needs_force(cli, finished, tmp_path, change, message)
         assert re.search(f"{message}.*--force", refused.stderr)
     assert files_in(tmp_path) == before
     assert json.loads(cli(*job, "--force").stdout)["resumed"] == 0
+
+
+@pytest.mark.parametrize("option", [["-c", 1024], ["--encoding", "utf8"]])
+def test_a_default_that_is_spelled_out_is_the_same_job(cli, finished, option):
+    assert json.loads(cli(*words(*finished, "--resume", "--type=keep", *option)).stdout)["resumed"] == 5
 
 
 def test_another_prompt_is_another_job(cli, finished):

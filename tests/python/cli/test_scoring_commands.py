@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -261,6 +262,17 @@ def test_a_pipe_is_a_table_or_lines(cli, tiny, content, options, texts):
     assert [list(row.values())[-3] for row in records(done.stdout)] == texts
 
 
+def test_a_model_with_no_pooling_is_refused_with_the_option(cli, tiny):
+    assert "--pooling last" in complaint(cli("embed", tiny, "-", "--device=cpu", input="hi"))
+
+
+def test_python_gives_the_mass_of_the_command(classify, model):
+    rows, _ = classify([{"text": "a"}, {"text": ""}, {"text": "b"}], VERY, "{text}?", "--exact")
+    masses = []
+    model.classify(["a", "", "b"], VERY, "{text}?", min_mass=0, on_note=lambda _: None, on_mass=masses.append)
+    np.testing.assert_allclose(masses, [row["mass"] or np.nan for row in rows], rtol=1e-6)
+
+
 @pytest.mark.parametrize("command", ["embed", "perplexity"])
 def test_temporary_files_go_to_tmpdir(cli, tiny, tmp_path, command):
     def run(folder):
@@ -296,3 +308,30 @@ def test_the_example_in_the_manual(build_dir, smollm, tmp_path):
     for got, wanted in zip(parse(done.stdout.decode()), parse(shown), strict=True):
         for cell, expected in zip(got, wanted, strict=True):
             assert cell == expected or float(cell) == pytest.approx(float(expected), abs=0.05)
+
+
+REVIEWS = {
+    "Wonderful food, and the staff were so kind.": "positive",
+    "I waited an hour for cold soup. Never again.": "negative",
+    "The best coffee in town!": "positive",
+    "one long string of cliches": "negative",
+}
+
+
+def prompt_in(command):
+    words = shlex.split(command)
+    return words[words.index("--prompt") + 1].replace("{review}", "{text}")
+
+
+@pytest.mark.unsanitized
+def test_the_prompts_of_the_other_examples_give_right_answers(cli, smollm):
+    prompts = {
+        prompt_in(cli("classify", "--help").stdout.split("Example:")[1]),
+        prompt_in((ROOT / "examples/label_parquet.py").read_text().split('"""')[1]),
+    }
+    pages = "".join(page.read_text() for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")])
+    prompts |= set(re.findall(r'(?s)\nprompt = """(.*?)"""', pages))
+    with Model(smollm, "cpu") as model:
+        for prompt in prompts:
+            best = model.classify(list(REVIEWS), ["negative", "positive"], prompt, raw=True).argmax(1)
+            assert best.tolist() == [label == "positive" for label in REVIEWS.values()], prompt

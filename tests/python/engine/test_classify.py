@@ -309,6 +309,12 @@ def test_nothing_is_not_scored(tiny):
                 call(pd.Series(["hi", None], dtype="string"))
 
 
+def test_a_cell_with_no_items_is_not_scored(model):
+    notes = []
+    model.classify([{"text": cell} for cell in ([], {}, np.array([]), ["a"])], LABELS, on_note=notes.append)
+    assert notes == [Note(row, "the text is empty", 0) for row in range(3)]
+
+
 def test_one_cell_of_several_may_be_missing(model):
     got = model.classify([{"a": "hi", "b": cell} for cell in ("", None, pd.NA)], LABELS, "{a}-{b}")
     np.testing.assert_array_equal(got, got[[0, 0, 0]])

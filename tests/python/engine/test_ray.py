@@ -86,3 +86,11 @@ def test_numpy_batches_prefixes_and_cutting(tiny):
     )
     np.testing.assert_array_equal(spaced(batch)["new_p_no"], got["new_p_no"])
     assert Classifier(tiny, LABELS, PROMPT, device="cpu")(TABLE.slice(0, 0)).num_rows == 0
+
+
+def test_exact_adds_the_mass(tiny):
+    masses = []
+    with Model(tiny, "cpu") as model:
+        model.classify(["good"], LABELS, on_mass=masses.append)
+    got = Classifier(tiny, LABELS, "{text}", exact=True, device="cpu")(pyarrow.table({"text": ["good", ""]}))
+    assert got["mass"].to_pylist() == [*masses, None]

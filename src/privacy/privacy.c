@@ -1,7 +1,6 @@
-#include "format/privacy.h"
+#include "privacy/privacy.h"
 
-#include "base/error.h"
-
+#include <errno.h>
 #include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,17 +9,19 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-nb_status nb_privacy_start(nb_privacy *privacy, const char *path) {
+bool nb_privacy_start(nb_privacy *privacy, const char *path) {
     char copy[PATH_MAX], folder[PATH_MAX];
     struct stat facts;
     snprintf(copy, sizeof copy, "%s", path);
     if (!realpath(dirname(copy), folder) || stat(folder, &facts) != 0)
-        return NB_FAIL_SYSTEM("cannot create %s", path);
-    if (snprintf(privacy->folder, PATH_MAX, "%s%s", folder, folder[1] ? "/" : "") >= PATH_MAX)
-        return NB_FAIL(NB_ERROR_IO, "the path is too long: %s", path);
+        return false;
+    if (snprintf(privacy->folder, PATH_MAX, "%s%s", folder, folder[1] ? "/" : "") >= PATH_MAX) {
+        errno = ENAMETOOLONG;
+        return false;
+    }
     privacy->group = facts.st_mode & S_ISGID ? facts.st_gid : getegid();
     privacy->mode = 0666;
-    return NB_OK;
+    return true;
 }
 
 /* What `path` allows everyone in the new file's group, and everyone outside it, as the bits of a mode. */
