@@ -9,13 +9,14 @@
 
 static prompt_flags flags;
 static text_list stops;
-static int64_t max_tokens = -1, seed = -1;
+static int64_t max_tokens, seed = -1;
 static nb_generate_options asked; /* the sampling flags; only those that were given count */
 static nb_generate_options sampling = {.size = sizeof sampling, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F};
 
 static const option options[] = {
     PROMPT_OPTIONS(flags),
-    {"-n, --predict N", OPTION_LIMIT, &max_tokens, "most tokens in a reply (default -1: no limit)"},
+    {"-n, --predict N", OPTION_LIMIT, &max_tokens,
+     "most tokens in a reply; -1: no limit (default: the model's, or -1)"},
     {"--temp T", OPTION_REAL, &asked.temperature, "temperature; 0 is greedy (default: the model's, or 0)"},
     {"--top-k N", OPTION_COUNT, &asked.top_k,
      "keep the N likeliest; 0 keeps all (default: the model's, or 40)"},
@@ -258,7 +259,8 @@ static bool settle_sampling(const nb_model *model) {
         sampling.repeat_penalty = asked.repeat_penalty;
     if (was_given(&asked.top_p) && asked.top_p == 0) /* to the library, 0 is no limit */
         sampling.top_k = 1;
-    sampling.max_tokens = max_tokens < 0 ? 0 : (uint32_t)max_tokens;
+    if (was_given(&max_tokens))
+        sampling.max_tokens = max_tokens < 0 ? UINT32_MAX : (uint32_t)max_tokens;
     sampling.stop = stops.items;
     sampling.stop_count = stops.count;
     return true;
@@ -282,7 +284,7 @@ static bool converse(const char *path, nb_text prompt) {
 static outcome run(char **arguments, size_t count) {
     if (check_prompt_flags(&flags) != DONE)
         return WRONG_USAGE;
-    if (max_tokens == 0)
+    if (was_given(&max_tokens) && max_tokens == 0)
         return wrong_usage("-n takes 1 or more, or -1 for no limit");
     for (size_t i = 0; i < stops.count; i++)
         if (!*stops.items[i])

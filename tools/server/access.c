@@ -38,10 +38,7 @@ outcome add_key(access_rules *rules, nb_text key) {
 }
 
 static outcome add_key_lines(access_rules *rules, const char *path, nb_text text) {
-    static const char bom[] = "\xef\xbb\xbf";
-    const char *line = text.data, *end = text.data + text.length;
-    if (text.length >= strlen(bom) && memcmp(line, bom, strlen(bom)) == 0)
-        line += strlen(bom);
+    const char *line = without_bom(text).data, *end = text.data + text.length;
     size_t keys_before = rules->key_count;
     outcome result = DONE;
     while (result == DONE && line < end) {

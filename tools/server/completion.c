@@ -108,15 +108,10 @@ static void reply(exchange *request) {
         reply_whole(request);
 }
 
-static uint32_t engine_limit(int64_t max_tokens) {
-    return max_tokens == NO_MAX_TOKENS ? 0 : (uint32_t)max_tokens;
-}
-
 void chat_route(exchange *request) {
     nb_prompt prompt = {.size = sizeof prompt};
     read_chat(request, &prompt);
-    int64_t max_tokens = read_max_tokens(request, NO_MAX_TOKENS, 1);
-    nb_generate_options options = read_sampling(request, engine_limit(max_tokens));
+    nb_generate_options options = read_sampling(request, read_max_tokens(request, 0, 1));
     nb_request wishes = {.size = sizeof wishes,
                          .logprobs = read_flag(request, "logprobs", false),
                          .top_logprobs =
@@ -179,7 +174,7 @@ static void add_prompt(exchange *request, size_t index, yyjson_val *given, nb_ge
     completion *made = request->state;
     choice *first = &made->choices[index * made->copies];
     nb_prompt prompt = read_prompt(request, given);
-    first->prompt = prompt.text;
+    first->prompt = without_bom(prompt.text); /* as the library reads it */
     if (prompt.ids && (made->echo || made->logprobs)) {
         passed(request, nb_detokenize(request->engine->tokenizer, prompt.ids, prompt.id_count,
                                       &first->own_prompt, &first->prompt.length));
@@ -197,12 +192,12 @@ void completions_route(exchange *request) {
     yyjson_val *given = field_of(request, "prompt");
     bool several = yyjson_is_arr(given) && !yyjson_is_num(yyjson_arr_get_first(given));
     size_t prompts = check_prompts(request, given, several);
-    int64_t max_tokens = read_max_tokens(request, DEFAULT_TEXT_TOKENS, 0);
+    uint32_t max_tokens = read_max_tokens(request, DEFAULT_TEXT_TOKENS, 0);
     bool prompt_only = max_tokens == 0;
     bool wants_none = yyjson_is_false(field_of(request, "logprobs"));
     int64_t top = wants_none ? -1 : read_whole(request, "logprobs", -1, 0, NB_MAX_TOP_LOGPROBS);
     bool echo = read_flag(request, "echo", false);
-    nb_generate_options options = read_sampling(request, prompt_only ? 1 : engine_limit(max_tokens));
+    nb_generate_options options = read_sampling(request, prompt_only ? 1 : max_tokens);
     nb_request wishes = {.size = sizeof wishes,
                          .logprobs = top >= 0,
                          .prompt_logprobs = top >= 0 && echo,

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 void tokenize_route(exchange *request) {
-    nb_text text = read_text(request, "content");
+    nb_text text = without_bom(read_text(request, "content"));
     bool adds = read_flag(request, "add_special", read_flag(request, "add_special_tokens", false));
     if (adds != read_flag(request, "add_special_tokens", adds))
         refuse(request, MHD_HTTP_BAD_REQUEST, "add_special_tokens",

@@ -54,9 +54,9 @@ void refuse_unsupported_content(exchange *request, const section *in);
 /* Sets the messages and thinking of `prompt`. Free the messages. */
 void read_chat(exchange *request, nb_prompt *prompt);
 nb_thinking read_thinking(exchange *request);
-enum { NO_MAX_TOKENS = -1 };
-/* The lowest of the limits that the request gives under any server's name, which must be `min` or more. */
-int64_t read_max_tokens(exchange *request, int64_t otherwise, int64_t min);
+/* The lowest of the limits that the request gives under any server's name, which must be `min` or more. Its
+ * -1 is UINT32_MAX. If it gives none: the model's, or else `otherwise`. */
+uint32_t read_max_tokens(exchange *request, uint32_t otherwise, uint32_t min);
 /* Free `stop`. */
 nb_generate_options read_sampling(exchange *request, uint32_t max_tokens);
 /* Fills in all of the request's scope but its API key. */

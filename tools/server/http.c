@@ -78,6 +78,17 @@ static const route *find_route(const server *host, const char *path) {
     return NULL;
 }
 
+/* A key that the server does not ask for still sets the cache's scope: a proxy may have checked it. */
+static bool digest_credentials(const transfer *at, digest *all) {
+    static const char *const names[] = {MHD_HTTP_HEADER_AUTHORIZATION, MHD_HTTP_HEADER_PROXY_AUTHORIZATION,
+                                        "x-api-key", "api-key", "x-goog-api-key"};
+    digest each[sizeof names / sizeof *names];
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (!take_digest(text_of(header(at, names[i])), &each[i]))
+            return false;
+    return take_digest((nb_text){(const char *)each, sizeof each}, all);
+}
+
 static void read_head(transfer *at, const char *method, const char *path) {
     exchange *request = &at->request;
     const server *host = at->host;
@@ -95,12 +106,12 @@ static void read_head(transfer *at, const char *method, const char *path) {
     if (host->rules.cors_origin && strcmp(method, MHD_HTTP_METHOD_OPTIONS) == 0)
         return;
     at->chosen = find_route(host, path);
-    /* A key that the server does not ask for still sets the scope: a proxy may have checked it. */
-    digest *key = &request->scope.api_key;
-    if (!take_digest(text_of(bearer_token(header(at, MHD_HTTP_HEADER_AUTHORIZATION))), key))
+    digest key = {0};
+    if (!take_digest(text_of(bearer_token(header(at, MHD_HTTP_HEADER_AUTHORIZATION))), &key) ||
+        !digest_credentials(at, &request->scope.api_key))
         refuse_for_memory(request);
     bool is_open = at->chosen && at->chosen->serve == health_route;
-    if (!is_open && !allows_key(&host->rules, key))
+    if (!is_open && !allows_key(&host->rules, &key))
         refuse(request, MHD_HTTP_UNAUTHORIZED, NULL, "the API key is missing or wrong");
     else if (!at->chosen)
         refuse(request, MHD_HTTP_NOT_FOUND, NULL, "there is nothing at %.100s", path);

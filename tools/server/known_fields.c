@@ -154,6 +154,7 @@ const known_field body_fields[] = {
     {"prompt_logprobs", NULL, 0},
     {"logprob_token_ids", NULL, 0},
     {"prompt_embeds", NULL, 0},
+    {"detokenize", "true", 0},
     {"skip_special_tokens", "true", 0},
     {"spaces_between_special_tokens", "true", 0},
     {"chat_template", NULL, 0},

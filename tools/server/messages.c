@@ -18,7 +18,7 @@ static nb_text read_part(exchange *request, size_t message, size_t index, yyjson
         refuse_field(request, &part, "type", "is '%.40s'; only text parts are supported",
                      nb_json_string(type).data);
     refuse_unsupported_content(request, &part);
-    return read_text_in(request, &part, "text");
+    return without_bom(read_text_in(request, &part, "text"));
 }
 
 /* Joins the parts with newlines, and writes them to `to` unless it is NULL. Returns their length. */
@@ -38,11 +38,9 @@ static size_t join_parts(exchange *request, size_t message, yyjson_val *parts, c
 }
 
 static const char *read_role(exchange *request, const section *message) {
-    static const char *const roles[] = {"system", "user", "assistant"};
+    static const char *const roles[] = {"system", "developer", "user", "assistant"};
     nb_text role = read_text_in(request, message, "role");
     bool is_whole = strlen(role.data) == role.length;
-    if (is_whole && strcmp(role.data, "developer") == 0) /* OpenAI's newer word, which few templates know */
-        return "system";
     for (size_t i = 0; is_whole && i < sizeof roles / sizeof *roles; i++)
         if (strcmp(role.data, roles[i]) == 0)
             return roles[i];

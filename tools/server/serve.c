@@ -12,7 +12,6 @@
 #include <unistd.h>
 
 enum {
-    DEFAULT_CONTEXT = 8192,
     MIN_DEFAULT_CONTEXT = 512,
     DEFAULT_CONTEXTS_CACHED = 4,
     MAX_CONNECTIONS = 1 << 16,
@@ -176,9 +175,7 @@ static bool create_batcher(worker *engine) {
 
 static bool serve_model(const nb_model *model, int bound) {
     nb_session_options settings = session_options();
-    uint32_t trained = nb_model_get_info(model)->trained_context;
-    if (!settings.context)
-        settings.context = trained < DEFAULT_CONTEXT ? trained : DEFAULT_CONTEXT;
+    settings.context = context_length(model);
     uint64_t contexts = sequences < DEFAULT_CONTEXTS_CACHED ? sequences : DEFAULT_CONTEXTS_CACHED;
     settings.cache_tokens = cache_tokens ? cache_tokens : contexts * settings.context;
     settings.sequences = sequences;
@@ -207,7 +204,10 @@ static outcome read_keys(void) {
     if (no_api_key && host.rules.key_count)
         return wrong_usage("--no-api-key cannot go with --api-key or --api-key-file");
     const char *inherited = getenv("NIBBLE_API_KEY");
-    bool takes_inherited = inherited && !no_api_key && !host.rules.key_count;
+    bool takes_inherited = inherited && !no_api_key && !keys.count;
+    if (takes_inherited && !*inherited &&
+        key_files.count) /* as a container leaves a variable that is unset */
+        return DONE;
     return takes_inherited ? add_key(&host.rules, text_of(inherited)) : DONE;
 }
 

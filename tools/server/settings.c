@@ -5,29 +5,32 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-enum { MAX_STOPS = 256, MAX_STOP_BYTES = 1024 };
+enum { MAX_STOPS = 256, MAX_STOP_BYTES = 1024, NO_MAX_TOKENS = -1 };
 
 static void fill_at_random(exchange *request, void *bytes, size_t count) {
     if (getrandom(bytes, count, 0) != (ssize_t)count)
         refuse(request, MHD_HTTP_INTERNAL_SERVER_ERROR, NULL, "the system gave no random numbers");
 }
 
-int64_t read_max_tokens(exchange *request, int64_t otherwise, int64_t min) {
+uint32_t read_max_tokens(exchange *request, uint32_t otherwise, uint32_t min) {
     static const char *const names[] = {"max_tokens",     "max_completion_tokens",
                                         "max_new_tokens", "max_output_tokens",
                                         "n_predict",      "num_predict"};
-    int64_t lowest = NO_MAX_TOKENS;
+    uint32_t lowest = UINT32_MAX;
     bool given = false;
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
         yyjson_val *value = field_of(request, names[i]);
         given |= value != NULL;
         if (!value || yyjson_get_num(value) == NO_MAX_TOKENS)
             continue;
-        int64_t limit = read_whole(request, names[i], min, min, UINT32_MAX);
-        if (lowest == NO_MAX_TOKENS || limit < lowest)
+        uint32_t limit = (uint32_t)read_whole(request, names[i], min, min, UINT32_MAX);
+        if (limit < lowest)
             lowest = limit;
     }
-    return given ? lowest : otherwise;
+    if (given)
+        return lowest;
+    uint32_t published = request->engine->sampling.max_tokens;
+    return published ? published : otherwise;
 }
 
 static void read_stops(exchange *request, nb_generate_options *options) {

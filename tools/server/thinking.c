@@ -7,6 +7,8 @@ typedef struct wishes {
 } wishes;
 
 static void note(wishes *all, const section *in, const char *name, bool thinks) {
+    if (thinks && !all->request->engine->can_think)
+        refuse_field(all->request, in, name, "asks for thinking, which this model does not have");
     nb_thinking wanted = thinks ? NB_THINKING_ON : NB_THINKING_OFF;
     if (all->thinking != NB_THINKING_DEFAULT && all->thinking != wanted)
         refuse_field(all->request, in, name, "turns thinking %s, and another field turns it %s",
@@ -14,18 +16,11 @@ static void note(wishes *all, const section *in, const char *name, bool thinks) 
     all->thinking = wanted;
 }
 
-static void note_switch(wishes *all, const section *in, const char *name, bool thinks) {
-    if (thinks && !all->request->engine->can_think)
-        refuse_field(all->request, in, name, "asks for thinking, which this model does not have");
-    note(all, in, name, thinks);
-}
-
 static void read_switch(wishes *all, const section *in, const char *name) {
     if (field_in(all->request, in, name))
-        note_switch(all, in, name, read_flag_in(all->request, in, name, false));
+        note(all, in, name, read_flag_in(all->request, in, name, false));
 }
 
-/* "medium" is OpenAI's default, so it suits a model that does not think as well. */
 static void read_effort(wishes *all, const section *in, const char *name) {
     yyjson_val *effort = field_in(all->request, in, name);
     bool thinks = yyjson_equals_str(effort, "medium");
@@ -40,7 +35,7 @@ static void read_type(wishes *all, const section *in) {
     yyjson_val *type = field_in(all->request, in, "type");
     bool thinks = yyjson_equals_str(type, "enabled");
     if (thinks || yyjson_equals_str(type, "disabled"))
-        note_switch(all, in, "type", thinks);
+        note(all, in, "type", thinks);
     else if (type)
         refuse_field(all->request, in, "type", "must be enabled or disabled");
 }
@@ -48,7 +43,10 @@ static void read_type(wishes *all, const section *in) {
 nb_thinking read_thinking(exchange *request) {
     wishes all = {request, NB_THINKING_DEFAULT};
     section body = body_of(request);
-    read_effort(&all, &body, "reasoning_effort");
+    /* OpenAI's default, which some clients always send, so it suits a model that does not think as well. */
+    bool is_default = yyjson_equals_str(field_of(request, "reasoning_effort"), "medium");
+    if (request->engine->can_think || !is_default)
+        read_effort(&all, &body, "reasoning_effort");
     read_switch(&all, &body, "enable_thinking");
     if (yyjson_is_str(field_of(request, "think")))
         read_effort(&all, &body, "think");
@@ -69,6 +67,5 @@ nb_thinking read_thinking(exchange *request) {
 
     section thinking = read_section(request, "thinking", (const char *const[]){"type", NULL});
     read_type(&all, &thinking);
-    bool is_idle = all.thinking == NB_THINKING_ON && !request->engine->can_think; /* "medium" */
-    return is_idle ? NB_THINKING_DEFAULT : all.thinking;
+    return all.thinking;
 }

@@ -13,7 +13,7 @@ import llamas
 import model_files
 from nibble import Error, Model
 from nibble import _native as native
-from serving import serving
+from serving import CHAT, serving
 
 PROMPT, COUNT = [int(id) for id in np.random.default_rng(0).permutation(np.arange(2, 250))[:90]], 24
 
@@ -118,6 +118,29 @@ def test_a_least_length_holds_off_the_end(publish, name, value):
 def test_a_greatest_length_holds_unless_one_is_given(publish, plain, name, value):
     folder = publish({name: value})
     assert (answer(folder, None), answer(folder)) == (text_of(plain[:3]), text_of(plain))
+
+
+@pytest.mark.parametrize(("name", "value"), [("max_new_tokens", 3), ("max_length", 33)])
+def test_the_command_and_the_server_keep_a_greatest_length_unless_told(cli, publish, name, value):
+    folder, context = publish({name: value, "suppress_tokens": [0, 1], "eos_token_id": 1}), 64
+
+    def is_published(prompt_tokens, generated_tokens):
+        return generated_tokens + prompt_tokens * (name == "max_length") == value
+
+    def run(*options):
+        return json.loads(cli("run", folder, "hi", "--device=cpu", "-c", context, "--json", *options).stdout)
+
+    reply = run()
+    assert is_published(reply["prompt_tokens"], reply["generated_tokens"])
+    assert run("-n", -1)["finish"] == "context"
+    chat = {"messages": [{"role": "user", "content": "hi"}]}
+    with serving(folder, "-t", 1, "-c", context) as server:
+        usage = server.ask(CHAT, **chat)["usage"]
+        assert is_published(usage["prompt_tokens"], usage["completion_tokens"])
+        text_tokens = server.complete("hi")["usage"]["completion_tokens"]
+        assert text_tokens == (value if name == "max_new_tokens" else 16)
+        for reply in (server.ask(CHAT, **chat, max_tokens=-1), server.complete("hi", max_tokens=-1)):
+            assert reply["usage"]["total_tokens"] == context + 1
 
 
 def test_stop_strings_count_beside_the_callers(publish, plain):

@@ -66,6 +66,14 @@ def test_keys_come_from_flags_and_files_and_ps_shows_none(tiny, tmp_path):
         assert "--api-key" in shown and "sesame" not in shown and "barley" not in shown
 
 
+@pytest.mark.parametrize(("inherited", "status"), [("two", 200), ("", 401)])
+def test_a_key_file_adds_to_the_inherited_key(tiny, tmp_path, inherited, status):
+    (tmp_path / "keys").write_text("one")
+    with serving(tiny, "--api-key-file", tmp_path / "keys", env={"NIBBLE_API_KEY": inherited}) as server:
+        statuses = [server.send("/v1/models", None, bearer(key))[0] for key in ("one", inherited, "three")]
+    assert statuses == [200, status, 401]
+
+
 def test_keys_that_would_guard_nothing_are_errors(cli, tiny, tmp_path):
     (tmp_path / "empty").write_text("")
     (tmp_path / "blank").write_text(" \n# a note\n")

@@ -58,6 +58,15 @@ def test_nothing_crosses_a_scope(server):
         assert [reused(server, prompt, **scope) for scope in (first, second, first)] == [0, 0, 69]
 
 
+@pytest.mark.parametrize(
+    "header", ["x-api-key", "Api-Key", "x-goog-api-key", "Authorization", "Proxy-Authorization"]
+)
+def test_nothing_crosses_a_key_in_any_header(server, header):
+    body = {"prompt": random.Random(header).choices(RIGHT, k=70), "max_tokens": 1}
+    replies = [server.send(TEXT, body, {header: f"Basic {key}"})[2] for key in "aba"]
+    assert [cached(json.loads(reply)) for reply in replies] == [0, 0, 69]
+
+
 def test_cache_prompt_false_neither_takes_nor_leaves(server):
     prompt = random.Random(2).choices(RIGHT, k=70)
     assert [reused(server, prompt, cache_prompt=each) for each in (False, False, True, False)] == [0] * 4

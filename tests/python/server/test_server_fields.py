@@ -44,6 +44,7 @@ REFUSED = {
     "with_pieces": True,
     "max_tokens_per_doc": 5,
     "priority": 1,
+    "detokenize": False,
     "stream_options": {"continuous_usage_stats": True},
     "user": 5,
     "maxTokens": 1,
@@ -119,6 +120,8 @@ def test_what_asks_for_nothing_is_accepted(server, path):
         (CHAT, "documents", [{"text": "a"}]),
         (CHAT, "add_special_tokens", True),
         (CHAT, "truncate", True),
+        (CHAT, "think", "medium"),
+        (CHAT, "reasoning", {"effort": "medium"}),
         (CHAT, "reasoning", {"max_tokens": 5}),
         (CHAT, "reasoning", {"exclude": True}),
         (CHAT, "temprature", 0),
@@ -184,6 +187,18 @@ def test_every_name_for_the_limit_on_tokens_counts(server, path):
 
 def test_openais_default_effort_suits_a_model_that_does_not_think(server):
     assert result(server, CHAT, {"reasoning_effort": "medium"}) == result(server, CHAT, {})
+
+
+def test_a_byte_order_mark_has_no_effect(server):
+    def replies(mark):
+        parts = [{"type": "text", "text": mark + text} for text in ("a", "b")]
+        return [
+            result(server, TEXT, {"prompt": mark + "hi you", "echo": True, "logprobs": 0}),
+            result(server, CHAT, {"messages": [{"role": "user", "content": parts}], "logprobs": True}),
+            result(server, TOKENIZE, {"content": mark + "hi"}),
+        ]
+
+    assert replies("\ufeff") == replies("")
 
 
 def test_do_sample_and_truncate_are_honoured(server):
