@@ -184,7 +184,7 @@ static outcome bench(char **arguments, size_t count) {
 const command bench_command = {
     .name = "bench",
     .arguments = "[MODEL]",
-    .most_arguments = 1,
+    .max_arguments = 1,
     .summary = "Time a model, or the four kernels",
     .example = "nibble bench HuggingFaceTB/SmolLM2-135M-Instruct -p 512 -n 128",
     .options = options,

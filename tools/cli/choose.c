@@ -57,8 +57,8 @@ static outcome choose(char **arguments, size_t count) {
 const command choose_command = {
     .name = "choose",
     .arguments = "MODEL PROMPT CHOICE...",
-    .least_arguments = 3,
-    .most_arguments = SIZE_MAX,
+    .min_arguments = 3,
+    .max_arguments = SIZE_MAX,
     .summary = "Give each choice's probability as the answer to a prompt",
     .example =
         "nibble choose HuggingFaceTB/SmolLM2-135M-Instruct --raw 'The sky is' ' blue' ' green' ' loud'",

@@ -143,8 +143,8 @@ static outcome classify(char **arguments, size_t count) {
 const command classify_command = {
     .name = "classify",
     .arguments = "MODEL FILE",
-    .least_arguments = 2,
-    .most_arguments = 2,
+    .min_arguments = 2,
+    .max_arguments = 2,
     .summary = "Label each row of a CSV, TSV or JSON file, with a probability for each label",
     .example = "nibble classify HuggingFaceTB/SmolLM2-135M-Instruct reviews.csv -o labelled.csv \\\n"
                "      --labels positive,negative --raw --prompt 'Review: I loved it.\n"

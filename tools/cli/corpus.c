@@ -84,7 +84,7 @@ bool read_corpus(corpus *text, FILE *file) {
     if (!text->ids || !add_bos(text))
         return false;
     size_t length = read_start(block, file), overlap = 0;
-    for (uint64_t offset = 0; text->tokens < text->most_tokens;) {
+    for (uint64_t offset = 0; text->tokens < text->max_tokens;) {
         length += fread(block + length, 1, sizeof block - length, file);
         if (ferror(file))
             return fail("cannot read %s: %s", text->name, strerror(errno));

@@ -8,7 +8,7 @@ typedef struct corpus {
     const char *name;
     const nb_tokenizer *tokenizer;
     const nb_tokenizer *reference; /* if set, it must give the ids the same meaning */
-    uint64_t most_tokens;          /* reading stops soon after this many */
+    uint64_t max_tokens;           /* reading stops soon after this many */
     /* Results: */
     FILE *ids; /* a temporary file of int32_t, for the caller to close */
     uint64_t tokens;

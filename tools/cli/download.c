@@ -24,8 +24,8 @@ static outcome download(char **arguments, size_t count) {
 const command download_command = {
     .name = "download",
     .arguments = "MODEL",
-    .least_arguments = 1,
-    .most_arguments = 1,
+    .min_arguments = 1,
+    .max_arguments = 1,
     .summary = "Fetch a model into the Hugging Face cache, if it is not there, and print its path",
     .example = "nibble download HuggingFaceTB/SmolLM2-135M-Instruct",
     .run = download,

@@ -25,8 +25,8 @@ static outcome embed(char **arguments, size_t count) {
 const command embed_command = {
     .name = "embed",
     .arguments = "MODEL FILE",
-    .least_arguments = 2,
-    .most_arguments = 2,
+    .min_arguments = 2,
+    .max_arguments = 2,
     .summary = "Write a vector for each line of a file, as JSON Lines",
     .example = "nibble embed Qwen/Qwen3-Embedding-0.6B passages.txt -o vectors.jsonl",
     .options = options,

@@ -124,8 +124,8 @@ static outcome inspect(char **arguments, size_t count) {
 const command inspect_command = {
     .name = "inspect",
     .arguments = "FILE",
-    .least_arguments = 1,
-    .most_arguments = 1,
+    .min_arguments = 1,
+    .max_arguments = 1,
     .summary = "List the metadata and tensors of a GGUF, safetensors or LiteRT file, or a checkpoint",
     .example = "nibble inspect model-Q4_K_M.gguf",
     .run = inspect,

@@ -7,14 +7,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEFAULT_CHUNK = 512, LEAST_CHUNK = 4, LOGIT_VALUES = 8 << 20 };
+enum { DEFAULT_CHUNK = 512, MIN_CHUNK = 4, LOGIT_VALUES = 8 << 20 };
 
 static const char *against;
-static int64_t most_chunks = -1;
+static int64_t max_chunks = -1;
 
 static const option options[] = {
     {"--against MODEL", OPTION_TEXT, &against, "compare with this model; a checkpoint runs as stored"},
-    {"--chunks N", OPTION_LIMIT, &most_chunks, "stop after N chunks of -c tokens (here 512 by default)"},
+    {"--chunks N", OPTION_LIMIT, &max_chunks, "stop after N chunks of -c tokens (here 512 by default)"},
     {0},
 };
 
@@ -136,7 +136,7 @@ static bool open_models(study *job) {
             return fail("the two models have different vocabularies: %u and %u tokens", job->vocabulary,
                         info->vocabulary);
         job->vocabulary = info->vocabulary;
-        if (info->trained_context >= LEAST_CHUNK && info->trained_context < chunk)
+        if (info->trained_context >= MIN_CHUNK && info->trained_context < chunk)
             chunk = info->trained_context;
     }
     job->chunk = common.context ? common.context : chunk;
@@ -148,10 +148,10 @@ static bool read_text(study *job, FILE *file) {
     /* A reference with no tokenizer is taken at its word. */
     if (against && nb_model_get_tokenizer(job->readers[1].model, &text->reference) != NB_OK)
         text->reference = NULL;
-    text->most_tokens = most_chunks < 0 ? UINT64_MAX : (uint64_t)most_chunks * job->chunk;
+    text->max_tokens = max_chunks < 0 ? UINT64_MAX : (uint64_t)max_chunks * job->chunk;
     if (!check(nb_model_get_tokenizer(job->readers[0].model, &text->tokenizer)) || !read_corpus(text, file))
         return false;
-    job->chunks = (text->tokens < text->most_tokens ? text->tokens : text->most_tokens) / job->chunk;
+    job->chunks = (text->tokens < text->max_tokens ? text->tokens : text->max_tokens) / job->chunk;
     return job->chunks ||
            fail("%s is too short: it has %" PRIu64 " tokens, and a chunk takes %u (-c sets that)", text->name,
                 text->tokens, job->chunk);
@@ -215,10 +215,10 @@ static bool print_figures(const study *job) {
 
 static outcome perplexity(char **arguments, size_t count) {
     (void)count;
-    if (!most_chunks)
+    if (!max_chunks)
         return wrong_usage("--chunks takes 1 or more, or -1 for all");
-    if (common.context && common.context < LEAST_CHUNK)
-        return wrong_usage("a chunk (-c) takes at least %d tokens", LEAST_CHUNK);
+    if (common.context && common.context < MIN_CHUNK)
+        return wrong_usage("a chunk (-c) takes at least %d tokens", MIN_CHUNK);
     bool piped = strcmp(arguments[1], "-") == 0;
     FILE *file = piped ? stdin : fopen(arguments[1], "re");
     if (!file) {
@@ -245,8 +245,8 @@ static outcome perplexity(char **arguments, size_t count) {
 const command perplexity_command = {
     .name = "perplexity",
     .arguments = "MODEL FILE",
-    .least_arguments = 2,
-    .most_arguments = 2,
+    .min_arguments = 2,
+    .max_arguments = 2,
     .summary = "Measure how well a model predicts a text, and how far it is from another model",
     .example = "nibble perplexity smol.gguf book.txt --against HuggingFaceTB/SmolLM2-135M-Instruct",
     .options = options,

@@ -75,8 +75,8 @@ static outcome quantize(char **arguments, size_t count) {
 const command quantize_command = {
     .name = "quantize",
     .arguments = "MODEL OUT",
-    .least_arguments = 2,
-    .most_arguments = 2,
+    .min_arguments = 2,
+    .max_arguments = 2,
     .summary = "Write a checkpoint or an F16, BF16 or F32 GGUF file as a smaller GGUF file",
     .example = "nibble quantize HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf",
     .options = options,

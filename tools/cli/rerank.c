@@ -131,8 +131,8 @@ static outcome rerank(char **arguments, size_t count) {
 const command rerank_command = {
     .name = "rerank",
     .arguments = "MODEL QUERY FILE",
-    .least_arguments = 3,
-    .most_arguments = 3,
+    .min_arguments = 3,
+    .max_arguments = 3,
     .summary = "Sort a file's passages by how well they answer a query, best first",
     .example = "nibble rerank Qwen/Qwen3-Reranker-0.6B 'How do bees find flowers?' passages.txt --top 5",
     .options = options,

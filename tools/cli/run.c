@@ -306,8 +306,8 @@ static outcome run(char **arguments, size_t count) {
 const command run_command = {
     .name = "run",
     .arguments = "MODEL [PROMPT] [-]",
-    .least_arguments = 1,
-    .most_arguments = 3,
+    .min_arguments = 1,
+    .max_arguments = 3,
     .summary = "Stream an answer, or chat on a terminal; - adds stdin to the prompt",
     .example = "nibble run HuggingFaceTB/SmolLM2-135M-Instruct 'Write a haiku about rain.' --temp 0.7 -n 64",
     .options = options,

@@ -38,8 +38,8 @@ static outcome tokenize(char **arguments, size_t count) {
 const command tokenize_command = {
     .name = "tokenize",
     .arguments = "MODEL",
-    .least_arguments = 1,
-    .most_arguments = 1,
+    .min_arguments = 1,
+    .max_arguments = 1,
     .summary = "Turn the text on stdin into a JSON array of ids, with no token added",
     .example = "printf 'Hello world' | nibble tokenize HuggingFaceTB/SmolLM2-135M-Instruct",
     .options = options,

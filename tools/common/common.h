@@ -50,8 +50,8 @@ typedef struct option {
 typedef struct command {
     const char *name;
     const char *arguments; /* "MODEL [PROMPT]" */
-    size_t least_arguments;
-    size_t most_arguments;
+    size_t min_arguments;
+    size_t max_arguments;
     const char *summary;
     const char *example;
     const option *options; /* ends with a zeroed entry; may be NULL */

@@ -171,9 +171,9 @@ outcome execute(const command *chosen, char **words, size_t count) {
         print_help(chosen, tables);
         return DONE;
     }
-    if (arguments < chosen->least_arguments || arguments > chosen->most_arguments)
+    if (arguments < chosen->min_arguments || arguments > chosen->max_arguments)
         return wrong_usage("too %s arguments; usage: nibble %s %s",
-                           arguments < chosen->least_arguments ? "few" : "many", chosen->name,
+                           arguments < chosen->min_arguments ? "few" : "many", chosen->name,
                            chosen->arguments);
     static const char *const types[] = {"auto", "compact", "q8_0", "keep", NULL};
     int type = find_word("--type", common.type, types);

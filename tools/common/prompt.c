@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_INPUT_BYTES = 1 << 28 };
+enum { MAX_INPUT_BYTES = 1 << 28 };
 
 /* An nb_thinking, or -1 after wrong usage. */
 static int thinking_of(const prompt_flags *flags) {
@@ -63,14 +63,14 @@ nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messag
 bool read_input(char **data, size_t *length) {
     *data = NULL;
     *length = 0;
-    for (size_t room = 0; *length == room && room <= MOST_INPUT_BYTES;) {
-        room = room < MOST_INPUT_BYTES / 2 ? 2 * room + BUFSIZ : MOST_INPUT_BYTES + 1;
+    for (size_t room = 0; *length == room && room <= MAX_INPUT_BYTES;) {
+        room = room < MAX_INPUT_BYTES / 2 ? 2 * room + BUFSIZ : MAX_INPUT_BYTES + 1;
         *data = allocated(realloc(*data, room + 1));
         *length += fread(*data + *length, 1, room - *length, stdin);
     }
     (*data)[*length] = '\0';
-    if (*length > MOST_INPUT_BYTES)
-        return fail("the input is longer than %d MiB", MOST_INPUT_BYTES >> 20);
+    if (*length > MAX_INPUT_BYTES)
+        return fail("the input is longer than %d MiB", MAX_INPUT_BYTES >> 20);
     if (ferror(stdin))
         return fail("cannot read the input: %s", strerror(errno));
     nb_text text = without_bom((nb_text){*data, *length});

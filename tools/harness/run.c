@@ -12,7 +12,7 @@
             return tried;                                                                                    \
     } while (0)
 
-enum { ROTATION_BYTES = 1 << 30, MOST_COPIES = 128, ROUNDS = 9, CHECKED_ROWS = 4096 };
+enum { ROTATION_BYTES = 1 << 30, MAX_COPIES = 128, ROUNDS = 9, CHECKED_ROWS = 4096 };
 static const float ALPHA = 0.75F;
 static const double ROUND_SECONDS = 0.1;
 
@@ -205,8 +205,8 @@ static nb_status time_rounds(const case_data *data, nb_device *device, placement
 nb_status time_case(const kernel_case *shape, nb_device *device, case_result *result) {
     /* Selected logits touch so little that no rotation would leave the caches. */
     uint64_t copies = shape->kernel == SELECT ? 1 : ROTATION_BYTES / case_traffic(shape) + 1;
-    copies = copies < MOST_COPIES ? copies : MOST_COPIES;
-    placement places[MOST_COPIES] = {0};
+    copies = copies < MAX_COPIES ? copies : MAX_COPIES;
+    placement places[MAX_COPIES] = {0};
     case_data data;
     nb_status status =
         make_case_data(shape, copies, &data) ? compare(&data, device, true, result) : NB_ERROR_MEMORY;

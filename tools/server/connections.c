@@ -8,8 +8,9 @@
 
 enum { OTHER_DESCRIPTORS = 128 }; /* a GPU's driver takes dozens */
 
-bool allow_descriptors(uint32_t most) {
-    rlim_t needed = 2 * (rlim_t)most + SPARE_CONNECTIONS + OTHER_DESCRIPTORS; /* a socket and a job's bell */
+bool allow_descriptors(uint32_t max_count) {
+    rlim_t needed =
+        2 * (rlim_t)max_count + SPARE_CONNECTIONS + OTHER_DESCRIPTORS; /* a socket and a job's bell */
     struct rlimit files = {0};
     if (getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur >= needed)
         return true;
@@ -17,7 +18,7 @@ bool allow_descriptors(uint32_t most) {
     return setrlimit(RLIMIT_NOFILE, &files) == 0 ||
            fail("%u connections need %llu open files, but the limit is %llu; lower --connections or raise "
                 "'ulimit -Hn'",
-                most, (unsigned long long)needed, (unsigned long long)files.rlim_max);
+                max_count, (unsigned long long)needed, (unsigned long long)files.rlim_max);
 }
 
 client *add_client(connections *all, int socket) {
@@ -27,7 +28,7 @@ client *add_client(connections *all, int socket) {
     added->socket = socket;
     expect_request(all, added);
     pthread_mutex_lock(&all->lock);
-    added->crowded = all->count == all->most;
+    added->crowded = all->count == all->max_count;
     all->count += !added->crowded;
     LIST_INSERT_HEAD(&all->open, added, link);
     pthread_mutex_unlock(&all->lock);

@@ -18,7 +18,7 @@ typedef struct client {
 } client;
 
 typedef struct connections {
-    uint32_t most;
+    uint32_t max_count;
     uint32_t idle_seconds;
 
     pthread_mutex_t lock; /* for the fields below */
@@ -26,8 +26,8 @@ typedef struct connections {
     LIST_HEAD(, client) open;
 } connections;
 
-/* Raises the process's limit on open files to what `most` connections need. Reports its own failure. */
-bool allow_descriptors(uint32_t most);
+/* Raises the process's limit on open files to what `max_count` connections need. Reports its own failure. */
+bool allow_descriptors(uint32_t max_count);
 
 /* NULL if there is no memory. Remove a client before its socket is closed. */
 client *add_client(connections *all, int socket);

@@ -95,7 +95,7 @@ static void read_head(transfer *at, const char *method, const char *path) {
     const char *origin = header(at, MHD_HTTP_HEADER_ORIGIN), *name = header(at, MHD_HTTP_HEADER_HOST);
     if (at->sender->crowded)
         refuse(request, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "there are more than %u connections",
-               host->clients.most);
+               host->clients.max_count);
     if (!allows_host(&host->rules, name))
         refuse(request, MHD_HTTP_FORBIDDEN, NULL,
                "a server with no API key does not answer to the Host %.100s; see --allow-host and --api-key",
@@ -342,7 +342,7 @@ bool start_http(server *host, int socket) {
     host->daemon = MHD_start_daemon(
         MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC, 0, NULL, NULL, on_request,
         host, MHD_OPTION_LISTEN_SOCKET, socket, MHD_OPTION_CONNECTION_LIMIT,
-        (unsigned)host->clients.most + SPARE_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
+        (unsigned)host->clients.max_count + SPARE_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
         (unsigned)host->clients.idle_seconds, MHD_OPTION_NOTIFY_COMPLETED, on_request_done, NULL,
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, &host->clients, MHD_OPTION_END);
     return host->daemon || fail("cannot start the HTTP server");

@@ -21,7 +21,7 @@ enum {
 
 static const char *address = "127.0.0.1";
 static uint32_t port = 8080, sequences = 32, cache_tokens;
-static server host = {.engine = {.queue = 1024}, .clients = {.most = 256, .idle_seconds = 60}};
+static server host = {.engine = {.queue = 1024}, .clients = {.max_count = 256, .idle_seconds = 60}};
 static const char *alias;
 static text_list keys, key_files;
 static bool no_api_key;
@@ -43,7 +43,7 @@ static const option options[] = {
     {"-np, --parallel N", OPTION_COUNT, &sequences, "answers that run together (default 32)"},
     {"--cache-tokens N", OPTION_COUNT, &cache_tokens, "KV cache for all of them (default: four contexts)"},
     {"--queue N", OPTION_COUNT, &host.engine.queue, "answers that may wait beyond those (default 1024)"},
-    {"--connections N", OPTION_COUNT, &host.clients.most, "most open connections (default 256)"},
+    {"--connections N", OPTION_COUNT, &host.clients.max_count, "most open connections (default 256)"},
     {"-to, --timeout N", OPTION_COUNT, &host.clients.idle_seconds,
      "seconds that a client may be idle (default 60)"},
     {"--cors ORIGIN", OPTION_TEXT, &host.rules.cors_origin,
@@ -148,10 +148,10 @@ static bool serve_until_signal(int bound) {
 
 /* Halves the cache, and once that is a single context, the context too; but no size that the user gave. */
 static bool shrink(nb_session_options *settings) {
-    bool is_least = settings->cache_tokens == settings->context;
-    if (cache_tokens || (is_least && (common.context || settings->context / 2 < MIN_DEFAULT_CONTEXT)))
+    bool is_smallest = settings->cache_tokens == settings->context;
+    if (cache_tokens || (is_smallest && (common.context || settings->context / 2 < MIN_DEFAULT_CONTEXT)))
         return false;
-    if (is_least)
+    if (is_smallest)
         settings->context /= 2;
     uint64_t half = settings->cache_tokens / 2;
     settings->cache_tokens = half > settings->context ? half : settings->context;
@@ -214,15 +214,15 @@ static outcome read_keys(void) {
 static outcome check_options(void) {
     if (!is_utf8(host.model_name))
         return wrong_usage("the model's name is not UTF-8; give another with --alias");
-    if (port > UINT16_MAX || host.clients.most > MAX_CONNECTIONS)
+    if (port > UINT16_MAX || host.clients.max_count > MAX_CONNECTIONS)
         return wrong_usage("--port may be %d at most, and --connections %d", UINT16_MAX, MAX_CONNECTIONS);
-    if (!sequences || !host.clients.most || !host.clients.idle_seconds)
+    if (!sequences || !host.clients.max_count || !host.clients.idle_seconds)
         return wrong_usage("-np, --connections and --timeout must be above 0");
     return check_hosts_and_origin(&host.rules);
 }
 
 static bool bind_and_serve(const char *name) {
-    if (!allow_descriptors(host.clients.most))
+    if (!allow_descriptors(host.clients.max_count))
         return false;
     int bound = bind_address(); /* first, so that a port in use does not cost a load */
     nb_model *model = NULL;
@@ -248,8 +248,8 @@ static outcome serve(char **arguments, size_t count) {
 const command serve_command = {
     .name = "serve",
     .arguments = "MODEL",
-    .least_arguments = 1,
-    .most_arguments = 1,
+    .min_arguments = 1,
+    .max_arguments = 1,
     .summary = "Serve a model over HTTP, to OpenAI's clients",
     .example = "nibble serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8080",
     .options = options,
