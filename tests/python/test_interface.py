@@ -139,3 +139,9 @@ def test_the_first_compact_format_gives_the_same_logits(device):
     with np.load(COMPACT.with_suffix(".npz")) as expected, nibble.Model(COMPACT, device) as model:
         assert model.tokenize(str(expected["text"])) == expected["ids"].tolist()
         assert relative_error(model.logits(expected["ids"]), expected["logits"]) < bound
+
+
+def test_a_device_knows_whether_it_is_a_gpu(tier):
+    is_gpu = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(("nb_device_is_gpu", library))
+    with nibble.Device(tier) as device:
+        assert is_gpu(device._open_handle()) == (tier in ("cuda", "webgpu"))

@@ -173,7 +173,7 @@ static bool search(table *input, candidate *best) {
         if (!list.count && !names)
             continue;
         list.items[0].separator = (unsigned char)*separator;
-        if (input->has_no_title)
+        if (input->has_no_title && list.count)
             list.count = 1;
         candidate found = names ? count_fitting_rows(&list, names) : best_candidate(&list);
         found.line = names ? line : found.line;

@@ -4,6 +4,7 @@
 #include "text/unicode.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #define DEFAULT_MIN_MASS 0.001
 
@@ -21,7 +22,9 @@ static uint64_t hash_text(uint64_t hash, nb_text text) {
 
 static uint64_t hash_task(const nb_table_job *job, size_t columns) {
     const double settings[] = {job->task.min_mass, job->task.raw, (double)columns};
-    uint64_t hash = hash_text(0xcbf29ce484222325, (nb_text){(const char *)settings, sizeof settings});
+    char bytes[sizeof settings];
+    memcpy(bytes, settings, sizeof settings);
+    uint64_t hash = hash_text(0xcbf29ce484222325, (nb_text){bytes, sizeof bytes});
     hash = hash_text(hash, job->task.system);
     for (size_t i = 0; i <= columns; i++)
         hash = hash_text(hash, job->task.parts[i]);
