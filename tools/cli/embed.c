@@ -25,9 +25,9 @@ static outcome embed(char **arguments, size_t count) {
 const command embed_command = {
     .name = "embed",
     .arguments = "MODEL FILE",
-    .least_arguments = 2,
-    .most_arguments = 2,
-    .summary = "Write a vector of length 1 for each line of a file, as JSON Lines",
+    .min_arguments = 2,
+    .max_arguments = 2,
+    .summary = "Write a vector for each line of a file, as JSON Lines",
     .example = "nibble embed Qwen/Qwen3-Embedding-0.6B passages.txt -o vectors.jsonl",
     .options = options,
     .runs_model = true,

@@ -78,13 +78,24 @@ static const route *find_route(const server *host, const char *path) {
     return NULL;
 }
 
+/* A key that the server does not ask for still sets the cache's scope: a proxy may have checked it. */
+static bool digest_credentials(const transfer *at, digest *all) {
+    static const char *const names[] = {MHD_HTTP_HEADER_AUTHORIZATION, MHD_HTTP_HEADER_PROXY_AUTHORIZATION,
+                                        "x-api-key", "api-key", "x-goog-api-key"};
+    digest each[sizeof names / sizeof *names];
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (!take_digest(text_of(header(at, names[i])), &each[i]))
+            return false;
+    return take_digest((nb_text){(const char *)each, sizeof each}, all);
+}
+
 static void read_head(transfer *at, const char *method, const char *path) {
     exchange *request = &at->request;
     const server *host = at->host;
     const char *origin = header(at, MHD_HTTP_HEADER_ORIGIN), *name = header(at, MHD_HTTP_HEADER_HOST);
     if (at->sender->crowded)
         refuse(request, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "there are more than %u connections",
-               host->clients.most);
+               host->clients.max_count);
     if (!allows_host(&host->rules, name))
         refuse(request, MHD_HTTP_FORBIDDEN, NULL,
                "a server with no API key does not answer to the Host %.100s; see --allow-host and --api-key",
@@ -95,12 +106,12 @@ static void read_head(transfer *at, const char *method, const char *path) {
     if (host->rules.cors_origin && strcmp(method, MHD_HTTP_METHOD_OPTIONS) == 0)
         return;
     at->chosen = find_route(host, path);
-    /* A key that the server does not ask for still sets the scope: a proxy may have checked it. */
-    digest *key = &request->scope.api_key;
-    if (!take_digest(text_of(bearer_token(header(at, MHD_HTTP_HEADER_AUTHORIZATION))), key))
+    digest key = {0};
+    if (!take_digest(text_of(bearer_token(header(at, MHD_HTTP_HEADER_AUTHORIZATION))), &key) ||
+        !digest_credentials(at, &request->scope.api_key))
         refuse_for_memory(request);
     bool is_open = at->chosen && at->chosen->serve == health_route;
-    if (!is_open && !allows_key(&host->rules, key))
+    if (!is_open && !allows_key(&host->rules, &key))
         refuse(request, MHD_HTTP_UNAUTHORIZED, NULL, "the API key is missing or wrong");
     else if (!at->chosen)
         refuse(request, MHD_HTTP_NOT_FOUND, NULL, "there is nothing at %.100s", path);
@@ -331,7 +342,7 @@ bool start_http(server *host, int socket) {
     host->daemon = MHD_start_daemon(
         MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC, 0, NULL, NULL, on_request,
         host, MHD_OPTION_LISTEN_SOCKET, socket, MHD_OPTION_CONNECTION_LIMIT,
-        (unsigned)host->clients.most + SPARE_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
+        (unsigned)host->clients.max_count + SPARE_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
         (unsigned)host->clients.idle_seconds, MHD_OPTION_NOTIFY_COMPLETED, on_request_done, NULL,
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, &host->clients, MHD_OPTION_END);
     return host->daemon || fail("cannot start the HTTP server");

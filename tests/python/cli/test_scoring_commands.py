@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -240,7 +241,11 @@ def test_embed_writes_a_vector_for_each_line(cli, tiny, model, tmp_path):
     [
         ('id,body\n7,"a, b"\n', ["--column", "body"], ["a, b"]),
         ('id,text\n7,"a, b"\n', [], ["a, b"]),
-        ("Our notes\n\nid\tText\n7\ta\n", [], ["a"]),
+        ("Our notes\n\nid\tText\n7\ta\n", ["--column", "text"], ["a"]),
+        ("Reach us\nphone,text,email\na,b,c\n", [], ["Reach us", "phone,text,email", "a,b,c"]),
+        ("Hello\n\ntext,call\na,b\n", [], ["Hello", "text,call", "a,b"]),
+        ("text\nphone,text,email\na,b,c\n", [], ["phone,text,email", "a,b,c"]),
+        ("id, text\n1, good\n2, bad, very\n", [], ["good", "bad,very"]),
         ('text\n"a, b"\nc\n', [], ["a, b", "c"]),
         ("7;a\n", ["--columns", "id,text"], ["a"]),
         ('text\n"a"\n', ["--columns", "text", "--quoting", "none"], ["text", '"a"']),
@@ -253,6 +258,17 @@ def test_embed_writes_a_vector_for_each_line(cli, tiny, model, tmp_path):
 def test_a_pipe_is_a_table_or_lines(cli, tiny, content, options, texts):
     done = cli("embed", tiny, "-", "--pooling", "last", "--device", "cpu", *options, input=content)
     assert [list(row.values())[-3] for row in records(done.stdout)] == texts
+
+
+def test_a_model_with_no_pooling_is_refused_with_the_option(cli, tiny):
+    assert "--pooling last" in complaint(cli("embed", tiny, "-", "--device=cpu", input="hi"))
+
+
+def test_python_gives_the_mass_of_the_command(classify, model):
+    rows, _ = classify([{"text": "a"}, {"text": ""}, {"text": "b"}], VERY, "{text}?", "--exact")
+    masses = []
+    model.classify(["a", "", "b"], VERY, "{text}?", min_mass=0, on_note=lambda _: None, on_mass=masses.append)
+    np.testing.assert_allclose(masses, [row["mass"] or np.nan for row in rows], rtol=1e-6)
 
 
 @pytest.mark.parametrize("command", ["embed", "perplexity"])
@@ -276,3 +292,28 @@ def test_the_benchmark_runs(tmp_path, build_dir):
     )
     assert result["rows"] == 4
     assert result["rows_per_s"] > 0
+
+
+REVIEWS = {
+    "Wonderful food, and the staff were so kind.": "positive",
+    "I waited an hour for cold soup. Never again.": "negative",
+    "The best coffee in town!": "positive",
+    "one long string of cliches": "negative",
+}
+
+
+def prompt_in(command):
+    words = shlex.split(command)
+    return words[words.index("--prompt") + 1].replace("{review}", "{text}")
+
+
+@pytest.mark.unsanitized
+def test_the_prompts_of_the_other_examples_give_right_answers(cli, smollm):
+    prompts = {
+        prompt_in(cli("classify", "--help").stdout.split("Example:")[1]),
+        prompt_in((ROOT / "examples/label_parquet.py").read_text().split('"""')[1]),
+    }
+    with Model(smollm, "cpu") as model:
+        for prompt in prompts:
+            best = model.classify(list(REVIEWS), ["negative", "positive"], prompt, raw=True).argmax(1)
+            assert best.tolist() == [label == "positive" for label in REVIEWS.values()], prompt

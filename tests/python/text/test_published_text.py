@@ -1,6 +1,7 @@
 """Published vocabularies and chat templates, from llama.cpp's source."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -123,7 +124,9 @@ def test_no_published_template_drops_a_message(probe, published, tmp_path):
         probe.open(tmp_path)
         for letters in roles:
             chat = conversation(*((names[letter], f"text{i}.") for i, letter in enumerate(letters)))
-            variables = {"messages": chat, "add_generation_prompt": True, "tools": None, "documents": None}
+            known = names if re.search("[\"']developer[\"']", path.read_text()) else names | {"d": "system"}
+            seen = [each | {"role": known[letter]} for each, letter in zip(chat, letters, strict=True)]
+            variables = {"messages": seen, "add_generation_prompt": True, "tools": None, "documents": None}
             try:
                 plain = probe.render(path.read_text(), **variables)
             except Refused:
