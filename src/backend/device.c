@@ -41,7 +41,7 @@ static nb_status open_backend(nb_device *device, const char *name, uint32_t thre
         return NB_FAIL(NB_ERROR_DEVICE,
                        "device webgpu is not available: this build was made without wgpu-native; run "
                        "scripts/get-wgpu.sh and build again");
-    return NB_FAIL(NB_ERROR_ARGUMENT, "unknown device \"%s\": use auto, cpu, cuda or webgpu",
+    return NB_FAIL(NB_ERROR_ARGUMENT, "unknown device \"%s\": use auto, cpu, cuda, webgpu or reference",
                    name ? name : "auto");
 }
 

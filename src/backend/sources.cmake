@@ -1,4 +1,4 @@
-file(GLOB backend_sources CONFIGURE_DEPENDS backend/*.c backend/cpu/*.c)
+file(GLOB backend_sources CONFIGURE_DEPENDS backend/*.c backend/cpu/*.c backend/reference/*.c)
 target_sources(kernel-objects PRIVATE ${backend_sources})
 
 # Only a tier's own file is compiled for its instruction set, so one binary runs on any processor of its family.

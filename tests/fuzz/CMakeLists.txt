@@ -19,7 +19,7 @@ link_libraries(yyjson)
 
 # The arithmetic is checked, but its paths do not steer the search.
 file(GLOB arithmetic CONFIGURE_DEPENDS ${root}/src/base/*.c ${root}/src/quant/*.c ${root}/src/backend/*.c
-     ${root}/src/backend/cpu/*.c)
+     ${root}/src/backend/cpu/*.c ${root}/src/backend/reference/*.c)
 list(FILTER arithmetic EXCLUDE REGEX "/tiers\\.c$")
 add_library(arithmetic OBJECT ${arithmetic} tier.c)
 # The quantizers' searches see only blocks of a fixed size, and take minutes to compile with checks.

@@ -52,6 +52,7 @@ static outcome list_devices(char **arguments, size_t count) {
     add_gpus(&devices, "cuda");
     add_gpus(&devices, "webgpu");
     add_device(&devices, "cpu", true);
+    add_device(&devices, "reference", true);
     const char *chosen = nb_device_description(automatic);
     bool done = true;
     if (common.json) {

@@ -31,7 +31,7 @@ static void note_given(const option *entry) {
 
 static const option model_options[] = {
     {"--device NAME", OPTION_TEXT, &common.device,
-     "auto (the default), cpu, cuda or webgpu; see 'nibble devices'"},
+     "auto (the default), cpu, cuda, webgpu or reference; see 'nibble devices'"},
     THREADS_OPTION,
     {"-c, --ctx-size N", OPTION_COUNT, &common.context,
      "context in tokens (default: the model's, up to 8192)"},

@@ -254,7 +254,7 @@ def test_wrong_usage_says_what_is_right(cli):
     assert "compact, q8_0 or keep, not 'q4_k_m'" in complaint(
         cli("run", "model", "--type", "q4_k_m"), status=2
     )
-    assert "auto, cpu, cuda or webgpu" in complaint(cli("run", "model", "--device", "abacus"), status=2)
+    assert "cuda, webgpu or reference" in complaint(cli("run", "model", "--device", "abacus"), status=2)
     assert "not negative, not '-1'" in complaint(cli("run", "model", "-t", -1), status=2)
 
 

@@ -57,8 +57,8 @@ def test_auto_takes_the_first_device_that_is_not_software(cli):
     present("webgpu")
     found = json.loads(cli("devices", "--json").stdout)
     kinds = [line.split(":")[0] for line in found["devices"]]
-    assert kinds == sorted(kinds, key=["cuda", "webgpu", "cpu"].index)
-    assert {"webgpu", "cpu"} <= set(kinds)
+    assert kinds == sorted(kinds, key=["cuda", "webgpu", "cpu", "reference"].index)
+    assert {"webgpu", "cpu", "reference"} <= set(kinds)
     assert found["auto"] == next(line for line in found["devices"] if ", software" not in line)
     assert f"{found['auto']}  <- auto\n" in cli("devices").stdout
 

@@ -1,0 +1,162 @@
+/* ANGLES, ROPE_STORE and ATTENTION. In a page, a KV head's keys are f16 [token][padded head size], and its
+ * values follow in the same form. */
+#include "backend/reference/reference.h"
+
+void nb_reference_angles(const nb_angles_op *op, const nb_step *step, uint64_t row) {
+    float *output = op->output + row * op->pairs * 2;
+    for (size_t pair = 0; pair < op->pairs; pair++) {
+        /* Rounded to f32, as in transformers. At late positions that moves it by up to a hundredth. */
+        double angle = (float)step->tokens[row].position * op->frequencies[pair];
+        output[2 * pair] = (float)(cos(angle) * op->magnitude);
+        output[2 * pair + 1] = (float)(sin(angle) * op->magnitude);
+    }
+}
+
+/* ---- The KV cache ---- */
+
+static uint16_t *cached_key(const nb_attention_op *op, uint32_t page, uint32_t kv_head, uint32_t position) {
+    size_t slot = position % NB_PAGE_TOKENS;
+    return nb_page_keys(op, page, kv_head) + slot * nb_padded_head_size(op->head_size);
+}
+
+static uint16_t *cached_value(const nb_attention_op *op, uint32_t page, uint32_t kv_head, uint32_t position) {
+    size_t key_values = (size_t)NB_PAGE_TOKENS * nb_padded_head_size(op->head_size);
+    return cached_key(op, page, kv_head, position) + key_values;
+}
+
+static void write_cache(const nb_attention_op *op, const double *head, uint16_t *cached) {
+    for (size_t i = 0; i < op->head_size; i++) {
+        if (fabs(head[i]) > NB_HALF_MAX)
+            *op->overflow = 1;
+        cached[i] = nb_float_to_half((float)head[i]);
+    }
+}
+
+/* ---- ROPE_STORE ---- */
+
+static void read_head(const nb_attention_op *op, const float *values, double *head) {
+    for (size_t i = 0; i < op->head_size; i++)
+        head[i] = values[i];
+}
+
+/* `weights` may be NULL. */
+static void normalize(const nb_attention_op *op, const float *weights, double *head) {
+    double factor = nb_reference_inverse_rms(head, op->head_size, op->epsilon);
+    for (size_t i = 0; i < op->head_size; i++)
+        head[i] *= weights ? factor * weights[i] : factor;
+}
+
+static void rotate(const nb_attention_op *op, uint64_t row, double *head) {
+    const float *angles = op->angles + row * op->head_size;
+    size_t pairs = op->head_size / 2;
+    for (size_t pair = 0; pair < pairs; pair++) {
+        size_t first = op->split_halves ? pair : 2 * pair;
+        size_t second = op->split_halves ? pair + pairs : 2 * pair + 1;
+        double cosine = angles[2 * pair];
+        double sine = angles[2 * pair + 1];
+        double x = head[first];
+        double y = head[second];
+        head[first] = x * cosine - y * sine;
+        head[second] = x * sine + y * cosine;
+    }
+}
+
+static void rotate_query(const nb_attention_op *op, uint64_t row, uint32_t head) {
+    float *stored = op->queries + (row * op->heads + head) * op->head_size;
+    double query[NB_MAX_HEAD_SIZE] = {0};
+    read_head(op, stored, query);
+    if (op->query_norm)
+        normalize(op, op->query_norm, query);
+    rotate(op, row, query);
+    for (size_t i = 0; i < op->head_size; i++)
+        stored[i] = (float)query[i];
+}
+
+static void store_key_and_value(const nb_attention_op *op, nb_step_token token, uint64_t row,
+                                uint32_t kv_head) {
+    uint64_t first = (row * op->kv_heads + kv_head) * op->head_size;
+    uint32_t page = token.pages[nb_pool_of(op)];
+
+    double key[NB_MAX_HEAD_SIZE] = {0};
+    read_head(op, op->keys + first, key);
+    if (op->key_norm)
+        normalize(op, op->key_norm, key);
+    rotate(op, row, key);
+    write_cache(op, key, cached_key(op, page, kv_head, token.position));
+
+    double value[NB_MAX_HEAD_SIZE] = {0};
+    read_head(op, op->values + first, value);
+    if (op->normalizes_values)
+        normalize(op, NULL, value);
+    write_cache(op, value, cached_value(op, page, kv_head, token.position));
+}
+
+void nb_reference_rope_store(const nb_attention_op *op, const nb_step *step, uint64_t row) {
+    for (uint32_t head = 0; head < op->heads; head++)
+        rotate_query(op, row, head);
+    if (!op->keys)
+        return;
+    for (uint32_t kv_head = 0; kv_head < op->kv_heads; kv_head++)
+        store_key_and_value(op, step->tokens[row], row, kv_head);
+}
+
+/* ---- ATTENTION ---- */
+
+static const nb_span *span_of(const nb_step *step, uint64_t row) {
+    const nb_span *span = step->spans;
+    while (row >= span->first_token + span->tokens)
+        span++;
+    return span;
+}
+
+/* The page that holds a position of the span's sequence. */
+static uint32_t page_of(const nb_attention_op *op, const nb_step *step, const nb_span *span,
+                        uint32_t position) {
+    int64_t page_table = span->page_tables[nb_pool_of(op)];
+    return step->pages[page_table + position / NB_PAGE_TOKENS];
+}
+
+static double score(const nb_attention_op *op, const float *query, const uint16_t *key) {
+    double sum = 0;
+    for (size_t i = 0; i < op->head_size; i++)
+        sum += (double)query[i] * nb_half_to_float(key[i]);
+    return sum * op->scale;
+}
+
+/* The output is the mean of the values that the token sees, weighted by the softmax of their keys' scores. */
+static void attend(const nb_attention_op *op, const nb_step *step, uint64_t row, uint32_t head) {
+    const float *query = op->queries + (row * op->heads + head) * op->head_size;
+    float *output = op->output + (row * op->heads + head) * op->head_size;
+    uint32_t kv_head = head / (op->heads / op->kv_heads);
+    const nb_span *span = span_of(step, row);
+    uint32_t last = step->tokens[row].position;
+    uint32_t first = nb_first_key(op, last);
+    double sink = op->sinks ? op->sinks[head] : -INFINITY;
+
+    double max_score = sink;
+    for (uint32_t position = first; position <= last; position++) {
+        uint32_t page = page_of(op, step, span, position);
+        const uint16_t *key = cached_key(op, page, kv_head, position);
+        max_score = fmax(max_score, score(op, query, key));
+    }
+
+    double total = exp(sink - max_score);
+    double sums[NB_MAX_HEAD_SIZE] = {0};
+    for (uint32_t position = first; position <= last; position++) {
+        uint32_t page = page_of(op, step, span, position);
+        const uint16_t *key = cached_key(op, page, kv_head, position);
+        const uint16_t *value = cached_value(op, page, kv_head, position);
+        double weight = exp(score(op, query, key) - max_score);
+        total += weight;
+        for (size_t i = 0; i < op->head_size; i++)
+            sums[i] += weight * nb_half_to_float(value[i]);
+    }
+
+    for (size_t i = 0; i < op->head_size; i++)
+        output[i] = (float)(sums[i] / total);
+}
+
+void nb_reference_attention(const nb_attention_op *op, const nb_step *step, uint64_t row) {
+    for (uint32_t head = 0; head < op->heads; head++)
+        attend(op, step, row, head);
+}
