@@ -23,26 +23,24 @@ static nb_rows random_rows(nb_arena *arena, nb_type type, uint32_t seed) {
     return nb_plain_rows(type, ROWS, COLUMNS, bytes, stride);
 }
 
-/* Runs `count` inputs, `batch` at a time. A second matrix is the `up` of a gated activation. */
-static void run(const char *tier, uint32_t threads, const nb_rows *sources, nb_product_op product,
+/* Runs `count` inputs, `batch` at a time. */
+static void run(const char *tier, uint32_t threads, const nb_rows *source, nb_product_op product,
                 uint32_t count, uint32_t batch, float *output) {
     nb_device *device;
     assert_ok(nb_device_open(tier, threads, &device));
-    nb_memory owned[3] = {0};
-    for (size_t i = 0; i < product.projection_count; i++) {
-        nb_packed *matrix = &product.projections[i].matrix;
-        *matrix = nb_packed_shape(&sources[i]);
-        assert_ok(nb_device_allocate(device, device->backend->packed_bytes(matrix), &owned[i]));
-        matrix->data = owned[i].data;
-        assert_ok(nb_device_pack(device, &sources[i], matrix));
-    }
+    nb_memory owned[2] = {0};
+    nb_packed *matrix = &product.projections[0].matrix;
+    *matrix = nb_packed_shape(source);
+    assert_ok(nb_device_allocate(device, device->backend->packed_bytes(matrix), &owned[0]));
+    matrix->data = owned[0].data;
+    assert_ok(nb_device_pack(device, source, matrix));
     nb_op op = {NB_OP_LINEAR, .product = product};
     nb_program program = {.ops = &op, .count = 1};
-    assert_ok(nb_device_allocate(device, nb_program_workspace_bytes(device, &program, batch), &owned[2]));
-    program.workspace = owned[2].data;
+    assert_ok(nb_device_allocate(device, nb_program_workspace_bytes(device, &program, batch), &owned[1]));
+    program.workspace = owned[1].data;
     for (size_t first = 0; first < count; first += batch) {
         op.product.input.data = (const float *)product.input.data + first * COLUMNS;
-        op.product.projections[0].output = output + first * sources->rows;
+        op.product.projections[0].output = output + first * source->rows;
         assert_ok(nb_device_run(device, &program, &(nb_step){.shape.tokens = NB_MIN(batch, count - first)}));
     }
     for (size_t i = 0; i < NB_COUNT(owned); i++)
@@ -119,40 +117,8 @@ static void extreme_codes_and_inputs(void **state) {
     }
 }
 
-static double gated(nb_activation activation, double gate, double up, double limit) {
-    if (activation == NB_SILU)
-        return gate / (1 + exp(-gate)) * up;
-    if (activation == NB_GELU)
-        return gate / 2 * (1 + tanh(sqrt(2 / M_PI) * (gate + 0.044715 * gate * gate * gate))) * up;
-    gate = fmin(gate, limit);
-    return gate / (1 + exp(-1.702 * gate)) * (fmax(-limit, fmin(up, limit)) + 1);
-}
-
-static void gated_activations(void **state) {
-    nb_device_close(open_or_skip(state));
-    enum { COUNT = 9 };
-    nb_arena arena = {0};
-    nb_rows sources[] = {random_rows(&arena, NB_Q4_0, 1), random_rows(&arena, NB_MXFP4, 2)};
-    nb_product_op product = product_of(random_inputs(&arena), NB_8_BIT);
-    float gates[COUNT * ROWS], ups[COUNT * ROWS], output[COUNT * ROWS];
-    run(*state, 2, &sources[0], product, COUNT, COUNT, gates);
-    run(*state, 2, &sources[1], product, COUNT, COUNT, ups);
-    product.projection_count = 2;
-    for (nb_activation activation = NB_SILU; activation <= NB_CLAMPED; activation++) {
-        product.glu = (nb_glu){activation, .limit = 2};
-        run(*state, 2, sources, product, COUNT, COUNT, output);
-        for (size_t i = 0; i < NB_COUNT(output); i++) {
-            double exact = gated(activation, gates[i], ups[i], 2);
-            if (!(fabs(output[i] - exact) <= 1e-5 * (fabs(exact) + 1)))
-                fail_msg("activation %d of %g and %g: %g", (int)activation, gates[i], ups[i], output[i]);
-        }
-    }
-    nb_arena_free(&arena);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {ON_EVERY_TIER(same_bits_for_any_threads_and_batch),
-                                       ON_EVERY_TIER(extreme_codes_and_inputs),
-                                       ON_EVERY_TIER(gated_activations)};
+                                       ON_EVERY_TIER(extreme_codes_and_inputs)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

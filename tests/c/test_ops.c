@@ -1,0 +1,30 @@
+/* The operations of every back end and CPU tier against the reference: see ops/trial.h. test_reference.c
+ * checks the reference itself. EXPAND and GATHER run only as public kernels, so test_kernels.c compares
+ * those. */
+#include "devices.h"
+#include "ops/cases.h"
+
+/* For sizes that only a GPU treats in another way. The best CPU tier keeps these cases running in CI. */
+#define ON_GPUS_AND_ONE_TIER(test)                                                                           \
+    ON_DEVICE(test, "cpu"), ON_DEVICE(test, "cuda"), ON_DEVICE(test, WEBGPU_HARDWARE)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        ON_EVERY_DEVICE(embeddings),
+        ON_EVERY_DEVICE(angles),
+        ON_EVERY_DEVICE(norms),
+        ON_EVERY_DEVICE(routes),
+        ON_EVERY_DEVICE(picked_rows),
+        ON_EVERY_DEVICE(linear_products),
+        ON_EVERY_DEVICE(logits),
+        ON_EVERY_DEVICE(expert_products),
+        ON_GPUS_AND_ONE_TIER(large_products),
+        ON_EVERY_DEVICE(attention_options),
+        ON_FAST_DEVICES(attention_sizes),
+        ON_GPUS_AND_ONE_TIER(long_contexts),
+        ON_DEVICE(long_contexts_repeat_their_bits, "cpu"),
+        ON_DEVICE(long_contexts_repeat_their_bits, "cuda"),
+        ON_EVERY_TIER(decoding_has_the_bits_of_prefill),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

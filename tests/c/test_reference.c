@@ -1,0 +1,245 @@
+/* The reference back end, which all others are held to, against values that are worked out in another way.
+ * The Python tests also compare its whole models with transformers. Its memory is the host's. */
+#include "backend/device.h"
+#include "devices.h"
+
+#include <math.h>
+
+static void run(const nb_op *ops, size_t count, nb_step step) {
+    nb_device *device;
+    assert_ok(nb_device_open("reference", 1, &device));
+    double workspace[16];
+    nb_program program = {.ops = ops, .count = count, .workspace = workspace};
+    assert_true(nb_program_workspace_bytes(device, &program, step.shape.tokens) <= sizeof workspace);
+    assert_ok(nb_device_run(device, &program, &step));
+    nb_device_close(device);
+}
+
+static void run_one_row(nb_op op) {
+    run(&op, 1, (nb_step){.shape.tokens = 1});
+}
+
+static void assert_near(double got, double wanted, double tolerance) {
+    if (!(fabs(got - wanted) <= tolerance))
+        fail_msg("got %.9g, wanted %.9g", got, wanted);
+}
+
+#define assert_values(got, ...)                                                                              \
+    do {                                                                                                     \
+        const double wanted[] = {__VA_ARGS__};                                                               \
+        for (size_t i = 0; i < NB_COUNT(wanted); i++)                                                        \
+            assert_near((got)[i], wanted[i], 1e-6 * fabs(wanted[i]));                                        \
+    } while (0)
+
+/* The reference's packed matrices are plain floats. */
+static nb_packed matrix_of(const float *weights, uint32_t experts, uint32_t rows, uint32_t columns) {
+    return (nb_packed){
+        .type = NB_F32, .rows = rows, .columns = columns, .experts = experts, .data = (void *)weights};
+}
+
+/* (1, 7) has a mean square of 25, and with an epsilon of 75 is divided by 10. */
+static const float one_and_seven[] = {1, 7};
+#define EPSILON 75
+
+static void a_product_with_its_fused_parts(void **state) {
+    (void)state;
+    static const float norm[] = {20, 10}, weights[] = {1, 2, -3, 0}, bias[] = {1, -1};
+    float output[] = {100, 200};
+    nb_product_op product = {
+        .input = {.data = one_and_seven, .type = NB_F32, .norm = norm, .epsilon = EPSILON},
+        .projections = {{.matrix = matrix_of(weights, 1, 2, 2), .bias = bias, .output = output}},
+        .projection_count = 1,
+        .alpha = 0.5F,
+        .accumulate = true};
+    run_one_row((nb_op){.kind = NB_OP_LINEAR, .product = product});
+    assert_values(output, 100 + (2 + 14) / 2.0 + 1, 200 - 6 / 2.0 - 1); /* the normed input is (2, 7) */
+}
+
+/* Each expected value is PyTorch's, in float64. */
+static void gated_activations(void **state) {
+    (void)state;
+    static const float one = 1, gates[] = {1, -3, 3}, ups[] = {1, 4, -4};
+    float output[3], scratch[3];
+    nb_op op = {.kind = NB_OP_LINEAR,
+                .product = {.input = {.data = &one, .type = NB_F32},
+                            .projections = {{.matrix = matrix_of(gates, 1, 3, 1), .output = output},
+                                            {.matrix = matrix_of(ups, 1, 3, 1), .output = scratch}},
+                            .alpha = 1}};
+    for (op.product.projection_count = 1; op.product.projection_count <= 2; op.product.projection_count++) {
+        op.product.glu = (nb_glu){.limit = 2, .ups = op.product.projection_count == 1 ? ups : NULL};
+        op.product.glu.activation = NB_SILU;
+        run_one_row(op);
+        assert_values(output, 0.731058579, -0.569110478, -11.4308895);
+        op.product.glu.activation = NB_GELU;
+        run_one_row(op);
+        assert_values(output, 0.841191991, -0.0145495683, -11.9854504);
+        op.product.glu.activation = NB_CLAMPED;
+        run_one_row(op);
+        assert_values(output, 1.69159153, -0.0542139291, -1.93565862);
+    }
+}
+
+static void weighted_experts(void **state) {
+    (void)state;
+    static const float weights[] = {10, 20, 30}, bias[] = {1, 2, 3}, shares[] = {0.25F, 0.5F};
+    static const uint32_t experts[] = {2, 0};
+    float output = 1000;
+    nb_experts_op op = {
+        .product = {.input = {.data = one_and_seven, .type = NB_F32},
+                    .projections = {{.matrix = matrix_of(weights, 3, 1, 1), .bias = bias, .output = &output}},
+                    .projection_count = 1,
+                    .alpha = 1,
+                    .accumulate = true},
+        .slots = 2,
+        .experts = experts,
+        .weights = shares,
+        .input_per_slot = true};
+    run_one_row((nb_op){.kind = NB_OP_EXPERTS, .experts = op});
+    assert_values(&output, 1000 + 0.25 * (30 + 3) + 0.5 * (70 + 1));
+}
+
+static void a_norm_and_its_residual(void **state) {
+    (void)state;
+    static const float weight[] = {20, 10};
+    float output[] = {1, -1};
+    nb_norm_op norm = {.input = one_and_seven,
+                       .weight = weight,
+                       .epsilon = EPSILON,
+                       .width = 2,
+                       .parts = 1,
+                       .kept = 3,
+                       .scale = 10,
+                       .output = output};
+    run_one_row((nb_op){.kind = NB_OP_NORM, .norm = norm});
+    assert_values(output, (3 + 2) * 10, (-3 + 7) * 10);
+}
+
+static void gatings_and_ties(void **state) {
+    (void)state;
+    const float logits[] = {logf(1), logf(2), logf(5), logf(2)};
+    uint32_t experts[2];
+    float weights[2];
+    nb_op op = {.kind = NB_OP_ROUTE,
+                .route = {.logits = logits, .count = 4, .slots = 2, .experts = experts, .weights = weights}};
+    op.route.gating = NB_SOFTMAX_OF_CHOSEN;
+    run_one_row(op);
+    assert_values(experts, 2, 1);
+    assert_values(weights, 5.0 / 7, 2.0 / 7);
+    op.route.gating = NB_SOFTMAX_OF_ALL;
+    run_one_row(op);
+    assert_values(weights, 5.0 / 10, 2.0 / 10);
+    op.route.gating = NB_SIGMOID;
+    run_one_row(op);
+    assert_values(weights, 5.0 / 6, 2.0 / 3);
+}
+
+/* ---- Attention, by a formula with no cache and no rotated vector ---- */
+
+enum { TOKENS = 40, HEADS = 4, KV_HEADS = 2, HEAD_SIZE = 6, PAGES = 2, PADDED_SIZE = 32 };
+
+/* One sequence's inputs to a layer. */
+typedef struct sequence {
+    float queries[TOKENS][HEADS][HEAD_SIZE];
+    float keys[TOKENS][KV_HEADS][HEAD_SIZE];
+    float values[TOKENS][KV_HEADS][HEAD_SIZE];
+    float frequencies[HEAD_SIZE / 2];
+    float sinks[HEADS];
+} sequence;
+
+/* Rotating both by their positions is rotating the query by the distance. */
+static double score(const sequence *given, size_t token, size_t head, size_t key) {
+    const float *q = given->queries[token][head];
+    const float *k = given->keys[key][head / (HEADS / KV_HEADS)];
+    double sum = 0;
+    for (size_t i = 0; i < HEAD_SIZE; i += 2) {
+        double angle = (double)(token - key) * given->frequencies[i / 2];
+        sum += (q[i] * k[i] + q[i + 1] * k[i + 1]) * cos(angle);
+        sum += (q[i] * k[i + 1] - q[i + 1] * k[i]) * sin(angle);
+    }
+    return sum / sqrt(HEAD_SIZE);
+}
+
+static double attended(const sequence *given, const nb_attention_op *op, size_t token, size_t head,
+                       size_t column) {
+    double total = op->sinks ? exp((double)given->sinks[head]) : 0;
+    double sum = 0;
+    for (size_t key = 0; key <= token; key++) {
+        if (op->window && token - key >= op->window)
+            continue;
+        double weight = exp(score(given, token, head, key));
+        total += weight;
+        sum += weight * given->values[key][head / (HEADS / KV_HEADS)][column];
+    }
+    return sum / total;
+}
+
+static void check_attention(uint32_t window, bool has_sinks) {
+    static const uint32_t pages[PAGES] = {1, 0};
+    static sequence given, rotated;
+    float noise[sizeof given / sizeof(float)];
+    unsigned short seed[3] = {1};
+    for (size_t i = 0; i < NB_COUNT(noise); i++)
+        noise[i] = (float)(4 * erand48(seed) - 2);
+    memcpy(&given, noise, sizeof given);
+    rotated = given;
+
+    nb_step_token tokens[TOKENS];
+    for (uint32_t i = 0; i < TOKENS; i++) {
+        uint32_t page = pages[i / NB_PAGE_TOKENS];
+        tokens[i] = (nb_step_token){.position = i, .pages = {page, page}};
+    }
+    static const nb_span spans[] = {{.first_token = 0, .tokens = 16, .first_position = 0},
+                                    {.first_token = 16, .tokens = 16, .first_position = 16},
+                                    {.first_token = 32, .tokens = 8, .first_position = 32}};
+    nb_step step = {.shape = {.tokens = TOKENS, .spans = NB_COUNT(spans), .longest_span = NB_SPAN_TOKENS},
+                    .tokens = tokens,
+                    .spans = spans,
+                    .pages = pages};
+
+    static uint16_t cache[PAGES][KV_HEADS * 2 * NB_PAGE_TOKENS * PADDED_SIZE];
+    float angles[TOKENS * HEAD_SIZE], output[TOKENS][HEADS][HEAD_SIZE];
+    uint32_t overflow = 0;
+    nb_angles_op rotation = {
+        .frequencies = given.frequencies, .pairs = HEAD_SIZE / 2, .magnitude = 1, .output = angles};
+    nb_attention_op op = {.heads = HEADS,
+                          .kv_heads = KV_HEADS,
+                          .head_size = HEAD_SIZE,
+                          .window = window,
+                          .scale = 1 / sqrtf(HEAD_SIZE),
+                          .angles = angles,
+                          .queries = (float *)rotated.queries,
+                          .keys = (float *)given.keys,
+                          .values = (float *)given.values,
+                          .cache = (uint16_t *)cache,
+                          .page_stride = NB_COUNT(cache[0]),
+                          .output = (float *)output,
+                          .sinks = has_sinks ? given.sinks : NULL,
+                          .overflow = &overflow};
+    nb_op ops[] = {{.kind = NB_OP_ANGLES, .angles = rotation},
+                   {.kind = NB_OP_ROPE_STORE, .attention = op},
+                   {.kind = NB_OP_ATTENTION, .attention = op}};
+    run(ops, NB_COUNT(ops), step);
+
+    assert_int_equal(overflow, 0);
+    for (size_t token = 0; token < TOKENS; token++)
+        for (size_t head = 0; head < HEADS; head++)
+            for (size_t i = 0; i < HEAD_SIZE; i++) /* the cache is f16 */
+                assert_near(output[token][head][i], attended(&given, &op, token, head, i), 2e-3);
+}
+
+static void attention_with_windows_and_sinks(void **state) {
+    (void)state;
+    check_attention(0, false);
+    check_attention(4, false);
+    check_attention(35, true);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(a_product_with_its_fused_parts),
+                                       cmocka_unit_test(gated_activations),
+                                       cmocka_unit_test(weighted_experts),
+                                       cmocka_unit_test(a_norm_and_its_residual),
+                                       cmocka_unit_test(gatings_and_ties),
+                                       cmocka_unit_test(attention_with_windows_and_sinks)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
