@@ -11,43 +11,43 @@ static void widen(uint64_t *width, uint64_t needed) {
 }
 
 static widths measure(const nb_transformer *model) {
-    widths most = {.branch = model->layer_embedding_projection.weight.rows};
+    widths max = {.branch = model->layer_embedding_projection.weight.rows};
     for (const nb_layer *layer = model->layers; layer < model->layers + model->layer_count; layer++) {
-        widen(&most.queries, layer->query.weight.rows);
-        widen(&most.keys, layer->key.weight.rows);
-        widen(&most.hidden, (uint64_t)layer->mlp.gate.weight.rows * NB_MAX(layer->mlp.slots, 1));
-        widen(&most.hidden, layer->shared_expert.gate.weight.rows);
-        widen(&most.hidden, layer->embedding_gate.weight.rows);
-        widen(&most.experts, layer->mlp.router.weight.rows);
-        widen(&most.slots, layer->mlp.slots);
-        widen(&most.branch, layer->post_attention_norm || layer->shared_expert.slots ? model->width : 0);
+        widen(&max.queries, layer->query.weight.rows);
+        widen(&max.keys, layer->key.weight.rows);
+        widen(&max.hidden, (uint64_t)layer->mlp.gate.weight.rows * NB_MAX(layer->mlp.slots, 1));
+        widen(&max.hidden, layer->shared_expert.gate.weight.rows);
+        widen(&max.hidden, layer->embedding_gate.weight.rows);
+        widen(&max.experts, layer->mlp.router.weight.rows);
+        widen(&max.slots, layer->mlp.slots);
+        widen(&max.branch, layer->post_attention_norm || layer->shared_expert.slots ? model->width : 0);
     }
-    return most;
+    return max;
 }
 
 uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void *memory,
                               nb_activations *activations) {
-    widths most = measure(model);
+    widths max = measure(model);
     const struct {
         float **array;
         uint64_t width;
     } arrays[] = {
         {&activations->residual, model->width},
-        {&activations->queries, most.queries},
-        {&activations->keys, most.keys},
-        {&activations->values, most.keys},
-        {&activations->attended, most.queries},
-        {&activations->gate, most.hidden},
-        {&activations->up, most.hidden},
+        {&activations->queries, max.queries},
+        {&activations->keys, max.keys},
+        {&activations->values, max.keys},
+        {&activations->attended, max.queries},
+        {&activations->gate, max.hidden},
+        {&activations->up, max.hidden},
         {&activations->angles[NB_POOL_FULL], 2 * model->rotations[NB_POOL_FULL].pairs},
         {&activations->angles[NB_POOL_WINDOW], 2 * model->rotations[NB_POOL_WINDOW].pairs},
-        {&activations->branch, most.branch},
-        {&activations->router_logits, most.experts},
-        {&activations->route_weights, most.slots},
-        {&activations->routes, most.slots},
+        {&activations->branch, max.branch},
+        {&activations->router_logits, max.experts},
+        {&activations->route_weights, max.slots},
+        {&activations->routes, max.slots},
         {&activations->layer_embeddings, model->layer_embedding_projection.weight.rows},
         {&activations->picked_residual, model->width},
-        {&activations->picked_attended, most.queries},
+        {&activations->picked_attended, max.queries},
         {&activations->picked_embeddings, model->layer_embedding_projection.weight.rows},
     };
     uint64_t bytes = 0;

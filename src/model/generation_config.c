@@ -13,12 +13,12 @@ typedef struct reader {
     nb_buffer biases; /* of nb_sequence_bias */
 } reader;
 
-static nb_status read_number(const reader *in, const char *key, float least, float most, double *result) {
+static nb_status read_number(const reader *in, const char *key, float min, float max, double *result) {
     if (!nb_metadata_find(in->metadata, key))
         return NB_OK;
     float value = 0;
     NB_TRY(nb_metadata_get_f32(in->metadata, key, &value));
-    if (value < least || value > most)
+    if (value < min || value > max)
         return NB_FAIL(NB_ERROR_FORMAT, "%s is out of range", key);
     *result = value;
     return NB_OK;

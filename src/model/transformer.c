@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { MOST_OPS_PER_LAYER = 18, MOST_OTHER_OPS = 14 };
+enum { MAX_OPS_PER_LAYER = 18, MAX_OTHER_OPS = 14 };
 
 /* The values that the layers before `end` keep in one page of a pool. */
 static uint64_t page_values(const nb_transformer *model, nb_kv_pool pool, uint32_t end) {
@@ -18,8 +18,8 @@ uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool) {
     return page_values(model, pool, model->layer_count) * sizeof(uint16_t);
 }
 
-size_t nb_most_forward_ops(const nb_transformer *model) {
-    return (size_t)model->layer_count * MOST_OPS_PER_LAYER + MOST_OTHER_OPS;
+size_t nb_max_forward_ops(const nb_transformer *model) {
+    return (size_t)model->layer_count * MAX_OPS_PER_LAYER + MAX_OTHER_OPS;
 }
 
 typedef struct writer {

@@ -104,7 +104,7 @@ typedef struct nb_activations {
 uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void *memory,
                               nb_activations *activations);
 uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool);
-size_t nb_most_forward_ops(const nb_transformer *model);
+size_t nb_max_forward_ops(const nb_transformer *model);
 
 typedef struct nb_forward {
     size_t count;

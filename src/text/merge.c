@@ -150,12 +150,13 @@ static nb_status emit_symbols(nb_merger *merger, const merging *job) {
     return NB_OK;
 }
 
-/* A token covers at most `longest` bytes. Units that have no token may be dropped, so they do not count. */
+/* A token covers at most `max_token_bytes`. Units that have no token may be dropped, so they do not count. */
 static nb_status check_room(const nb_merger *merger, nb_text word) {
     const nb_vocabulary *vocabulary = merger->vocabulary;
     const merging job = {.vocabulary = vocabulary, .word = word};
-    uint64_t most = (uint64_t)merger->context + SPARE_TOKENS, room = most * vocabulary->longest;
-    uint64_t taken = merger->ids->length / sizeof(int32_t) * (uint64_t)vocabulary->longest;
+    uint64_t max_tokens = (uint64_t)merger->context + SPARE_TOKENS,
+             room = max_tokens * vocabulary->max_token_bytes;
+    uint64_t taken = merger->ids->length / sizeof(int32_t) * (uint64_t)vocabulary->max_token_bytes;
     for (size_t at = 0; taken <= room && taken + (word.length - at) > room;) {
         nb_text unit = unit_at(&job, at);
         if (has_byte_tokens(vocabulary, unit) || nb_vocabulary_find(vocabulary, unit) >= 0)
@@ -164,7 +165,7 @@ static nb_status check_room(const nb_merger *merger, nb_text word) {
     }
     if (taken > room)
         return NB_FAIL(NB_ERROR_CONTEXT, "the text has more than %llu tokens, but the context is %u",
-                       (unsigned long long)most, merger->context);
+                       (unsigned long long)max_tokens, merger->context);
     return NB_OK;
 }
 

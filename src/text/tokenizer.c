@@ -290,7 +290,7 @@ nb_text nb_token_text(const nb_tokenizer *tokenizer, int32_t id) {
 }
 
 size_t nb_longest_token_bytes(const nb_tokenizer *tokenizer) {
-    return tokenizer->vocabulary.longest;
+    return tokenizer->vocabulary.max_token_bytes;
 }
 
 bool nb_token_ends_turn(const nb_tokenizer *tokenizer, int32_t id) {

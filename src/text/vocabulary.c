@@ -17,7 +17,7 @@ static uint32_t *index_slot(const nb_vocabulary *vocabulary, nb_text text) {
 }
 
 int32_t nb_vocabulary_find(const nb_vocabulary *vocabulary, nb_text text) {
-    return text.length > vocabulary->longest ? -1 : (int32_t)*index_slot(vocabulary, text) - 1;
+    return text.length > vocabulary->max_token_bytes ? -1 : (int32_t)*index_slot(vocabulary, text) - 1;
 }
 
 int nb_byte_token_value(nb_text name) {
@@ -86,7 +86,7 @@ static nb_status store_token(nb_vocabulary *vocabulary, uint32_t id, nb_text nam
         memcpy(bytes, name.data, length);
     }
     token->length = (uint16_t)length;
-    vocabulary->longest = NB_MAX(vocabulary->longest, length);
+    vocabulary->max_token_bytes = NB_MAX(vocabulary->max_token_bytes, length);
     if (mergeable && length)
         *index_slot(vocabulary, (nb_text){bytes, length}) = id + 1;
     if (mergeable && length == 1 && vocabulary->byte_level)

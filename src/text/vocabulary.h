@@ -22,7 +22,7 @@ typedef struct nb_vocabulary {
     uint32_t size;
     nb_token *tokens;
     char *bytes;
-    size_t longest;
+    size_t max_token_bytes;
     uint32_t *index; /* hashed by bytes: 1 + the id of each token that text can merge into */
     uint32_t index_slots;
     int32_t byte_tokens[256]; /* -1 for a byte that has none */

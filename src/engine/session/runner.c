@@ -89,7 +89,7 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
     runner->layer_embeddings = nb_on_device(activations.layer_embeddings, table_values * sizeof(float));
     runner->table_rows = nb_arena_array(arena, table_values, sizeof(float));
 
-    nb_op *ops = nb_arena_array(arena, nb_most_forward_ops(transformer), sizeof *ops);
+    nb_op *ops = nb_arena_array(arena, nb_max_forward_ops(transformer), sizeof *ops);
     if (!ops || !runner->table_rows)
         return NB_ERROR_MEMORY;
     NB_TRY(create_programs(runner, ops, nb_write_forward_ops(transformer, &activations, ops)));

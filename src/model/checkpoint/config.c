@@ -18,11 +18,11 @@ nb_status nb_config_object(yyjson_val *config, const char *name, yyjson_val **va
     return *value && !yyjson_is_obj(*value) ? refuse(name, "an object") : NB_OK;
 }
 
-static nb_status read_whole(yyjson_val *config, const char *name, uint32_t least, uint32_t *value) {
+static nb_status read_whole(yyjson_val *config, const char *name, uint32_t min, uint32_t *value) {
     yyjson_val *found = nb_config_find(config, name);
     double number = !found ? *value : yyjson_is_num(found) ? yyjson_get_num(found) : -1;
-    if (number < least || number > INT32_MAX || number != floor(number))
-        return refuse(name, nb_name_of("a whole number from %u to 2^31 - 1", least).text);
+    if (number < min || number > INT32_MAX || number != floor(number))
+        return refuse(name, nb_name_of("a whole number from %u to 2^31 - 1", min).text);
     *value = (uint32_t)number;
     return NB_OK;
 }

@@ -74,11 +74,11 @@ static nb_status add_refusals(const conversion *job) {
     return NB_OK;
 }
 
-static nb_status add_real(const conversion *job, const char *name, const char *key, double most) {
+static nb_status add_real(const conversion *job, const char *name, const char *key, double max) {
     yyjson_val *value = find(job, name);
     double number = yyjson_get_num(value);
-    if (value && !(yyjson_is_num(value) && number >= 0 && number <= most))
-        return refuse(job, name, most == 1 ? "a number from 0 to 1" : "a number from 0 up");
+    if (value && !(yyjson_is_num(value) && number >= 0 && number <= max))
+        return refuse(job, name, max == 1 ? "a number from 0 to 1" : "a number from 0 up");
     return value ? nb_metadata_add_f32(job->metadata, key, (float)number) : NB_OK;
 }
 

@@ -68,17 +68,17 @@ static void take_opener(lexer *in, size_t start) {
     in->at += 2 + (sign != 0);
 }
 
-static uint32_t take_digits(lexer *in, uint32_t base, size_t least, size_t most) {
+static uint32_t take_digits(lexer *in, uint32_t base, size_t min_digits, size_t max_digits) {
     uint32_t code = 0;
     size_t count = 0;
-    for (; count < most && isxdigit(peek(in, 0)); count++, in->at++) {
+    for (; count < max_digits && isxdigit(peek(in, 0)); count++, in->at++) {
         uint32_t digit =
             (uint32_t)(isdigit(peek(in, 0)) ? peek(in, 0) - '0' : tolower(peek(in, 0)) - 'a' + 10);
         if (digit >= base)
             break;
         code = code * base + digit;
     }
-    if (count < least || code > 0x10ffff || !utf8proc_codepoint_valid((int32_t)code))
+    if (count < min_digits || code > 0x10ffff || !utf8proc_codepoint_valid((int32_t)code))
         JINJA_FAIL(in->run, "a string has a bad escape");
     return code;
 }

@@ -116,9 +116,9 @@ jinja_value jinja_operate(jinja_run *run, jinja_operation operation, jinja_value
     case JINJA_EQUAL: return jinja_boolean(jinja_equal(run, a, b));
     case JINJA_UNEQUAL: return jinja_boolean(!jinja_equal(run, a, b));
     case JINJA_LESS: return jinja_boolean(jinja_order(run, a, b) < 0);
-    case JINJA_AT_MOST: return jinja_boolean(jinja_order(run, a, b) <= 0);
+    case JINJA_LESS_EQUAL: return jinja_boolean(jinja_order(run, a, b) <= 0);
     case JINJA_GREATER: return jinja_boolean(jinja_order(run, a, b) > 0);
-    case JINJA_AT_LEAST: return jinja_boolean(jinja_order(run, a, b) >= 0);
+    case JINJA_GREATER_EQUAL: return jinja_boolean(jinja_order(run, a, b) >= 0);
     case JINJA_IN: return jinja_boolean(contains(run, b, a));
     case JINJA_NOT_IN: return jinja_boolean(!contains(run, b, a));
     default: return arithmetic(run, operation, a, b);

@@ -15,9 +15,9 @@ typedef enum jinja_operation {
     JINJA_EQUAL,
     JINJA_UNEQUAL,
     JINJA_LESS,
-    JINJA_AT_MOST,
+    JINJA_LESS_EQUAL,
     JINJA_GREATER,
-    JINJA_AT_LEAST,
+    JINJA_GREATER_EQUAL,
     JINJA_IN,
     JINJA_NOT_IN,
 } jinja_operation;

@@ -249,9 +249,9 @@ static bool take_operator(jinja_parser *in, int level, jinja_operation *operatio
         [JINJA_EQUAL] = {"==", COMPARING},
         [JINJA_UNEQUAL] = {"!=", COMPARING},
         [JINJA_LESS] = {"<", COMPARING},
-        [JINJA_AT_MOST] = {"<=", COMPARING},
+        [JINJA_LESS_EQUAL] = {"<=", COMPARING},
         [JINJA_GREATER] = {">", COMPARING},
-        [JINJA_AT_LEAST] = {">=", COMPARING},
+        [JINJA_GREATER_EQUAL] = {">=", COMPARING},
         [JINJA_IN] = {"in", COMPARING},
         [JINJA_NOT_IN] = {"not", COMPARING},
     };

@@ -59,13 +59,13 @@ static const jinja_builtin tests[] = {
     {"<", compares, JINJA_LESS, {"b"}},
     {"lt", compares, JINJA_LESS, {"b"}},
     {"lessthan", compares, JINJA_LESS, {"b"}},
-    {"<=", compares, JINJA_AT_MOST, {"b"}},
-    {"le", compares, JINJA_AT_MOST, {"b"}},
+    {"<=", compares, JINJA_LESS_EQUAL, {"b"}},
+    {"le", compares, JINJA_LESS_EQUAL, {"b"}},
     {">", compares, JINJA_GREATER, {"b"}},
     {"gt", compares, JINJA_GREATER, {"b"}},
     {"greaterthan", compares, JINJA_GREATER, {"b"}},
-    {">=", compares, JINJA_AT_LEAST, {"b"}},
-    {"ge", compares, JINJA_AT_LEAST, {"b"}},
+    {">=", compares, JINJA_GREATER_EQUAL, {"b"}},
+    {"ge", compares, JINJA_GREATER_EQUAL, {"b"}},
     {0},
 };
 
