@@ -128,8 +128,7 @@ static void add_keys_and_values(scene *state, nb_attention_op *layer, uint64_t r
     layer->values = given->keys_as_values ? layer->keys : upload(state->run, values, count * sizeof *values);
 }
 
-/* The layer's part of a page follows another layer's, and the cache is full of what earlier sequences left.
- */
+/* The layer's part of a page follows another layer's. Earlier sequences have left their values behind. */
 static void add_cache(scene *state, nb_attention_op *layer) {
     uint64_t head_values = (uint64_t)2 * NB_PAGE_TOKENS * nb_padded_head_size(layer->head_size);
     layer->page_stride = (1 + layer->kv_heads) * head_values;

@@ -38,8 +38,7 @@ typedef struct operands {
     nb_type type;    /* of the first matrix */
 } operands;
 
-/* As docs/kernels.md promises. A GPU may round inputs that could bear 8 bits to f16, for any 16-bit weights.
- */
+/* As docs/kernels.md promises. For F16 and BF16 weights, a GPU may round NB_8_BIT inputs to f16. */
 static double tolerance_for(nb_type type, nb_precision precision) {
     if (!nb_is_float(type))
         return precision == NB_16_BIT ? 1e-3 : 1e-2;
