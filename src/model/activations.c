@@ -2,25 +2,58 @@
 #include "backend/backend.h"
 #include "model/transformer.h"
 
+/* The most values that a token needs in each array. */
 typedef struct widths {
-    uint64_t queries, keys, hidden, experts, slots, branch;
+    uint64_t queries;
+    uint64_t keys; /* and values */
+    uint64_t mixed;
+    uint64_t hidden;  /* over all of a branch's slots */
+    uint64_t experts; /* that a router chooses from */
+    uint64_t slots;   /* that it fills */
+    uint64_t aside;
 } widths;
 
 static void widen(uint64_t *width, uint64_t needed) {
     *width = NB_MAX(*width, needed);
 }
 
+static void measure_mixer(const nb_mixer *mixer, widths *max) {
+    widen(&max->mixed, mixer->output.weight.columns);
+    switch (mixer->kind) {
+    case NB_MIXER_ATTENTION:
+        widen(&max->queries, mixer->attention.query.weight.rows);
+        widen(&max->keys, mixer->attention.key.weight.rows);
+        break;
+    }
+}
+
+static void measure_branch(const nb_ffn_branch *branch, widths *max) {
+    uint64_t hidden = branch->gate.weight.rows;
+    switch (branch->kind) {
+    case NB_BRANCH_DENSE: widen(&max->hidden, hidden); break;
+    case NB_BRANCH_ROUTED:
+        widen(&max->hidden, hidden * branch->router.slots);
+        widen(&max->experts, branch->router.logits.weight.rows);
+        widen(&max->slots, branch->router.slots);
+        break;
+    }
+}
+
+static bool puts_aside(const nb_layer *layer) {
+    bool has_post_norm =
+        layer->mixer.post_norm || layer->feed_forward.post_norm || layer->embedding.post_norm;
+    return has_post_norm || layer->feed_forward.branch_count > 1;
+}
+
 static widths measure(const nb_transformer *model) {
-    widths max = {.branch = model->layer_embedding_projection.weight.rows};
+    widths max = {.aside = model->layer_embedding_projection.weight.rows};
     for (const nb_layer *layer = model->layers; layer < model->layers + model->layer_count; layer++) {
-        widen(&max.queries, layer->query.weight.rows);
-        widen(&max.keys, layer->key.weight.rows);
-        widen(&max.hidden, (uint64_t)layer->mlp.gate.weight.rows * NB_MAX(layer->mlp.slots, 1));
-        widen(&max.hidden, layer->shared_expert.gate.weight.rows);
-        widen(&max.hidden, layer->embedding_gate.weight.rows);
-        widen(&max.experts, layer->mlp.router.weight.rows);
-        widen(&max.slots, layer->mlp.slots);
-        widen(&max.branch, layer->post_attention_norm || layer->shared_expert.slots ? model->width : 0);
+        measure_mixer(&layer->mixer, &max);
+        for (uint32_t i = 0; i < layer->feed_forward.branch_count; i++)
+            measure_branch(&layer->feed_forward.branches[i], &max);
+        widen(&max.hidden, layer->embedding.gate.weight.rows);
+        if (puts_aside(layer))
+            widen(&max.aside, model->width);
     }
     return max;
 }
@@ -36,18 +69,18 @@ uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void
         {&activations->queries, max.queries},
         {&activations->keys, max.keys},
         {&activations->values, max.keys},
-        {&activations->attended, max.queries},
+        {&activations->mixed, max.mixed},
         {&activations->gate, max.hidden},
         {&activations->up, max.hidden},
         {&activations->angles[NB_POOL_FULL], 2 * model->rotations[NB_POOL_FULL].pairs},
         {&activations->angles[NB_POOL_WINDOW], 2 * model->rotations[NB_POOL_WINDOW].pairs},
-        {&activations->branch, max.branch},
+        {&activations->aside, max.aside},
         {&activations->router_logits, max.experts},
         {&activations->route_weights, max.slots},
         {&activations->routes, max.slots},
         {&activations->layer_embeddings, model->layer_embedding_projection.weight.rows},
         {&activations->picked_residual, model->width},
-        {&activations->picked_attended, max.queries},
+        {&activations->picked_mixed, max.mixed},
         {&activations->picked_embeddings, model->layer_embedding_projection.weight.rows},
     };
     uint64_t bytes = 0;

@@ -38,6 +38,16 @@ nb_status nb_model_check(nb_store *store) {
     return status;
 }
 
+static uint64_t unchosen_expert_bytes(const nb_ffn_branch *branch) {
+    if (branch->kind != NB_BRANCH_ROUTED)
+        return 0;
+    const nb_packed *matrices[] = {&branch->gate.weight, &branch->up.weight, &branch->down.weight};
+    uint64_t expert_bytes = 0;
+    for (size_t i = 0; i < NB_COUNT(matrices); i++)
+        expert_bytes += matrices[i]->rows * nb_trimmed_row_bytes(matrices[i]->type, matrices[i]->columns);
+    return (branch->gate.weight.experts - branch->router.slots) * expert_bytes;
+}
+
 /* What a decoding step leaves unread: the tables but for a row, and the experts that are not chosen. */
 static uint64_t unread_bytes(const nb_model *model, const nb_loader *loader) {
     const nb_transformer *transformer = &model->transformer;
@@ -45,11 +55,9 @@ static uint64_t unread_bytes(const nb_model *model, const nb_loader *loader) {
     if (transformer->output.rows)
         bytes += nb_find_weight(loader, NB_NO_LAYER, "token_embd")->bytes;
     for (uint32_t i = 0; i < transformer->layer_count; i++) {
-        const nb_mlp *mlp = &transformer->layers[i].mlp;
-        const nb_packed *matrices[] = {&mlp->gate.weight, &mlp->up.weight, &mlp->down.weight};
-        for (size_t j = 0; mlp->slots && j < NB_COUNT(matrices); j++)
-            bytes += (uint64_t)(matrices[j]->experts - mlp->slots) * matrices[j]->rows *
-                     nb_trimmed_row_bytes(matrices[j]->type, matrices[j]->columns);
+        const nb_feed_forward *feed_forward = &transformer->layers[i].feed_forward;
+        for (uint32_t j = 0; j < feed_forward->branch_count; j++)
+            bytes += unchosen_expert_bytes(&feed_forward->branches[j]);
     }
     return bytes;
 }

@@ -1,16 +1,48 @@
-/* The forward pass of every family, written as a list of operations. */
+/* The forward pass of every family, written as a list of operations. nb_write_forward_ops, at the end, is its
+ * outline. */
 #include "model/transformer.h"
 
 #include <math.h>
 
-enum { MAX_OPS_PER_LAYER = 18, MAX_OTHER_OPS = 14 };
+/* The most operations that each part writes. */
+enum {
+    MAX_OUTPUT_OPS = 2, /* a matrix and a post-norm */
+    MAX_MIXER_OPS = 3 + MAX_OUTPUT_OPS,
+    MAX_BRANCH_OPS = 4,
+    MAX_FEED_FORWARD_OPS = 1 + NB_MAX_BRANCHES * MAX_BRANCH_OPS, /* with a copy or a post-norm */
+    MAX_LAYER_EMBEDDING_OPS = 1 + MAX_OUTPUT_OPS,
+    MAX_OPS_PER_LAYER = MAX_MIXER_OPS + MAX_FEED_FORWARD_OPS + MAX_LAYER_EMBEDDING_OPS,
+    MAX_INPUT_OPS = 3 + NB_POOLS,
+    MAX_SPLIT_OPS = 3 + NB_POOLS, /* picking the outputs' rows, and their angles */
+};
 
-/* The values that the layers before `end` keep in one page of a pool. */
+size_t nb_max_forward_ops(const nb_transformer *model) {
+    return MAX_INPUT_OPS + (size_t)model->layer_count * MAX_OPS_PER_LAYER + MAX_SPLIT_OPS + NB_HEAD_OPS;
+}
+
+/* ---- What layers keep between steps ---- */
+
+/* Whether later steps depend on what it computes, so that it must run on every token. */
+static bool keeps_state(const nb_mixer *mixer) {
+    switch (mixer->kind) {
+    case NB_MIXER_ATTENTION: return nb_is_present(&mixer->attention.key);
+    }
+    return true;
+}
+
+/* The values that a mixer keeps in one page of a pool. */
+static uint64_t mixer_page_values(const nb_mixer *mixer, nb_kv_pool pool) {
+    if (mixer->kind != NB_MIXER_ATTENTION || !keeps_state(mixer) || mixer->attention.pool != pool)
+        return 0;
+    uint64_t head_values = (uint64_t)2 * NB_PAGE_TOKENS * nb_padded_head_size(mixer->attention.head_size);
+    return mixer->attention.kv_heads * head_values;
+}
+
+/* The same for all layers before `end`. */
 static uint64_t page_values(const nb_transformer *model, nb_kv_pool pool, uint32_t end) {
     uint64_t values = 0;
-    for (const nb_layer *layer = model->layers; layer < model->layers + end; layer++)
-        if (layer->pool == pool && layer->key.weight.rows)
-            values += (uint64_t)layer->kv_heads * 2 * NB_PAGE_TOKENS * nb_padded_head_size(layer->head_size);
+    for (uint32_t i = 0; i < end; i++)
+        values += mixer_page_values(&model->layers[i].mixer, pool);
     return values;
 }
 
@@ -18,210 +50,344 @@ uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool) {
     return page_values(model, pool, model->layer_count) * sizeof(uint16_t);
 }
 
-size_t nb_max_forward_ops(const nb_transformer *model) {
-    return (size_t)model->layer_count * MAX_OPS_PER_LAYER + MAX_OTHER_OPS;
-}
+/* ---- Writing operations ---- */
 
+/* The list while it is written. */
 typedef struct writer {
     const nb_transformer *model;
-    nb_activations state;
-    nb_op *next;
-    bool outputs_only;
+    nb_activations state; /* the arrays in use, which change when the outputs' rows are picked */
+    nb_op *ops;
+    size_t count;      /* of `ops`, so far */
+    bool outputs_only; /* for each operation from now on */
 } writer;
 
 static nb_op *add(writer *list, nb_op_kind kind) {
-    *list->next = (nb_op){.kind = kind, .outputs_only = list->outputs_only};
-    return list->next++;
+    nb_op *op = &list->ops[list->count++];
+    *op = (nb_op){.kind = kind, .outputs_only = list->outputs_only};
+    return op;
 }
 
-static void project(nb_product_op *product, nb_linear linear, float *output) {
-    if (linear.weight.rows)
-        product->projections[product->projection_count++] =
-            (nb_projection){linear.weight, linear.bias, output};
+/* Does nothing for a matrix that is absent. */
+static void add_projection(nb_product_op *product, const nb_linear *linear, float *output) {
+    if (!nb_is_present(linear))
+        return;
+    nb_projection projection = {.matrix = linear->weight, .bias = linear->bias, .output = output};
+    product->projections[product->projection_count++] = projection;
 }
 
-static nb_product_op product_of(const writer *list, const float *input, const float *norm, nb_linear linear,
-                                float *output) {
-    nb_product_op product = {.input = {input, NB_F32, norm, list->model->epsilon, NB_8_BIT}, .alpha = 1};
-    project(&product, linear, output);
+/* output = linear(norm(input)). `norm` may be NULL. */
+static nb_product_op product_of(const writer *list, const float *input, const float *norm,
+                                const nb_linear *linear, float *output) {
+    nb_operand operand = {
+        .data = input,
+        .type = NB_F32,
+        .norm = norm,
+        .epsilon = list->model->epsilon,
+        .precision = NB_8_BIT,
+    };
+    nb_product_op product = {.input = operand, .output_type = NB_F32, .alpha = 1};
+    add_projection(&product, linear, output);
     return product;
 }
 
-static void add_to_residual(writer *list, const float *input, nb_linear linear, const float *post_norm,
-                            float scale) {
-    const nb_activations *state = &list->state;
-    nb_product_op product =
-        product_of(list, input, NULL, linear, post_norm ? state->branch : state->residual);
-    product.accumulate = !post_norm;
-    add(list, NB_OP_LINEAR)->product = product;
-    if (post_norm)
-        add(list, NB_OP_NORM)->norm = (nb_norm_op){
-            state->branch, post_norm, list->model->epsilon, list->model->width, 1, 1, scale, state->residual};
-}
-
-static void add_angles(writer *list) {
-    for (int pool = 0; pool < NB_POOLS; pool++) {
-        nb_rotation rotation = list->model->rotations[pool];
-        if (rotation.pairs)
-            add(list, NB_OP_ANGLES)->angles = (nb_angles_op){rotation.frequencies, rotation.pairs,
-                                                             rotation.magnitude, list->state.angles[pool]};
-    }
-}
-
-static void add_inputs(writer *list) {
-    const nb_transformer *model = list->model;
-    const nb_activations *state = &list->state;
-    add(list, NB_OP_EMBED)->embed = (nb_embed_op){model->embedding, model->embedding_scale, state->residual};
-    add_angles(list);
-    if (!model->layer_embedding_width)
-        return;
-    nb_product_op projection =
-        product_of(list, state->residual, NULL, model->layer_embedding_projection, state->branch);
-    projection.alpha = 1 / sqrtf((float)model->width);
-    add(list, NB_OP_LINEAR)->product = projection;
-    add(list, NB_OP_NORM)->norm = (nb_norm_op){.input = state->branch,
-                                               .weight = model->layer_embedding_norm,
-                                               .epsilon = model->epsilon,
-                                               .width = model->layer_embedding_width,
-                                               .parts = model->layer_count,
-                                               .kept = sqrtf((float)model->layer_embedding_width),
-                                               .scale = sqrtf(0.5F),
-                                               .output = state->layer_embeddings};
-}
-
-static void add_attention(writer *list, const nb_layer *layer) {
-    const nb_transformer *model = list->model;
-    const nb_activations *state = &list->state;
-    nb_product_op qkv =
-        product_of(list, state->residual, layer->attention_norm, layer->query, state->queries);
-    project(&qkv, layer->key, state->keys);
-    project(&qkv, layer->value, state->values);
-    add(list, NB_OP_LINEAR)->product = qkv;
-    nb_attention_op attention = {.heads = model->heads,
-                                 .kv_heads = layer->kv_heads,
-                                 .head_size = layer->head_size,
-                                 .window = layer->pool == NB_POOL_WINDOW ? model->window : 0,
-                                 .scale = layer->attention_scale,
-                                 .angles = state->angles[layer->pool],
-                                 .queries = state->queries,
-                                 .keys = layer->key.weight.rows ? state->keys : NULL,
-                                 .values = layer->value.weight.rows ? state->values : state->keys,
-                                 .cache = state->caches[layer->pool] +
-                                          page_values(model, layer->pool, layer->kv_layer),
-                                 .page_stride = page_values(model, layer->pool, model->layer_count),
-                                 .output = state->attended,
-                                 .split_halves = model->split_halves,
-                                 .query_norm = layer->query_norm,
-                                 .key_norm = layer->key_norm,
-                                 .normalizes_values = model->normalizes_values,
-                                 .epsilon = model->epsilon,
-                                 .sinks = layer->sinks,
-                                 .overflow = state->overflow};
-    add(list, NB_OP_ROPE_STORE)->attention = attention;
-    add(list, NB_OP_ATTENTION)->attention = attention;
-}
-
-static float *pick(writer *list, const float *input, nb_picked picked, uint32_t width, uint32_t stride,
-                   float *output) {
-    add(list, NB_OP_PICK_ROWS)->pick = (nb_pick_op){input, output, width, stride, picked};
+/* Copies rows, and returns `output`. */
+static float *add_pick(writer *list, const float *input, nb_picked picked, uint32_t width, float *output) {
+    add(list, NB_OP_PICK_ROWS)->pick = (nb_pick_op){
+        .input = input,
+        .output = output,
+        .width = width,
+        .input_stride = width,
+        .picked = picked,
+    };
     return output;
 }
 
-static nb_product_op glu_of(const writer *list, const nb_layer *layer, const nb_mlp *mlp,
-                            const float *input) {
-    nb_product_op glu = product_of(list, input, layer->mlp_norm, mlp->gate, list->state.gate);
-    project(&glu, mlp->up, list->state.up);
-    glu.glu = list->model->glu;
-    return glu;
+/* residual = (residual + post_norm(aside)) * scale. */
+static void add_post_norm(writer *list, const float *post_norm, float scale) {
+    add(list, NB_OP_NORM)->norm = (nb_norm_op){
+        .input = list->state.aside,
+        .weight = post_norm,
+        .epsilon = list->model->epsilon,
+        .width = list->model->width,
+        .parts = 1,
+        .kept = 1,
+        .scale = scale,
+        .output = list->state.residual,
+    };
 }
 
-static void add_experts(writer *list, const nb_layer *layer, const nb_mlp *mlp, const float *input) {
+/* residual += linear(input), through the post-norm if there is one. Only that can apply `scale`. */
+static void add_to_residual(writer *list, const float *input, const nb_linear *linear, const float *post_norm,
+                            float scale) {
+    float *output = post_norm ? list->state.aside : list->state.residual;
+    nb_product_op product = product_of(list, input, NULL, linear, output);
+    product.accumulate = !post_norm;
+    add(list, NB_OP_LINEAR)->product = product;
+    if (post_norm)
+        add_post_norm(list, post_norm, scale);
+}
+
+/* ---- The inputs ---- */
+
+static void add_angles(writer *list) {
+    for (int pool = 0; pool < NB_POOLS; pool++) {
+        const nb_rotation *rotation = &list->model->rotations[pool];
+        if (!rotation->pairs)
+            continue;
+        add(list, NB_OP_ANGLES)->angles = (nb_angles_op){
+            .frequencies = rotation->frequencies,
+            .pairs = rotation->pairs,
+            .magnitude = rotation->magnitude,
+            .output = list->state.angles[pool],
+        };
+    }
+}
+
+/* Mixes each token's row of the per-layer table with a projection of its embedding. */
+static void add_layer_embedding_inputs(writer *list) {
+    const nb_transformer *model = list->model;
     const nb_activations *state = &list->state;
+    nb_product_op projection =
+        product_of(list, state->residual, NULL, &model->layer_embedding_projection, state->aside);
+    projection.alpha = 1 / sqrtf((float)model->width);
+    add(list, NB_OP_LINEAR)->product = projection;
+    add(list, NB_OP_NORM)->norm = (nb_norm_op){
+        .input = state->aside,
+        .weight = model->layer_embedding_norm,
+        .epsilon = model->epsilon,
+        .width = model->layer_embedding_width,
+        .parts = model->layer_count,
+        .kept = sqrtf((float)model->layer_embedding_width),
+        .scale = sqrtf(0.5F),
+        .output = state->layer_embeddings,
+    };
+}
+
+static void add_inputs(writer *list) {
+    add(list, NB_OP_EMBED)->embed = (nb_embed_op){
+        .table = list->model->embedding,
+        .scale = list->model->embedding_scale,
+        .output = list->state.residual,
+    };
+    add_angles(list);
+    if (list->model->layer_embedding_width)
+        add_layer_embedding_inputs(list);
+}
+
+/* ---- Mixers: each reads the residual, and writes `mixed` ---- */
+
+static void add_attention(writer *list, const float *norm, const nb_attention *attention) {
+    const nb_transformer *model = list->model;
+    const nb_activations *state = &list->state;
+    nb_product_op qkv = product_of(list, state->residual, norm, &attention->query, state->queries);
+    add_projection(&qkv, &attention->key, state->keys);
+    add_projection(&qkv, &attention->value, state->values);
+    add(list, NB_OP_LINEAR)->product = qkv;
+
+    nb_kv_pool pool = attention->pool;
+    nb_attention_op op = {
+        .heads = model->heads,
+        .kv_heads = attention->kv_heads,
+        .head_size = attention->head_size,
+        .window = pool == NB_POOL_WINDOW ? model->window : 0,
+        .scale = attention->scale,
+        .angles = state->angles[pool],
+        .queries = state->queries,
+        .keys = nb_is_present(&attention->key) ? state->keys : NULL,
+        .values = nb_is_present(&attention->value) ? state->values : state->keys,
+        .cache = state->caches[pool] + page_values(model, pool, attention->kv_layer),
+        .page_stride = page_values(model, pool, model->layer_count),
+        .output = state->mixed,
+        .split_halves = model->split_halves,
+        .query_norm = attention->query_norm,
+        .key_norm = attention->key_norm,
+        .normalizes_values = model->normalizes_values,
+        .epsilon = model->epsilon,
+        .sinks = attention->sinks,
+        .overflow = state->overflow,
+    };
+    add(list, NB_OP_ROPE_STORE)->attention = op;
+    add(list, NB_OP_ATTENTION)->attention = op;
+}
+
+static void add_mixer(writer *list, const nb_mixer *mixer) {
+    switch (mixer->kind) {
+    case NB_MIXER_ATTENTION: add_attention(list, mixer->norm, &mixer->attention); break;
+    }
+}
+
+/* ---- Feed-forward branches ---- */
+
+/* Where a branch reads and writes. */
+typedef struct branch_ends {
+    const float *input;
+    float *output;
+    bool accumulate; /* adds to what the output holds */
+} branch_ends;
+
+static nb_product_op gate_and_up(const writer *list, const nb_ffn_branch *branch, branch_ends ends) {
+    nb_product_op product = product_of(list, ends.input, branch->norm, &branch->gate, list->state.gate);
+    add_projection(&product, &branch->up, list->state.up);
+    product.glu = list->model->glu;
+    return product;
+}
+
+static nb_product_op down(const writer *list, const nb_ffn_branch *branch, branch_ends ends) {
+    nb_product_op product = product_of(list, list->state.gate, NULL, &branch->down, ends.output);
+    product.accumulate = ends.accumulate;
+    return product;
+}
+
+static void add_dense_branch(writer *list, const nb_ffn_branch *branch, branch_ends ends) {
+    add(list, NB_OP_LINEAR)->product = gate_and_up(list, branch, ends);
+    add(list, NB_OP_LINEAR)->product = down(list, branch, ends);
+}
+
+static void add_routed_branch(writer *list, const nb_ffn_branch *branch, branch_ends ends) {
+    const nb_activations *state = &list->state;
+    const nb_router *router = &branch->router;
     uint32_t *routes = (uint32_t *)state->routes;
-    nb_product_op router = product_of(list, input, layer->mlp_norm, mlp->router, state->router_logits);
-    router.input.precision = NB_16_BIT; /* a small error here would choose another expert */
-    add(list, NB_OP_LINEAR)->product = router;
+    nb_product_op logits = product_of(list, ends.input, branch->norm, &router->logits, state->router_logits);
+    logits.input.precision = NB_16_BIT; /* a small error here would choose another expert */
+    add(list, NB_OP_LINEAR)->product = logits;
     add(list, NB_OP_ROUTE)->route = (nb_route_op){
-        state->router_logits, mlp->router.weight.rows, mlp->slots, mlp->gating, routes, state->route_weights};
-    add(list, NB_OP_EXPERTS)->experts =
-        (nb_experts_op){glu_of(list, layer, mlp, input), mlp->slots, routes, NULL, false};
-    nb_product_op down = product_of(list, state->gate, NULL, mlp->down, state->residual);
-    down.accumulate = true;
-    add(list, NB_OP_EXPERTS)->experts = (nb_experts_op){down, mlp->slots, routes, state->route_weights, true};
+        .logits = state->router_logits,
+        .count = router->logits.weight.rows,
+        .slots = router->slots,
+        .gating = router->gating,
+        .experts = routes,
+        .weights = state->route_weights,
+    };
+    add(list, NB_OP_EXPERTS)->experts = (nb_experts_op){
+        .product = gate_and_up(list, branch, ends),
+        .slots = router->slots,
+        .experts = routes,
+    };
+    add(list, NB_OP_EXPERTS)->experts = (nb_experts_op){
+        .product = down(list, branch, ends),
+        .slots = router->slots,
+        .experts = routes,
+        .weights = state->route_weights,
+        .input_per_slot = true,
+    };
 }
 
-static void add_mlp(writer *list, const nb_layer *layer) {
-    const nb_activations *state = &list->state;
-    const float *input = state->residual;
-    if (layer->shared_expert.slots) { /* both mixtures read the state from before either adds to it */
-        input =
-            pick(list, state->residual, NB_ALL_ROWS, list->model->width, list->model->width, state->branch);
-        add_experts(list, layer, &layer->shared_expert, input);
+static void add_branch(writer *list, const nb_ffn_branch *branch, branch_ends ends) {
+    switch (branch->kind) {
+    case NB_BRANCH_DENSE: add_dense_branch(list, branch, ends); break;
+    case NB_BRANCH_ROUTED: add_routed_branch(list, branch, ends); break;
     }
-    if (layer->mlp.slots) {
-        add_experts(list, layer, &layer->mlp, input);
-        return;
-    }
-    add(list, NB_OP_LINEAR)->product = glu_of(list, layer, &layer->mlp, input);
-    add_to_residual(list, state->gate, layer->mlp.down, layer->post_mlp_norm,
-                    layer->post_embedding_norm ? 1 : layer->output_scale);
 }
 
-static void add_layer_embedding(writer *list, const nb_layer *layer, uint32_t index) {
+/* With a post-norm, the branches are summed aside. Without one they add straight to the residual, so if there
+ * are several they read a copy of it. */
+static void add_feed_forward(writer *list, const nb_feed_forward *feed_forward, float scale) {
     const nb_activations *state = &list->state;
-    uint32_t width = list->model->layer_embedding_width, stride = width * list->model->layer_count;
-    nb_product_op gate = product_of(list, state->residual, NULL, layer->embedding_gate, state->gate);
-    gate.glu =
-        (nb_glu){list->model->glu.activation, 0, state->layer_embeddings + (size_t)index * width, stride};
+    branch_ends ends = {.input = state->residual, .output = state->residual, .accumulate = true};
+    if (feed_forward->post_norm) {
+        ends.output = state->aside;
+        ends.accumulate = false;
+    } else if (feed_forward->branch_count > 1) {
+        ends.input = add_pick(list, state->residual, NB_ALL_ROWS, list->model->width, state->aside);
+    }
+    for (uint32_t i = 0; i < feed_forward->branch_count; i++) {
+        add_branch(list, &feed_forward->branches[i], ends);
+        ends.accumulate = true;
+    }
+    if (feed_forward->post_norm)
+        add_post_norm(list, feed_forward->post_norm, scale);
+}
+
+/* ---- Layers ---- */
+
+static void add_layer_embedding(writer *list, uint32_t index) {
+    const nb_transformer *model = list->model;
+    const nb_layer *layer = &model->layers[index];
+    const nb_activations *state = &list->state;
+    nb_product_op gate = product_of(list, state->residual, NULL, &layer->embedding.gate, state->gate);
+    gate.glu = (nb_glu){
+        .activation = model->glu.activation,
+        .ups = state->layer_embeddings + (size_t)index * model->layer_embedding_width,
+        .up_stride = model->layer_count * model->layer_embedding_width,
+    };
     add(list, NB_OP_LINEAR)->product = gate;
-    add_to_residual(list, state->gate, layer->embedding_output, layer->post_embedding_norm,
+    add_to_residual(list, state->gate, &layer->embedding.output, layer->embedding.post_norm,
                     layer->output_scale);
 }
 
-/* The cache is complete: only the outputs' rows go on. */
-static void pick_outputs(writer *list, const nb_layer *layer) {
+/* From here on, only the outputs' rows are computed. */
+static void pick_outputs(writer *list, const nb_mixer *mixer) {
+    const nb_transformer *model = list->model;
     nb_activations *state = &list->state;
-    uint32_t width = list->model->width, queries = layer->query.weight.rows;
-    uint32_t embeddings = list->model->layer_embedding_width * list->model->layer_count;
+    uint32_t mixed_width = mixer->output.weight.columns;
+    uint32_t embeddings_width = model->layer_count * model->layer_embedding_width;
     list->outputs_only = true;
-    state->residual = pick(list, state->residual, NB_OUTPUT_ROWS, width, width, state->picked_residual);
-    state->attended = pick(list, state->attended, NB_OUTPUT_ROWS, queries, queries, state->picked_attended);
-    if (embeddings)
-        state->layer_embeddings = pick(list, state->layer_embeddings, NB_OUTPUT_ROWS, embeddings, embeddings,
-                                       state->picked_embeddings);
+    state->residual = add_pick(list, state->residual, NB_OUTPUT_ROWS, model->width, state->picked_residual);
+    state->mixed = add_pick(list, state->mixed, NB_OUTPUT_ROWS, mixed_width, state->picked_mixed);
+    if (embeddings_width)
+        state->layer_embeddings = add_pick(list, state->layer_embeddings, NB_OUTPUT_ROWS, embeddings_width,
+                                           state->picked_embeddings);
+}
+
+static void add_layer(writer *list, uint32_t index, bool is_last_with_state) {
+    const nb_layer *layer = &list->model->layers[index];
+    const nb_mixer *mixer = &layer->mixer;
+    add_mixer(list, mixer);
+    if (is_last_with_state)
+        pick_outputs(list, mixer);
+    add_to_residual(list, list->state.mixed, &mixer->output, mixer->post_norm, 1);
+    if (list->model->layer_embedding_width) {
+        add_feed_forward(list, &layer->feed_forward, 1);
+        add_layer_embedding(list, index);
+    } else {
+        add_feed_forward(list, &layer->feed_forward, layer->output_scale);
+    }
+}
+
+/* ---- The whole pass ---- */
+
+/* Writes NB_HEAD_OPS operations. */
+static void add_head(writer *list) {
+    const nb_transformer *model = list->model;
+    const nb_activations *state = &list->state;
+    nb_linear output = {.weight = model->output.rows ? model->output : model->embedding};
+    uint32_t width = output.weight.rows;
+    nb_product_op logits = product_of(list, state->residual, model->output_norm, &output, state->logits);
+    logits.softcap = model->softcap;
+    add(list, NB_OP_LOGITS)->product = logits;
+    add(list, NB_OP_TOP_K)->top = (nb_top_op){
+        .logits = state->logits,
+        .width = width,
+        .output = state->candidates,
+    };
+    add(list, NB_OP_LOGPROBS)->logprobs = (nb_logprobs_op){
+        .logits = state->logits,
+        .width = width,
+        .output = state->logprobs,
+    };
+    add(list, NB_OP_DRAW)->draw = (nb_draw_op){
+        .logits = state->logits,
+        .width = width,
+        .draws = state->draws,
+        .candidates = state->candidates,
+    };
 }
 
 nb_forward nb_write_forward_ops(const nb_transformer *model, const nb_activations *activations, nb_op *ops) {
-    writer list = {model, *activations, ops, false};
-    nb_activations *state = &list.state;
-    nb_forward forward = {0};
-    uint32_t caching_layers = model->layer_count;
-    while (!model->layers[caching_layers - 1].key.weight.rows)
-        caching_layers--;
+    uint32_t last_with_state = model->layer_count - 1;
+    while (!keeps_state(&model->layers[last_with_state].mixer))
+        last_with_state--;
+
+    writer list = {.model = model, .state = *activations, .ops = ops};
+    size_t split = 0;
     add_inputs(&list);
     for (uint32_t i = 0; i < model->layer_count; i++) {
-        const nb_layer *layer = &model->layers[i];
-        if (i == caching_layers) {
-            forward.split = (size_t)(list.next - ops);
-            add_angles(&list);
+        if (i == last_with_state + 1) {
+            split = list.count;
+            add_angles(&list); /* again, for the outputs' rows */
         }
-        add_attention(&list, layer);
-        if (i + 1 == caching_layers)
-            pick_outputs(&list, layer);
-        add_to_residual(&list, state->attended, layer->attention_output, layer->post_attention_norm, 1);
-        add_mlp(&list, layer);
-        if (model->layer_embedding_width)
-            add_layer_embedding(&list, layer, i);
+        add_layer(&list, i, i == last_with_state);
     }
-    nb_linear output = {model->output.rows ? model->output : model->embedding, NULL};
-    nb_product_op logits = product_of(&list, state->residual, model->output_norm, output, state->logits);
-    logits.softcap = model->softcap;
-    add(&list, NB_OP_LOGITS)->product = logits;
-    add(&list, NB_OP_TOP_K)->top = (nb_top_op){state->logits, output.weight.rows, state->candidates};
-    add(&list, NB_OP_LOGPROBS)->logprobs =
-        (nb_logprobs_op){state->logits, output.weight.rows, state->logprobs};
-    add(&list, NB_OP_DRAW)->draw =
-        (nb_draw_op){state->logits, output.weight.rows, state->draws, state->candidates};
-    forward.count = (size_t)(list.next - ops);
-    return forward;
+    add_head(&list);
+    return (nb_forward){.count = list.count, .split = split};
 }

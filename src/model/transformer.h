@@ -1,47 +1,110 @@
-/* A decoder-only transformer: its settings and weights, and the one forward pass that runs it. A family is
- * which of the optional parts its layers have. */
+/* A decoder-only transformer: its settings and weights, and the one forward pass that runs it.
+ *
+ * A layer is a mixer, which moves information between tokens, and then feed-forward branches, which treat
+ * each token by itself. Enums name the kind of each. A family is which kinds and optional parts its layers
+ * have.
+ *
+ * Pointers are device memory, but for `layers`. An optional vector is NULL when it is absent. */
 #ifndef NB_MODEL_TRANSFORMER_H
 #define NB_MODEL_TRANSFORMER_H
 
 #include "backend/ops.h"
 
+/* A matrix and its optional bias. */
 typedef struct nb_linear {
-    nb_packed weight; /* has no rows when the layer lacks it */
-    const float *bias;
+    nb_packed weight;  /* has no rows when the layer lacks it */
+    const float *bias; /* [experts][rows] */
 } nb_linear;
 
-typedef struct nb_mlp {
-    nb_linear gate, up, down;
-    nb_linear router; /* makes it a mixture of experts */
-    uint32_t slots;
-    nb_gating gating;
-} nb_mlp;
+static inline bool nb_is_present(const nb_linear *linear) {
+    return linear->weight.rows != 0;
+}
 
+/* ---- Mixers ---- */
+
+typedef enum nb_mixer_kind { NB_MIXER_ATTENTION } nb_mixer_kind;
+
+/* Causal attention with rotated heads, over a paged KV cache. */
+typedef struct nb_attention {
+    nb_kv_pool pool;         /* NB_POOL_WINDOW for a sliding layer */
+    uint32_t kv_heads;       /* which the model's query heads share */
+    uint32_t head_size;      /* of queries, keys and values alike */
+    uint32_t kv_layer;       /* whose cache it reads: its own, unless it has no `key` */
+    float scale;             /* of the scores */
+    nb_linear query;         /* always present */
+    nb_linear key;           /* absent in a layer that reads another's cache */
+    nb_linear value;         /* without it, the keys serve as values too */
+    const float *query_norm; /* optional: [head_size] */
+    const float *key_norm;   /* optional: [head_size] */
+    const float *sinks;      /* optional: a logit for each head */
+} nb_attention;
+
+/* residual += post_norm(output(mix(norm(residual)))), where `kind` says what mixes. */
+typedef struct nb_mixer {
+    nb_mixer_kind kind;
+    const float *norm; /* of its input */
+    union {
+        nb_attention attention;
+    };
+    nb_linear output;       /* back to the model's width */
+    const float *post_norm; /* optional */
+} nb_mixer;
+
+/* ---- Feed-forward branches ---- */
+
+typedef enum nb_branch_kind {
+    NB_BRANCH_DENSE,  /* one gated MLP */
+    NB_BRANCH_ROUTED, /* a weighted sum of the gated MLPs that a router chooses */
+} nb_branch_kind;
+
+/* How a routed branch chooses its experts. */
+typedef struct nb_router {
+    nb_linear logits; /* has a row for each expert */
+    uint32_t slots;   /* experts that a token goes through */
+    nb_gating gating; /* turns their logits into weights */
+} nb_router;
+
+/* down(activation(gate(x)) * up(x)), where x is norm(residual). If routed, each matrix holds all experts. */
+typedef struct nb_ffn_branch {
+    nb_branch_kind kind;
+    const float *norm; /* of its input */
+    nb_linear gate;    /* to the hidden width */
+    nb_linear up;      /* to the hidden width */
+    nb_linear down;    /* back to the model's width */
+    nb_router router;  /* for NB_BRANCH_ROUTED */
+} nb_ffn_branch;
+
+enum { NB_MAX_BRANCHES = 2 };
+
+/* residual += post_norm(the sum of the branches). All branches read the same residual. */
+typedef struct nb_feed_forward {
+    nb_ffn_branch branches[NB_MAX_BRANCHES]; /* in the order that they are summed */
+    uint32_t branch_count;                   /* at least 1 */
+    const float *post_norm;                  /* optional */
+} nb_feed_forward;
+
+/* ---- Layers ---- */
+
+/* residual += post_norm(output(activation(gate(residual)) * the layer's slice of the token's embeddings)). */
+typedef struct nb_layer_embedding {
+    nb_linear gate;         /* to the slice's width */
+    nb_linear output;       /* back to the model's width */
+    const float *post_norm; /* present whenever the others are */
+} nb_layer_embedding;
+
+/* The parts run in this order, and each adds to the residual stream. */
 typedef struct nb_layer {
-    nb_kv_pool pool; /* NB_POOL_WINDOW for a sliding layer */
-    uint32_t kv_heads;
-    uint32_t head_size;
-    uint32_t kv_layer; /* whose cache it reads: its own, unless it has no `key` */
-    float attention_scale;
-    const float *attention_norm;
-    nb_linear query, key, value; /* without `value`, the keys serve as values too */
-    const float *query_norm, *key_norm, *sinks;
-    nb_linear attention_output;
-    const float *post_attention_norm;
-
-    const float *mlp_norm;
-    nb_mlp mlp, shared_expert;
-    const float *post_mlp_norm;
-
-    nb_linear embedding_gate, embedding_output; /* for the layer's own slice of the token's embeddings */
-    const float *post_embedding_norm;
-    float output_scale; /* applied by the layer's last post-norm */
+    nb_mixer mixer;
+    nb_feed_forward feed_forward;
+    nb_layer_embedding embedding; /* only if the model has a layer_embedding_width */
+    float output_scale;           /* of the whole stream, applied by the layer's last post-norm */
 } nb_layer;
 
+/* The rotary embedding that the layers of one KV pool share. */
 typedef struct nb_rotation {
-    const float *frequencies;
-    uint32_t pairs; /* 0 if no layer uses it */
-    float magnitude;
+    const float *frequencies; /* [pairs], in radians for each position */
+    uint32_t pairs;           /* 0 if no layer uses it */
+    float magnitude;          /* multiplies the cosines and sines */
 } nb_rotation;
 
 /* What a model makes of its last state. */
@@ -53,45 +116,60 @@ typedef enum nb_head {
 
 enum { NB_HEAD_OPS = 4 }; /* the last of the forward pass */
 
-/* Pointers are device memory, but for `layers`. Optional vectors are NULL when absent. */
+/* A whole model, as a family file describes it. */
 typedef struct nb_transformer {
-    uint32_t vocabulary;
-    uint32_t width;
-    uint32_t heads;
-    uint32_t layer_count;
-    uint32_t trained_context;
-    uint32_t window;
-    float epsilon;
-    nb_glu glu;
-    bool split_halves;
-    bool normalizes_values;
-    nb_rotation rotations[NB_POOLS];
-    nb_packed embedding;
-    float embedding_scale;
-    uint32_t layer_embedding_width; /* 0 without per-layer embeddings */
-    nb_linear layer_embedding_projection;
-    const float *layer_embedding_norm;
-    nb_layer *layers;
-    const float *output_norm;
-    nb_packed output; /* has no rows when it is tied to the embedding */
-    float softcap;
-    nb_head head;
+    uint32_t vocabulary;                  /* rows of the embedding */
+    uint32_t width;                       /* of the residual stream */
+    uint32_t heads;                       /* of queries, in each attention layer */
+    uint32_t layer_count;                 /* of `layers` */
+    uint32_t trained_context;             /* in tokens */
+    uint32_t window;                      /* keys that a token sees in a sliding layer */
+    float epsilon;                        /* of every RMS norm */
+    nb_glu glu;                           /* the activation of every branch */
+    bool split_halves;                    /* how a head's values pair up: see nb_attention_op */
+    bool normalizes_values;               /* attention's values get an RMS norm with no weights */
+    nb_rotation rotations[NB_POOLS];      /* for the layers of each pool */
+    nb_packed embedding;                  /* [vocabulary][width] */
+    float embedding_scale;                /* multiplies a token's row of that */
+    uint32_t layer_embedding_width;       /* of one layer's slice; 0 without per-layer embeddings */
+    nb_linear layer_embedding_projection; /* from the token's embedding to all layers' slices */
+    const float *layer_embedding_norm;    /* of each such slice */
+    nb_layer *layers;                     /* in host memory */
+    const float *output_norm;             /* before the head */
+    nb_packed output;                     /* has no rows when it is tied to the embedding */
+    float softcap;                        /* of the logits; 0 for none */
+    nb_head head;                         /* what `output` gives */
 } nb_transformer;
 
 static inline uint32_t nb_head_width(const nb_transformer *model, nb_head head) {
-    return head == NB_HEAD_VOCABULARY ? model->vocabulary : head == NB_HEAD_YES_NO ? 2 : model->width;
+    switch (head) {
+    case NB_HEAD_VOCABULARY: return model->vocabulary;
+    case NB_HEAD_YES_NO: return 2;
+    default: return model->width;
+    }
 }
 
 /* GGUF's numbers for "pooling_type". */
 enum { NB_POOLING_NONE, NB_POOLING_MEAN, NB_POOLING_CLS, NB_POOLING_LAST, NB_POOLING_RANK };
 
-/* Device memory for one step. */
+/* Device memory for one step. Each array before `logits` has a row for each token. */
 typedef struct nb_activations {
-    float *residual, *queries, *keys, *values, *attended, *gate, *up, *angles[NB_POOLS];
-    float *branch; /* a result on its way to a norm, or the input of two mixtures */
-    float *router_logits, *route_weights, *routes;
-    float *layer_embeddings; /* each token's row of the table, put there by the caller */
-    float *picked_residual, *picked_attended, *picked_embeddings;
+    float *residual;          /* the stream that every part of a layer adds to */
+    float *queries;           /* attention's */
+    float *keys;              /* on their way to the cache */
+    float *values;            /* likewise */
+    float *mixed;             /* a mixer's result, before its output matrix */
+    float *gate;              /* a branch's hidden values, for each of a token's slots */
+    float *up;                /* scratch of the same size */
+    float *angles[NB_POOLS];  /* the cosines and sines of each rotation */
+    float *aside;             /* a result on its way to a norm, or the input of several branches */
+    float *router_logits;     /* [experts] */
+    float *route_weights;     /* [slots] */
+    float *routes;            /* [slots] experts, as uint32_t */
+    float *layer_embeddings;  /* each token's row of the table, put there by the caller */
+    float *picked_residual;   /* `residual`, with only the outputs' rows */
+    float *picked_mixed;      /* `mixed`, likewise */
+    float *picked_embeddings; /* `layer_embeddings`, likewise */
     float *logits;
     nb_candidate *candidates;
     float *logprobs;
@@ -106,8 +184,9 @@ uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void
 uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool);
 size_t nb_max_forward_ops(const nb_transformer *model);
 
+/* The list of operations that nb_write_forward_ops wrote. */
 typedef struct nb_forward {
-    size_t count;
+    size_t count; /* of operations */
     /* Where the layers start that only read earlier layers' caches, or 0. The operations from there on need a
      * step whose tokens are all outputs. */
     size_t split;

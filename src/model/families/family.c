@@ -28,38 +28,59 @@ static bool slides(nb_loader *loader, const nb_family *family, const nb_transfor
     const char *key = "attention.sliding_window_pattern";
     const nb_value *pattern = nb_find_setting(loader, key);
     uint32_t number = nb_load_number(loader, index, key, family->window_period, UINT32_MAX);
-    bool sliding = pattern && pattern->is_array ? number != 0 : !number || (uint32_t)(index + 1) % number;
-    if (sliding && pattern && !nb_find_setting(loader, "attention.sliding_window") && !family->window)
+    /* An array has a flag for each layer. One number is a period, whose last layer sees the whole context. */
+    bool is_flag = pattern && pattern->is_array;
+    bool ends_period = number && (uint32_t)(index + 1) % number == 0;
+    bool sliding = is_flag ? number != 0 : !ends_period;
+    bool window_is_known = nb_find_setting(loader, "attention.sliding_window") || family->window;
+    if (sliding && pattern && !window_is_known)
         nb_load_count(loader, NB_NO_LAYER, "attention.sliding_window", 0, INT32_MAX);
     return sliding && model->window;
 }
 
-static void size_attention(nb_loader *loader, const nb_family *family, const nb_transformer *model, int index,
-                           nb_layer *layer) {
-    layer->pool = slides(loader, family, model, index) ? NB_POOL_WINDOW : NB_POOL_FULL;
-    layer->kv_layer = (uint32_t)index;
-    layer->kv_heads = nb_load_count(loader, index, "attention.head_count_kv", model->heads, MAX_HEADS);
-    if (model->heads % layer->kv_heads)
-        NB_STEP(loader,
-                NB_FAIL(NB_ERROR_FORMAT, "%u heads cannot share %u KV heads", model->heads, layer->kv_heads));
-    bool apart = layer->pool == NB_POOL_WINDOW && (nb_find_setting(loader, "attention.key_length_swa") ||
-                                                   nb_find_setting(loader, "rope.dimension_count_swa"));
+static uint32_t read_head_size(nb_loader *loader, const nb_transformer *model, int index, nb_kv_pool pool) {
+    bool has_swa_keys = nb_find_setting(loader, "attention.key_length_swa") ||
+                        nb_find_setting(loader, "rope.dimension_count_swa");
+    bool swa = pool == NB_POOL_WINDOW && has_swa_keys;
     const nb_tensor *queries = nb_find_weight(loader, index, "attn_q");
-    uint32_t usual = (queries && queries->supported ? queries->rows.rows : model->width) / model->heads;
-    layer->head_size =
-        nb_load_count(loader, NB_NO_LAYER, apart ? "attention.key_length_swa" : "attention.key_length", usual,
-                      NB_MAX_HEAD_SIZE);
-    nb_load_only(loader, apart ? "attention.value_length_swa" : "attention.value_length", layer->head_size);
-    nb_load_only(loader, apart ? "rope.dimension_count_swa" : "rope.dimension_count", layer->head_size);
-    layer->attention_scale = nb_load_positive(loader, "attention.scale", 1 / sqrtf((float)layer->head_size));
-    layer->output_scale = 1;
+    uint32_t query_width = queries && queries->supported ? queries->rows.rows : model->width;
+    const char *key = swa ? "attention.key_length_swa" : "attention.key_length";
+    uint32_t size = nb_load_count(loader, NB_NO_LAYER, key, query_width / model->heads, NB_MAX_HEAD_SIZE);
+    nb_load_only(loader, swa ? "attention.value_length_swa" : "attention.value_length", size);
+    nb_load_only(loader, swa ? "rope.dimension_count_swa" : "rope.dimension_count", size);
+    return size;
+}
+
+/* Gives it its sizes and its rotation, but no weights yet. */
+static void size_attention(nb_loader *loader, const nb_family *family, nb_transformer *model, int index,
+                           nb_attention *attention) {
+    attention->pool = slides(loader, family, model, index) ? NB_POOL_WINDOW : NB_POOL_FULL;
+    attention->kv_layer = (uint32_t)index;
+    attention->kv_heads = nb_load_count(loader, index, "attention.head_count_kv", model->heads, MAX_HEADS);
+    if (model->heads % attention->kv_heads)
+        NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "%u heads cannot share %u KV heads", model->heads,
+                                attention->kv_heads));
+    attention->head_size = read_head_size(loader, model, index, attention->pool);
+    attention->scale = nb_load_positive(loader, "attention.scale", 1 / sqrtf((float)attention->head_size));
+
+    const nb_rotation *rotation = &model->rotations[attention->pool];
+    if (!rotation->pairs)
+        nb_want_rotation(loader, family, model, attention->pool, attention->head_size);
+    if (rotation->pairs != attention->head_size / 2)
+        NB_STEP(loader,
+                NB_FAIL(NB_ERROR_FORMAT, "layer %d has another head size than the rest of its kind", index));
+}
+
+static bool is_yes_and_no(const nb_value *labels) {
+    if (!labels->is_array || labels->type != NB_VALUE_STRING || labels->count != 2)
+        return false;
+    const nb_text *names = labels->items;
+    return nb_text_is(names[0], "yes") && nb_text_is(names[1], "no");
 }
 
 static void want_yes_no_head(nb_loader *loader, nb_transformer *model) {
     const nb_value *labels = nb_find_setting(loader, "classifier.output_labels");
-    const nb_text *names =
-        labels && labels->is_array && labels->type == NB_VALUE_STRING ? labels->items : NULL;
-    if (labels && !(names && labels->count == 2 && nb_text_is(names[0], "yes") && nb_text_is(names[1], "no")))
+    if (labels && !is_yes_and_no(labels))
         NB_STEP(loader, NB_FAIL(NB_ERROR_UNSUPPORTED, "the labels of cls.output are not yes and no"));
     model->head = NB_HEAD_YES_NO;
     nb_want_matrix(loader, NB_NO_LAYER, "cls.output", nb_shape(2, model->width), &model->output);
@@ -95,74 +116,82 @@ void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *mod
     NB_STEP(loader, model->layers ? NB_OK : NB_FAIL_MEMORY());
     for (int i = 0; loader->status == NB_OK && i < (int)model->layer_count; i++) {
         nb_layer *layer = &model->layers[i];
-        size_attention(loader, family, model, i, layer);
-        if (!model->rotations[layer->pool].pairs)
-            nb_want_rotation(loader, family, model, layer->pool, layer->head_size);
-        if (model->rotations[layer->pool].pairs != layer->head_size / 2)
-            NB_STEP(loader,
-                    NB_FAIL(NB_ERROR_FORMAT, "layer %d has another head size than the rest of its kind", i));
+        layer->output_scale = 1;
+        layer->mixer.kind = NB_MIXER_ATTENTION;
+        size_attention(loader, family, model, i, &layer->mixer.attention);
         family->describe_layer(loader, model, i, layer);
     }
-    nb_leave_tensor(loader,
-                    nb_find_weight(loader, NB_NO_LAYER, "rope_freqs")); /* unused if every layer slides */
+    /* It is unused if every layer slides. */
+    nb_leave_tensor(loader, nb_find_weight(loader, NB_NO_LAYER, "rope_freqs"));
 }
 
-void nb_want_queries(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
-    uint32_t queries = model->heads * layer->head_size;
-    nb_want_vector(loader, index, "attn_norm", model->width, &layer->attention_norm);
-    nb_want_linear(loader, index, "attn_q", nb_shape(queries, model->width), &layer->query);
-    nb_want_linear(loader, index, "attn_output", nb_shape(model->width, queries), &layer->attention_output);
+/* ---- Attention ---- */
+
+void nb_want_queries(nb_loader *loader, const nb_transformer *model, int index, nb_mixer *mixer) {
+    uint32_t queries = model->heads * mixer->attention.head_size;
+    nb_want_vector(loader, index, "attn_norm", model->width, &mixer->norm);
+    nb_want_linear(loader, index, "attn_q", nb_shape(queries, model->width), &mixer->attention.query);
+    nb_want_linear(loader, index, "attn_output", nb_shape(model->width, queries), &mixer->output);
 }
 
 void nb_want_kv(nb_loader *loader, const nb_transformer *model, int index, const char *name,
                 nb_linear *linear) {
-    const nb_layer *layer = &model->layers[index];
-    nb_want_linear(loader, index, name, nb_shape(layer->kv_heads * layer->head_size, model->width), linear);
+    const nb_attention *attention = &model->layers[index].mixer.attention;
+    uint32_t rows = attention->kv_heads * attention->head_size;
+    nb_want_linear(loader, index, name, nb_shape(rows, model->width), linear);
 }
 
-void nb_want_attention(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
-    nb_want_queries(loader, model, index, layer);
-    nb_want_kv(loader, model, index, "attn_k", &layer->key);
-    nb_want_kv(loader, model, index, "attn_v", &layer->value);
+void nb_want_attention(nb_loader *loader, const nb_transformer *model, int index, nb_mixer *mixer) {
+    nb_want_queries(loader, model, index, mixer);
+    nb_want_kv(loader, model, index, "attn_k", &mixer->attention.key);
+    nb_want_kv(loader, model, index, "attn_v", &mixer->attention.value);
 }
 
-void nb_want_head_norms(nb_loader *loader, int index, nb_layer *layer) {
-    nb_want_vector(loader, index, "attn_q_norm", layer->head_size, &layer->query_norm);
-    if (layer->key.weight.rows)
-        nb_want_vector(loader, index, "attn_k_norm", layer->head_size, &layer->key_norm);
+void nb_want_head_norms(nb_loader *loader, int index, nb_attention *attention) {
+    nb_want_vector(loader, index, "attn_q_norm", attention->head_size, &attention->query_norm);
+    if (nb_is_present(&attention->key))
+        nb_want_vector(loader, index, "attn_k_norm", attention->head_size, &attention->key_norm);
+}
+
+/* ---- Feed-forward branches ---- */
+
+nb_ffn_branch *nb_want_branch(nb_loader *loader, const nb_transformer *model, int index, nb_branch_kind kind,
+                              const char *norm, nb_feed_forward *feed_forward) {
+    nb_ffn_branch *branch = &feed_forward->branches[feed_forward->branch_count++];
+    branch->kind = kind;
+    nb_want_vector(loader, index, norm, model->width, &branch->norm);
+    return branch;
 }
 
 void nb_want_glu(nb_loader *loader, const nb_transformer *model, int index, const char *suffix,
-                 uint32_t experts, uint32_t hidden, nb_mlp *mlp) {
-    const struct {
-        const char *name;
-        uint32_t rows, columns;
-        nb_linear *linear;
-    } parts[] = {{"gate", hidden, model->width, &mlp->gate},
-                 {"up", hidden, model->width, &mlp->up},
-                 {"down", model->width, hidden, &mlp->down}};
-    for (size_t i = 0; i < NB_COUNT(parts); i++) {
-        nb_name name = nb_name_of("ffn_%s%s", parts[i].name, suffix);
-        nb_packed shape = {.rows = parts[i].rows, .columns = parts[i].columns, .experts = experts};
-        nb_want_linear(loader, index, name.text, shape, parts[i].linear);
-    }
+                 uint32_t experts, uint32_t hidden, nb_ffn_branch *branch) {
+    nb_packed to_hidden = {.rows = hidden, .columns = model->width, .experts = experts};
+    nb_packed from_hidden = {.rows = model->width, .columns = hidden, .experts = experts};
+    nb_want_linear(loader, index, nb_name_of("ffn_gate%s", suffix).text, to_hidden, &branch->gate);
+    nb_want_linear(loader, index, nb_name_of("ffn_up%s", suffix).text, to_hidden, &branch->up);
+    nb_want_linear(loader, index, nb_name_of("ffn_down%s", suffix).text, from_hidden, &branch->down);
 }
 
-void nb_want_mlp(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
-    nb_want_vector(loader, index, "ffn_norm", model->width, &layer->mlp_norm);
-    nb_want_glu(loader, model, index, "", 1,
-                nb_load_count(loader, index, "feed_forward_length", 0, NB_MAX_WIDTH), &layer->mlp);
+void nb_want_dense_branch(nb_loader *loader, const nb_transformer *model, int index,
+                          nb_feed_forward *feed_forward) {
+    nb_ffn_branch *branch = nb_want_branch(loader, model, index, NB_BRANCH_DENSE, "ffn_norm", feed_forward);
+    uint32_t hidden = nb_load_count(loader, index, "feed_forward_length", 0, NB_MAX_WIDTH);
+    nb_want_glu(loader, model, index, "", 1, hidden, branch);
 }
 
-void nb_want_experts(nb_loader *loader, const nb_transformer *model, int index, bool normalizes,
-                     nb_mlp *mlp) {
+void nb_want_routed_branch(nb_loader *loader, const nb_transformer *model, int index, const char *norm,
+                           nb_gating usual_gating, nb_feed_forward *feed_forward) {
+    nb_ffn_branch *branch = nb_want_branch(loader, model, index, NB_BRANCH_ROUTED, norm, feed_forward);
+    nb_router *router = &branch->router;
     uint32_t experts = nb_load_count(loader, NB_NO_LAYER, "expert_count", 0, NB_MAX_ROUTED_EXPERTS);
-    mlp->slots = nb_load_count(loader, NB_NO_LAYER, "expert_used_count", 0, NB_MIN(experts, NB_MAX_SLOTS));
-    normalizes = nb_load_number(loader, NB_NO_LAYER, "expert_weights_norm", normalizes, 1);
-    mlp->gating = normalizes ? NB_SOFTMAX_OF_CHOSEN : NB_SOFTMAX_OF_ALL;
+    router->slots = nb_load_count(loader, NB_NO_LAYER, "expert_used_count", 0, NB_MIN(experts, NB_MAX_SLOTS));
+    bool usually_normalizes = usual_gating == NB_SOFTMAX_OF_CHOSEN;
+    bool normalizes = nb_load_number(loader, NB_NO_LAYER, "expert_weights_norm", usually_normalizes, 1);
+    router->gating = normalizes ? NB_SOFTMAX_OF_CHOSEN : NB_SOFTMAX_OF_ALL;
     nb_load_only(loader, "expert_weights_scale", 1);
-    uint32_t hidden = nb_load_number(loader, index, "feed_forward_length", 0, NB_MAX_WIDTH) / mlp->slots;
-    hidden = nb_load_count(loader, index, "expert_feed_forward_length", hidden, NB_MAX_WIDTH);
-    nb_want_linear(loader, index, "ffn_gate_inp", nb_shape(experts, model->width), &mlp->router);
-    nb_want_glu(loader, model, index, "_exps", experts, hidden, mlp);
+    uint32_t total_hidden = nb_load_number(loader, index, "feed_forward_length", 0, NB_MAX_WIDTH);
+    uint32_t hidden = nb_load_count(loader, index, "expert_feed_forward_length", total_hidden / router->slots,
+                                    NB_MAX_WIDTH);
+    nb_want_linear(loader, index, "ffn_gate_inp", nb_shape(experts, model->width), &router->logits);
+    nb_want_glu(loader, model, index, "_exps", experts, hidden, branch);
 }

@@ -42,19 +42,29 @@ void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *mod
 void nb_want_rotation(nb_loader *loader, const nb_family *family, nb_transformer *model, nb_kv_pool pool,
                       uint32_t head_size);
 
+/* ---- Attention ---- */
+
 /* The norm, the queries and the output. */
-void nb_want_queries(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer);
+void nb_want_queries(nb_loader *loader, const nb_transformer *model, int index, nb_mixer *mixer);
 /* One of "attn_k" and "attn_v". */
 void nb_want_kv(nb_loader *loader, const nb_transformer *model, int index, const char *name,
                 nb_linear *linear);
 /* All of those. */
-void nb_want_attention(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer);
-void nb_want_head_norms(nb_loader *loader, int index, nb_layer *layer);
+void nb_want_attention(nb_loader *loader, const nb_transformer *model, int index, nb_mixer *mixer);
+void nb_want_head_norms(nb_loader *loader, int index, nb_attention *attention);
+
+/* ---- Feed-forward branches. A layer takes up to NB_MAX_BRANCHES, and sums them in the order given. ---- */
+
+/* Gives the layer one more branch, which has only its norm so far. */
+nb_ffn_branch *nb_want_branch(nb_loader *loader, const nb_transformer *model, int index, nb_branch_kind kind,
+                              const char *norm, nb_feed_forward *feed_forward);
 /* "ffn_gate", "ffn_up" and "ffn_down", each followed by `suffix`. */
 void nb_want_glu(nb_loader *loader, const nb_transformer *model, int index, const char *suffix,
-                 uint32_t experts, uint32_t hidden, nb_mlp *mlp);
-/* "ffn_norm" and a dense MLP. */
-void nb_want_mlp(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer);
-void nb_want_experts(nb_loader *loader, const nb_transformer *model, int index, bool normalizes, nb_mlp *mlp);
+                 uint32_t experts, uint32_t hidden, nb_ffn_branch *branch);
+/* These two add a whole branch, under GGUF's usual names. The file may choose the other softmax gating. */
+void nb_want_dense_branch(nb_loader *loader, const nb_transformer *model, int index,
+                          nb_feed_forward *feed_forward);
+void nb_want_routed_branch(nb_loader *loader, const nb_transformer *model, int index, const char *norm,
+                           nb_gating usual_gating, nb_feed_forward *feed_forward);
 
 #endif

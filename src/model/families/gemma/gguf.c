@@ -33,23 +33,23 @@ static nb_rope_scaling usual_gemma3_scaling(const nb_loader *loader, const nb_tr
     uint32_t layers = model->layer_count;
     bool published = layers == GEMMA3_4B_LAYERS || layers == GEMMA3_12B_LAYERS || layers == GEMMA3_27B_LAYERS;
     bool scaled = model->trained_context >= GEMMA3_SCALED_CONTEXT && (published || is_from_ollama(loader));
-    return scaled ? (nb_rope_scaling){"linear", .factor = 8} : (nb_rope_scaling){0};
+    return scaled ? (nb_rope_scaling){.type = "linear", .factor = 8} : (nb_rope_scaling){0};
 }
 
 static void describe_rest(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
-    nb_want_head_norms(loader, index, layer);
-    nb_want_vector(loader, index, "post_attention_norm", model->width, &layer->post_attention_norm);
-    nb_want_mlp(loader, model, index, layer);
-    nb_want_vector(loader, index, "post_ffw_norm", model->width, &layer->post_mlp_norm);
+    nb_want_head_norms(loader, index, &layer->mixer.attention);
+    nb_want_vector(loader, index, "post_attention_norm", model->width, &layer->mixer.post_norm);
+    nb_want_dense_branch(loader, model, index, &layer->feed_forward);
+    nb_want_vector(loader, index, "post_ffw_norm", model->width, &layer->feed_forward.post_norm);
 }
 
 static void describe_gemma3_layer(nb_loader *loader, const nb_transformer *model, int index,
                                   nb_layer *layer) {
     /* Published files do not state the scale, and the 27B model's differs from the rest. */
     if (model->layer_count == GEMMA3_27B_LAYERS)
-        layer->attention_scale =
+        layer->mixer.attention.scale =
             nb_load_positive(loader, "attention.scale", sqrtf((float)model->heads / (float)model->width));
-    nb_want_attention(loader, model, index, layer);
+    nb_want_attention(loader, model, index, &layer->mixer);
     describe_rest(loader, model, index, layer);
 }
 
@@ -73,11 +73,14 @@ static void describe_gemma4(nb_loader *loader, nb_transformer *model) {
 }
 
 /* The last layers read the cache of the last earlier one of their own kind. */
-static void share_kv(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
-    for (const nb_layer *earlier = model->layers; earlier < layer; earlier++)
-        if (earlier->key.weight.rows && earlier->pool == layer->pool && earlier->kv_heads == layer->kv_heads)
-            layer->kv_layer = earlier->kv_layer;
-    if (layer->kv_layer == (uint32_t)index)
+static void share_kv(nb_loader *loader, const nb_transformer *model, int index, nb_attention *attention) {
+    for (int i = 0; i < index; i++) {
+        const nb_attention *earlier = &model->layers[i].mixer.attention;
+        bool is_alike = earlier->pool == attention->pool && earlier->kv_heads == attention->kv_heads;
+        if (is_alike && nb_is_present(&earlier->key))
+            attention->kv_layer = earlier->kv_layer;
+    }
+    if (attention->kv_layer == (uint32_t)index)
         NB_STEP(loader,
                 NB_FAIL(NB_ERROR_FORMAT, "layer %d shares KV, but no earlier layer is of its kind", index));
     static const char *const unused[] = {"attn_k", "attn_v", "attn_k_norm"}; /* some files still hold them */
@@ -87,16 +90,17 @@ static void share_kv(nb_loader *loader, const nb_transformer *model, int index, 
 
 static void describe_gemma4_layer(nb_loader *loader, const nb_transformer *model, int index,
                                   nb_layer *layer) {
-    layer->attention_scale = nb_load_positive(loader, "attention.scale", 1);
-    nb_want_queries(loader, model, index, layer);
+    nb_attention *attention = &layer->mixer.attention;
+    attention->scale = nb_load_positive(loader, "attention.scale", 1);
+    nb_want_queries(loader, model, index, &layer->mixer);
     uint32_t shared =
         nb_load_number(loader, NB_NO_LAYER, "attention.shared_kv_layers", 0, model->layer_count);
     if ((uint32_t)index + shared >= model->layer_count) {
-        share_kv(loader, model, index, layer);
+        share_kv(loader, model, index, attention);
     } else {
-        nb_want_kv(loader, model, index, "attn_k", &layer->key);
+        nb_want_kv(loader, model, index, "attn_k", &attention->key);
         if (nb_find_weight(loader, index, "attn_v"))
-            nb_want_kv(loader, model, index, "attn_v", &layer->value);
+            nb_want_kv(loader, model, index, "attn_v", &attention->value);
     }
     describe_rest(loader, model, index, layer);
     if (nb_find_weight(loader, index, "layer_output_scale")) {
@@ -106,9 +110,9 @@ static void describe_gemma4_layer(nb_loader *loader, const nb_transformer *model
     uint32_t width = model->layer_embedding_width;
     if (!width)
         return;
-    nb_want_linear(loader, index, "inp_gate", nb_shape(width, model->width), &layer->embedding_gate);
-    nb_want_linear(loader, index, "proj", nb_shape(model->width, width), &layer->embedding_output);
-    nb_want_vector(loader, index, "post_norm", model->width, &layer->post_embedding_norm);
+    nb_want_linear(loader, index, "inp_gate", nb_shape(width, model->width), &layer->embedding.gate);
+    nb_want_linear(loader, index, "proj", nb_shape(model->width, width), &layer->embedding.output);
+    nb_want_vector(loader, index, "post_norm", model->width, &layer->embedding.post_norm);
 }
 
 const nb_family nb_gemma3 = {

@@ -2,19 +2,19 @@
 #include "model/families/family.h"
 
 static void describe_model(nb_loader *loader, nb_transformer *model) {
-    model->glu = (nb_glu){NB_CLAMPED, .limit = nb_load_positive(loader, "swiglu_limit", 7)};
+    model->glu = (nb_glu){.activation = NB_CLAMPED, .limit = nb_load_positive(loader, "swiglu_limit", 7)};
 }
 
 static void describe_layer(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
-    nb_want_attention(loader, model, index, layer);
-    nb_want_vector(loader, index, "attn_sinks", model->heads, &layer->sinks);
-    nb_want_vector(loader, index, "post_attention_norm", model->width, &layer->mlp_norm);
-    nb_want_experts(loader, model, index, true, &layer->mlp);
+    nb_want_attention(loader, model, index, &layer->mixer);
+    nb_want_vector(loader, index, "attn_sinks", model->heads, &layer->mixer.attention.sinks);
+    nb_want_routed_branch(loader, model, index, "post_attention_norm", NB_SOFTMAX_OF_CHOSEN,
+                          &layer->feed_forward);
 }
 
 static nb_rope_scaling usual_scaling(const nb_loader *loader, const nb_transformer *model) {
     (void)loader, (void)model;
-    return (nb_rope_scaling){"yarn", .factor = 32, .original_context = 4096};
+    return (nb_rope_scaling){.type = "yarn", .factor = 32, .original_context = 4096};
 }
 
 const nb_family nb_gpt_oss = {

@@ -1,39 +1,62 @@
 /* Qwen2 and Qwen3, dense and mixture-of-experts. A mixture's layers may be dense too. */
 #include "model/families/family.h"
 
-/* Returns whether the layer has experts. */
-static bool describe_blocks(nb_loader *loader, const nb_transformer *model, int index, bool normalizes,
-                            nb_layer *layer) {
-    nb_want_attention(loader, model, index, layer);
-    if (!nb_find_weight(loader, index, "ffn_gate_inp")) {
-        nb_want_mlp(loader, model, index, layer);
-        return false;
-    }
-    nb_want_vector(loader, index, "ffn_norm", model->width, &layer->mlp_norm);
-    nb_want_experts(loader, model, index, normalizes, &layer->mlp);
-    return true;
+static bool has_experts(const nb_loader *loader, int index) {
+    return nb_find_weight(loader, index, "ffn_gate_inp") != NULL;
+}
+
+/* The shared expert is a mixture of one, weighted by a sigmoid. */
+static void want_shared_expert(nb_loader *loader, const nb_transformer *model, int index,
+                               nb_feed_forward *feed_forward) {
+    nb_ffn_branch *branch = nb_want_branch(loader, model, index, NB_BRANCH_ROUTED, "ffn_norm", feed_forward);
+    branch->router = (nb_router){.slots = 1, .gating = NB_SIGMOID};
+    uint32_t usual = nb_load_number(loader, index, "feed_forward_length", 0, NB_MAX_WIDTH);
+    uint32_t hidden = nb_load_count(loader, index, "expert_shared_feed_forward_length", usual, NB_MAX_WIDTH);
+    nb_want_linear(loader, index, "ffn_gate_inp_shexp", nb_shape(1, model->width), &branch->router.logits);
+    nb_want_glu(loader, model, index, "_shexp", 1, hidden, branch);
 }
 
 static void describe_qwen2_layer(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
-    if (!describe_blocks(loader, model, index, false, layer))
-        return;
-    /* The shared expert is a mixture of one, weighted by a sigmoid. */
-    uint32_t hidden = nb_load_number(loader, index, "feed_forward_length", 0, NB_MAX_WIDTH);
-    hidden = nb_load_count(loader, index, "expert_shared_feed_forward_length", hidden, NB_MAX_WIDTH);
-    nb_mlp *shared = &layer->shared_expert;
-    *shared = (nb_mlp){.slots = 1, .gating = NB_SIGMOID};
-    nb_want_linear(loader, index, "ffn_gate_inp_shexp", nb_shape(1, model->width), &shared->router);
-    nb_want_glu(loader, model, index, "_shexp", 1, hidden, shared);
+    nb_want_attention(loader, model, index, &layer->mixer);
+    if (has_experts(loader, index)) {
+        want_shared_expert(loader, model, index, &layer->feed_forward);
+        nb_want_routed_branch(loader, model, index, "ffn_norm", NB_SOFTMAX_OF_ALL, &layer->feed_forward);
+    } else {
+        nb_want_dense_branch(loader, model, index, &layer->feed_forward);
+    }
 }
 
 static void describe_qwen3_layer(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
-    describe_blocks(loader, model, index, true, layer);
-    nb_want_head_norms(loader, index, layer);
+    nb_want_attention(loader, model, index, &layer->mixer);
+    if (has_experts(loader, index))
+        nb_want_routed_branch(loader, model, index, "ffn_norm", NB_SOFTMAX_OF_CHOSEN, &layer->feed_forward);
+    else
+        nb_want_dense_branch(loader, model, index, &layer->feed_forward);
+    nb_want_head_norms(loader, index, &layer->mixer.attention);
 }
 
 /* There is no default base: other readers take 10,000, and nearly all published models have a million or
  * more. */
-const nb_family nb_qwen2 = {"qwen2", NULL, describe_qwen2_layer, .window_period = 1};
-const nb_family nb_qwen2_moe = {"qwen2moe", NULL, describe_qwen2_layer, .window_period = 1};
-const nb_family nb_qwen3 = {"qwen3", NULL, describe_qwen3_layer, .window_period = 1};
-const nb_family nb_qwen3_moe = {"qwen3moe", NULL, describe_qwen3_layer, .window_period = 1};
+const nb_family nb_qwen2 = {
+    .architecture = "qwen2",
+    .describe_layer = describe_qwen2_layer,
+    .window_period = 1,
+};
+
+const nb_family nb_qwen2_moe = {
+    .architecture = "qwen2moe",
+    .describe_layer = describe_qwen2_layer,
+    .window_period = 1,
+};
+
+const nb_family nb_qwen3 = {
+    .architecture = "qwen3",
+    .describe_layer = describe_qwen3_layer,
+    .window_period = 1,
+};
+
+const nb_family nb_qwen3_moe = {
+    .architecture = "qwen3moe",
+    .describe_layer = describe_qwen3_layer,
+    .window_period = 1,
+};
