@@ -18,6 +18,9 @@ if(NIBBLE_ENGINE)
   add_library(json-reader OBJECT json/read.c)
   target_include_directories(json-reader PUBLIC ${PROJECT_SOURCE_DIR}/include .)
   target_link_libraries(json-reader PUBLIC yyjson)
-  nibble_library(nibble "Runs 4-bit language models" OBJECTS kernel-objects engine-objects json-reader yyjson
+  add_library(file-names OBJECT names/checkpoint.c names/shards.c)
+  target_include_directories(file-names PUBLIC .)
+  nibble_library(nibble "Runs 4-bit language models"
+                 OBJECTS kernel-objects engine-objects json-reader file-names yyjson
                  HEADERS engine.h litert.h REQUIRES ${modules} LINKS ${engine_dependencies_LDFLAGS})
 endif()

@@ -13,7 +13,7 @@ target_link_libraries(cli-objects PUBLIC nibble harness json-reader PkgConfig::c
 foreach(target nibble-cli nibble-cli-installed)
   add_executable(${target})
   set_target_properties(${target} PROPERTIES OUTPUT_NAME nibble)
-  target_link_libraries(${target} PRIVATE cli-objects harness json-reader yyjson)
+  target_link_libraries(${target} PRIVATE cli-objects harness json-reader file-names yyjson)
 endforeach()
 file(RELATIVE_PATH to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(nibble-cli-installed PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "format/identify.h"
+#include "names/shards.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -254,19 +255,18 @@ static nb_status read_file(const char *path, bool with_tensors, nb_store *store,
 }
 
 /* The length of `path` before the ending that a shard's name has, or -1 if it ends otherwise. */
-static int stem_length(const char *path, shard place) {
-    char ending[40];
-    int length = snprintf(ending, sizeof ending, "-%05u-of-%05u.gguf", place.index + 1, place.count);
-    int stem = (int)strlen(path) - length;
-    return stem >= 0 && strcmp(path + stem, ending) == 0 ? stem : -1;
+static int prefix_length(const char *path, shard place) {
+    nb_shard_name name = nb_parse_shard_name(path);
+    return name.number == place.index + 1 && name.count == place.count ? name.prefix_length : -1;
 }
 
 static nb_status read_first_file(const char *path, bool with_tensors, nb_store *store, shard *place) {
     NB_TRY(read_file(path, with_tensors, store, &store->metadata, place));
     if (place->index == 0)
         return NB_OK;
-    return NB_FAIL(NB_ERROR_FORMAT, "%s is shard %u of %u; name the first, %.*s-00001-of-%05u.gguf", path,
-                   place->index + 1, place->count, NB_MAX(stem_length(path, *place), 0), path, place->count);
+    return NB_FAIL(NB_ERROR_FORMAT, "%s is shard %u of %u; name the first, " NB_SHARD_NAME, path,
+                   place->index + 1, place->count, NB_MAX(prefix_length(path, *place), 0), path, 1,
+                   place->count);
 }
 
 static nb_status read_later_shard(const char *path, shard wanted, nb_store *store) {
@@ -282,12 +282,12 @@ static nb_status read_later_shard(const char *path, shard wanted, nb_store *stor
 }
 
 static nb_status read_later_shards(const char *first_path, shard place, nb_store *store) {
-    int stem = stem_length(first_path, place);
-    if (stem < 0)
-        return NB_FAIL(NB_ERROR_FORMAT, "%s is shard 1 of %u, so its name must end in -00001-of-%05u.gguf",
-                       first_path, place.count, place.count);
+    int prefix = prefix_length(first_path, place);
+    if (prefix < 0)
+        return NB_FAIL(NB_ERROR_FORMAT, "%s is shard 1 of %u, so its name must end in " NB_SHARD_ENDING,
+                       first_path, place.count, 1, place.count);
     while (++place.index < place.count) {
-        const char *path = nb_arena_format(&store->metadata.arena, "%.*s-%05u-of-%05u.gguf", stem, first_path,
+        const char *path = nb_arena_format(&store->metadata.arena, NB_SHARD_NAME, prefix, first_path,
                                            place.index + 1, place.count);
         NB_TRY(path ? read_later_shard(path, place, store) : NB_ERROR_MEMORY);
     }

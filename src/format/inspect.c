@@ -3,6 +3,7 @@
 #include "format/json.h"
 #include "format/litert.h"
 #include "format/safetensors.h"
+#include "names/checkpoint.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -231,7 +232,7 @@ static void describe_litert(description *out, const nb_litert *file) {
 
 static nb_status describe_folder(description *out, const char *path, nb_store *store) {
     yyjson_doc *config;
-    NB_TRY(nb_json_read(path, "config.json", false, &config));
+    NB_TRY(nb_json_read(path, NB_CONFIG_FILE, false, &config));
     nb_status status = nb_safetensors_read_folder(path, store);
     if (status == NB_OK)
         describe_store(out, store, "checkpoint", yyjson_doc_get_root(config));

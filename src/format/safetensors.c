@@ -2,15 +2,13 @@
 
 #include "format/identify.h"
 #include "format/json.h"
+#include "names/checkpoint.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 enum { MAX_HEADER_BYTES = 32 << 20 };
-
-#define SINGLE_FILE "model.safetensors"
-#define INDEX_FILE "model.safetensors.index.json"
 
 static const struct {
     const char *name;
@@ -155,14 +153,14 @@ static nb_status add_shards(const char *folder, yyjson_val *weight_map, nb_arena
     size_t count;
     NB_TRY(nb_json_members(weight_map, scratch, &tensors, &count));
     if (!count)
-        return NB_FAIL(NB_ERROR_FORMAT, "%s/" INDEX_FILE " has no weight_map", folder);
+        return NB_FAIL(NB_ERROR_FORMAT, "%s/" NB_WEIGHTS_INDEX_FILE " has no weight_map", folder);
     qsort(tensors, count, sizeof *tensors, compare_shards);
     for (size_t i = 0; i < count; i++) {
         nb_text file = nb_json_string(tensors[i].value);
         if (!file.length || strcspn(file.data, "/") != file.length)
             return NB_FAIL(NB_ERROR_FORMAT,
-                           "%s/" INDEX_FILE " does not put tensor %s in a file of that folder", folder,
-                           tensors[i].key.data);
+                           "%s/" NB_WEIGHTS_INDEX_FILE " does not put tensor %s in a file of that folder",
+                           folder, tensors[i].key.data);
         if (i > 0 && compare_shards(&tensors[i - 1], &tensors[i]) == 0)
             continue;
         const char *path = nb_arena_format(&store->metadata.arena, "%s/%s", folder, file.data);
@@ -179,8 +177,7 @@ static nb_status add_shards(const char *folder, yyjson_val *weight_map, nb_arena
 }
 
 static nb_status refuse_folder(const char *folder, nb_arena *arena) {
-    static const char *const pickles[] = {"pytorch_model.bin", "pytorch_model.bin.index.json",
-                                          "consolidated.00.pth"};
+    static const char *const pickles[] = {NB_PICKLE_FILE, NB_PICKLE_INDEX_FILE, "consolidated.00.pth"};
     for (size_t i = 0; i < NB_COUNT(pickles); i++) {
         const char *path = nb_arena_format(arena, "%s/%s", folder, pickles[i]);
         if (!path)
@@ -190,17 +187,17 @@ static nb_status refuse_folder(const char *folder, nb_arena *arena) {
                            "%s has its weights only as PyTorch pickles (%s); save them as safetensors",
                            folder, pickles[i]);
     }
-    return NB_FAIL(NB_ERROR_IO, "%s has neither " SINGLE_FILE " nor " INDEX_FILE, folder);
+    return NB_FAIL(NB_ERROR_IO, "%s has neither " NB_WEIGHTS_FILE " nor " NB_WEIGHTS_INDEX_FILE, folder);
 }
 
 nb_status nb_safetensors_read_folder(const char *folder, nb_store *store) {
-    const char *single = nb_arena_format(&store->metadata.arena, "%s/" SINGLE_FILE, folder);
+    const char *single = nb_arena_format(&store->metadata.arena, "%s/" NB_WEIGHTS_FILE, folder);
     if (!single)
         return NB_ERROR_MEMORY;
     if (access(single, F_OK) == 0)
         return nb_safetensors_read(single, store);
     yyjson_doc *index;
-    NB_TRY(nb_json_read(folder, INDEX_FILE, false, &index));
+    NB_TRY(nb_json_read(folder, NB_WEIGHTS_INDEX_FILE, false, &index));
     if (!index)
         return refuse_folder(folder, &store->metadata.arena);
     nb_arena scratch = {0};

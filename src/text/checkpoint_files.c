@@ -2,11 +2,18 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "names/checkpoint.h"
 #include "text/keys.h"
 
 static const char *const file_names[NB_TOKENIZER_FILE_COUNT] = {
-    "tokenizer.json", "tokenizer_config.json",   "chat_template.json", "generation_config.json",
-    "config.json",    "special_tokens_map.json", "added_tokens.json"};
+    [NB_TOKENIZER_JSON] = NB_TOKENIZER_FILE,
+    [NB_TOKENIZER_CONFIG_JSON] = NB_TOKENIZER_CONFIG_FILE,
+    [NB_CHAT_TEMPLATE_JSON] = NB_TEMPLATE_JSON_FILE,
+    [NB_GENERATION_CONFIG_JSON] = NB_GENERATION_CONFIG_FILE,
+    [NB_CONFIG_JSON] = NB_CONFIG_FILE,
+    [NB_SPECIAL_TOKENS_MAP_JSON] = NB_SPECIAL_TOKENS_FILE,
+    [NB_ADDED_TOKENS_JSON] = NB_ADDED_TOKENS_FILE,
+};
 
 static const char *const standard_variables[NB_STANDARD_NAMES] = {
     "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"};

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/mapping.h"
 #include "base/numbers.h"
+#include "names/checkpoint.h"
 #include "text/jinja/jinja.h"
 #include "text/keys.h"
 #include "text/unicode.h"
@@ -49,7 +50,7 @@ static nb_text default_template(yyjson_val *setting) {
 }
 
 nb_status nb_write_chat_template(const char *folder, const nb_tokenizer_files *files, nb_metadata *metadata) {
-    static const char *const names[] = {"additional_chat_templates/default.jinja", "chat_template.jinja"};
+    static const char *const names[] = {NB_DEFAULT_TEMPLATE_FILE, NB_TEMPLATE_FILE};
     NB_TRY(write_variables(files, metadata));
     for (size_t i = 0; i < NB_COUNT(names); i++) {
         const char *path = nb_arena_format(&metadata->arena, "%s/%s", folder, names[i]);

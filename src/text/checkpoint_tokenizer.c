@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "names/checkpoint.h"
 #include "text/checkpoint_pipeline.h"
 #include "text/checkpoint_template.h"
 #include "text/checkpoint_tokens.h"
@@ -306,14 +307,15 @@ static nb_status write_tokenizer(conversion *job) {
 }
 
 static nb_status refuse_other_formats(conversion *job) {
-    static const char *const others[] = {"tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model"};
-    for (size_t i = 0; i < NB_COUNT(others); i++) {
-        const char *path = nb_arena_format(&job->arena, "%s/%s", job->folder, others[i]);
+    for (const nb_checkpoint_file *file = nb_checkpoint_files; file->name; file++) {
+        if (file->role != NB_ROLE_OTHER_TOKENIZER)
+            continue;
+        const char *path = nb_arena_format(&job->arena, "%s/%s", job->folder, file->name);
         if (!path)
             return NB_ERROR_MEMORY;
         if (access(path, F_OK) == 0)
             return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s is not supported; the checkpoint needs a tokenizer.json",
-                           others[i]);
+                           file->name);
     }
     return NB_OK;
 }
@@ -324,7 +326,7 @@ static nb_status convert(conversion *job) {
         return refuse_other_formats(job);
     nb_status status = write_tokenizer(job);
     if (status != NB_OK)
-        nb_prefix_error("tokenizer.json");
+        nb_prefix_error(NB_TOKENIZER_FILE);
     return status == NB_OK ? nb_write_chat_template(job->folder, &job->files, job->metadata) : status;
 }
 

@@ -1,6 +1,7 @@
 #include "model_name.h"
 
 #include "common/common.h"
+#include "names/shards.h"
 
 #include <fnmatch.h>
 #include <libgen.h>
@@ -18,13 +19,13 @@ static char *repository_of(const char *path) {
     return format_text("%.*s/%.*s", (int)(gap - owner), owner, (int)strcspn(name, "/"), name);
 }
 
-static char *stem_of(const char *file) {
-    static const char shard[] = "-00001-of-00002.gguf", extension[] = ".gguf";
+static char *without_ending(const char *file) {
+    nb_shard_name shard = nb_parse_shard_name(file);
     size_t length = strlen(file);
-    if (fnmatch("?*-[0-9]???[0-9]-of-[0-9]???[0-9].gguf", file, 0) == 0)
-        length -= strlen(shard);
+    if (shard.prefix_length)
+        length = (size_t)shard.prefix_length;
     else if (fnmatch("?*.gguf", file, FNM_CASEFOLD) == 0)
-        length -= strlen(extension);
+        length -= strlen(".gguf");
     return format_text("%.*s", (int)length, file);
 }
 
@@ -38,7 +39,7 @@ char *public_model_name(const char *model) {
     const char *last = basename(path); /* this also cuts slashes off the path's end */
     char *name = repository_of(path);
     if (!name)
-        name = stem_of(last);
+        name = without_ending(last);
     free(path);
     return name;
 }

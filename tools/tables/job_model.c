@@ -1,17 +1,13 @@
 #include "job_model.h"
 
+#include "names/checkpoint.h"
+#include "names/shards.h"
 #include "row.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fnmatch.h>
 #include <stdlib.h>
-
-/* Not all JSON files, since a job's own input and output may lie in the folder. */
-#define CHECKPOINT_FILES                                                                                     \
-    "@(*.safetensors?(.index.json)|*.jinja|*.model|merges.txt|"                                              \
-    "@(*config|config_*|tokenizer*|*_tokens*|vocab|chat_template|modules).json)"
-#define SHARD_ENDING "-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].gguf"
 
 enum { BLOCK_BYTES = 1 << 18 };
 
@@ -20,7 +16,7 @@ enum { BLOCK_BYTES = 1 << 18 };
 /* Those of sentence-transformers' modules, as 1_Pooling, and of chat templates; not a trainer's checkpoints.
  */
 static bool is_model_folder(const char *name) {
-    return fnmatch("@(+([0-9])_*|*[Pp]ooling*|additional_chat_templates)", name, FNM_EXTMATCH) == 0;
+    return fnmatch("@(+([0-9])_*|*[Pp]ooling*|" NB_TEMPLATES_FOLDER ")", name, FNM_EXTMATCH) == 0;
 }
 
 static void list_checkpoint(const char *path, bool at_top, row *files) {
@@ -29,7 +25,7 @@ static void list_checkpoint(const char *path, bool at_top, row *files) {
     for (int i = 0; i < count; i++) {
         const char *name = entries[i]->d_name;
         char *inner = format_text("%s/%s", path, name);
-        if (fnmatch(CHECKPOINT_FILES, name, FNM_EXTMATCH | FNM_PERIOD) == 0)
+        if (nb_is_checkpoint_file(name))
             add_name(files, inner);
         else if (at_top && is_model_folder(name))
             list_checkpoint(inner, false, files);
@@ -41,12 +37,9 @@ static void list_checkpoint(const char *path, bool at_top, row *files) {
 
 static void list_shards(const char *path, row *files) {
     add_name(files, path);
-    if (fnmatch("*" SHARD_ENDING, path, 0) != 0)
-        return;
-    int stem = (int)(strlen(path) - strlen("00001-of-00002.gguf"));
-    const char *total = path + stem + strlen("00001-of-");
-    for (long shard = 2; shard <= strtol(total, NULL, 10); shard++) {
-        char *other = format_text("%.*s%05ld-of-%s", stem, path, shard, total);
+    nb_shard_name first = nb_parse_shard_name(path);
+    for (unsigned number = 2; number <= first.count; number++) {
+        char *other = format_text(NB_SHARD_NAME, first.prefix_length, path, number, first.count);
         add_name(files, other);
         free(other);
     }

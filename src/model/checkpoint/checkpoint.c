@@ -49,15 +49,15 @@ static nb_status refuse_quantized(yyjson_val *config, const nb_checkpoint_family
 
 /* With either of these, transformers runs other weights than ours. */
 static nb_status refuse_other_weights(const char *folder, yyjson_val *config, nb_arena *arena) {
-    const char *adapter = nb_arena_format(arena, "%s/adapter_config.json", folder),
-               *weights = "model.safetensors";
+    const char *adapter = nb_arena_format(arena, "%s/" NB_ADAPTER_CONFIG_FILE, folder);
     if (!adapter)
         return NB_ERROR_MEMORY;
     if (access(adapter, F_OK) == 0)
         return NB_FAIL(NB_ERROR_UNSUPPORTED,
                        "%s is not supported; merge the adapter into its model, and save that", adapter);
+    const char *weights = NB_WEIGHTS_FILE;
     NB_TRY(nb_config_text(config, "transformers_weights", &weights));
-    if (strcmp(weights, "model.safetensors") != 0)
+    if (strcmp(weights, NB_WEIGHTS_FILE) != 0)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s: transformers_weights in config.json is not supported",
                        folder);
     return NB_OK;
@@ -102,7 +102,7 @@ static nb_status convert(const char *folder, yyjson_val *config, nb_checkpoint *
 
 nb_status nb_checkpoint_read(const char *folder, nb_store *store) {
     yyjson_doc *config;
-    NB_TRY(nb_json_read(folder, "config.json", false, &config));
+    NB_TRY(nb_json_read(folder, NB_CONFIG_FILE, false, &config));
     nb_checkpoint checkpoint = {.store = store};
     nb_status status = convert(folder, yyjson_doc_get_root(config), &checkpoint);
     store->mappings = checkpoint.stored.mappings;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "format/store.h"
 #include "model/name.h"
+#include "names/checkpoint.h"
 #include "json/read.h"
 
 #include <sys/stat.h>
@@ -15,10 +16,8 @@ nb_status nb_checkpoint_read(const char *folder, nb_store *store);
 
 /* ---- The folder (folder.c) ---- */
 
-/* Whether a file of this name in a checkpoint's folder may be part of the model. */
-bool nb_is_checkpoint_file(const char *name);
 typedef void nb_file_visitor(void *user, const char *path, const struct stat *facts);
-/* Visits each such file. */
+/* Visits each file of the folder that nb_is_checkpoint_file takes. */
 nb_status nb_checkpoint_visit(const char *folder, nb_file_visitor *visit, void *user);
 
 /* Changes when one of those files comes, goes or is written to. */

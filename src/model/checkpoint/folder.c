@@ -5,15 +5,6 @@
 #include <limits.h>
 #include <stdio.h>
 
-bool nb_is_checkpoint_file(const char *name) {
-    static const char *const endings[] = {".safetensors", ".json", ".jinja", ".model"};
-    const char *ending = strrchr(name, '.');
-    for (size_t i = 0; ending && i < NB_COUNT(endings); i++)
-        if (strcmp(ending, endings[i]) == 0)
-            return true;
-    return false;
-}
-
 nb_status nb_checkpoint_visit(const char *folder, nb_file_visitor *visit, void *user) {
     DIR *listing = opendir(folder);
     if (!listing)

@@ -239,12 +239,12 @@ static nb_status convert(conversion *job, uint32_t context) {
 }
 
 nb_status nb_checkpoint_add_generation(nb_checkpoint *checkpoint, const char *folder, yyjson_val *config) {
-    conversion job = {.file = "generation_config.json", .metadata = &checkpoint->store->metadata};
+    conversion job = {.file = NB_GENERATION_CONFIG_FILE, .metadata = &checkpoint->store->metadata};
     yyjson_doc *document;
     nb_status status = nb_json_read(folder, job.file, false, &document);
     job.settings = yyjson_doc_get_root(document);
     if (!document) {
-        job.file = "config.json";
+        job.file = NB_CONFIG_FILE;
         job.settings = config;
         job.fallback = checkpoint->config;
     }

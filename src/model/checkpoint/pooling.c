@@ -7,11 +7,6 @@
 
 #include <unistd.h>
 
-#define MODULES "modules.json"
-#define USUAL_POOLING "1_Pooling/config.json"
-#define MODEL_SETTINGS "config_sentence_transformers.json"
-#define TRANSFORMER_SETTINGS "sentence_bert_config.json"
-
 typedef struct conversion {
     nb_checkpoint *checkpoint;
     const char *folder;
@@ -65,7 +60,8 @@ static nb_status find_mode(yyjson_val *settings, nb_text *mode) {
 /* include_prompt does not matter to the last token. */
 static nb_status read_pooling(const conversion *job, yyjson_val *settings) {
     if (!settings)
-        return NB_FAIL(NB_ERROR_FORMAT, "the config.json of the Pooling module in " MODULES " is missing");
+        return NB_FAIL(NB_ERROR_FORMAT,
+                       "the config.json of the Pooling module in " NB_MODULES_FILE " is missing");
     nb_text mode;
     NB_TRY(find_mode(settings, &mode));
     uint32_t type = nb_text_is(mode, "lasttoken") ? NB_POOLING_LAST
@@ -94,10 +90,10 @@ static bool is_module(const char *type, const char *name) {
 static nb_status read_module(const conversion *job, yyjson_val *module, size_t index) {
     const char *type = nb_json_string(nb_json_get(module, "type")).data;
     const char *path = nb_json_string(nb_json_get(module, "path")).data;
-    nb_name file = nb_name_of("%s/config.json", path);
+    nb_name file = nb_name_of("%s/" NB_CONFIG_FILE, path);
     if (strstr(path, "..") || strlen(path) > NB_NAME_BYTES / 2)
-        return NB_FAIL(NB_ERROR_FORMAT, "the path \"%.64s\" in " MODULES " is too long or leaves the folder",
-                       path);
+        return NB_FAIL(NB_ERROR_FORMAT,
+                       "the path \"%.64s\" in " NB_MODULES_FILE " is too long or leaves the folder", path);
     if (index == 0 && is_module(type, "Transformer") && !*path)
         return NB_OK;
     if (index == 1 && is_module(type, "Pooling"))
@@ -105,7 +101,7 @@ static nb_status read_module(const conversion *job, yyjson_val *module, size_t i
     if (index == 2 && is_module(type, "Normalize"))
         return read_file(job, file.text, read_normalize);
     return NB_FAIL(NB_ERROR_UNSUPPORTED,
-                   "the module %.200s in " MODULES
+                   "the module %.200s in " NB_MODULES_FILE
                    " is not supported, only Transformer, Pooling and Normalize, in that order",
                    type);
 }
@@ -117,7 +113,7 @@ static nb_status read_modules(const conversion *job, yyjson_val *modules) {
     yyjson_arr_foreach (modules, index, count, module) {
         NB_TRY(read_module(job, module, index));
     }
-    return yyjson_arr_size(modules) < 2 ? NB_FAIL(NB_ERROR_FORMAT, MODULES " lists no Pooling module")
+    return yyjson_arr_size(modules) < 2 ? NB_FAIL(NB_ERROR_FORMAT, NB_MODULES_FILE " lists no Pooling module")
                                         : NB_OK;
 }
 
@@ -133,8 +129,9 @@ static nb_status read_modules_file(const conversion *job, const char *path) {
                                    (nb_json_bounds){64, MAX_BYTES}, &document, &(nb_json_fault){0});
     nb_mapping_close(&file);
     if (status != NB_OK)
-        return status == NB_ERROR_MEMORY ? NB_FAIL_MEMORY()
-                                         : NB_FAIL(status, MODULES " is not valid JSON of at most 1 MiB");
+        return status == NB_ERROR_MEMORY
+                   ? NB_FAIL_MEMORY()
+                   : NB_FAIL(status, NB_MODULES_FILE " is not valid JSON of at most 1 MiB");
     status = read_modules(job, yyjson_doc_get_root(document));
     yyjson_doc_free(document);
     return status;
@@ -144,17 +141,17 @@ static nb_status read_modules_file(const conversion *job, const char *path) {
 
 static nb_status read_model_settings(const conversion *job, yyjson_val *settings) {
     if (!is_absent_or(settings, "model_type", "SentenceTransformer"))
-        return unsupported("a model_type other than SentenceTransformer", MODEL_SETTINGS);
+        return unsupported("a model_type other than SentenceTransformer", NB_SENTENCE_MODEL_FILE);
     yyjson_val *kept = nb_config_find(settings, "truncate_dim");
     if (kept && yyjson_get_num(kept) < job->checkpoint->decoder.width)
-        return unsupported("truncate_dim", MODEL_SETTINGS);
+        return unsupported("truncate_dim", NB_SENTENCE_MODEL_FILE);
     yyjson_val *name = nb_config_find(settings, "default_prompt_name");
     if (!name)
         return NB_OK;
     yyjson_val *prompt = nb_json_get(nb_json_get(settings, "prompts"), nb_json_string(name).data);
     if (!yyjson_is_str(prompt) || strlen(yyjson_get_str(prompt)) != yyjson_get_len(prompt))
         return NB_FAIL(NB_ERROR_FORMAT,
-                       "default_prompt_name in " MODEL_SETTINGS " names none of its prompts");
+                       "default_prompt_name in " NB_SENTENCE_MODEL_FILE " names none of its prompts");
     return nb_metadata_add_text(job->metadata, NB_KEY_POOLING_PROMPT, nb_json_string(prompt));
 }
 
@@ -173,11 +170,13 @@ static nb_status read_tokenizer_settings(const conversion *job, yyjson_val *sett
 
 static nb_status check_modalities(yyjson_val *modalities) {
     if (nb_json_get(modalities, "message"))
-        return unsupported("a chat template, as the \"message\" of modality_config,", TRANSFORMER_SETTINGS);
+        return unsupported("a chat template, as the \"message\" of modality_config,",
+                           NB_SENTENCE_TRANSFORMER_FILE);
     yyjson_val *text = nb_json_get(modalities, "text");
     if (!is_absent_or(text, "method", "forward") ||
         !is_absent_or(text, "method_output_name", "last_hidden_state"))
-        return unsupported("a modality_config other than the last hidden state", TRANSFORMER_SETTINGS);
+        return unsupported("a modality_config other than the last hidden state",
+                           NB_SENTENCE_TRANSFORMER_FILE);
     return NB_OK;
 }
 
@@ -187,11 +186,11 @@ static nb_status read_transformer_settings(const conversion *job, yyjson_val *se
         "tokenizer_args", "processor_kwargs",       "config_args",       "config_kwargs"};
     for (size_t i = 0; i < NB_COUNT(refused); i++)
         if (nb_config_refuse(settings, refused[i]) != NB_OK)
-            return unsupported(refused[i], TRANSFORMER_SETTINGS);
+            return unsupported(refused[i], NB_SENTENCE_TRANSFORMER_FILE);
     if (!is_absent_or(settings, "transformer_task", "feature-extraction"))
-        return unsupported("a transformer_task other than feature-extraction", TRANSFORMER_SETTINGS);
+        return unsupported("a transformer_task other than feature-extraction", NB_SENTENCE_TRANSFORMER_FILE);
     if (!is_absent_or(settings, "module_output_name", "token_embeddings"))
-        return unsupported("a module_output_name other than token_embeddings", TRANSFORMER_SETTINGS);
+        return unsupported("a module_output_name other than token_embeddings", NB_SENTENCE_TRANSFORMER_FILE);
     NB_TRY(check_modalities(nb_json_get(settings, "modality_config")));
     return add_max_tokens(job, nb_json_get(settings, "max_seq_length"));
 }
@@ -213,20 +212,20 @@ static nb_status read_tokenizer(const conversion *job, yyjson_val *tokenizer) {
 }
 
 static nb_status convert(const conversion *job) {
-    const char *modules = nb_arena_format(&job->metadata->arena, "%s/" MODULES, job->folder);
-    const char *pooling = nb_arena_format(&job->metadata->arena, "%s/" USUAL_POOLING, job->folder);
+    const char *modules = nb_arena_format(&job->metadata->arena, "%s/" NB_MODULES_FILE, job->folder);
+    const char *pooling = nb_arena_format(&job->metadata->arena, "%s/" NB_USUAL_POOLING_FILE, job->folder);
     if (!modules || !pooling)
         return NB_ERROR_MEMORY;
     if (access(modules, F_OK) == 0)
         NB_TRY(read_modules_file(job, modules));
     else if (access(pooling, F_OK) == 0)
-        NB_TRY(read_file(job, USUAL_POOLING, read_pooling));
+        NB_TRY(read_file(job, NB_USUAL_POOLING_FILE, read_pooling));
     else
         return NB_OK;
-    NB_TRY(read_file(job, MODEL_SETTINGS, read_model_settings));
-    NB_TRY(read_file(job, "tokenizer_config.json", read_tokenizer_settings));
-    NB_TRY(read_file(job, TRANSFORMER_SETTINGS, read_transformer_settings));
-    return read_file(job, "tokenizer.json", read_tokenizer);
+    NB_TRY(read_file(job, NB_SENTENCE_MODEL_FILE, read_model_settings));
+    NB_TRY(read_file(job, NB_TOKENIZER_CONFIG_FILE, read_tokenizer_settings));
+    NB_TRY(read_file(job, NB_SENTENCE_TRANSFORMER_FILE, read_transformer_settings));
+    return read_file(job, NB_TOKENIZER_FILE, read_tokenizer);
 }
 
 nb_status nb_checkpoint_add_pooling(nb_checkpoint *checkpoint, const char *folder) {

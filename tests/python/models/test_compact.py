@@ -134,6 +134,7 @@ def test_an_entry_is_reused_until_its_source_changes(probe, tmp_path):
 
     first = probe.open(folder, "compact")
     (folder / "README.md").write_text("notes")
+    (folder / "labelled.json").write_text("[]")
     assert not rebuilt()
     for name in ["config.json", "model.safetensors", "tokenizer_config.json", "chat_template.jinja"]:
         path = folder / name

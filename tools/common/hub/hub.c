@@ -1,6 +1,8 @@
 /* Tells hub names from paths, and picks the files that a model needs. */
 #include "hub.h"
 
+#include "names/checkpoint.h"
+#include "names/shards.h"
 #include "parts.h"
 
 #include <ctype.h>
@@ -13,32 +15,6 @@
 enum { MAX_SHARDS = 4096, MAX_MODULES = 16, MAX_NAME_BYTES = 1024, LISTED_BYTES = 1600 };
 
 typedef enum need { TOKENIZER, RUNNABLE_MODEL, ANY_MODEL } need;
-
-#define WEIGHTS "model.safetensors"
-#define INDEX "model.safetensors.index.json"
-#define MODULES "modules.json"
-
-/* Other programs leave partial snapshots, and do not always note which files a commit lacks. One counts as
- * usable once it has the `telling` files, which is why those are fetched last. */
-static const struct {
-    const char *name;
-    bool telling;
-} small_files[] = {
-    {"adapter_config.json", false},
-    {"added_tokens.json", false},
-    {"additional_chat_templates/default.jinja", false},
-    {"chat_template.jinja", false},
-    {"chat_template.json", false},
-    {"generation_config.json", false},
-    {MODULES, false},
-    {"1_Pooling/config.json", false},
-    {"special_tokens_map.json", false},
-    {"tokenizer_config.json", true},
-    {"tokenizer.json", true},
-    {"config.json", true},
-};
-
-enum { SMALL_FILES = sizeof small_files / sizeof small_files[0] };
 
 static bool ends_with(const char *text, const char *ending) {
     size_t length = strlen(text);
@@ -78,32 +54,22 @@ static bool refuse_offline(const hub_repository *repository, const char *what) {
 
 /* ---- GGUF files ---- */
 
-/* The number of shards, if the name ends as in "-00001-of-00003.gguf"; otherwise 0. */
-static unsigned shard_count(const char *name) {
-    static const char pattern[] = "-#####-of-#####.gguf";
-    if (strlen(name) < strlen(pattern))
-        return 0;
-    const char *ending = name + strlen(name) - strlen(pattern);
-    for (size_t i = 0; pattern[i]; i++)
-        if (pattern[i] == '#' ? !isdigit((unsigned char)ending[i]) : ending[i] != pattern[i])
-            return 0;
-    return (unsigned)strtoul(ending + strlen("-#####-of-"), NULL, 10);
-}
-
+/* The name of another of the model's shards, from 0. A model in one file has only its own. */
 static const char *shard_name(const char *name, unsigned index) {
-    int stem = (int)strlen(name) - (int)strlen("#####-of-#####.gguf");
-    return shard_count(name) ? hub_text("%.*s%05u%s", stem, name, index + 1, name + stem + 5) : name;
+    nb_shard_name shard = nb_parse_shard_name(name);
+    return shard.count ? hub_text(NB_SHARD_NAME, shard.prefix_length, name, index + 1, shard.count) : name;
 }
 
 static bool resolve_gguf(hub_repository *repository, const char *name, bool tokenizer_only,
                          const char **path) {
     if (strlen(name) > MAX_NAME_BYTES)
         return fail("the file's name is longer than %d bytes", MAX_NAME_BYTES);
-    if (shard_count(name) > MAX_SHARDS)
+    unsigned shard_count = nb_parse_shard_name(name).count;
+    if (shard_count > MAX_SHARDS)
         return fail("%s is one of more than %d files", name, MAX_SHARDS);
     if (!ends_with(name, ".gguf") || !is_safe_name(name))
         return fail("'%s' is not the name of a GGUF file; write %s:FILE.gguf", name, repository->id);
-    unsigned count = tokenizer_only || !shard_count(name) ? 1 : shard_count(name);
+    unsigned count = tokenizer_only || !shard_count ? 1 : shard_count;
     unsigned cached = 0;
     while (cached < count && hub_is_cached(repository, shard_name(name, cached)))
         cached++;
@@ -141,7 +107,7 @@ static const char *check_shards(const hub_names *shards) {
 /* Gives the shards that the cached index names. Returns NULL, or the index's fault. */
 static const char *find_shards(const hub_repository *repository, hub_names *shards) {
     const char *fault;
-    yyjson_doc *index = hub_read_json(repository, INDEX, &fault);
+    yyjson_doc *index = hub_read_json(repository, NB_WEIGHTS_INDEX_FILE, &fault);
     yyjson_val *weight_map = nb_json_get(yyjson_doc_get_root(index), "weight_map"), *tensor, *shard;
     *shards = (hub_names){allocated(calloc(yyjson_obj_size(weight_map) + 1, sizeof *shards->names)), 0};
     size_t place, count;
@@ -160,7 +126,7 @@ static const char *find_shards(const hub_repository *repository, hub_names *shar
 }
 
 static bool has_weights(const hub_repository *repository) {
-    if (hub_is_cached(repository, WEIGHTS))
+    if (hub_is_cached(repository, NB_WEIGHTS_FILE))
         return true;
     hub_names shards;
     bool all = !find_shards(repository, &shards);
@@ -170,20 +136,24 @@ static bool has_weights(const hub_repository *repository) {
     return all;
 }
 
-static bool has_telling_files(const hub_repository *repository) {
-    for (size_t i = 0; i < SMALL_FILES; i++)
-        if (small_files[i].telling && !hub_is_cached(repository, small_files[i].name) &&
-            !hub_is_absent(repository, small_files[i].name))
+/* Other programs leave partial snapshots, and do not always note which files a commit lacks. One counts as
+ * usable once it has the main settings, which is why those are fetched after the others. */
+static bool has_main_settings(const hub_repository *repository) {
+    for (const nb_checkpoint_file *file = nb_checkpoint_files; file->name; file++) {
+        if (file->role != NB_ROLE_MAIN_SETTINGS)
+            continue;
+        if (!hub_is_cached(repository, file->name) && !hub_is_absent(repository, file->name))
             return false;
+    }
     return true;
 }
 
 static bool fetch_shards(hub_repository *repository) {
-    if (!hub_fetch(repository, INDEX))
+    if (!hub_fetch(repository, NB_WEIGHTS_INDEX_FILE))
         return false;
     hub_names shards;
     const char *fault = find_shards(repository, &shards);
-    bool done = !fault || fail(INDEX " of %s %s", repository->id, fault);
+    bool done = !fault || fail(NB_WEIGHTS_INDEX_FILE " of %s %s", repository->id, fault);
     for (size_t i = 0; done && i < shards.count; i++)
         done = hub_fetch(repository, shards.names[i]);
     free(shards.names);
@@ -205,27 +175,31 @@ static bool fetch_if_there(hub_repository *repository, const hub_names *files, c
     return answer == HUB_PRESENT ? hub_fetch(repository, name) : hub_mark_absent(repository, name);
 }
 
+static bool fetch_role(hub_repository *repository, const hub_names *files, nb_file_role role) {
+    for (const nb_checkpoint_file *file = nb_checkpoint_files; file->name; file++)
+        if (file->role == role && !fetch_if_there(repository, files, file->name))
+            return false;
+    return true;
+}
+
 /* The settings of sentence-transformers. The library refuses a module that has weights, so those stay. */
 static bool fetch_modules(hub_repository *repository, const hub_names *files) {
-    if (!hub_is_cached(repository, MODULES))
+    if (!hub_is_cached(repository, NB_MODULES_FILE))
         return true;
-    bool done = fetch_if_there(repository, files, "config_sentence_transformers.json") &&
-                fetch_if_there(repository, files, "sentence_bert_config.json");
-    yyjson_doc *modules = hub_read_json(repository, MODULES, &(const char *){NULL});
+    bool done = fetch_role(repository, files, NB_ROLE_MODULE_SETTINGS);
+    yyjson_doc *modules = hub_read_json(repository, NB_MODULES_FILE, &(const char *){NULL});
     for (size_t i = 0; done && i < MAX_MODULES; i++) {
         nb_text path = nb_json_string(nb_json_get(yyjson_arr_get(yyjson_doc_get_root(modules), i), "path"));
         if (path.length <= MAX_NAME_BYTES && is_safe_name(path.data))
-            done = fetch_if_there(repository, files, hub_text("%s/config.json", path.data));
+            done = fetch_if_there(repository, files, hub_text("%s/" NB_CONFIG_FILE, path.data));
     }
     yyjson_doc_free(modules);
     return done;
 }
 
 static bool fetch_small_files(hub_repository *repository, const hub_names *files) {
-    for (size_t i = 0; i < SMALL_FILES; i++)
-        if (!fetch_if_there(repository, files, small_files[i].name))
-            return false;
-    return fetch_modules(repository, files);
+    return fetch_role(repository, files, NB_ROLE_SETTINGS) &&
+           fetch_role(repository, files, NB_ROLE_MAIN_SETTINGS) && fetch_modules(repository, files);
 }
 
 static bool explain_no_checkpoint(const hub_repository *repository, const hub_names *files,
@@ -237,16 +211,16 @@ static bool explain_no_checkpoint(const hub_repository *repository, const hub_na
             strcmp(name, shard_name(name, 0)) == 0)
             listed = hub_text("%s%s%s", listed, *listed ? ", " : "", name);
     }
-    if (!*listed && hub_has_name(files, "adapter_config.json"))
+    if (!*listed && hub_has_name(files, NB_ADAPTER_CONFIG_FILE))
         return fail("%s is an adapter (adapter_config.json), which is not supported; merge it into its model",
                     repository->id);
     if (*listed)
         return fail("%s has GGUF files; pick one, as %s:FILE, from %s%s", repository->id, repository->id,
                     listed, strlen(listed) < LISTED_BYTES ? "" : ", ...");
-    bool pickled =
-        hub_has_name(files, "pytorch_model.bin") || hub_has_name(files, "pytorch_model.bin.index.json");
+    bool pickled = hub_has_name(files, NB_PICKLE_FILE) || hub_has_name(files, NB_PICKLE_INDEX_FILE);
     return fail("%s has no %s%s", repository->id, missing,
-                pickled && strcmp(missing, WEIGHTS) == 0 ? "; its PyTorch pickles (.bin) are not read" : "");
+                pickled && strcmp(missing, NB_WEIGHTS_FILE) == 0 ? "; its PyTorch pickles (.bin) are not read"
+                                                                 : "");
 }
 
 /* The library looks at config.json before the weights, so it can refuse a model ahead of a long download. */
@@ -262,28 +236,28 @@ static bool may_run(const hub_repository *repository) {
 
 static bool fetch_checkpoint(hub_repository *repository, const hub_names *files, need wanted) {
     bool tokenizer_only = wanted == TOKENIZER;
-    bool single = hub_has_name(files, WEIGHTS);
-    const char *needed = tokenizer_only ? "tokenizer.json" : "config.json";
-    if (!tokenizer_only && !single && !hub_has_name(files, INDEX))
-        return explain_no_checkpoint(repository, files, WEIGHTS);
+    bool single = hub_has_name(files, NB_WEIGHTS_FILE);
+    const char *needed = tokenizer_only ? NB_TOKENIZER_FILE : NB_CONFIG_FILE;
+    if (!tokenizer_only && !single && !hub_has_name(files, NB_WEIGHTS_INDEX_FILE))
+        return explain_no_checkpoint(repository, files, NB_WEIGHTS_FILE);
     if (!hub_has_name(files, needed))
         return explain_no_checkpoint(repository, files, needed);
     if (!fetch_small_files(repository, files))
         return false;
     if (wanted == RUNNABLE_MODEL && !may_run(repository))
         return false;
-    return (tokenizer_only || (single ? hub_fetch(repository, WEIGHTS) : fetch_shards(repository))) &&
+    return (tokenizer_only || (single ? hub_fetch(repository, NB_WEIGHTS_FILE) : fetch_shards(repository))) &&
            hub_save_commit(repository);
 }
 
 static bool resolve_checkpoint(hub_repository *repository, need wanted, const char **path) {
     bool tokenizer_only = wanted == TOKENIZER;
-    bool usable = tokenizer_only ? hub_is_cached(repository, "tokenizer.json")
-                                 : hub_is_cached(repository, "config.json") && has_weights(repository);
+    bool usable = tokenizer_only ? hub_is_cached(repository, NB_TOKENIZER_FILE)
+                                 : hub_is_cached(repository, NB_CONFIG_FILE) && has_weights(repository);
     if (is_offline() && !usable)
         return refuse_offline(repository, tokenizer_only ? "the tokenizer" : "the checkpoint");
     bool done = true;
-    if (!is_offline() && !(usable && has_telling_files(repository))) {
+    if (!is_offline() && !(usable && has_main_settings(repository))) {
         hub_names files = {0};
         done = hub_list(repository, &files) && fetch_checkpoint(repository, &files, wanted);
         free(files.names);
