@@ -20,7 +20,9 @@ if(NIBBLE_ENGINE)
   target_link_libraries(json-reader PUBLIC yyjson)
   add_library(privacy OBJECT privacy/privacy.c)
   target_include_directories(privacy PUBLIC .)
+  add_library(file-names OBJECT names/checkpoint.c names/shards.c)
+  target_include_directories(file-names PUBLIC .)
   nibble_library(nibble "Runs 4-bit language models"
-                 OBJECTS kernel-objects engine-objects json-reader privacy yyjson
+                 OBJECTS kernel-objects engine-objects json-reader file-names privacy yyjson
                  HEADERS engine.h litert.h REQUIRES ${modules} LINKS ${engine_dependencies_LDFLAGS})
 endif()

@@ -19,7 +19,7 @@ link_libraries(yyjson)
 
 # The arithmetic is checked, but its paths do not steer the search.
 file(GLOB arithmetic CONFIGURE_DEPENDS ${root}/src/base/*.c ${root}/src/quant/*.c ${root}/src/backend/*.c
-     ${root}/src/backend/cpu/*.c)
+     ${root}/src/backend/cpu/*.c ${root}/src/backend/reference/*.c)
 list(FILTER arithmetic EXCLUDE REGEX "/tiers\\.c$")
 add_library(arithmetic OBJECT ${arithmetic} tier.c)
 # The quantizers' searches see only blocks of a fixed size, and take minutes to compile with checks.
@@ -29,7 +29,7 @@ add_executable(quantize quantize.c)
 
 add_compile_options(-fsanitize=fuzzer-no-link)
 file(GLOB_RECURSE parsers CONFIGURE_DEPENDS ${root}/src/format/*.c ${root}/src/text/*.c ${root}/src/model/*.c
-     ${root}/src/engine/*.c ${root}/src/json/*.c)
+     ${root}/src/engine/*.c ${root}/src/json/*.c ${root}/src/names/*.c)
 add_library(parsers STATIC ${parsers} $<TARGET_OBJECTS:arithmetic>)
 target_link_libraries(quantize parsers)
 

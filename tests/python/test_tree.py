@@ -12,17 +12,26 @@ BELOW = {
     "include": [],
     "src/base": [],
     "src/json": [],
+    "src/names": [],
     "src/privacy": [],
     "src/quant": ["src/base/"],
     "src/backend": ["src/base/", "src/quant/"],
-    "src/format": ["src/base/", "src/quant/", "src/json/", "src/privacy/"],
-    "src/text": ["src/base/", "src/json/", "src/format/metadata.h", "src/format/json.h"],
-    "src/model": ["src/base/", "src/json/", "src/quant/", "src/backend/", "src/format/", "src/text/"],
+    "src/format": ["src/base/", "src/quant/", "src/json/", "src/names/", "src/privacy/"],
+    "src/text": ["src/base/", "src/json/", "src/names/", "src/format/metadata.h", "src/format/json.h"],
+    "src/model": [
+        "src/base/",
+        "src/json/",
+        "src/names/",
+        "src/quant/",
+        "src/backend/",
+        "src/format/",
+        "src/text/",
+    ],
     "src/engine": ["src/base/", "src/quant/", "src/backend/", "src/format/", "src/text/", "src/model/"],
     "tools/harness": [],
-    "tools/common": ["tools/harness/clock.h", "src/json/"],
-    "tools/tables": ["tools/common/", "src/privacy/"],
-    "tools/server": ["tools/common/", "src/json/"],
+    "tools/common": ["tools/harness/clock.h", "src/json/", "src/names/"],
+    "tools/tables": ["tools/common/", "src/names/", "src/privacy/"],
+    "tools/server": ["tools/common/", "src/json/", "src/names/"],
     "tools/cli": ["tools/common/", "tools/tables/", "tools/harness/"],
 }
 
@@ -47,6 +56,14 @@ def test_includes_point_down():
     for file, header in INCLUDES:
         (folder,) = (each for each in BELOW if file.startswith(f"{each}/"))
         assert header.startswith((f"{folder}/", "include/", *BELOW[folder])), f"{file} includes {header}"
+
+
+def test_the_engines_folders_include_downwards():
+    layers = ["session", "generate", "schedule", "score"]
+    for file, header in INCLUDES:
+        own, other = (re.match(r"src/engine/(\w+)/", path) for path in (file, header))
+        if own and other:
+            assert layers.index(other[1]) <= layers.index(own[1]), f"{file} includes {header}"
 
 
 def test_a_back_end_keeps_its_headers_to_itself():

@@ -74,11 +74,11 @@ static nb_status add_refusals(const conversion *job) {
     return NB_OK;
 }
 
-static nb_status add_real(const conversion *job, const char *name, const char *key, double most) {
+static nb_status add_real(const conversion *job, const char *name, const char *key, double max) {
     yyjson_val *value = find(job, name);
     double number = yyjson_get_num(value);
-    if (value && !(yyjson_is_num(value) && number >= 0 && number <= most))
-        return refuse(job, name, most == 1 ? "a number from 0 to 1" : "a number from 0 up");
+    if (value && !(yyjson_is_num(value) && number >= 0 && number <= max))
+        return refuse(job, name, max == 1 ? "a number from 0 to 1" : "a number from 0 up");
     return value ? nb_metadata_add_f32(job->metadata, key, (float)number) : NB_OK;
 }
 
@@ -239,12 +239,12 @@ static nb_status convert(conversion *job, uint32_t context) {
 }
 
 nb_status nb_checkpoint_add_generation(nb_checkpoint *checkpoint, const char *folder, yyjson_val *config) {
-    conversion job = {.file = "generation_config.json", .metadata = &checkpoint->store->metadata};
+    conversion job = {.file = NB_GENERATION_CONFIG_FILE, .metadata = &checkpoint->store->metadata};
     yyjson_doc *document;
     nb_status status = nb_json_read(folder, job.file, false, &document);
     job.settings = yyjson_doc_get_root(document);
     if (!document) {
-        job.file = "config.json";
+        job.file = NB_CONFIG_FILE;
         job.settings = config;
         job.fallback = checkpoint->config;
     }
