@@ -9,7 +9,7 @@ source "$(dirname "$0")/test.sh"
 # Under racecheck, one of those tests can take minutes.
 engine_tests=(python -m pytest -q -k cuda tests/python/models/test_{wide_layers,families,ranges}.py)
 for prefix in "env CUDA_FORCE_PTX_JIT=1" "compute-sanitizer --error-exitcode 1 --tool "{memcheck,racecheck}; do
-    for test in test_kernels test_ops test_top_k test_logprobs test_draw; do
+    for test in test_kernels test_ops test_top_k test_logprobs test_sample; do
         $prefix "build/tests/$test"
     done
     $prefix "${engine_tests[@]}"

@@ -158,9 +158,6 @@ typedef struct nb_session_options {
     uint64_t cache_tokens; /* in all sequences, shared ones counted once; 0 for `context` */
     uint32_t batch;        /* tokens in one step; 0 for 512, or on a GPU 2048 */
     nb_progress progress;
-    /* For a session that serves several people in turn: a call reuses only whole pages of the prompt before
-     * it, so that its time confirms no guess at that prompt a token at a time. */
-    bool reuse_whole_pages;
 } nb_session_options;
 
 /* The model must outlive the session. `options` may be NULL. */
@@ -375,6 +372,10 @@ NB_API nb_status nb_batcher_add(nb_batcher *batcher, const nb_prompt *prompt,
                                 const nb_generate_options *options, const nb_request *request);
 /* Runs one step, for one caller at a time. Returns how many requests were in it: 0 if there are none. */
 NB_API size_t nb_batcher_step(nb_batcher *batcher);
+/* Lends the batcher's session to nb_choose, nb_classify, nb_rerank and nb_embed, and to no other call. They
+ * share its cache as requests of that scope do, and take the place of nb_batcher_step until they return: the
+ * requests go on in their steps. Get the session anew for each client's calls. The batcher frees it. */
+NB_API nb_status nb_batcher_get_session(nb_batcher *batcher, nb_text cache_scope, nb_session **session);
 
 #ifdef __cplusplus
 }

@@ -92,7 +92,7 @@ ModelInfo = struct("nb_model_info", architecture=c_char_p, vocabulary=u32, width
                    trained_context=u32, parameters=u64, weight_bytes=u64, decode_bytes=u64,
                    kv_bytes_per_token=u64, type=c_char_p)
 SessionOptions = struct("nb_session_options", size=c_size_t, context=u32, sequences=u32, cache_tokens=u64,
-                        batch=u32, progress=Progress, reuse_whole_pages=c_bool)
+                        batch=u32, progress=Progress)
 Input = struct("nb_input", sequence=u32, tokens=Ids, count=c_size_t, outputs=c_size_t)
 Batch = struct("nb_batch", size=c_size_t, inputs=POINTER(Input), input_count=c_size_t, select=Ids,
                select_count=c_size_t, logits=c_void_p, logits_capacity=c_size_t, top=u32, top_ids=Ids,

@@ -216,22 +216,42 @@ typedef struct nb_logprobs_op {
     float *output; /* [rows][shape.selected] */
 } nb_logprobs_op;
 
-/* How to draw a token from a whole row. Both filters see the logits before the temperature does. */
-typedef struct nb_draw {
-    float top_p; /* 1 for no limit; 0 if no token is to be drawn */
-    float log_min_p;
+/* The logit of a token that is masked out. It is finite, as any other is taken for damage. */
+#define NB_BANNED (-FLT_MAX)
+
+/* A change to one logit, before the filters see it. */
+typedef struct nb_logit_edit {
+    int32_t token;
+    float bias;     /* added first; NB_BANNED masks the token out */
+    float penalty;  /* then divides a positive logit, and multiplies any other */
+    float original; /* room for a back end to keep the logit as it was */
+} nb_logit_edit;
+
+/* How one row's token is picked. The order is llama.cpp's, so that settings carry over: edits, top_k, top_p,
+ * min_p, and the temperature last. */
+typedef struct nb_sampling {
+    uint32_t first_edit; /* among the operation's; no two of a row's name one token */
+    uint32_t edit_count;
+    uint32_t top_k;  /* under the row's width; 1 picks the likeliest, and 0 is no limit */
+    float top_p;     /* 1 for no limit */
+    float log_min_p; /* above NB_BANNED / 2 */
     float inverse_temperature;
     uint32_t seed;
-} nb_draw;
+    int32_t given_token; /* is picked whatever the logits, to get its logprob; or -1 */
+    uint32_t wants_log_total;
+} nb_sampling;
 
-/* Follows TOP_K, and puts a drawn token in the place of each row's first candidate, unless that is not
- * finite. Nothing is done unless the step has `draws`. backend/draw.c gives the method. */
-typedef struct nb_draw_op {
-    const float *logits;
+/* Picks a token from each row, by the method of backend/sample.h. A pick has the token's logit from before
+ * the edits. If any logit is not finite, the pick is such a one. Nothing is done unless the step has
+ * `sample_candidates`. */
+typedef struct nb_sample_op {
+    float *logits; /* a back end may make the edits in place */
     uint32_t width;
-    const nb_draw *draws; /* one for each row */
-    nb_candidate *candidates;
-} nb_draw_op;
+    const nb_sampling *samplings; /* one for each row */
+    nb_logit_edit *edits;
+    nb_candidate *picks;
+    float *log_totals; /* a row's log of the sum of exponentials before the edits, if it wants that */
+} nb_sample_op;
 
 typedef enum nb_op_kind {
     NB_OP_LINEAR,     /* product */
@@ -248,7 +268,7 @@ typedef enum nb_op_kind {
     NB_OP_PICK_ROWS,  /* pick: copies rows */
     NB_OP_TOP_K,      /* top */
     NB_OP_LOGPROBS,   /* logprobs */
-    NB_OP_DRAW,       /* draw */
+    NB_OP_SAMPLE,     /* sample */
 } nb_op_kind;
 
 typedef struct nb_op {
@@ -267,7 +287,7 @@ typedef struct nb_op {
         nb_pick_op pick;
         nb_top_op top;
         nb_logprobs_op logprobs;
-        nb_draw_op draw;
+        nb_sample_op sample;
     };
 } nb_op;
 
@@ -292,8 +312,12 @@ typedef struct nb_step_shape {
     uint32_t longest_span;
     uint32_t selected;
     uint32_t candidates;
-    uint32_t logprobs; /* these two are 0 or 1, and not bools, since shapes are compared as bytes */
-    uint32_t draws;
+    uint32_t sample_candidates; /* the largest of the rows' nb_listed_candidates; 0 for no sampling */
+
+    /* These are 0 or 1, and not bools, since shapes are compared as bytes. */
+    uint32_t logprobs;
+    uint32_t prepares_rows; /* some row has edits, or wants its log total */
+    uint32_t draws;         /* some row's pick is not simply its likeliest; else the samplings are not read */
 } nb_step_shape;
 
 /* What changes between runs. A program sees the same addresses in all steps of one shape, so a GPU can

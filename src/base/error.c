@@ -5,9 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MESSAGE_BYTES = 1024 };
-
-static _Thread_local char message[MESSAGE_BYTES];
+static _Thread_local char message[NB_MESSAGE_BYTES];
 
 const char *nb_error_message(void) {
     return message;
@@ -19,7 +17,7 @@ const char *nb_version(void) {
 
 __attribute__((format(printf, 1, 0))) static void compose(const char *format, va_list arguments,
                                                           const char *cause) {
-    char text[MESSAGE_BYTES] = "";
+    char text[NB_MESSAGE_BYTES] = "";
     vsnprintf(text, sizeof text, format, arguments);
     size_t length = strlen(text);
     if (cause && snprintf(text + length, sizeof text - length, ": %s", cause) < 0)

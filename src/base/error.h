@@ -3,6 +3,8 @@
 
 #include "nibble/kernels.h"
 
+enum { NB_MESSAGE_BYTES = 1024 };
+
 void nb_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Puts "context: " before the current message. */
 void nb_prefix_error(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -94,21 +94,3 @@ nb_status nb_check_fit(const nb_session *session, size_t prompt_tokens, size_t c
                        prompt_tokens + choice_tokens, context);
     return NB_OK;
 }
-
-nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, nb_batch batch) {
-    size_t count = nb_id_count(ids);
-    NB_TRY(nb_check_fit(session, count, 0));
-    size_t kept = nb_session_common_prefix(session, 0, nb_ids(ids), count - 1);
-    NB_TRY(nb_session_truncate(session, 0, kept));
-    nb_input input = {.tokens = nb_ids(ids) + kept, .count = count - kept, .outputs = 1};
-    batch.inputs = &input;
-    batch.input_count = 1;
-    return nb_session_run(session, &batch);
-}
-
-nb_status nb_likeliest_after(nb_session *session, const nb_buffer *ids, int32_t *token) {
-    float logit;
-    nb_batch batch = {
-        .size = sizeof batch, .logits = &logit, .logits_capacity = 1, .top = 1, .top_ids = token};
-    return nb_read_prompt(session, ids, batch);
-}

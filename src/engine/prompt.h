@@ -1,4 +1,4 @@
-/* From a caller's prompt to the logits that follow it. */
+/* From a caller's prompt to its tokens. */
 #ifndef NB_ENGINE_PROMPT_H
 #define NB_ENGINE_PROMPT_H
 
@@ -27,11 +27,5 @@ void nb_prompt_text_free(nb_prompt_text *text);
 
 /* Fails for a prompt that is empty, or that with the tokens of a choice after it passes the context. */
 nb_status nb_check_fit(const nb_session *session, size_t prompt_tokens, size_t choice_tokens);
-
-/* Makes sequence 0 hold `ids`, running only what it lacks, and gives the logits after the last of them
- * as `batch`, which has no inputs, asks for them. */
-nb_status nb_read_prompt(nb_session *session, const nb_buffer *ids, nb_batch batch);
-/* The same, for the likeliest next token. */
-nb_status nb_likeliest_after(nb_session *session, const nb_buffer *ids, int32_t *token);
 
 #endif

@@ -21,6 +21,10 @@ static inline nb_tokens nb_tokens_of(const nb_buffer *ids) {
     return (nb_tokens){nb_ids(ids), nb_id_count(ids)};
 }
 
+static inline nb_tokens nb_tokens_from(nb_tokens tokens, size_t start) {
+    return start ? (nb_tokens){tokens.ids + start, tokens.count - start} : tokens;
+}
+
 /* How many at the start of both are the same. */
 static inline size_t nb_common_tokens(nb_tokens a, nb_tokens b) {
     size_t same = 0;

@@ -2,6 +2,7 @@
 #ifndef NB_MODEL_GENERATION_CONFIG_H
 #define NB_MODEL_GENERATION_CONFIG_H
 
+#include "backend/ops.h"
 #include "format/metadata.h"
 
 #define NB_KEY_TEMPERATURE "general.sampling.temp"
@@ -25,9 +26,6 @@
 #define NB_KEY_STOP_STRINGS "nibble.generation.stop_strings"
 #define NB_KEY_GENERATION_REFUSAL "nibble.generation.refusal"        /* why the model cannot generate */
 #define NB_KEY_SAMPLING_REFUSAL "nibble.generation.sampling_refusal" /* why it can only be greedy */
-
-/* The logit of a banned token. It is finite, as the sampler takes any other for damage. */
-#define NB_BANNED (-__FLT_MAX__)
 
 /* Added to the logit of the last token, where the text ends with the others. */
 typedef struct nb_sequence_bias {

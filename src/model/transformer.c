@@ -365,12 +365,10 @@ static void add_head(writer *list) {
         .width = width,
         .output = state->logprobs,
     };
-    add(list, NB_OP_DRAW)->draw = (nb_draw_op){
-        .logits = state->logits,
-        .width = width,
-        .draws = state->draws,
-        .candidates = state->candidates,
-    };
+    nb_sample_op sample = state->sample;
+    sample.logits = state->logits;
+    sample.width = width;
+    add(list, NB_OP_SAMPLE)->sample = sample;
 }
 
 nb_forward nb_write_forward_ops(const nb_transformer *model, const nb_activations *activations, nb_op *ops) {

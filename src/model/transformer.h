@@ -173,7 +173,7 @@ typedef struct nb_activations {
     float *logits;
     nb_candidate *candidates;
     float *logprobs;
-    const nb_draw *draws;
+    nb_sample_op sample; /* but for its logits and width */
     uint32_t *overflow;
     uint16_t *caches[NB_POOLS];
 } nb_activations;

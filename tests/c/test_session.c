@@ -1,6 +1,5 @@
 /* Seeded histories of batches, forks, cuts and failures on tiny models. Whatever a sequence has been
  * through, it must give the logits of its tokens run alone from scratch. */
-#include "backend/draw.h"
 #include "devices.h"
 #include "engine/session/session.h"
 #include "format/gguf_writer.h"
@@ -259,19 +258,29 @@ static void cut_sequence(history *story) {
     *length = NB_MIN(*length, kept);
 }
 
+/* The sequences hold the history's tokens, and their hashes find what any two share. */
+static void check_tokens(history *story) {
+    for (uint32_t i = 0; i < SEQUENCES; i++) {
+        const nb_token_list *held = &nb_session_sequence(story->session, i)->tokens;
+        nb_tokens own = {story->tokens[i], story->lengths[i]};
+        EXPECT(held->length == own.count && nb_common_tokens(nb_listed_tokens(held), own) == own.count);
+        for (uint32_t j = 0; j < SEQUENCES; j++)
+            EXPECT(nb_hashed_prefix(held, &nb_session_sequence(story->session, j)->tokens) ==
+                   nb_common_tokens(own, (nb_tokens){story->tokens[j], story->lengths[j]}));
+    }
+}
+
 static void make_moves(history *story) {
     static void (*const moves[])(history *) = {run_batch,     run_batch,    run_batch,
                                                fork_sequence, cut_sequence, cut_sequence};
-    size_t pages = nb_session_free_pages(story->session);
+    const nb_page_pool *pool = &nb_session_pages(story->session)->pools[NB_POOL_FULL];
     for (int move = 0; move < MOVES && !*story->fault; move++) {
         moves[below(&story->seed, NB_COUNT(moves))](story);
-        for (uint32_t i = 0; i < SEQUENCES; i++)
-            EXPECT(nb_session_common_prefix(story->session, i, story->tokens[i], CONTEXT) ==
-                   story->lengths[i]);
+        check_tokens(story);
     }
     for (uint32_t i = 0; i < SEQUENCES; i++)
         EXPECT(nb_session_truncate(story->session, i, 0) == NB_OK);
-    EXPECT(nb_session_free_pages(story->session) == pages);
+    EXPECT(pool->free_count == pool->size);
 }
 
 static void *play(void *argument) {
@@ -421,35 +430,59 @@ static void test_logprobs_are_the_log_softmax_of_all_logits(void **state) {
     nb_model_close(model);
 }
 
-/* Over two steps, the first with more outputs than the head takes at once. Odd rows draw nothing. */
-static void test_each_output_gets_its_own_draw(void **state) {
-    enum { TOKENS = 150, TOP = 2 };
-    static float all[TOKENS][VOCABULARY], top[TOKENS][TOP];
-    int32_t tokens[TOKENS], ids[TOKENS][TOP];
-    nb_draw draws[TOKENS];
-    for (uint32_t i = 0; i < TOKENS; i++) {
-        tokens[i] = (int32_t)(i * i % VOCABULARY);
-        draws[i] = (nb_draw){i % 2 ? 0 : 0.9F, -FLT_MAX, 0.1F, i};
+/* One step whose outputs are sampled, selected and left as states. The samples are more than the head takes
+ * at once. */
+static void test_a_step_reads_each_output_in_its_own_way(void **state) {
+    enum { SELECTED = 3, SAMPLED = 150, STATES = 5, TOKENS = SELECTED + SAMPLED + STATES, TOP = 2 };
+    static float all[TOKENS][VOCABULARY], selected[SELECTED], states[2][STATES][WIDTH];
+    static nb_logit_edit bans[SAMPLED][VOCABULARY - 1];
+    static nb_sample_request requests[SAMPLED];
+    static nb_sample samples[SAMPLED];
+    int32_t tokens[TOKENS];
+    for (int i = 0; i < TOKENS; i++)
+        tokens[i] = i * i % VOCABULARY;
+    for (int row = 0; row < SAMPLED; row++) { /* all but token `row % VOCABULARY` */
+        for (int i = 0; i < VOCABULARY - 1; i++)
+            bans[row][i] = (nb_logit_edit){(row + 1 + i) % VOCABULARY, NB_BANNED, 1, 0};
+        nb_sampling sampling = {.edit_count = VOCABULARY - 1, .top_k = 1, .top_p = 1, .given_token = -1};
+        requests[row] = (nb_sample_request){sampling, bans[row], TOP};
     }
     nb_model *model = open_model(&families[0], state);
     nb_session *session;
-    assert_ok(nb_session_create(
-        model, &(nb_session_options){.size = sizeof(nb_session_options), .batch = 140}, &session));
+    nb_session_options options = {.size = sizeof options, .cache_tokens = 3 * TOKENS};
+    assert_ok(nb_session_create(model, &options, &session));
     nb_input input = {.tokens = tokens, .count = TOKENS, .outputs = TOKENS};
     nb_batch batch = {sizeof batch, &input, 1, NULL, 0, *all, (size_t)TOKENS * VOCABULARY, .top = 0};
     assert_ok(nb_session_run(session, &batch));
-    input.sequence = 1;
-    batch =
-        (nb_batch){sizeof batch, &input, 1, NULL, 0, *top, (size_t)TOKENS * TOP, .top = TOP, .top_ids = *ids};
-    assert_ok(nb_session_draw(session, &batch, draws));
-    for (int row = 0; row < TOKENS; row++) {
-        nb_candidate wanted = {0, all[row][0]};
-        for (int32_t token = 1; token < VOCABULARY; token++)
-            if (all[row][token] > wanted.logit)
-                wanted = (nb_candidate){token, all[row][token]};
-        if (row % 2 == 0)
-            wanted = nb_draw_token(all[row], VOCABULARY, wanted, &draws[row]);
-        assert_int_equal(ids[row][0], wanted.token);
+
+    const nb_readout readouts[] = {
+        {.rows = SELECTED, .select = (int32_t[]){17}, .select_count = 1, .values = selected},
+        {.rows = SAMPLED, .requests = requests, .samples = samples},
+        {.rows = STATES, .head = NB_HEAD_NONE, .values = *states[0]},
+        {.rows = STATES, .head = NB_HEAD_NONE, .values = *states[1]}};
+    const nb_step_plan plans[] = {{&(nb_step_input){1, TOKENS, TOKENS}, 1, readouts, 3},
+                                  {&(nb_step_input){2, TOKENS, STATES}, 1, readouts + 3, 1}};
+    for (const nb_step_plan *plan = plans; plan < plans + NB_COUNT(plans); plan++) {
+        nb_sequence *sequence = nb_session_sequence(session, plan->inputs->sequence);
+        nb_token_list_append(&sequence->tokens, (nb_tokens){tokens, TOKENS});
+        assert_ok(nb_session_submit(session, plan));
+        assert_ok(nb_session_collect(session));
+    }
+
+    float tolerance = strcmp(*state, "cpu") == 0 ? 0 : 1e-2F;
+    for (int row = 0; row < SELECTED; row++)
+        assert_true(fabsf(selected[row] - all[row][17]) <= tolerance);
+    for (int row = 0; row < SAMPLED; row++) {
+        const float *logits = all[SELECTED + row];
+        assert_int_equal(samples[row].pick.token, row % VOCABULARY);
+        assert_true(fabsf(samples[row].pick.logit - logits[row % VOCABULARY]) <= tolerance);
+        for (int token = 0; token < VOCABULARY; token++)
+            assert_true(token == samples[row].top[0].token ||
+                        logits[token] <= samples[row].top[1].logit + tolerance);
+    }
+    for (int i = 0; i < STATES * WIDTH; i++) {
+        float mixed = states[0][i / WIDTH][i % WIDTH], alone = states[1][i / WIDTH][i % WIDTH];
+        assert_true(alone != 0 && fabsf(mixed - alone) <= tolerance);
     }
     nb_session_free(session);
     nb_model_close(model);
@@ -470,18 +503,20 @@ static void test_a_cache_that_does_not_fit_is_refused_with_sizes(void **state) {
     nb_model_close(model);
 }
 
-static void test_a_shared_session_reuses_only_whole_pages(void **state) {
+static void test_a_batcher_lends_its_session_only_for_scoring(void **state) {
     nb_model *model = open_model(families, state);
+    nb_batcher *batcher;
     nb_session *session;
-    nb_session_options options = {.size = sizeof options, .reuse_whole_pages = true};
-    assert_ok(nb_session_create(model, &options, &session));
-    int32_t tokens[70] = {0};
-    nb_input input = {.tokens = tokens, .count = NB_COUNT(tokens)};
-    assert_ok(
-        nb_session_run(session, &(nb_batch){.size = sizeof(nb_batch), .inputs = &input, .input_count = 1}));
-    for (size_t count = 0; count <= NB_COUNT(tokens); count++)
-        assert_int_equal(nb_session_common_prefix(session, 0, tokens, count), count / 32 * 32);
-    nb_session_free(session);
+    nb_generation *generation;
+    nb_prompt prompt = {.size = sizeof prompt, .ids = (int32_t[]){1}, .id_count = 1};
+    assert_ok(nb_batcher_create(model, NULL, &batcher));
+    assert_ok(nb_batcher_get_session(batcher, (nb_text){0}, &session));
+    assert_int_equal(nb_session_run(session, &(nb_batch){.size = sizeof(nb_batch)}), NB_ERROR_ARGUMENT);
+    assert_int_equal(nb_session_truncate(session, 0, 0), NB_ERROR_ARGUMENT);
+    assert_int_equal(nb_session_fork(session, 0, 1), NB_ERROR_ARGUMENT);
+    assert_int_equal(nb_generation_create(session, &prompt, NULL, &generation), NB_ERROR_ARGUMENT);
+    assert_non_null(strstr(nb_error_message(), "a batcher's session"));
+    nb_batcher_free(batcher);
     nb_model_close(model);
 }
 
@@ -493,15 +528,15 @@ int main(void) {
         ON_DEVICE(test_threads_repeat_the_same_bits, "cpu"),
         ON_DEVICE(test_threads_repeat_the_same_bits, "cuda"),
         ON_DEVICE(test_threads_repeat_the_same_bits, WEBGPU_HARDWARE),
-        ON_DEVICE(test_a_shared_session_reuses_only_whole_pages, "cpu"),
+        ON_DEVICE(test_a_batcher_lends_its_session_only_for_scoring, "cpu"),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, "cpu"),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, "cuda"),
         ON_DEVICE(test_logprobs_are_the_log_softmax_of_all_logits, "cpu"),
         ON_DEVICE(test_logprobs_are_the_log_softmax_of_all_logits, "cuda"),
         ON_DEVICE(test_logprobs_are_the_log_softmax_of_all_logits, "webgpu"),
-        ON_DEVICE(test_each_output_gets_its_own_draw, "cpu"),
-        ON_DEVICE(test_each_output_gets_its_own_draw, "cuda"),
-        ON_DEVICE(test_each_output_gets_its_own_draw, WEBGPU_HARDWARE),
+        ON_DEVICE(test_a_step_reads_each_output_in_its_own_way, "cpu"),
+        ON_DEVICE(test_a_step_reads_each_output_in_its_own_way, "cuda"),
+        ON_DEVICE(test_a_step_reads_each_output_in_its_own_way, WEBGPU_HARDWARE),
         ON_DEVICE(test_a_cache_that_does_not_fit_is_refused_with_sizes, "cuda"),
         ON_DEVICE(test_top_logits_are_the_largest_of_all, WEBGPU_HARDWARE),
     };

@@ -4,7 +4,8 @@
 #include <stdio.h>
 
 int main(int count, char **words) {
-    nb_quantize_options options = {.size = sizeof options, .type = words[count - 1], .threads = 1, .force = true};
+    nb_quantize_options options = {
+        .size = sizeof options, .type = words[count - 1], .threads = 1, .force = true};
     if (count == 4 && nb_quantize(words[1], words[2], &options, NULL) == NB_OK)
         return 0;
     fprintf(stderr, "%s\n", nb_error_message());

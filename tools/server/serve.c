@@ -179,7 +179,7 @@ static bool serve_model(const nb_model *model, int bound) {
     uint64_t contexts = sequences < DEFAULT_CONTEXTS_CACHED ? sequences : DEFAULT_CONTEXTS_CACHED;
     settings.cache_tokens = cache_tokens ? cache_tokens : contexts * settings.context;
     settings.sequences = sequences;
-    settings.progress = (nb_progress){0};
+    settings.progress = (nb_progress){on_scoring_step, &host.engine};
     host.engine.model = model;
     host.engine.settings = settings;
     bool started = create_batcher(&host.engine) && start_worker(&host.engine);

@@ -10,7 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { SCORING_SEQUENCES = 128, MAX_EVENT_BYTES = 32 << 20 };
+enum { MAX_EVENT_BYTES = 32 << 20 };
 
 /* ---- A job's state. These need its lock. ---- */
 
@@ -102,41 +102,23 @@ static bool step(worker *engine) {
     return running > 0;
 }
 
-/* The answers get a step after each of a scoring call's, so neither holds the other up. */
-static bool between_scoring_steps(void *user, const char *stage, uint64_t done, uint64_t total) {
+bool on_scoring_step(void *user, const char *stage, uint64_t done, uint64_t total) {
     (void)stage, (void)done, (void)total;
     worker *engine = user;
-    step(engine);
+    engine->counts[STEPS]++;
     return !engine->scoring->abandoned;
 }
 
-static nb_status enter_scope(worker *engine, const cache_scope *scope) {
-    if (memcmp(scope, &engine->scorer_scope, sizeof *scope) == 0)
-        return NB_OK;
-    engine->scorer_scope = *scope;
-    return nb_session_truncate(engine->scorer, 0, 0); /* the only sequence that scoring calls reuse */
-}
-
+/* The answers go on in its steps. */
 static void run_scoring(worker *engine, job *work) {
-    nb_session_options settings = engine->settings;
-    settings.sequences = SCORING_SEQUENCES;
-    settings.cache_tokens = 0;
-    settings.reuse_whole_pages = true;
-    settings.progress = (nb_progress){between_scoring_steps, engine};
     engine->scoring = work;
-    nb_status status = work->abandoned ? NB_ERROR_CANCELLED : NB_OK;
-    if (status == NB_OK && !engine->scorer)
-        status = nb_session_create(engine->model, &settings, &engine->scorer);
-    bool has_no_room = status == NB_ERROR_MEMORY;
+    nb_text scope = {(const char *)&work->scope, sizeof work->scope};
+    nb_session *session;
+    nb_status status =
+        work->abandoned ? NB_ERROR_CANCELLED : nb_batcher_get_session(engine->batcher, scope, &session);
     if (status == NB_OK)
-        status = enter_scope(engine, &work->scope);
-    if (status == NB_OK)
-        status = work->score(engine->scorer, work->argument);
+        status = work->score(session, work->argument);
     pthread_mutex_lock(&work->lock);
-    if (has_no_room)
-        fail_job(work, status,
-                 "scoring needs a KV cache of its own, which does not fit; start the server with a lower "
-                 "--cache-tokens or -c");
     end_part(work, status);
     pthread_mutex_unlock(&work->lock);
 }
@@ -215,7 +197,6 @@ bool start_worker(worker *engine) {
 void stop_worker(worker *engine) {
     wake(engine, NULL, true);
     pthread_join(engine->thread, NULL);
-    nb_session_free(engine->scorer);
 }
 
 /* All at once, or requests that come together would each find room. */

@@ -82,9 +82,7 @@ typedef struct worker {
     _Atomic uint64_t counts[COUNTERS];
 
     pthread_t thread;
-    nb_session *scorer;       /* scoring takes a whole session; it is made when first needed */
-    cache_scope scorer_scope; /* of the prompt that it has cached */
-    job *scoring;
+    job *scoring; /* the call that it is in */
 
     pthread_mutex_t lock; /* for the fields below */
     pthread_cond_t changed;
@@ -92,6 +90,8 @@ typedef struct worker {
     STAILQ_HEAD(, job) to_score;
 } worker;
 
+/* The batcher's progress callback, whose user is the worker. */
+bool on_scoring_step(void *user, const char *stage, uint64_t done, uint64_t total);
 /* Set the model, settings, batcher and queue first. Reports its own failure. */
 bool start_worker(worker *engine);
 /* All jobs must have ended. */

@@ -79,7 +79,7 @@ static void run_op(const nb_cpu_job *job) {
     case NB_OP_PICK_ROWS: nb_cpu_pick_rows(job); break;
     case NB_OP_TOP_K: nb_cpu_top_k(job); break;
     case NB_OP_LOGPROBS: nb_cpu_logprobs(job); break;
-    case NB_OP_DRAW: nb_cpu_draw(job); break;
+    case NB_OP_SAMPLE: nb_cpu_sample(job); break;
     }
 }
 

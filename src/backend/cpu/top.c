@@ -1,11 +1,10 @@
-/* Top-k, and the draws that follow it. Once the list is full few logits beat its last, so whole runs are
- * tested at once, in a loop that vectorises. */
+/* Top-k. Once the list is full few logits beat its last, so whole runs are tested at once, in a loop that
+ * vectorises. */
 #include "backend/cpu/cpu.h"
-#include "backend/draw.h"
 
 enum { RUN = 64 };
 
-static void top_of_row(const float *logits, uint32_t width, nb_candidate *list, uint32_t count) {
+void nb_cpu_top_of_row(const float *logits, uint32_t width, nb_candidate *list, uint32_t count) {
     float bar = -INFINITY;
     for (uint32_t first = 0; first < width; first += RUN) {
         if (first + RUN <= width && !nb_any_outranks(logits + first, RUN, bar))
@@ -29,25 +28,10 @@ static void top_of_rows(const void *context, uint64_t first, uint64_t end) {
     const nb_top_op *op = &job->op->top;
     uint32_t count = job->step->shape.candidates;
     for (uint64_t row = first; row < end; row++)
-        top_of_row(op->logits + row * op->width, op->width, op->output + row * count, count);
+        nb_cpu_top_of_row(op->logits + row * op->width, op->width, op->output + row * count, count);
 }
 
 void nb_cpu_top_k(const nb_cpu_job *job) {
     if (job->step->shape.candidates)
         nb_cpu_split(job->cpu, job->rows, 1, top_of_rows, job);
-}
-
-static void draw_rows(const void *context, uint64_t first, uint64_t end) {
-    const nb_cpu_job *job = context;
-    const nb_draw_op *op = &job->op->draw;
-    for (uint64_t row = first; row < end; row++) {
-        nb_candidate *best = op->candidates + row * job->step->shape.candidates;
-        if (op->draws[row].top_p > 0 && isfinite(best->logit))
-            *best = nb_draw_token(op->logits + row * op->width, op->width, *best, &op->draws[row]);
-    }
-}
-
-void nb_cpu_draw(const nb_cpu_job *job) {
-    if (job->step->shape.draws)
-        nb_cpu_split(job->cpu, job->rows, 1, draw_rows, job);
 }

@@ -96,9 +96,12 @@ void nb_cuda_norm(const nb_cuda_job &job);
 void nb_cuda_route(const nb_cuda_job &job);
 void nb_cuda_pick_rows(const nb_cuda_job &job);
 uint64_t nb_cuda_top_k_workspace(uint32_t rows);
+/* Uses the start of the job's workspace. */
+void nb_cuda_find_top(const nb_cuda_job &job, const nb_top_op &op, uint32_t count);
 void nb_cuda_top_k(const nb_cuda_job &job);
 void nb_cuda_logprobs(const nb_cuda_job &job);
-void nb_cuda_draw(const nb_cuda_job &job);
+uint64_t nb_cuda_sample_workspace(uint32_t rows);
+void nb_cuda_sample(const nb_cuda_job &job);
 void nb_cuda_angles(const nb_cuda_job &job);
 void nb_cuda_rope_store(const nb_cuda_job &job);
 /* Sends the pieces to the device, if the step needs any. */

@@ -37,7 +37,7 @@ static void launch_op(const nb_cuda_job &job) {
     case NB_OP_NORM: nb_cuda_norm(job); break;
     case NB_OP_TOP_K: nb_cuda_top_k(job); break;
     case NB_OP_LOGPROBS: nb_cuda_logprobs(job); break;
-    case NB_OP_DRAW: nb_cuda_draw(job); break;
+    case NB_OP_SAMPLE: nb_cuda_sample(job); break;
     case NB_OP_ROUTE: nb_cuda_route(job); break;
     case NB_OP_PICK_ROWS: nb_cuda_pick_rows(job); break;
     }
@@ -121,6 +121,7 @@ uint64_t nb_cuda_workspace_bytes(const nb_op *op, uint32_t rows) {
     case NB_OP_ATTENTION:
         return NB_MAX(nb_cuda_decode_attention_workspace(), nb_cuda_prefill_attention_workspace());
     case NB_OP_TOP_K: return nb_cuda_top_k_workspace(rows);
+    case NB_OP_SAMPLE: return nb_cuda_sample_workspace(rows);
     default: return 0;
     }
 }

@@ -91,11 +91,13 @@ uint64_t nb_cuda_top_k_workspace(uint32_t rows) {
     return (uint64_t)rows * SLICES * sizeof(uint64_t);
 }
 
-void nb_cuda_top_k(const nb_cuda_job &job) {
-    if (!job.step->shape.candidates)
-        return;
-    launch(job.cuda, best_of_slices, dim3(SLICES / SLICE_WARPS, job.rows), SLICE_WARPS * WARP, job.op->top,
+void nb_cuda_find_top(const nb_cuda_job &job, const nb_top_op &op, uint32_t count) {
+    launch(job.cuda, best_of_slices, dim3(SLICES / SLICE_WARPS, job.rows), SLICE_WARPS * WARP, op,
            (uint64_t *)job.workspace);
-    launch(job.cuda, top_k, job.rows, SLICES, job.op->top, (const uint64_t *)job.workspace,
-           job.step->shape.candidates);
+    launch(job.cuda, top_k, job.rows, SLICES, op, (const uint64_t *)job.workspace, count);
+}
+
+void nb_cuda_top_k(const nb_cuda_job &job) {
+    if (job.step->shape.candidates)
+        nb_cuda_find_top(job, job.op->top, job.step->shape.candidates);
 }

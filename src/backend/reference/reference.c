@@ -23,7 +23,7 @@ static void run_row(const nb_op *op, const nb_step *step, uint64_t row, double *
     case NB_OP_PICK_ROWS: nb_reference_pick_rows(&op->pick, step, row); break;
     case NB_OP_TOP_K: nb_reference_top_k(&op->top, step, row); break;
     case NB_OP_LOGPROBS: nb_reference_logprobs(&op->logprobs, step, row); break;
-    case NB_OP_DRAW: nb_reference_draw(&op->draw, step, row); break;
+    case NB_OP_SAMPLE: nb_reference_sample(&op->sample, step, row, workspace); break;
     }
 }
 
@@ -35,7 +35,7 @@ static nb_status run(void *state, nb_program *program, const nb_step *step) {
     return NB_OK;
 }
 
-/* Room for the inputs of one row, as float64. */
+/* Room for what one row is worked out from, as float64. */
 static uint64_t workspace_bytes(const nb_op *op, uint32_t rows) {
     (void)rows;
     switch (op->kind) {
@@ -44,6 +44,7 @@ static uint64_t workspace_bytes(const nb_op *op, uint32_t rows) {
     case NB_OP_EXPERTS:
         return sizeof(double) * op->experts.slots * op->experts.product.projections[0].matrix.columns;
     case NB_OP_NORM: return sizeof(double) * op->norm.width;
+    case NB_OP_SAMPLE: return (sizeof(double) + sizeof(nb_candidate)) * op->sample.width;
     default: return 0;
     }
 }

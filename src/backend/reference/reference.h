@@ -43,6 +43,6 @@ void nb_reference_attention(const nb_attention_op *op, const nb_step *step, uint
 
 void nb_reference_top_k(const nb_top_op *op, const nb_step *step, uint64_t row);
 void nb_reference_logprobs(const nb_logprobs_op *op, const nb_step *step, uint64_t row);
-void nb_reference_draw(const nb_draw_op *op, const nb_step *step, uint64_t row);
+void nb_reference_sample(const nb_sample_op *op, const nb_step *step, uint64_t row, double *workspace);
 
 #endif

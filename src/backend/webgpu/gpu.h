@@ -224,7 +224,7 @@ nb_status nb_webgpu_norm(const nb_webgpu_job *job);
 nb_status nb_webgpu_pick_rows(const nb_webgpu_job *job);
 nb_status nb_webgpu_top_k(const nb_webgpu_job *job);
 nb_status nb_webgpu_logprobs(const nb_webgpu_job *job);
-nb_status nb_webgpu_draw(const nb_webgpu_job *job);
+nb_status nb_webgpu_sample(const nb_webgpu_job *job);
 nb_status nb_webgpu_route(const nb_webgpu_job *job);
 nb_status nb_webgpu_expand(const nb_webgpu_job *job);
 nb_status nb_webgpu_gather(const nb_webgpu_job *job);

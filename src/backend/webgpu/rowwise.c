@@ -63,7 +63,7 @@ nb_status nb_webgpu_logprobs(const nb_webgpu_job *job) {
     uint32_t count = job->step->shape.selected;
     if (!job->step->shape.logprobs)
         return NB_OK;
-    nb_webgpu_launch launch = {{nb_wgsl_logprobs},
+    nb_webgpu_launch launch = {{nb_wgsl_logprobs, nb_wgsl_log_total},
                                .workgroups = job->rows,
                                .arrays = {{"logits", NB_WGSL_U32, op->logits + job->first * op->width},
                                           {"selected", NB_WGSL_U32, job->step->selected},
@@ -72,18 +72,43 @@ nb_status nb_webgpu_logprobs(const nb_webgpu_job *job) {
     return nb_webgpu_dispatch(job->gpu, &launch);
 }
 
-nb_status nb_webgpu_draw(const nb_webgpu_job *job) {
-    const nb_draw_op *op = &job->op->draw;
-    uint32_t count = job->step->shape.candidates;
-    if (!job->step->shape.draws)
-        return NB_OK;
-    nb_webgpu_launch launch = {{nb_wgsl_draw},
+static nb_status prepare_rows(const nb_webgpu_job *job) {
+    const nb_sample_op *op = &job->op->sample;
+    nb_webgpu_launch launch = {{nb_wgsl_prepare_rows, nb_wgsl_sampling, nb_wgsl_log_total},
                                .workgroups = job->rows,
-                               .arrays = {{"logits", NB_WGSL_F32, op->logits + job->first * op->width},
-                                          {"draws", NB_WGSL_VEC4U, op->draws + job->first},
-                                          {"candidates", NB_WGSL_U32, op->candidates + job->first * count}},
-                               .values = {nb_wgsl_uint("width", op->width), nb_wgsl_uint("count", count)}};
+                               .arrays = {{"logits", NB_WGSL_U32, op->logits + job->first * op->width},
+                                          {"samplings", NB_WGSL_U32, op->samplings + job->first},
+                                          {"edits", NB_WGSL_U32, op->edits},
+                                          {"log_totals", NB_WGSL_U32, op->log_totals + job->first}},
+                               .values = {nb_wgsl_uint("width", op->width)}};
     return nb_webgpu_dispatch(job->gpu, &launch);
+}
+
+static nb_status pick_tokens(const nb_webgpu_job *job, const nb_candidate *lists, uint32_t list_length) {
+    const nb_sample_op *op = &job->op->sample;
+    nb_webgpu_launch launch = {
+        {nb_wgsl_pick_tokens, nb_wgsl_sampling},
+        .workgroups = job->rows,
+        .arrays = {{"logits", NB_WGSL_U32, op->logits + job->first * op->width},
+                   {"samplings", NB_WGSL_U32, op->samplings + job->first},
+                   {"edits", NB_WGSL_U32, op->edits},
+                   {"lists", NB_WGSL_U32, lists + job->first * list_length},
+                   {"picks", NB_WGSL_U32, op->picks + job->first}},
+        .values = {nb_wgsl_uint("width", op->width), nb_wgsl_uint("list_length", list_length)}};
+    return nb_webgpu_dispatch(job->gpu, &launch);
+}
+
+nb_status nb_webgpu_sample(const nb_webgpu_job *job) {
+    const nb_sample_op *op = &job->op->sample;
+    const nb_step_shape *shape = &job->step->shape;
+    if (!shape->sample_candidates)
+        return NB_OK;
+    if (shape->prepares_rows)
+        NB_TRY(prepare_rows(job));
+    nb_candidate *lists = shape->draws ? job->workspace : op->picks;
+    nb_route_op top = {op->logits, op->width, shape->sample_candidates, .experts = (uint32_t *)lists};
+    NB_TRY(find_top(job, &top));
+    return shape->draws ? pick_tokens(job, lists, shape->sample_candidates) : NB_OK;
 }
 
 nb_status nb_webgpu_route(const nb_webgpu_job *job) {

@@ -15,8 +15,7 @@ static_assert(sizeof(nb_span) == 20 && offsetof(nb_span, first_token) == 0 &&
                   offsetof(nb_span, page_tables) == 12,
               "attend.wgsl reads a span as five words");
 static_assert(sizeof(nb_candidate) == 8 && offsetof(nb_candidate, logit) == 4, "top.wgsl writes two words");
-static_assert(sizeof(nb_draw) == 16 && offsetof(nb_draw, log_min_p) == 4 && offsetof(nb_draw, seed) == 12,
-              "a draw is one vec4u");
+static_assert(sizeof(nb_sampling) == 36 && sizeof(nb_logit_edit) == 16, "sampling.wgsl reads them as words");
 static_assert(NB_MAX_HEAD_SIZE <= 4 * NB_WEBGPU_THREADS,
               "a thread of merge.wgsl takes four values of a head");
 static_assert(NB_MAX_CANDIDATES <= (int)NB_WEBGPU_THREADS && NB_MAX_SLOTS <= (int)NB_WEBGPU_THREADS,
@@ -102,6 +101,7 @@ static uint64_t workspace_bytes(const nb_op *op, uint32_t rows) {
     case NB_OP_LOGITS:
     case NB_OP_EXPERTS: return nb_webgpu_product_workspace(op, rows);
     case NB_OP_ATTENTION: return nb_webgpu_attention_workspace(&op->attention, rows);
+    case NB_OP_SAMPLE: return (uint64_t)rows * NB_MAX_CANDIDATES * sizeof(nb_candidate);
     default: return 0;
     }
 }
@@ -136,8 +136,8 @@ static handler handler_of(const nb_op *op, const nb_step_shape *shape) {
     case NB_OP_TOP_K: return (handler){nb_webgpu_top_k, word * NB_MAX(op->top.width, 2 * shape->candidates)};
     case NB_OP_LOGPROBS:
         return (handler){nb_webgpu_logprobs, word * NB_MAX(op->logprobs.width, shape->selected)};
-    case NB_OP_DRAW:
-        return (handler){nb_webgpu_draw, word * NB_MAX(op->draw.width, 2 * shape->candidates + 4)};
+    case NB_OP_SAMPLE:
+        return (handler){nb_webgpu_sample, word * NB_MAX(op->sample.width, 2 * NB_MAX_CANDIDATES)};
     }
     return (handler){0};
 }

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 nb_status nb_origin_create(nb_text scope, size_t prompt_tokens, bool is_chat, nb_origin **origin) {
-    NB_REQUIRE(scope.data || !scope.length, "request.cache_scope has a length but no data");
+    NB_REQUIRE(scope.data || !scope.length, "cache_scope has a length but no data");
     nb_origin *made = *origin = malloc(nb_size_add(sizeof *made, scope.length));
     if (!made)
         return NB_FAIL_MEMORY();
@@ -18,7 +18,8 @@ nb_status nb_origin_create(nb_text scope, size_t prompt_tokens, bool is_chat, nb
 }
 
 nb_origin *nb_origin_share(nb_origin *origin) {
-    origin->references++;
+    if (origin)
+        origin->references++;
     return origin;
 }
 
@@ -27,7 +28,7 @@ void nb_origin_release(nb_origin *origin) {
         free(origin);
 }
 
-bool nb_same_scope(const nb_origin *a, const nb_origin *b) {
+static bool is_same_scope(const nb_origin *a, const nb_origin *b) {
     return a->scope_length == b->scope_length && memcmp(a->scope, b->scope, a->scope_length) == 0;
 }
 
@@ -40,8 +41,12 @@ static bool ends_message(const nb_origin *cached, const nb_tokenizer *tokenizer,
     return nb_token_ends_turn(tokenizer, ids[length - 1]);
 }
 
-size_t nb_reusable_tokens(const nb_origin *cached, const nb_tokenizer *tokenizer, nb_tokens wanted,
-                          size_t common) {
+size_t nb_reusable_tokens(const nb_origin *cached, const nb_origin *asker, const nb_tokenizer *tokenizer,
+                          nb_tokens wanted, size_t common) {
+    if (cached == asker)
+        return common;
+    if (!cached || !is_same_scope(cached, asker))
+        return 0;
     bool is_same_prompt = common == wanted.count && common == cached->prompt_end;
     if (is_same_prompt)
         return common;

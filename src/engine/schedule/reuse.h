@@ -20,13 +20,13 @@ typedef struct nb_origin {
 } nb_origin;
 
 nb_status nb_origin_create(nb_text scope, size_t prompt_tokens, bool is_chat, nb_origin **origin);
+/* For these two, `origin` may be NULL. */
 nb_origin *nb_origin_share(nb_origin *origin);
-/* `origin` may be NULL. */
 void nb_origin_release(nb_origin *origin);
-bool nb_same_scope(const nb_origin *a, const nb_origin *b);
 
-/* The first `common` tokens of `wanted` are in a sequence from `cached`. Returns how many may be reused. */
-size_t nb_reusable_tokens(const nb_origin *cached, const nb_tokenizer *tokenizer, nb_tokens wanted,
-                          size_t common);
+/* The first `common` tokens of `wanted` are in a sequence from `cached`. Returns how many a request from
+ * `asker` may reuse. */
+size_t nb_reusable_tokens(const nb_origin *cached, const nb_origin *asker, const nb_tokenizer *tokenizer,
+                          nb_tokens wanted, size_t common);
 
 #endif

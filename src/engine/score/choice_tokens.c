@@ -2,9 +2,9 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "engine/schedule/scoring.h"
 #include "engine/score/spellings.h"
 #include "engine/score/tail.h"
-#include "engine/session/session.h"
 #include "text/reasoning.h"
 #include "text/unicode.h"
 
@@ -27,10 +27,9 @@ nb_status nb_would_reason(nb_session *session, nb_prompt_text *prompt, bool *rea
     nb_reply reply = nb_reply_after(prompt->tokenizer, &prompt->marked);
     if (prompt->form != NB_PROMPT_CHAT || !reply.splits || reply.part != NB_PART_ANSWER)
         return NB_OK;
-    nb_session_clear_others(session);
     int32_t likeliest;
     NB_TRY(nb_prompt_encode(prompt));
-    NB_TRY(nb_likeliest_after(session, &prompt->ids, &likeliest));
+    NB_TRY(nb_likeliest_after(session, nb_tokens_of(&prompt->ids), &likeliest));
     *reasons = likeliest == reply.open;
     return NB_OK;
 }

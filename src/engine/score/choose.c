@@ -40,7 +40,7 @@ static nb_status score(nb_session *session, nb_prompt_text *prompt, const nb_cho
     NB_TRY(nb_prompt_encode(prompt));
     NB_TRY(nb_tokenize_choices(prompt, spaces, choices, false, arena, &paths));
     NB_TRY(nb_tree_create(&tree, paths, choices->exact, nb_session_vocabulary(session), arena));
-    NB_TRY(nb_check_fit(session, nb_id_count(&prompt->ids), tree.plan.stem + tree.plan.reach));
+    NB_TRY(nb_check_fit(session, nb_id_count(&prompt->ids), tree.plan.shared + tree.plan.reach));
     NB_TRY(nb_tree_end_prompt(&tree, &prompt->ids));
     nb_path_score *sums = nb_arena_array(arena, tree.count, sizeof *sums);
     double *shares = nb_arena_array(arena, tree.count, sizeof *shares);

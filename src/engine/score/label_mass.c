@@ -21,10 +21,9 @@ static uint64_t hash_text(uint64_t hash, nb_text text) {
 }
 
 static uint64_t hash_task(const nb_table_job *job, size_t columns) {
-    const double settings[] = {job->task.min_mass, job->task.raw, (double)columns};
-    char bytes[sizeof settings];
-    memcpy(bytes, settings, sizeof settings);
-    uint64_t hash = hash_text(0xcbf29ce484222325, (nb_text){bytes, sizeof bytes});
+    char settings[80];
+    snprintf(settings, sizeof settings, "%a %d %zu", job->task.min_mass, job->task.raw, columns);
+    uint64_t hash = hash_text(0xcbf29ce484222325, nb_text_of(settings));
     hash = hash_text(hash, job->task.system);
     for (size_t i = 0; i <= columns; i++)
         hash = hash_text(hash, job->task.parts[i]);
@@ -43,7 +42,7 @@ static nb_status refuse(nb_session *session, nb_buffer *ids, double mean, size_t
     size_t end = NB_MIN(prompt_tokens + SHOWN_TOKENS, (size_t)nb_session_settings(session)->context + 1);
     while (nb_id_count(ids) < end) {
         int32_t token;
-        NB_TRY(nb_likeliest_after(session, ids, &token));
+        NB_TRY(nb_likeliest_after(session, nb_tokens_of(ids), &token));
         if ((uint32_t)token >= nb_tokenizer_size(tokenizer) || nb_token_ends_turn(tokenizer, token))
             break;
         NB_TRY(nb_buffer_append(ids, &token, sizeof token));
@@ -103,7 +102,7 @@ nb_status nb_check_label_mass(nb_session *session, const nb_table_job *job, cons
     double min_mass = job->task.min_mass == 0 ? DEFAULT_MIN_MASS : job->task.min_mass;
     NB_REQUIRE(min_mass <= 1, "the minimum mass is a probability, so it cannot be %g", min_mass);
     uint64_t task = hash_task(job, table->columns);
-    uint64_t *passed = nb_session_passed_task(session);
+    uint64_t *passed = &nb_session_notes_of(session)->passed_task;
     if (min_mass < 0 || task == *passed)
         return NB_OK;
 

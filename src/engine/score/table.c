@@ -114,7 +114,7 @@ static nb_status make_prompt(scorer *work) {
         NB_TRY(join_labels(work, &work->row_arena, &work->unusual));
     const nb_tree *tree = &work->labels->tree;
     work->prompt.ids.length = (work->tokens - work->labels->dropped) * sizeof(int32_t);
-    NB_TRY(nb_check_fit(work->session, nb_id_count(&work->prompt.ids), tree->plan.stem + tree->plan.reach));
+    NB_TRY(nb_check_fit(work->session, nb_id_count(&work->prompt.ids), tree->plan.shared + tree->plan.reach));
     return nb_tree_end_prompt(tree, &work->prompt.ids);
 }
 

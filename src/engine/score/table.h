@@ -3,7 +3,7 @@
 #ifndef NB_ENGINE_SCORE_TABLE_H
 #define NB_ENGINE_SCORE_TABLE_H
 
-#include "engine/schedule/schedule.h"
+#include "engine/schedule/scoring.h"
 
 typedef struct nb_table_job {
     nb_task task;

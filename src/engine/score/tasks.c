@@ -1,6 +1,5 @@
 /* Classifying and reranking: the prompt of each, and what it reads of the model. */
 #include "base/error.h"
-#include "engine/generate/sampler.h"
 #include "engine/score/choice_tokens.h"
 #include "engine/score/label_mass.h"
 #include "engine/score/table.h"
@@ -51,8 +50,7 @@ static const wording plain = {NULL,
 
 static nb_status yes_against_no(const void *user, const float *logits, float *probability) {
     (void)user;
-    int32_t likeliest;
-    NB_TRY(nb_likeliest(logits, 2, &likeliest));
+    NB_TRY(nb_check_logits(logits, 2));
     *probability = (float)(1 / (1 + exp((double)logits[1] - logits[0])));
     return NB_OK;
 }

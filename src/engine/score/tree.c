@@ -1,7 +1,6 @@
 #include "engine/score/tree.h"
 
 #include "base/error.h"
-#include "engine/generate/sampler.h"
 
 #include <math.h>
 
@@ -34,7 +33,7 @@ static nb_status select_tokens(nb_tree *tree, uint32_t vocabulary, int32_t *sele
             if ((uint32_t)token >= vocabulary)
                 return NB_FAIL(NB_ERROR_FORMAT, "choice %zu has token %d, but the model has only %u",
                                path->choice + 1, token, vocabulary);
-            if (depth >= tree->plan.stem && !tree->column[token]) {
+            if (depth >= tree->plan.shared && !tree->column[token]) {
                 select[tree->plan.width++] = token;
                 tree->column[token] = (uint32_t)tree->plan.width;
             }
@@ -52,17 +51,17 @@ static void plan_branches(nb_tree *tree, nb_branch *branches) {
         size_t first_own_node = extends_previous ? tree->shared[i] : tree->shared[i] + 1;
         nb_branch branch = {.path = i,
                             .tokens = tree->paths[i].tokens,
-                            .first_depth = NB_MAX(first_own_node, plan->stem + 1),
+                            .first_depth = NB_MAX(first_own_node, plan->shared + 1),
                             .last_depth = tree->paths[i].length - 1};
         if (branch.first_depth <= branch.last_depth) {
             branches[count++] = branch;
-            plan->reach = NB_MAX(plan->reach, branch.last_depth - plan->stem);
+            plan->reach = NB_MAX(plan->reach, branch.last_depth - plan->shared);
         }
     }
     plan->logprobs = tree->exact || count > 0;
     if (count > 0) {
         plan->lead_path = branches[0].path;
-        plan->lead = branches[0].last_depth - plan->stem;
+        plan->lead = branches[0].last_depth - plan->shared;
         plan->branches = branches + 1;
         plan->branch_count = count - 1;
     }
@@ -84,7 +83,7 @@ nb_status nb_tree_create(nb_tree *tree, nb_paths paths, bool exact, uint32_t voc
     if (!select || !branches || !tree->shared || !tree->parent || !tree->column)
         return NB_ERROR_MEMORY;
     link_paths(tree);
-    tree->plan.stem = stem_length(tree);
+    tree->plan.shared = stem_length(tree);
     plan_branches(tree, branches);
     return select_tokens(tree, vocabulary, select);
 }
@@ -92,7 +91,7 @@ nb_status nb_tree_create(nb_tree *tree, nb_paths paths, bool exact, uint32_t voc
 nb_status nb_tree_end_prompt(const nb_tree *tree, nb_buffer *ids) {
     const nb_plan *plan = &tree->plan;
     return nb_buffer_append(ids, tree->paths[plan->lead_path].tokens,
-                            (plan->stem + plan->lead) * sizeof(int32_t));
+                            (plan->shared + plan->lead) * sizeof(int32_t));
 }
 
 /* ---- Crediting a node's logits ---- */
@@ -110,8 +109,7 @@ static double on_grid(double logprob) {
 static nb_status credit(void *user, size_t prompt, size_t owner, size_t depth, const float *row) {
     const nb_tree *tree = ((tally *)user)->tree;
     nb_path_score *scores = ((tally *)user)->scores + prompt * tree->count;
-    int32_t likeliest;
-    NB_TRY(nb_likeliest(row, tree->plan.width, &likeliest)); /* for its check that all are finite */
+    NB_TRY(nb_check_logits(row, tree->plan.width));
     size_t i = owner;
     do {
         const nb_path *path = &tree->paths[i];

@@ -9,7 +9,7 @@
 #ifndef NB_ENGINE_SCORE_TREE_H
 #define NB_ENGINE_SCORE_TREE_H
 
-#include "engine/schedule/schedule.h"
+#include "engine/schedule/scoring.h"
 #include "engine/score/choice_tokens.h"
 
 typedef struct nb_tree {

@@ -34,11 +34,11 @@ nb_status nb_pages_create(nb_pages *pages, nb_arena *arena, const nb_session_opt
 }
 
 nb_status nb_sequence_create(nb_sequence *sequence, nb_arena *arena, uint32_t context) {
-    *sequence = (nb_sequence){.tokens = nb_arena_array(arena, context, sizeof *sequence->tokens)};
+    *sequence = (nb_sequence){0};
     for (int pool = 0; pool < NB_POOLS; pool++)
         if (!(sequence->pages[pool] = nb_arena_array(arena, nb_page_count(context), sizeof(uint32_t))))
             return NB_ERROR_MEMORY;
-    return sequence->tokens ? NB_OK : NB_ERROR_MEMORY;
+    return nb_token_list_create(&sequence->tokens, arena, context);
 }
 
 static int pools_in_use(const nb_pages *pages) {
@@ -63,8 +63,8 @@ static bool ends_in_shared_page(const nb_pages *pages, const nb_sequence *sequen
 
 /* Of the page that an input's first new token goes to. NULL if it needs none, or starts a page. */
 static uint32_t *references_of_last_page(nb_pages *pages, const nb_sequence *sequence,
-                                         const nb_input *input) {
-    if (sequence->length + input->count == sequence->cached || sequence->cached % NB_PAGE_TOKENS == 0)
+                                         const nb_step_input *input) {
+    if (input->tokens == 0 || sequence->cached % NB_PAGE_TOKENS == 0)
         return NULL;
     uint32_t page = sequence->pages[NB_POOL_FULL][sequence->cached / NB_PAGE_TOKENS];
     return &pages->pools[NB_POOL_FULL].references[page];
@@ -72,23 +72,29 @@ static uint32_t *references_of_last_page(nb_pages *pages, const nb_sequence *seq
 
 /* When all who share a page write to it, the last needs no copy. To see that, each writer lends its reference
  * while they are counted. */
-uint64_t nb_pages_to_run(nb_pages *pages, const nb_sequence *sequences, const nb_batch *batch) {
+uint64_t nb_pages_to_run(nb_pages *pages, const nb_sequence *sequences, const nb_step_input *inputs,
+                         size_t count) {
     uint64_t needed = 0;
-    for (size_t i = 0; i < batch->input_count; i++) {
-        const nb_input *input = &batch->inputs[i];
-        const nb_sequence *sequence = &sequences[input->sequence];
-        needed += nb_page_count(sequence->length + input->count) - nb_page_count(sequence->cached);
-        uint32_t *references = references_of_last_page(pages, sequence, input);
+    for (size_t i = 0; i < count; i++) {
+        const nb_sequence *sequence = &sequences[inputs[i].sequence];
+        needed += nb_page_count(sequence->cached + inputs[i].tokens) - nb_page_count(sequence->cached);
+        uint32_t *references = references_of_last_page(pages, sequence, &inputs[i]);
         if (references && --*references > 0)
             needed++;
     }
-    for (size_t i = 0; i < batch->input_count; i++) {
-        const nb_input *input = &batch->inputs[i];
-        uint32_t *references = references_of_last_page(pages, &sequences[input->sequence], input);
+    for (size_t i = 0; i < count; i++) {
+        uint32_t *references = references_of_last_page(pages, &sequences[inputs[i].sequence], &inputs[i]);
         if (references)
             ++*references;
     }
     return needed;
+}
+
+/* A window gives pages back after each step, so its pool needs room for only the next one. */
+bool nb_pages_suffice(const nb_pages *pages, size_t needed, size_t sequences, uint32_t batch) {
+    size_t needed_by_a_step = NB_MIN(needed, nb_page_count(batch) + SPARE_PAGES * sequences);
+    bool window_suffices = !pages->window || needed_by_a_step <= pages->pools[NB_POOL_WINDOW].free_count;
+    return window_suffices && needed <= pages->pools[NB_POOL_FULL].free_count;
 }
 
 void nb_sequence_extend(nb_pages *pages, nb_sequence *sequence, uint32_t count,
@@ -122,8 +128,8 @@ void nb_sequence_slide(nb_pages *pages, nb_sequence *sequence) {
 }
 
 void nb_sequence_truncate(nb_pages *pages, nb_sequence *sequence, size_t length) {
-    sequence->length = (uint32_t)NB_MIN(length, sequence->length);
-    uint32_t kept = NB_MIN(sequence->length, sequence->cached);
+    sequence->tokens.length = (uint32_t)NB_MIN(length, sequence->tokens.length);
+    uint32_t kept = NB_MIN(sequence->tokens.length, sequence->cached);
     if (pages->window && first_page_within(kept, pages->window - 1) < sequence->first_page[NB_POOL_WINDOW])
         kept = 0;
     for (int i = 0; i < pools_in_use(pages); i++) {
@@ -146,7 +152,6 @@ void nb_sequence_fork(nb_pages *pages, const nb_sequence *from, nb_sequence *to)
             pages->pools[i].references[to->pages[i][page]]++;
         }
     }
-    memcpy(to->tokens, from->tokens, from->length * sizeof *from->tokens);
-    to->length = from->length;
+    nb_token_list_copy(&to->tokens, &from->tokens);
     to->cached = from->cached;
 }

@@ -6,16 +6,14 @@
 #ifndef NB_ENGINE_SESSION_PAGES_H
 #define NB_ENGINE_SESSION_PAGES_H
 
-#include "backend/ops.h"
-#include "base/arena.h"
-#include "nibble/engine.h"
+#include "engine/session/step.h"
+#include "engine/session/token_list.h"
 
 /* Kept before the window, so that a short cut, as after scoring, loses nothing. */
 enum { NB_REWIND_TOKENS = 64 };
 
 typedef struct nb_sequence {
-    int32_t *tokens;
-    uint32_t length;
+    nb_token_list tokens;
     uint32_t cached; /* tokens that have pages */
     uint32_t *pages[NB_POOLS];
     uint32_t first_page[NB_POOLS]; /* those before it were given back */
@@ -28,7 +26,7 @@ typedef struct nb_page_pool {
     uint32_t free_count;
 } nb_page_pool;
 
-/* The window's pool is large enough whenever the full one is. */
+/* For the sequences that they were made for, the window's pool is large enough whenever the full one is. */
 typedef struct nb_pages {
     nb_page_pool pools[NB_POOLS];
     uint32_t window;
@@ -48,8 +46,15 @@ nb_status nb_pages_create(nb_pages *pages, nb_arena *arena, const nb_session_opt
                           uint32_t window);
 nb_status nb_sequence_create(nb_sequence *sequence, nb_arena *arena, uint32_t context);
 
-/* The free pages of the full pool that a batch takes, with any tokens that must run again. */
-uint64_t nb_pages_to_run(nb_pages *pages, const nb_sequence *sequences, const nb_batch *batch);
+static inline uint32_t nb_unread_tokens(const nb_sequence *sequence) {
+    return sequence->tokens.length - sequence->cached;
+}
+
+/* The free pages of the full pool that these inputs take. */
+uint64_t nb_pages_to_run(nb_pages *pages, const nb_sequence *sequences, const nb_step_input *inputs,
+                         size_t count);
+/* Whether some sequences, which need this many pages for their unread tokens, can be sure of them. */
+bool nb_pages_suffice(const nb_pages *pages, size_t needed, size_t sequences, uint32_t batch);
 void nb_sequence_extend(nb_pages *pages, nb_sequence *sequence, uint32_t count,
                         nb_page_copy copies[NB_POOLS]);
 /* Call this after each step that the sequence was in. */

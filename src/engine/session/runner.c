@@ -2,10 +2,6 @@
 
 #include "base/error.h"
 
-/* The whole vocabulary's logits are held for this many rows. The head takes a step's other outputs in turns.
- */
-enum { HOST_LOGIT_ROWS = 64, GPU_LOGIT_ROWS = 128 };
-
 static nb_status create_step_buffer(nb_runner *runner, nb_arena *arena, const nb_session_options *settings) {
     uint64_t batch = runner->batch;
     uint64_t pages = NB_POOLS * NB_MIN(batch, settings->sequences) * nb_page_count(settings->context);
@@ -35,34 +31,21 @@ static nb_status create_programs(nb_runner *runner, const nb_op *ops, nb_forward
                                                             .repeats = true};
         }
     }
-    runner->head_program = (nb_program){.ops = ops + forward.count - NB_HEAD_OPS,
-                                        .count = NB_HEAD_OPS,
-                                        .workspace = runner->workspace.data,
-                                        .repeats = true};
     return NB_OK;
 }
 
-/* Where the head leaves its results. */
-static nb_status create_outputs(nb_runner *runner, nb_arena *arena, nb_activations *activations) {
-    nb_device *device = runner->model->device;
-    uint64_t vocabulary = runner->model->transformer.vocabulary;
-    uint64_t rows =
-        NB_MIN(runner->batch, device->backend->uses_host_memory ? HOST_LOGIT_ROWS : GPU_LOGIT_ROWS);
-    uint64_t result_bytes =
-        NB_MAX(rows * NB_MAX_CANDIDATES * sizeof(nb_candidate), vocabulary * sizeof(float));
-    runner->logit_capacity = rows * NB_MAX(vocabulary, 2);
-    NB_TRY(nb_device_allocate(device, runner->logit_capacity * sizeof(float), &runner->logits));
-    NB_TRY(nb_device_allocate(device, vocabulary * sizeof(uint32_t), &runner->selected));
-    NB_TRY(nb_device_allocate(device, sizeof(nb_step_report) + result_bytes, &runner->report));
-    NB_TRY(nb_device_allocate(device, runner->batch * sizeof(nb_draw), &runner->draws));
-    nb_step_report *report = runner->report.data;
-    activations->logits = runner->logits.data;
-    activations->candidates = (nb_candidate *)report->results;
-    activations->logprobs = (float *)report->results;
-    activations->draws = runner->draws.data;
-    activations->overflow = &report->overflow;
-    runner->host_report = nb_arena_array(arena, runner->report.bytes, 1);
-    return runner->host_report ? NB_OK : NB_ERROR_MEMORY;
+/* A turn's states are copied to where it reads them. That is apart from all the states, lest the two overlap.
+ */
+static nb_status create_head_program(nb_runner *runner, nb_arena *arena, const float *input) {
+    const nb_program *whole = &runner->programs[0][NB_WHOLE_PASS];
+    nb_op *ops = nb_arena_array(arena, NB_HEAD_OPS, sizeof *ops);
+    if (!ops)
+        return NB_ERROR_MEMORY;
+    memcpy(ops, whole->ops + whole->count - NB_HEAD_OPS, NB_HEAD_OPS * sizeof *ops);
+    ops[0].product.input.data = runner->head_states = input;
+    runner->head_program =
+        (nb_program){.ops = ops, .count = NB_HEAD_OPS, .workspace = runner->workspace.data, .repeats = true};
+    return NB_OK;
 }
 
 nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *model,
@@ -84,7 +67,7 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
     NB_TRY(nb_device_allocate(device, nb_place_activations(transformer, runner->batch, NULL, &activations),
                               &runner->activations));
     nb_place_activations(transformer, runner->batch, runner->activations.data, &activations);
-    NB_TRY(create_outputs(runner, arena, &activations));
+    NB_TRY(nb_results_create(&runner->results, arena, model, runner->batch, &activations));
     uint64_t table_values = (uint64_t)runner->batch * model->layer_table.width;
     runner->layer_embeddings = nb_on_device(activations.layer_embeddings, table_values * sizeof(float));
     runner->table_rows = nb_arena_array(arena, table_values, sizeof(float));
@@ -94,6 +77,7 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
         return NB_ERROR_MEMORY;
     NB_TRY(create_programs(runner, ops, nb_write_forward_ops(transformer, &activations, ops)));
     runner->states = activations.picked_residual;
+    NB_TRY(create_head_program(runner, arena, activations.residual));
     return create_step_buffer(runner, arena, settings);
 }
 
@@ -104,18 +88,14 @@ void nb_runner_free(nb_runner *runner) {
         for (nb_pass pass = 0; pass < NB_PASSES; pass++)
             nb_device_forget(runner->model->device, &runner->programs[headless][pass]);
     nb_device_forget(runner->model->device, &runner->head_program);
-    nb_memory owned[] = {runner->caches[NB_POOL_FULL],
-                         runner->caches[NB_POOL_WINDOW],
-                         runner->activations,
-                         runner->logits,
-                         runner->report,
-                         runner->workspace,
-                         runner->selected,
-                         runner->draws,
-                         runner->step_buffer};
+    nb_results_free(&runner->results);
+    nb_memory owned[] = {runner->caches[NB_POOL_FULL], runner->caches[NB_POOL_WINDOW], runner->activations,
+                         runner->workspace, runner->step_buffer};
     for (size_t i = 0; i < NB_COUNT(owned); i++)
         nb_device_deallocate(runner->model->device, owned[i]);
 }
+
+/* ---- Submitting ---- */
 
 static nb_status copy_page(nb_runner *runner, nb_kv_pool pool, nb_page_copy copy) {
     if (copy.from == copy.to)
@@ -124,44 +104,6 @@ static nb_status copy_page(nb_runner *runner, nb_kv_pool pool, nb_page_copy copy
     const char *cache = runner->caches[pool].data;
     return nb_device_copy(runner->model->device, nb_on_device(cache + copy.to * bytes, bytes),
                           nb_on_device(cache + copy.from * bytes, bytes));
-}
-
-/* What a step asks of the head, with no tokens yet. */
-static nb_step_shape empty_shape(const nb_step_shape *shape) {
-    return (nb_step_shape){.selected = shape->selected,
-                           .candidates = shape->candidates,
-                           .logprobs = shape->logprobs,
-                           .draws = shape->draws};
-}
-
-nb_status nb_runner_begin(nb_runner *runner, const nb_batch *batch, nb_head head, const nb_draw *draws) {
-    runner->head = head;
-    runner->shape = (nb_step_shape){.selected = (uint32_t)batch->select_count,
-                                    .candidates = batch->top,
-                                    .logprobs = batch->logprobs,
-                                    .draws = draws != NULL};
-    runner->next_draw = draws;
-    runner->page_count = 0;
-    runner->next_logit = batch->logits;
-    runner->next_id = batch->top_ids;
-    return nb_device_copy(runner->model->device, runner->selected,
-                          nb_host(batch->select, batch->select_count * sizeof *batch->select));
-}
-
-static uint64_t logit_width(const nb_runner *runner) {
-    return runner->shape.selected ? runner->shape.selected
-                                  : nb_head_width(&runner->model->transformer, runner->head);
-}
-
-/* How many outputs the head can take at once. */
-static uint32_t head_rows(const nb_runner *runner) {
-    if (runner->head == NB_HEAD_NONE)
-        return runner->batch;
-    if (!runner->shape.logprobs)
-        return (uint32_t)NB_MIN(runner->logit_capacity / logit_width(runner), runner->batch);
-    uint64_t results = (runner->report.bytes - sizeof(nb_step_report)) / sizeof(float);
-    return (uint32_t)NB_MIN(runner->logit_capacity / runner->model->transformer.vocabulary,
-                            results / runner->shape.selected);
 }
 
 static void add_tokens(nb_runner *runner, const nb_sequence *sequence, uint32_t first,
@@ -189,20 +131,17 @@ static void add_tokens(nb_runner *runner, const nb_sequence *sequence, uint32_t 
         }
         uint32_t page = position / NB_PAGE_TOKENS;
         runner->tokens[shape->tokens++] =
-            (nb_step_token){(uint32_t)sequence->tokens[position],
+            (nb_step_token){(uint32_t)sequence->tokens.ids[position],
                             position,
                             {sequence->pages[NB_POOL_FULL][page], sequence->pages[NB_POOL_WINDOW][page]}};
     }
 }
 
-nb_status nb_runner_add(nb_runner *runner, nb_pages *pages, nb_sequence *sequence, uint32_t first_output) {
+static nb_status add_input(nb_runner *runner, nb_pages *pages, nb_sequence *sequence, nb_step_input input) {
     uint32_t first = sequence->cached;
-    uint32_t end = NB_MIN(sequence->length, first + runner->batch - runner->shape.tokens);
-    if (end == first)
-        return NB_OK;
     nb_page_copy copies[NB_POOLS];
-    nb_sequence_extend(pages, sequence, end - first, copies);
-    add_tokens(runner, sequence, first, first_output);
+    nb_sequence_extend(pages, sequence, input.tokens, copies);
+    add_tokens(runner, sequence, first, sequence->cached - input.outputs);
     NB_TRY(copy_page(runner, NB_POOL_FULL, copies[NB_POOL_FULL]));
     return copy_page(runner, NB_POOL_WINDOW, copies[NB_POOL_WINDOW]);
 }
@@ -216,14 +155,6 @@ static nb_status send_table_rows(nb_runner *runner) {
                           nb_host(runner->table_rows, tokens * table->width * sizeof(float)));
 }
 
-static nb_status send_draws(nb_runner *runner, uint32_t rows) {
-    const nb_draw *draws = runner->next_draw;
-    if (!draws)
-        return NB_OK;
-    runner->next_draw += rows;
-    return nb_device_copy(runner->model->device, runner->draws, nb_host(draws, rows * sizeof *draws));
-}
-
 static const void *pack(nb_runner *runner, size_t *used, const void *items, size_t bytes) {
     memcpy(runner->packed + *used, items, bytes);
     *used += bytes;
@@ -232,7 +163,8 @@ static const void *pack(nb_runner *runner, size_t *used, const void *items, size
 
 /* The arrays go end to end, so a small step is a small copy, and their places depend on the shape alone. */
 static nb_status run_pass(nb_runner *runner, nb_program *program) {
-    nb_step step = {.shape = runner->shape, .selected = runner->selected.data, .host_spans = runner->spans};
+    nb_step step = {
+        .shape = runner->shape, .selected = runner->results.selected.data, .host_spans = runner->spans};
     size_t used = 0;
     step.tokens = pack(runner, &used, runner->tokens, step.shape.tokens * sizeof *step.tokens);
     step.spans = pack(runner, &used, runner->spans, step.shape.spans * sizeof *step.spans);
@@ -272,72 +204,75 @@ static nb_status run_forward(nb_runner *runner, bool headless) {
     return runner->shape.tokens ? run_pass(runner, &programs[NB_SECOND_PART]) : NB_OK;
 }
 
-/* Waits for the device, so that progress is real and a failure belongs to this step. */
-static nb_status read_report(nb_runner *runner, uint64_t result_bytes) {
-    nb_device *device = runner->model->device;
-    uint64_t bytes = sizeof(nb_step_report) + result_bytes;
-    NB_TRY(nb_device_copy(device, nb_host(runner->host_report, bytes),
-                          nb_on_device(runner->report.data, bytes)));
-    if (!runner->host_report->overflow)
-        return NB_OK;
-    runner->host_report->overflow = 0;
-    NB_TRY(nb_device_copy(device, runner->report, nb_host(runner->host_report, sizeof(nb_step_report))));
-    return NB_FAIL(NB_ERROR_LIMIT,
-                   "a key, value or query of the model's attention is outside the range of f16, -65504 to "
-                   "65504, which the KV cache holds: the model needs an engine with a cache of f32 or bf16");
+/* Has no rows unless it takes all the step's outputs. */
+static nb_turn find_only_turn(const nb_runner *runner, const nb_step_plan *plan) {
+    if (plan->readout_count != 1 || plan->readouts->head == NB_HEAD_NONE)
+        return (nb_turn){0};
+    nb_turn turn = nb_results_plan_turn(&runner->results, plan->readouts, 0);
+    return turn.rows && turn.rows == plan->readouts->rows ? turn : (nb_turn){0};
 }
 
-static nb_status read_results(nb_runner *runner, uint32_t rows) {
-    const nb_step_shape *shape = &runner->shape;
-    uint64_t values = rows * (shape->candidates ? shape->candidates : logit_width(runner));
-    uint64_t bytes = values * sizeof(float);
-    if (shape->candidates) {
-        NB_TRY(read_report(runner, values * sizeof(nb_candidate)));
-        const nb_candidate *candidates = (const nb_candidate *)runner->host_report->results;
-        for (uint64_t i = 0; i < values; i++) {
-            runner->next_logit[i] = candidates[i].logit;
-            *runner->next_id++ = candidates[i].token;
-        }
-    } else if (shape->logprobs) {
-        NB_TRY(read_report(runner, bytes));
-        memcpy(runner->next_logit, runner->host_report->results, bytes);
-    } else {
-        const void *source = runner->head == NB_HEAD_NONE ? runner->states : runner->logits.data;
-        NB_TRY(read_report(runner, 0));
-        NB_TRY(nb_device_copy(runner->model->device, nb_host(runner->next_logit, bytes),
-                              nb_on_device(source, bytes)));
-    }
-    runner->next_logit += values;
-    return NB_OK;
-}
-
-/* The head reads the first states, so each turn's are moved there. */
-static nb_status run_head_in_turns(nb_runner *runner, uint32_t most_rows) {
-    nb_device *device = runner->model->device;
-    uint64_t width = runner->model->transformer.width;
-    nb_step step = {.shape = empty_shape(&runner->shape), .selected = runner->selected.data};
-    for (uint32_t first = 0; first < runner->shape.outputs; first += most_rows) {
-        step.shape.tokens = step.shape.outputs = NB_MIN(runner->shape.outputs - first, most_rows);
-        uint64_t bytes = first ? step.shape.outputs * width * sizeof(float) : 0;
-        NB_TRY(nb_device_copy(device, nb_on_device(runner->states, bytes),
-                              nb_on_device(runner->states + first * width, bytes)));
-        NB_TRY(send_draws(runner, step.shape.outputs));
-        NB_TRY(nb_device_run(device, &runner->head_program, &step));
-        NB_TRY(read_results(runner, step.shape.outputs));
-    }
-    return NB_OK;
-}
-
-nb_status nb_runner_step(nb_runner *runner) {
-    uint32_t outputs = runner->shape.outputs, most_rows = head_rows(runner);
-    bool in_turns = outputs > most_rows;
-    NB_TRY(send_table_rows(runner));
-    NB_TRY(send_draws(runner, in_turns ? 0 : outputs));
-    NB_TRY(run_forward(runner, in_turns || runner->head == NB_HEAD_NONE));
-    NB_TRY(in_turns  ? run_head_in_turns(runner, most_rows)
-           : outputs ? read_results(runner, outputs)
-                     : read_report(runner, 0));
-    runner->shape = empty_shape(&runner->shape);
+nb_status nb_runner_submit(nb_runner *runner, nb_pages *pages, nb_sequence *sequences,
+                           const nb_step_plan *plan) {
+    runner->plan = *plan;
+    runner->only_turn = find_only_turn(runner, plan);
+    runner->shape = runner->only_turn.shape;
     runner->page_count = 0;
+    for (size_t i = 0; i < plan->input_count; i++)
+        NB_TRY(add_input(runner, pages, &sequences[plan->inputs[i].sequence], plan->inputs[i]));
+    NB_TRY(send_table_rows(runner));
+    bool headless = runner->only_turn.rows == 0;
+    NB_TRY(headless ? NB_OK : nb_results_prepare(&runner->results, &runner->only_turn));
+    NB_TRY(run_forward(runner, headless));
+    /* The device keeps its order, so these pages are read before a later step writes to them. */
+    for (size_t i = 0; i < plan->input_count; i++)
+        nb_sequence_slide(pages, &sequences[plan->inputs[i].sequence]);
     return NB_OK;
+}
+
+/* ---- Collecting ---- */
+
+/* The states of some of the step's outputs. */
+static nb_memory states_of(const nb_runner *runner, uint64_t first, uint64_t rows) {
+    uint64_t width = runner->model->transformer.width;
+    return nb_on_device(runner->states + first * width, rows * width * sizeof(float));
+}
+
+static nb_status run_turn(nb_runner *runner, const nb_turn *turn, uint32_t first_output) {
+    nb_device *device = runner->model->device;
+    nb_memory states = states_of(runner, first_output + turn->first, turn->rows);
+    NB_TRY(nb_device_copy(device, nb_on_device(runner->head_states, states.bytes), states));
+    NB_TRY(nb_results_prepare(&runner->results, turn));
+    nb_step step = {.shape = turn->shape, .selected = runner->results.selected.data};
+    step.shape.tokens = step.shape.outputs = turn->rows;
+    NB_TRY(nb_device_run(device, &runner->head_program, &step));
+    return nb_results_read(&runner->results, turn);
+}
+
+static nb_status read_in_turns(nb_runner *runner, const nb_readout *readout, uint32_t first_output) {
+    for (uint32_t first = 0; first < readout->rows;) {
+        nb_turn turn = nb_results_plan_turn(&runner->results, readout, first);
+        NB_TRY(run_turn(runner, &turn, first_output));
+        first += turn.rows;
+    }
+    return NB_OK;
+}
+
+static nb_status read_states(nb_runner *runner, const nb_readout *readout, uint32_t first_output) {
+    nb_memory states = states_of(runner, first_output, readout->rows);
+    NB_TRY(nb_results_wait(&runner->results));
+    return nb_device_copy(runner->model->device, nb_host(readout->values, states.bytes), states);
+}
+
+nb_status nb_runner_collect(nb_runner *runner) {
+    if (runner->only_turn.rows)
+        return nb_results_read(&runner->results, &runner->only_turn);
+    uint32_t outputs = 0;
+    for (size_t i = 0; i < runner->plan.readout_count; i++) {
+        const nb_readout *readout = &runner->plan.readouts[i];
+        NB_TRY((readout->head == NB_HEAD_NONE ? read_states : read_in_turns)(runner, readout, outputs));
+        outputs += readout->rows;
+    }
+    /* So that progress is real, and a failure belongs to this step. */
+    return outputs ? NB_OK : nb_results_wait(&runner->results);
 }

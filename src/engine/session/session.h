@@ -1,34 +1,50 @@
-/* What generating and scoring need to know about a session. */
+/* What the rest of the engine needs of a session.
+ *
+ * A sequence may hold more tokens than have run. A step runs the next of those in each of its sequences: it
+ * is submitted, which on a GPU returns at once, and collected later. */
 #ifndef NB_ENGINE_SESSION_SESSION_H
 #define NB_ENGINE_SESSION_SESSION_H
 
-#include "model/transformer.h"
-#include "nibble/engine.h"
+#include "engine/session/pages.h"
+#include "model/model.h"
 
-/* As nb_session_run, but the batch's `logits` get the values of `head`. */
-nb_status nb_session_read(nb_session *session, const nb_batch *given, nb_head head);
-/* As nb_session_run, with a draw for each output, or NULL. With `top`, a row's first token is the drawn one,
- * if its draw asks for that. Whole rows are left for the caller to draw from. */
-nb_status nb_session_draw(nb_session *session, const nb_batch *given, const nb_draw *draws);
-/* Empties all sequences but 0. */
-void nb_session_clear_others(nb_session *session);
-/* Fails if the session's progress callback cancels. */
-nb_status nb_session_report(const nb_session *session, const char *stage, uint64_t done, uint64_t total);
+enum { NB_MAX_SEQUENCES = 4096 };
+
+/* As nb_session_create, with further sequences that add nothing to the size of the cache. */
+nb_status nb_session_create_with(const nb_model *model, const nb_session_options *given,
+                                 uint32_t extra_sequences, nb_session **result);
 
 const nb_model *nb_session_model(const nb_session *session);
 uint32_t nb_session_vocabulary(const nb_session *session);
-/* With the defaults filled in. */
+/* With the defaults filled in, and the extra sequences counted. */
 const nb_session_options *nb_session_settings(const nb_session *session);
-/* How many tokens at the start of a sequence equal those of `tokens`, in whole pages if the settings say so.
- */
-size_t nb_session_common_prefix(const nb_session *session, uint32_t index, const int32_t *tokens,
-                                size_t count);
-/* How many tokens of a sequence have pages, and so will not run again. */
-size_t nb_session_cached(const nb_session *session, uint32_t index);
 /* Fails if an id is outside the vocabulary. `name` is what the message calls one. */
 nb_status nb_session_check_ids(const nb_session *session, const int32_t *ids, size_t count, const char *name);
-size_t nb_session_free_pages(const nb_session *session);
-/* Where the hash of the last task that passed nb_check_label_mass is kept. */
-uint64_t *nb_session_passed_task(nb_session *session);
+/* Fails if the model lacks the head. */
+nb_status nb_session_check_head(const nb_session *session, nb_head head);
+/* Fails if the session's progress callback cancels. */
+nb_status nb_session_report(const nb_session *session, const char *stage, uint64_t done, uint64_t total);
+
+/* What the layers above keep in a session. */
+typedef struct nb_session_notes {
+    struct nb_scheduler *scheduler; /* a batcher's, which has the sequences to itself; otherwise NULL */
+    struct nb_origin *origin;       /* in a batcher's session, of the scoring calls to come */
+    uint64_t passed_task;           /* the hash of the last task that passed nb_check_label_mass */
+} nb_session_notes;
+
+nb_session_notes *nb_session_notes_of(nb_session *session);
+/* Fails for NULL, and for a batcher's session. */
+nb_status nb_session_check_own(const nb_session *session);
+
+nb_sequence *nb_session_sequence(nb_session *session, uint32_t index);
+nb_pages *nb_session_pages(nb_session *session);
+/* Room for an input for each sequence. */
+nb_step_input *nb_session_spare_inputs(nb_session *session);
+/* Fails with NB_ERROR_CACHE_FULL if too few pages are free. */
+nb_status nb_session_check_pages(nb_session *session, const nb_step_input *inputs, size_t count);
+
+/* After a failure of either, the step's tokens may have pages that hold nothing: cut them off. */
+nb_status nb_session_submit(nb_session *session, const nb_step_plan *plan);
+nb_status nb_session_collect(nb_session *session);
 
 #endif

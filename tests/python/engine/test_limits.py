@@ -94,7 +94,8 @@ def one_tensor(shape):
         ("above 4294967295", lambda: one_tensor([0, 2**32])),
         ("the limit is 33554432", lambda: (struct.pack("<Q", 32 * MIB + 1) + b"{", 32 * MIB)),
         ("64 deep", lambda: with_length(b'{"t":' + b"[" * 64 + b"]" * 64 + b"}")),
-        ("no valid dtype", lambda: with_length(b'{"t":[' + b"{}," * 10**7 + b"{}]}")),
+        ("no valid dtype", lambda: with_length(b'{"t":[' + b"{}," * 8 * 10**6 + b"{}]}")),
+        ("8388608 values", lambda: with_length(b'{"t":[' + b"{}," * 10**7 + b"{}]}")),
     ]
 )
 def test_files(refuses, tmp_path, message, make):
@@ -200,7 +201,7 @@ def with_model(**changes):
 
 @cases(
     [
-        ("8388608 items", lambda: with_model(merges=["a b"] * (2**23 + 1))),
+        ("8388608 values", lambda: with_model(merges=["a b"] * (2**23 + 1))),
         ("64 deep", lambda: with_model(merges=[json.loads("[" * 65 + "]" * 65)])),
         ("65536 ids have no token", lambda: with_model(vocab={"a": 2**22 - 1})),
         ("8 patterns", lambda: tokenizer_files(pre_tokenizer=splitting_at(*"123456789"))),

@@ -1,6 +1,6 @@
-/* Runs many prompts, each followed by the same branches, through one session in full steps. */
-#ifndef NB_ENGINE_SCHEDULE_SCHEDULE_H
-#define NB_ENGINE_SCHEDULE_SCHEDULE_H
+/* The kind of job that scores or embeds: many prompts, each followed by the same branches. */
+#ifndef NB_ENGINE_SCHEDULE_SCORING_H
+#define NB_ENGINE_SCHEDULE_SCORING_H
 
 #include "engine/prompt.h"
 #include "engine/session/session.h"
@@ -13,17 +13,23 @@ typedef struct nb_branch {
     size_t last_depth;
 } nb_branch;
 
-/* What to read after a prompt. A prompt ends with the `stem` tokens that all branches start with, whose last
- * gives path 0's output at that depth, and then with the `lead` tokens of the first branch, which all give
- * outputs. That branch so needs no step of its own. */
+/* What to read after each prompt. The first branch is part of the prompt, and so needs no step of its own:
+ *
+ *     |------------------- a prompt -------------------|
+ *     |----------- its trunk ------------|
+ *       the text ...   `shared` tokens     `lead` tokens    the first branch
+ *                                          ...              each of `branches`
+ *
+ * The shared tokens start every branch. The trunk's last token gives path 0's output at that depth, and each
+ * lead token gives one too. */
 typedef struct nb_plan {
     nb_head head;
     const int32_t *select; /* NULL for all of the head's values */
     bool logprobs;         /* as in nb_batch */
     size_t width;          /* of an output */
-    size_t stem;
+    size_t shared;
     size_t lead, lead_path;
-    size_t reach;              /* the most that any branch runs beyond the stem */
+    size_t reach;              /* the most that any branch runs beyond the trunk */
     const nb_branch *branches; /* but for the first */
     size_t branch_count;
 } nb_plan;
@@ -37,8 +43,11 @@ typedef struct nb_prompts {
 
 typedef nb_status nb_output_visitor(void *user, size_t prompt, size_t path, size_t depth, const float *row);
 
-/* Afterwards sequence 0 holds the start that the prompts share, and the others nothing. */
+/* In a caller's own session, sequence 0 then holds the prefix that the prompts share, and the others nothing.
+ */
 nb_status nb_run_prompts(nb_session *session, const nb_prompts *prompts, const nb_plan *plan,
                          nb_output_visitor *visit, void *user);
+/* The same for one prompt, and its likeliest next token. */
+nb_status nb_likeliest_after(nb_session *session, nb_tokens prompt, int32_t *token);
 
 #endif

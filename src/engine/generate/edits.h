@@ -1,0 +1,28 @@
+/* The changes to a row of logits before a token is picked from it: the repeat penalty, and the biases and
+ * bans that a model's files ask for. */
+#ifndef NB_ENGINE_GENERATE_EDITS_H
+#define NB_ENGINE_GENERATE_EDITS_H
+
+#include "engine/tokens.h"
+#include "model/generation_config.h"
+#include "nibble/engine.h"
+
+typedef struct nb_editor {
+    const nb_generation_config *config;
+    size_t prompt_length;
+    float penalty;
+    size_t penalty_window; /* in tokens; 0 for no penalty */
+    nb_tokens turn_enders; /* empty unless an answer has a minimum length */
+
+    nb_logit_edit *edits; /* NULL if nothing asks for any */
+    uint32_t count;
+    uint32_t *places; /* by token: where its edit is, if the edit there names it */
+} nb_editor;
+
+/* Takes all the memory that editing needs. `max_length` counts the prompt and the answer. */
+nb_status nb_editor_start(nb_editor *editor, const nb_model *model, float penalty, size_t prompt_length,
+                          size_t max_length, nb_arena *arena);
+/* Fills in the edits for the token after `history`. */
+void nb_editor_list(nb_editor *editor, nb_tokens history);
+
+#endif

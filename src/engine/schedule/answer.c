@@ -1,0 +1,196 @@
+#include "engine/schedule/answer.h"
+
+#include "engine/generate/sampler.h"
+#include "engine/schedule/scheduler.h"
+#include "engine/session/session.h"
+
+#include <stdlib.h>
+
+static nb_answer *answer_of(nb_job *job) {
+    return (nb_answer *)job;
+}
+
+/* ---- Tokens ---- */
+
+/* Whether the output at a position only gives the logprob of the prompt's next token. */
+static bool scores_prompt(const nb_answer *answer, size_t position) {
+    return position + 1 < answer->decoder.piece.prompt_tokens;
+}
+
+static bool has_logprobs(const nb_answer *answer, size_t position) {
+    return answer->request.logprobs || scores_prompt(answer, position);
+}
+
+static uint32_t top_count(const nb_answer *answer, size_t position) {
+    return has_logprobs(answer, position) ? NB_MIN(answer->request.top_logprobs, answer->vocabulary) : 0;
+}
+
+static nb_sample_request sample(nb_run *run, size_t position) {
+    nb_answer *answer = answer_of(run->job);
+    nb_sample_request request = {.top = top_count(answer, position)};
+    if (scores_prompt(answer, position)) {
+        request.sampling = (nb_sampling){.top_k = 1, .given_token = run->prefix.ids[position + 1]};
+    } else {
+        size_t generated = answer->decoder.piece.generated_tokens;
+        nb_editor_list(&answer->editor, run->prefix);
+        request.sampling = nb_sampling_for(&answer->options, answer->vocabulary, generated);
+        request.sampling.edit_count = answer->editor.count;
+        request.edits = answer->editor.edits;
+    }
+    request.sampling.wants_log_total = has_logprobs(answer, position);
+    return request;
+}
+
+static nb_status take(nb_run *run, const void *outputs, size_t count) {
+    nb_answer *answer = answer_of(run->job);
+    const nb_sample *samples = outputs;
+    for (size_t i = 0; i < count; i++)
+        NB_TRY(nb_check_logits(&samples[i].pick.logit, 1));
+    answer->unsent = samples;
+    answer->unsent_count = count;
+    answer->unsent_position = run->next_output;
+    if (!scores_prompt(answer, run->next_output + count - 1))
+        nb_decoder_take(&answer->decoder, samples[count - 1].pick.token);
+    return NB_OK;
+}
+
+/* The last token that is picked is never run. */
+static void complete(nb_scheduler *scheduler, nb_run *run) {
+    nb_answer *answer = answer_of(run->job);
+    const nb_piece *piece = &answer->decoder.piece;
+    size_t length = run->prefix.count;
+    if (piece->finish) {
+        if (answer->job.origin)
+            answer->job.origin->answer_end = length;
+        nb_run_finish(scheduler, run, length);
+        return;
+    }
+    nb_buffer_append(&answer->ids, &piece->token, sizeof piece->token); /* cannot fail: there is room */
+    run->prefix = nb_tokens_of(&answer->ids);
+    nb_run_continue(scheduler, run, length);
+}
+
+/* ---- Events ---- */
+
+static void send_event(const nb_answer *answer, size_t position, const nb_sample *picked) {
+    nb_logprob top[NB_MAX_TOP_LOGPROBS] = {0};
+    nb_event event = {.piece = scores_prompt(answer, position) ? NULL : &answer->decoder.piece,
+                      .token = {picked->pick.token, NAN},
+                      .top = top,
+                      .top_count = top_count(answer, position),
+                      .cached_tokens = answer->run.reused};
+    if (has_logprobs(answer, position))
+        event.token.logprob = picked->pick.logit - picked->log_total;
+    for (size_t i = 0; i < event.top_count; i++)
+        top[i] = (nb_logprob){picked->top[i].token, picked->top[i].logit - picked->log_total};
+    answer->request.on_event(answer->request.user, &event);
+}
+
+/* Nothing comes before the prompt's first token, so that has no logprob. */
+static void send_first_token(const nb_answer *answer) {
+    nb_logprob first = {answer->run.prefix.ids[0], NAN};
+    nb_event event = {.token = first, .top = &first, .cached_tokens = answer->run.reused};
+    answer->request.on_event(answer->request.user, &event);
+}
+
+static void notify(nb_job *job) {
+    nb_answer *answer = answer_of(job);
+    if (!answer->request.on_event)
+        return;
+    if (answer->unsent_count && answer->unsent_position == 0 && answer->request.prompt_logprobs)
+        send_first_token(answer);
+    for (size_t i = 0; i < answer->unsent_count; i++)
+        send_event(answer, answer->unsent_position + i, &answer->unsent[i]);
+    answer->unsent_count = 0;
+    if (job->runs)
+        return;
+    if (job->status != NB_OK)
+        answer->request.on_event(answer->request.user, &(nb_event){.status = nb_job_status(job)});
+    nb_answer_free(job);
+}
+
+static bool is_wanted(nb_job *job) {
+    const nb_request *request = &answer_of(job)->request;
+    return !request->is_wanted || request->is_wanted(request->user);
+}
+
+static const nb_job_kind generating = {.queue = NB_GENERATING,
+                                       .sample = sample,
+                                       .take = take,
+                                       .complete = complete,
+                                       .is_wanted = is_wanted,
+                                       .notify = notify};
+
+/* ---- Starting ---- */
+
+/* NULL gives the options that the model publishes. */
+static nb_status read_options(const nb_model *model, const nb_generate_options *given,
+                              nb_generate_options *options) {
+    *options = (nb_generate_options){.size = sizeof *options};
+    NB_TRY(given ? nb_read_sized(options, sizeof *options, given, "options")
+                 : nb_model_get_sampling(model, options));
+    NB_TRY(nb_check_sampling(options));
+    return nb_generation_config_check(&model->generation, options);
+}
+
+static nb_status read_prompt(nb_answer *answer, const nb_session *session, const nb_prompt *prompt,
+                             nb_prompt_text *text) {
+    NB_TRY(nb_prompt_render(session, prompt, text));
+    NB_TRY(nb_prompt_encode(text));
+    NB_TRY(nb_decoder_start(&answer->decoder, &nb_session_model(session)->generation, &answer->options, text,
+                            &answer->arena));
+    NB_TRY(nb_check_fit(session, nb_id_count(&text->ids), 0));
+    NB_TRY(nb_session_check_ids(session, nb_ids(&text->ids), nb_id_count(&text->ids), "token id"));
+    return nb_session_check_head(session, NB_HEAD_VOCABULARY);
+}
+
+static nb_status start(nb_answer *answer, const nb_session *session, const nb_prompt *prompt,
+                       const nb_generate_options *options) {
+    const nb_model *model = nb_session_model(session);
+    NB_TRY(read_options(model, options, &answer->options));
+    nb_prompt_text text = {0};
+    nb_status status = read_prompt(answer, session, prompt, &text);
+    answer->ids = text.ids;
+    nb_marked_text_free(&text.marked);
+    NB_TRY(status);
+
+    const nb_decoder *decoder = &answer->decoder;
+    size_t length = nb_id_count(&answer->ids);
+    size_t max_added =
+        NB_MIN(decoder->context - length, decoder->max_tokens ? decoder->max_tokens : SIZE_MAX);
+    NB_TRY(nb_buffer_reserve(&answer->ids, max_added * sizeof(int32_t)));
+    answer->run = (nb_run){.job = &answer->job,
+                           .prefix = nb_tokens_of(&answer->ids),
+                           .next_output = answer->request.prompt_logprobs ? 0 : length - 1};
+    if (answer->request.on_event)
+        NB_TRY(nb_origin_create(answer->request.cache_scope, length, prompt->messages != NULL,
+                                &answer->job.origin));
+    return nb_editor_start(&answer->editor, model, answer->options.repeat_penalty, length, length + max_added,
+                           &answer->arena);
+}
+
+nb_status nb_answer_create(const nb_session *session, const nb_prompt *prompt,
+                           const nb_generate_options *options, const nb_request *request,
+                           nb_answer **answer) {
+    nb_answer *made = calloc(1, sizeof *made);
+    if (!made)
+        return NB_FAIL_MEMORY();
+    made->job.kind = &generating;
+    made->vocabulary = nb_session_vocabulary(session);
+    if (request)
+        made->request = *request;
+    nb_status status = start(made, session, prompt, options);
+    if (status == NB_OK)
+        *answer = made;
+    else
+        nb_answer_free(&made->job);
+    return status;
+}
+
+void nb_answer_free(nb_job *job) {
+    nb_answer *answer = answer_of(job);
+    nb_origin_release(job->origin);
+    nb_buffer_free(&answer->ids);
+    nb_arena_free(&answer->arena);
+    free(answer);
+}

@@ -1,0 +1,135 @@
+#include "engine/schedule/cache.h"
+
+enum { NONE = -1 };
+
+nb_status nb_cache_create(nb_cache *cache, nb_session *session, uint32_t answers, uint32_t scorers,
+                          nb_arena *arena) {
+    *cache = (nb_cache){.session = session,
+                        .entries = nb_arena_array(arena, answers + scorers, sizeof *cache->entries),
+                        .first = {0, answers, answers + scorers}};
+    if (!cache->entries)
+        return NB_ERROR_MEMORY;
+    return nb_token_list_create(&cache->wanted, arena, nb_session_settings(session)->context);
+}
+
+void nb_cache_free(nb_cache *cache) {
+    for (uint32_t i = 0; cache->entries && i < cache->first[NB_QUEUES]; i++)
+        nb_origin_release(cache->entries[i].origin);
+}
+
+static uint32_t cached(const nb_cache *cache, uint32_t sequence) {
+    return nb_session_sequence(cache->session, sequence)->cached;
+}
+
+static void cut(nb_cache *cache, uint32_t sequence, size_t length) {
+    nb_sequence_truncate(nb_session_pages(cache->session), nb_session_sequence(cache->session, sequence),
+                         length);
+}
+
+/* The idle sequence that was used longest ago, of those from `first` to `end` with `min_tokens` or more. */
+static int64_t find_stalest(const nb_cache *cache, uint32_t first, uint32_t end, uint32_t min_tokens) {
+    const nb_cache_entry *entries = cache->entries;
+    int64_t found = NONE;
+    for (uint32_t i = first; i < end && (found == NONE || entries[found].last_use > 0); i++) {
+        bool qualifies = !entries[i].run && cached(cache, i) >= min_tokens;
+        if (qualifies && (found == NONE || entries[i].last_use < entries[found].last_use))
+            found = i;
+    }
+    return found;
+}
+
+static int64_t find_vacant(const nb_cache *cache, const nb_run *run) {
+    nb_queue queue = run->job->kind->queue;
+    return find_stalest(cache, cache->first[queue], cache->first[queue + 1], 0);
+}
+
+static void append_from(nb_token_list *list, const nb_run *run, size_t start) {
+    size_t in_prefix = NB_MIN(start, run->prefix.count);
+    nb_token_list_append(list, nb_tokens_from(run->prefix, in_prefix));
+    nb_token_list_append(list, nb_tokens_from(run->suffix, start - in_prefix));
+}
+
+void nb_cache_refill(nb_cache *cache, const nb_run *run, size_t kept) {
+    cut(cache, run->sequence, kept);
+    append_from(&nb_session_sequence(cache->session, run->sequence)->tokens, run, kept);
+}
+
+static void assign(nb_cache *cache, nb_run *run, uint32_t sequence, uint32_t source, size_t shared) {
+    nb_sequence_fork(nb_session_pages(cache->session), nb_session_sequence(cache->session, source),
+                     nb_session_sequence(cache->session, sequence));
+    run->sequence = sequence;
+    nb_cache_refill(cache, run, shared);
+    nb_cache_entry *entry = &cache->entries[sequence];
+    nb_origin_release(entry->origin);
+    entry->origin = nb_origin_share(run->job->origin);
+    entry->run = run;
+}
+
+/* How many of a sequence's tokens the run may take, if the first `common` are its own too. */
+static size_t reusable(const nb_cache *cache, const nb_run *run, uint32_t sequence, size_t common) {
+    const nb_tokenizer *tokenizer = nb_session_model(cache->session)->tokenizer;
+    size_t allowed =
+        nb_reusable_tokens(cache->entries[sequence].origin, run->job->origin, tokenizer,
+                           nb_listed_tokens(&cache->wanted), NB_MIN(common, cached(cache, sequence)));
+    return NB_MIN(allowed, run->next_output); /* a token whose output is wanted must run */
+}
+
+/* The sequence that gives the run the most, and of equals the shortest; or `vacant` if none gives any. */
+static uint32_t find_source(const nb_cache *cache, const nb_run *run, uint32_t vacant) {
+    uint32_t source = vacant;
+    size_t longest = 0;
+    for (uint32_t i = 0; i < cache->first[NB_QUEUES]; i++) {
+        const nb_token_list *held = &nb_session_sequence(cache->session, i)->tokens;
+        size_t shared = reusable(cache, run, i, nb_hashed_prefix(held, &cache->wanted));
+        bool is_as_good = shared > 0 && shared == longest;
+        if (shared > longest || (is_as_good && cached(cache, i) < cached(cache, source))) {
+            source = i;
+            longest = shared;
+        }
+    }
+    return source;
+}
+
+bool nb_cache_acquire(nb_cache *cache, nb_run *run) {
+    int64_t vacant = find_vacant(cache, run);
+    if (vacant == NONE)
+        return false;
+    cache->wanted.length = 0;
+    append_from(&cache->wanted, run, 0);
+    uint32_t source = find_source(cache, run, (uint32_t)vacant);
+    nb_tokens held = nb_listed_tokens(&nb_session_sequence(cache->session, source)->tokens);
+    size_t shared = reusable(cache, run, source, nb_common_tokens(held, nb_listed_tokens(&cache->wanted)));
+
+    /* It takes the source itself if that loses little, which spares what the vacant one holds. */
+    nb_queue queue = run->job->kind->queue;
+    bool may_take =
+        !cache->entries[source].run && source >= cache->first[queue] && source < cache->first[queue + 1];
+    bool loses_little = cached(cache, source) - shared <= NB_PAGE_TOKENS;
+    assign(cache, run, may_take && loses_little ? source : (uint32_t)vacant, source, shared);
+    return true;
+}
+
+bool nb_cache_fork(nb_cache *cache, const nb_run *parent, nb_run *child) {
+    int64_t vacant = find_vacant(cache, child);
+    if (vacant != NONE)
+        assign(cache, child, (uint32_t)vacant, parent->sequence, nb_run_length(parent));
+    return vacant != NONE;
+}
+
+void nb_cache_release(nb_cache *cache, const nb_run *run, size_t kept) {
+    cut(cache, run->sequence, kept);
+    cut(cache, run->sequence, cached(cache, run->sequence));
+    nb_cache_entry *entry = &cache->entries[run->sequence];
+    entry->run = NULL;
+    /* A chat is likelier to go on than a scoring call, so it is the last to be evicted. */
+    entry->last_use = run->job->kind->queue == NB_GENERATING ? ++cache->clock : 0;
+}
+
+bool nb_cache_evict(nb_cache *cache) {
+    int64_t idle = find_stalest(cache, 0, cache->first[NB_QUEUES], 1);
+    if (idle == NONE)
+        return false;
+    cut(cache, (uint32_t)idle, 0);
+    cache->entries[idle].last_use = 0;
+    return true;
+}

@@ -1,0 +1,348 @@
+/* Continuous batching. No pages are set aside for answers, as most end far short of their limit. When pages
+ * run out, idle sequences are emptied, and then the youngest run goes back to wait, and later reads its
+ * tokens again. The oldest therefore always goes on.
+ *
+ * On a GPU the next step is submitted before the jobs hear of the last, so that the two overlap. */
+#include "engine/schedule/scheduler.h"
+
+#include "engine/schedule/cache.h"
+#include "engine/schedule/step.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+struct nb_scheduler {
+    nb_session *session;
+    uint32_t batch;
+    nb_arena arena;
+    nb_cache cache;
+    nb_scheduled_step step;
+    bool in_flight; /* the step is submitted, and not yet collected */
+
+    pthread_mutex_t lock;
+    nb_run_list arrived;          /* the only thing that the lock guards */
+    nb_run_list running, waiting; /* oldest first */
+    TAILQ_HEAD(, nb_job) jobs;
+
+    /* Over the running runs. */
+    size_t running_count;
+    size_t needed_pages;       /* for their unread tokens */
+    size_t backlog[NB_QUEUES]; /* those tokens, but for the one that each answer is sure of */
+};
+
+static nb_sequence *sequence_of(const nb_scheduler *scheduler, const nb_run *run) {
+    return nb_session_sequence(scheduler->session, run->sequence);
+}
+
+/* ---- Pages ---- */
+
+static void count_needs(nb_scheduler *scheduler, const nb_run *run) {
+    const nb_sequence *sequence = sequence_of(scheduler, run);
+    nb_queue queue = run->job->kind->queue;
+    uint32_t unread = nb_unread_tokens(sequence);
+    scheduler->needed_pages += nb_pages_for_branch(sequence->cached, unread);
+    scheduler->backlog[queue] += unread - (queue == NB_GENERATING && unread > 0);
+}
+
+static void recount_needs(nb_scheduler *scheduler) {
+    scheduler->needed_pages = scheduler->backlog[NB_GENERATING] = scheduler->backlog[NB_SCORING] = 0;
+    for (const nb_run *run = TAILQ_FIRST(&scheduler->running); run; run = TAILQ_NEXT(run, link))
+        count_needs(scheduler, run);
+}
+
+/* Empties idle sequences until there are pages for the running runs, and `more`. */
+static bool find_pages(nb_scheduler *scheduler, size_t more) {
+    const nb_pages *pages = nb_session_pages(scheduler->session);
+    size_t sequences = scheduler->running_count + (more > 0);
+    while (!nb_pages_suffice(pages, scheduler->needed_pages + more, sequences, scheduler->batch))
+        if (!nb_cache_evict(&scheduler->cache))
+            return false;
+    return true;
+}
+
+bool nb_queue_has_room(const nb_scheduler *scheduler, nb_queue queue) {
+    return scheduler->backlog[queue] < scheduler->batch;
+}
+
+/* ---- Runs ---- */
+
+/* The run has been given a sequence. */
+static void start_run(nb_scheduler *scheduler, nb_run *run) {
+    TAILQ_INSERT_TAIL(&scheduler->running, run, link);
+    scheduler->running_count++;
+    run->job->running++;
+    if (!run->tokens_read)
+        run->reused = sequence_of(scheduler, run)->cached;
+    count_needs(scheduler, run);
+}
+
+static void stop_run(nb_scheduler *scheduler, nb_run *run, size_t kept) {
+    TAILQ_REMOVE(&scheduler->running, run, link);
+    scheduler->running_count--;
+    run->job->running--;
+    nb_cache_release(&scheduler->cache, run, kept);
+}
+
+static void preempt_youngest(nb_scheduler *scheduler) {
+    nb_run *youngest = TAILQ_LAST(&scheduler->running, nb_run_list);
+    stop_run(scheduler, youngest, SIZE_MAX);
+    TAILQ_INSERT_HEAD(&scheduler->waiting, youngest, link);
+    recount_needs(scheduler);
+}
+
+size_t nb_run_continue(nb_scheduler *scheduler, nb_run *run, size_t kept) {
+    nb_cache_refill(&scheduler->cache, run, kept);
+    count_needs(scheduler, run);
+    return nb_unread_tokens(sequence_of(scheduler, run));
+}
+
+bool nb_run_fork(nb_scheduler *scheduler, const nb_run *parent, nb_run *child) {
+    size_t shared = nb_run_length(parent);
+    size_t pages = nb_pages_for_branch(shared, nb_run_length(child) - shared);
+    if (!find_pages(scheduler, pages) || !nb_cache_fork(&scheduler->cache, parent, child))
+        return false;
+    child->job->runs++;
+    start_run(scheduler, child);
+    return true;
+}
+
+void nb_run_finish(nb_scheduler *scheduler, nb_run *run, size_t kept) {
+    run->job->runs--;
+    stop_run(scheduler, run, kept);
+}
+
+/* ---- Failures ---- */
+
+void nb_job_fail(nb_job *job, nb_status status) {
+    if (status == NB_OK || job->status != NB_OK)
+        return;
+    job->status = status;
+    snprintf(job->message, sizeof job->message, "%s", nb_error_message());
+}
+
+nb_status nb_job_status(const nb_job *job) {
+    return job->status == NB_OK ? NB_OK : NB_FAIL(job->status, "%s", job->message);
+}
+
+static void drop_failed_runs(nb_scheduler *scheduler) {
+    for (nb_run *run = TAILQ_FIRST(&scheduler->running), *next; run; run = next) {
+        next = TAILQ_NEXT(run, link);
+        if (run->job->status != NB_OK)
+            nb_run_finish(scheduler, run, SIZE_MAX);
+    }
+    for (nb_run *run = TAILQ_FIRST(&scheduler->waiting), *next; run; run = next) {
+        next = TAILQ_NEXT(run, link);
+        if (run->job->status != NB_OK) {
+            TAILQ_REMOVE(&scheduler->waiting, run, link);
+            run->job->runs--;
+        }
+    }
+}
+
+/* ---- Before a step ---- */
+
+static void take_arrivals(nb_scheduler *scheduler) {
+    pthread_mutex_lock(&scheduler->lock);
+    for (nb_run *run = TAILQ_FIRST(&scheduler->arrived); run; run = TAILQ_NEXT(run, link))
+        TAILQ_INSERT_TAIL(&scheduler->jobs, run->job, link);
+    TAILQ_CONCAT(&scheduler->waiting, &scheduler->arrived, link);
+    pthread_mutex_unlock(&scheduler->lock);
+}
+
+static void cancel_unwanted_jobs(nb_scheduler *scheduler) {
+    for (nb_job *job = TAILQ_FIRST(&scheduler->jobs); job; job = TAILQ_NEXT(job, link))
+        if (job->runs && job->kind->is_wanted && !job->kind->is_wanted(job))
+            nb_job_fail(job, NB_FAIL(NB_ERROR_CANCELLED, "the request was cancelled"));
+}
+
+/* A run that is alone goes on regardless. The session refuses its step if even that does not fit. */
+static bool make_room(nb_scheduler *scheduler) {
+    bool all_fit = true;
+    while (!find_pages(scheduler, 0) && scheduler->running_count > 1) {
+        preempt_youngest(scheduler);
+        all_fit = false;
+    }
+    return all_fit;
+}
+
+/* A run gets a sequence only when a step has room for it, as by then it may find more to share. */
+static void admit_waiting_runs(nb_scheduler *scheduler) {
+    for (nb_run *run = TAILQ_FIRST(&scheduler->waiting), *next; run; run = next) {
+        next = TAILQ_NEXT(run, link);
+        if (!nb_queue_has_room(scheduler, run->job->kind->queue) || !nb_cache_acquire(&scheduler->cache, run))
+            continue;
+        TAILQ_REMOVE(&scheduler->waiting, run, link);
+        start_run(scheduler, run);
+        if (!make_room(scheduler))
+            return;
+    }
+}
+
+static void spawn_runs(nb_scheduler *scheduler) {
+    for (nb_run *run = TAILQ_FIRST(&scheduler->running), *next; run; run = next) {
+        next = TAILQ_NEXT(run, link);
+        if (nb_unread_tokens(sequence_of(scheduler, run)) == 0)
+            run->job->kind->spawn(scheduler, run);
+    }
+}
+
+/* The step is left empty only if there are no runs. */
+static void plan_step(nb_scheduler *scheduler) {
+    take_arrivals(scheduler);
+    cancel_unwanted_jobs(scheduler);
+    drop_failed_runs(scheduler);
+    do {
+        recount_needs(scheduler);
+        if (make_room(scheduler))
+            admit_waiting_runs(scheduler);
+        spawn_runs(scheduler);
+        make_room(scheduler);
+        nb_step_fill(&scheduler->step, &scheduler->running);
+    } while (!scheduler->step.plan.input_count &&
+             (scheduler->running_count || !TAILQ_EMPTY(&scheduler->waiting)));
+}
+
+/* What the step wrote for a run may be damaged, so none of its sequence is kept. */
+static void fail_run(nb_scheduler *scheduler, nb_run *run, nb_status status) {
+    nb_job_fail(run->job, status);
+    nb_run_finish(scheduler, run, 0);
+}
+
+static void fail_step(nb_scheduler *scheduler, nb_status status) {
+    for (size_t i = 0; i < scheduler->step.plan.input_count; i++)
+        fail_run(scheduler, scheduler->step.runs[i], status);
+}
+
+/* Returns how many runs are in the step. */
+static size_t submit_step(nb_scheduler *scheduler) {
+    plan_step(scheduler);
+    const nb_step_plan *plan = &scheduler->step.plan;
+    nb_status status = plan->input_count ? nb_session_submit(scheduler->session, plan) : NB_OK;
+    if (status != NB_OK)
+        fail_step(scheduler, status);
+    scheduler->in_flight = plan->input_count && status == NB_OK;
+    return plan->input_count;
+}
+
+/* ---- After a step ---- */
+
+static void collect_step(nb_scheduler *scheduler) {
+    const nb_scheduled_step *step = &scheduler->step;
+    scheduler->in_flight = false;
+    nb_status status = nb_session_collect(scheduler->session);
+    if (status != NB_OK) {
+        fail_step(scheduler, status);
+        return;
+    }
+    recount_needs(scheduler);
+    for (size_t i = 0; i < step->plan.input_count; i++) {
+        nb_run *run = step->runs[i];
+        const nb_job_kind *kind = run->job->kind;
+        size_t count = step->inputs[i].outputs;
+        status = count ? kind->take(run, step->outputs[i], count) : NB_OK;
+        run->next_output += count;
+        run->tokens_read += step->inputs[i].tokens;
+        run->completions += nb_unread_tokens(sequence_of(scheduler, run)) == 0;
+        if (status != NB_OK)
+            fail_run(scheduler, run, status);
+        else if (nb_unread_tokens(sequence_of(scheduler, run)) == 0)
+            kind->complete(scheduler, run);
+    }
+}
+
+static void notify_jobs(nb_scheduler *scheduler) {
+    for (nb_job *job = TAILQ_FIRST(&scheduler->jobs), *next; job; job = next) {
+        next = TAILQ_NEXT(job, link);
+        if (!job->runs)
+            TAILQ_REMOVE(&scheduler->jobs, job, link);
+        if (job->kind->notify)
+            job->kind->notify(job);
+    }
+}
+
+size_t nb_scheduler_step(nb_scheduler *scheduler) {
+    size_t runs = scheduler->in_flight ? scheduler->step.plan.input_count : submit_step(scheduler);
+    if (scheduler->in_flight) {
+        collect_step(scheduler);
+        /* The CPU would do all of a step's work here, and keep the jobs waiting for their news. */
+        if (!nb_session_model(scheduler->session)->device->backend->uses_host_memory)
+            submit_step(scheduler);
+    }
+    notify_jobs(scheduler);
+    return runs;
+}
+
+nb_status nb_scheduler_read(nb_scheduler *scheduler, nb_run *run) {
+    nb_job *job = run->job;
+    size_t length = nb_run_length(run);
+    for (size_t steps = 1; job->runs && job->status == NB_OK && !run->completions; steps++) {
+        nb_scheduler_step(scheduler);
+        size_t total = length - run->reused;
+        size_t done = NB_MIN(run->tokens_read, total);
+        bool takes_several_steps = steps > 1 || !run->completions;
+        if (job->status == NB_OK && total > 0 && takes_several_steps)
+            nb_job_fail(job, nb_session_report(scheduler->session, "reading", done, total));
+    }
+    return nb_job_status(job);
+}
+
+/* ---- The scheduler itself ---- */
+
+static nb_status build(nb_scheduler *scheduler, uint32_t answers, uint32_t scorers) {
+    pthread_mutex_init(&scheduler->lock, NULL);
+    TAILQ_INIT(&scheduler->arrived);
+    TAILQ_INIT(&scheduler->running);
+    TAILQ_INIT(&scheduler->waiting);
+    TAILQ_INIT(&scheduler->jobs);
+    NB_TRY(nb_cache_create(&scheduler->cache, scheduler->session, answers, scorers, &scheduler->arena));
+    return nb_step_create(&scheduler->step, scheduler->session, answers, scorers, &scheduler->arena);
+}
+
+nb_status nb_scheduler_create(nb_session *session, uint32_t answers, uint32_t scorers, nb_scheduler **made) {
+    nb_scheduler *scheduler = calloc(1, sizeof *scheduler);
+    if (!scheduler)
+        return NB_FAIL_MEMORY();
+    scheduler->session = session;
+    scheduler->batch = nb_session_settings(session)->batch;
+    nb_status status = build(scheduler, answers, scorers);
+    if (status == NB_OK)
+        *made = scheduler;
+    else
+        nb_scheduler_free(scheduler, NULL);
+    return status;
+}
+
+static void undo_step(nb_scheduler *scheduler) {
+    const nb_scheduled_step *step = &scheduler->step;
+    nb_session_collect(scheduler->session);
+    for (size_t i = 0; i < step->plan.input_count; i++) {
+        size_t cached_before = sequence_of(scheduler, step->runs[i])->cached - step->inputs[i].tokens;
+        nb_run_finish(scheduler, step->runs[i], cached_before);
+    }
+}
+
+void nb_scheduler_free(nb_scheduler *scheduler, void (*free_job)(nb_job *job)) {
+    if (!scheduler)
+        return;
+    if (scheduler->in_flight)
+        undo_step(scheduler);
+    while (!TAILQ_EMPTY(&scheduler->running))
+        nb_run_finish(scheduler, TAILQ_FIRST(&scheduler->running), SIZE_MAX);
+    take_arrivals(scheduler);
+    for (nb_job *job = TAILQ_FIRST(&scheduler->jobs), *next; job && free_job; job = next) {
+        next = TAILQ_NEXT(job, link);
+        free_job(job);
+    }
+    nb_cache_free(&scheduler->cache);
+    pthread_mutex_destroy(&scheduler->lock);
+    nb_arena_free(&scheduler->arena);
+    free(scheduler);
+}
+
+void nb_scheduler_add(nb_scheduler *scheduler, nb_run *run) {
+    run->job->runs = 1;
+    pthread_mutex_lock(&scheduler->lock);
+    TAILQ_INSERT_TAIL(&scheduler->arrived, run, link);
+    pthread_mutex_unlock(&scheduler->lock);
+}
