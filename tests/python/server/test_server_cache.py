@@ -34,7 +34,7 @@ def cached(reply):
 
 def reused(server, prompt, key="", **fields):
     body = {"prompt": prompt, "max_tokens": 1} | fields
-    status, _, data = server.send(TEXT, body, {"Authorization": f"Bearer {key}"})
+    status, _, data = server.send(TEXT, body, {"Authorization": f"Bearer {key}"} if key else {})
     assert status == 200, data
     return cached(json.loads(data))
 
