@@ -1,5 +1,5 @@
 add_library(kernel-objects OBJECT base/arena.c base/buffer.c base/cores.c base/error.c base/mapping.c
-            base/pool.c quant/rows.c)
+            base/pool.c quant/layouts.c quant/rows.c)
 target_include_directories(kernel-objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)
 target_compile_definitions(kernel-objects PRIVATE NB_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kernel-objects PUBLIC Threads::Threads m)

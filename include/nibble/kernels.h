@@ -43,9 +43,11 @@ typedef enum nb_type {
     NB_Q4_1 = 3,
     NB_Q5_0 = 6,
     NB_Q8_0 = 8,
+    NB_Q3_K = 11,
     NB_Q4_K = 12,
     NB_Q5_K = 13,
     NB_Q6_K = 14,
+    NB_IQ4_XS = 23,
     NB_BF16 = 30,
     NB_MXFP4 = 39,
 } nb_type;

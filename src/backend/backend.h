@@ -35,6 +35,8 @@ typedef struct nb_backend {
     /* Reads memory as fast as it can, to measure the bandwidth. */
     nb_status (*scan)(void *state, const void *memory, uint64_t bytes);
 
+    /* The other functions only ever see matrices of a layout that this accepts. */
+    bool (*supports)(nb_layout layout);
     uint64_t (*packed_bytes)(const nb_packed *matrix);
     /* Fills matrix->data, which starts as zeros. */
     nb_status (*pack)(void *state, const nb_rows *source, const nb_packed *matrix);

@@ -106,6 +106,14 @@ nb_status nb_device_wait(nb_device *device) {
     return nb_call_end(&call, device->backend->wait(device->state));
 }
 
+nb_status nb_device_check_type(const nb_device *device, nb_type type) {
+    nb_type_facts facts = nb_facts(type);
+    if (device->backend->supports(facts.layout))
+        return NB_OK;
+    return NB_FAIL(NB_ERROR_UNSUPPORTED, "the %s device lacks the layout %s, which %s weights need",
+                   device->backend->name, nb_layout_name(facts.layout), facts.name);
+}
+
 nb_status nb_device_pack(nb_device *device, const nb_rows *source, const nb_packed *matrix) {
     nb_call call = nb_call_begin(device);
     nb_rows rows = *source;

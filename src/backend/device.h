@@ -17,7 +17,9 @@ static inline nb_memory nb_on_device(const void *data, uint64_t bytes) {
     return (nb_memory){(void *)data, bytes, true};
 }
 
-/* Packs weights from host memory into matrix->data. */
+/* Fails, with the names of both, if the back end lacks the type's layout. */
+nb_status nb_device_check_type(const nb_device *device, nb_type type);
+/* Packs weights of a checked type from host memory into matrix->data. */
 nb_status nb_device_pack(nb_device *device, const nb_rows *source, const nb_packed *matrix);
 uint64_t nb_program_workspace_bytes(const nb_device *device, const nb_program *program, uint32_t rows);
 nb_status nb_device_run(nb_device *device, nb_program *program, const nb_step *step);

@@ -14,7 +14,7 @@ static nb_status expand(nb_call *call, nb_checked_weights weights, const nb_expa
     NB_REQUIRE(expansion->expert < rows.experts, "expert %" PRIu64 " was asked for, but there are only %u",
                expansion->expert, rows.experts);
     NB_REQUIRE(nb_is_float(expansion->output_type), "the type of the output must be F32, F16 or BF16");
-    size_t value_bytes = nb_facts(expansion->output_type).block_bytes;
+    size_t value_bytes = nb_float_bytes(expansion->output_type);
     uint64_t output_bytes = (uint64_t)rows.rows * rows.columns * value_bytes;
     NB_TRY(nb_check_memory(expansion->output, output_bytes, value_bytes, "the output"));
 
@@ -46,7 +46,7 @@ static nb_status take_scales(nb_call *call, const nb_int4_table *table, nb_gathe
         return NB_OK;
     NB_REQUIRE(table->scale_type == NB_F32 || table->scale_type == NB_F16, "the scales must be F32 or F16");
     uint64_t count = table->scale_block ? table->rows * nb_ceil_div(table->width, table->scale_block) : 1;
-    uint64_t bytes = count * nb_facts(table->scale_type).block_bytes;
+    uint64_t bytes = count * nb_float_bytes(table->scale_type);
     NB_TRY(nb_check_memory(table->scales, bytes, 1, "table.scales"));
     if (!table->scale_block) {
         uint8_t stored[sizeof(float)];
@@ -68,7 +68,7 @@ static nb_status gather_rows(nb_call *call, const nb_int4_table *table, const nb
                gather->columns, gather->first_column, table->width);
     NB_REQUIRE(gather->output_type == NB_F32 || gather->output_type == NB_F16,
                "the type of the output must be F32 or F16");
-    size_t value_bytes = nb_facts(gather->output_type).block_bytes;
+    size_t value_bytes = nb_float_bytes(gather->output_type);
     uint64_t table_bytes = table->rows * ((table->width + 1) / 2);
     uint64_t id_bytes = nb_size_mul(nb_size_add(gather->index_offset, gather->count), sizeof(uint32_t));
     uint64_t output_bytes = gather->count * gather->columns * value_bytes;

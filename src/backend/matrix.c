@@ -19,7 +19,7 @@ nb_status nb_check_extent(uint64_t value, uint64_t least, const char *name) {
 static nb_status check_transposed(const nb_weights *weights, nb_rows *rows) {
     NB_REQUIRE(nb_is_float(weights->type) && !weights->row_stride && rows->experts == 1,
                "transposed weights must be one F32, F16 or BF16 matrix with no row_stride");
-    rows->row_stride = nb_facts(weights->type).block_bytes;
+    rows->row_stride = nb_float_bytes(weights->type);
     rows->column_stride = rows->row_stride * rows->rows;
     return nb_check_memory(weights->data, rows->column_stride * rows->columns, 1, "weights.data");
 }
@@ -71,6 +71,7 @@ static nb_status pack(nb_call *call, nb_checked_weights weights, const nb_packed
 }
 
 nb_status nb_call_pack(nb_call *call, nb_checked_weights weights, nb_packed *packed) {
+    NB_TRY(nb_device_check_type(call->device, weights.rows.type));
     *packed = nb_packed_shape(&weights.rows);
     NB_TRY(nb_call_scratch(call, call->device->backend->packed_bytes(packed), &packed->data));
     return pack(call, weights, packed);
@@ -78,6 +79,7 @@ nb_status nb_call_pack(nb_call *call, nb_checked_weights weights, nb_packed *pac
 
 static nb_status fill(nb_call *call, nb_checked_weights weights, nb_matrix *matrix) {
     const nb_backend *backend = call->device->backend;
+    NB_TRY(nb_device_check_type(call->device, weights.rows.type));
     NB_TRY(nb_call_allocate(call, backend->packed_bytes(&matrix->packed), &matrix->memory));
     matrix->packed.data = matrix->memory.data;
     NB_TRY(pack(call, weights, &matrix->packed));

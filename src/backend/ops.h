@@ -10,7 +10,6 @@
 
 enum {
     NB_DEVICE_ALIGNMENT = 256,
-    NB_MAX_HEADER_BYTES = sizeof(nb_block_q6_k) - offsetof(nb_block_q6_k, scales), /* no type has more */
     NB_PAGE_TOKENS = 32,
     NB_SPAN_TOKENS = 16,
     NB_MAX_HEAD_SIZE = 512,
@@ -24,9 +23,9 @@ enum {
  * whose old pages are given back. */
 typedef enum nb_kv_pool { NB_POOL_FULL, NB_POOL_WINDOW, NB_POOLS } nb_kv_pool;
 
-/* Weights in the back end's own layout. */
+/* Weights of one layout, in the back end's own order. */
 typedef struct nb_packed {
-    nb_type type;
+    nb_layout layout;
     uint32_t rows;
     uint32_t columns;
     uint32_t experts;
@@ -309,7 +308,7 @@ typedef struct nb_step {
 } nb_step;
 
 NB_INLINE nb_packed nb_packed_shape(const nb_rows *rows) {
-    nb_packed shape = {rows->type, rows->rows, rows->columns, rows->experts, NULL};
+    nb_packed shape = {nb_facts(rows->type).layout, rows->rows, rows->columns, rows->experts, NULL};
     return shape;
 }
 

@@ -10,13 +10,13 @@
 enum { ROWS_AT_ONCE = 512 };
 
 static uint64_t array_bytes(nb_type type, uint64_t rows, uint64_t width) {
-    return nb_size_mul(nb_size_mul(rows, width), nb_facts(type).block_bytes);
+    return nb_size_mul(nb_size_mul(rows, width), nb_float_bytes(type));
 }
 
 static nb_status check_array(nb_memory memory, nb_type type, uint64_t rows, uint64_t width,
                              const char *name) {
     NB_REQUIRE(type == NB_F32 || type == NB_F16, "the type of %s must be F32 or F16", name);
-    return nb_check_memory(memory, array_bytes(type, rows, width), nb_facts(type).block_bytes, name);
+    return nb_check_memory(memory, array_bytes(type, rows, width), nb_float_bytes(type), name);
 }
 
 /* `inputs` and `outputs` are the values that one input row takes and gives. */

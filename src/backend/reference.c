@@ -149,6 +149,7 @@ const nb_backend nb_reference_backend = {
     .copy = copy,
     .wait = nb_host_wait,
     .scan = scan,
+    .supports = nb_layout_exists,
     .packed_bytes = packed_bytes,
     .pack = pack,
     .workspace_bytes = workspace_bytes,

@@ -11,6 +11,21 @@
 #define NB_INLINE static inline __attribute__((always_inline))
 #endif
 
+/* An inline function that CUDA's templates can also call as they are compiled. */
+#ifdef __cplusplus
+#define NB_CONSTEXPR NB_INLINE constexpr
+#else
+#define NB_CONSTEXPR NB_INLINE
+#endif
+
+#if defined(__CUDA_ARCH__)
+#define NB_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__) || defined(NB_WITH_UBSAN) /* gcc will not unroll a loop that has UBSan's checks */
+#define NB_UNROLL
+#else
+#define NB_UNROLL _Pragma("GCC unroll 32")
+#endif
+
 #define NB_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define NB_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define NB_MAX(a, b) ((a) > (b) ? (a) : (b))

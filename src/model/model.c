@@ -49,7 +49,7 @@ static uint64_t unread_bytes(const nb_model *model, const nb_loader *loader) {
         const nb_packed *matrices[] = {&mlp->gate.weight, &mlp->up.weight, &mlp->down.weight};
         for (size_t j = 0; mlp->slots && j < NB_COUNT(matrices); j++)
             bytes += (uint64_t)(matrices[j]->experts - mlp->slots) * matrices[j]->rows *
-                     nb_trimmed_row_bytes(matrices[j]->type, matrices[j]->columns);
+                     nb_stored_row_bytes(loader, matrices[j]);
     }
     return bytes;
 }

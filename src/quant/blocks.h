@@ -1,4 +1,5 @@
-/* GGUF's block layouts. Every field is bytes, so a block may lie at any address. */
+/* GGUF's blocks as structs, for the types that we write. Every field is bytes, so a block may lie at any
+ * address. */
 #ifndef NB_QUANT_BLOCKS_H
 #define NB_QUANT_BLOCKS_H
 

@@ -48,6 +48,13 @@ typedef struct nb_row_span {
 /* Returns how many values there are from `column` on. */
 uint32_t nb_load_span(const nb_rows *rows, uint64_t row, uint64_t column, float *values);
 
+NB_INLINE void nb_split_nibbles(const uint8_t *restrict bytes, uint8_t *restrict codes) {
+    for (int j = 0; j < 16; j++) {
+        codes[j] = bytes[j] & 15;
+        codes[j + 16] = bytes[j] >> 4;
+    }
+}
+
 NB_INLINE void nb_join_nibbles(const uint8_t *codes, uint8_t *bytes) {
     for (int j = 0; j < 16; j++)
         bytes[j] = (uint8_t)((codes[j] & 15) | codes[j + 16] << 4);

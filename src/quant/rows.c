@@ -7,12 +7,16 @@ void nb_decode_row(const nb_rows *rows, uint64_t row, float *values) {
             values[column] = nb_load_float(rows->type, data + column * rows->column_stride, 0);
         return;
     }
-    uint32_t block_values = nb_facts(rows->type).block_values;
+    nb_layout layout = nb_facts(rows->type).layout;
+    uint32_t block_values = nb_block_values(layout);
+    uint8_t header[NB_MAX_HEADER_BYTES] = {0};
     for (uint32_t first = 0; first < rows->columns; first += NB_GROUP) {
+        uint32_t in_block = first % block_values;
+        if (!in_block)
+            nb_read_header(rows, row, first / block_values, header);
         uint8_t codes[NB_GROUP];
         nb_group_codes(rows, row, first / NB_GROUP, codes);
-        const uint8_t *header = nb_block_header(rows, row, first / block_values);
         for (uint32_t j = 0; j < NB_GROUP && first + j < rows->columns; j++)
-            values[first + j] = nb_code_value(rows->type, header, (int)(first % block_values + j), codes[j]);
+            values[first + j] = nb_code_value(layout, header, in_block + j, codes[j]);
     }
 }

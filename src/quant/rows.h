@@ -1,5 +1,5 @@
-/* Reads weights as files store them. Every back end packs through these functions, so this is the only
- * place that knows where a stored block keeps its bits. */
+/* Turns weights as files store them into the headers and codes of their layout, value for value. Back ends
+ * pack through these functions, and so need not know a stored type. */
 #ifndef NB_QUANT_ROWS_H
 #define NB_QUANT_ROWS_H
 
@@ -32,7 +32,7 @@ NB_INLINE const uint8_t *nb_row_data(const nb_rows *rows, uint64_t row) {
     return rows->data + nb_stored_row(rows, row) * rows->row_stride;
 }
 
-/* The scales of a block: nb_facts(type).header_bytes of them. */
+/* Where a stored block has its header: see nb_type_facts. */
 NB_INLINE const uint8_t *nb_block_header(const nb_rows *rows, uint64_t row, uint64_t block) {
     if (rows->scales)
         return rows->scales + nb_stored_row(rows, row) * nb_ceil_div(rows->columns, NB_GROUP) + block;
@@ -40,78 +40,107 @@ NB_INLINE const uint8_t *nb_block_header(const nb_rows *rows, uint64_t row, uint
     return nb_row_data(rows, row) + block * facts.block_bytes + facts.header_offset;
 }
 
-NB_INLINE void nb_split_nibbles(const uint8_t *__restrict bytes, uint8_t *__restrict codes) {
-    for (int j = 0; j < 16; j++) {
-        codes[j] = bytes[j] & 15;
-        codes[j + 16] = bytes[j] >> 4;
+/* Eight numbers of `bits` bits that lie side by side, a byte each. Each step halves the runs. */
+NB_INLINE uint64_t nb_spread_bits(const uint8_t *bytes, uint32_t bits) {
+    uint64_t word = 0;
+    memcpy(&word, bytes, bits);
+    word = (word | word << (32 - 4 * bits)) & ((1ULL << 4 * bits) - 1) * 0x0000000100000001;
+    word = (word | word << (16 - 2 * bits)) & ((1ULL << 2 * bits) - 1) * 0x0001000100010001;
+    return (word | word << (8 - bits)) & ((1ULL << bits) - 1) * 0x0101010101010101;
+}
+
+/* Adds a field's bits to `count` numbers from number `first` on, `shift` bits up. `count` is a power of two
+ * from 8 on, and divides `first`. With a constant field this takes a few word or vector operations. */
+NB_INLINE void nb_read_field(nb_bit_field field, const uint8_t *__restrict block, uint32_t first,
+                             uint32_t count, uint32_t shift, uint8_t *__restrict numbers) {
+    if (!field.bits)
+        return;
+    if (field.run == 1 && field.bits < 8) {
+        NB_UNROLL for (uint32_t done = 0; done < count; done += 8) {
+            uint64_t eight;
+            memcpy(&eight, numbers + done, sizeof eight);
+            eight |= nb_spread_bits(block + field.offset + (first + done) / 8 * field.bits, field.bits)
+                     << shift;
+            memcpy(numbers + done, &eight, sizeof eight);
+        }
+        return;
+    }
+    uint32_t runs_per_byte = 8 / field.bits;
+    uint32_t length = NB_MIN(field.run, count);
+    uint8_t mask = (uint8_t)((1U << field.bits) - 1);
+    uint8_t sign = field.bits == 8 ? 0x80 : 0;
+    NB_UNROLL for (uint32_t done = 0; done < count; done += length) {
+        uint32_t run = (first + done) / field.run;
+        const uint8_t *bytes = block + field.offset + run / runs_per_byte * field.run + first % field.run;
+        uint32_t place = run % runs_per_byte * field.bits;
+        for (size_t j = 0; j < length; j++)
+            numbers[done + j] |= (uint8_t)(((bytes[j] >> place & mask) ^ sign) << shift);
     }
 }
 
-/* The unsigned codes of the 32 values from column 32 * group on. */
-NB_INLINE void nb_group_codes(const nb_rows *rows, uint64_t row, uint64_t group, uint8_t *__restrict codes) {
+NB_INLINE void nb_read_numbers(nb_stored_numbers stored, const uint8_t *block, uint32_t first, uint32_t count,
+                               uint8_t *__restrict numbers) {
+    for (size_t j = 0; j < count; j++)
+        numbers[j] = 0;
+    nb_read_field(stored.low, block, first, count, 0, numbers);
+    nb_read_field(stored.high, block, first, count, stored.low.bits, numbers);
+}
+
+/* These two are for a `type` that is a constant, and equal to rows->type. */
+NB_INLINE void nb_group_codes_as(nb_type type, const nb_rows *rows, uint64_t row, uint64_t group,
+                                 uint8_t *__restrict codes) {
+    nb_type_facts facts = nb_facts(type);
     const uint8_t *data = nb_row_data(rows, row);
-    uint64_t super = group / NB_GROUPS_PER_SUPER_BLOCK;
-    unsigned part = (unsigned)(group % NB_GROUPS_PER_SUPER_BLOCK);
-    switch (rows->type) {
-    case NB_Q4_0: nb_split_nibbles(((const nb_block_q4_0 *)data)[group].codes, codes); break;
-    case NB_Q4_1: nb_split_nibbles(((const nb_block_q4_1 *)data)[group].codes, codes); break;
-    case NB_Q5_0: {
-        const nb_block_q5_0 *block = (const nb_block_q5_0 *)data + group;
-        nb_split_nibbles(block->codes, codes);
-        for (int j = 0; j < NB_GROUP; j++)
-            codes[j] |= (uint8_t)((block->high_bits[j / 8] >> j % 8 & 1) << 4);
-        break;
+    if (type == NB_MXFP4 && rows->scales) {
+        nb_stored_numbers pairs = {{0, 4, 1}, NB_NONE};
+        nb_read_numbers(pairs, data + group * (NB_GROUP / 2), 0, NB_GROUP, codes);
+        return;
     }
-    case NB_Q8_0:
-        for (int j = 0; j < NB_GROUP; j++)
-            codes[j] = (uint8_t)(((const nb_block_q8_0 *)data)[group].codes[j] + 128);
-        break;
-    case NB_Q4_K: {
-        const uint8_t *chunk = data + super * sizeof(nb_block_q4_k) + sizeof(nb_k_header) + part / 2 * 32;
-        for (int j = 0; j < NB_GROUP; j++)
-            codes[j] = part % 2 ? chunk[j] >> 4 : chunk[j] & 15;
-        break;
-    }
-    case NB_Q5_K: {
-        const nb_block_q5_k *block = (const nb_block_q5_k *)data + super;
-        for (int j = 0; j < NB_GROUP; j++)
-            codes[j] = (uint8_t)((block->chunks[part / 2][j] >> part % 2 * 4 & 15) |
-                                 (block->high_bits[j] >> part & 1) << 4);
-        break;
-    }
-    case NB_Q6_K: {
-        const nb_block_q6_k *block = (const nb_block_q6_k *)data + super;
-        for (int j = 0; j < NB_GROUP; j++)
-            codes[j] = (uint8_t)((block->low_bits[part / 4][part % 2][j] >> (part & 2) * 2 & 15) |
-                                 (block->high_bits[part / 4][j] >> part % 4 * 2 & 3) << 4);
-        break;
-    }
-    default:
-        if (!rows->scales) {
-            nb_split_nibbles(((const nb_block_mxfp4 *)data)[group].codes, codes);
-            break;
-        }
-        for (size_t j = 0; j < 16; j++) {
-            codes[2 * j] = data[group * 16 + j] & 15;
-            codes[2 * j + 1] = data[group * 16 + j] >> 4;
-        }
-    }
+    uint32_t block_groups = facts.block_values / NB_GROUP;
+    const uint8_t *block = data + group / block_groups * facts.block_bytes;
+    nb_read_numbers(facts.codes, block, (uint32_t)(group % block_groups) * NB_GROUP, NB_GROUP, codes);
 }
 
-/* The value of `code` at place `index` of a block with this header. */
-NB_INLINE float nb_code_value(nb_type type, const uint8_t *header, int index, int code) {
-    int centred = code - (int)nb_facts(type).zero_code;
-    switch (type) {
-    case NB_Q4_1: return nb_read_half(header) * (float)code + nb_read_half(header + 2);
-    case NB_Q4_K:
-    case NB_Q5_K: {
-        const nb_k_header *k = (const nb_k_header *)header;
-        return nb_read_half(k->scale) * (float)(nb_k_group_scale(k, index / NB_GROUP) * code) -
-               nb_read_half(k->min_scale) * (float)nb_k_group_min(k, index / NB_GROUP);
+NB_INLINE void nb_read_header_as(nb_type type, const nb_rows *rows, uint64_t row, uint64_t block,
+                                 uint8_t *__restrict header) {
+    nb_type_facts facts = nb_facts(type);
+    if (type == NB_MXFP4 && rows->scales) {
+        header[0] = *nb_block_header(rows, row, block);
+        return;
     }
-    case NB_Q6_K: return nb_read_half(header + 16) * (float)((int8_t)header[index / 16] * centred);
-    case NB_MXFP4: return nb_mxfp4_value((unsigned)code) * nb_mxfp4_scale(header[0], false);
-    default: return nb_read_half(header) * (float)centred;
+    const uint8_t *stored = nb_row_data(rows, row) + block * facts.block_bytes;
+    uint32_t scales = nb_byte_scales(facts.layout);
+    uint32_t middle = 1U << (facts.scales.low.bits + facts.scales.high.bits) >> 1;
+    nb_read_numbers(facts.scales, stored, 0, scales, header);
+    for (size_t i = 0; i < scales; i++)
+        header[i] = (uint8_t)(header[i] - middle);
+    memcpy(header + scales, stored + facts.header_offset, nb_header_bytes(facts.layout) - scales);
+}
+
+/* The codes of the 32 weights from column 32 * group on. */
+NB_INLINE void nb_group_codes(const nb_rows *rows, uint64_t row, uint64_t group, uint8_t *__restrict codes) {
+    switch (rows->type) {
+#define READ(type, ...)                                                                                      \
+    case NB_##type: nb_group_codes_as(NB_##type, rows, row, group, codes); return;
+        NB_FOR_QUANTIZED_TYPES(READ)
+#undef READ
+    case NB_F32:
+    case NB_F16:
+    case NB_BF16: break;
+    }
+    memset(codes, 0, NB_GROUP); /* floats have no codes */
+}
+
+/* A block's header in its layout's form: nb_header_bytes of it. */
+NB_INLINE void nb_read_header(const nb_rows *rows, uint64_t row, uint64_t block, uint8_t *__restrict header) {
+    switch (rows->type) {
+#define READ(type, ...)                                                                                      \
+    case NB_##type: nb_read_header_as(NB_##type, rows, row, block, header); break;
+        NB_FOR_QUANTIZED_TYPES(READ)
+#undef READ
+    case NB_F32:
+    case NB_F16:
+    case NB_BF16: break;
     }
 }
 

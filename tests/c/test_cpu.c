@@ -63,8 +63,8 @@ static float *random_inputs(nb_arena *arena) {
 
 static void same_bits_for_any_threads_and_batch(void **state) {
     nb_device_close(open_or_skip(state));
-    static const nb_type types[] = {NB_Q4_K, NB_Q6_K, NB_Q8_0, NB_MXFP4, NB_Q5_K,
-                                    NB_Q5_0, NB_Q4_0, NB_Q4_1, NB_F16};
+    static const nb_type types[] = {NB_Q4_K, NB_Q6_K, NB_Q8_0, NB_MXFP4, NB_Q5_K,  NB_Q5_0,
+                                    NB_Q4_0, NB_Q4_1, NB_F16,  NB_Q3_K,  NB_IQ4_XS};
     static const nb_precision precisions[] = {NB_8_BIT, NB_8_BIT_IF_CLOSE, NB_8_BIT, NB_16_BIT};
     static const uint32_t batches[] = {1, 7};
     static float whole[OUTPUTS], pieces[OUTPUTS];
@@ -85,10 +85,18 @@ static void same_bits_for_any_threads_and_batch(void **state) {
     nb_arena_free(&arena);
 }
 
+static void set_scales(nb_type_facts facts, uint8_t *block) {
+    uint32_t byte_scales = nb_byte_scales(facts.layout);
+    int fill = nb_scale_format_of(facts.layout) == NB_SCALE_E8M0 ? 127 : 0x3b;
+    memset(block + facts.header_offset, fill, nb_header_bytes(facts.layout) - byte_scales);
+    memset(block + facts.scales.low.offset, fill, byte_scales * facts.scales.low.bits / 8);
+}
+
 /* Equal codes times inputs at full scale come closest to overflowing a kernel's 16-bit sums. */
 static void extreme_codes_and_inputs(void **state) {
     nb_device_close(open_or_skip(state));
-    static const nb_type types[] = {NB_Q4_K, NB_Q5_K, NB_Q6_K, NB_Q8_0, NB_Q5_0, NB_Q4_0, NB_Q4_1, NB_MXFP4};
+    static const nb_type types[] = {NB_Q4_K, NB_Q5_K, NB_Q6_K,  NB_Q8_0, NB_Q5_0,
+                                    NB_Q4_0, NB_Q4_1, NB_MXFP4, NB_Q3_K, NB_IQ4_XS};
     static const uint8_t fills[] = {0x00, 0xff, 0x77, 0x7f, 0x80};
     static const int signs[][4] = {{1, 1, 1, 1}, {-1, -1, -1, -1}, {1, 1, -1, -1}, {-1, -1, 1, 0}};
     float inputs[NB_COUNT(signs)][COLUMNS], weights[COLUMNS], output[NB_COUNT(signs)];
@@ -101,8 +109,7 @@ static void extreme_codes_and_inputs(void **state) {
         uint8_t bytes[2 * COLUMNS];
         memset(bytes, fills[i % NB_COUNT(fills)], sizeof bytes);
         for (size_t block = 0; block < COLUMNS / facts.block_values; block++)
-            memset(bytes + block * facts.block_bytes + facts.header_offset, type == NB_MXFP4 ? 127 : 0x3b,
-                   facts.header_bytes);
+            set_scales(facts, bytes + block * facts.block_bytes);
         nb_rows source = nb_plain_rows(type, 1, COLUMNS, bytes, sizeof bytes);
         nb_decode_row(&source, 0, weights);
         run(*state, 1, &source, product_of((float *)inputs, NB_8_BIT), NB_COUNT(signs), NB_COUNT(signs),

@@ -54,6 +54,19 @@ def test_a_back_end_keeps_its_headers_to_itself():
             assert file.startswith(own[0]), f"{file} includes {header}"
 
 
+def test_back_ends_name_no_stored_type():
+    """But for MXFP4 where it is expanded, which is a public kernel on stored blocks."""
+    names = re.findall(r"ROW\((\w+),", (ROOT / "src/quant/types.h").read_text("utf-8"))
+    names = [name for name in names if name.isupper()]
+    assert "Q4_K" in names
+    expanders = {"cpu/simd/decode.h", "cuda/lookups.cu", "webgpu/shaders/expand.wgsl"}
+    for folder in ("cpu", "cuda", "webgpu"):
+        for path in (ROOT / "src/backend" / folder).rglob("*.*"):
+            found = set(re.findall(rf"\b(?:NB_)?({'|'.join(names)})\b", path.read_text("utf-8")))
+            expands = os.path.relpath(path, ROOT / "src/backend") in expanders
+            assert found <= ({"MXFP4"} if expands else set()), path
+
+
 def test_no_headers_include_each_other():
     order = graphlib.TopologicalSorter()
     for file, header in INCLUDES:

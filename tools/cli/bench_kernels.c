@@ -19,6 +19,8 @@ static const struct {
     {"q4k 14336x4096, 8 inputs", Q4K(14336, 4096, 8, .eight_bit = true)},
     {"q4k 14336x4096, 16 inputs", Q4K(14336, 4096, 16, .eight_bit = true)},
     {"q6k 128256x4096, 1 input", {PRODUCT, NB_Q6_K, 128256, 4096, .count = 1, .eight_bit = true}},
+    {"q3k 128256x4096, 1 input", {PRODUCT, NB_Q3_K, 128256, 4096, .count = 1, .eight_bit = true}},
+    {"iq4xs 128256x4096, 1 input", {PRODUCT, NB_IQ4_XS, 128256, 4096, .count = 1, .eight_bit = true}},
     {"mxfp4 routed 4x5760x2880, 1 input", {ROUTED, NB_MXFP4, 5760, 2880, 4, 1, 4, .eight_bit = true}},
     {"mxfp4 expand 5760x2880 to f32", {EXPAND, NB_MXFP4, 5760, 2880, .scales_apart = true}},
     {"int4 gather 2048x3840 to f16", {GATHER, .rows = 262144, 3840, .count = 2048, .output_type = NB_F16}},

@@ -102,6 +102,10 @@ static uint64_t workspace_bytes(const nb_op *op, uint32_t rows) {
     }
 }
 
+static bool supports(nb_layout layout) {
+    return nb_layout_exists(layout) && (nb_holds_floats(layout) || nb_cpu_has_kernel(layout));
+}
+
 static uint64_t packed_bytes(const nb_packed *matrix) {
     return nb_size_mul((uint64_t)matrix->experts * nb_panel_count(matrix->rows), nb_panel_bytes(matrix));
 }
@@ -184,6 +188,7 @@ const nb_backend nb_cpu_backend = {
     .copy = copy,
     .wait = nb_host_wait,
     .scan = scan,
+    .supports = supports,
     .packed_bytes = packed_bytes,
     .pack = pack,
     .workspace_bytes = workspace_bytes,

@@ -1,4 +1,4 @@
-/* The CPU's weight layout. A panel is 16 rows, one to each 32-bit lane of a 64-byte line:
+/* How the CPU holds weights. A panel is 16 rows, one to each 32-bit lane of a 64-byte line:
  *
  *   panel   | block 0                               | block 1 ...
  *   block   | header fields, each for all 16 rows   | group 0 | group 1 | ...   (1 or 8 groups)
@@ -7,17 +7,17 @@
  *
  * A mask turns a line into four codes for each of 16 rows, which is what a byte dot product takes
  * beside four broadcast activations: no shuffle and no horizontal sum. Eight-bit codes take eight
- * plain lines, and floats are stored [column][16 rows]. A panel is no larger than its source rows. */
+ * plain lines, and floats are stored [column][16 rows].
+ *
+ * Three-bit codes take three lines. With a to h for codes j, 4 + j, ... 28 + j, byte j of a lane is
+ *
+ *   line 0: ggbbbaaa    line 1: hhdddccc    line 2: hgfffeee   (g and h have their top bits in line 2) */
 #ifndef NB_BACKEND_CPU_PANEL_H
 #define NB_BACKEND_CPU_PANEL_H
 
 #include "backend/ops.h"
 
-#ifdef NB_WITH_UBSAN /* gcc refuses to unroll a loop whose condition has one of its checks */
-#define UNROLL
-#else
-#define UNROLL _Pragma("GCC unroll 32")
-#endif
+#define UNROLL NB_UNROLL
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
 enum { NB_PANEL_ROWS = 16, NB_LINE_BYTES = 64, NB_GROUP_WORDS = NB_GROUP / 4 };
@@ -30,13 +30,23 @@ NB_INLINE uint32_t nb_panel_count(uint32_t rows) {
     return (rows + NB_PANEL_ROWS - 1) / NB_PANEL_ROWS;
 }
 
+/* The limits are those of simd/multiply.h, whose sums must fit 16 bits. */
+NB_INLINE bool nb_cpu_has_kernel(nb_layout layout) {
+    if (!nb_is_within(layout, NB_SCALE_I8, NB_CODEBOOK_NONLINEAR))
+        return false;
+    uint32_t bits = nb_code_bits(layout);
+    if (nb_has_half_scales(layout))
+        return (bits == 3 || bits == 6) && !nb_has_minimums(layout);
+    return bits == 4 || bits == 5 || (bits == 8 && !nb_has_minimums(layout));
+}
+
 NB_INLINE uint64_t nb_panel_bytes(const nb_packed *matrix) {
-    nb_type_facts facts = nb_facts(matrix->type);
+    nb_layout layout = matrix->layout;
     uint64_t groups = nb_group_count(matrix->columns);
-    if (nb_is_float(matrix->type))
-        return groups * NB_GROUP * NB_PANEL_ROWS * facts.block_bytes;
-    return nb_ceil_div(matrix->columns, facts.block_values) * facts.header_bytes * NB_PANEL_ROWS +
-           groups * facts.code_bits * NB_LINE_BYTES;
+    if (nb_holds_floats(layout))
+        return groups * NB_GROUP * NB_PANEL_ROWS * nb_block_bytes(layout);
+    uint64_t blocks = nb_ceil_div(matrix->columns, nb_block_values(layout));
+    return blocks * nb_header_bytes(layout) * NB_PANEL_ROWS + groups * nb_code_bits(layout) * NB_LINE_BYTES;
 }
 
 /* Panels are numbered through all experts. */

@@ -5,15 +5,15 @@
 #include <math.h>
 
 enum {
-    MOST_TILE_INPUTS = 128,
-    LEAST_TILE_ROWS = 16,
+    MAX_TILE_INPUTS = 128,
+    MIN_TILE_ROWS = 16,
     TILE_BYTES = 512 << 10,
     TILE_ROUNDING = 4, /* what the kernels take together */
     WORTHWHILE_WEIGHTS = 1 << 16,
     WORTHWHILE_INPUTS = 4096,
 };
 /* Below the promised 1e-2 by a margin for chance. Normal values lose 5e-3. */
-static const double MOST_8_BIT_ERROR = 7e-3;
+static const double MAX_8_BIT_ERROR = 7e-3;
 
 /* Its prepared inputs start at group first_row * groups, and lie [group][rows]. */
 typedef struct input_tile {
@@ -49,7 +49,7 @@ typedef struct panel_place {
 /* Bytes for each group of each row, in the form that float or quantized weights take. */
 static uint64_t form_bytes(const nb_product_op *op, bool as_floats) {
     for (size_t i = 0; i < op->projection_count; i++)
-        if (nb_is_float(op->projections[i].matrix.type) == as_floats)
+        if (nb_holds_floats(op->projections[i].matrix.layout) == as_floats)
             return as_floats ? sizeof(nb_float_group)
                              : (op->input.precision == NB_8_BIT ? 1 : 2) * sizeof(nb_int8_group);
     return 0;
@@ -61,7 +61,7 @@ static uint64_t prepared_row_bytes(const nb_product_op *op) {
 
 /* The prepared inputs, then the list of tiles. */
 uint64_t nb_cpu_product_workspace(const nb_product_op *op, uint64_t rows) {
-    uint64_t tiles = rows / LEAST_TILE_ROWS + op->projections[0].matrix.experts;
+    uint64_t tiles = rows / MIN_TILE_ROWS + op->projections[0].matrix.experts;
     return rows * prepared_row_bytes(op) + tiles * sizeof(input_tile);
 }
 
@@ -79,9 +79,9 @@ static product_job begin_product(const nb_cpu_job *job, const nb_product_op *op,
 
 /* Cuts one expert's rows into tiles of about equal size. */
 static void add_tiles(product_job *work, uint32_t first, uint32_t end, uint32_t expert) {
-    uint64_t most = MOST_TILE_INPUTS / (work->op->input.precision == NB_8_BIT ? 1 : 2);
+    uint64_t most = MAX_TILE_INPUTS / (work->op->input.precision == NB_8_BIT ? 1 : 2);
     uint64_t fitting = TILE_BYTES / NB_MAX(prepared_row_bytes(work->op), 1) / TILE_ROUNDING * TILE_ROUNDING;
-    most = NB_MIN(most, NB_MAX(fitting, LEAST_TILE_ROWS));
+    most = NB_MIN(most, NB_MAX(fitting, MIN_TILE_ROWS));
     for (uint64_t tiles = nb_ceil_div(end - first, most); tiles; tiles--) {
         uint32_t rows = NB_MIN(nb_round_up(nb_ceil_div(end - first, tiles), TILE_ROUNDING), end - first);
         work->tiles[work->tile_count++] = (input_tile){first, rows, expert};
@@ -129,7 +129,7 @@ static bool rounds_closely(const product_job *work, const input_tile *tile, uint
         signal += (double)group->scale * group->scale * squares;
         noise += (double)group->scale * group->scale * NB_GROUP / 12;
     }
-    return noise <= signal * MOST_8_BIT_ERROR * MOST_8_BIT_ERROR;
+    return noise <= signal * MAX_8_BIT_ERROR * MAX_8_BIT_ERROR;
 }
 
 static void prepare_inputs(product_job *work) {
@@ -156,12 +156,12 @@ static void prepare_inputs(product_job *work) {
 static void project(const product_job *work, const nb_projection *projection, const panel_place *places,
                     input_tile tile, nb_pair_sums *sums) {
     const nb_packed *matrix = &projection->matrix;
-    bool as_floats = nb_is_float(matrix->type);
+    bool as_floats = nb_holds_floats(matrix->layout);
     uint32_t parts = as_floats ? 1 : work->parts;
     uint64_t at = (uint64_t)tile.first_row * work->groups * parts;
     uint64_t first_panel = (uint64_t)tile.expert * nb_panel_count(matrix->rows);
     const void *inputs = as_floats ? (const void *)(work->floats + at) : (const void *)(work->int8s + at);
-    work->job->cpu->tier->multiply(matrix->type, nb_panel(matrix, first_panel + places[0].panel),
+    work->job->cpu->tier->multiply(matrix->layout, nb_panel(matrix, first_panel + places[0].panel),
                                    nb_panel(matrix, first_panel + places[1].panel), work->groups, inputs,
                                    tile.rows * parts, sums);
     for (size_t row = 0; parts == 2 && row < tile.rows; row++)
@@ -261,7 +261,7 @@ static const nb_projection *find_pair(const product_job *work, uint64_t pair, pa
 static void multiply_pairs(const void *context, uint64_t first, uint64_t end) {
     const product_job *work = context;
     const nb_product_op *op = work->op;
-    _Alignas(NB_LINE_BYTES) nb_pair_sums sums[MOST_TILE_INPUTS], ups[MOST_TILE_INPUTS];
+    _Alignas(NB_LINE_BYTES) nb_pair_sums sums[MAX_TILE_INPUTS], ups[MAX_TILE_INPUTS];
     for (uint64_t item = first; item < end; item++) {
         input_tile tile = work->tiles[item / work->pairs];
         panel_place places[2];

@@ -6,7 +6,7 @@
 
 enum {
     NB_PAIR_ROWS = 2 * NB_PANEL_ROWS,
-    NB_CENTRE = 32, /* the code that means 0 in Q6_K, and in MXFP4 once it is unpacked */
+    NB_CENTRE = 32, /* the unpacked code that means 0 in a centred layout: see simd/unpack.h */
     NB_BLOCK_QUERIES = 32,
     NB_BLOCK_VALUES = 4096, /* a block's queries times their padded size, at most */
     NB_STRIPES = 8,
@@ -56,8 +56,8 @@ typedef struct nb_cpu_tier {
     void (*prepare)(const nb_operand *input, uint64_t row, uint32_t columns, size_t stride, size_t parts,
                     nb_int8_group *int8s, nb_float_group *floats);
     /* Two panels times `count` inputs, which are stored [group][count]. */
-    void (*multiply)(nb_type type, const uint8_t *first_panel, const uint8_t *second_panel, uint32_t groups,
-                     const void *inputs, uint32_t count, nb_pair_sums *sums);
+    void (*multiply)(nb_layout layout, const uint8_t *first_panel, const uint8_t *second_panel,
+                     uint32_t groups, const void *inputs, uint32_t count, nb_pair_sums *sums);
     /* Leaves the result in `gates`. */
     void (*activate)(const nb_glu *glu, nb_pair_sums *gates, nb_pair_sums *ups, uint32_t count);
     /* One token's KV head, with the query heads that share it. */

@@ -234,6 +234,7 @@ const nb_backend nb_cuda_backend = {
     .lend = lend,
     .wait = wait,
     .scan = scan,
+    .supports = nb_cuda_supports,
     .packed_bytes = nb_cuda_packed_bytes,
     .pack = pack,
     .workspace_bytes = nb_cuda_workspace_bytes,

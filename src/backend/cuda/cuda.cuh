@@ -84,6 +84,7 @@ uint64_t nb_cuda_workspace_bytes(const nb_op *op, uint32_t rows);
 nb_status nb_cuda_run(nb_cuda *cuda, nb_program *program, const nb_step *step);
 void nb_cuda_forget(nb_program *program);
 
+bool nb_cuda_supports(nb_layout layout);
 uint64_t nb_cuda_packed_bytes(const nb_packed *matrix);
 void nb_cuda_pack(nb_cuda *cuda, const nb_rows *source, const nb_packed *matrix);
 void nb_cuda_embed(const nb_cuda_job &job);

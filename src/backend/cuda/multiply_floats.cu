@@ -4,24 +4,24 @@
 #include "backend/cuda/input_row.cuh"
 #include "backend/cuda/product.cuh"
 
-constexpr uint32_t MOST_WARPS = 16, ROW_WARPS = 8;
+constexpr uint32_t MAX_WARPS = 16, ROW_WARPS = 8;
 
-template <nb_type TYPE> DEVICE_INLINE void load_weights(const uint8_t *from, float4 (&runs)[2]) {
+template <nb_layout LAYOUT> DEVICE_INLINE void load_weights(const uint8_t *from, float4 (&runs)[2]) {
     uint4 first = load_once(from);
-    if constexpr (TYPE == NB_F32) {
+    if constexpr (LAYOUT == NB_LAYOUT_F32) {
         uint4 second = load_once(from + sizeof first);
         runs[0] = (float4 &)first;
         runs[1] = (float4 &)second;
     } else {
-        widen<TYPE>(first, runs);
+        widen<LAYOUT>(first, runs);
     }
 }
 
 /* The grid is (rows, passes). */
-template <nb_type TYPE>
-static __global__ void __launch_bounds__(MOST_WARPS *WARP)
+template <nb_layout LAYOUT>
+static __global__ void __launch_bounds__(MAX_WARPS *WARP)
     multiply_floats(const __grid_constant__ product_launch work) {
-    __shared__ float2 warp_sums[MOST_WARPS][FLOAT_INPUTS];
+    __shared__ float2 warp_sums[MAX_WARPS][FLOAT_INPUTS];
     input_pass pass = begin_pass(work, blockIdx.y);
     if (!pass.count)
         return;
@@ -36,11 +36,10 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP)
     const nb_operand &operand = work.op.input;
     const uint8_t *weights = float_row(matrix, pass.expert, min(row, matrix.rows - 1));
     value_row norm(operand.norm, NB_F32, 0, matrix.columns);
-    if (TYPE == NB_F32 && part < WARP)
-        prefetch_to_l2(weights,
-                       min(matrix.columns, MOST_WARPS * WARP * FLOAT_RUN) * nb_facts(TYPE).block_bytes);
-    if (TYPE != NB_F32 && part * FLOAT_RUN < matrix.columns)
-        prefetch_line_to_l2(weights + float_offset(TYPE, part * FLOAT_RUN));
+    if (LAYOUT == NB_LAYOUT_F32 && part < WARP)
+        prefetch_to_l2(weights, min(matrix.columns, MAX_WARPS * WARP * FLOAT_RUN) * nb_block_bytes(LAYOUT));
+    if (LAYOUT != NB_LAYOUT_F32 && part * FLOAT_RUN < matrix.columns)
+        prefetch_line_to_l2(weights + float_offset(LAYOUT, part * FLOAT_RUN));
     uint32_t input_rows[FLOAT_INPUTS];
 #pragma unroll
     for (uint32_t i = 0; i < FLOAT_INPUTS; i++)
@@ -50,7 +49,7 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP)
     float sums[FLOAT_INPUTS] = {}, squares[FLOAT_INPUTS] = {};
     for (uint32_t column = part * FLOAT_RUN; column < matrix.columns; column += row_threads * FLOAT_RUN) {
         float4 w[2];
-        load_weights<TYPE>(weights + float_offset(TYPE, column), w);
+        load_weights<LAYOUT>(weights + float_offset(LAYOUT, column), w);
         if (operand.norm) {
             float4 scales[2];
             norm.load(scales, column);
@@ -89,11 +88,11 @@ void nb_cuda_multiply_floats(nb_cuda *cuda, product_launch work) {
     const nb_packed &matrix = work.op.projections[0].matrix;
     bool few_rows = (uint64_t)divide_rows(work, 1) * work.passes <= 2 * cuda->processors;
     uint32_t blocks = divide_rows(work, few_rows ? 1 : ROW_WARPS);
-    uint32_t warps = few_rows ? NB_MIN(nb_ceil_div(matrix.columns, WARP * FLOAT_RUN), MOST_WARPS) : ROW_WARPS;
+    uint32_t warps = few_rows ? NB_MIN(nb_ceil_div(matrix.columns, WARP * FLOAT_RUN), MAX_WARPS) : ROW_WARPS;
     launch(cuda,
-           matrix.type == NB_F32   ? multiply_floats<NB_F32>
-           : matrix.type == NB_F16 ? multiply_floats<NB_F16>
-                                   : multiply_floats<NB_BF16>,
+           matrix.layout == NB_LAYOUT_F32   ? multiply_floats<NB_LAYOUT_F32>
+           : matrix.layout == NB_LAYOUT_F16 ? multiply_floats<NB_LAYOUT_F16>
+                                            : multiply_floats<NB_LAYOUT_BF16>,
            dim3(work.selected ? nb_ceil_div(work.selected_count, work.block_rows) : blocks, work.passes),
            warps * WARP, work);
 }

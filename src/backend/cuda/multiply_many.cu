@@ -9,7 +9,7 @@
 #include "backend/cuda/tensor_core.cuh"
 #include "backend/cuda/tile_reader.cuh"
 
-constexpr uint32_t FEW_WARPS = 8, MOST_WARPS = 16, MOST_INPUT_SLOTS = 6, LEAST_SPLIT_TILES = 2;
+constexpr uint32_t FEW_WARPS = 8, MAX_WARPS = 16, MAX_INPUT_SLOTS = 6, MIN_SPLIT_TILES = 2;
 /* Shared memory that leaves room for a block of decoding's attention, and that keeps memory busy. */
 constexpr uint32_t BESIDE_ATTENTION = 200 << 10, ENOUGH_RING_BYTES = 80 << 10;
 /* A slot is refilled once the warp whose turn it is has come this far past it: by then all have left it. */
@@ -19,10 +19,11 @@ constexpr int BOUND_EXPONENT = 14;
 /* Codes are centred exactly, and come out as multiples of this. Then a scale's rounding has no bias. */
 constexpr float CENTRED_UNIT = 0x1p-9F;
 
-constexpr float MXFP4_UNIT = 0x1p-14F;
+constexpr float E2M1_UNIT = 0x1p-14F;
 
-template <nb_type TYPE> DEVICE_INLINE float centre() {
-    return 1 << (nb_facts(TYPE).code_bits - 1);
+/* The nonlinear codebook's values enter as 8-bit codes. */
+template <nb_layout LAYOUT> DEVICE_INLINE float centre() {
+    return nb_codebook_of(LAYOUT) == NB_CODEBOOK_NONLINEAR ? 128 : 1 << (nb_code_bits(LAYOUT) - 1);
 }
 
 struct many_launch : product_launch {
@@ -44,7 +45,7 @@ NB_INLINE uint32_t slot_bytes(uint32_t inputs) {
 }
 
 struct input_barriers {
-    barrier landed[MOST_INPUT_SLOTS], left[MOST_INPUT_SLOTS];
+    barrier landed[MAX_INPUT_SLOTS], left[MAX_INPUT_SLOTS];
 };
 
 template <uint32_t INPUTS> struct input_ring {
@@ -81,18 +82,39 @@ template <uint32_t INPUTS> struct input_ring {
     }
 };
 
-/* A row's two f16 weights of a step: columns 0 and 2, or 1 and 3. Codes enter as subnormals. */
-template <nb_type TYPE>
-DEVICE_INLINE uint32_t step_weights(const code_run<TYPE> &codes, uint32_t step, uint32_t half,
+/* The bit of an f16 at which a half's codes enter. */
+template <nb_layout LAYOUT> DEVICE_INLINE uint32_t entry_bit(uint32_t half) {
+    if (nb_codebook_of(LAYOUT) == NB_CODEBOOK_E2M1)
+        return 9;
+    return nb_code_bits(LAYOUT) == 8 || nb_codebook_of(LAYOUT) == NB_CODEBOOK_NONLINEAR ? 0 : 4 * half;
+}
+
+/* A row's two codes of a step as f16: columns 0 and 2, or 1 and 3. All but E2M1's are subnormals. */
+template <nb_layout LAYOUT>
+DEVICE_INLINE half2 step_codes(const code_run<LAYOUT> &codes, uint32_t step, uint32_t half, uint32_t column) {
+    if constexpr (nb_codebook_of(LAYOUT) == NB_CODEBOOK_NONLINEAR) {
+        /* No magnitude is over 127, so no byte carries or borrows. */
+        uint32_t bytes =
+            0x80808080 + magnitudes(codes, step, half, false) - magnitudes(codes, step, half, true);
+        return as_halves(__byte_perm(bytes, 0, column ? 0x4341 : 0x4240));
+    } else {
+        code_field low = field_of(LAYOUT, step, half, column, 0);
+        code_field high = field_of(LAYOUT, step, half, column, 1);
+        uint32_t to = entry_bit<LAYOUT>(half);
+        uint32_t high_to = nb_codebook_of(LAYOUT) == NB_CODEBOOK_E2M1 ? 15 : to + 4;
+        return as_halves(codes.field(low, to, 0x10001) | codes.field(high, high_to, 0x10001));
+    }
+}
+
+/* The weights of those two codes. */
+template <nb_layout LAYOUT>
+DEVICE_INLINE uint32_t step_weights(const code_run<LAYOUT> &codes, uint32_t step, uint32_t half,
                                     uint32_t column, half2 scales) {
-    code_field low = field_of(TYPE, step, half, column, 0), high = field_of(TYPE, step, half, column, 1);
-    uint32_t to = TYPE == NB_MXFP4 ? 9 : TYPE == NB_Q8_0 ? 0 : 4 * half;
-    half2 value =
-        as_halves(codes.field(low, to, 0x10001) | codes.field(high, TYPE == NB_MXFP4 ? 15 : to + 4, 0x10001));
-    if (TYPE != NB_MXFP4)
-        value = __hfma2(value, __float2half2_rn(CENTRED_UNIT * 0x1p24F / (1 << to)),
-                        __float2half2_rn(-centre<TYPE>() * CENTRED_UNIT));
-    if (nb_has_minimums(TYPE))
+    half2 value = step_codes(codes, step, half, column);
+    if (nb_codebook_of(LAYOUT) != NB_CODEBOOK_E2M1)
+        value = __hfma2(value, __float2half2_rn(CENTRED_UNIT * 0x1p24F / (1 << entry_bit<LAYOUT>(half))),
+                        __float2half2_rn(-centre<LAYOUT>() * CENTRED_UNIT));
+    if (nb_has_minimums(LAYOUT))
         value = __hfma2(value, __low2half2(scales), __high2half2(scales));
     else
         value = __hmul2(value, step / 4 % 2 ? __high2half2(scales) : __low2half2(scales));
@@ -100,28 +122,28 @@ DEVICE_INLINE uint32_t step_weights(const code_run<TYPE> &codes, uint32_t step, 
 }
 
 /* A group's scale and its centre's value, or the scales of its two runs. */
-template <nb_type TYPE> DEVICE_INLINE half2 half_scales(const group_scales &group) {
+template <nb_layout LAYOUT> DEVICE_INLINE half2 half_scales(const group_scales &group) {
     return __floats2half2_rn(group.scales[0],
-                             nb_has_minimums(TYPE)
-                                 ? fmaf(group.scales[0], centre<TYPE>(), group.offset) * CENTRED_UNIT
+                             nb_has_minimums(LAYOUT)
+                                 ? fmaf(group.scales[0], centre<LAYOUT>(), group.offset) * CENTRED_UNIT
                                  : group.scales[1]);
 }
 
 /* `next` is the first tile that the ring has not asked for. */
-template <nb_type TYPE, uint32_t INPUTS>
+template <nb_layout LAYOUT, uint32_t INPUTS>
 DEVICE_INLINE void multiply_tiles(tile_ring &ring, const uint8_t *next, uint32_t tiles,
                                   input_ring<INPUTS> &inputs, const float (&row_factors)[2],
                                   float (&sums)[INPUTS / 8][4]) {
 #pragma unroll 1
-    for (uint32_t left = tiles; left; left--, next += tile_bytes(TYPE)) {
-        tile_view<TYPE> tile = {ring.front()};
+    for (uint32_t left = tiles; left; left--, next += tile_bytes(LAYOUT)) {
+        tile_view<LAYOUT> tile = {ring.front()};
         half2 scales[2][2];
 #pragma unroll
         for (uint32_t half = 0; half < 2; half++) {
             group_scales groups[2];
             tile.decode_scales(half, row_factors[half], groups);
-            scales[half][0] = half_scales<TYPE>(groups[0]);
-            scales[half][1] = half_scales<TYPE>(groups[1]);
+            scales[half][0] = half_scales<LAYOUT>(groups[0]);
+            scales[half][1] = half_scales<LAYOUT>(groups[1]);
         }
         uint32_t chunk = 0;
 #pragma unroll
@@ -151,27 +173,27 @@ DEVICE_INLINE void multiply_tiles(tile_ring &ring, const uint8_t *next, uint32_t
 
 /* A row's f16 weights for two steps. BF16 is scaled into f16's range, which keeps every bit of a weight that
  * is over 2^-31 of its row's largest. */
-template <nb_type TYPE>
+template <nb_layout LAYOUT>
 DEVICE_INLINE void run_weights(uint4 words, float factor, uint32_t half, uint32_t (&a)[2][4]) {
     float4 x[2];
-    widen<TYPE>(words, x);
+    widen<LAYOUT>(words, x);
 #pragma unroll
     for (uint32_t step = 0; step < 2; step++) {
         uint32_t first = word_of(words, 2 * step), second = word_of(words, 2 * step + 1);
-        a[step][half] = TYPE == NB_F16 ? __byte_perm(first, second, 0x5410)
-                                       : pack_halves(x[step].x * factor, x[step].z * factor);
-        a[step][half + 2] = TYPE == NB_F16 ? __byte_perm(first, second, 0x7632)
-                                           : pack_halves(x[step].y * factor, x[step].w * factor);
+        a[step][half] = LAYOUT == NB_LAYOUT_F16 ? __byte_perm(first, second, 0x5410)
+                                                : pack_halves(x[step].x * factor, x[step].z * factor);
+        a[step][half + 2] = LAYOUT == NB_LAYOUT_F16 ? __byte_perm(first, second, 0x7632)
+                                                    : pack_halves(x[step].y * factor, x[step].w * factor);
     }
 }
 
-template <nb_type TYPE, uint32_t INPUTS>
+template <nb_layout LAYOUT, uint32_t INPUTS>
 DEVICE_INLINE void multiply_float_tiles(tile_ring &ring, const uint8_t *next, uint32_t tiles,
                                         input_ring<INPUTS> &inputs, const float (&row_factors)[2],
                                         float (&sums)[INPUTS / 8][4]) {
 #pragma unroll 1
     for (uint32_t left = tiles; left; left--, next += FLOAT_TILE_BYTES) {
-        tile_view<TYPE> tile = {ring.front()};
+        tile_view<LAYOUT> tile = {ring.front()};
         uint32_t chunk = 0;
 #pragma unroll
         for (uint32_t run = 0; run < NB_GROUP / FLOAT_RUN; run++) {
@@ -179,8 +201,8 @@ DEVICE_INLINE void multiply_float_tiles(tile_ring &ring, const uint8_t *next, ui
             if (run % 2 == 0)
                 chunk = starts_slot ? inputs.front() : chunk + INPUTS * CHUNK_UNITS * sizeof(uint4);
             uint32_t a[2][4];
-            run_weights<TYPE>(tile.plane(2 * run), row_factors[0], 0, a);
-            run_weights<TYPE>(tile.plane(2 * run + 1), row_factors[1], 1, a);
+            run_weights<LAYOUT>(tile.plane(2 * run), row_factors[0], 0, a);
+            run_weights<LAYOUT>(tile.plane(2 * run + 1), row_factors[1], 1, a);
             multiply_group(sums, a, chunk, run % 2);
             if (starts_slot)
                 inputs.advance();
@@ -256,17 +278,17 @@ DEVICE_INLINE void write_results(const many_launch &work, const row_writer &writ
 }
 
 /* What a row's weights are multiplied by on their way to f16. */
-DEVICE_INLINE float row_factor(nb_type type, float bound) {
-    int least =
-        type == NB_MXFP4 || type == NB_BF16 ? BOUND_EXPONENT - 126 : -24; /* no f16 scale is under that */
-    return type == NB_F16 ? 1 : power_of_two(BOUND_EXPONENT - exponent_of(bound, least));
+DEVICE_INLINE float row_factor(nb_layout layout, float bound) {
+    bool has_f32_range = nb_scale_format_of(layout) == NB_SCALE_E8M0 || layout == NB_LAYOUT_BF16;
+    int min_exponent = has_f32_range ? BOUND_EXPONENT - 126 : -24; /* no f16 scale is under that */
+    return layout == NB_LAYOUT_F16 ? 1 : power_of_two(BOUND_EXPONENT - exponent_of(bound, min_exponent));
 }
 
 template <uint32_t INPUTS, bool FLOATS>
-static __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
+static __global__ void __launch_bounds__(MAX_WARPS *WARP, 1)
     multiply_many(const __grid_constant__ many_launch work) {
     extern __shared__ __align__(CHUNK_ALIGNMENT) uint8_t shared[];
-    __shared__ barrier landed[MOST_WARPS][MOST_RING_TILES];
+    __shared__ barrier landed[MAX_WARPS][MAX_RING_TILES];
     __shared__ input_barriers barriers;
     __shared__ pass_input pass_inputs[INPUTS];
     uint32_t block = work.passes_first ? blockIdx.y : blockIdx.x,
@@ -284,10 +306,10 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
                             : min(rows.first / TILE_ROWS + (warp & (team - 1)), row_tiles(matrix.rows) - 1);
     row_tile += pass.expert * row_tiles(matrix.rows);
     uint32_t all_tiles = tiles_of<FLOATS>(matrix.columns), first = blockIdx.z * work.split_tiles;
-    uint32_t tiles = min(all_tiles - first, work.split_tiles), bytes = tile_bytes(matrix.type);
+    uint32_t tiles = min(all_tiles - first, work.split_tiles), bytes = tile_bytes(matrix.layout);
 
     tile_ring ring(shared + work.input_slots * slot_bytes(INPUTS) + warp * work.ring_bytes,
-                   min(work.ring_bytes / bytes, MOST_RING_TILES), landed[warp], bytes, work.passes == 1);
+                   min(work.ring_bytes / bytes, MAX_RING_TILES), landed[warp], bytes, work.passes == 1);
     const uint8_t *next = first_tile(matrix, row_tile) + (uint64_t)first * bytes;
     for (uint32_t slot = 0; slot < min(ring.slots, tiles); slot++, next += bytes)
         ring.start(slot, next, work.passes == 1);
@@ -315,19 +337,20 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP, 1)
         pass_inputs[threadIdx.x] = {work.staged.factors[pass_index * INPUTS + threadIdx.x],
                                     output_row(work, pass, threadIdx.x)};
 
-    float row_factors[2] = {row_factor(matrix.type, bounds[0]), row_factor(matrix.type, bounds[1])};
+    float row_factors[2] = {row_factor(matrix.layout, bounds[0]), row_factor(matrix.layout, bounds[1])};
     float sums[INPUTS / 8][4] = {};
-    with_tile_type<FLOATS>(matrix.type, [&](auto type) {
+    with_tile_layout<FLOATS>(matrix.layout, [&](auto layout) {
         if constexpr (FLOATS)
-            multiply_float_tiles<type.value>(ring, next, tiles, inputs, row_factors, sums);
+            multiply_float_tiles<layout.value>(ring, next, tiles, inputs, row_factors, sums);
         else
-            multiply_tiles<type.value>(ring, next, tiles, inputs, row_factors, sums);
+            multiply_tiles<layout.value>(ring, next, tiles, inputs, row_factors, sums);
     });
     if (gridDim.z > 1 && !add_splits(work, sums))
         return;
 
     __syncthreads();
-    float *results = (float *)shared, unit = FLOATS ? 1 : matrix.type == NB_MXFP4 ? MXFP4_UNIT : CENTRED_UNIT;
+    float *results = (float *)shared;
+    float unit = FLOATS ? 1 : nb_codebook_of(matrix.layout) == NB_CODEBOOK_E2M1 ? E2M1_UNIT : CENTRED_UNIT;
     float undo[2] = {__fdividef(1 / STAGED_GAIN, row_factors[0] * unit),
                      __fdividef(1 / STAGED_GAIN, row_factors[1] * unit)};
 #pragma unroll
@@ -357,7 +380,7 @@ uint64_t nb_cuda_multiply_many_workspace(uint64_t staged_rows, uint32_t pass_inp
 static uint32_t divide_shared_memory(const nb_cuda *cuda, many_launch &work, uint32_t warps) {
     uint32_t room = NB_MIN(cuda->shared_bytes, work.passes == 1 ? BESIDE_ATTENTION : UINT32_MAX);
     uint32_t slot = slot_bytes(work.pass_inputs), weights = 2 * warps * largest_tile_bytes(work.op);
-    work.input_slots = NB_MIN(NB_MAX((room - weights) / slot, REFILL_LAG + 1), MOST_INPUT_SLOTS);
+    work.input_slots = NB_MIN(NB_MAX((room - weights) / slot, REFILL_LAG + 1), MAX_INPUT_SLOTS);
     work.ring_bytes =
         NB_MIN(room - work.input_slots * slot, NB_MAX(weights, ENOUGH_RING_BYTES)) / warps / 16 * 16;
     return room;
@@ -387,12 +410,12 @@ void nb_cuda_multiply_many(nb_cuda *cuda, product_launch product, void *workspac
     /* More rows in a block read the inputs less often. */
     bool wide =
         blocks_with(FEW_WARPS) * work.passes > cuda->processors && cuda->shared_bytes >= BESIDE_ATTENTION;
-    uint32_t warps = wide ? MOST_WARPS : FEW_WARPS;
+    uint32_t warps = wide ? MAX_WARPS : FEW_WARPS;
     uint64_t blocks = blocks_with(warps),
              splits = wide || work.keeps_order
                           ? 1
                           : NB_MIN(cuda->processors, MOST_SPLIT_BLOCKS) / (blocks * work.passes);
-    work.split_tiles = NB_MAX(nb_ceil_div(tiles, NB_MAX(splits, 1)), LEAST_SPLIT_TILES);
+    work.split_tiles = NB_MAX(nb_ceil_div(tiles, NB_MAX(splits, 1)), MIN_SPLIT_TILES);
     if (work.selected)
         blocks = nb_ceil_div(work.selected_count, warps);
     /* Blocks that run together should share the larger of what they read. */
@@ -401,7 +424,7 @@ void nb_cuda_multiply_many(nb_cuda *cuda, product_launch product, void *workspac
               nb_ceil_div(tiles, work.split_tiles));
     uint32_t shared_bytes = divide_shared_memory(cuda, work, warps);
     launch(cuda,
-           nb_is_float(matrix.type) ? kernel_for<true>(work.pass_inputs)
-                                    : kernel_for<false>(work.pass_inputs),
+           nb_holds_floats(matrix.layout) ? kernel_for<true>(work.pass_inputs)
+                                          : kernel_for<false>(work.pass_inputs),
            grid, {warps * WARP, shared_bytes}, work);
 }

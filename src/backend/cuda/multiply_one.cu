@@ -13,7 +13,7 @@
 
 #include <type_traits>
 
-constexpr uint32_t WARP_BITS = 3, WARPS = 1 << WARP_BITS, MOST_BLOCK_TILES = WARPS * WARP / TILE_ROWS;
+constexpr uint32_t WARP_BITS = 3, WARPS = 1 << WARP_BITS, MAX_BLOCK_TILES = WARPS * WARP / TILE_ROWS;
 
 /* Left to itself the GPU puts two blocks of a launch on one processor, and none on another. So launches take
  * turns: one asks for over half of Hopper's shared memory, and the next for what fits just once beside that
@@ -125,30 +125,33 @@ DEVICE_INLINE void mma_bytes(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-/* A half's bytes are its codes, or MXFP4 values, times 2 to this. */
-template <nb_type TYPE> DEVICE_INLINE uint32_t byte_shift(uint32_t half) {
-    return TYPE == NB_MXFP4 ? 1 : half * (8 - nb_facts(TYPE).code_bits);
+/* A half's bytes are its codes, or codebook values, times 2 to this. */
+template <nb_layout LAYOUT> DEVICE_INLINE uint32_t byte_shift(uint32_t half) {
+    if (nb_codebook_of(LAYOUT) != NB_CODEBOOK_NONE)
+        return nb_codebook_of(LAYOUT) == NB_CODEBOOK_E2M1 ? 1 : 0;
+    return half * (4 - high_bits(LAYOUT));
 }
 
-/* One row's four codes of a step. MXFP4 gives the magnitudes of one sign, and zeros for the other. */
-template <nb_type TYPE>
-DEVICE_INLINE uint32_t step_bytes(const code_run<TYPE> &codes, uint32_t step, uint32_t half, bool negative) {
-    code_field low = field_of(TYPE, step, half, 0, 0), high = field_of(TYPE, step, half, 0, 1);
-    if (TYPE == NB_MXFP4) {
-        uint32_t nibbles = __byte_perm(codes.word(low), 0, half ? 0x31 : 0x20) ^ (negative ? 0x8888 : 0),
-                 bytes;
-        /* An index with its top bit set gives the entry's sign, which is 0. */
-        asm("prmt.b32 %0, 0x03020100, 0x0c080604, %1;" : "=r"(bytes) : "r"(nibbles));
-        return bytes;
+/* One row's four codes of a step. A codebook gives the magnitudes of one sign, and zeros for the other. */
+template <nb_layout LAYOUT>
+DEVICE_INLINE uint32_t step_bytes(const code_run<LAYOUT> &codes, uint32_t step, uint32_t half,
+                                  bool negative) {
+    if constexpr (nb_codebook_of(LAYOUT) != NB_CODEBOOK_NONE) {
+        return magnitudes(codes, step, half, negative);
+    } else {
+        code_field low = field_of(LAYOUT, step, half, 0, 0), high = field_of(LAYOUT, step, half, 0, 1);
+        uint32_t to = byte_shift<LAYOUT>(half);
+        return codes.field(low, to, 0x01010101) | codes.field(high, to + 4, 0x01010101);
     }
-    uint32_t to = byte_shift<TYPE>(half);
-    return codes.field(low, to, 0x01010101) | codes.field(high, to + 4, 0x01010101);
 }
 
 /* Adds this lane's two groups of its two rows. `b` stays zero in the lanes that load nothing to it. */
-template <nb_type TYPE>
-DEVICE_INLINE void add_tile(tile_view<TYPE> tile, const staged_tile &input, uint4 (&b)[4], float (&sums)[2]) {
-    constexpr uint32_t PARTS = TYPE == NB_Q6_K ? 2 : 1; /* of a group, each with its scale */
+template <nb_layout LAYOUT>
+DEVICE_INLINE void add_tile(tile_view<LAYOUT> tile, const staged_tile &input, uint4 (&b)[4],
+                            float (&sums)[2]) {
+    constexpr uint32_t PARTS = nb_has_half_scales(LAYOUT) ? 2 : 1; /* of a group, each with its scale */
+    constexpr bool HAS_CODEBOOK = nb_codebook_of(LAYOUT) != NB_CODEBOOK_NONE;
+    static_assert(PARTS == 1 || !HAS_CODEBOOK, "the negative values have one sum for the whole group");
     uint32_t own = threadIdx.x % 4, column = threadIdx.x % WARP / 4;
 #pragma unroll
     for (uint32_t run = 0; run < 4; run++)
@@ -162,9 +165,9 @@ DEVICE_INLINE void add_tile(tile_view<TYPE> tile, const staged_tile &input, uint
         int32_t dots[PARTS][4] = {}, negative_dots[4] = {};
 #pragma unroll
         for (uint32_t step = slab * SLAB_STEPS; step < (slab + 1) * SLAB_STEPS; step += 2) {
-            code_run<TYPE> codes = tile.codes(step / 4);
+            code_run<LAYOUT> codes = tile.codes(step / 4);
 #pragma unroll
-            for (uint32_t negative = 0; negative <= (TYPE == NB_MXFP4); negative++) {
+            for (uint32_t negative = 0; negative <= HAS_CODEBOOK; negative++) {
                 uint32_t a[4];
 #pragma unroll
                 for (uint32_t i = 0; i < 4; i++)
@@ -180,24 +183,25 @@ DEVICE_INLINE void add_tile(tile_view<TYPE> tile, const staged_tile &input, uint
             uint32_t half = i % 2, part = i / 2;
             int32_t dot = (dots[part][2 * half] - negative_dots[2 * half]) * 256 + dots[part][2 * half + 1] -
                           negative_dots[2 * half + 1];
-            float value = dot * (group.factor * (1.0F / (1 << byte_shift<TYPE>(half)))),
+            float value = dot * (group.factor * (1.0F / (1 << byte_shift<LAYOUT>(half)))),
                   sum = group.sums[PARTS == 2 ? part : 2];
-            if (nb_has_minimums(TYPE))
+            if (nb_has_minimums(LAYOUT))
                 sums[half] = fmaf(weights[half][slab].offset, sum, sums[half]);
-            else if (TYPE != NB_MXFP4)
-                value = fmaf(sum, -(float)nb_facts(TYPE).zero_code, value);
+            else if (!HAS_CODEBOOK)
+                value = fmaf(sum, -(float)nb_zero_code(LAYOUT), value);
             sums[half] = fmaf(weights[half][slab].scales[part], value, sums[half]);
         }
     }
 }
 
-template <nb_type TYPE>
-DEVICE_INLINE void add_tile(tile_view<TYPE> tile, const staged_slab &input, uint4 (&)[4], float (&sums)[2]) {
+template <nb_layout LAYOUT>
+DEVICE_INLINE void add_tile(tile_view<LAYOUT> tile, const staged_slab &input, uint4 (&)[4],
+                            float (&sums)[2]) {
 #pragma unroll
     for (uint32_t plane = 0; plane < FLOAT_TILE_BYTES / PLANE_BYTES; plane++) {
         uint32_t step = plane / 2 * 2, own = threadIdx.x % 4;
         float4 weights[2];
-        widen<TYPE>(tile.plane(plane), weights);
+        widen<LAYOUT>(tile.plane(plane), weights);
         sums[plane % 2] +=
             dot(weights[0], input.values[step][own]) + dot(weights[1], input.values[step + 1][own]);
     }
@@ -218,7 +222,7 @@ struct tile_walk {
 };
 
 /* Writes a row tile's sums to every WARPS-th place from `results` on. */
-template <nb_type TYPE, typename Staged>
+template <nb_layout LAYOUT, typename Staged>
 DEVICE_INLINE void multiply_rows(tile_ring &ring, tile_walk &ahead, uint32_t row_count, const Staged *input,
                                  uint32_t input_stride, float (*results)[TILE_ROWS]) {
     uint4 b[4] = {};
@@ -227,7 +231,7 @@ DEVICE_INLINE void multiply_rows(tile_ring &ring, tile_walk &ahead, uint32_t row
         float sums[2] = {};
 #pragma unroll 1
         for (uint32_t i = 0; i < ahead.per_row; i++) {
-            add_tile<TYPE>({ring.front()}, input[i * input_stride], b, sums);
+            add_tile<LAYOUT>({ring.front()}, input[i * input_stride], b, sums);
             if (ahead.left)
                 ring.refill(ahead.next());
             ring.pop();
@@ -246,7 +250,7 @@ template <bool FLOATS>
 static __global__ void __launch_bounds__(WARPS *WARP, 4)
     multiply_one(const __grid_constant__ one_launch work) {
     extern __shared__ uint4 shared[];
-    __shared__ barrier landed[WARPS][MOST_RING_TILES];
+    __shared__ barrier landed[WARPS][MAX_RING_TILES];
     __shared__ float warp_squares[WARPS];
     bool is_placeholder = blockIdx.x >= work.pass_blocks * work.passes;
     uint32_t route = work.passes > 1 && !is_placeholder ? blockIdx.x / work.pass_blocks : 0;
@@ -298,8 +302,8 @@ static __global__ void __launch_bounds__(WARPS *WARP, 4)
     __syncthreads();
 
     auto tile_inputs = (const std::remove_extent_t<staged_columns<FLOATS>> *)staged;
-    with_tile_type<FLOATS>(matrix.type, [&](auto type) {
-        multiply_rows<type.value>(ring, ahead, row_count, tile_inputs + part, split, results + warp);
+    with_tile_layout<FLOATS>(matrix.layout, [&](auto layout) {
+        multiply_rows<layout.value>(ring, ahead, row_count, tile_inputs + part, split, results + warp);
     });
     __syncthreads();
     if (!writer.has_row())
@@ -321,11 +325,11 @@ static __global__ void __launch_bounds__(WARPS *WARP, 4)
 bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
     one_launch work = {product};
     const nb_packed &matrix = work.op.projections[0].matrix;
-    bool floats = nb_is_float(matrix.type);
+    bool floats = nb_holds_floats(matrix.layout);
     uint32_t tiles = tiles_across(matrix), team = WARPS >> work.paired;
-    uint32_t most_tiles = MOST_BLOCK_TILES >> work.paired, block_tiles = 1;
+    uint32_t max_tiles = MAX_BLOCK_TILES >> work.paired, block_tiles = 1;
     while (divide_rows(work, block_tiles * TILE_ROWS) * (uint64_t)work.passes > cuda->processors &&
-           block_tiles < most_tiles)
+           block_tiles < max_tiles)
         block_tiles++;
 
     auto rounds = [&](uint32_t bits) { return (uint32_t)nb_ceil_div(block_tiles << bits, team); };
@@ -348,8 +352,8 @@ bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
     uint32_t shared_bytes = NB_MAX(NB_MIN(share, cuda->shared_bytes), least);
     work.ring_bytes = (shared_bytes - fixed) / WARPS / 16 * 16;
     for (uint32_t i = 0; i < work.op.projection_count; i++) {
-        work.tile_bytes[i] = tile_bytes(work.op.projections[i].matrix.type);
-        work.ring_tiles[i] = NB_MIN(work.ring_bytes / work.tile_bytes[i], MOST_RING_TILES);
+        work.tile_bytes[i] = tile_bytes(work.op.projections[i].matrix.layout);
+        work.ring_tiles[i] = NB_MIN(work.ring_bytes / work.tile_bytes[i], MAX_RING_TILES);
     }
     launch(cuda, floats ? multiply_one<true> : multiply_one<false>, NB_MAX(blocks, cuda->processors),
            {WARPS * WARP, shared_bytes}, work);

@@ -1,26 +1,52 @@
-/* Into the layout of tile.cuh, and back out of it for embeddings. */
+/* Into the tiles of tile.cuh, and back out of them for embeddings. */
 #include "backend/cuda/tile.cuh"
 
 constexpr uint32_t PACK_THREADS = TILE_ROWS * NB_GROUPS_PER_SUPER_BLOCK, ROW_THREADS = 256;
-constexpr uint32_t LARGEST_TILE_WORDS = TILE_ROWS * NB_GROUPS_PER_SUPER_BLOCK * sizeof(nb_block_q8_0) / 4;
+constexpr uint32_t MAX_TILE_WORDS = tile_bytes(NB_LAYOUT_8_F16) / 4;
+
+#define FITS(layout, ...) static_assert(tile_bytes(layout) <= MAX_TILE_WORDS * 4, #layout);
+NB_FOR_QUANTIZED_LAYOUTS(FITS)
+#undef FITS
 
 /* The value that a code has in one place of a tile. */
-static __device__ float value_in(nb_type type, const uint8_t *tile, uint32_t row, uint32_t column,
+static __device__ float value_in(nb_layout layout, const uint8_t *tile, uint32_t row, uint32_t column,
                                  uint32_t code) {
-    nb_type_facts facts = nb_facts(type);
+    uint32_t block = nb_block_values(layout) == NB_GROUP ? column / NB_GROUP : 0;
     uint8_t header[NB_MAX_HEADER_BYTES];
 #pragma unroll
     for (uint32_t i = 0; i < sizeof header; i++)
-        header[i] =
-            i < facts.header_bytes ? tile[header_place(type, row, column / facts.block_values, i)] : 0;
-    return nb_code_value(type, header, column % facts.block_values, code);
+        header[i] = i < nb_header_bytes(layout) ? tile[header_place(layout, row, block, i)] : 0;
+    return nb_code_value(layout, header, column - block * NB_GROUP, code);
+}
+
+/* Puts a group of one row in the tile, with the header of its block if it starts one. */
+static __device__ void pack_group(const nb_rows &source, uint64_t source_row, uint32_t source_column,
+                                  nb_layout layout, uint32_t row, uint32_t *tile) {
+    uint32_t column = source_column % TILE_COLUMNS;
+    uint8_t codes[NB_GROUP];
+    nb_group_codes(&source, source_row, source_column / NB_GROUP, codes);
+    for (uint32_t j = 0; j < NB_GROUP; j++) {
+        for (uint32_t part = 0; part < code_parts(layout); part++) {
+            code_field place = place_of(layout, row, column + j, part);
+            if (place.bits)
+                atomicOr(&tile[place.word], (codes[j] >> place.from & ((1U << place.bits) - 1))
+                                                << place.shift);
+        }
+    }
+    uint32_t block_values = nb_block_values(layout);
+    if (column % block_values)
+        return;
+    uint8_t header[NB_MAX_HEADER_BYTES] = {};
+    nb_read_header(&source, source_row, source_column / block_values, header);
+    for (uint32_t i = 0; i < nb_header_bytes(layout); i++)
+        ((uint8_t *)tile)[header_place(layout, row, column / block_values, i)] = header[i];
 }
 
 /* A block for each tile, and a thread for each group of a row. */
 static __global__ void pack_tiles(nb_rows source, nb_packed matrix) {
-    __shared__ uint32_t tile[LARGEST_TILE_WORDS];
-    nb_type type = matrix.type;
-    uint32_t words = tile_bytes(type) / 4;
+    __shared__ uint32_t tile[MAX_TILE_WORDS];
+    nb_layout layout = matrix.layout;
+    uint32_t words = tile_bytes(layout) / 4;
     for (uint32_t i = threadIdx.x; i < words; i += PACK_THREADS)
         tile[i] = 0;
     __syncthreads();
@@ -31,31 +57,18 @@ static __global__ void pack_tiles(nb_rows source, nb_packed matrix) {
     uint32_t first = blockIdx.x % column_tiles(matrix.columns) * TILE_COLUMNS + first_in_tile;
     if (row < matrix.rows && first < matrix.columns) {
         uint64_t source_row = (uint64_t)(row_tile / row_tiles(matrix.rows)) * matrix.rows + row;
-        uint8_t codes[NB_GROUP];
-        nb_group_codes(&source, source_row, first / NB_GROUP, codes);
-        for (uint32_t j = 0; j < NB_GROUP; j++) {
-            for (uint32_t high = 0; high < 2; high++) {
-                code_field place = place_of(type, row_in_tile, first_in_tile + j, high);
-                if (place.bits)
-                    atomicOr(&tile[place.word], (codes[j] >> place.from & ((1U << place.bits) - 1))
-                                                    << place.shift);
-            }
-        }
-        nb_type_facts facts = nb_facts(type);
-        const uint8_t *header = nb_block_header(&source, source_row, first / facts.block_values);
-        for (uint32_t i = 0; first % facts.block_values == 0 && i < facts.header_bytes; i++)
-            ((uint8_t *)tile)[header_place(type, row_in_tile, first_in_tile / facts.block_values, i)] =
-                header[i];
+        pack_group(source, source_row, first, layout, row_in_tile, tile);
     }
     __syncthreads();
     for (uint32_t i = threadIdx.x; i < words; i += PACK_THREADS)
         ((uint32_t *)matrix.data)[(uint64_t)blockIdx.x * words + i] = tile[i];
 
     float bound = 0; /* from the lowest and the highest code, in both halves of the group */
-    for (uint32_t i = 0; i < 4; i++)
-        bound =
-            fmaxf(bound, fabsf(value_in(type, (const uint8_t *)tile, row_in_tile, first_in_tile + i / 2 * 16,
-                                        i % 2 * ((1U << nb_facts(type).code_bits) - 1))));
+    for (uint32_t i = 0; i < 4; i++) {
+        uint32_t column = first_in_tile + i / 2 * 16;
+        uint32_t code = i % 2 * ((1U << nb_code_bits(layout)) - 1);
+        bound = fmaxf(bound, fabsf(value_in(layout, (const uint8_t *)tile, row_in_tile, column, code)));
+    }
     bound = max_lanes<NB_GROUPS_PER_SUPER_BLOCK>(bound);
     if (first_in_tile == 0)
         atomicMax((int *)row_bounds(matrix) + row_tile * TILE_ROWS + row_in_tile, __float_as_int(bound));
@@ -63,7 +76,7 @@ static __global__ void pack_tiles(nb_rows source, nb_packed matrix) {
 
 /* A block for each row. Only BF16 needs bounds. */
 static __global__ void pack_floats(nb_rows source, nb_packed matrix) {
-    uint32_t value_bytes = nb_facts(matrix.type).block_bytes;
+    uint32_t value_bytes = nb_block_bytes(matrix.layout);
     uint32_t expert = blockIdx.x / matrix.rows, row = blockIdx.x % matrix.rows;
     const uint8_t *from = nb_row_data(&source, blockIdx.x);
     uint8_t *to = float_row(matrix, expert, row);
@@ -72,14 +85,14 @@ static __global__ void pack_floats(nb_rows source, nb_packed matrix) {
         uint32_t bits = 0;
         for (uint32_t i = 0; i < value_bytes; i++)
             bits |= from[column * source.column_stride + i] << 8 * i;
-        uint8_t *place = to + float_offset(matrix.type, column);
-        if (matrix.type == NB_F32)
+        uint8_t *place = to + float_offset(matrix.layout, column);
+        if (matrix.layout == NB_LAYOUT_F32)
             *(uint32_t *)place = bits;
         else
             *(uint16_t *)place = bits;
         bound = max(bound, (bits & 0x7fff) << 16);
     }
-    if (matrix.type != NB_BF16)
+    if (matrix.layout != NB_LAYOUT_BF16)
         return;
     bound = __reduce_max_sync(ALL_LANES, bound);
     if (threadIdx.x % WARP == 0)
@@ -88,18 +101,22 @@ static __global__ void pack_floats(nb_rows source, nb_packed matrix) {
                   bound);
 }
 
+bool nb_cuda_supports(nb_layout layout) {
+    return nb_layout_exists(layout) && (nb_holds_floats(layout) || has_kernels(layout));
+}
+
 uint64_t nb_cuda_packed_bytes(const nb_packed *matrix) {
-    if (matrix->type == NB_F32)
-        return (uint64_t)matrix->experts * matrix->rows *
-               nb_row_bytes(matrix->type, padded_float_columns(matrix->columns));
+    if (matrix->layout == NB_LAYOUT_F32)
+        return (uint64_t)matrix->experts * matrix->rows * padded_float_columns(matrix->columns) *
+               sizeof(float);
     return nb_size_mul((uint64_t)matrix->experts * row_tiles(matrix->rows),
-                       (uint64_t)tiles_across(*matrix) * tile_bytes(matrix->type) +
+                       (uint64_t)tiles_across(*matrix) * tile_bytes(matrix->layout) +
                            TILE_ROWS * sizeof(float));
 }
 
 void nb_cuda_pack(nb_cuda *cuda, const nb_rows *source, const nb_packed *matrix) {
     cuda->overlap_next = false;
-    if (nb_is_float(matrix->type))
+    if (nb_holds_floats(matrix->layout))
         launch(cuda, pack_floats, matrix->experts * matrix->rows, ROW_THREADS, *source, *matrix);
     else
         launch(cuda, pack_tiles, matrix->experts * row_tiles(matrix->rows) * column_tiles(matrix->columns),
@@ -108,20 +125,21 @@ void nb_cuda_pack(nb_cuda *cuda, const nb_rows *source, const nb_packed *matrix)
 }
 
 static __device__ float weight_at(const nb_packed &matrix, uint32_t row, uint32_t column) {
-    nb_type type = matrix.type;
-    if (nb_is_float(type))
-        return nb_load_float(type, float_row(matrix, 0, row) + float_offset(type, column), 0);
+    nb_layout layout = matrix.layout;
+    if (nb_holds_floats(layout))
+        return nb_load_float(nb_float_type(layout), float_row(matrix, 0, row) + float_offset(layout, column),
+                             0);
     const uint8_t *tile =
-        first_tile(matrix, row / TILE_ROWS) + (uint64_t)(column / TILE_COLUMNS) * tile_bytes(type);
+        first_tile(matrix, row / TILE_ROWS) + (uint64_t)(column / TILE_COLUMNS) * tile_bytes(layout);
     row %= TILE_ROWS;
     column %= TILE_COLUMNS;
     uint32_t code = 0;
-    for (uint32_t high = 0; high < 2; high++) {
-        code_field place = place_of(type, row, column, high);
+    for (uint32_t part = 0; part < code_parts(layout); part++) {
+        code_field place = place_of(layout, row, column, part);
         code |= (((const uint32_t *)tile)[place.word] >> place.shift & ((1U << place.bits) - 1))
                 << place.from;
     }
-    return value_in(type, tile, row, column, code);
+    return value_in(layout, tile, row, column, code);
 }
 
 static __global__ void embed(nb_embed_op op, const nb_step_token *tokens) {

@@ -1,7 +1,7 @@
 /* Plans a product: its passes over the weights, the kernel for each projection, and what follows them. */
 #include "backend/cuda/product.cuh"
 
-constexpr uint32_t SUM_THREADS = 256, LEAST_PASS_INPUTS = 16, MOST_PASS_INPUTS = 128;
+constexpr uint32_t SUM_THREADS = 256, MIN_PASS_INPUTS = 16, MAX_PASS_INPUTS = 128;
 
 /* One block, with a thread for each expert. The order of an expert's routes varies, but changes no result. */
 static __global__ void __launch_bounds__(NB_MAX_ROUTED_EXPERTS)
@@ -56,8 +56,8 @@ static bool sorts_routes(uint32_t routes, uint32_t experts) {
 /* Wide enough for the inputs of an average expert, with some to spare. */
 static uint32_t tile_pass_inputs(uint32_t inputs, uint32_t experts) {
     uint32_t wanted = experts == 1 ? inputs : experts > NB_MAX_ROUTED_EXPERTS ? 1 : inputs / experts * 3 / 2;
-    uint32_t width = LEAST_PASS_INPUTS;
-    while (width < NB_MIN(wanted, MOST_PASS_INPUTS))
+    uint32_t width = MIN_PASS_INPUTS;
+    while (width < NB_MIN(wanted, MAX_PASS_INPUTS))
         width *= 2;
     return width;
 }
@@ -69,8 +69,8 @@ static uint64_t sorted_route_bytes(uint64_t routes) {
 /* Tensor cores round the inputs to f16, which only an input that could bear 8 bits allows for float weights.
  */
 static bool stays_in_f32(const nb_product_op &op) {
-    nb_type type = op.projections[0].matrix.type;
-    return type == NB_F32 || (nb_is_float(type) && op.input.precision != NB_8_BIT);
+    nb_layout layout = op.projections[0].matrix.layout;
+    return layout == NB_LAYOUT_F32 || (nb_holds_floats(layout) && op.input.precision != NB_8_BIT);
 }
 
 /* The workspace holds the sorted routes, and then what multiply_many needs. */
@@ -96,16 +96,16 @@ static void multiply(nb_cuda *cuda, product_launch work, char *workspace) {
         nb_cuda_multiply_many(cuda, work, workspace + sorted_route_bytes(work.inputs));
 }
 
-static bool share_a_launch(nb_type a, nb_type b) {
-    return a == b || (!nb_is_float(a) && !nb_is_float(b));
+static bool share_a_launch(nb_layout a, nb_layout b) {
+    return a == b || (!nb_holds_floats(a) && !nb_holds_floats(b));
 }
 
 static void multiply_all(nb_cuda *cuda, product_launch work, char *workspace) {
     const nb_product_op op = work.op;
     for (uint32_t next = 0; next < op.projection_count;) {
-        nb_type type = op.projections[next].matrix.type;
+        nb_layout layout = op.projections[next].matrix.layout;
         work.op.projection_count = 0;
-        while (next < op.projection_count && share_a_launch(type, op.projections[next].matrix.type))
+        while (next < op.projection_count && share_a_launch(layout, op.projections[next].matrix.layout))
             work.op.projections[work.op.projection_count++] = op.projections[next++];
         work.paired = op.glu.activation && work.op.projection_count == 2 && !stays_in_f32(work.op);
         work.ends = work.paired                                  ? ACTIVATE

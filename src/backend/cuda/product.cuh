@@ -21,7 +21,7 @@ struct input_pass {
 enum ending { STORE, ADD, ACTIVATE, CONVERT };
 
 struct product_launch {
-    nb_product_op op; /* its projections are all of one float type, or all quantized */
+    nb_product_op op; /* its projections are all of one float layout, or all quantized */
     bool keeps_order; /* of each sum, whichever rows are selected */
     bool paired;      /* a block takes the same rows of two projections, and applies op.glu */
     ending ends;
@@ -55,7 +55,7 @@ static inline uint32_t divide_rows(product_launch &work, uint32_t block_rows) {
 static inline uint32_t largest_tile_bytes(const nb_product_op &op) {
     uint32_t bytes = 0;
     for (uint32_t i = 0; i < op.projection_count; i++)
-        bytes = NB_MAX(bytes, tile_bytes(op.projections[i].matrix.type));
+        bytes = NB_MAX(bytes, tile_bytes(op.projections[i].matrix.layout));
     return bytes;
 }
 

@@ -1,13 +1,14 @@
-/* The GPU's weight layout. A tile is 16 rows by 256 columns, in the order that mma takes its A operand:
+/* How the GPU holds weights. A tile is 16 rows by 256 columns, in the order that mma takes its A operand:
  *
- *   | plane 0 | ... a plane for each bit of a code ... | 16 row headers | a second set, for some types |
+ *   | plane 0 | ... a plane for each bit of a code ... | 16 row headers | a second set, for some scales |
  *   plane:  32 lanes x 16 bytes, so a warp reads it with one load
  *
  * Lane 4g + t holds rows g and g + 8 (its two halves), and of those, group t of each 128-column slab. So a
  * lane needs no scales but those of its own groups. A step is the next four values of both rows. The lane's
  * first 16 words hold the low nibbles of its 16 steps, a byte for each column, and the rest the higher bits.
  * One mask then gives four 8-bit operands, or two codes as f16 subnormals.
- * The rows' bounds follow the last tile.
+ * Three-bit codes lie as four-bit ones do, but without plane 3: bit p of each of its nibbles is the spare top
+ * bit of the same nibble in plane p. The rows' bounds follow the last tile.
  *
  * A tile of F16 or BF16 is one slab, and its plane 2r + h has values 8r to 8r + 7 of each lane's group in
  * half h. F32 is stored row by row instead. */
@@ -27,21 +28,36 @@ NB_INLINE uint32_t column_tiles(uint32_t columns) {
     return (columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
 }
 
-/* In a row of the matrix. Inputs are always padded to column_tiles. */
-NB_INLINE uint32_t tiles_across(const nb_packed &matrix) {
-    return nb_is_float(matrix.type) ? (matrix.columns + SLAB_COLUMNS - 1) / SLAB_COLUMNS
-                                    : column_tiles(matrix.columns);
+/* The codes that field_of places, with the scales that tile_view reads and the kernels apply. */
+NB_CONSTEXPR bool has_kernels(nb_layout layout) {
+    if (!nb_is_within(layout, NB_SCALE_I8, NB_CODEBOOK_NONLINEAR))
+        return false;
+    uint32_t bits = nb_code_bits(layout);
+    bool is_placed = (bits >= 3 && bits <= 6) || bits == 8;
+    bool splits_a_codebook = nb_has_half_scales(layout) && nb_codebook_of(layout) != NB_CODEBOOK_NONE;
+    return is_placed && !splits_a_codebook;
 }
 
-NB_INLINE uint32_t tile_bytes(nb_type type) {
-    if (nb_is_float(type))
+/* In a row of the matrix. Inputs are always padded to column_tiles. */
+NB_INLINE uint32_t tiles_across(const nb_packed &matrix) {
+    return nb_holds_floats(matrix.layout) ? (matrix.columns + SLAB_COLUMNS - 1) / SLAB_COLUMNS
+                                          : column_tiles(matrix.columns);
+}
+
+/* Of one row of a tile. */
+NB_CONSTEXPR uint32_t tile_header_bytes(nb_layout layout) {
+    return nb_header_bytes(layout) * (nb_block_values(layout) == NB_GROUP ? NB_GROUPS_PER_SUPER_BLOCK : 1);
+}
+
+NB_CONSTEXPR uint32_t tile_bytes(nb_layout layout) {
+    if (nb_holds_floats(layout))
         return FLOAT_TILE_BYTES;
-    return TILE_ROWS * (TILE_COLUMNS / nb_facts(type).block_values) * nb_facts(type).block_bytes;
+    return nb_code_bits(layout) * PLANE_BYTES + TILE_ROWS * tile_header_bytes(layout);
 }
 
 /* Row tiles are numbered through all experts. */
 NB_INLINE uint8_t *first_tile(const nb_packed &matrix, uint64_t row_tile) {
-    return (uint8_t *)matrix.data + row_tile * tiles_across(matrix) * tile_bytes(matrix.type);
+    return (uint8_t *)matrix.data + row_tile * tiles_across(matrix) * tile_bytes(matrix.layout);
 }
 
 /* For each row, through all experts and padded as the tiles are: no weight of it is larger than this. */
@@ -55,42 +71,53 @@ NB_INLINE uint32_t padded_float_columns(uint32_t columns) {
 
 /* A float weight lies at the sum of these two. Each FLOAT_RUN of a row's values lie together. */
 NB_INLINE uint8_t *float_row(const nb_packed &matrix, uint64_t expert, uint32_t row) {
-    if (matrix.type == NB_F32)
+    if (matrix.layout == NB_LAYOUT_F32)
         return (uint8_t *)matrix.data +
                (expert * matrix.rows + row) * padded_float_columns(matrix.columns) * sizeof(float);
     return first_tile(matrix, expert * row_tiles(matrix.rows) + row / TILE_ROWS) +
            row % TILE_ROWS * (PLANE_BYTES / 8);
 }
 
-NB_INLINE uint64_t float_offset(nb_type type, uint64_t column) {
-    if (type == NB_F32)
+NB_INLINE uint64_t float_offset(nb_layout layout, uint64_t column) {
+    if (layout == NB_LAYOUT_F32)
         return column * sizeof(float);
     return column / SLAB_COLUMNS * FLOAT_TILE_BYTES + column % NB_GROUP / FLOAT_RUN * 2 * PLANE_BYTES +
            column / NB_GROUP % 4 * sizeof(uint4) + column % FLOAT_RUN * sizeof(half);
 }
 
 /* A run of F16 or BF16 values. */
-template <nb_type TYPE> DEVICE_INLINE void widen(uint4 words, float4 (&values)[2]) {
+template <nb_layout LAYOUT> DEVICE_INLINE void widen(uint4 words, float4 (&values)[2]) {
     auto pair = [](uint32_t word) {
-        return TYPE == NB_F16 ? unpack_halves(word)
-                              : float2{__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+        return LAYOUT == NB_LAYOUT_F16
+                   ? unpack_halves(word)
+                   : float2{__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
     };
     float2 a = pair(words.x), b = pair(words.y), c = pair(words.z), d = pair(words.w);
     values[0] = {a.x, a.y, b.x, b.y};
     values[1] = {c.x, c.y, d.x, d.y};
 }
 
-/* Where a tile keeps byte `index` of the header of a row's block. Q4_1's offsets and Q6_K's block scale
- * are in the second set. */
-NB_INLINE uint32_t header_place(nb_type type, uint32_t row, uint32_t block, uint32_t index) {
-    uint32_t first = nb_facts(type).code_bits * PLANE_BYTES, second = first + TILE_ROWS * 16;
-    if (type == NB_MXFP4)
-        return first + row * 8 + block;
-    if (type == NB_Q6_K && index >= 16)
-        return second + row * 2 + index - 16;
-    if (type == NB_Q4_1 && index >= 2)
-        return second + row * 16 + block * 2 + index - 2;
-    return first + row * 16 + block * 2 + index;
+/* Where a tile keeps one of a row's NB_SCALE_I8 bytes. */
+NB_INLINE uint32_t byte_scale_place(nb_layout layout, uint32_t row, uint32_t index) {
+    return nb_code_bits(layout) * PLANE_BYTES + row * nb_byte_scales(layout) + index;
+}
+
+/* Where a tile keeps byte `index` of the header of a row's block. The second set has the offsets of
+ * NB_SCALE_F16, or the f16 of NB_SCALE_I8. */
+NB_INLINE uint32_t header_place(nb_layout layout, uint32_t row, uint32_t block, uint32_t index) {
+    uint32_t first = nb_code_bits(layout) * PLANE_BYTES;
+    uint32_t byte_scales = nb_byte_scales(layout);
+    switch (nb_scale_format_of(layout)) {
+    case NB_SCALE_NONE: break;
+    case NB_SCALE_F16: return first + index / 2 * TILE_ROWS * 16 + row * 16 + block * 2 + index % 2;
+    case NB_SCALE_E8M0: return first + row * 8 + block;
+    case NB_SCALE_U6: return first + row * 16 + index;
+    case NB_SCALE_I8:
+        if (index < byte_scales)
+            return byte_scale_place(layout, row, index);
+        return first + TILE_ROWS * byte_scales + row * 2 + index - byte_scales;
+    }
+    return 0; /* floats have no header */
 }
 
 /* Part of a code: `bits` bits from bit `from` on, kept in one of a lane's words at `shift`. */
@@ -98,25 +125,42 @@ struct code_field {
     uint32_t from, bits, word, shift;
 };
 
-/* The low (0) or high (1) field of a step's code. The column two further on is 16 bits further up. */
-NB_INLINE code_field field_of(nb_type type, uint32_t step, uint32_t half, uint32_t column, uint32_t high) {
-    uint32_t extra = nb_facts(type).code_bits - 4;
-    if (type == NB_Q8_0)
+/* The bits of a code that lie outside the planes of nibbles. */
+NB_CONSTEXPR uint32_t high_bits(nb_layout layout) {
+    return NB_MAX(nb_code_bits(layout), 4) - 4;
+}
+
+/* The low (0) or high (1) field of a step's code; for three bits, as if plane 3 were there. Except in the
+ * nonlinear codebook, the column two further on is 16 bits further up. */
+NB_INLINE code_field field_of(nb_layout layout, uint32_t step, uint32_t half, uint32_t column,
+                              uint32_t high) {
+    uint32_t extra = high_bits(layout);
+    if (nb_code_bits(layout) == 8)
         return code_field{0, high ? 0U : 8U, 2 * step + half, column * 8};
-    if (type == NB_MXFP4) { /* magnitude and sign, with a row's nibbles side by side to index a table */
+    /* A codebook's codes have a row's nibbles side by side, to index a table. */
+    if (nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR)
+        return code_field{0, high ? 0U : 4U, step, half * 16 + column * 4};
+    if (nb_codebook_of(layout) == NB_CODEBOOK_E2M1) { /* magnitude and sign */
         uint32_t nibble = column / 2 * 4 + half * 2 + column % 2;
         return high ? code_field{3, 1, step, nibble * 4 + 3} : code_field{0, 3, step, nibble * 4};
     }
     if (!high)
-        return code_field{0, 4, step, column * 8 + half * 4};
+        return code_field{0, nb_code_bits(layout) - extra, step, column * 8 + half * 4};
     uint32_t at = (step * 2 + half) * extra;
     return code_field{4, extra, extra ? 16 + at / 8 : 0, column * 8 + (at + 4) % 8};
 }
 
-/* The same for one weight of a tile, with `word` counted from the tile's start. */
-NB_INLINE code_field place_of(nb_type type, uint32_t row, uint32_t column, uint32_t high) {
+/* How many parts of a code place_of gives. Some may have no bits. */
+NB_CONSTEXPR uint32_t code_parts(nb_layout layout) {
+    return nb_code_bits(layout) == 3 ? 3 : 2;
+}
+
+/* Where a part of one weight's code lies, with `word` counted from the tile's start. */
+NB_INLINE code_field place_of(nb_layout layout, uint32_t row, uint32_t column, uint32_t part) {
     uint32_t step = column / SLAB_COLUMNS * SLAB_STEPS + column % NB_GROUP / 4;
-    code_field field = field_of(type, step, row / 8, column % 4, high);
+    code_field field = field_of(layout, step, row / 8, column % 4, part != 0);
+    if (nb_code_bits(layout) == 3 && step / 4 == 3)
+        field = code_field{part, 1, part * 4 + step % 4, column % 4 * 8 + row / 8 * 4 + 3};
     uint32_t lane = row % 8 * 4 + column / NB_GROUP % 4;
     field.word = field.word / 4 * (PLANE_BYTES / 4) + lane * 4 + field.word % 4;
     return field;

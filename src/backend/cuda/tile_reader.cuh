@@ -6,7 +6,7 @@
 #include "backend/cuda/fetch.cuh"
 #include "backend/cuda/tile.cuh"
 
-constexpr uint32_t MOST_RING_TILES = 8;
+constexpr uint32_t MAX_RING_TILES = 8;
 
 struct tile_ring {
     uint8_t *memory;
@@ -51,26 +51,28 @@ struct tile_ring {
     }
 };
 
-/* Calls `run` with the type as a constant. The commonest is tested first, as a jump table costs a load. */
-template <typename Run> DEVICE_INLINE void with_quantized_type(nb_type type, Run run) {
-    if (__builtin_expect(type == NB_Q4_K, true))
-        return run(constant<NB_Q4_K>());
-#define RUN(other)                                                                                           \
-    if constexpr (other != NB_Q4_K)                                                                          \
-        if (type == other)                                                                                   \
+/* Calls `run` with the layout as a constant. The commonest is tested first, as a jump table costs a load. */
+template <typename Run> DEVICE_INLINE void with_quantized_layout(nb_layout layout, Run run) {
+    constexpr nb_layout COMMONEST = NB_LAYOUT_4_U6_MIN;
+    if (__builtin_expect(layout == COMMONEST, true))
+        return run(constant<COMMONEST>());
+#define RUN(other, ...)                                                                                      \
+    if constexpr (other != COMMONEST && has_kernels(other))                                                  \
+        if (layout == other)                                                                                 \
             return run(constant<other>());
-    NB_FOR_QUANTIZED_TYPES(RUN)
+    NB_FOR_QUANTIZED_LAYOUTS(RUN)
 #undef RUN
+    __trap(); /* the back end has refused any other */
 }
 
-/* Kernels are compiled apart for F16 and BF16, so that those cost the quantized types no registers. */
-template <bool FLOATS, typename Run> DEVICE_INLINE void with_tile_type(nb_type type, Run run) {
+/* Kernels are compiled apart for F16 and BF16, so that those cost the quantized layouts no registers. */
+template <bool FLOATS, typename Run> DEVICE_INLINE void with_tile_layout(nb_layout layout, Run run) {
     if constexpr (!FLOATS)
-        with_quantized_type(type, run);
-    else if (type == NB_BF16)
-        run(constant<NB_BF16>());
+        with_quantized_layout(layout, run);
+    else if (layout == NB_LAYOUT_BF16)
+        run(constant<NB_LAYOUT_BF16>());
     else
-        run(constant<NB_F16>());
+        run(constant<NB_LAYOUT_F16>());
 }
 
 /* tiles_across, for a kernel that knows its kind of weights. */
@@ -83,11 +85,11 @@ DEVICE_INLINE uint32_t move_bits(uint32_t word, uint32_t from, uint32_t to) {
 }
 
 /* A lane's words for four steps, which are 16 values of each of its rows. */
-template <nb_type TYPE> struct code_run {
+template <nb_layout LAYOUT> struct code_run {
     uint4 low, other;
 
     __device__ __forceinline__ uint32_t word(code_field field) const {
-        bool in_other = TYPE == NB_Q8_0 ? field.word / 4 % 2 : field.word >= 16;
+        bool in_other = nb_code_bits(LAYOUT) == 8 ? field.word / 4 % 2 : field.word >= 16;
         return word_of(in_other ? other : low, field.word % 4);
     }
 
@@ -97,37 +99,81 @@ template <nb_type TYPE> struct code_run {
     }
 };
 
-/* A weight is its scale times its code (or its MXFP4 value), plus its offset. */
+/* The byte of `low` and `high` that each of the first four nibbles names. One with its top bit set gives that
+ * byte's sign instead, and so 0 from a table whose entries are under 128. */
+DEVICE_INLINE uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t nibbles) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(nibbles));
+    return bytes;
+}
+
+/* The magnitudes of four entries of the nonlinear codebook. Its first eight are the negative ones. */
+DEVICE_INLINE uint32_t nonlinear_word(uint32_t first) {
+    uint32_t word = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < 4; i++)
+        word |= abs(nb_nonlinear_value(first + i)) << 8 * i;
+    return word;
+}
+
+/* One row's four codebook values of a step: the magnitudes of those of one sign, and zeros for the others.
+ * E2M1's are doubled. */
+template <nb_layout LAYOUT>
+DEVICE_INLINE uint32_t magnitudes(const code_run<LAYOUT> &codes, uint32_t step, uint32_t half,
+                                  bool negative) {
+    uint32_t word = codes.word(field_of(LAYOUT, step, half, 0, 0));
+    if constexpr (nb_codebook_of(LAYOUT) == NB_CODEBOOK_E2M1) {
+        uint32_t nibbles = __byte_perm(word, 0, half ? 0x31 : 0x20) ^ (negative ? 0x8888 : 0);
+        return look_up_bytes(0x03020100, 0x0c080604, nibbles);
+    } else {
+        uint32_t nibbles = (word ^ (negative ? 0 : 0x88888888)) >> 16 * half;
+        uint32_t first = negative ? 0 : 8;
+        return look_up_bytes(nonlinear_word(first), nonlinear_word(first + 4), nibbles);
+    }
+}
+
+/* A weight is its scale times its code (or its codebook value), plus its offset. */
 struct group_scales {
-    float scales[2]; /* of the group's two runs of 16, which differ only in Q6_K */
-    float offset;    /* for a type with minimums; the others' is that of their zero code */
+    float scales[2]; /* of the group's two runs of 16 */
+    float offset;    /* for a layout with minimums; the others' is that of their zero code */
 };
 
+/* The word of plane 3 that three-bit codes keep in these words of planes 0, 1 and 2. */
+DEVICE_INLINE uint32_t gather_top_bits(uint32_t a, uint32_t b, uint32_t c) {
+    return (a >> 3 & 0x11111111) | (b >> 2 & 0x22222222) | (c >> 1 & 0x44444444);
+}
+
 /* A lane's view of a tile in shared memory. */
-template <nb_type TYPE> struct tile_view {
+template <nb_layout LAYOUT> struct tile_view {
     const uint8_t *tile;
 
     __device__ __forceinline__ uint4 plane(uint32_t index) const {
         return ((const uint4 *)(tile + index * PLANE_BYTES))[threadIdx.x % WARP];
     }
 
-    __device__ __forceinline__ code_run<TYPE> codes(uint32_t run) const {
-        uint32_t extra = nb_facts(TYPE).code_bits - 4;
-        if (TYPE == NB_Q8_0)
+    __device__ __forceinline__ code_run<LAYOUT> codes(uint32_t run) const {
+        constexpr uint32_t EXTRA = high_bits(LAYOUT);
+        if (nb_code_bits(LAYOUT) == 8)
             return {plane(2 * run), plane(2 * run + 1)};
-        return {plane(run), extra ? plane(4 + run * extra / 4) : uint4{}};
+        if (nb_code_bits(LAYOUT) == 3 && run == 3) {
+            uint4 a = plane(0), b = plane(1), c = plane(2);
+            return {{gather_top_bits(a.x, b.x, c.x), gather_top_bits(a.y, b.y, c.y),
+                     gather_top_bits(a.z, b.z, c.z), gather_top_bits(a.w, b.w, c.w)},
+                    uint4{}};
+        }
+        return {plane(run), EXTRA ? plane(4 + run * EXTRA / 4) : uint4{}};
     }
 
     template <typename Value>
     __device__ __forceinline__ Value header(uint32_t half, uint32_t block, uint32_t index) const {
-        return *(const Value *)(tile + header_place(TYPE, threadIdx.x % WARP / 4 + half * 8, block, index));
+        return *(const Value *)(tile + header_place(LAYOUT, threadIdx.x % WARP / 4 + half * 8, block, index));
     }
 
     /* Of this lane's group in both slabs, times `factor`. */
     __device__ __forceinline__ void decode_scales(uint32_t half, float factor,
                                                   group_scales (&groups)[2]) const {
         uint32_t own = threadIdx.x % 4;
-        if constexpr (TYPE == NB_Q4_K || TYPE == NB_Q5_K) {
+        if constexpr (nb_scale_format_of(LAYOUT) == NB_SCALE_U6) {
             /* A scale and a minimum side by side, as f16 subnormals: those convert quicker than integers. */
             uint4 words = header<uint4>(half, 0, 0);
             uint32_t pick = own * 0x0101 + 0x0400, bytes = __byte_perm(words.y, words.z, pick);
@@ -148,18 +194,26 @@ template <nb_type TYPE> struct tile_view {
     }
 
     __device__ __forceinline__ group_scales plain_scales(uint32_t half, uint32_t group, float factor) const {
-        if constexpr (TYPE == NB_Q6_K) { /* its header is laid out as two bytes for each group */
-            float block = __half2float(header<__half>(half, 0, 16)) * factor;
-            char2 bytes = header<char2>(half, group, 0);
-            return {{bytes.x * block, bytes.y * block}};
-        } else if constexpr (TYPE == NB_MXFP4) {
+        constexpr nb_scale_format FORMAT = nb_scale_format_of(LAYOUT);
+        if constexpr (FORMAT == NB_SCALE_I8) {
+            uint32_t row = threadIdx.x % WARP / 4 + half * 8;
+            float block = __half2float(header<__half>(half, 0, nb_byte_scales(LAYOUT))) * factor;
+            if constexpr (nb_has_half_scales(LAYOUT)) {
+                char2 bytes = *(const char2 *)(tile + byte_scale_place(LAYOUT, row, 2 * group));
+                return {{bytes.x * block, bytes.y * block}};
+            } else {
+                float scale = (int8_t)tile[byte_scale_place(LAYOUT, row, group)] * block;
+                return {{scale, scale}};
+            }
+        } else if constexpr (FORMAT == NB_SCALE_E8M0) {
             uint32_t exponent = header<uint8_t>(half, group, 0);
             float scale = exponent == 255 ? 0 : __uint_as_float(exponent << 23) * factor;
             return {{scale, scale}};
         } else {
+            static_assert(FORMAT == NB_SCALE_F16, "a scale format that has no reader");
             float scale = __half2float(header<__half>(half, group, 0)) * factor;
             return {{scale, scale},
-                    TYPE == NB_Q4_1 ? __half2float(header<__half>(half, group, 2)) * factor : 0};
+                    nb_has_minimums(LAYOUT) ? __half2float(header<__half>(half, group, 2)) * factor : 0};
         }
     }
 };

@@ -140,10 +140,11 @@ typedef struct nb_wgsl_value {
 } nb_wgsl_value;
 
 /* One dispatch. The shader's declarations are written from these names, so the two sides cannot disagree. The
- * first four fields choose the pipeline, and lists end at the first NULL. */
+ * first five fields choose the pipeline, and lists end at the first NULL. */
 typedef struct nb_webgpu_launch {
     const char *sources[4];
-    nb_type type; /* TYPE, with its BITS, BLOCK_VALUES, BLOCK_BYTES and ZERO_CODE */
+    nb_layout layout; /* of the weights or the floats that it reads */
+    nb_type stored;   /* whose row of the table of types stored.wgsl reads blocks by */
     nb_wgsl_value constant;
     uint32_t threads;
     uint64_t workgroups;
@@ -164,8 +165,9 @@ static inline nb_wgsl_value nb_wgsl_float(const char *name, float value) {
     return (nb_wgsl_value){name, nb_float_bits(value), true};
 }
 
-static inline uint32_t nb_webgpu_bits(nb_type type) {
-    return nb_is_float(type) ? nb_facts(type).block_bytes * 8 : nb_facts(type).code_bits;
+/* Of a code or a float. */
+static inline uint32_t nb_webgpu_bits(nb_layout layout) {
+    return nb_holds_floats(layout) ? nb_block_bytes(layout) * 8 : nb_code_bits(layout);
 }
 
 uint32_t nb_wgsl_unit(nb_wgsl_element element);
@@ -205,6 +207,7 @@ static inline void *nb_webgpu_rows(const nb_webgpu_job *job, const void *array, 
     return array ? (char *)array + job->first * row_bytes : NULL;
 }
 
+bool nb_webgpu_supports(nb_layout layout);
 nb_status nb_webgpu_pack(void *state, const nb_rows *source, const nb_packed *matrix);
 nb_status nb_webgpu_embed(const nb_webgpu_job *job);
 nb_status nb_webgpu_product(const nb_webgpu_job *job);

@@ -6,7 +6,8 @@
 
 typedef struct known_pipeline {
     const char *sources[4];
-    nb_type type;
+    nb_layout layout;
+    nb_type stored;
     uint32_t constant, threads;
     nb_webgpu_pipeline made;
 } known_pipeline;
@@ -85,18 +86,61 @@ __attribute__((format(printf, 2, 3))) static void declare(source *code, const ch
     append(code, line);
 }
 
+static void declare_uint(source *code, const char *name, uint32_t value) {
+    declare(code, "const %s = %uu;\n", name, value);
+}
+
+static void declare_bool(source *code, const char *name, bool value) {
+    declare(code, "const %s = %s;\n", name, value ? "true" : "false");
+}
+
+static void declare_layout(source *code, nb_layout layout) {
+    nb_scale_format format = nb_scale_format_of(layout);
+    declare_uint(code, "BITS", nb_webgpu_bits(layout));
+    declare_uint(code, "BLOCK_VALUES", nb_block_values(layout));
+    declare_uint(code, "ZERO_CODE", nb_zero_code(layout));
+    declare_bool(code, "HOLDS_F16", layout == NB_LAYOUT_F16);
+    declare_bool(code, "HAS_MINIMUMS", nb_has_minimums(layout));
+    declare_bool(code, "HAS_HALF_SCALES", nb_has_half_scales(layout));
+    declare_bool(code, "SCALE_F16", format == NB_SCALE_F16);
+    declare_bool(code, "SCALE_E8M0", format == NB_SCALE_E8M0);
+    declare_bool(code, "SCALE_U6", format == NB_SCALE_U6);
+    declare_bool(code, "SCALE_I8", format == NB_SCALE_I8);
+    declare_bool(code, "CODEBOOK_E2M1", nb_codebook_of(layout) == NB_CODEBOOK_E2M1);
+    declare_bool(code, "CODEBOOK_NONLINEAR", nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR);
+}
+
+/* A byte for each entry, which is 128 more than its value. */
+static void declare_nonlinear_codebook(source *code) {
+    uint32_t words[4] = {0};
+    for (uint32_t i = 0; i < 16; i++)
+        words[i / 4] |= (uint32_t)(nb_nonlinear_value(i) + 128) << i % 4 * 8;
+    declare(code, "const NONLINEAR_BYTES = vec4u(%uu, %uu, %uu, %uu);\n", words[0], words[1], words[2],
+            words[3]);
+}
+
+static void declare_field(source *code, const char *name, nb_bit_field field) {
+    declare(code, "const %s = vec3u(%uu, %uu, %uu);\n", name, field.offset, field.bits, field.run);
+}
+
+static void declare_stored(source *code, nb_type_facts facts) {
+    declare_uint(code, "BLOCK_BYTES", facts.block_bytes);
+    declare_uint(code, "HEADER_OFFSET", facts.header_offset);
+    declare_field(code, "LOW_CODES", facts.codes.low);
+    declare_field(code, "HIGH_CODES", facts.codes.high);
+    declare_field(code, "LOW_SCALES", facts.scales.low);
+    declare_field(code, "HIGH_SCALES", facts.scales.high);
+}
+
 static void declare_constants(source *code, const nb_webgpu_launch *launch) {
-    for (nb_type type = NB_F32; type <= NB_MXFP4; type++)
-        if (nb_facts(type).name)
-            declare(code, "const %s = %uu;\n", nb_facts(type).name, (unsigned)type);
-    nb_type_facts facts = nb_facts(launch->type);
-    declare(code, "const TYPE = %s; const BITS = %uu; const ZERO_CODE = %uu;\n", facts.name,
-            nb_webgpu_bits(launch->type), facts.zero_code);
-    declare(code, "const BLOCK_VALUES = %uu; const BLOCK_BYTES = %uu;\n", facts.block_values,
-            facts.block_bytes);
-    declare(code, "const THREADS = %uu;\n", launch->threads ? launch->threads : NB_WEBGPU_THREADS);
+    declare_uint(code, "F16", NB_F16);
+    declare_uint(code, "BF16", NB_BF16);
+    declare_layout(code, launch->layout);
+    declare_nonlinear_codebook(code);
+    declare_stored(code, nb_facts(launch->stored));
+    declare_uint(code, "THREADS", launch->threads ? launch->threads : NB_WEBGPU_THREADS);
     if (launch->constant.name)
-        declare(code, "const %s = %uu;\n", launch->constant.name, launch->constant.bits);
+        declare_uint(code, launch->constant.name, launch->constant.bits);
 }
 
 /* `at` and `p` are the two slots that queue.c fills for a dispatch. */
@@ -152,7 +196,7 @@ static nb_status create_pipeline(nb_webgpu *gpu, const nb_webgpu_launch *launch,
         arrays++;
     source code = {0};
     append(&code, gpu->has_f16 ? "enable f16;\n" : NULL);
-    declare(&code, "const SLOW_UNPACK = %s;\n", gpu->slow_unpack ? "true" : "false");
+    declare_bool(&code, "SLOW_UNPACK", gpu->slow_unpack);
     declare_constants(&code, launch);
     declare_bindings(&code, launch, arrays);
     append(&code, nb_wgsl_common);
@@ -171,15 +215,17 @@ nb_status nb_webgpu_find_pipeline(nb_webgpu *gpu, const nb_webgpu_launch *launch
                                   nb_webgpu_pipeline *pipeline) {
     for (size_t at = 0; at < gpu->pipelines.length; at += sizeof(known_pipeline)) {
         const known_pipeline *known = (const known_pipeline *)(gpu->pipelines.data + at);
-        if (known->type == launch->type && known->constant == launch->constant.bits &&
-            known->threads == launch->threads &&
+        if (known->layout == launch->layout && known->stored == launch->stored &&
+            known->constant == launch->constant.bits && known->threads == launch->threads &&
             memcmp(known->sources, launch->sources, sizeof known->sources) == 0) {
             *pipeline = known->made;
             return NB_OK;
         }
     }
-    known_pipeline added = {
-        .type = launch->type, .constant = launch->constant.bits, .threads = launch->threads};
+    known_pipeline added = {.layout = launch->layout,
+                            .stored = launch->stored,
+                            .constant = launch->constant.bits,
+                            .threads = launch->threads};
     memcpy(added.sources, launch->sources, sizeof added.sources);
     NB_TRY(nb_buffer_reserve(&gpu->pipelines, sizeof added));
     NB_TRY(create_pipeline(gpu, launch, &added.made));

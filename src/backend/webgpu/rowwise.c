@@ -9,7 +9,7 @@ nb_status nb_webgpu_normalize(nb_webgpu *gpu, const nb_norm_op *op, nb_type inpu
     uint32_t slab = rows < MANY_ROWS ? NB_WEBGPU_THREADS : padded_width;
     nb_webgpu_launch launch = {
         {nb_wgsl_norm},
-        input_type,
+        nb_facts(input_type).layout,
         .workgroups = rows * nb_ceil_div(padded_width, slab),
         .arrays = {{"input", NB_WGSL_HALVES, op->input},
                    {"weight", NB_WGSL_F32, op->weight},
@@ -95,7 +95,8 @@ nb_status nb_webgpu_expand(const nb_webgpu_job *job) {
     uint64_t columns = op->source.columns;
     nb_webgpu_launch launch = {
         {nb_wgsl_expand, nb_wgsl_stored},
-        NB_MXFP4,
+        nb_facts(op->source.type).layout,
+        op->source.type,
         .workgroups = nb_ceil_div(job->rows * columns, 4 * NB_WEBGPU_THREADS),
         .arrays = {{"data", NB_WGSL_BYTES, nb_webgpu_rows(job, op->source.data, op->source.row_stride)},
                    {"scales", NB_WGSL_BYTES, nb_webgpu_rows(job, op->source.scales, columns / NB_GROUP)}},
@@ -118,7 +119,7 @@ nb_status nb_webgpu_gather(const nb_webgpu_job *job) {
     for (uint64_t first = 0; first < op->rows; first += window) {
         nb_webgpu_launch launch = {
             {nb_wgsl_gather, nb_wgsl_stored},
-            op->scale_type,
+            nb_facts(op->scale_type).layout,
             .workgroups = job->rows * nb_ceil_div(op->columns, 8 * NB_WEBGPU_THREADS),
             .arrays = {{"data", NB_WGSL_BYTES, op->table + first * row_bytes},
                        {"scales", NB_WGSL_BYTES,

@@ -178,6 +178,7 @@ const nb_backend nb_webgpu_backend = {
     .lend = nb_webgpu_lend,
     .wait = nb_webgpu_wait,
     .scan = nb_webgpu_scan,
+    .supports = nb_webgpu_supports,
     .packed_bytes = packed_bytes,
     .pack = nb_webgpu_pack,
     .workspace_bytes = workspace_bytes,

@@ -7,31 +7,39 @@ enum {
     PLANE_BYTES = TILE_ROWS * 4,
     PANEL = 64,       /* the rows and the inputs of a workgroup of multiply_many.wgsl */
     MANY_INPUTS = 24, /* from here on, that is faster though it pads them */
-    MOST_THREADS = 256,
+    MAX_THREADS = 256,
 };
 
-typedef struct tile_layout {
+typedef struct tile_plan {
     uint32_t groups, scale_plane, block_plane, planes;
-} tile_layout;
+} tile_plan;
 
-#define LAYOUT_VALUES(layout)                                                                                \
-    nb_wgsl_uint("groups", (layout).groups), nb_wgsl_uint("scale_plane", (layout).scale_plane),              \
-        nb_wgsl_uint("block_plane", (layout).block_plane), nb_wgsl_uint("planes", (layout).planes)
+#define PLAN_VALUES(plan)                                                                                    \
+    nb_wgsl_uint("groups", (plan).groups), nb_wgsl_uint("scale_plane", (plan).scale_plane),                  \
+        nb_wgsl_uint("block_plane", (plan).block_plane), nb_wgsl_uint("planes", (plan).planes)
 #define PIECE_VALUES(piece)                                                                                  \
     nb_wgsl_uint("first_tile", (piece)->first_tile), nb_wgsl_uint("tiles", (piece)->tiles)
 
-static tile_layout layout_of(const nb_packed *matrix) {
-    uint32_t groups = (uint32_t)nb_ceil_div(matrix->columns, NB_GROUP);
-    uint32_t block_values = nb_facts(matrix->type).block_values;
-    tile_layout layout = {groups, .scale_plane = groups * nb_webgpu_bits(matrix->type)};
-    layout.planes = layout.block_plane =
-        layout.scale_plane + (nb_is_float(matrix->type) ? 0 : (groups + 1) / 2);
-    if (block_values == NB_SUPER_BLOCK || matrix->type == NB_Q4_1)
-        layout.planes += (uint32_t)nb_ceil_div(matrix->columns, block_values);
-    return layout;
+/* What packed.wgsl decodes. */
+bool nb_webgpu_supports(nb_layout layout) {
+    if (!nb_is_within(layout, NB_SCALE_I8, NB_CODEBOOK_NONLINEAR))
+        return false;
+    uint32_t bits = nb_code_bits(layout);
+    bool is_placed = (bits >= 3 && bits <= 6) || bits == 8;
+    return nb_layout_exists(layout) && (nb_holds_floats(layout) || is_placed);
 }
 
-static nb_status pack_piece(nb_webgpu *gpu, const nb_rows *source, tile_layout layout,
+static tile_plan plan_of(const nb_packed *matrix) {
+    nb_layout layout = matrix->layout;
+    uint32_t groups = (uint32_t)nb_ceil_div(matrix->columns, NB_GROUP);
+    uint32_t scale_plane = groups * nb_webgpu_bits(layout);
+    uint32_t block_plane = scale_plane + (nb_holds_floats(layout) ? 0 : (groups + 1) / 2);
+    bool has_block_words = nb_block_values(layout) == NB_SUPER_BLOCK || nb_has_minimums(layout);
+    uint32_t blocks = (uint32_t)nb_ceil_div(matrix->columns, nb_block_values(layout));
+    return (tile_plan){groups, scale_plane, block_plane, block_plane + (has_block_words ? blocks : 0)};
+}
+
+static nb_status pack_piece(nb_webgpu *gpu, const nb_rows *source, tile_plan plan,
                             const nb_webgpu_piece *piece) {
     bool transposed =
         source->column_stride > source->row_stride && source->columns > 1 && nb_is_float(source->type);
@@ -48,7 +56,7 @@ static nb_status pack_piece(nb_webgpu *gpu, const nb_rows *source, tile_layout l
     } else if (source->order) { /* which may name any row that the buffers hold */
         first = 0;
         end = NB_MIN(nb_webgpu_items_from(gpu, source->data, stride),
-                     source->scales ? nb_webgpu_items_from(gpu, source->scales, layout.groups) : UINT64_MAX);
+                     source->scales ? nb_webgpu_items_from(gpu, source->scales, plan.groups) : UINT64_MAX);
         NB_REQUIRE(end, "the weights' memory did not come from this device");
     }
     uint32_t window;
@@ -57,14 +65,15 @@ static nb_status pack_piece(nb_webgpu *gpu, const nb_rows *source, tile_layout l
         bool more = first + window < end; /* the last window of columns takes the padding too */
         nb_webgpu_launch launch = {
             {nb_wgsl_pack, nb_wgsl_stored},
+            nb_facts(source->type).layout,
             source->type,
-            .workgroups = piece->tiles * nb_ceil_div(layout.planes, NB_WEBGPU_THREADS / TILE_ROWS),
+            .workgroups = piece->tiles * nb_ceil_div(plan.planes, NB_WEBGPU_THREADS / TILE_ROWS),
             .arrays = {{"data", NB_WGSL_BYTES, source->data + first * stride},
                        {"scales", NB_WGSL_BYTES,
-                        source->scales ? source->scales + first * layout.groups : NULL},
+                        source->scales ? source->scales + first * plan.groups : NULL},
                        {"order", NB_WGSL_U32, source->order},
                        {"packed", NB_WGSL_U32, piece->data}},
-            .values = {LAYOUT_VALUES(layout), nb_wgsl_uint("first_tile", piece->first_tile),
+            .values = {PLAN_VALUES(plan), nb_wgsl_uint("first_tile", piece->first_tile),
                        nb_wgsl_uint("expert_tiles", expert_tiles), nb_wgsl_uint("rows", source->rows),
                        nb_wgsl_uint("columns", source->columns),
                        nb_wgsl_uint("row_stride", source->row_stride),
@@ -80,9 +89,9 @@ static nb_status pack_piece(nb_webgpu *gpu, const nb_rows *source, tile_layout l
 
 nb_status nb_webgpu_pack(void *state, const nb_rows *source, const nb_packed *matrix) {
     uint32_t window;
-    NB_TRY(nb_webgpu_window(state, TILE_ROWS * nb_trimmed_row_bytes(matrix->type, matrix->columns), &window));
-    tile_layout layout = layout_of(matrix); /* which cannot overflow, now that a tile is known to be small */
-    uint64_t tile_bytes = (uint64_t)layout.planes * PLANE_BYTES;
+    NB_TRY(nb_webgpu_window(state, TILE_ROWS * nb_trimmed_row_bytes(source->type, matrix->columns), &window));
+    tile_plan plan = plan_of(matrix); /* which cannot overflow, now that a tile is known to be small */
+    uint64_t tile_bytes = (uint64_t)plan.planes * PLANE_BYTES;
     uint64_t tiles = matrix->experts * nb_ceil_div(matrix->rows, TILE_ROWS);
     NB_TRY(nb_webgpu_window(state, tile_bytes, &window));
     for (uint64_t first = 0; first < tiles; first += window) {
@@ -90,24 +99,24 @@ nb_status nb_webgpu_pack(void *state, const nb_rows *source, const nb_packed *ma
                                  .tiles = (uint32_t)NB_MIN(window, tiles - first)};
         piece.bytes = piece.tiles * tile_bytes;
         NB_TRY(nb_webgpu_add_piece(state, &piece));
-        NB_TRY(pack_piece(state, source, layout, &piece));
+        NB_TRY(pack_piece(state, source, plan, &piece));
     }
     return NB_OK;
 }
 
 nb_status nb_webgpu_embed(const nb_webgpu_job *job) {
     const nb_embed_op *op = &job->op->embed;
-    tile_layout layout = layout_of(&op->table);
+    tile_plan plan = plan_of(&op->table);
     for (const nb_webgpu_piece *piece = NULL;
          (piece = nb_webgpu_next_piece(job->gpu, op->table.data, piece));) {
         nb_webgpu_launch launch = {
             {nb_wgsl_embed, nb_wgsl_packed},
-            op->table.type,
+            op->table.layout,
             .workgroups = job->rows,
             .arrays = {{"weights", NB_WGSL_WEIGHTS, piece->data},
                        {"tokens", NB_WGSL_VEC4U, job->step->tokens + job->first},
                        {"output", NB_WGSL_F32, op->output + job->first * op->table.columns}},
-            .values = {LAYOUT_VALUES(layout), PIECE_VALUES(piece), nb_wgsl_uint("columns", op->table.columns),
+            .values = {PLAN_VALUES(plan), PIECE_VALUES(piece), nb_wgsl_uint("columns", op->table.columns),
                        nb_wgsl_float("scale", op->scale)}};
         NB_TRY(nb_webgpu_dispatch(job->gpu, &launch));
     }
@@ -161,7 +170,7 @@ static uint32_t tile_threads(const nb_packed *matrix, uint32_t slots) {
     enum { FEWEST = 32, ENOUGH_IN_ALL = 100000 };
     uint64_t tiles = slots * nb_ceil_div(matrix->rows, TILE_ROWS);
     uint32_t threads = FEWEST;
-    while (threads < MOST_THREADS && tiles * threads < ENOUGH_IN_ALL &&
+    while (threads < MAX_THREADS && tiles * threads < ENOUGH_IN_ALL &&
            threads / 2 <= matrix->columns / NB_GROUP)
         threads *= 2;
     return threads;
@@ -174,7 +183,7 @@ static nb_status project(const nb_webgpu_job *job, const nb_experts_op *op, uint
     const nb_product_op *product = &op->product;
     const nb_glu *glu = &product->glu;
     const nb_packed *matrix = &product->projections[index].matrix;
-    tile_layout layout = layout_of(matrix);
+    tile_plan plan = plan_of(matrix);
     uint32_t selected = nb_op_selected(job->op, &job->step->shape);
     uint64_t width = selected ? selected : matrix->rows, routes = (uint64_t)job->rows * op->slots;
     bool is_up = glu->activation && index == 1;
@@ -190,7 +199,7 @@ static nb_status project(const nb_webgpu_job *job, const nb_experts_op *op, uint
                                         : piece->tiles;
         nb_webgpu_launch launch = {
             {many ? nb_wgsl_multiply_many : nb_wgsl_multiply_one, nb_wgsl_packed, nb_wgsl_finish},
-            matrix->type,
+            matrix->layout,
             .threads = many ? 0 : tile_threads(matrix, op->slots),
             .workgroups =
                 many ? nb_ceil_div(routes, PANEL) * nb_ceil_div(places, PANEL / TILE_ROWS) : routes * places,
@@ -202,7 +211,7 @@ static nb_status project(const nb_webgpu_job *job, const nb_experts_op *op, uint
                        {"experts", NB_WGSL_U32,
                         nb_webgpu_rows(job, op->experts, op->slots * sizeof(uint32_t))},
                        {"selected", NB_WGSL_U32, selected ? job->step->selected : NULL}},
-            .values = {LAYOUT_VALUES(layout), PIECE_VALUES(piece), nb_wgsl_uint("rows", matrix->rows),
+            .values = {PLAN_VALUES(plan), PIECE_VALUES(piece), nb_wgsl_uint("rows", matrix->rows),
                        nb_wgsl_uint("width", width), nb_wgsl_uint("routes", routes),
                        nb_wgsl_uint("routes_per_input", op->slots / inputs_per_row(op)),
                        nb_wgsl_float("alpha", product->alpha), nb_wgsl_float("softcap", product->softcap),
@@ -237,7 +246,7 @@ static nb_status combine(const nb_webgpu_job *job, const nb_experts_op *op, cons
 static nb_status select_in_place(const nb_webgpu_job *job, const void *input) {
     const nb_product_op *op = &job->op->product;
     const nb_packed *matrix = &op->projections[0].matrix;
-    uint64_t row_bytes = nb_row_bytes(matrix->type, matrix->columns), width = job->step->shape.selected;
+    uint64_t row_bytes = nb_row_bytes(NB_F16, matrix->columns), width = job->step->shape.selected;
     nb_webgpu_place place;
     NB_TRY(nb_webgpu_locate(job->gpu, matrix->data, matrix->rows * row_bytes, &place));
     uint32_t window;
@@ -245,7 +254,7 @@ static nb_status select_in_place(const nb_webgpu_job *job, const void *input) {
     for (uint64_t first = 0; first < matrix->rows; first += window) {
         nb_webgpu_launch launch = {
             {nb_wgsl_select},
-            .threads = MOST_THREADS,
+            .threads = MAX_THREADS,
             .workgroups = job->rows * width,
             .arrays = {{"data", NB_WGSL_VEC4U, (const char *)matrix->data + first * row_bytes},
                        {"input", NB_WGSL_VEC4F, input},

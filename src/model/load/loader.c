@@ -26,10 +26,8 @@ static nb_status find_tensor(const nb_loader *loader, nb_name full, nb_packed sh
     if (!tensor)
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s is missing", full.text);
     if (!tensor->supported)
-        return NB_FAIL(NB_ERROR_UNSUPPORTED,
-                       "tensor %s has type %s; Nibble runs Q4_K, Q5_K, Q6_K, Q8_0, Q5_0, Q4_0, Q4_1, MXFP4, "
-                       "F16, BF16 and F32",
-                       full.text, tensor->type_name);
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "tensor %s has type %s; Nibble runs " NB_TYPE_NAMES, full.text,
+                       tensor->type_name);
     const nb_rows *rows = &tensor->rows;
     if (rows->experts != shape.experts)
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s holds %u matrices, but the model's settings need %u",
@@ -106,6 +104,22 @@ nb_status nb_loader_check(nb_loader *loader) {
     return NB_OK;
 }
 
+uint64_t nb_stored_row_bytes(const nb_loader *loader, const nb_packed *matrix) {
+    size_t count;
+    const request *wanted = requests(loader, &count);
+    for (size_t i = 0; i < count; i++)
+        if (wanted[i].matrix == matrix)
+            return nb_trimmed_row_bytes(wanted[i].tensor->rows.type, matrix->columns);
+    return 0;
+}
+
+static nb_status check_layout(const nb_device *device, const request *wanted) {
+    nb_status status = wanted->matrix ? nb_device_check_type(device, wanted->tensor->rows.type) : NB_OK;
+    if (status != NB_OK)
+        nb_prefix_error("tensor %s", wanted->tensor->name);
+    return status;
+}
+
 static uint64_t placed_bytes(const nb_device *device, const request *wanted) {
     uint64_t bytes =
         wanted->matrix ? device->backend->packed_bytes(wanted->matrix) : wanted->length * sizeof(float);
@@ -116,8 +130,10 @@ nb_status nb_loader_place(nb_loader *loader, nb_device *device, nb_progress prog
     size_t count;
     const request *wanted = requests(loader, &count);
     uint64_t total = 0, done = 0;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        NB_TRY(check_layout(device, &wanted[i]));
         total += placed_bytes(device, &wanted[i]);
+    }
     NB_TRY(nb_device_allocate(device, total, memory));
     for (size_t i = 0; i < count; i++) {
         if (!wanted[i].matrix && !wanted[i].vector)

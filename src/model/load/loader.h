@@ -52,6 +52,8 @@ static inline nb_packed nb_shape(uint32_t rows, uint32_t columns) {
 
 /* Fails if the store holds a tensor that nobody wanted. */
 nb_status nb_loader_check(nb_loader *loader);
+/* What a row of a wanted matrix takes in its file; 0 for a matrix that was not wanted. */
+uint64_t nb_stored_row_bytes(const nb_loader *loader, const nb_packed *matrix);
 nb_status nb_loader_place(nb_loader *loader, nb_device *device, nb_progress progress, nb_memory *memory);
 void nb_loader_free(nb_loader *loader);
 

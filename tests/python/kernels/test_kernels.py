@@ -238,7 +238,7 @@ BLOCKS, POWERS = np.zeros((2, 3, 4, 16), np.uint8), np.zeros((2, 3, 4), np.uint8
         (lambda: kernels.selected_logits(X[1:], HALVES, [0]), "255"),
         (lambda: kernels.selected_logits(X, HALVES, [0], hidden_offset=1), "hidden"),
         (lambda: kernels.selected_logits(X, BYTES, [0]), "type"),
-        (lambda: kernels.selected_logits(X, BYTES, [0], type="q3_k"), "q3_k"),
+        (lambda: kernels.selected_logits(X, BYTES, [0], type="tq2_0"), "tq2_0"),
         (lambda: kernels.Matrix(HALVES).matmul(np.ones(512)), "512"),
         (
             lambda: kernels.Matrix(BLOCKS, "mxfp4", scales=POWERS).routed_matmul(np.ones((1, 128)), [[2]]),

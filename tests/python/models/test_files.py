@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from measures import SCALES
 from model_files import Q, write_checkpoint, write_gguf, write_raw_safetensors
 
-BLOCK_TYPES = [Q.Q4_0, Q.Q4_1, Q.Q5_0, Q.Q8_0, Q.Q4_K, Q.Q5_K, Q.Q6_K, Q.MXFP4]
+BLOCK_TYPES = [Q[name] for name in (*SCALES, "MXFP4")]
 SUPPORTED = [*BLOCK_TYPES, Q.F32, Q.F16, Q.BF16]
 PAIR = {"first": np.arange(64, dtype=np.float32), "last": np.ones((2, 32), np.float32)}
 

@@ -135,7 +135,7 @@ def test_split_gguf(tmp_path, device):
         Model(first, device)
 
 
-@pytest.mark.parametrize("kind", ["Q5_1", "TQ2_0"])
+@pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0"])
 def test_other_types_are_refused_by_name(tmp_path, kind):
     write_quantized(tmp_path / "model.gguf", kind)
     with pytest.raises(Error, match=kind):

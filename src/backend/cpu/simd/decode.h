@@ -16,8 +16,8 @@ NB_INLINE void narrow(nb_type type, const floats *values, words *stored) {
 }
 
 NB_INLINE void store_group(nb_type type, void *array, size_t index, const words *stored, bool streaming) {
-    size_t bytes = (size_t)NB_GROUP * nb_facts(type).block_bytes;
-    uint8_t *to = (uint8_t *)array + index * nb_facts(type).block_bytes;
+    size_t bytes = (size_t)NB_GROUP * nb_float_bytes(type);
+    uint8_t *to = (uint8_t *)array + index * nb_float_bytes(type);
     streaming &= (uintptr_t)to % STREAM_ALIGNMENT == 0;
     UNROLL for (size_t at = 0; at < bytes; at += VECTOR_BYTES) {
         if (streaming) {
@@ -125,7 +125,7 @@ NB_INLINE void gather_row(nb_type type, nb_gather_op op, const half_table *table
 }
 
 static void gather(const nb_gather_op *op, uint64_t first_row, uint64_t end_row, bool streaming) {
-    size_t row_bytes = (size_t)op->columns * nb_facts(op->output_type).block_bytes;
+    size_t row_bytes = (size_t)op->columns * nb_float_bytes(op->output_type);
     half_table table;
     for (uint32_t nibble = 0; nibble < 16; nibble++) {
         uint16_t half = nb_float_to_half((float)((int)(nibble ^ op->flip) - 8) * op->scale);

@@ -9,7 +9,7 @@
 #include "backend/cpu/simd/unpack.h"
 
 /* Weights are asked for twice: into L2 from far ahead, and into L1 just before their turn. */
-enum { FAR_BYTES = 4096, NEAR_BYTES = 512, MOST_TOGETHER = 4 };
+enum { FAR_BYTES = 4096, NEAR_BYTES = 512, MAX_TOGETHER = 4 };
 enum { WIDE = REGISTERS / 16, PANEL_VECTORS = NB_PANEL_ROWS / LANES };
 
 NB_INLINE void prefetch(const uint8_t *from, size_t bytes) {
@@ -19,7 +19,7 @@ NB_INLINE void prefetch(const uint8_t *from, size_t bytes) {
     }
 }
 
-/* The weights' scale comes last: MXFP4's can be 2^126. */
+/* The weights' scale comes last: an E8M0 one can be 2^126. */
 NB_INLINE floats add_centred(const group_weights *weights, const nb_int8_group *input, ints dot,
                              floats sums) {
     return multiply_add(to_floats(dot) * input->scale, weights->scale, sums);
@@ -27,24 +27,24 @@ NB_INLINE floats add_centred(const group_weights *weights, const nb_int8_group *
 
 #ifdef HAS_BYTE_DOT
 
-NB_INLINE size_t vectors_together(nb_type type) {
-    (void)type;
+NB_INLINE size_t vectors_together(nb_layout layout) {
+    (void)layout;
     return WIDE;
 }
 
 /* Enough separate chains of additions to cover the dot product's latency. */
-NB_INLINE size_t inputs_together(nb_type type) {
-    return type == NB_Q6_K ? MOST_TOGETHER / 2 : MOST_TOGETHER;
+NB_INLINE size_t inputs_together(nb_layout layout) {
+    return nb_has_half_scales(layout) ? MAX_TOGETHER / 2 : MAX_TOGETHER;
 }
 
 /* A dot product that starts from ROUNDER's bits is a float already, too large by ROUNDER. A scale has so few
  * bits that its product with ROUNDER is exact, so one operation converts and scales. */
-NB_INLINE floats add_scaled(nb_type type, const group_weights *weights, const nb_int8_group *input,
+NB_INLINE floats add_scaled(nb_layout layout, const group_weights *weights, const nb_int8_group *input,
                             const ints *dots, floats sums) {
-    if (type == NB_MXFP4)
+    if (nb_codebook_of(layout) == NB_CODEBOOK_E2M1)
         return add_centred(weights, input, dots[0], sums);
     floats both;
-    if (type == NB_Q6_K)
+    if (nb_has_half_scales(layout))
         both = multiply_add(to_floats(dots[0]), (floats)weights->half_scales[0],
                             to_floats(dots[1]) * (floats)weights->half_scales[1]);
     else
@@ -53,17 +53,17 @@ NB_INLINE floats add_scaled(nb_type type, const group_weights *weights, const nb
     return multiply_add(both, splat(input->scale), sums);
 }
 
-NB_INLINE void add_group(nb_type type, const group_weights *weights, const nb_int8_group *inputs,
+NB_INLINE void add_group(nb_layout layout, const group_weights *weights, const nb_int8_group *inputs,
                          size_t together, float *sums) {
-    size_t halves = type == NB_Q6_K ? 2 : 1, length = NB_GROUP_WORDS / halves;
-    ints dots[MOST_TOGETHER][WIDE][2];
+    size_t halves = nb_has_half_scales(layout) ? 2 : 1, length = NB_GROUP_WORDS / halves;
+    ints dots[MAX_TOGETHER][WIDE][2];
     UNROLL for (size_t step = 0; step < NB_GROUP_WORDS; step++) {
         size_t half = step % halves, word = half * length + step / halves;
         UNROLL for (size_t i = 0; i < together; i++) {
             const uint32_t *start = &inputs[i].starts[halves == 2 ? half : NB_BOTH_HALVES];
             UNROLL for (size_t v = 0; v < WIDE; v++) {
                 if (step < halves)
-                    dots[i][v][half] = is_centred(type) ? (ints)splat_word(start) : (ints)splat(ROUNDER);
+                    dots[i][v][half] = is_centred(layout) ? (ints)splat_word(start) : (ints)splat(ROUNDER);
                 dots[i][v][half] =
                     add_byte_dots(dots[i][v][half], weights[v].codes[word], inputs[i].codes, word);
             }
@@ -72,20 +72,20 @@ NB_INLINE void add_group(nb_type type, const group_weights *weights, const nb_in
     UNROLL for (size_t i = 0; i < together; i++) {
         UNROLL for (size_t v = 0; v < WIDE; v++) {
             float *sum = sums + i * NB_PAIR_ROWS + v * NB_PANEL_ROWS;
-            store_floats(sum, add_scaled(type, &weights[v], &inputs[i], dots[i][v], load_floats(sum)));
+            store_floats(sum, add_scaled(layout, &weights[v], &inputs[i], dots[i][v], load_floats(sum)));
         }
     }
 }
 
 #else
 
-/* Eight-bit codes go as two nibbles, which takes twice the registers. */
-NB_INLINE size_t vectors_together(nb_type type) {
-    return type == NB_Q8_0 ? 1 : WIDE;
+/* Byte codes go as two nibbles, which takes twice the registers. */
+NB_INLINE size_t vectors_together(nb_layout layout) {
+    return has_byte_codes(layout) ? 1 : WIDE;
 }
 
-NB_INLINE size_t inputs_together(nb_type type) {
-    (void)type;
+NB_INLINE size_t inputs_together(nb_layout layout) {
+    (void)layout;
     return 1;
 }
 
@@ -99,114 +99,131 @@ NB_INLINE shorts add_four(const shorts *pairs) {
     return left;
 }
 
+/* A word of codes, or of the nibbles at `shift` in byte codes. */
+NB_INLINE words small_codes(nb_layout layout, const group_weights *weights, size_t word, int shift) {
+    if (nb_code_bits(layout) == 8)
+        return weights->codes[word] >> shift & 0x0f0f0f0f;
+    return shift ? weights->high_nibbles[word] : weights->codes[word];
+}
+
 /* Sums stay in 16 bits for as long as they fit. Those of centred codes may wrap on the way: with their
  * start added they fit again. */
-NB_INLINE ints exact_dot(nb_type type, const group_weights *weights, const nb_int8_group *input, int shift) {
+NB_INLINE ints exact_dot(nb_layout layout, const group_weights *weights, const nb_int8_group *input,
+                         int shift) {
     shorts pairs[NB_GROUP_WORDS], factor = (shorts){0} + (uint16_t)(1 << shift);
     UNROLL for (size_t word = 0; word < NB_GROUP_WORDS; word++) {
-        words codes = type == NB_Q8_0 ? weights->codes[word] >> shift & 0x0f0f0f0f : weights->codes[word];
+        words codes = small_codes(layout, weights, word, shift);
         pairs[word] = multiply_byte_pairs(codes, splat_word(input->codes + 4 * word));
     }
     shorts first = add_four(pairs), second = add_four(pairs + 4);
-    if (type == NB_Q6_K)
+    if (nb_has_half_scales(layout))
         return add_short_pairs(first + (shorts)splat_word(&input->starts[NB_FIRST_HALF]),
                                (shorts)weights->half_scales[0]) +
                add_short_pairs(second + (shorts)splat_word(&input->starts[NB_SECOND_HALF]),
                                (shorts)weights->half_scales[1]);
-    if (type == NB_MXFP4)
+    if (nb_codebook_of(layout) == NB_CODEBOOK_E2M1)
         first += (shorts)splat_word(&input->starts[NB_BOTH_HALVES]);
-    if (nb_facts(type).code_bits == 5)
+    if (nb_code_bits(layout) == 5)
         return add_short_pairs(first, factor) + add_short_pairs(second, factor);
     return add_short_pairs(first + second, factor);
 }
 
-NB_INLINE floats add_scaled(nb_type type, const group_weights *weights, const nb_int8_group *input,
+NB_INLINE floats add_scaled(nb_layout layout, const group_weights *weights, const nb_int8_group *input,
                             floats sums) {
-    ints dot = exact_dot(type, weights, input, 0);
-    if (is_centred(type))
+    ints dot = exact_dot(layout, weights, input, 0);
+    if (is_centred(layout))
         return add_centred(weights, input, dot, sums);
-    if (type == NB_Q8_0)
-        dot += exact_dot(type, weights, input, 4);
+    if (has_byte_codes(layout))
+        dot += exact_dot(layout, weights, input, 4);
     return multiply_add(multiply_add(to_floats(dot), weights->scale, weights->second * input->sum),
                         splat(input->scale), sums);
 }
 
-NB_INLINE void add_group(nb_type type, const group_weights *weights, const nb_int8_group *inputs,
+NB_INLINE void add_group(nb_layout layout, const group_weights *weights, const nb_int8_group *inputs,
                          size_t together, float *sums) {
-    UNROLL for (size_t j = 0; j < together * vectors_together(type); j++) {
-        size_t i = j / vectors_together(type), v = j % vectors_together(type);
+    UNROLL for (size_t j = 0; j < together * vectors_together(layout); j++) {
+        size_t i = j / vectors_together(layout), v = j % vectors_together(layout);
         float *sum = sums + i * NB_PAIR_ROWS + v * NB_PANEL_ROWS;
-        store_floats(sum, add_scaled(type, &weights[v], &inputs[i], load_floats(sum)));
+        store_floats(sum, add_scaled(layout, &weights[v], &inputs[i], load_floats(sum)));
     }
 }
 
 #endif
 
 /* One group of the same lanes of one panel, or of both. `lines` is where each panel has its first group. */
-NB_INLINE void multiply_group(nb_type type, const block_scales *blocks, uint32_t group,
+NB_INLINE void multiply_group(nb_layout layout, const block_scales *blocks, uint32_t group,
                               const uint8_t *const *lines, size_t lane, const nb_int8_group *inputs,
                               uint32_t count, float *restrict sums) {
-    size_t group_bytes = (size_t)nb_facts(type).code_bits * NB_LINE_BYTES, together = inputs_together(type);
+    size_t group_bytes = (size_t)nb_code_bits(layout) * NB_LINE_BYTES, together = inputs_together(layout);
     size_t share = nb_round_up(group_bytes / PANEL_VECTORS, NB_LINE_BYTES);
     group_weights weights[WIDE];
-    UNROLL for (size_t v = 0; v < vectors_together(type); v++) {
+    UNROLL for (size_t v = 0; v < vectors_together(layout); v++) {
         const uint8_t *from = lines[v] + group * group_bytes;
         prefetch(from + lane / LANES * share, share); /* so that every pass keeps memory busy */
-        unpack_codes(type, from + lane * 4, weights[v].codes);
-        unpack_scales(type, &blocks[v], group, &weights[v]);
+        unpack_codes(layout, from + lane * 4, &weights[v]);
+        unpack_scales(layout, &blocks[v], group, &weights[v]);
     }
     inputs += (size_t)group * count;
     for (size_t left = count / together; left; left--, inputs += together, sums += together * NB_PAIR_ROWS)
-        add_group(type, weights, inputs, together, sums);
+        add_group(layout, weights, inputs, together, sums);
     for (size_t left = count % together; left; left--, inputs++, sums += NB_PAIR_ROWS)
-        add_group(type, weights, inputs, 1, sums);
+        add_group(layout, weights, inputs, 1, sums);
+}
+
+/* Eight groups that each take two lookups and two passes are too much code to stay decoded in the core. */
+NB_INLINE bool unrolls_groups(nb_layout layout) {
+#ifdef HAS_BYTE_DOT
+    (void)layout;
+    return true;
+#else
+    return !has_byte_codes(layout) || nb_block_values(layout) == NB_GROUP;
+#endif
 }
 
 /* `alone` is a constant: decoding gets its own copy, in which the scales' places are constants too. */
-NB_INLINE void multiply_block(nb_type type, bool alone, const uint8_t *const *panels, size_t offset,
+NB_INLINE void multiply_block(nb_layout layout, bool alone, const uint8_t *const *panels, size_t offset,
                               uint32_t groups, const nb_int8_group *inputs, uint32_t count,
                               float *restrict sums) {
-    size_t header_bytes = (size_t)nb_facts(type).header_bytes * NB_PANEL_ROWS;
+    size_t header_bytes = (size_t)nb_header_bytes(layout) * NB_PANEL_ROWS;
     const uint8_t *lines[WIDE];
-    UNROLL for (size_t v = 0; v < vectors_together(type); v++) {
+    UNROLL for (size_t v = 0; v < vectors_together(layout); v++) {
         prefetch(panels[v] + offset, header_bytes);
         lines[v] = panels[v] + offset + header_bytes;
     }
     NO_UNROLL for (size_t lane = 0; lane < NB_PANEL_ROWS; lane += LANES) {
         block_scales blocks[WIDE] = {0};
-        UNROLL for (size_t v = 0; v < vectors_together(type); v++) {
-            unpack_header(type, panels[v] + offset, lane, &blocks[v]);
+        UNROLL for (size_t v = 0; v < vectors_together(layout); v++) {
+            unpack_header(layout, panels[v] + offset, lane, &blocks[v]);
         }
-        if (alone) {
-            UNROLL for (uint32_t group = 0; group < nb_facts(type).block_values / NB_GROUP; group++) {
+        if (alone && unrolls_groups(layout)) {
+            UNROLL for (uint32_t group = 0; group < nb_block_values(layout) / NB_GROUP; group++) {
                 if (group < groups)
-                    multiply_group(type, blocks, group, lines, lane, inputs, 1, sums + lane);
+                    multiply_group(layout, blocks, group, lines, lane, inputs, 1, sums + lane);
             }
         } else {
             NO_UNROLL for (uint32_t group = 0; group < groups; group++) {
-                multiply_group(type, blocks, group, lines, lane, inputs, count, sums + lane);
+                multiply_group(layout, blocks, group, lines, lane, inputs, count, sums + lane);
             }
         }
     }
 }
 
-NB_INLINE void multiply_codes(nb_type type, bool alone, const uint8_t *const *panels, uint32_t groups,
+NB_INLINE void multiply_codes(nb_layout layout, bool alone, const uint8_t *const *panels, uint32_t groups,
                               const nb_int8_group *inputs, uint32_t count, float *restrict sums) {
-    nb_type_facts facts = nb_facts(type);
-    uint32_t block_groups = facts.block_values / NB_GROUP;
+    uint32_t block_groups = nb_block_values(layout) / NB_GROUP;
     for (size_t first = 0, offset = 0; first < groups; first += block_groups) {
-        NO_UNROLL for (size_t panel = 0; panel < 2; panel += vectors_together(type)) {
-            multiply_block(type, alone, panels + panel, offset, NB_MIN(block_groups, groups - first),
+        NO_UNROLL for (size_t panel = 0; panel < 2; panel += vectors_together(layout)) {
+            multiply_block(layout, alone, panels + panel, offset, NB_MIN(block_groups, groups - first),
                            inputs + first * count, count, sums + panel * NB_PANEL_ROWS);
         }
-        offset += (size_t)facts.block_bytes * NB_PANEL_ROWS;
+        offset += (size_t)nb_block_bytes(layout) * NB_PANEL_ROWS;
     }
 }
 
 NB_INLINE void multiply_floats(nb_type type, const uint8_t *const *panels, uint32_t groups,
                                const nb_float_group *inputs, uint32_t count, nb_pair_sums *restrict sums) {
     enum { RUN = 8 };
-    size_t column_bytes = (size_t)nb_facts(type).block_bytes * NB_PANEL_ROWS;
+    size_t column_bytes = (size_t)nb_float_bytes(type) * NB_PANEL_ROWS;
     for (size_t column = 0; column < (size_t)groups * NB_GROUP; column += RUN) {
         prefetch(panels[0] + column * column_bytes, RUN * column_bytes);
         prefetch(panels[1] + column * column_bytes, RUN * column_bytes);
@@ -234,30 +251,32 @@ NB_INLINE void multiply_floats(nb_type type, const uint8_t *const *panels, uint3
     }
 }
 
-/* A function for each type, so that each gets the registers to itself. */
-#define MULTIPLY(type)                                                                                       \
-    __attribute__((noinline)) static void multiply_##type(const uint8_t *const *panels, uint32_t groups,     \
-                                                          const nb_int8_group *restrict inputs,              \
-                                                          uint32_t count, float *restrict sums) {            \
+/* A function for each layout, so that each gets the registers to itself. */
+#define MULTIPLY(layout, ...)                                                                                \
+    __attribute__((noinline)) static void multiply_##layout(const uint8_t *const *panels, uint32_t groups,   \
+                                                            const nb_int8_group *restrict inputs,            \
+                                                            uint32_t count, float *restrict sums) {          \
+        if (!nb_cpu_has_kernel(layout))                                                                      \
+            __builtin_trap(); /* the back end has refused it */                                              \
         if (count == 1)                                                                                      \
-            multiply_codes(type, true, panels, groups, inputs, 1, sums);                                     \
+            multiply_codes(layout, true, panels, groups, inputs, 1, sums);                                   \
         else                                                                                                 \
-            multiply_codes(type, false, panels, groups, inputs, count, sums);                                \
+            multiply_codes(layout, false, panels, groups, inputs, count, sums);                              \
     }
-NB_FOR_QUANTIZED_TYPES(MULTIPLY)
+NB_FOR_QUANTIZED_LAYOUTS(MULTIPLY)
 #undef MULTIPLY
 
-static void multiply(nb_type type, const uint8_t *first_panel, const uint8_t *second_panel, uint32_t groups,
-                     const void *inputs, uint32_t count, nb_pair_sums *sums) {
+static void multiply(nb_layout layout, const uint8_t *first_panel, const uint8_t *second_panel,
+                     uint32_t groups, const void *inputs, uint32_t count, nb_pair_sums *sums) {
     const uint8_t *panels[] = {first_panel, second_panel};
     memset(sums, 0, count * sizeof *sums);
-    switch (type) {
-    case NB_F32: multiply_floats(NB_F32, panels, groups, inputs, count, sums); break;
-    case NB_F16: multiply_floats(NB_F16, panels, groups, inputs, count, sums); break;
-    case NB_BF16: multiply_floats(NB_BF16, panels, groups, inputs, count, sums); break;
-#define MULTIPLY(type)                                                                                       \
-    case type: multiply_##type(panels, groups, inputs, count, (float *)sums); break;
-        NB_FOR_QUANTIZED_TYPES(MULTIPLY)
+    switch (layout) {
+    case NB_LAYOUT_F32: multiply_floats(NB_F32, panels, groups, inputs, count, sums); break;
+    case NB_LAYOUT_F16: multiply_floats(NB_F16, panels, groups, inputs, count, sums); break;
+    case NB_LAYOUT_BF16: multiply_floats(NB_BF16, panels, groups, inputs, count, sums); break;
+#define MULTIPLY(layout, ...)                                                                                \
+    case layout: multiply_##layout(panels, groups, inputs, count, (float *)sums); break;
+        NB_FOR_QUANTIZED_LAYOUTS(MULTIPLY)
 #undef MULTIPLY
     }
 }

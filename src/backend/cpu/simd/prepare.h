@@ -74,7 +74,7 @@ NB_INLINE void prefetch_input(const void *row, size_t at) {
 static float inverse_rms(nb_type type, const void *row, uint32_t columns, float epsilon) {
     floats squares[2] = {0}, values[GROUP_VECTORS];
     for (size_t first = 0; first < columns; first += NB_GROUP) {
-        prefetch_input(row, first * nb_facts(type).block_bytes);
+        prefetch_input(row, first * nb_float_bytes(type));
         load_group(type, row, columns, first, values);
         UNROLL for (size_t i = 0; i < GROUP_VECTORS; i++) {
             squares[i % 2] = multiply_add(values[i], values[i], squares[i % 2]);
@@ -86,7 +86,7 @@ static float inverse_rms(nb_type type, const void *row, uint32_t columns, float 
 static void prepare(const nb_operand *operand, uint64_t row_index, uint32_t columns, size_t stride,
                     size_t parts, nb_int8_group *int8s, nb_float_group *float_groups) {
     nb_operand input = *operand;
-    const void *row = (const uint8_t *)input.data + row_index * columns * nb_facts(input.type).block_bytes;
+    const void *row = (const uint8_t *)input.data + row_index * columns * nb_float_bytes(input.type);
     float factor = input.norm ? inverse_rms(input.type, row, columns, input.epsilon) : 1;
 
     for (size_t first = 0; first < nb_group_count(columns); first += LANES) {
@@ -94,7 +94,7 @@ static void prepare(const nb_operand *operand, uint64_t row_index, uint32_t colu
         floats values[LANES][GROUP_VECTORS], norm[GROUP_VECTORS];
         NO_UNROLL for (size_t group = 0; group < count; group++) {
             size_t column = (first + group) * NB_GROUP;
-            prefetch_input(row, column * nb_facts(input.type).block_bytes);
+            prefetch_input(row, column * nb_float_bytes(input.type));
             load_group(input.type, row, columns, column, values[group]);
             if (input.norm) {
                 load_group(NB_F32, input.norm, columns, column, norm);

@@ -1,11 +1,14 @@
 /* Turns a panel's bytes (see panel.h) into what multiply.h keeps in registers, for LANES rows at a time. */
 
-/* A group's 32 columns. A weight is scale * code + second, except in the centred types. */
+/* A group's 32 columns. A weight is scale * code + second, except in the centred layouts. */
 typedef struct group_weights {
     words codes[NB_GROUP_WORDS];
     floats scale;
     floats second;
-    words half_scales[2]; /* Q6_K's, as factors for add_short_pairs, or as floats where there is a byte dot */
+    words half_scales[2]; /* as factors for add_short_pairs, or as floats where there is a byte dot */
+#ifndef HAS_BYTE_DOT
+    words high_nibbles[NB_GROUP_WORDS]; /* of the nonlinear codebook's bytes; `codes` has the low ones */
+#endif
 } group_weights;
 
 /* A block's scales. `bytes` holds the group scales, then the minimums, four to a word. */
@@ -16,16 +19,53 @@ typedef struct block_scales {
 } block_scales;
 
 /* In these a weight is scale * (code - NB_CENTRE). */
-NB_INLINE bool is_centred(nb_type type) {
-    return type == NB_Q6_K || type == NB_MXFP4;
+NB_INLINE bool is_centred(nb_layout layout) {
+    return nb_has_half_scales(layout) || nb_codebook_of(layout) == NB_CODEBOOK_E2M1;
 }
 
-NB_INLINE void unpack_codes(nb_type type, const uint8_t *lines, words *codes) {
-    static const uint8_t mxfp4_doubled[16] = {32, 33, 34, 35, 36, 38, 40, 44, 32, 31, 30, 29, 28, 26, 24, 20};
-    uint32_t bits = nb_facts(type).code_bits, extra = bits - 4;
+/* These unpack to whole bytes, which are 128 more than their values unless SIGNED_CODES. */
+NB_INLINE bool has_byte_codes(nb_layout layout) {
+    return nb_code_bits(layout) == 8 || nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR;
+}
+
+/* Word i of a group's codes, times 8: that puts their zero at NB_CENTRE. */
+NB_INLINE words three_bit_codes(const uint8_t *lines, size_t i) {
+    if (i < 6)
+        return load_words(lines + i / 2 * NB_LINE_BYTES) << (i % 2 ? 0 : 3) & 0x38383838;
+    words low = load_words(lines + (i - 6) * NB_LINE_BYTES) >> 3 & 0x18181818;
+    words high = load_words(lines + 2 * (size_t)NB_LINE_BYTES) >> (i - 5) & 0x20202020;
+    return low | high;
+}
+
+NB_INLINE void look_up_nonlinear(size_t i, group_weights *weights) {
+#ifdef HAS_BYTE_DOT
+#define BYTE(value) (uint8_t)((value) + (SIGNED_CODES ? 0 : 128))
+    static const uint8_t bytes[16] = {NB_NONLINEAR_VALUES(BYTE)};
+#undef BYTE
+    weights->codes[i] = look_up_bytes(bytes, weights->codes[i]);
+#else
+#define LOW(value) (((value) + 128) % 16)
+#define HIGH(value) (((value) + 128) / 16)
+    static const uint8_t low[16] = {NB_NONLINEAR_VALUES(LOW)};
+    static const uint8_t high[16] = {NB_NONLINEAR_VALUES(HIGH)};
+#undef LOW
+#undef HIGH
+    weights->high_nibbles[i] = look_up_bytes(high, weights->codes[i]);
+    weights->codes[i] = look_up_bytes(low, weights->codes[i]);
+#endif
+}
+
+NB_INLINE void unpack_codes(nb_layout layout, const uint8_t *lines, group_weights *weights) {
+    static const uint8_t e2m1_doubled[16] = {32, 33, 34, 35, 36, 38, 40, 44, 32, 31, 30, 29, 28, 26, 24, 20};
+    uint32_t bits = nb_code_bits(layout), extra = bits - 4;
+    words *codes = weights->codes;
     UNROLL for (size_t i = 0; i < NB_GROUP_WORDS; i++) {
         if (bits == 8) {
             codes[i] = load_words(lines + i * NB_LINE_BYTES) ^ (SIGNED_CODES ? 0x80808080 : 0);
+            continue;
+        }
+        if (bits == 3) {
+            codes[i] = three_bit_codes(lines, i);
             continue;
         }
         codes[i] = load_words(lines + i % 4 * NB_LINE_BYTES) >> i / 4 * 4 & 0x0f0f0f0f;
@@ -34,25 +74,34 @@ NB_INLINE void unpack_codes(nb_type type, const uint8_t *lines, words *codes) {
             size_t at = i * extra % 8;
             codes[i] |= (at < 4 ? high << (4 - at) : high >> (at - 4)) & (2 * extra - 1) * 0x10101010;
         }
-        if (type == NB_MXFP4)
-            codes[i] = look_up_bytes(mxfp4_doubled, codes[i]);
+        if (nb_codebook_of(layout) == NB_CODEBOOK_E2M1)
+            codes[i] = look_up_bytes(e2m1_doubled, codes[i]);
+        if (nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR)
+            look_up_nonlinear(i, weights);
     }
 }
 
-NB_INLINE void unpack_header(nb_type type, const uint8_t *header, size_t lane, block_scales *block) {
+/* The unpacked code that means 0, in a layout that is not centred and has no minimums. */
+NB_INLINE float unpacked_zero(nb_layout layout) {
+    return has_byte_codes(layout) ? 128 : (float)nb_zero_code(layout);
+}
+
+NB_INLINE void unpack_header(nb_layout layout, const uint8_t *header, size_t lane, block_scales *block) {
 #define FIELD(offset, width) (header + (size_t)(offset)*NB_PANEL_ROWS + lane * (width))
-    if (type == NB_MXFP4) {
+    nb_scale_format format = nb_scale_format_of(layout);
+    if (format == NB_SCALE_E8M0) {
         words exponent = load_bytes(FIELD(0, 1));
         block->scale = choose(exponent == 255, splat(0), (floats)(exponent << 23)) * 0.5F;
         return;
     }
-    block->scale = load_halves(FIELD(type == NB_Q6_K ? 16 : 0, 2));
-    if (nb_has_minimums(type))
-        block->second = type == NB_Q4_1 ? load_halves(FIELD(2, 2)) : -load_halves(FIELD(2, 2));
+    block->scale = load_halves(FIELD(nb_byte_scales(layout), 2));
+    if (nb_code_bits(layout) == 3)
+        block->scale *= 0.125F; /* see three_bit_codes */
+    if (nb_has_minimums(layout))
+        block->second = format == NB_SCALE_F16 ? load_halves(FIELD(2, 2)) : -load_halves(FIELD(2, 2));
     else
-        block->second =
-            block->scale * (SIGNED_CODES && type == NB_Q8_0 ? 0 : -(float)nb_facts(type).zero_code);
-    if (type == NB_Q4_K || type == NB_Q5_K) {
+        block->second = block->scale * (SIGNED_CODES && has_byte_codes(layout) ? 0 : -unpacked_zero(layout));
+    if (format == NB_SCALE_U6) {
         words scales = load_words(FIELD(4, 4)), mins = load_words(FIELD(8, 4)),
               rest = load_words(FIELD(12, 4));
         block->bytes[0] = scales & 0x3f3f3f3f;
@@ -60,7 +109,7 @@ NB_INLINE void unpack_header(nb_type type, const uint8_t *header, size_t lane, b
         block->bytes[2] = mins & 0x3f3f3f3f;
         block->bytes[3] = (rest >> 4 & 0x0f0f0f0f) | (mins >> 2 & 0x30303030);
     }
-    for (size_t i = 0; type == NB_Q6_K && i < 4; i++)
+    for (size_t i = 0; i < nb_byte_scales(layout) / 4; i++)
         block->bytes[i] = load_words(FIELD(4 * i, 4));
 #undef FIELD
 }
@@ -69,16 +118,17 @@ NB_INLINE ints header_byte(const block_scales *block, uint32_t index) {
     return (ints)(block->bytes[index / 4] << (24 - index % 4 * 8)) >> 24;
 }
 
-NB_INLINE void unpack_scales(nb_type type, const block_scales *block, uint32_t group,
+NB_INLINE void unpack_scales(nb_layout layout, const block_scales *block, uint32_t group,
                              group_weights *weights) {
     weights->scale = block->scale;
     weights->second = block->second;
-    if (type == NB_Q4_K || type == NB_Q5_K) {
+    if (nb_block_values(layout) > NB_GROUP && !nb_has_half_scales(layout)) {
+        uint32_t second_byte = nb_has_minimums(layout) ? NB_GROUPS_PER_SUPER_BLOCK + group : group;
         weights->scale *= to_floats(header_byte(block, group));
-        weights->second *= to_floats(header_byte(block, NB_GROUPS_PER_SUPER_BLOCK + group));
+        weights->second *= to_floats(header_byte(block, second_byte));
     }
     UNROLL for (uint32_t half = 0; half < 2; half++) {
-        ints factor = type == NB_Q6_K ? header_byte(block, 2 * group + half) : (ints){0};
+        ints factor = nb_has_half_scales(layout) ? header_byte(block, 2 * group + half) : (ints){0};
 #ifdef HAS_BYTE_DOT
         weights->half_scales[half] = (words)(to_floats(factor) * block->scale);
 #else

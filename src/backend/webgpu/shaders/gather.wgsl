@@ -1,8 +1,8 @@
 // INT4 rows by id, eight values a thread. A window of the table is bound, and the first also writes the zeros.
 
 fn scale_of(row: u32, column: u32) -> f32 {
-    let word = scale_word((row * p.groups + column / p.scale_block) * BLOCK_BYTES);
-    return select(bitcast<f32>(word), unpack_pair(word).x, TYPE == F16);
+    let word = scale_word((row * p.groups + column / p.scale_block) * (BITS / 8u));
+    return select(bitcast<f32>(word), unpack_pair(word).x, HOLDS_F16);
 }
 
 fn four_values(row: u32, column: u32, nibbles: u32) -> vec4u {

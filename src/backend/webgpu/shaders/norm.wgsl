@@ -5,7 +5,7 @@
 fn load(row: u32, column: u32) -> f32 {
     let place = at.input + (row * p.width + min(column, p.width - 1u)) * (BITS / 16u);
     let word = input[place / 2u];
-    return select(0.0, select(bitcast<f32>(word), unpack_pair(word)[place % 2u], TYPE == F16),
+    return select(0.0, select(bitcast<f32>(word), unpack_pair(word)[place % 2u], HOLDS_F16),
                   column < p.width);
 }
 

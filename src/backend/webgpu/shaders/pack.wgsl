@@ -6,8 +6,20 @@ fn float_bits(row: u32, column: u32) -> u32 {
     return select(0u, bits & (0xffffffffu >> (32u - BITS)), column < p.columns);
 }
 
+fn three_bit_word(row: u32, group: u32, plane: u32) -> u32 {
+    let seventh = stored_codes(row, group, 24u);
+    let eighth = stored_codes(row, group, 28u);
+    let low_bits = select(seventh, eighth, plane == 1u) & 0x03030303u;
+    let top_bits = ((seventh & 0x04040404u) >> 2u) | ((eighth & 0x04040404u) >> 1u);
+    return stored_codes(row, group, plane * 8u) | (stored_codes(row, group, plane * 8u + 4u) << 3u) |
+           (select(low_bits, top_bits, plane == 2u) << 6u);
+}
+
 fn code_word(row: u32, group: u32, plane: u32) -> u32 {
-    let bits = select(BITS - 4u, 4u, plane < 4u);
+    if BITS == 3u {
+        return three_bit_word(row, group, plane);
+    }
+    let bits = select(max(BITS, 4u) - 4u, 4u, plane < 4u);
     let mask = ((1u << bits) - 1u) * 0x01010101u;
     var word = 0u;
     for (var shift = 0u; shift < 8u; shift += bits) {

@@ -1,6 +1,5 @@
-// Reads weights as files store them (quant/blocks.h), from `data` and `scales` at any byte.
-
-const NIBBLES = 0x0f0f0f0fu;
+// Reads weights as files store them, from `data` and `scales` at any byte. It follows a type's row of the
+// table in quant/types.h, as quant/rows.h does. A field is a vec3u of its offset, its bits and its run.
 
 fn join_words(low: u32, high: u32, byte: u32) -> u32 {
     let shift = byte % 4u * 8u;
@@ -21,58 +20,70 @@ fn block_start(row: u32, group: u32) -> u32 {
     return row * p.row_stride + group * 32u / BLOCK_VALUES * BLOCK_BYTES;
 }
 
-fn split_nibbles(start: u32, j: u32) -> u32 {
-    return (data_word(start + j % 16u) >> (j / 16u * 4u)) & NIBBLES;
+// A field's bits of numbers `first` to `first` + 3, one a byte. `first` is a multiple of 4.
+fn field_bytes(block: u32, field: vec3u, first: u32) -> u32 {
+    let start = block + field.x;
+    let bits = field.y;
+    let run_length = field.z;
+    if bits == 0u {
+        return 0u;
+    }
+    let mask = (1u << bits) - 1u;
+    let sign = select(0u, 0x80808080u, bits == 8u);
+    if run_length == 1u {
+        let word = data_word(start + first * bits / 8u) >> (first * bits % 8u);
+        let gap = 8u - bits;
+        return ((word & mask) | ((word & (mask << bits)) << gap) |
+                ((word & (mask << (2u * bits))) << (2u * gap)) |
+                ((word & (mask << (3u * bits))) << (3u * gap))) ^ sign;
+    }
+    let runs_per_byte = 8u / bits;
+    let run_index = first / run_length;
+    let word = data_word(start + run_index / runs_per_byte * run_length + first % run_length);
+    return ((word >> (run_index % runs_per_byte * bits)) & (mask * 0x01010101u)) ^ sign;
 }
 
-fn chunk_nibbles(start: u32, part: u32, j: u32) -> u32 {
-    return (data_word(start + part / 2u * 32u + j) >> (part % 2u * 4u)) & NIBBLES;
+fn stored_numbers(block: u32, low: vec3u, high: vec3u, first: u32) -> u32 {
+    return field_bytes(block, low, first) | (field_bytes(block, high, first) << low.y);
 }
 
 // The unsigned codes of values j to j + 3 of a group of 32, one a byte.
 fn stored_codes(row: u32, group: u32, j: u32) -> u32 {
-    let block = block_start(row, group);
-    let part = group % 8u;
-    if TYPE == MXFP4 && at.scales != ABSENT {
-        let pairs = data_word(row * p.row_stride + group * 16u + j / 2u);
-        return (pairs & 15u) | ((pairs & 0xf0u) << 4u) | ((pairs & 0xf00u) << 8u) |
-        ((pairs & 0xf000u) << 12u);
-    } else if TYPE == Q5_0 {
-        let high = (((data_word(block + 2u) >> j) & 15u) * 0x00204081u) & 0x01010101u;
-        return split_nibbles(block + 6u, j) | (high << 4u);
-    } else if TYPE == Q8_0 {
-        return data_word(block + 2u + j) ^ 0x80808080u;
-    } else if TYPE == Q4_K {
-        return chunk_nibbles(block + 16u, part, j);
-    } else if TYPE == Q5_K {
-        let high = (data_word(block + 16u + j) >> part) & 0x01010101u;
-        return chunk_nibbles(block + 48u, part, j) | (high << 4u);
-    } else if TYPE == Q6_K {
-        let low = data_word(block + part / 4u * 64u + part % 2u * 32u + j) >> ((part & 2u) * 2u);
-        let high = data_word(block + 128u + part / 4u * 32u + j) >> (part % 4u * 2u);
-        return (low & NIBBLES) | ((high & 0x03030303u) << 4u);
+    if SCALE_E8M0 && at.scales != ABSENT {
+        return field_bytes(row * p.row_stride + group * 16u, vec3u(0u, 4u, 1u), j);
     }
-    return split_nibbles(block + BLOCK_BYTES - 16u, j);
+    return stored_numbers(block_start(row, group), LOW_CODES, HIGH_CODES, group * 32u % BLOCK_VALUES + j);
+}
+
+// The signed scales of a group's two halves.
+fn stored_byte_scales(block: u32, part: u32) -> u32 {
+    let index = part * select(1u, 2u, HAS_HALF_SCALES);
+    let middle = (1u << (LOW_SCALES.y + HIGH_SCALES.y)) / 2u;
+    let four = stored_numbers(block, LOW_SCALES, HIGH_SCALES, index / 4u * 4u);
+    let biased = four + (128u - middle) * 0x01010101u;
+    let bytes = (biased ^ 0x80808080u) >> (index % 4u * 8u);
+    return select((bytes & 0xffu) * 0x101u, bytes & 0xffffu, HAS_HALF_SCALES);
 }
 
 // A group's own 16 bits of scale, as packed.wgsl describes them.
 fn stored_group_scale(row: u32, group: u32) -> u32 {
     let block = block_start(row, group);
+    let header = block + HEADER_OFFSET;
     let part = group % 8u;
-    if TYPE == MXFP4 {
-        return select(data_word(block), scale_word(row * p.groups + group), at.scales != ABSENT) & 0xffu;
-    } else if TYPE == Q6_K {
-        return data_word(block + 192u + part * 2u) & 0xffffu;
-    } else if BLOCK_VALUES == 256u {
-        let start = block + 4u + part % 4u;
+    if SCALE_E8M0 {
+        return select(data_word(header), scale_word(row * p.groups + group), at.scales != ABSENT) & 0xffu;
+    } else if SCALE_I8 {
+        return stored_byte_scales(block, part);
+    } else if SCALE_U6 {
+        let start = header + 4u + part % 4u;
         let first = (data_word(start) & 0xffu) | ((data_word(start + 4u) & 0xffu) << 8u);
         let last = data_word(start + 8u);
         return select((last & 15u) | ((last & 0xf0u) << 4u) | ((first & 0xc0c0u) >> 2u), first & 0x3f3fu,
                       part < 4u);
     }
-    return data_word(block) & 0xffffu;
+    return data_word(header) & 0xffffu;
 }
 
 fn stored_block_scale(row: u32, block: u32) -> u32 {
-    return data_word(row * p.row_stride + block * BLOCK_BYTES + select(0u, 208u, TYPE == Q6_K));
+    return data_word(row * p.row_stride + block * BLOCK_BYTES + HEADER_OFFSET);
 }
