@@ -48,7 +48,9 @@ typedef enum nb_codebook {
     ROW(NB_LAYOUT_6_I8,          6,    16,      NB_SCALE_I8,   false,    NB_CODEBOOK_NONE)                   \
     ROW(NB_LAYOUT_E2M1_E8M0,     4,    32,      NB_SCALE_E8M0, false,    NB_CODEBOOK_E2M1)                   \
     ROW(NB_LAYOUT_3_I8,          3,    16,      NB_SCALE_I8,   false,    NB_CODEBOOK_NONE)                   \
-    ROW(NB_LAYOUT_NONLINEAR_I8,  4,    32,      NB_SCALE_I8,   false,    NB_CODEBOOK_NONLINEAR)
+    ROW(NB_LAYOUT_NONLINEAR_I8,  4,    32,      NB_SCALE_I8,   false,    NB_CODEBOOK_NONLINEAR)              \
+    ROW(NB_LAYOUT_5_F16_MIN,     5,    32,      NB_SCALE_F16,  true,     NB_CODEBOOK_NONE)                   \
+    ROW(NB_LAYOUT_NONLINEAR_F16, 4,    32,      NB_SCALE_F16,  false,    NB_CODEBOOK_NONLINEAR)
 /* clang-format on */
 
 /* A layout's number holds its properties, so a kernel that learns it at run time needs no table. */

@@ -48,9 +48,11 @@ typedef struct nb_type_facts {
     ROW(Q4_1,   NB_LAYOUT_4_F16_MIN,     20,  0,   {{4, 4, 16}, NB_NONE},       NB_IN_HEADER)                \
     ROW(Q4_K,   NB_LAYOUT_4_U6_MIN,      144, 0,   {{16, 4, 32}, NB_NONE},      NB_IN_HEADER)                \
     ROW(Q5_0,   NB_LAYOUT_5_F16,         22,  0,   {{6, 4, 16}, {2, 1, 1}},     NB_IN_HEADER)                \
+    ROW(Q5_1,   NB_LAYOUT_5_F16_MIN,     24,  0,   {{8, 4, 16}, {4, 1, 1}},     NB_IN_HEADER)                \
     ROW(Q5_K,   NB_LAYOUT_5_U6_MIN,      176, 0,   {{48, 4, 32}, {16, 1, 32}},  NB_IN_HEADER)                \
     ROW(Q6_K,   NB_LAYOUT_6_I8,          210, 208, {{0, 4, 64}, {128, 2, 32}},  {{192, 8, 16}, NB_NONE})     \
     ROW(Q8_0,   NB_LAYOUT_8_F16,         34,  0,   {{2, 8, 32}, NB_NONE},       NB_IN_HEADER)                \
+    ROW(IQ4_NL, NB_LAYOUT_NONLINEAR_F16, 18,  0,   {{2, 4, 16}, NB_NONE},       NB_IN_HEADER)                \
     ROW(IQ4_XS, NB_LAYOUT_NONLINEAR_I8,  136, 0,   {{8, 4, 16}, NB_NONE},       {{4, 4, 1}, {2, 2, 1}})      \
     ROW(MXFP4,  NB_LAYOUT_E2M1_E8M0,     17,  0,   {{1, 4, 16}, NB_NONE},       NB_IN_HEADER)
 /* clang-format on */

@@ -130,8 +130,7 @@ static nb_type q4_k_m_type(const model_facts *model, const nb_tensor *tensor, pa
     return kind == VALUE && model->layers == 80 ? NB_Q5_K : NB_Q4_K;
 }
 
-/* Standard GGUF has whole blocks only. For Q5_K llama-quantize falls back to Q5_1, which Nibble does not run.
- */
+/* Standard GGUF has whole blocks only. For Q5_K llama-quantize falls back to Q5_1, which we do not write. */
 static nb_type fit_width(nb_type type, uint64_t width) {
     if (width % nb_facts(type).block_values == 0)
         return type;
