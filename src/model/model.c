@@ -38,13 +38,13 @@ nb_status nb_model_check(nb_store *store) {
     return status;
 }
 
-static uint64_t unchosen_expert_bytes(const nb_ffn_branch *branch) {
+static uint64_t unchosen_expert_bytes(const nb_loader *loader, const nb_ffn_branch *branch) {
     if (branch->kind != NB_BRANCH_ROUTED)
         return 0;
     const nb_packed *matrices[] = {&branch->gate.weight, &branch->up.weight, &branch->down.weight};
     uint64_t expert_bytes = 0;
     for (size_t i = 0; i < NB_COUNT(matrices); i++)
-        expert_bytes += matrices[i]->rows * nb_trimmed_row_bytes(matrices[i]->type, matrices[i]->columns);
+        expert_bytes += matrices[i]->rows * nb_stored_row_bytes(loader, matrices[i]);
     return (branch->gate.weight.experts - branch->router.slots) * expert_bytes;
 }
 
@@ -57,7 +57,7 @@ static uint64_t unread_bytes(const nb_model *model, const nb_loader *loader) {
     for (uint32_t i = 0; i < transformer->layer_count; i++) {
         const nb_feed_forward *feed_forward = &transformer->layers[i].feed_forward;
         for (uint32_t j = 0; j < feed_forward->branch_count; j++)
-            bytes += unchosen_expert_bytes(&feed_forward->branches[j]);
+            bytes += unchosen_expert_bytes(loader, &feed_forward->branches[j]);
     }
     return bytes;
 }

@@ -82,6 +82,7 @@ const nb_backend nb_reference_backend = {
     .copy = copy,
     .wait = nb_host_wait,
     .scan = scan,
+    .supports = nb_layout_exists,
     .packed_bytes = nb_reference_packed_bytes,
     .pack = nb_reference_pack,
     .workspace_bytes = workspace_bytes,
