@@ -4,7 +4,7 @@
 
 #include "backend/ops.h"
 
-enum { NB_DESCRIPTION_BYTES = 320, NB_MOST_LENT_BYTES = 256 };
+enum { NB_DESCRIPTION_BYTES = 320, NB_MAX_LENT_BYTES = 256 };
 
 typedef struct nb_program {
     const nb_op *ops;

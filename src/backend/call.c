@@ -54,7 +54,7 @@ nb_status nb_call_input(nb_call *call, nb_memory memory, uint64_t bytes, const v
     *address = memory.data;
     if (reachable(call, memory))
         return NB_OK;
-    if (call->device->backend->lend && bytes <= NB_MOST_LENT_BYTES)
+    if (call->device->backend->lend && bytes <= NB_MAX_LENT_BYTES)
         return call->device->backend->lend(call->device->state, memory.data, bytes, address);
     void *copy;
     NB_TRY(nb_call_scratch(call, bytes, &copy));

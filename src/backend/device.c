@@ -128,12 +128,12 @@ nb_status nb_device_pack(nb_device *device, const nb_rows *source, const nb_pack
 }
 
 uint64_t nb_program_workspace_bytes(const nb_device *device, const nb_program *program, uint32_t rows) {
-    uint64_t most = 0;
+    uint64_t largest = 0;
     for (size_t i = 0; i < program->count; i++) {
         uint64_t bytes = device->backend->workspace_bytes(&program->ops[i], rows);
-        most = NB_MAX(most, bytes);
+        largest = NB_MAX(largest, bytes);
     }
-    return most;
+    return largest;
 }
 
 nb_status nb_device_run(nb_device *device, nb_program *program, const nb_step *step) {

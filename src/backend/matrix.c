@@ -5,15 +5,15 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-nb_status nb_check_range(uint64_t value, uint64_t least, uint64_t most, const char *name) {
-    if (value >= least && value <= most)
+nb_status nb_check_range(uint64_t value, uint64_t min, uint64_t max, const char *name) {
+    if (value >= min && value <= max)
         return NB_OK;
-    return NB_FAIL(value > most ? NB_ERROR_LIMIT : NB_ERROR_ARGUMENT,
-                   "%s is %" PRIu64 "; it must be from %" PRIu64 " to %" PRIu64, name, value, least, most);
+    return NB_FAIL(value > max ? NB_ERROR_LIMIT : NB_ERROR_ARGUMENT,
+                   "%s is %" PRIu64 "; it must be from %" PRIu64 " to %" PRIu64, name, value, min, max);
 }
 
-nb_status nb_check_extent(uint64_t value, uint64_t least, const char *name) {
-    return nb_check_range(value, least, NB_MAX_EXTENT, name);
+nb_status nb_check_extent(uint64_t value, uint64_t min, const char *name) {
+    return nb_check_range(value, min, NB_MAX_EXTENT, name);
 }
 
 static nb_status check_transposed(const nb_weights *weights, nb_rows *rows) {

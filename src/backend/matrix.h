@@ -18,8 +18,8 @@ typedef struct nb_checked_weights {
     bool on_device;
 } nb_checked_weights;
 
-nb_status nb_check_range(uint64_t value, uint64_t least, uint64_t most, const char *name);
-nb_status nb_check_extent(uint64_t value, uint64_t least, const char *name);
+nb_status nb_check_range(uint64_t value, uint64_t min, uint64_t max, const char *name);
+nb_status nb_check_extent(uint64_t value, uint64_t min, const char *name);
 nb_status nb_check_weights(const nb_weights *given, nb_checked_weights *checked);
 /* Packs into memory that ends with the call. */
 nb_status nb_call_pack(nb_call *call, nb_checked_weights weights, nb_packed *packed);

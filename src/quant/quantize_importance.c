@@ -12,7 +12,7 @@
 
 #define CHANCE_LOUDNESS 1.5F
 #define CHANCE_PEAK 2.0F
-#define MOST_IMPORTANCE 1e4F
+#define MAX_IMPORTANCE 1e4F
 
 typedef struct job {
     nb_slice slice;
@@ -76,7 +76,7 @@ static void normalize(float *values, uint32_t count, float *scratch) {
 static void weigh(float *marks, uint32_t count, float chance, float *importance) {
     normalize(marks, count, importance);
     for (uint32_t i = 0; i < count; i++)
-        importance[i] = fminf(fmaxf(marks[i] * marks[i] / (chance * chance), 1), MOST_IMPORTANCE);
+        importance[i] = fminf(fmaxf(marks[i] * marks[i] / (chance * chance), 1), MAX_IMPORTANCE);
 }
 
 void nb_note_loudness(float *row_squares, uint32_t count, float *scratch, float *loudness) {

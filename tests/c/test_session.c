@@ -9,8 +9,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
-enum { WIDTH = 48, HEADS = 2, HEAD_SIZE = 64, HIDDEN = 72, VOCABULARY = 53, MOST_LAYERS = 6 };
-enum { SEQUENCES = 4, CONTEXT = 260, MOST_SELECTED = 9, MOVES = 120 };
+enum { WIDTH = 48, HEADS = 2, HEAD_SIZE = 64, HIDDEN = 72, VOCABULARY = 53, MAX_LAYERS = 6 };
+enum { SEQUENCES = 4, CONTEXT = 260, MAX_SELECTED = 9, MOVES = 120 };
 
 typedef struct family {
     const char *architecture;
@@ -19,7 +19,7 @@ typedef struct family {
 } family;
 
 /* Gemma's sixth layer is its first global one. */
-static const family families[] = {{"llama", 2, 0}, {"gemma3", MOST_LAYERS, 20}};
+static const family families[] = {{"llama", 2, 0}, {"gemma3", MAX_LAYERS, 20}};
 
 static uint32_t below(unsigned *seed, size_t limit) {
     return (uint32_t)((size_t)rand_r(seed) % limit);
@@ -71,7 +71,7 @@ static void write_model(const family *kind, FILE *file) {
                  {"post_attention_norm", WIDTH, 1, true},
                  {"post_ffw_norm", WIDTH, 1, true}};
     nb_metadata metadata = describe(kind);
-    nb_gguf_entry entries[2 + MOST_LAYERS * NB_COUNT(parts)] = {
+    nb_gguf_entry entries[2 + MAX_LAYERS * NB_COUNT(parts)] = {
         {.name = "token_embd.weight", .rank = 2, .shape = {WIDTH, VOCABULARY}},
         {.name = "output_norm.weight", .rank = 1, .shape = {WIDTH}}};
     size_t count = 2;
@@ -209,8 +209,8 @@ static nb_status spoil(history *story, nb_batch *batch, nb_input *last) {
 static void run_batch(history *story) {
     unsigned *seed = &story->seed;
     nb_input inputs[SEQUENCES];
-    int32_t selected[MOST_SELECTED];
-    for (size_t i = 0; i < MOST_SELECTED; i++)
+    int32_t selected[MAX_SELECTED];
+    for (size_t i = 0; i < MAX_SELECTED; i++)
         selected[i] = (int32_t)below(seed, VOCABULARY);
     nb_batch batch = {.size = sizeof batch,
                       .inputs = inputs,
@@ -218,7 +218,7 @@ static void run_batch(history *story) {
                       .logits = story->logits,
                       .logits_capacity = NB_COUNT(story->logits)};
     if (below(seed, 2))
-        batch.select = selected, batch.select_count = 1 + below(seed, MOST_SELECTED);
+        batch.select = selected, batch.select_count = 1 + below(seed, MAX_SELECTED);
     nb_status deserved = below(seed, 6) ? NB_OK : spoil(story, &batch, &inputs[batch.input_count - 1]);
     int reports = story->reports_left = below(seed, 4) ? -1 : (int)below(seed, 6);
     nb_status status = nb_session_run(story->session, &batch);
@@ -489,7 +489,7 @@ static void test_a_step_reads_each_output_in_its_own_way(void **state) {
 }
 
 static void test_a_cache_that_does_not_fit_is_refused_with_sizes(void **state) {
-    nb_model *model = open_model(&(family){"llama", MOST_LAYERS, 0}, state);
+    nb_model *model = open_model(&(family){"llama", MAX_LAYERS, 0}, state);
     nb_session *session;
     nb_session_options vast = {.size = sizeof vast, .cache_tokens = 1 << 28}; /* over 200 GB */
     assert_int_equal(nb_session_create(model, &vast, &session), NB_ERROR_MEMORY);

@@ -67,7 +67,7 @@ static void bad_stop_strings_are_refused(void **state) {
     nb_stream stream;
     for (size_t i = 0; i < NB_COUNT(stops); i++)
         assert_int_not_equal(nb_stream_init(&stream, &stops[i], 1, 8, &arena), NB_OK);
-    assert_int_equal(nb_stream_init(&stream, stops, NB_MOST_STOPS + 1, 8, &arena), NB_ERROR_LIMIT);
+    assert_int_equal(nb_stream_init(&stream, stops, NB_MAX_STOPS + 1, 8, &arena), NB_ERROR_LIMIT);
     nb_arena_free(&arena);
 }
 

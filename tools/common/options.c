@@ -80,9 +80,9 @@ static outcome store_number(const option *entry, const char *name, const char *t
                                          [OPTION_REAL] = "a number that is not negative",
                                          [OPTION_FRACTION] = "a number from 0 to 1"};
     char *end;
-    double number = strtod(text, &end), least = entry->kind == OPTION_LIMIT ? -1 : 0;
+    double number = strtod(text, &end), min = entry->kind == OPTION_LIMIT ? -1 : 0;
     bool whole = entry->kind == OPTION_COUNT || entry->kind == OPTION_LIMIT;
-    if (end == text || *end || !(number >= least) || (whole && number != floor(number)) ||
+    if (end == text || *end || !(number >= min) || (whole && number != floor(number)) ||
         (entry->kind == OPTION_FRACTION && number > 1))
         return wrong_usage("%s takes %s, not '%s'", name, wanted[entry->kind], text);
     if (number > UINT32_MAX)

@@ -201,10 +201,12 @@ void stop_worker(worker *engine) {
 
 /* All at once, or requests that come together would each find room. */
 static bool take_places(worker *engine, size_t parts) {
-    uint64_t most = (uint64_t)engine->settings.sequences + engine->queue, taken = engine->counts[IN_FLIGHT];
-    while (taken < most && !atomic_compare_exchange_weak(&engine->counts[IN_FLIGHT], &taken, taken + parts))
+    uint64_t capacity = (uint64_t)engine->settings.sequences + engine->queue,
+             taken = engine->counts[IN_FLIGHT];
+    while (taken < capacity &&
+           !atomic_compare_exchange_weak(&engine->counts[IN_FLIGHT], &taken, taken + parts))
         continue;
-    return taken < most;
+    return taken < capacity;
 }
 
 const char *begin_job(job *work, worker *engine, int socket, const cache_scope *scope, size_t parts,

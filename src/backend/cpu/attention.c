@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { WORTHWHILE_TOKENS = 4, MOST_SPREAD_BLOCKS = 32, BLOCKS_PER_THREAD = 4 };
+enum { WORTHWHILE_TOKENS = 4, MAX_SPREAD_BLOCKS = 32, BLOCKS_PER_THREAD = 4 };
 
 static void compute_angles(const void *context, uint64_t first, uint64_t end) {
     const nb_cpu_job *job = context;
@@ -122,7 +122,7 @@ static void finish_block(void *context, size_t index) {
 }
 
 uint64_t nb_cpu_attention_workspace(void) {
-    return sizeof(nb_softmax_sums) * MOST_SPREAD_BLOCKS * NB_STRIPES;
+    return sizeof(nb_softmax_sums) * MAX_SPREAD_BLOCKS * NB_STRIPES;
 }
 
 void nb_cpu_attention(const nb_cpu_job *job) {
@@ -135,7 +135,7 @@ void nb_cpu_attention(const nb_cpu_job *job) {
     for (const nb_span *span = step->spans; span < step->spans + step->shape.spans; span++)
         work.stripes = NB_MAX(work.stripes, stripes_up_to(span->first_position + span->tokens - 1));
     size_t blocks = work.span_blocks * step->shape.spans * op->kv_heads;
-    if (work.stripes > 1 && blocks <= MOST_SPREAD_BLOCKS &&
+    if (work.stripes > 1 && blocks <= MAX_SPREAD_BLOCKS &&
         blocks < (size_t)BLOCKS_PER_THREAD * nb_pool_threads(job->cpu->pool)) {
         work.spread = job->workspace;
         nb_pool_run(job->cpu->pool, blocks * work.stripes, attend_stripe, &work);

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 enum {
-    MOST_ROUNDS = 8,
+    MAX_ROUNDS = 8,
     WORTHWHILE_VALUES = 16384,
     UNCACHED_VALUES = 4 << 20,
     SCAN_BYTES = 4096,
@@ -34,11 +34,11 @@ static void run_piece(void *context, size_t piece) {
     work->task(work->context, start + length * piece / pieces, start + length * (piece + 1) / pieces);
 }
 
-void nb_cpu_split(const nb_cpu *cpu, uint64_t count, uint64_t least, nb_range_task *task,
+void nb_cpu_split(const nb_cpu *cpu, uint64_t count, uint64_t min_piece, nb_range_task *task,
                   const void *context) {
-    uint64_t most_pieces = nb_ceil_div(count, NB_MAX(least, 1));
-    split work = {count, 1, NB_MIN(nb_pool_threads(cpu->pool), most_pieces), task, context};
-    while (work.rounds < MOST_ROUNDS && most_pieces >> work.rounds >= work.pieces_per_round)
+    uint64_t max_pieces = nb_ceil_div(count, NB_MAX(min_piece, 1));
+    split work = {count, 1, NB_MIN(nb_pool_threads(cpu->pool), max_pieces), task, context};
+    while (work.rounds < MAX_ROUNDS && max_pieces >> work.rounds >= work.pieces_per_round)
         work.rounds++;
     nb_pool_run(cpu->pool, work.rounds * work.pieces_per_round, run_piece, &work);
 }

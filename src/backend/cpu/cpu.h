@@ -22,8 +22,8 @@ typedef struct nb_cpu_job {
 nb_status nb_cpu_find_tier(const char *name, const nb_cpu_tier **tier);
 
 typedef void nb_range_task(const void *context, uint64_t first, uint64_t end);
-/* Splits [0, count) between the threads, in pieces of at least `least`. */
-void nb_cpu_split(const nb_cpu *cpu, uint64_t count, uint64_t least, nb_range_task *task,
+/* Splits [0, count) between the threads, in pieces of at least `min_piece`. */
+void nb_cpu_split(const nb_cpu *cpu, uint64_t count, uint64_t min_piece, nb_range_task *task,
                   const void *context);
 
 uint64_t nb_cpu_product_workspace(const nb_product_op *op, uint64_t rows);

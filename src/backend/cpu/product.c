@@ -79,10 +79,10 @@ static product_job begin_product(const nb_cpu_job *job, const nb_product_op *op,
 
 /* Cuts one expert's rows into tiles of about equal size. */
 static void add_tiles(product_job *work, uint32_t first, uint32_t end, uint32_t expert) {
-    uint64_t most = MAX_TILE_INPUTS / (work->op->input.precision == NB_8_BIT ? 1 : 2);
+    uint64_t max_inputs = MAX_TILE_INPUTS / (work->op->input.precision == NB_8_BIT ? 1 : 2);
     uint64_t fitting = TILE_BYTES / NB_MAX(prepared_row_bytes(work->op), 1) / TILE_ROUNDING * TILE_ROUNDING;
-    most = NB_MIN(most, NB_MAX(fitting, MIN_TILE_ROWS));
-    for (uint64_t tiles = nb_ceil_div(end - first, most); tiles; tiles--) {
+    max_inputs = NB_MIN(max_inputs, NB_MAX(fitting, MIN_TILE_ROWS));
+    for (uint64_t tiles = nb_ceil_div(end - first, max_inputs); tiles; tiles--) {
         uint32_t rows = NB_MIN(nb_round_up(nb_ceil_div(end - first, tiles), TILE_ROUNDING), end - first);
         work->tiles[work->tile_count++] = (input_tile){first, rows, expert};
         first += rows;
@@ -133,8 +133,8 @@ static bool rounds_closely(const product_job *work, const input_tile *tile, uint
 }
 
 static void prepare_inputs(product_job *work) {
-    uint64_t least = WORTHWHILE_INPUTS / work->op->projections[0].matrix.columns, row = 0;
-    nb_cpu_split(work->job->cpu, work->rows, least, prepare_rows, work);
+    uint64_t min_piece = WORTHWHILE_INPUTS / work->op->projections[0].matrix.columns, row = 0;
+    nb_cpu_split(work->job->cpu, work->rows, min_piece, prepare_rows, work);
     if (work->op->input.precision != NB_8_BIT_IF_CLOSE || !work->int8s)
         return;
     const input_tile *tile = work->tiles;
@@ -143,7 +143,7 @@ static void prepare_inputs(product_job *work) {
     if (row == work->rows)
         return;
     work->parts = 2;
-    nb_cpu_split(work->job->cpu, work->rows, least, prepare_rows, work);
+    nb_cpu_split(work->job->cpu, work->rows, min_piece, prepare_rows, work);
     for (row = 0, tile = work->tiles; row < work->rows; row++) {
         tile = tile_of(tile, row);
         if (rounds_closely(work, tile, row)) /* it keeps the result that it would have alone */

@@ -9,7 +9,7 @@
 /* Freed memory up to this stays with the pool, so that a call's temporary buffers cost microseconds. */
 constexpr uint64_t KEPT_POOL_BYTES = 256 << 20;
 /* The least that a card from sm_80 on gives a block. Hopper keeps to it when it tests their code. */
-constexpr uint32_t LEAST_SHARED_BYTES = 99 << 10;
+constexpr uint32_t MIN_SHARED_BYTES = 99 << 10;
 constexpr uint32_t LENT_SLOTS = 1024;
 constexpr uint32_t SCAN_THREADS = 256, SCAN_LOADS = 8;
 
@@ -86,12 +86,12 @@ static nb_status lend(void *state, const void *from, uint64_t bytes, const void 
     uint32_t slot = cuda->lent_count++ % LENT_SLOTS;
     if (slot % (LENT_SLOTS / 2) == 0) /* twice a lap, so that a wait always follows a slot's call */
         NB_TRY(wait(state));
-    *address = memcpy(cuda->lent + slot * NB_MOST_LENT_BYTES, from, bytes);
+    *address = memcpy(cuda->lent + slot * NB_MAX_LENT_BYTES, from, bytes);
     return NB_OK;
 }
 
 bool nb_cuda_is_lent(const nb_cuda *cuda, const void *address) {
-    return (uintptr_t)address - (uintptr_t)cuda->lent < LENT_SLOTS * NB_MOST_LENT_BYTES;
+    return (uintptr_t)address - (uintptr_t)cuda->lent < LENT_SLOTS * NB_MAX_LENT_BYTES;
 }
 
 static __global__ void read_all(const uint4 *memory, unsigned *sink) {
@@ -157,9 +157,9 @@ static nb_status start(void *state) {
     NB_TRY(nb_cuda_check(cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking)));
     NB_TRY(nb_cuda_check(cudaMemPoolCreate(&cuda->pool, &properties)));
     NB_TRY(nb_cuda_check(cudaMemPoolSetAttribute(cuda->pool, cudaMemPoolAttrReleaseThreshold, &kept)));
-    NB_TRY(nb_cuda_check(cudaMallocHost(&cuda->lent, LENT_SLOTS * NB_MOST_LENT_BYTES)));
-    NB_TRY(allocate(state, MOST_PIECES * sizeof *cuda->pieces, (void **)&cuda->pieces));
-    return allocate(state, MOST_CONTEXT_PARTS * sizeof *cuda->arrivals, (void **)&cuda->arrivals);
+    NB_TRY(nb_cuda_check(cudaMallocHost(&cuda->lent, LENT_SLOTS * NB_MAX_LENT_BYTES)));
+    NB_TRY(allocate(state, MAX_PIECES * sizeof *cuda->pieces, (void **)&cuda->pieces));
+    return allocate(state, MAX_CONTEXT_PARTS * sizeof *cuda->arrivals, (void **)&cuda->arrivals);
 }
 
 static nb_status find_gpu(const char *variant, int *ordinal, cudaDeviceProp *properties) {
@@ -216,7 +216,7 @@ static nb_status open_cuda(const char *variant, uint32_t, void **state, char *de
     cuda->can_overlap = loaded.ptxVersion >= 90;
     bool stands_in = properties.major == 9 && !cuda->can_overlap;
     cuda->shared_bytes =
-        (stands_in ? LEAST_SHARED_BYTES : properties.sharedMemPerBlockOptin) - STATIC_SHARED_BYTES;
+        (stands_in ? MIN_SHARED_BYTES : properties.sharedMemPerBlockOptin) - STATIC_SHARED_BYTES;
     snprintf(description, NB_DESCRIPTION_BYTES, "cuda:%d (%s%s)", ordinal, properties.name,
              stands_in ? ", sm_80 code" : "");
     *state = cuda;

@@ -18,9 +18,9 @@ extern "C" {
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
 /* A kernel splits a sum between blocks only while it has no more of them than this. */
-constexpr uint32_t MOST_SPLIT_BLOCKS = 192;
+constexpr uint32_t MAX_SPLIT_BLOCKS = 192;
 /* But for attention, which picks the longest contexts of any step: see pieces.cu. */
-constexpr uint32_t MOST_CONTEXT_PARTS = 4 * MOST_SPLIT_BLOCKS, MOST_PIECES = 1024;
+constexpr uint32_t MAX_CONTEXT_PARTS = 4 * MAX_SPLIT_BLOCKS, MAX_PIECES = 1024;
 
 /* A share of one span's context. */
 struct alignas(16) context_piece {
@@ -40,7 +40,7 @@ struct split_room {
     uint32_t teams;       /* blocks for each piece */
     uint32_t shares;      /* pieces that fill the GPU */
     uint32_t even_splits; /* what each span gets with no plan */
-    uint32_t most_splits;
+    uint32_t max_splits;
 };
 
 /* No kernel that asks for shared memory at launch declares more than this besides. */
@@ -56,8 +56,8 @@ struct nb_cuda {
     cudaMemPool_t pool;
     bool can_overlap;
     bool overlap_next;      /* false after packing: the next kernel must not read weights early */
-    unsigned *arrivals;     /* MOST_CONTEXT_PARTS counters, zero between kernels */
-    context_piece *pieces;  /* MOST_PIECES, of the running step */
+    unsigned *arrivals;     /* MAX_CONTEXT_PARTS counters, zero between kernels */
+    context_piece *pieces;  /* MAX_PIECES, of the running step */
     bool took_larger_share; /* of shared memory, in the last multiply_one */
     char *lent;             /* a ring of slots in host memory that kernels can read */
     uint32_t lent_count;
@@ -191,8 +191,8 @@ DEVICE_INLINE void prefetch_to_l2(const void *from, uint32_t bytes) {
 }
 
 /* The exponent of a value that is not negative, within a range whose powers of two can be inverted. */
-DEVICE_INLINE int exponent_of(float value, int least) {
-    return min(max((__float_as_int(value) >> 23) - 127, least), 126);
+DEVICE_INLINE int exponent_of(float value, int min_exponent) {
+    return min(max((__float_as_int(value) >> 23) - 127, min_exponent), 126);
 }
 
 DEVICE_INLINE float power_of_two(int exponent) {

@@ -10,7 +10,7 @@ enum { KEY, VALUE, FIRST_QUERY };
 constexpr uint32_t QUERIES = 8, WARPS = 4;
 /* The last block merges the splits alone, with this many in registers; more would take it longer than they
  * save. */
-constexpr uint32_t SPLITS_AT_ONCE = 16, MOST_SPLITS = 2 * SPLITS_AT_ONCE;
+constexpr uint32_t SPLITS_AT_ONCE = 16, MAX_SPLITS = 2 * SPLITS_AT_ONCE;
 /* Merging blocks takes as long as a warp does for this many pages. */
 constexpr uint32_t UNSPLIT_PAGES = 2;
 
@@ -222,9 +222,9 @@ static uint32_t query_blocks(const nb_attention_op &op) {
 
 split_room nb_cuda_decode_room(const nb_cuda *cuda, const nb_attention_op &op, const nb_step_shape &shape) {
     uint32_t teams = query_blocks(op) * column_ranges(op);
-    uint32_t shares = NB_MIN(cuda->processors, MOST_SPLIT_BLOCKS) / teams;
-    return {teams, NB_MIN(shares, 2 * MOST_SPLITS), NB_MAX(NB_MIN(shares / shape.spans, MOST_SPLITS), 1),
-            MOST_SPLITS};
+    uint32_t shares = NB_MIN(cuda->processors, MAX_SPLIT_BLOCKS) / teams;
+    return {teams, NB_MIN(shares, 2 * MAX_SPLITS), NB_MAX(NB_MIN(shares / shape.spans, MAX_SPLITS), 1),
+            MAX_SPLITS};
 }
 
 void nb_cuda_decode_attention(const nb_cuda_job &job) {
@@ -242,5 +242,5 @@ void nb_cuda_decode_attention(const nb_cuda_job &job) {
 }
 
 uint64_t nb_cuda_decode_attention_workspace() {
-    return MOST_CONTEXT_PARTS * sizeof(partial_softmax<COLUMNS<NB_MAX_HEAD_SIZE>>);
+    return MAX_CONTEXT_PARTS * sizeof(partial_softmax<COLUMNS<NB_MAX_HEAD_SIZE>>);
 }

@@ -369,7 +369,7 @@ static uint64_t unit_bytes(uint64_t staged_rows, uint32_t columns) {
 }
 
 static uint64_t partial_sum_bytes(uint32_t pass_inputs) {
-    return (uint64_t)MOST_SPLIT_BLOCKS * FEW_WARPS * TILE_ROWS * pass_inputs * sizeof(float);
+    return (uint64_t)MAX_SPLIT_BLOCKS * FEW_WARPS * TILE_ROWS * pass_inputs * sizeof(float);
 }
 
 uint64_t nb_cuda_multiply_many_workspace(uint64_t staged_rows, uint32_t pass_inputs, uint32_t columns) {
@@ -414,7 +414,7 @@ void nb_cuda_multiply_many(nb_cuda *cuda, product_launch product, void *workspac
     uint64_t blocks = blocks_with(warps),
              splits = wide || work.keeps_order
                           ? 1
-                          : NB_MIN(cuda->processors, MOST_SPLIT_BLOCKS) / (blocks * work.passes);
+                          : NB_MIN(cuda->processors, MAX_SPLIT_BLOCKS) / (blocks * work.passes);
     work.split_tiles = NB_MAX(nb_ceil_div(tiles, NB_MAX(splits, 1)), MIN_SPLIT_TILES);
     if (work.selected)
         blocks = nb_ceil_div(work.selected_count, warps);

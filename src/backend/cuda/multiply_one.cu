@@ -343,13 +343,13 @@ bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
     uint64_t staged_bytes = column_tiles(matrix.columns) *
                             (floats ? sizeof(staged_columns<true>) : sizeof(staged_columns<false>));
     uint64_t fixed = staged_bytes + rounds(work.split_bits) * WARPS * TILE_ROWS * sizeof(float);
-    uint64_t least = fixed + 2 * WARPS * largest_tile_bytes(work.op),
+    uint64_t min_bytes = fixed + 2 * WARPS * largest_tile_bytes(work.op),
              blocks = (uint64_t)work.pass_blocks * work.passes;
-    if (least > cuda->shared_bytes)
+    if (min_bytes > cuda->shared_bytes)
         return false;
     cuda->took_larger_share = !cuda->took_larger_share && blocks <= cuda->processors;
     uint32_t share = cuda->took_larger_share ? LARGER_SHARE : SMALLER_SHARE;
-    uint32_t shared_bytes = NB_MAX(NB_MIN(share, cuda->shared_bytes), least);
+    uint32_t shared_bytes = NB_MAX(NB_MIN(share, cuda->shared_bytes), min_bytes);
     work.ring_bytes = (shared_bytes - fixed) / WARPS / 16 * 16;
     for (uint32_t i = 0; i < work.op.projection_count; i++) {
         work.tile_bytes[i] = tile_bytes(work.op.projections[i].matrix.layout);

@@ -7,9 +7,9 @@
 
 constexpr uint32_t QUERIES = 16, HEAD_LANES = 8;
 /* The last block merges the splits alone; more would take it longer than they save. */
-constexpr uint32_t MOST_SPLITS = 16;
+constexpr uint32_t MAX_SPLITS = 16;
 
-template <uint32_t SIZE> constexpr uint32_t MOST_WARPS = SIZE <= 64 ? 8 : 4;
+template <uint32_t SIZE> constexpr uint32_t MAX_WARPS = SIZE <= 64 ? 8 : 4;
 template <uint32_t SIZE> constexpr uint32_t PAGE_SLOTS = SIZE <= 64 ? 3 : 2;
 
 template <uint32_t SIZE> struct shared_page {
@@ -19,14 +19,14 @@ template <uint32_t SIZE> struct shared_page {
 
 /* The queries are in registers before the first page comes. */
 template <uint32_t SIZE> union prefill_memory {
-    half_head<SIZE> queries[MOST_WARPS<SIZE>][QUERIES];
+    half_head<SIZE> queries[MAX_WARPS<SIZE>][QUERIES];
     shared_page<SIZE> pages[PAGE_SLOTS<SIZE>];
 };
 
 /* A block's softmax over one split, as its threads hold it. */
 template <uint32_t SIZE> struct split_sums {
-    float4 largest_and_totals[MOST_WARPS<SIZE> * WARP];
-    float4 outputs[COLUMNS<SIZE> / 8][MOST_WARPS<SIZE> * WARP];
+    float4 largest_and_totals[MAX_WARPS<SIZE> * WARP];
+    float4 outputs[COLUMNS<SIZE> / 8][MAX_WARPS<SIZE> * WARP];
 };
 
 /* The last block of the splits gets true, and the sums of all. Only warps that have queries take part. */
@@ -58,9 +58,9 @@ DEVICE_INLINE bool merge_splits(warp_softmax<SIZE, 2> &softmax, bool has_queries
             outputs[i] = __ldcg(&parts[split].outputs[i][threadIdx.x]);
 #pragma unroll
         for (uint32_t half = 0; half < 2; half++) {
-            float other = half ? head.y : head.x, most = fmaxf(softmax.largest[half], other);
-            float keep = two_to(softmax.largest[half] - most), weight = two_to(other - most);
-            softmax.largest[half] = most;
+            float other = half ? head.y : head.x, new_largest = fmaxf(softmax.largest[half], other);
+            float keep = two_to(softmax.largest[half] - new_largest), weight = two_to(other - new_largest);
+            softmax.largest[half] = new_largest;
             softmax.total[half] = softmax.total[half] * keep + (half ? head.w : head.z) * weight;
 #pragma unroll
             for (uint32_t i = 0; i < RUNS; i++) {
@@ -76,9 +76,9 @@ DEVICE_INLINE bool merge_splits(warp_softmax<SIZE, 2> &softmax, bool has_queries
 /* The grid is (each KV head's column ranges and blocks of queries, spans or pieces). Later spans see more
  * keys, and go first. */
 template <uint32_t SIZE, bool IN_PIECES>
-static __global__ void __launch_bounds__(MOST_WARPS<SIZE> *WARP, SIZE <= 64    ? 2
-                                                                 : SIZE <= 128 ? 3
-                                                                               : 1)
+static __global__ void __launch_bounds__(MAX_WARPS<SIZE> *WARP, SIZE <= 64    ? 2
+                                                                : SIZE <= 128 ? 3
+                                                                              : 1)
     attend_many(const __grid_constant__ nb_attention_op op, nb_step step, uint32_t blocks_per_span,
                 const context_piece *pieces, split_sums<SIZE> *parts, unsigned *arrivals) {
     constexpr uint32_t WIDTH = COLUMNS<SIZE>, SLOTS = PAGE_SLOTS<SIZE>;
@@ -183,8 +183,8 @@ static uint32_t span_warps(const nb_attention_op &op, const nb_step_shape &shape
 split_room nb_cuda_prefill_room(const nb_cuda *cuda, const nb_attention_op &op, const nb_step_shape &shape) {
     uint32_t teams = column_ranges(op);
     with_head_size(op,
-                   [&](auto size) { teams *= nb_ceil_div(span_warps(op, shape), MOST_WARPS<size.value>); });
-    return {teams, 2 * NB_MIN(cuda->processors, MOST_SPLIT_BLOCKS) / teams, 1, MOST_SPLITS};
+                   [&](auto size) { teams *= nb_ceil_div(span_warps(op, shape), MAX_WARPS<size.value>); });
+    return {teams, 2 * NB_MIN(cuda->processors, MAX_SPLIT_BLOCKS) / teams, 1, MAX_SPLITS};
 }
 
 void nb_cuda_prefill_attention(const nb_cuda_job &job) {
@@ -204,5 +204,5 @@ void nb_cuda_prefill_attention(const nb_cuda_job &job) {
 }
 
 uint64_t nb_cuda_prefill_attention_workspace() {
-    return MOST_CONTEXT_PARTS * NB_MAX(sizeof(split_sums<64>), sizeof(split_sums<NB_MAX_HEAD_SIZE>));
+    return MAX_CONTEXT_PARTS * NB_MAX(sizeof(split_sums<64>), sizeof(split_sums<NB_MAX_HEAD_SIZE>));
 }

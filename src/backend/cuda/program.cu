@@ -5,7 +5,7 @@
 
 constexpr uint32_t RECORDED_SHAPES = 16;
 /* A longer step takes longer to run than to launch. */
-constexpr uint32_t MOST_RECORDED_TOKENS = 512;
+constexpr uint32_t MAX_RECORDED_TOKENS = 512;
 
 struct recorded_shape {
     nb_step_shape shape;
@@ -86,7 +86,7 @@ static void clear(recorded_shape *entry) {
 nb_status nb_cuda_run(nb_cuda *cuda, nb_program *program, const nb_step *step) {
     context_plan plan;
     NB_TRY(nb_cuda_plan_contexts(cuda, program, step, &plan));
-    if (!program->repeats || step->shape.tokens > MOST_RECORDED_TOKENS)
+    if (!program->repeats || step->shape.tokens > MAX_RECORDED_TOKENS)
         return launch_all(cuda, program, step, plan);
     if (!program->recording && !(program->recording = calloc(1, sizeof(recording))))
         return NB_FAIL_MEMORY();

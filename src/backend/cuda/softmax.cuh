@@ -61,7 +61,7 @@ template <uint32_t SIZE, uint32_t HALVES> struct warp_softmax {
         float keep[HALVES];
 #pragma unroll
         for (uint32_t half = 0; half < HALVES; half++) {
-            float most = largest[half], row[8];
+            float new_largest = largest[half], row[8];
 #pragma unroll
             for (uint32_t i = 0; i < 8; i++)
                 row[i] = scores[i / 2][half * 2 + i % 2] * scale;
@@ -74,14 +74,14 @@ template <uint32_t SIZE, uint32_t HALVES> struct warp_softmax {
             }
 #pragma unroll
             for (uint32_t i = 0; i < 8; i++)
-                most = fmaxf(most, row[i]);
-            most = max_lanes<4>(most);
-            keep[half] = two_to(largest[half] - most);
-            largest[half] = most;
+                new_largest = fmaxf(new_largest, row[i]);
+            new_largest = max_lanes<4>(new_largest);
+            keep[half] = two_to(largest[half] - new_largest);
+            largest[half] = new_largest;
             total[half] *= keep[half];
 #pragma unroll
             for (uint32_t j = 0; j < 4; j++) {
-                float low = two_to(row[2 * j] - most), high = two_to(row[2 * j + 1] - most);
+                float low = two_to(row[2 * j] - new_largest), high = two_to(row[2 * j + 1] - new_largest);
                 weights[j / 2][half + j % 2 * 2] = pack_halves(low, high);
                 total[half] += low + high;
             }

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/input_row.cuh"
 
-constexpr uint32_t STEP_COLUMNS = 16, STEP_RUNS = STEP_COLUMNS / INPUT_RUN, MOST_STAGE_THREADS = 1024;
+constexpr uint32_t STEP_COLUMNS = 16, STEP_RUNS = STEP_COLUMNS / INPUT_RUN, MAX_STAGE_THREADS = 1024;
 
 struct step_values {
     float4 runs[STEP_RUNS];
@@ -31,7 +31,7 @@ struct step_values {
 };
 
 /* The grid is (inputs of a pass, passes). A thread keeps its first 16 values, and reads any others twice. */
-static __global__ void __launch_bounds__(MOST_STAGE_THREADS)
+static __global__ void __launch_bounds__(MAX_STAGE_THREADS)
     stage(const __grid_constant__ product_launch work, staged_inputs staged) {
     __shared__ float warp_squares[WARP], warp_largest[WARP];
     input_pass pass = begin_pass(work, blockIdx.y);
@@ -83,5 +83,5 @@ static __global__ void __launch_bounds__(MOST_STAGE_THREADS)
 void nb_cuda_stage(nb_cuda *cuda, const product_launch &work, const staged_inputs &staged) {
     uint64_t steps = column_tiles(work.op.projections[0].matrix.columns) * (TILE_COLUMNS / STEP_COLUMNS);
     launch(cuda, stage, dim3(NB_MIN(work.pass_inputs, work.inputs), work.passes),
-           NB_MIN(nb_round_up(steps, WARP), MOST_STAGE_THREADS), work, staged);
+           NB_MIN(nb_round_up(steps, WARP), MAX_STAGE_THREADS), work, staged);
 }

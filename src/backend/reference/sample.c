@@ -13,7 +13,7 @@ static bool comes_before(nb_candidate a, nb_candidate b) {
 static double log_total(const float *logits, size_t width) {
     double max_logit = -INFINITY;
     for (size_t token = 0; token < width; token++)
-        max_logit = fmax(max_logit, logits[token]);
+        max_logit = NB_MAX(max_logit, logits[token]);
     double total = 0;
     for (size_t token = 0; token < width; token++)
         total += exp(logits[token] - max_logit);

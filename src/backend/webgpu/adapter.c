@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 /* So that a byte's place in a binding fits 32 bits, and an offset fits in an address. */
-static const uint64_t MOST_BINDING_BYTES = (uint64_t)1 << 30, MOST_BUFFER_BYTES = (uint64_t)1 << 39;
+static const uint64_t MAX_BINDING_BYTES = (uint64_t)1 << 30, MAX_BUFFER_BYTES = (uint64_t)1 << 39;
 
 typedef struct settings {
     uint64_t index, binding, groups;
@@ -27,7 +27,7 @@ static bool read_number(const char *text, size_t length, const char *prefix, uin
 }
 
 static nb_status read_settings(const char *text, settings *wanted) {
-    *wanted = (settings){.binding = MOST_BINDING_BYTES, .groups = UINT32_MAX};
+    *wanted = (settings){.binding = MAX_BINDING_BYTES, .groups = UINT32_MAX};
     while (text) {
         size_t length = strcspn(text, ",");
         if (is_word(text, length, "hardware"))
@@ -63,9 +63,8 @@ static void on_device(WGPURequestDeviceStatus status, WGPUDevice device, WGPUStr
 static nb_status request_device(nb_webgpu *gpu, WGPUAdapter adapter, const settings *wanted) {
     WGPULimits limits = {0};
     nb_wgpu.AdapterGetLimits(adapter, &limits);
-    gpu->buffer_limit = NB_MIN(limits.maxBufferSize, MOST_BUFFER_BYTES);
-    uint64_t binding =
-        NB_MIN(limits.maxStorageBufferBindingSize, NB_MIN(wanted->binding, MOST_BINDING_BYTES));
+    gpu->buffer_limit = NB_MIN(limits.maxBufferSize, MAX_BUFFER_BYTES);
+    uint64_t binding = NB_MIN(limits.maxStorageBufferBindingSize, NB_MIN(wanted->binding, MAX_BINDING_BYTES));
     gpu->binding_limit = binding / NB_WEBGPU_SLOT_BYTES * NB_WEBGPU_SLOT_BYTES;
     gpu->group_limit = (uint32_t)NB_MIN(limits.maxComputeWorkgroupsPerDimension, wanted->groups);
     limits.maxStorageBufferBindingSize = gpu->binding_limit;

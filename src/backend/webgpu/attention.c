@@ -3,7 +3,7 @@
 #include "backend/webgpu/gpu.h"
 
 /* A small step splits each head's keys until there are about this many workgroups. */
-enum { ENOUGH_WORKGROUPS = 512, MOST_SPLITS = 8 };
+enum { ENOUGH_WORKGROUPS = 512, MAX_SPLITS = 8 };
 
 typedef struct page_window {
     uint64_t first, pool_pages;
@@ -81,10 +81,10 @@ uint64_t nb_webgpu_attention_workspace(const nb_attention_op *op, uint32_t rows)
 nb_status nb_webgpu_attention(const nb_webgpu_job *job) {
     const nb_attention_op *op = &job->op->attention;
     const nb_step *step = job->step;
-    uint32_t most_parts;
-    NB_TRY(nb_webgpu_window(job->gpu, part_bytes(op), &most_parts));
-    uint64_t heads = (uint64_t)job->rows * op->heads, splits = NB_MIN(ENOUGH_WORKGROUPS, most_parts) / heads;
-    splits = NB_MAX(NB_MIN(splits, MOST_SPLITS), 1);
+    uint32_t max_parts;
+    NB_TRY(nb_webgpu_window(job->gpu, part_bytes(op), &max_parts));
+    uint64_t heads = (uint64_t)job->rows * op->heads, splits = NB_MIN(ENOUGH_WORKGROUPS, max_parts) / heads;
+    splits = NB_MAX(NB_MIN(splits, MAX_SPLITS), 1);
     page_window window;
     NB_TRY(first_window(job->gpu, op, &window));
     for (; window.first < window.pool_pages; window.first += window.pages) {

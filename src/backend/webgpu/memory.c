@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-enum { OFFSET_BITS = 40, NUMBER_BITS = 21, MOST_SPARE_BYTES = 1 << 20 };
+enum { OFFSET_BITS = 40, NUMBER_BITS = 21, MAX_SPARE_BYTES = 1 << 20 };
 static const uint64_t TAG = (uint64_t)1 << (OFFSET_BITS + NUMBER_BITS);
 
 typedef struct allocation {
@@ -95,7 +95,7 @@ void nb_webgpu_free(void *state, void *memory, uint64_t bytes) {
     allocation *owner = allocation_at(gpu, memory);
     for (size_t at = 0; owner && at < owner->pieces.length; at += sizeof(nb_webgpu_piece)) {
         const nb_webgpu_piece *piece = (const nb_webgpu_piece *)(owner->pieces.data + at);
-        bool kept = piece->bytes <= MOST_SPARE_BYTES;
+        bool kept = piece->bytes <= MAX_SPARE_BYTES;
         release(gpu, allocation_at(gpu, kept ? gpu->spare_piece : piece->data));
         if (kept) {
             gpu->spare_piece = piece->data;

@@ -107,7 +107,7 @@ nb_status nb_webgpu_wait(void *state) {
 
 /* Slots are reused only after the whole ring, so a loan outlasts a submission in the middle of its call. */
 nb_status nb_webgpu_lend(void *state, const void *from, uint64_t bytes, const void **address) {
-    static_assert((int)NB_MOST_LENT_BYTES <= (int)NB_WEBGPU_SLOT_BYTES, "a loan takes one slot");
+    static_assert((int)NB_MAX_LENT_BYTES <= (int)NB_WEBGPU_SLOT_BYTES, "a loan takes one slot");
     nb_webgpu *gpu = state;
     if (gpu->lent.used == NB_WEBGPU_RING_SLOTS) {
         NB_TRY(nb_webgpu_submit(gpu, NULL));

@@ -21,7 +21,7 @@ static_assert(NB_MAX_HEAD_SIZE <= 4 * NB_WEBGPU_THREADS,
 static_assert(NB_MAX_CANDIDATES <= (int)NB_WEBGPU_THREADS && NB_MAX_SLOTS <= (int)NB_WEBGPU_THREADS,
               "a thread of top.wgsl holds each result");
 
-enum { SHORTEST_LIST_SLOTS = 4, MOST_DOUBLINGS = 6 };
+enum { SHORTEST_LIST_SLOTS = 4, MAX_DOUBLINGS = 6 };
 
 static void close_webgpu(void *state) {
     nb_webgpu *gpu = state;
@@ -147,7 +147,7 @@ static handler handler_of(const nb_op *op, const nb_step_shape *shape) {
 static nb_status submit_if_worthwhile(nb_webgpu *gpu) {
     if (gpu->parameters.used <= (uint32_t)SHORTEST_LIST_SLOTS << gpu->doublings)
         return NB_OK;
-    gpu->doublings += gpu->doublings < MOST_DOUBLINGS;
+    gpu->doublings += gpu->doublings < MAX_DOUBLINGS;
     return nb_webgpu_submit(gpu, NULL);
 }
 

@@ -8,10 +8,10 @@ static nb_status start_answer(nb_decoder *decoder, const nb_generation_config *c
                               const nb_generate_options *options, nb_arena *arena) {
     NB_REQUIRE(options->stop || !options->stop_count, "stop is NULL");
     size_t count = nb_size_add(options->stop_count, config->stop_count);
-    const char **stops = nb_arena_array(arena, NB_MOST_STOPS, sizeof *stops);
+    const char **stops = nb_arena_array(arena, NB_MAX_STOPS, sizeof *stops);
     if (!stops)
         return NB_ERROR_MEMORY;
-    for (size_t i = 0; i < NB_MIN(count, NB_MOST_STOPS); i++) /* the stream refuses more */
+    for (size_t i = 0; i < NB_MIN(count, NB_MAX_STOPS); i++) /* the stream refuses more */
         stops[i] = i < options->stop_count ? options->stop[i] : config->stops[i - options->stop_count];
     return nb_stream_init(&decoder->answer, stops, count, nb_longest_token_bytes(decoder->tokenizer), arena);
 }

@@ -21,9 +21,9 @@ static nb_status copy_stop(const char *stop, nb_arena *arena, nb_text *copy) {
 nb_status nb_stream_init(nb_stream *stream, const char *const *stops, size_t stop_count, size_t longest_push,
                          nb_arena *arena) {
     NB_REQUIRE(stops || !stop_count, "stop is NULL");
-    if (stop_count > NB_MOST_STOPS)
+    if (stop_count > NB_MAX_STOPS)
         return NB_FAIL(NB_ERROR_LIMIT, "there are %zu stop strings; the limit is %d", stop_count,
-                       NB_MOST_STOPS);
+                       NB_MAX_STOPS);
     size_t capacity = NB_LONGEST_STOP + (longest_push + sizeof stream->character) * REPLACEMENT_BYTES;
     *stream = (nb_stream){.stops = nb_arena_array(arena, stop_count + 1, sizeof(nb_text)),
                           .stop_count = stop_count,

@@ -6,7 +6,7 @@
 #include "base/arena.h"
 #include "nibble/engine.h"
 
-enum { NB_MOST_STOPS = 256, NB_LONGEST_STOP = 1024 };
+enum { NB_MAX_STOPS = 256, NB_LONGEST_STOP = 1024 };
 
 typedef struct nb_stream {
     nb_text *stops;

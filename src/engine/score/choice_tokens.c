@@ -4,7 +4,7 @@
 #include "base/numbers.h"
 #include "engine/schedule/scoring.h"
 #include "engine/score/spellings.h"
-#include "engine/score/tail.h"
+#include "engine/score/suffix.h"
 #include "text/reasoning.h"
 #include "text/unicode.h"
 
@@ -54,7 +54,7 @@ static bool lacks_answer_space(const nb_prompt_text *prompt) {
 /* ---- Tokenizing a choice with the prompt ---- */
 
 typedef struct joiner {
-    nb_tail tail;
+    nb_suffix_encoder suffixes;
     size_t spaces; /* taken from the prompt's end, to go before each choice */
     bool needs_space;
     nb_arena *arena;
@@ -76,7 +76,7 @@ static nb_status add_path(joiner *work, size_t spaces, nb_text text, size_t choi
     NB_TRY(nb_marked_text_append(&work->choice, text, true));
     size_t merged;
     nb_tokens added;
-    NB_TRY(nb_tail_join(&work->tail, &work->choice, 0, &merged, &added));
+    NB_TRY(nb_suffix_encode(&work->suffixes, &work->choice, 0, &merged, &added));
     /* A spelling may not change tokens of the prompt that the choices as given leave alone. */
     if (differences && (merged > work->max_merged || !added.count))
         return NB_OK;
@@ -94,7 +94,7 @@ static nb_status add_path(joiner *work, size_t spaces, nb_text text, size_t choi
 
 /* Whether the tokenizer has put a space before a choice, which then needs no second one. */
 static bool was_given_a_space(const joiner *work, size_t choice, nb_text text) {
-    nb_text first = nb_token_bytes(work->tail.prompt->tokenizer, work->paths.items[choice].tokens[0]);
+    nb_text first = nb_token_bytes(work->suffixes.prompt->tokenizer, work->paths.items[choice].tokens[0]);
     bool token_has_space = !work->merged[choice] && first.length && first.data[0] == ' ';
     return token_has_space && text.data[0] != ' ' && !work->spaces;
 }
@@ -197,12 +197,12 @@ static nb_status sort_and_drop_repeats(nb_paths *paths) {
 
 nb_status nb_tokenize_choices(nb_prompt_text *prompt, size_t spaces, const nb_choices *choices, bool respell,
                               nb_arena *arena, nb_paths *paths) {
-    joiner work = {.tail = {.prompt = prompt},
+    joiner work = {.suffixes = {.prompt = prompt},
                    .spaces = spaces,
                    .needs_space = lacks_answer_space(prompt),
                    .arena = arena};
     nb_status status = join_all(&work, &prompt->ids, choices, respell);
-    nb_tail_free(&work.tail);
+    nb_suffix_encoder_free(&work.suffixes);
     nb_marked_text_free(&work.choice);
     nb_buffer_free(&work.spelling);
     NB_TRY(status);

@@ -1,23 +1,23 @@
 #include "engine/score/table.h"
 
 #include "base/error.h"
-#include "engine/score/frame.h"
+#include "engine/score/prompt_template.h"
 #include "engine/score/tree.h"
 #include "engine/session/session.h"
 #include "text/unicode.h"
 
 enum {
-    MOST_COLUMNS = 4096,
+    MAX_COLUMNS = 4096,
     GROUP_ROWS = 4096,
     GROUP_VALUES = 1 << 20, /* of its tokens, and of its labels' scores */
     SETTLED_TOKENS = 2,     /* before those that the labels change */
 };
 
 /* How the labels follow a prompt. */
-typedef struct joint {
+typedef struct label_tree {
     nb_tree tree;
     size_t dropped; /* tokens of the prompt that became part of the labels' */
-} joint;
+} label_tree;
 
 /* Rows that are ready to run. */
 typedef struct group {
@@ -32,7 +32,7 @@ typedef struct scorer {
     const nb_table_job *job;
     const nb_table *table;
     nb_arena arena;
-    nb_frame frame;
+    nb_prompt_template prompt_template;
     nb_buffer results; /* the rows, then their values; the errors follow at the end */
     nb_buffer errors;
     size_t rows_done;
@@ -40,7 +40,7 @@ typedef struct scorer {
 
     /* Labels are tokenized once, after a sample row. Nearly every row ends as that does. */
     bool reasons;
-    joint usual;
+    label_tree usual;
     nb_buffer usual_end;
     size_t usual_spaces;
 
@@ -48,8 +48,8 @@ typedef struct scorer {
     nb_text *cells;
     nb_prompt_text prompt;
     size_t tokens, spaces;
-    const joint *labels;
-    joint unusual;
+    const label_tree *labels;
+    label_tree unusual;
     nb_arena row_arena;
 } scorer;
 
@@ -64,10 +64,10 @@ static float *values_of(const scorer *work, size_t row) {
 /* ---- A row's prompt ---- */
 
 static nb_status encode_cells(scorer *work) {
-    NB_TRY(nb_frame_write(&work->frame, work->cells, &work->prompt));
+    NB_TRY(nb_prompt_template_write(&work->prompt_template, work->cells, &work->prompt));
     if (work->job->labels)
         NB_TRY(nb_reach_answer(&work->prompt, work->reasons, &work->spaces));
-    NB_TRY(nb_frame_encode(&work->frame, &work->prompt));
+    NB_TRY(nb_prompt_template_encode(&work->prompt_template, &work->prompt));
     NB_TRY(nb_buffer_append(&work->prompt.ids, work->job->ending.ids,
                             work->job->ending.count * sizeof(int32_t)));
     work->tokens = nb_id_count(&work->prompt.ids);
@@ -79,7 +79,7 @@ static bool is_same_path(const nb_path *a, const nb_path *b) {
            memcmp(a->tokens, b->tokens, a->length * sizeof *a->tokens) == 0;
 }
 
-static nb_status join_labels(scorer *work, nb_arena *arena, joint *joined) {
+static nb_status join_labels(scorer *work, nb_arena *arena, label_tree *joined) {
     const nb_table_job *job = work->job;
     nb_paths paths;
     NB_TRY(nb_tokenize_choices(&work->prompt, work->spaces, job->labels, job->respell, arena, &paths));
@@ -121,7 +121,7 @@ static nb_status make_prompt(scorer *work) {
 static nb_status study_labels(scorer *work) {
     for (size_t i = 0; i < work->table->columns; i++)
         work->cells[i] = nb_text_of(".");
-    NB_TRY(nb_frame_write(&work->frame, work->cells, &work->prompt));
+    NB_TRY(nb_prompt_template_write(&work->prompt_template, work->cells, &work->prompt));
     NB_TRY(nb_would_reason(work->session, &work->prompt, &work->reasons));
     NB_TRY(encode_cells(work));
     size_t bytes = work->prompt.ids.length;
@@ -132,12 +132,12 @@ static nb_status study_labels(scorer *work) {
     return make_prompt(work); /* a prompt that leaves no room for a row fails the call */
 }
 
-/* Takes at most `most` bytes of each cell, and returns how many that leaves out. */
-static size_t take_cells(scorer *work, const nb_text *cells, size_t most) {
+/* Takes at most `max_bytes` bytes of each cell, and returns how many that leaves out. */
+static size_t take_cells(scorer *work, const nb_text *cells, size_t max_bytes) {
     size_t left_out = 0;
     for (size_t i = 0; i < work->table->columns; i++) {
         nb_text cell = nb_without_bom(cells[i]);
-        size_t length = NB_MIN(cell.length, most);
+        size_t length = NB_MIN(cell.length, max_bytes);
         while (length < cell.length && (cell.data[length] & 0xc0) == 0x80)
             length--;
         work->cells[i] = (nb_text){length ? cell.data : "", length};
@@ -185,7 +185,7 @@ static nb_status prepare_row(scorer *work, size_t row) {
     }
     NB_REQUIRE(!is_blank_row(cells, work->table->columns), "the text is empty");
     uint32_t context = nb_session_settings(work->session)->context;
-    size_t hopeless = (size_t)context * nb_longest_token_bytes(work->frame.start.tokenizer) + 1;
+    size_t hopeless = (size_t)context * nb_longest_token_bytes(work->prompt_template.start.tokenizer) + 1;
     take_cells(work, cells, longest);
     nb_status status = longest < hopeless ? make_prompt(work)
                                           : NB_FAIL(NB_ERROR_CONTEXT,
@@ -292,9 +292,9 @@ static nb_status score_rows(scorer *work) {
     const nb_table_job *job = work->job;
     const nb_tokenizer *tokenizer;
     NB_TRY(nb_model_get_tokenizer(nb_session_model(work->session), &tokenizer));
-    work->frame.start.context = work->prompt.context = nb_session_settings(work->session)->context;
-    NB_TRY(nb_frame_create(&work->frame, tokenizer, &job->task, work->table->columns, job->opening,
-                           job->closing));
+    work->prompt_template.start.context = work->prompt.context = nb_session_settings(work->session)->context;
+    NB_TRY(nb_prompt_template_create(&work->prompt_template, tokenizer, &job->task, work->table->columns,
+                                     job->opening, job->closing));
     size_t bytes = nb_size_mul(work->table->rows, sizeof(nb_row_result) + job->values * sizeof(float));
     NB_TRY(nb_buffer_reserve(&work->results, bytes));
     work->results.length = bytes;
@@ -325,9 +325,9 @@ nb_status nb_read_table(const nb_session *session, const nb_table *given, nb_row
     NB_TRY(nb_read_sized(table, sizeof *table, given, "table"));
     NB_REQUIRE(table->cells || !table->rows, "the cells are NULL");
     NB_REQUIRE(table->columns > 0, "the table has no columns");
-    if (table->columns > MOST_COLUMNS)
+    if (table->columns > MAX_COLUMNS)
         return NB_FAIL(NB_ERROR_LIMIT, "the table has %zu columns; the limit is %d", table->columns,
-                       MOST_COLUMNS);
+                       MAX_COLUMNS);
     return NB_OK;
 }
 
@@ -345,7 +345,7 @@ nb_status nb_score_table(nb_session *session, const nb_table_job *job, const nb_
     nb_prompt_text_free(&work.prompt);
     nb_buffer_free(&work.usual_end);
     nb_buffer_free(&work.errors);
-    nb_frame_free(&work.frame);
+    nb_prompt_template_free(&work.prompt_template);
     nb_arena_free(&work.arena);
     return status;
 }

@@ -7,7 +7,7 @@
 
 typedef struct nb_table_job {
     nb_task task;
-    const char *opening, *closing; /* as for nb_frame_create */
+    const char *opening, *closing; /* as for nb_prompt_template_create */
     size_t values;                 /* in a result */
 
     /* Either the probabilities of the first `values` of these... */

@@ -60,7 +60,7 @@ static nb_status rerank(nb_session *session, nb_text query, nb_text instruction,
     const nb_model *model = nb_session_model(session);
     const nb_tokenizer *tokenizer;
     NB_TRY(nb_model_get_tokenizer(model, &tokenizer));
-    /* Nothing tells the reranker from a Qwen3 that chats, and its frame suits both. */
+    /* Nothing tells the reranker from a Qwen3 that chats, and its prompt suits both. */
     bool is_qwen =
         strcmp(model->info.architecture, "qwen3") == 0 && nb_find_special(tokenizer, "<|im_start|>") >= 0;
     const wording *words = is_qwen ? &qwen : &plain;

@@ -18,12 +18,12 @@ static void link_paths(nb_tree *tree) {
     }
 }
 
-/* Every path keeps a token after the stem. */
-static size_t stem_length(const nb_tree *tree) {
-    size_t stem = tree->exact ? 0 : tree->paths[0].length - 1;
+/* Every path keeps a token after the shared prefix. */
+static size_t shared_prefix_length(const nb_tree *tree) {
+    size_t length = tree->exact ? 0 : tree->paths[0].length - 1;
     for (size_t i = 1; i < tree->count; i++)
-        stem = NB_MIN(stem, tree->shared[i]);
-    return stem;
+        length = NB_MIN(length, tree->shared[i]);
+    return length;
 }
 
 static nb_status select_tokens(nb_tree *tree, uint32_t vocabulary, int32_t *select) {
@@ -83,7 +83,7 @@ nb_status nb_tree_create(nb_tree *tree, nb_paths paths, bool exact, uint32_t voc
     if (!select || !branches || !tree->shared || !tree->parent || !tree->column)
         return NB_ERROR_MEMORY;
     link_paths(tree);
-    tree->plan.shared = stem_length(tree);
+    tree->plan.shared = shared_prefix_length(tree);
     plan_branches(tree, branches);
     return select_tokens(tree, vocabulary, select);
 }

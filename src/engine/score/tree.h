@@ -4,8 +4,9 @@
  * path that goes on from it. A path runs its own nodes, and each of those rows of logits is credited to
  * every path below the node. Nothing here sees the order given.
  *
- * What all paths share cancels from the probabilities: the likelihood of their stem, and the sum over the
- * vocabulary at the node after it. So where that is the only node, its selected logits are enough. */
+ * What all paths share cancels from the probabilities: the likelihood of their shared prefix, and the sum
+ * over the vocabulary at the node after it. So where that is the only node, its selected logits are enough.
+ */
 #ifndef NB_ENGINE_SCORE_TREE_H
 #define NB_ENGINE_SCORE_TREE_H
 
@@ -31,7 +32,7 @@ typedef struct nb_path_score {
 } nb_path_score;
 
 nb_status nb_tree_create(nb_tree *tree, nb_paths paths, bool exact, uint32_t vocabulary, nb_arena *arena);
-/* Appends the tokens that run together with a prompt: the stem, and the plan's lead. */
+/* Appends the tokens that run together with a prompt: the shared prefix, and the plan's lead. */
 nb_status nb_tree_end_prompt(const nb_tree *tree, nb_buffer *ids);
 /* Runs the tree after each of the prompts, and adds to `scores`: a row for each prompt, by path. */
 nb_status nb_tree_score(const nb_tree *tree, nb_session *session, const nb_prompts *prompts,

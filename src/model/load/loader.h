@@ -25,9 +25,9 @@ typedef struct nb_loader {
 
 const nb_value *nb_find_setting(const nb_loader *loader, const char *key);
 /* A number, or with a layer one item of an array. It may be 0. */
-uint32_t nb_load_number(nb_loader *loader, int layer, const char *key, uint32_t fallback, uint32_t most);
+uint32_t nb_load_number(nb_loader *loader, int layer, const char *key, uint32_t fallback, uint32_t max);
 /* The same, but above 0: a `fallback` of 0 makes the key required. Returns 1 after a failure. */
-uint32_t nb_load_count(nb_loader *loader, int layer, const char *key, uint32_t fallback, uint32_t most);
+uint32_t nb_load_count(nb_loader *loader, int layer, const char *key, uint32_t fallback, uint32_t max);
 float nb_load_real(nb_loader *loader, const char *key, float fallback);
 float nb_load_positive(nb_loader *loader, const char *key, float fallback);
 nb_text nb_load_text(nb_loader *loader, const char *key, const char *fallback);

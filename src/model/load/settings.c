@@ -30,7 +30,7 @@ static nb_status read_item(const nb_value *array, int layer, uint32_t *result) {
     return NB_OK;
 }
 
-uint32_t nb_load_number(nb_loader *loader, int layer, const char *key, uint32_t fallback, uint32_t most) {
+uint32_t nb_load_number(nb_loader *loader, int layer, const char *key, uint32_t fallback, uint32_t max) {
     nb_name full = full_key(loader, key);
     const nb_value *setting = nb_find_setting(loader, key);
     uint32_t value = fallback;
@@ -38,13 +38,13 @@ uint32_t nb_load_number(nb_loader *loader, int layer, const char *key, uint32_t 
         NB_STEP(loader, read_item(setting, layer, &value));
     else
         NB_STEP(loader, nb_metadata_get_u32(&loader->store->metadata, full.text, &value));
-    if (value > most)
-        NB_STEP(loader, NB_FAIL(NB_ERROR_LIMIT, "%s is %u, past the limit of %u", full.text, value, most));
+    if (value > max)
+        NB_STEP(loader, NB_FAIL(NB_ERROR_LIMIT, "%s is %u, past the limit of %u", full.text, value, max));
     return loader->status == NB_OK ? value : 0;
 }
 
-uint32_t nb_load_count(nb_loader *loader, int layer, const char *key, uint32_t fallback, uint32_t most) {
-    uint32_t value = nb_load_number(loader, layer, key, fallback, most);
+uint32_t nb_load_count(nb_loader *loader, int layer, const char *key, uint32_t fallback, uint32_t max) {
+    uint32_t value = nb_load_number(loader, layer, key, fallback, max);
     if (!value)
         NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "%s.%s is missing or 0", loader->architecture, key));
     return NB_MAX(value, 1);

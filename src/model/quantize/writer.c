@@ -8,7 +8,7 @@
 
 #include <math.h>
 
-enum { SLICE_VALUES = 2 << 20, MOST_SLICE_ROWS = 1 << 14 };
+enum { SLICE_VALUES = 2 << 20, MAX_SLICE_ROWS = 1 << 14 };
 
 typedef struct writer {
     nb_store *source;
@@ -30,8 +30,8 @@ typedef struct writer {
 
 /* A slice stays inside one expert. */
 static nb_slice slice_at(const nb_rows *rows, uint64_t first) {
-    uint64_t most = NB_MIN(nb_ceil_div(SLICE_VALUES, rows->columns), MOST_SLICE_ROWS);
-    return (nb_slice){rows, first, NB_MIN(most, rows->rows - first % rows->rows)};
+    uint64_t max_rows = NB_MIN(nb_ceil_div(SLICE_VALUES, rows->columns), MAX_SLICE_ROWS);
+    return (nb_slice){rows, first, NB_MIN(max_rows, rows->rows - first % rows->rows)};
 }
 
 /* Where each expert is a run of its own, releasing them all after each would take quadratic time. */
@@ -186,7 +186,7 @@ static nb_status put_model(writer *out, nb_mix mix, bool measured, nb_quantize_r
     out->plans = nb_arena_array(&out->arena, count, sizeof *out->plans);
     out->entries = nb_arena_array(&out->arena, 2 * count, sizeof *out->entries);
     if (measured)
-        out->row_squares = nb_arena_array(&out->arena, MOST_SLICE_ROWS, sizeof *out->row_squares);
+        out->row_squares = nb_arena_array(&out->arena, MAX_SLICE_ROWS, sizeof *out->row_squares);
     if (!out->plans || !out->entries || (measured && !out->row_squares))
         return NB_ERROR_MEMORY;
     NB_TRY(nb_mix_plan(mix, out->source, out->plans));

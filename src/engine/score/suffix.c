@@ -1,9 +1,9 @@
-#include "engine/score/tail.h"
+#include "engine/score/suffix.h"
 
 #include "base/error.h"
 #include "base/numbers.h"
 
-enum { TAIL_BYTES = 128, SETTLED_TOKENS = 8 };
+enum { END_BYTES = 128, SETTLED_TOKENS = 8 };
 
 static nb_status open_window(const nb_prompt_text *prompt, size_t bytes, nb_window *opened) {
     const nb_marked_text *marked = &prompt->marked;
@@ -23,31 +23,31 @@ static nb_status open_window(const nb_prompt_text *prompt, size_t bytes, nb_wind
     return NB_OK;
 }
 
-static nb_status join(nb_tail *tail, nb_window *with, const nb_marked_text *more, size_t start,
+static nb_status join(nb_suffix_encoder *encoder, nb_window *with, const nb_marked_text *more, size_t start,
                       size_t *changed, nb_tokens *added) {
     if (!with->length && !with->whole)
-        NB_TRY(open_window(tail->prompt, with == &tail->all ? SIZE_MAX : TAIL_BYTES, with));
+        NB_TRY(open_window(encoder->prompt, with == &encoder->all ? SIZE_MAX : END_BYTES, with));
     nb_marked_text_cut(&with->marked, with->length);
     NB_TRY(nb_marked_text_copy(&with->marked, more, start, more->text.length));
-    tail->joint.length = 0;
-    NB_TRY(nb_buffer_reserve(&tail->joint, 0));
-    bool add_bos = with->whole && tail->prompt->form != NB_PROMPT_IDS;
-    NB_TRY(nb_encode_within(tail->prompt->tokenizer, &with->marked, add_bos, tail->prompt->context,
-                            &tail->joint));
-    size_t kept = nb_common_tokens(nb_tokens_of(&with->ids), nb_tokens_of(&tail->joint));
+    encoder->joined.length = 0;
+    NB_TRY(nb_buffer_reserve(&encoder->joined, 0));
+    bool add_bos = with->whole && encoder->prompt->form != NB_PROMPT_IDS;
+    NB_TRY(nb_encode_within(encoder->prompt->tokenizer, &with->marked, add_bos, encoder->prompt->context,
+                            &encoder->joined));
+    size_t kept = nb_common_tokens(nb_tokens_of(&with->ids), nb_tokens_of(&encoder->joined));
     *changed = nb_id_count(&with->ids) - kept;
-    *added = (nb_tokens){nb_ids(&tail->joint) + kept, nb_id_count(&tail->joint) - kept};
+    *added = (nb_tokens){nb_ids(&encoder->joined) + kept, nb_id_count(&encoder->joined) - kept};
     return NB_OK;
 }
 
 /* More text changes only the last few tokens of the prompt, so the prompt's end nearly always does. It is
  * trusted when a run of tokens that neither the cut nor the new text has changed lies between the two. */
-nb_status nb_tail_join(nb_tail *tail, const nb_marked_text *more, size_t start, size_t *changed,
-                       nb_tokens *added) {
-    NB_TRY(join(tail, &tail->end, more, start, changed, added));
-    if (tail->end.whole || *changed + SETTLED_TOKENS <= tail->end.agreed)
+nb_status nb_suffix_encode(nb_suffix_encoder *encoder, const nb_marked_text *more, size_t start,
+                           size_t *changed, nb_tokens *added) {
+    NB_TRY(join(encoder, &encoder->end, more, start, changed, added));
+    if (encoder->end.whole || *changed + SETTLED_TOKENS <= encoder->end.agreed)
         return NB_OK;
-    return join(tail, &tail->all, more, start, changed, added);
+    return join(encoder, &encoder->all, more, start, changed, added);
 }
 
 static void close_window(nb_window *opened) {
@@ -55,8 +55,8 @@ static void close_window(nb_window *opened) {
     nb_buffer_free(&opened->ids);
 }
 
-void nb_tail_free(nb_tail *tail) {
-    close_window(&tail->end);
-    close_window(&tail->all);
-    nb_buffer_free(&tail->joint);
+void nb_suffix_encoder_free(nb_suffix_encoder *encoder) {
+    close_window(&encoder->end);
+    close_window(&encoder->all);
+    nb_buffer_free(&encoder->joined);
 }
