@@ -28,7 +28,10 @@ static uint32_t folder_quota(const char *folder) {
         read_numbers(folder, "cpu.cfs_quota_us", quota);
         read_numbers(folder, "cpu.cfs_period_us", period);
     }
-    return quota[0] > 0 && period[0] > 0 ? (uint32_t)NB_MAX(quota[0] / period[0], 1) : UINT32_MAX;
+    if (quota[0] <= 0 || period[0] <= 0)
+        return UINT32_MAX;
+    long cores = quota[0] / period[0];
+    return (uint32_t)NB_MAX(cores, 1);
 }
 
 uint32_t nb_cgroup_cores(const char *membership, const char *root) {

@@ -172,9 +172,11 @@ static bool same_time(struct timespec a, struct timespec b) {
 /* Whether the file has been given other links, permissions or names, all of which move its change time. */
 static bool is_relabelled(const mapped_file *file, const struct stat *now) {
     const struct stat *then = &file->opened;
+    bool has_other_owner = now->st_uid != then->st_uid || now->st_gid != then->st_gid;
+    if (has_other_owner || now->st_mode != then->st_mode || now->st_nlink != then->st_nlink)
+        return true;
     struct stat named;
-    return now->st_nlink != then->st_nlink || now->st_mode != then->st_mode || now->st_uid != then->st_uid ||
-           now->st_gid != then->st_gid || stat(file->path, &named) != 0 || named.st_ino != then->st_ino;
+    return stat(file->path, &named) != 0 || named.st_ino != then->st_ino;
 }
 
 /* `cp -p` sets the modification time back, and then only the change time tells. */

@@ -61,8 +61,9 @@ nb_status nb_expect_kind(nb_mapping file, const char *path, nb_file_kind kind) {
     signature found = match(file);
     if (found.kind == kind)
         return NB_OK;
-    return NB_FAIL(NB_ERROR_FORMAT, "%s is not a %s file%s%s", path, names[kind],
-                   found.description ? ": it is " : "", found.description ? found.description : "");
+    if (!found.description)
+        return NB_FAIL(NB_ERROR_FORMAT, "%s is not a %s file", path, names[kind]);
+    return NB_FAIL(NB_ERROR_FORMAT, "%s is not a %s file: it is %s", path, names[kind], found.description);
 }
 
 bool nb_is_folder(const char *path) {

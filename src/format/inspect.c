@@ -73,8 +73,10 @@ static yyjson_mut_val *describe_item(description *out, const nb_value *value, ui
                                            : yyjson_mut_sint(json, (int64_t)bits);
     }
     double number = nb_value_number(value, index);
-    if (!isfinite(number))
-        return yyjson_mut_str(json, isnan(number) ? "NaN" : number > 0 ? "Infinity" : "-Infinity");
+    if (isnan(number))
+        return yyjson_mut_str(json, "NaN");
+    if (isinf(number))
+        return yyjson_mut_str(json, number > 0 ? "Infinity" : "-Infinity");
     switch (value->type) {
     case NB_VALUE_BOOL: return yyjson_mut_bool(json, number != 0);
     case NB_VALUE_F32: return yyjson_mut_real(json, shortest_decimal((float)number));

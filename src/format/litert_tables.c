@@ -23,9 +23,12 @@ static bool all_equal(const nb_litert_array *array, uint8_t wanted) {
     uint64_t nibbles = nb_size_mul(array->count, bits / 4);
     if (nb_ceil_div(nibbles, 2) != array->data.bytes || (array->type == NB_LITERT_INT4 && wanted))
         return false;
-    for (uint64_t i = 0; i < nibbles; i++)
-        if ((array->data.data[i / 2] >> i % 2 * 4 & 15) != (i & (bits / 4 - 1) ? 0 : wanted))
+    for (uint64_t i = 0; i < nibbles; i++) {
+        unsigned nibble = array->data.data[i / 2] >> i % 2 * 4 & 15;
+        bool is_lowest_of_value = i % (bits / 4) == 0;
+        if (nibble != (is_lowest_of_value ? wanted : 0))
             return false;
+    }
     return true;
 }
 

@@ -42,7 +42,10 @@ static void limit_to_parents(nb_privacy *privacy, char *path) {
         if (strncmp(privacy->folder, path, strlen(path)) == 0) /* it guards both files alike */
             break;
         mode_t allowed = allowed_by(path, privacy->group);
-        privacy->mode &= S_IRWXU | (allowed & S_IXGRP ? S_IRWXG : 0) | (allowed & S_IXOTH ? S_IRWXO : 0);
+        if (!(allowed & S_IXGRP))
+            privacy->mode &= S_IRWXU | S_IRWXO;
+        if (!(allowed & S_IXOTH))
+            privacy->mode &= S_IRWXU | S_IRWXG;
     }
 }
 

@@ -8,6 +8,10 @@ static bool has_shape(const nb_tensor *tensor, uint64_t rows, uint64_t columns) 
     return tensor->shape[0] == columns && nb_tensor_row_count(tensor) == rows;
 }
 
+static bool has_int4_types(const nb_tensor *values, const nb_tensor *scales) {
+    return strcmp(values->type_name, "I8") == 0 && strcmp(scales->type_name, "F16") == 0;
+}
+
 nb_status nb_layer_table_open(nb_loader *loader, const nb_transformer *model, nb_layer_table *table) {
     NB_TRY(loader->status);
     uint32_t width = model->layer_embedding_projection.weight.rows;
@@ -18,12 +22,12 @@ nb_status nb_layer_table_open(nb_loader *loader, const nb_transformer *model, nb
     const nb_tensor *scales = nb_store_find(loader->store, "per_layer_token_embd.scales");
     if (!values)
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s is missing", name);
-    if (scales ? strcmp(values->type_name, "I8") != 0 || strcmp(scales->type_name, "F16") != 0
-               : !values->supported)
+    if (scales ? !has_int4_types(values, scales) : !values->supported)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "tensor %s has type %s, which is not supported", name,
                        values->type_name);
-    if (!has_shape(values, model->vocabulary, scales ? (width + 1) / 2 : width) ||
-        (scales && !has_shape(scales, model->vocabulary, nb_ceil_div(width, INT4_SCALE_BLOCK))))
+    uint32_t stored_width = scales ? (width + 1) / 2 : width;
+    bool scales_fit = !scales || has_shape(scales, model->vocabulary, nb_ceil_div(width, INT4_SCALE_BLOCK));
+    if (!has_shape(values, model->vocabulary, stored_width) || !scales_fit)
         return NB_FAIL(NB_ERROR_FORMAT,
                        "tensor %s does not hold %u x %u values, as the model's settings need", name,
                        model->vocabulary, width);

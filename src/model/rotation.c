@@ -12,6 +12,11 @@ typedef struct scaling {
     double reach; /* the context that it is made for; 0 if it does not say */
 } scaling;
 
+/* The pair, as a real number, that turns so many times over the context. */
+static double pair_that_turns(double turns, double context, double base, uint32_t pairs) {
+    return pairs * log(context / (2 * M_PI * turns)) / log(base);
+}
+
 static scaling read_yarn(nb_loader *loader, const nb_family *family, nb_rope_scaling usual, double base,
                          uint32_t pairs) {
     /* Ollama writes this key, and its YaRN has another magnitude than that of transformers. */
@@ -21,29 +26,34 @@ static scaling read_yarn(nb_loader *loader, const nb_family *family, nb_rope_sca
     double factor = nb_load_positive(loader, "rope.scaling.factor", usual.factor);
     double context = nb_load_count(loader, NB_NO_LAYER, "rope.scaling.original_context_length",
                                    usual.original_context, UINT32_MAX);
-    /* The pairs that turn beta_fast and beta_slow times over the original context. */
-    double start = pairs *
-                   log(context / (2 * M_PI * nb_load_positive(loader, "rope.scaling.yarn_beta_fast", 32))) /
-                   log(base);
-    double end = pairs *
-                 log(context / (2 * M_PI * nb_load_positive(loader, "rope.scaling.yarn_beta_slow", 1))) /
-                 log(base);
+    double fast_turns = nb_load_positive(loader, "rope.scaling.yarn_beta_fast", 32);
+    double slow_turns = nb_load_positive(loader, "rope.scaling.yarn_beta_slow", 1);
+    double start = pair_that_turns(fast_turns, context, base, pairs);
+    double end = pair_that_turns(slow_turns, context, base, pairs);
     if (nb_load_number(loader, NB_NO_LAYER, "rope.scaling.yarn_truncate", !family->exact_yarn_ramp, 1)) {
         start = floor(start);
         end = ceil(end);
     }
     start = fmax(start, 0);
     end = fmin(end, 2.0 * pairs - 1);
+    if (end == start)
+        end += 0.001;
     /* Not yarn_attn_factor: converters copy settings of differing meanings there, and llama.cpp ignores it.
      */
     float magnitude = nb_load_positive(loader, "rope.scaling.yarn_attention_factor",
                                        (float)(0.1 * log(fmax(factor, 1)) + 1));
     nb_load_only(loader, "rope.scaling.yarn_ext_factor", 1);
     nb_load_only(loader, "rope.scaling.yarn_log_multiplier", 0);
-    return (scaling){factor, start, end == start ? end + 0.001 : end, magnitude, context * factor};
+    return (scaling){
+        .factor = factor,
+        .ramp_start = start,
+        .ramp_end = end,
+        .magnitude = magnitude,
+        .reach = context * factor,
+    };
 }
 
-static const scaling UNSCALED = {1, -2, -1, 1, 0};
+static const scaling UNSCALED = {.factor = 1, .ramp_start = -2, .ramp_end = -1, .magnitude = 1};
 
 /* transformers takes the stated context for the one before scaling. */
 static scaling read_linear(nb_loader *loader, const nb_family *family, nb_rope_scaling usual) {
@@ -64,7 +74,8 @@ static scaling read_scaling(nb_loader *loader, const nb_family *family, const nb
         usual.original_context = nb_load_number(loader, NB_NO_LAYER, "context_length", 0, UINT32_MAX);
     bool has_factor =
         nb_find_setting(loader, "rope.scaling.factor") || nb_find_setting(loader, "rope.scale_linear");
-    const char *unstated = usual.type ? usual.type : has_factor ? "linear" : "none";
+    const char *implied = has_factor ? "linear" : "none";
+    const char *unstated = usual.type ? usual.type : implied;
     nb_text type = nb_load_text(loader, "rope.scaling.type", unstated);
     if (!nb_text_is(type, unstated))
         usual.factor = 0;
@@ -93,14 +104,16 @@ void nb_want_rotation(nb_loader *loader, const nb_family *family, nb_transformer
     scaling scale = local ? UNSCALED : read_scaling(loader, family, model, base, pairs);
     if (loader->status == NB_OK && scale.reach > model->trained_context)
         model->trained_context = (uint32_t)fmin(scale.reach, UINT32_MAX);
-    *rotation = (nb_rotation){NULL, pairs, scale.magnitude};
+    *rotation = (nb_rotation){.pairs = pairs, .magnitude = scale.magnitude};
 
     bool has_divisors = !local && nb_find_weight(loader, NB_NO_LAYER, "rope_freqs");
     float *values = nb_want_vector(loader, NB_NO_LAYER, has_divisors ? "rope_freqs" : NULL, pairs,
                                    &rotation->frequencies);
     for (uint32_t pair = 0; values && pair < pairs; pair++) {
-        double ramp = fmin(fmax((pair - scale.ramp_start) / (scale.ramp_end - scale.ramp_start), 0), 1);
-        double frequency = pow(base, -(double)pair / pairs) * (1 - ramp + ramp / scale.factor);
+        double progress = (pair - scale.ramp_start) / (scale.ramp_end - scale.ramp_start);
+        double ramp = fmin(fmax(progress, 0), 1);
+        double unscaled = pow(base, -(double)pair / pairs);
+        double frequency = unscaled * (1 - ramp + ramp / scale.factor);
         values[pair] = (float)(has_divisors ? frequency / values[pair] : frequency);
     }
 }

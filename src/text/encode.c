@@ -67,10 +67,11 @@ static nb_status encode_words(encoding *job, nb_text text, bool at_start) {
     NB_TRY(nb_buffer_append(spaced, text.data, text.length));
     if (!tokenizer->vocabulary.byte_level) /* SentencePiece cannot tell its mark from a space */
         spaced->length = nb_replace_by_byte(spaced->data, spaced->length, NB_SPACE_MARK, ' ');
-    bool space = tokenizer->adds_space && (at_start || !tokenizer->space_at_start) &&
-                 !(tokenizer->space_if_missing && spaced->data[1] == ' ');
-    return nb_split(&tokenizer->splitter, nb_text_part(nb_buffer_text(spaced), !space, spaced->length),
-                    merge_word, &job->merger);
+    bool wants_space = tokenizer->adds_space && (at_start || !tokenizer->space_at_start);
+    bool has_own_space = tokenizer->space_if_missing && spaced->data[1] == ' ';
+    size_t first = wants_space && !has_own_space ? 0 : 1;
+    nb_text words = nb_text_part(nb_buffer_text(spaced), first, spaced->length);
+    return nb_split(&tokenizer->splitter, words, merge_word, &job->merger);
 }
 
 /* Emits the special tokens of one pass, and gives what lies between them to `encode_rest`. */
@@ -91,11 +92,15 @@ static nb_status encode_specials(encoding *job, nb_match_pass pass, nb_text text
         }
         int flags = tokenizer->vocabulary.tokens[id].flags;
         nb_text before = nb_text_part(text, done, at);
-        NB_TRY(encode_rest(job, flags & NB_TOKEN_STRIPS_LEFT ? nb_trim_end(before) : before,
-                           at_start && done == 0));
+        if (flags & NB_TOKEN_STRIPS_LEFT)
+            before = nb_trim_end(before);
+        NB_TRY(encode_rest(job, before, at_start && done == 0));
         NB_TRY(nb_buffer_append(job->merger.ids, &id, sizeof id));
         nb_text after = nb_text_part(text, at + length, text.length);
-        done = at = text.length - (flags & NB_TOKEN_STRIPS_RIGHT ? nb_trim_start(after) : after).length;
+        if (flags & NB_TOKEN_STRIPS_RIGHT)
+            after = nb_trim_start(after);
+        done = text.length - after.length;
+        at = done;
     }
     return encode_rest(job, nb_text_part(text, done, text.length), at_start && done == 0);
 }

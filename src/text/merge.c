@@ -41,11 +41,14 @@ static candidate pop(merging *job) {
     candidate best = job->heap[0];
     candidate last = job->heap[--job->heap_size];
     size_t at = 0;
-    for (size_t child = 1; child < job->heap_size; at = child, child = 2 * at + 1) {
-        child += child + 1 < job->heap_size && job->heap[child + 1].order < job->heap[child].order;
+    for (size_t child = 1; child < job->heap_size; child = 2 * at + 1) {
+        bool right_is_better =
+            child + 1 < job->heap_size && job->heap[child + 1].order < job->heap[child].order;
+        child += right_is_better;
         if (last.order <= job->heap[child].order)
             break;
         job->heap[at] = job->heap[child];
+        at = child;
     }
     job->heap[at] = last;
     return best;
@@ -154,8 +157,8 @@ static nb_status emit_symbols(nb_merger *merger, const merging *job) {
 static nb_status check_room(const nb_merger *merger, nb_text word) {
     const nb_vocabulary *vocabulary = merger->vocabulary;
     const merging job = {.vocabulary = vocabulary, .word = word};
-    uint64_t max_tokens = (uint64_t)merger->context + SPARE_TOKENS,
-             room = max_tokens * vocabulary->max_token_bytes;
+    uint64_t max_tokens = (uint64_t)merger->context + SPARE_TOKENS;
+    uint64_t room = max_tokens * vocabulary->max_token_bytes;
     uint64_t taken = merger->ids->length / sizeof(int32_t) * (uint64_t)vocabulary->max_token_bytes;
     for (size_t at = 0; taken <= room && taken + (word.length - at) > room;) {
         nb_text unit = unit_at(&job, at);

@@ -26,13 +26,16 @@ int nb_byte_token_value(nb_text name) {
         return -1;
     const char *high = strchr(digits, name.data[3]);
     const char *low = strchr(digits, name.data[4]);
-    return high && *high && low && *low ? (int)((high - digits) * 16 + (low - digits)) : -1;
+    if (!high || !*high || !low || !*low)
+        return -1;
+    return (int)((high - digits) * 16 + (low - digits));
 }
 
 /* Byte-level files write printable Latin-1 as itself and the other 68 bytes, in order, from U+0100. */
 static int byte_of_letter(uint32_t code) {
+    bool is_printable = (code > ' ' && code < 0x7f) || (code > 0xa0 && code != 0xad);
     if (code < 0x100)
-        return (code > ' ' && code < 0x7f) || (code > 0xa0 && code != 0xad) ? (int)code : -1;
+        return is_printable ? (int)code : -1;
     int place = (int)code - 0x100;
     if (place <= ' ')
         return place;
@@ -127,9 +130,12 @@ static nb_status allocate_tokens(nb_vocabulary *vocabulary, const nb_value *name
 
 /* Some files call "<|im_start|>" and the like user-defined, which would let a message forge a turn. */
 static bool looks_like_control(nb_text name) {
-    return (name.length > 2 && memcmp(name.data, "<|", 2) == 0) ||
-           (name.length > 2 && name.data[0] == '<' && memcmp(name.data + name.length - 2, "|>", 2) == 0) ||
-           (name.length > 4 && memcmp(name.data, "<\uFF5C", 4) == 0);
+    if (name.length <= 2 || name.data[0] != '<')
+        return false;
+    bool starts_with_bar = name.data[1] == '|';
+    bool ends_with_bar = memcmp(name.data + name.length - 2, "|>", 2) == 0;
+    bool starts_with_wide_bar = name.length > 4 && memcmp(name.data, "<\uFF5C", 4) == 0;
+    return starts_with_bar || ends_with_bar || starts_with_wide_bar;
 }
 
 static bool is_one_of(nb_text name, const char *const *names) {

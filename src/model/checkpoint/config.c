@@ -20,7 +20,9 @@ nb_status nb_config_object(yyjson_val *config, const char *name, yyjson_val **va
 
 static nb_status read_whole(yyjson_val *config, const char *name, uint32_t min, uint32_t *value) {
     yyjson_val *found = nb_config_find(config, name);
-    double number = !found ? *value : yyjson_is_num(found) ? yyjson_get_num(found) : -1;
+    double number = *value;
+    if (found)
+        number = yyjson_is_num(found) ? yyjson_get_num(found) : -1;
     if (number < min || number > INT32_MAX || number != floor(number))
         return refuse(name, nb_name_of("a whole number from %u to 2^31 - 1", min).text);
     *value = (uint32_t)number;
@@ -113,7 +115,8 @@ nb_status nb_checkpoint_per_layer(nb_checkpoint *checkpoint, size_t item_bytes, 
 static nb_status check_activation(const nb_checkpoint *checkpoint) {
     bool gelu = checkpoint->family->gelu;
     const char *name = gelu ? "hidden_activation" : "hidden_act";
-    const char *wanted = gelu ? "gelu_pytorch_tanh" : "silu", *synonym = gelu ? "gelu_new" : "swish";
+    const char *wanted = gelu ? "gelu_pytorch_tanh" : "silu";
+    const char *synonym = gelu ? "gelu_new" : "swish";
     const char *activation = wanted;
     NB_TRY(nb_config_text(checkpoint->config, name, &activation));
     if (strcmp(activation, wanted) != 0 && strcmp(activation, synonym) != 0)

@@ -58,16 +58,21 @@ static nb_status find_mode(yyjson_val *settings, nb_text *mode) {
 }
 
 /* include_prompt does not matter to the last token. */
+static uint32_t pooling_type_of(nb_text mode) {
+    if (nb_text_is(mode, "lasttoken"))
+        return NB_POOLING_LAST;
+    if (nb_text_is(mode, "mean"))
+        return NB_POOLING_MEAN;
+    return nb_text_is(mode, "cls") ? NB_POOLING_CLS : NB_POOLING_NONE;
+}
+
 static nb_status read_pooling(const conversion *job, yyjson_val *settings) {
     if (!settings)
         return NB_FAIL(NB_ERROR_FORMAT,
                        "the config.json of the Pooling module in " NB_MODULES_FILE " is missing");
     nb_text mode;
     NB_TRY(find_mode(settings, &mode));
-    uint32_t type = nb_text_is(mode, "lasttoken") ? NB_POOLING_LAST
-                    : nb_text_is(mode, "mean")    ? NB_POOLING_MEAN
-                    : nb_text_is(mode, "cls")     ? NB_POOLING_CLS
-                                                  : NB_POOLING_NONE;
+    uint32_t type = pooling_type_of(mode);
     if (type == NB_POOLING_NONE)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the pooling_mode \"%.64s\" is not supported, only lasttoken",
                        mode.data);

@@ -65,7 +65,9 @@ static nb_status add_yarn_scaling(nb_checkpoint *checkpoint, yyjson_val *rope) {
     uint32_t context;
     NB_TRY(read_original_context(checkpoint, rope, &context));
     NB_TRY(nb_checkpoint_add_count(checkpoint, "rope.scaling.original_context_length", context));
-    double factor = (double)checkpoint->decoder.context / context, fast = 32, slow = 1;
+    double factor = (double)checkpoint->decoder.context / context;
+    double fast = 32;
+    double slow = 1;
     NB_TRY(add_scaling(checkpoint, rope, "yarn", &factor));
     NB_TRY(nb_config_real(rope, "beta_fast", &fast));
     NB_TRY(nb_config_real(rope, "beta_slow", &slow));

@@ -59,8 +59,12 @@ static nb_status pair_rotary_rows(nb_tensor *tensor, uint32_t heads, uint32_t si
     uint32_t *order = nb_arena_array(arena, count, sizeof *order);
     if (!order)
         return NB_ERROR_MEMORY;
-    for (uint32_t row = 0; row < count; row++)
-        order[row] = row - row % size + row % size / 2 + row % 2 * (size / 2);
+    for (uint32_t row = 0; row < count; row++) {
+        uint32_t head_start = row - row % size;
+        uint32_t pair = row % size / 2;
+        uint32_t half = row % 2;
+        order[row] = head_start + half * (size / 2) + pair;
+    }
     if (tensor->rank == 2) {
         tensor->rows.order = order;
         return NB_OK;
@@ -183,8 +187,9 @@ nb_status nb_checkpoint_take_ends(nb_checkpoint *checkpoint) {
     const nb_tensor *output =
         nb_checkpoint_claim(checkpoint, NB_NO_LAYER, nb_name_of("%s.weight", head.text).text);
     bool tied = checkpoint->decoder.tied;
-    NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER,
-                                     tied && output && !input ? head.text : table.text, "token_embd"));
+    bool head_serves_as_table = tied && output && !input;
+    const char *embedding = head_serves_as_table ? head.text : table.text;
+    NB_TRY(nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER, embedding, "token_embd"));
     bool headless = !*body && !tied && !output;
     NB_TRY(nb_checkpoint_add_flag(checkpoint, "has_output", !headless));
     /* A tied checkpoint may hold both matrices. If they differ, transformers keeps them apart too. */

@@ -7,7 +7,8 @@ enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_VOCABULARY = 1 << 24 };
 
 static void read_settings(nb_loader *loader, const nb_family *family, nb_transformer *model) {
     const nb_tensor *embedding = nb_find_weight(loader, NB_NO_LAYER, "token_embd");
-    uint32_t embedding_rows = embedding ? (uint32_t)NB_MIN(embedding->shape[1], UINT32_MAX) : 1;
+    uint64_t stored_rows = embedding ? embedding->shape[1] : 1;
+    uint32_t embedding_rows = (uint32_t)NB_MIN(stored_rows, UINT32_MAX);
     model->layer_count = nb_load_count(loader, NB_NO_LAYER, "block_count", 0, MAX_LAYERS);
     model->vocabulary = nb_load_count(loader, NB_NO_LAYER, "vocab_size", embedding_rows, MAX_VOCABULARY);
     model->trained_context = nb_load_count(loader, NB_NO_LAYER, "context_length", 0, UINT32_MAX);

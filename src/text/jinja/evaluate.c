@@ -56,10 +56,12 @@ static jinja_value call_macro(jinja_run *run, jinja_value macro, const jinja_arg
             given = jinja_find(run, &arguments->keywords, parameter->value);
             keywords += given != NULL;
         }
-        jinja_store(run, &scope->pairs, parameter->value,
-                    given             ? *given
-                    : parameter->left ? jinja_evaluate(run, scope, parameter->left)
-                                      : jinja_undefined(parameter->value));
+        jinja_value value = jinja_undefined(parameter->value);
+        if (given)
+            value = *given;
+        else if (parameter->left)
+            value = jinja_evaluate(run, scope, parameter->left);
+        jinja_store(run, &scope->pairs, parameter->value, value);
     }
     if (positional < arguments->positional.count || keywords < arguments->keywords.count)
         JINJA_REFUSE(run, "passing '%s' arguments that it does not name (varargs, kwargs)",

@@ -114,8 +114,10 @@ static jinja_value to_number(const jinja_call *call) {
             number = jinja_float(real);
     }
     bool whole = call->variant == JINJA_INTEGER;
-    if (!jinja_is_number(number))
-        return call->at[0].kind != JINJA_UNDEFINED ? call->at[0] : whole ? jinja_integer(0) : jinja_float(0);
+    if (!jinja_is_number(number)) {
+        jinja_value zero = whole ? jinja_integer(0) : jinja_float(0);
+        return call->at[0].kind != JINJA_UNDEFINED ? call->at[0] : zero;
+    }
     if (!whole)
         return jinja_float(jinja_real(number));
     if (number.kind == JINJA_FLOAT && !(fabs(number.real) < 0x1p53))

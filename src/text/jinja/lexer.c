@@ -42,7 +42,8 @@ static void emit(lexer *in, jinja_token_kind kind, jinja_value value) {
 /* Takes "%}", "#}" or "}}" with its sign, and the white space that goes with it. */
 static bool take_closer(lexer *in, const char *closer) {
     bool is_block = closer[0] != '}';
-    int sign = peek(in, 0) == '-' || (is_block && peek(in, 0) == '+') ? peek(in, 0) : 0;
+    bool has_sign = peek(in, 0) == '-' || (is_block && peek(in, 0) == '+');
+    int sign = has_sign ? peek(in, 0) : 0;
     if (!jinja_has_at(in->source, in->at + (sign != 0), closer))
         return false;
     in->at += 2 + (sign != 0);
@@ -60,7 +61,9 @@ static void take_opener(lexer *in, size_t start) {
     size_t end = in->at;
     while (end > start && jinja_is_space(chars[end - 1]) && (sign == '-' || chars[end - 1] != '\n'))
         end--;
-    bool indents_block = !sign && peek(in, 1) != '{' && (end == 0 || chars[end - 1] == '\n');
+    bool is_block = peek(in, 1) != '{';
+    bool starts_line = end == 0 || chars[end - 1] == '\n';
+    bool indents_block = !sign && is_block && starts_line;
     if (sign != '-' && !indents_block)
         end = in->at;
     if (end > start)
@@ -93,10 +96,14 @@ static jinja_char take_escape(lexer *in) {
     }
     if (take(in, "N{"))
         JINJA_REFUSE(in->run, "the escape \\N");
-    size_t digits = take(in, "x") ? 2 : take(in, "u") ? 4 : take(in, "U") ? 8 : 0;
-    if (digits)
-        return take_digits(in, 16, digits, digits);
-    return peek(in, 0) >= '0' && peek(in, 0) <= '7' ? take_digits(in, 8, 1, 3) : '\\';
+    if (take(in, "x"))
+        return take_digits(in, 16, 2, 2);
+    if (take(in, "u"))
+        return take_digits(in, 16, 4, 4);
+    if (take(in, "U"))
+        return take_digits(in, 16, 8, 8);
+    bool is_octal = peek(in, 0) >= '0' && peek(in, 0) <= '7';
+    return is_octal ? take_digits(in, 8, 1, 3) : '\\';
 }
 
 static jinja_value take_string(lexer *in) {

@@ -173,7 +173,9 @@ static jinja_value format(const jinja_call *call) {
 
 static jinja_value get(const jinja_call *call) {
     const jinja_value *found = jinja_find(call->run, call->self.pairs, call->at[0]);
-    return found ? *found : call->arguments->positional.count > 1 ? call->at[1] : JINJA_VALUE(JINJA_NONE);
+    if (found)
+        return *found;
+    return call->arguments->positional.count > 1 ? call->at[1] : JINJA_VALUE(JINJA_NONE);
 }
 
 static jinja_value view(const jinja_call *call) {

@@ -156,7 +156,11 @@ static int64_t slice_bound(jinja_run *run, jinja_value bound, int64_t count, boo
     if (bound.kind == JINJA_NONE)
         return usual;
     int64_t index = jinja_expect_whole(run, bound);
-    return index < 0 ? NB_MAX(index + count, -backward) : NB_MIN(index, count - backward);
+    int64_t min = backward ? -1 : 0;
+    int64_t max = backward ? count - 1 : count;
+    if (index < 0)
+        return NB_MAX(index + count, min);
+    return NB_MIN(index, max);
 }
 
 jinja_value jinja_slice(jinja_run *run, jinja_value subject, const jinja_value *bounds) {
@@ -171,7 +175,9 @@ jinja_value jinja_slice(jinja_run *run, jinja_value subject, const jinja_value *
     int64_t stop = slice_bound(run, bounds[1], count, backward, backward ? -1 : count);
     if (step == 1)
         return jinja_part(subject, (size_t)start, (size_t)NB_MAX(start, stop));
-    step = backward ? NB_MAX(step, -count - 1) : NB_MIN(step, count + 1);
+    int64_t max_step = count + 1; /* a longer one gives the same, and could overflow */
+    step = NB_MIN(step, max_step);
+    step = NB_MAX(step, -max_step);
     jinja_vector result = {0};
     for (int64_t i = start; backward ? i > stop : i < stop; i += step)
         append_all(run, &result, jinja_part(subject, (size_t)i, (size_t)i + 1));

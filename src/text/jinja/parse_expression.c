@@ -189,14 +189,17 @@ jinja_node *jinja_parse_filter(jinja_parser *in, jinja_node *subject) {
     return node;
 }
 
+static bool sees_bare_argument(jinja_parser *in) {
+    if (in->token->kind == JINJA_TOKEN_NAME)
+        return !jinja_sees(in, "else") && !jinja_sees(in, "or") && !jinja_sees(in, "and");
+    return in->token->kind == JINJA_TOKEN_CONSTANT || jinja_sees(in, "[") || jinja_sees(in, "{");
+}
+
 /* One argument may go without brackets: `is equalto 3`. */
 static jinja_node *parse_test(jinja_parser *in, jinja_node *subject) {
     bool negated = jinja_takes(in, "not");
     jinja_node *node = new_named(in, JINJA_NODE_TEST, subject);
-    bool has_argument =
-        in->token->kind == JINJA_TOKEN_NAME
-            ? !jinja_sees(in, "else") && !jinja_sees(in, "or") && !jinja_sees(in, "and")
-            : in->token->kind == JINJA_TOKEN_CONSTANT || jinja_sees(in, "[") || jinja_sees(in, "{");
+    bool has_argument = sees_bare_argument(in);
     if (jinja_takes(in, "("))
         node->items = jinja_parse_items(in, parse_argument, ")");
     else if (has_argument)

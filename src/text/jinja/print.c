@@ -101,7 +101,16 @@ static void print_container(printer *out, jinja_value container) {
     jinja_value list = is_dict ? jinja_dict_view(out->run, container, JINJA_ITEMS) : container;
     if (is_dict && out->style->sort_keys)
         list = jinja_sort(out->run, list, list, false);
-    put(out, is_dict ? "{" : is_tuple ? "(" : "[");
+    const char *opener = "[";
+    const char *closer = "]";
+    if (is_dict) {
+        opener = "{";
+        closer = "}";
+    } else if (is_tuple) {
+        opener = "(";
+        closer = list.count == 1 ? ",)" : ")";
+    }
+    put(out, opener);
     out->level++;
     for (size_t i = 0; i < list.count; i++) {
         if (i)
@@ -115,7 +124,7 @@ static void print_container(printer *out, jinja_value container) {
     out->level--;
     if (list.count)
         start_line(out);
-    put(out, is_dict ? "}" : !is_tuple ? "]" : list.count == 1 ? ",)" : ")");
+    put(out, closer);
 }
 
 static void print_value(printer *out, jinja_value value) {

@@ -11,21 +11,33 @@ typedef struct mixture {
     uint32_t shared_width; /* 0 for no shared expert */
 } mixture;
 
+static bool slides(sliding_rule rule, uint32_t layer, uint32_t boundary) {
+    if (rule == ALL_LAYERS)
+        return true;
+    if (rule == LATE_LAYERS)
+        return layer >= boundary;
+    return layer < boundary && layer % 2 == 0;
+}
+
 static nb_status add_windows(nb_checkpoint *checkpoint, sliding_rule rule) {
     yyjson_val *config = checkpoint->config;
-    uint32_t layers = checkpoint->decoder.layers, boundary = 28;
-    bool enabled = false, *sliding;
+    uint32_t layers = checkpoint->decoder.layers;
+    uint32_t boundary = 28;
+    bool enabled = false;
+    bool *sliding;
     NB_TRY(nb_config_flag(config, "use_sliding_window", &enabled));
     enabled = enabled && !yyjson_is_null(nb_json_get(config, "sliding_window"));
     NB_TRY(nb_config_amount(config, "max_window_layers", &boundary));
     NB_TRY(nb_checkpoint_per_layer(checkpoint, sizeof *sliding, (void **)&sliding));
     for (uint32_t i = 0; enabled && i < layers; i++)
-        sliding[i] = rule == ALL_LAYERS || (rule == LATE_LAYERS ? i >= boundary : i < boundary && i % 2 == 0);
+        sliding[i] = slides(rule, i, boundary);
     NB_TRY(nb_checkpoint_layer_types(checkpoint, sliding));
-    bool any = memchr(sliding, true, layers);
-    if (enabled ? rule == ALL_LAYERS && memchr(sliding, false, layers) : any)
+    bool any_slides = memchr(sliding, true, layers);
+    bool all_slide = !memchr(sliding, false, layers);
+    bool contradicts = enabled ? rule == ALL_LAYERS && !all_slide : any_slides;
+    if (contradicts)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "layer_types in config.json disagrees with use_sliding_window");
-    return any ? nb_checkpoint_add_windows(checkpoint, sliding, 4096) : NB_OK;
+    return any_slides ? nb_checkpoint_add_windows(checkpoint, sliding, 4096) : NB_OK;
 }
 
 static nb_status read_mixture(nb_checkpoint *checkpoint, mixture *experts, bool *routed) {
