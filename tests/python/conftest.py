@@ -104,6 +104,12 @@ def device(request):
     return present(request.param)
 
 
+@pytest.fixture(scope="session", params=["reference", "cpu", "cuda", SLOW_WEBGPU])
+def device_or_reference(request):
+    """For tiny models, since the reference is slow."""
+    return present(request.param)
+
+
 @pytest.fixture(
     scope="session",
     params=[

@@ -34,9 +34,9 @@ def assert_close(path, ids, expected, device):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_checkpoints(sample, device, variant):
+def test_checkpoints(sample, device_or_reference, variant):
     made = sample(variant)
-    assert_close(made.folder, made.ids, made.logits, device)
+    assert_close(made.folder, made.ids, made.logits, device_or_reference)
 
 
 @pytest.mark.parametrize("variant", ["qwen3_moe", "gpt_oss", "gemma3", "gemma4"])

@@ -48,11 +48,11 @@ def keep_error(folder, reference, device, **options):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_tiny_checkpoints(tmp_path, device, variant):
+def test_tiny_checkpoints(tmp_path, device_or_reference, variant):
     reference = llamas.random_llama(**VARIANTS[variant])
     llamas.save(tmp_path, reference)
-    assert keep_error(tmp_path, reference, device) <= 1e-2
-    assert keep_error(tmp_path, reference, device, batch=1) <= 1e-2
+    assert keep_error(tmp_path, reference, device_or_reference) <= 1e-2
+    assert keep_error(tmp_path, reference, device_or_reference, batch=1) <= 1e-2
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

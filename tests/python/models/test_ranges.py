@@ -19,7 +19,7 @@ def with_a_loud_token(projection):
     return reference
 
 
-@pytest.mark.parametrize("device", ["cpu", "cpu:portable", "cuda", "webgpu"])
+@pytest.mark.parametrize("device", ["reference", "cpu", "cpu:portable", "cuda", "webgpu"])
 @pytest.mark.parametrize("batch", [1, 16])
 @pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
 def test_a_cache_entry_past_f16_is_an_error_that_leaves_no_trace(tmp_path, device, batch, projection):
