@@ -29,7 +29,7 @@ void nb_reference_logprobs(const nb_logprobs_op *op, const nb_step *step, uint64
     const float *logits = op->logits + row * op->width;
     double max_logit = -INFINITY;
     for (size_t token = 0; token < op->width; token++)
-        max_logit = fmax(max_logit, logits[token]);
+        max_logit = NB_MAX(max_logit, logits[token]); /* fmax here crashes gcc 12 for Arm */
     double total = 0;
     for (size_t token = 0; token < op->width; token++)
         total += exp(logits[token] - max_logit);
