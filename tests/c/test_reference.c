@@ -59,7 +59,8 @@ static void a_product_with_its_fused_parts(void **state) {
 static void gated_activations(void **state) {
     (void)state;
     static const float one = 1, gates[] = {1, -3, 3}, ups[] = {1, 4, -4};
-    float output[3], scratch[3];
+    float output[3] = {0};
+    float scratch[3];
     nb_op op = {.kind = NB_OP_LINEAR,
                 .product = {.input = {.data = &one, .type = NB_F32},
                             .projections = {{.matrix = matrix_of(gates, 1, 3, 1), .output = output},
@@ -117,8 +118,8 @@ static void a_norm_and_its_residual(void **state) {
 static void gatings_and_ties(void **state) {
     (void)state;
     const float logits[] = {logf(1), logf(2), logf(5), logf(2)};
-    uint32_t experts[2];
-    float weights[2];
+    uint32_t experts[2] = {0};
+    float weights[2] = {0};
     nb_op op = {.kind = NB_OP_ROUTE,
                 .route = {.logits = logits, .count = 4, .slots = 2, .experts = experts, .weights = weights}};
     op.route.gating = NB_SOFTMAX_OF_CHOSEN;

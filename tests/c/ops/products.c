@@ -103,7 +103,7 @@ static nb_product_op make_product(trial *run, const product_case *given, operand
 /* With `selected` above 0, that is their width. */
 static void add_outputs(trial *run, nb_product_op *op, uint64_t rows, uint32_t selected) {
     static const char *const names[] = {"the first output", "the second output", "the third output"};
-    for (size_t i = 0; i < op->projection_count; i++) {
+    for (size_t i = 0; i < NB_COUNT(names) && i < op->projection_count; i++) {
         bool is_scratch = op->glu.activation && i == 1;
         output wanted = {.name = names[i],
                          .rows = rows,
