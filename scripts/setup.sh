@@ -40,6 +40,11 @@ need_python() {
     python -m pip install --quiet -r "$1"
 }
 
+# Runs the Python tests, a file at a time on each of up to four cores. Arguments go to pytest.
+run_pytest() {
+    OMP_NUM_THREADS=1 python -m pytest -q -n logical --maxprocesses 4 --dist loadfile "$@"
+}
+
 # Makes the folder $scratch, which goes when the script ends.
 make_scratch() {
     scratch=$(mktemp -d)

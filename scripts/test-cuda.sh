@@ -1,16 +1,64 @@
 #!/usr/bin/env bash
-# What CI cannot do, for a machine with a GPU: the tests on it, then on the code for older cards, then under
-# compute-sanitizer. Arguments go to CMake.
+# What CI cannot do, for a machine with a GPU. Each part takes under ten minutes; with no arguments, all run.
+# Usage: scripts/test-cuda.sh [PART...]
+#
+#   tests             every test that runs on CUDA
+#   sm80              the kernels and the engine, on the code for cards other than Hopper
+#   memcheck          the same, under compute-sanitizer
+#   racecheck         the kernels' use of shared memory
+#   racecheck-layers  the same for wide layers, which only the engine reaches
+#
+# It installs what is missing and builds, unless NIBBLE_BUILD_DIR names a finished build of the preset `test`.
 set -euo pipefail
-export NIBBLE_REQUIRE_CUDA=1
-source "$(dirname "$0")/test.sh"
+parts=("$@")
+[ ${#parts[@]} -gt 0 ] || parts=(tests sm80 memcheck racecheck racecheck-layers)
+if [ -z "${NIBBLE_BUILD_DIR:-}" ]; then
+    source "$(dirname "$0")/setup.sh"
+    need_packages libcmocka-dev
+    need_python tests/requirements.txt
+    build build test
+    export NIBBLE_BUILD_DIR=$PWD/build
+else
+    NIBBLE_BUILD_DIR=$(realpath "$NIBBLE_BUILD_DIR")
+    cd "$(dirname "$0")/.."
+fi
+programs=$NIBBLE_BUILD_DIR/tests
+export NIBBLE_REQUIRE_CUDA=1 NIBBLE_ONLY_DEVICE=cuda OMP_NUM_THREADS=1
 
-# Through the engine, the wide layers and the families reach every kernel that the C tests do not.
-# Under racecheck, one of those tests can take minutes.
-engine_tests=(python -m pytest -q -k cuda tests/python/models/test_{wide_layers,families,ranges}.py)
-for prefix in "env CUDA_FORCE_PTX_JIT=1" "compute-sanitizer --error-exitcode 1 --tool "{memcheck,racecheck}; do
-    for test in test_kernels test_ops test_top_k test_logprobs test_sample; do
-        $prefix "build/tests/$test"
-    done
-    $prefix "${engine_tests[@]}"
+# These two put their arguments before the programs that they run.
+kernel_tests() {
+    printf '%s\n' "$programs"/test_{kernels,ops,top_k,logprobs,sample} | xargs -P 5 -n 1 "$@"
+}
+engine_tests() {
+    "$@" python -m pytest -q -n 4 -k cuda tests/python/models/test_{wide_layers,families,ranges}.py
+}
+sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --tool)
+
+for part in "${parts[@]}"; do
+    printf '\n==== %s (at %d s)\n' "$part" "$SECONDS"
+    case $part in
+    tests)
+        kernel_tests env
+        "$programs/test_kernel_edges"
+        "$programs/test_session"
+        python -m pytest -q -n auto --maxprocesses 8 --dist loadfile -k cuda
+        ;;
+    sm80)
+        kernel_tests env CUDA_FORCE_PTX_JIT=1
+        engine_tests env CUDA_FORCE_PTX_JIT=1
+        ;;
+    memcheck)
+        kernel_tests "${sanitizer[@]}" memcheck
+        engine_tests "${sanitizer[@]}" memcheck
+        ;;
+    racecheck) kernel_tests "${sanitizer[@]}" racecheck ;;
+    racecheck-layers)
+        "${sanitizer[@]}" racecheck python -m pytest -q -n 4 -k cuda tests/python/models/test_wide_layers.py
+        ;;
+    *)
+        echo "There is no part '$part'. The parts are tests, sm80, memcheck, racecheck and racecheck-layers." >&2
+        exit 2
+        ;;
+    esac
 done
+printf '\n==== passed (at %d s)\n' "$SECONDS"

@@ -7,4 +7,4 @@ need_python tests/requirements.txt
 scripts/get-llama-cpp.sh || echo "Going on without all of llama.cpp." >&2
 build build test "$@"
 ctest --test-dir build --output-on-failure
-python -m pytest -q
+run_pytest

@@ -208,6 +208,38 @@ def test_replies_under_32_clients_are_those_given_alone(sample, tmp_path, varian
         assert server.metrics()["steps_total"] < steps
 
 
+@pytest.mark.parametrize("variant", ["qwen2", "gemma3"])
+@pytest.mark.parametrize("batch", [3, 48])
+def test_scores_and_answers_in_one_cramped_cache_are_those_given_alone(sample, tmp_path, variant, batch):
+    """Each kind takes the other's pages. Long choices cost Gemma's sliding window its own."""
+    folder = llamas.save(tmp_path, sample(variant).model, llamas.small_tokenizer())
+    rng = random.Random(1)
+    starts = ["", "shared " * 6, "other " * 25]
+
+    def text(longest):
+        return "".join(rng.choices("abcxyz,", k=rng.randint(1, longest)))
+
+    def random_request():
+        start = rng.choice(starts)
+        answer = {"prompt": start + text(60), "max_tokens": rng.randint(1, 120), "ignore_eos": True}
+        choices = list(dict.fromkeys(text(rng.choice([4, 100])) for _ in range(5)))
+        return rng.choice(
+            [
+                (TEXT, "choices", answer | {"temperature": 0, "logprobs": 1}),
+                (TEXT, "choices", answer | {"temperature": 1, "seed": 1, "repeat_penalty": 1.3}),
+                ("/v1/embeddings", "data", {"input": [start + text(90) for _ in range(rng.randint(1, 9))]}),
+                ("/v1/choose", "choices", {"prompt": start + text(40), "choices": choices}),
+            ]
+        )
+
+    requests = [random_request() for _ in range(32)]
+    with serving(folder, "--pooling", "last") as server:
+        alone = [server.ask(path, **body)[key] for path, key, body in requests]
+    room = ("-np", 6, "-c", 300, "--cache-tokens", 300, "-b", batch)
+    with serving(folder, "--pooling", "last", *room) as server, ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(lambda each: server.ask(each[0], **each[2])[each[1]], requests)) == alone
+
+
 def test_scores_are_the_librarys(server, model):
     passages = ["very good", "no", "nothing to do with it"]
     scores = model.rerank("yes", passages)
