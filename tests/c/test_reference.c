@@ -33,8 +33,11 @@ static void assert_near(double got, double wanted, double tolerance) {
 
 /* The reference's packed matrices are plain floats. */
 static nb_packed matrix_of(const float *weights, uint32_t experts, uint32_t rows, uint32_t columns) {
-    return (nb_packed){
-        .type = NB_F32, .rows = rows, .columns = columns, .experts = experts, .data = (void *)weights};
+    return (nb_packed){.layout = nb_facts(NB_F32).layout,
+                       .rows = rows,
+                       .columns = columns,
+                       .experts = experts,
+                       .data = (void *)weights};
 }
 
 /* (1, 7) has a mean square of 25, and with an epsilon of 75 is divided by 10. */

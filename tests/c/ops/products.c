@@ -39,19 +39,20 @@ typedef struct operands {
 } operands;
 
 /* As docs/kernels.md promises. For F16 and BF16 weights, a GPU may round NB_8_BIT inputs to f16. */
-static double tolerance_for(nb_type type, nb_precision precision) {
-    if (!nb_is_float(type))
+static double tolerance_for(nb_layout layout, nb_precision precision) {
+    bool is_f32 = layout == nb_facts(NB_F32).layout;
+    if (!is_f32 && layout != nb_facts(NB_F16).layout && layout != nb_facts(NB_BF16).layout)
         return precision == NB_16_BIT ? 1e-3 : 1e-2;
-    return type == NB_F32 || precision == NB_16_BIT ? F32_TOLERANCE : 1e-3;
+    return is_f32 || precision == NB_16_BIT ? F32_TOLERANCE : 1e-3;
 }
 
 /* The errors of a gated activation's two factors add up. */
 static double output_tolerance(const nb_product_op *op, size_t projection) {
-    double own = tolerance_for(op->projections[projection].matrix.type, op->input.precision);
+    double own = tolerance_for(op->projections[projection].matrix.layout, op->input.precision);
     if (!op->glu.activation)
         return own;
-    nb_type up_type = op->projections[op->projection_count - 1].matrix.type;
-    return own + tolerance_for(up_type, op->input.precision);
+    nb_layout up_layout = op->projections[op->projection_count - 1].matrix.layout;
+    return own + tolerance_for(up_layout, op->input.precision);
 }
 
 static nb_operand make_input(trial *run, const product_case *given, nb_type type, uint64_t rows) {
@@ -85,11 +86,10 @@ static nb_product_op make_product(trial *run, const product_case *given, operand
                         .accumulate = given->accumulate,
                         .glu = {.activation = given->activation, .limit = LIMIT}};
     for (uint32_t i = 0; i < op.projection_count; i++) {
-        nb_packed shape = {.type = type_of_projection(given, on.type, i),
-                           .rows = given->activation ? given->rows : given->rows + 10 * i,
+        nb_packed shape = {.rows = given->activation ? given->rows : given->rows + 10 * i,
                            .columns = given->columns,
                            .experts = given->experts};
-        op.projections[i].matrix = random_matrix(run, shape);
+        op.projections[i].matrix = random_matrix(run, type_of_projection(given, on.type, i), shape);
         if (given->bias)
             op.projections[i].bias = random_floats(run, (uint64_t)shape.experts * shape.rows, -1, 1);
     }

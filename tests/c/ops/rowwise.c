@@ -17,14 +17,14 @@ static void *exact_output(trial *run, const char *name, uint64_t rows, uint64_t 
 
 static void embed_case(trial *run, size_t index) {
     enum { VOCABULARY = 53, WIDTH = 290, TOKENS = 9 };
-    nb_packed shape = {.type = weight_type(index), .rows = VOCABULARY, .columns = WIDTH, .experts = 1};
-    describe(run, "EMBED, %s", nb_facts(shape.type).name);
+    nb_packed shape = {.rows = VOCABULARY, .columns = WIDTH, .experts = 1};
+    describe(run, "EMBED, %s", nb_facts(weight_type(index)).name);
     nb_step_token tokens[TOKENS] = {{.id = 0}, {.id = VOCABULARY - 1}};
     for (size_t i = 2; i < TOKENS; i++)
         tokens[i].id = random_below(run, VOCABULARY);
     nb_step step = {.shape.tokens = TOKENS, .tokens = upload(run, tokens, sizeof tokens)};
     nb_op op = {.kind = NB_OP_EMBED, .embed.scale = 1.7F};
-    op.embed.table = random_matrix(run, shape);
+    op.embed.table = random_matrix(run, weight_type(index), shape);
     op.embed.output = float_output(run, "the output", TOKENS, WIDTH);
     run_ops(run, &op, 1, &step);
 }

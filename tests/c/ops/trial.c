@@ -94,9 +94,9 @@ uint16_t *random_halves(trial *run, uint64_t count) {
 }
 
 /* The kernels' harness knows how to make sound blocks of each type. */
-nb_packed random_matrix(trial *run, nb_packed shape) {
+nb_packed random_matrix(trial *run, nb_type type, nb_packed shape) {
     kernel_case stored = {.kernel = PRODUCT,
-                          .type = shape.type,
+                          .type = type,
                           .rows = shape.rows,
                           .columns = shape.columns,
                           .experts = shape.experts,
@@ -104,7 +104,7 @@ nb_packed random_matrix(trial *run, nb_packed shape) {
     case_data data;
     assert_true(make_case_data(&stored, 1, &data));
     nb_weights weights = {.size = sizeof weights,
-                          .type = shape.type,
+                          .type = type,
                           .rows = shape.rows,
                           .columns = shape.columns,
                           .experts = shape.experts,

@@ -57,7 +57,7 @@ float *random_floats(trial *run, uint64_t count, double min, double max);
 /* Uniform from -1 to 1. */
 uint16_t *random_halves(trial *run, uint64_t count);
 /* `shape` has no data yet. */
-nb_packed random_matrix(trial *run, nb_packed shape);
+nb_packed random_matrix(trial *run, nb_type type, nb_packed shape);
 /* About how large the weights of such a matrix are. */
 double weight_deviation(nb_type type);
 /* A spare row follows it, which no operation may change. */
