@@ -17,13 +17,18 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("NIBBLE_BUILD_DIR", ROOT / "build")).resolve()
 
 os.environ["NIBBLE_CACHE"] = str(BUILD / "test-cache")
-if "libasan" in os.environ.get("LD_PRELOAD", ""):  # meant for this process alone
-    del os.environ["LD_PRELOAD"]
-    os.environ["ASAN_OPTIONS"] = "exitcode=99"  # 1 would pass for a clean failure
-    os.environ["UBSAN_OPTIONS"] = "exitcode=99"
 sys.path.insert(0, str(BUILD / "python"))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
 pytest.register_assert_rewrite("likelihoods", "running", "vocabularies")  # a failed check shows its values
+
+
+def pytest_configure(config):
+    """The sanitizer's runtime is preloaded for the processes that run tests, not for those that tests start."""
+    starts_workers = config.getoption("numprocesses", None) and not hasattr(config, "workerinput")
+    if "libasan" in os.environ.get("LD_PRELOAD", "") and not starts_workers:
+        del os.environ["LD_PRELOAD"]
+        os.environ["ASAN_OPTIONS"] = "exitcode=99"  # 1 would pass for a clean failure
+        os.environ["UBSAN_OPTIONS"] = "exitcode=99"
 
 
 @pytest.fixture(scope="session")
