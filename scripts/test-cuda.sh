@@ -32,7 +32,7 @@ kernel_tests() {
 engine_tests() {
     "$@" python -m pytest -q -n 4 -k cuda tests/python/models/test_{wide_layers,families,ranges}.py
 }
-sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --tool)
+sanitizer=(compute-sanitizer --error-exitcode 1 --launch-timeout 0 --target-processes all --tool)
 
 for part in "${parts[@]}"; do
     printf '\n==== %s (at %d s)\n' "$part" "$SECONDS"

@@ -154,9 +154,11 @@ static const filters cases[] = {{1, 0, 1, 0},        {3, 0, 0.613F, 0},    {0.8F
                                 {50, 129, 1, 0},     {50, 170, 1, 0},      {50, 299, 1, 0}};
 
 static void draws_follow_the_definition(void **state) {
+    bool on_host = strcmp(*state, "cpu") == 0 || strcmp(*state, "reference") == 0;
+    uint32_t count = on_host ? 1500 : 100; /* software adapters and racecheck are slow */
     nb_device *device = open_or_skip(state);
     for (size_t i = 0; i < NB_COUNT(cases); i++)
-        check_draws(device, 300, strcmp(*state, "webgpu") == 0 ? 100 : 1500, cases[i]);
+        check_draws(device, 300, count, cases[i]);
     nb_device_close(device);
 }
 

@@ -2,7 +2,8 @@
  * run out, idle sequences are emptied, and then the youngest run goes back to wait, and later reads its
  * tokens again. The oldest therefore always goes on.
  *
- * On a GPU the next step is submitted before the jobs hear of the last, so that the two overlap. */
+ * While a GPU decodes, the next step is submitted before the jobs hear of the last, so that the two overlap.
+ */
 #include "engine/schedule/scheduler.h"
 
 #include "engine/schedule/cache.h"
@@ -261,12 +262,21 @@ static void notify_jobs(nb_scheduler *scheduler) {
     }
 }
 
+/* Submitting keeps the jobs waiting for their news. That is brief only on a GPU, and there only for a step
+ * like the last, which is replayed. So a prompt's first token is never held back. */
+static bool submits_ahead(const nb_scheduler *scheduler) {
+    const nb_step_plan *last = &scheduler->step.plan;
+    for (size_t i = 0; i < last->input_count; i++)
+        if (last->inputs[i].tokens > 1)
+            return false;
+    return !nb_session_model(scheduler->session)->device->backend->uses_host_memory;
+}
+
 size_t nb_scheduler_step(nb_scheduler *scheduler) {
     size_t runs = scheduler->in_flight ? scheduler->step.plan.input_count : submit_step(scheduler);
     if (scheduler->in_flight) {
         collect_step(scheduler);
-        /* The CPU would do all of a step's work here, and keep the jobs waiting for their news. */
-        if (!nb_session_model(scheduler->session)->device->backend->uses_host_memory)
+        if (submits_ahead(scheduler))
             submit_step(scheduler);
     }
     notify_jobs(scheduler);
