@@ -245,8 +245,11 @@ DEVICE_INLINE void multiply_rows(tile_ring &ring, tile_walk &ahead, uint32_t row
     }
 }
 
-/* Shared memory holds the rings, the staged input, and the warps' sums. */
-template <bool FLOATS>
+/* Shared memory holds the rings, the staged input, and the warps' sums.
+ *
+ * The usual layouts have a copy of the kernel to themselves. A small model's launches are so short that the
+ * size of the code shows in its rate. */
+template <bool FLOATS, bool USUAL_ONLY>
 static __global__ void __launch_bounds__(WARPS *WARP, 4)
     multiply_one(const __grid_constant__ one_launch work) {
     extern __shared__ uint4 shared[];
@@ -302,7 +305,7 @@ static __global__ void __launch_bounds__(WARPS *WARP, 4)
     __syncthreads();
 
     auto tile_inputs = (const std::remove_extent_t<staged_columns<FLOATS>> *)staged;
-    with_tile_layout<FLOATS>(matrix.layout, [&](auto layout) {
+    with_tile_layout<FLOATS, USUAL_ONLY>(matrix.layout, [&](auto layout) {
         multiply_rows<layout.value>(ring, ahead, row_count, tile_inputs + part, split, results + warp);
     });
     __syncthreads();
@@ -351,11 +354,16 @@ bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
     uint32_t share = cuda->took_larger_share ? LARGER_SHARE : SMALLER_SHARE;
     uint32_t shared_bytes = NB_MAX(NB_MIN(share, cuda->shared_bytes), min_bytes);
     work.ring_bytes = (shared_bytes - fixed) / WARPS / 16 * 16;
+    bool all_usual = true;
     for (uint32_t i = 0; i < work.op.projection_count; i++) {
-        work.tile_bytes[i] = tile_bytes(work.op.projections[i].matrix.layout);
+        nb_layout layout = work.op.projections[i].matrix.layout;
+        all_usual &= is_usual(layout);
+        work.tile_bytes[i] = tile_bytes(layout);
         work.ring_tiles[i] = NB_MIN(work.ring_bytes / work.tile_bytes[i], MAX_RING_TILES);
     }
-    launch(cuda, floats ? multiply_one<true> : multiply_one<false>, NB_MAX(blocks, cuda->processors),
-           {WARPS * WARP, shared_bytes}, work);
+    auto kernel = floats      ? multiply_one<true, false>
+                  : all_usual ? multiply_one<false, true>
+                              : multiply_one<false, false>;
+    launch(cuda, kernel, NB_MAX(blocks, cuda->processors), {WARPS * WARP, shared_bytes}, work);
     return true;
 }

@@ -51,13 +51,20 @@ struct tile_ring {
     }
 };
 
+/* The layouts that most published files are made of. */
+constexpr __host__ __device__ bool is_usual(nb_layout layout) {
+    return layout == NB_LAYOUT_4_U6_MIN || layout == NB_LAYOUT_6_I8 || layout == NB_LAYOUT_8_F16 ||
+           layout == NB_LAYOUT_E2M1_E8M0;
+}
+
 /* Calls `run` with the layout as a constant. The commonest is tested first, as a jump table costs a load. */
-template <typename Run> DEVICE_INLINE void with_quantized_layout(nb_layout layout, Run run) {
+template <bool USUAL_ONLY = false, typename Run>
+DEVICE_INLINE void with_quantized_layout(nb_layout layout, Run run) {
     constexpr nb_layout COMMONEST = NB_LAYOUT_4_U6_MIN;
     if (__builtin_expect(layout == COMMONEST, true))
         return run(constant<COMMONEST>());
 #define RUN(other, ...)                                                                                      \
-    if constexpr (other != COMMONEST && has_kernels(other))                                                  \
+    if constexpr (other != COMMONEST && has_kernels(other) && (is_usual(other) || !USUAL_ONLY))              \
         if (layout == other)                                                                                 \
             return run(constant<other>());
     NB_FOR_QUANTIZED_LAYOUTS(RUN)
@@ -66,9 +73,10 @@ template <typename Run> DEVICE_INLINE void with_quantized_layout(nb_layout layou
 }
 
 /* Kernels are compiled apart for F16 and BF16, so that those cost the quantized layouts no registers. */
-template <bool FLOATS, typename Run> DEVICE_INLINE void with_tile_layout(nb_layout layout, Run run) {
+template <bool FLOATS, bool USUAL_ONLY = false, typename Run>
+DEVICE_INLINE void with_tile_layout(nb_layout layout, Run run) {
     if constexpr (!FLOATS)
-        with_quantized_layout(layout, run);
+        with_quantized_layout<USUAL_ONLY>(layout, run);
     else if (layout == NB_LAYOUT_BF16)
         run(constant<NB_LAYOUT_BF16>());
     else
