@@ -1,6 +1,6 @@
 /* A request to the server: "METHOD PATH", lines of headers, an empty line and the body. This file takes the
  * place of libmicrohttpd, so there is no socket. */
-#include "server/http.h"
+#include "../../tools/server/http.h"
 #include "support.h"
 
 #include "base/numbers.h"

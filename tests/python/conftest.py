@@ -23,7 +23,7 @@ pytest.register_assert_rewrite("likelihoods", "running", "vocabularies")  # a fa
 
 
 def pytest_configure(config):
-    """The sanitizer's runtime is preloaded for the processes that run tests, not for those that tests start."""
+    """The sanitizer's runtime is preloaded for pytest's workers, not for the programs that tests start."""
     starts_workers = config.getoption("numprocesses", None) and not hasattr(config, "workerinput")
     if "libasan" in os.environ.get("LD_PRELOAD", "") and not starts_workers:
         del os.environ["LD_PRELOAD"]

@@ -73,8 +73,9 @@ static size_t find_place(const double *weights, size_t count, float fraction) {
     for (size_t i = 0; i < count; i++)
         total += weights[i];
     size_t place = 0;
-    for (double sum = weights[0]; sum <= total * fraction; sum += weights[place])
-        place++;
+    double sum = weights[0];
+    while (sum <= total * fraction)
+        sum += weights[++place];
     return place;
 }
 

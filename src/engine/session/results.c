@@ -17,9 +17,9 @@ typedef struct nb_sample_orders {
 
 /* What a step has to tell the host, side by side so that one copy brings it. */
 typedef struct nb_step_report {
+    float log_totals[MAX_LOGIT_ROWS]; /* these two are left out of the copy unless tokens were picked */
+    nb_candidate picks[MAX_LOGIT_ROWS];
     _Alignas(8) uint32_t overflow;
-    _Alignas(8) nb_candidate picks[MAX_LOGIT_ROWS];
-    float log_totals[MAX_LOGIT_ROWS];
     _Alignas(8) char values[]; /* candidates or logprobs */
 } nb_step_report;
 
@@ -124,28 +124,31 @@ nb_status nb_results_prepare(nb_results *results, const nb_turn *turn) {
 
 /* ---- After a turn ---- */
 
-static nb_status read_report(nb_results *results, uint64_t value_bytes) {
+static nb_status read_report(nb_results *results, bool with_picks, uint64_t value_bytes) {
     nb_device *device = results->model->device;
-    nb_step_report *report = results->host_report;
-    uint64_t bytes = sizeof *report + value_bytes;
-    NB_TRY(nb_device_copy(device, nb_host(report, bytes), nb_on_device(results->report.data, bytes)));
+    nb_step_report *report = results->host_report, *on_device = results->report.data;
+    size_t start = with_picks ? 0 : offsetof(nb_step_report, overflow);
+    uint64_t bytes = sizeof *report + value_bytes - start;
+    NB_TRY(nb_device_copy(device, nb_host((char *)report + start, bytes),
+                          nb_on_device((char *)on_device + start, bytes)));
     if (!report->overflow)
         return NB_OK;
     report->overflow = 0;
-    NB_TRY(nb_device_copy(device, results->report, nb_host(report, sizeof report->overflow)));
+    NB_TRY(nb_device_copy(device, nb_on_device(&on_device->overflow, sizeof report->overflow),
+                          nb_host(&report->overflow, sizeof report->overflow)));
     return NB_FAIL(NB_ERROR_LIMIT,
                    "a key, value or query of the model's attention is outside the range of f16, -65504 to "
                    "65504, which the KV cache holds: the model needs an engine with a cache of f32 or bf16");
 }
 
 nb_status nb_results_wait(nb_results *results) {
-    return read_report(results, 0);
+    return read_report(results, false, 0);
 }
 
 static nb_status read_samples(nb_results *results, const nb_turn *turn) {
     const nb_step_report *report = results->host_report;
     size_t top_bytes = turn->shape.candidates * sizeof(nb_candidate);
-    NB_TRY(read_report(results, turn->rows * top_bytes));
+    NB_TRY(read_report(results, true, turn->rows * top_bytes));
     for (uint32_t row = 0; row < turn->rows; row++) {
         nb_sample *sample = &turn->readout->samples[turn->first + row];
         sample->pick = report->picks[row];
@@ -163,7 +166,7 @@ nb_status nb_results_read(nb_results *results, const nb_turn *turn) {
     size_t start = turn->first * width, count = turn->rows * width;
     size_t bytes = count * sizeof(float);
     if (readout->top) {
-        NB_TRY(read_report(results, count * sizeof(nb_candidate)));
+        NB_TRY(read_report(results, false, count * sizeof(nb_candidate)));
         const nb_candidate *candidates = (const nb_candidate *)results->host_report->values;
         for (size_t i = 0; i < count; i++) {
             readout->values[start + i] = candidates[i].logit;
@@ -172,7 +175,7 @@ nb_status nb_results_read(nb_results *results, const nb_turn *turn) {
         return NB_OK;
     }
     if (readout->logprobs) {
-        NB_TRY(read_report(results, bytes));
+        NB_TRY(read_report(results, false, bytes));
         memcpy(readout->values + start, results->host_report->values, bytes);
         return NB_OK;
     }

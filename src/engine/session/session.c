@@ -68,6 +68,12 @@ static nb_status build(nb_session *session, const nb_model *model, uint32_t extr
     return nb_runner_create(&session->runner, &session->arena, model, settings, &session->pages);
 }
 
+static void destroy(nb_session *session) {
+    nb_runner_free(&session->runner);
+    nb_arena_free(&session->arena);
+    free(session);
+}
+
 nb_status nb_session_create_with(const nb_model *model, const nb_session_options *given,
                                  uint32_t extra_sequences, nb_session **result) {
     NB_REQUIRE(model && result, "model or session is NULL");
@@ -83,7 +89,7 @@ nb_status nb_session_create_with(const nb_model *model, const nb_session_options
     if (status == NB_OK)
         *result = session;
     else
-        nb_session_free(session);
+        destroy(session);
     return status;
 }
 
@@ -92,11 +98,8 @@ nb_status nb_session_create(const nb_model *model, const nb_session_options *opt
 }
 
 void nb_session_free(nb_session *session) {
-    if (!session || session->notes.scheduler)
-        return;
-    nb_runner_free(&session->runner);
-    nb_arena_free(&session->arena);
-    free(session);
+    if (session && !session->notes.scheduler) /* a batcher frees its own */
+        destroy(session);
 }
 
 const nb_model *nb_session_model(const nb_session *session) {

@@ -66,7 +66,7 @@ def test_default_sizes_are_halved_until_they_fit_the_memory(cli, hungry):
             assert f"holds {cache} tokens" in server.output()
             assert server.ask("/v1/models")["data"][0]["max_model_len"] == context
             assert server.send(TEXT, SHORT)[0] == 200
-            assert "--cache-tokens" in server.refusal("/v1/embeddings", {"input": "a"}, 503)["message"]
+            assert server.ask("/v1/embeddings", input="a")["data"]  # in the same cache
     for size in ("-c", "--cache-tokens"):
         done = cli(
             "serve", hungry, "--port=0", "--type=keep", "--device=cpu", size, 8192, *options, prefix=capped

@@ -21,6 +21,7 @@ GPT4O = (
 )
 CONTROLS = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>", "<|system|>", "<|end|>"]
 WORDS = "the quick Brown FOX jumps don't I'LL we've 'S 1 23 4567 ½ ٣ . , !? ... / <| |> < s> "
+WORDS += "naïve e\u0301 a\u0323\u0307 한국 \u1112\u1161\u11ab 中文 Привет 🙂 👩\u200d👧 ▁ ſ"
 PIECES = [
     *WORDS.split(),
     *[" "] * 12,

@@ -19,7 +19,6 @@ from vocabularies import (
     CONTROLS,
     KINDS,
     TEMPLATE,
-    WORDS,
     assert_same_ids,
     gemma_tokenizer,
     random_texts,
@@ -28,7 +27,6 @@ from vocabularies import (
     write_gguf,
 )
 
-WORDS += "naïve e\u0301 a\u0323\u0307 한국 \u1112\u1161\u11ab 中文 Привет 🙂 👩\u200d👧 ▁ ſ"
 
 
 def read_keys(path):
