@@ -212,6 +212,9 @@ typedef struct nb_generate_options {
     size_t stop_count;
 } nb_generate_options;
 
+/* The `top_p` for one that a user or a file gave. To them 0 means the likeliest token alone, not no limit. */
+NB_API float nb_given_top_p(float top_p);
+
 /* Overwrites those sampling settings that the model's files publish, and leaves the rest. A `max_tokens`
  * of 0 becomes the published one. */
 NB_API nb_status nb_model_get_sampling(const nb_model *model, nb_generate_options *options);
@@ -238,11 +241,11 @@ typedef struct nb_piece {
 
 typedef struct nb_generation nb_generation;
 
-/* Reads the prompt. Until the generation is freed, the session must not be used for anything else. NULL
- * `options` are zeroed ones after nb_model_get_sampling. */
+/* Reads the prompt, and picks the first token. Until the generation is freed, the session must not be used
+ * for anything else. NULL `options` are zeroed ones after nb_model_get_sampling. */
 NB_API nb_status nb_generation_create(nb_session *session, const nb_prompt *prompt,
                                       const nb_generate_options *options, nb_generation **generation);
-/* Picks one token. The last piece has a `finish`. */
+/* Gives one token's piece. The last piece has a `finish`. */
 NB_API nb_status nb_generation_next(nb_generation *generation, const nb_piece **piece);
 NB_API void nb_generation_free(nb_generation *generation);
 
@@ -268,7 +271,7 @@ NB_API nb_status nb_choose(nb_session *session, const nb_prompt *prompt, const n
 
 /* ---- Many rows at once: classifying, reranking and embedding ----
  * These use all of the session's sequences, one or more for each row in flight, so short rows want about 128.
- * What the rows' prompts start with stays in sequence 0 for the next call: give a long job in chunks of some
+ * The shared prompt prefix stays cached in sequence 0 between calls: give a long job in chunks of some
  * thousand rows. The session's progress counts rows, as "scoring". */
 
 typedef struct nb_table {
@@ -349,7 +352,8 @@ typedef struct nb_event {
     size_t cached_tokens; /* of the prompt, which did not have to run */
 } nb_event;
 
-/* Both callbacks are called from nb_batcher_step. The last event is a failure or a piece with a `finish`. */
+/* Both callbacks are called from nb_batcher_step, or from a scoring call on the batcher's session. The last
+ * event is a failure or a piece with a `finish`. */
 typedef struct nb_request {
     size_t size;
     bool logprobs;

@@ -230,8 +230,8 @@ class Model(Resource):
         library.nb_model_get_sampling(self._open_handle(), options)
         asked = {
             "temperature": temperature,
-            "top_k": 1 if top_p == 0 else top_k,  # to the library, a top_p of 0 is no limit
-            "top_p": top_p,
+            "top_k": top_k,
+            "top_p": None if top_p is None else library.nb_given_top_p(top_p),
             "min_p": min_p,
             "repeat_penalty": repeat_penalty,
         }

@@ -33,8 +33,7 @@ static nb_status read_sampling(const reader *in, nb_generation_config *config) {
     NB_TRY(read_number(in, NB_KEY_PENALTY_WINDOW, -1, 0x1p31F, &config->penalty_window));
     if (config->top_k < 0) /* no limit */
         config->top_k = 0;
-    if (config->top_p == 0) /* the likeliest token alone, where our options mean no limit by it */
-        config->top_p = FLT_MIN;
+    config->top_p = nb_given_top_p((float)config->top_p);
     if (config->penalty_window < 0) /* the whole context */
         config->penalty_window = UINT32_MAX;
     /* A filter is published for sampling. Gemma 3 publishes two, and leaves the temperature at 1 unsaid. */
@@ -196,4 +195,8 @@ nb_status nb_generation_config_check(const nb_generation_config *config, const n
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s; use temperature 0, or take that out of a copy of the model",
                        config->sampling_refusal);
     return NB_OK;
+}
+
+float nb_given_top_p(float top_p) {
+    return top_p >= 0 && top_p < FLT_MIN ? FLT_MIN : top_p;
 }

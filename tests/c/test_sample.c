@@ -105,9 +105,9 @@ static void check_counts(const nb_candidate *ranked, const double *chances, cons
     test_free(counts);
 }
 
-static void check_against_the_reference(const rows *drawn) {
+static void check_against_the_reference(const rows *drawn, bool on_gpu) {
     rows expected = *drawn;
-    expected.count = NB_MIN(drawn->count, drawn->width > 2000 ? 2 : 100);
+    expected.count = NB_MIN(drawn->count, 100);
     expected.picks = test_calloc(expected.count, sizeof *expected.picks);
     nb_device *reference;
     assert_ok(nb_device_open("reference", 1, &reference));
@@ -116,7 +116,7 @@ static void check_against_the_reference(const rows *drawn) {
     size_t differences = 0;
     for (size_t row = 0; row < expected.count; row++)
         differences += expected.picks[row].token != drawn->picks[row].token;
-    assert_true(differences <= 1); /* where rounding decides */
+    assert_true(differences <= on_gpu); /* whose sums are f32 */
     test_free(expected.picks);
 }
 
@@ -141,7 +141,8 @@ static void check_draws(nb_device *device, uint32_t width, uint32_t count, filte
     rows drawn = {.count = count, .width = width, .logits = logits, .samplings = samplings, .picks = picks};
     run_sample(device, &drawn);
     check_counts(ranked, chances, &drawn);
-    check_against_the_reference(&drawn);
+    if (device->backend != &nb_reference_backend)
+        check_against_the_reference(&drawn, nb_device_is_gpu(device));
     void *owned[] = {logits, chances, ranked, picks, samplings};
     for (size_t i = 0; i < NB_COUNT(owned); i++)
         test_free(owned[i]);

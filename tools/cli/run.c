@@ -252,13 +252,11 @@ static bool settle_sampling(const nb_model *model) {
     if (was_given(&asked.top_k))
         sampling.top_k = asked.top_k;
     if (was_given(&asked.top_p))
-        sampling.top_p = asked.top_p;
+        sampling.top_p = nb_given_top_p(asked.top_p);
     if (was_given(&asked.min_p))
         sampling.min_p = asked.min_p;
     if (was_given(&asked.repeat_penalty))
         sampling.repeat_penalty = asked.repeat_penalty;
-    if (was_given(&asked.top_p) && asked.top_p == 0) /* to the library, 0 is no limit */
-        sampling.top_k = 1;
     if (was_given(&max_tokens))
         sampling.max_tokens = max_tokens < 0 ? UINT32_MAX : (uint32_t)max_tokens;
     sampling.stop = stops.items;

@@ -85,9 +85,7 @@ nb_generate_options read_sampling(exchange *request, uint32_t max_tokens) {
     options.temperature = read_temperature(request, options.temperature);
     int64_t top_k = read_whole(request, "top_k", options.top_k, -1, UINT32_MAX);
     options.top_k = top_k < 0 ? 0 : (uint32_t)top_k;
-    options.top_p = (float)read_real(request, "top_p", options.top_p, 0, 1);
-    if (options.top_p < FLT_MIN && field_of(request, "top_p")) /* to the engine, 0 is no limit */
-        options.temperature = 0;
+    options.top_p = nb_given_top_p((float)read_real(request, "top_p", options.top_p, 0, 1));
     options.min_p = (float)read_real(request, "min_p", options.min_p, 0, 1);
     options.repeat_penalty = read_penalty(request, options.repeat_penalty);
     options.ignore_eos = read_flag(request, "ignore_eos", false);

@@ -13,7 +13,7 @@ struct nb_batcher {
 };
 
 static nb_status build(nb_batcher *batcher, const nb_model *model, const nb_session_options *options) {
-    NB_TRY(nb_session_create_with(model, options, SCORING_SEQUENCES, &batcher->session));
+    NB_TRY(nb_session_create_for_batcher(model, options, SCORING_SEQUENCES, &batcher->session));
     const nb_session_options *settings = nb_session_settings(batcher->session);
     NB_REQUIRE(settings->cache_tokens >= settings->context,
                "a cache of %llu tokens does not hold the context of %u",
@@ -77,6 +77,7 @@ nb_status nb_batcher_get_session(nb_batcher *batcher, nb_text cache_scope, nb_se
     nb_session_notes *notes = nb_session_notes_of(batcher->session);
     nb_origin_release(notes->origin);
     notes->origin = origin;
+    notes->passed_task = 0; /* or a client could confirm a guess at the last one's task */
     *session = batcher->session;
     return NB_OK;
 }

@@ -28,6 +28,7 @@ typedef struct nb_run {
     uint32_t sequence;
     size_t reused;      /* tokens that it found cached when it first ran */
     size_t tokens_read; /* in steps that have been collected */
+    size_t alone_until; /* it has steps to itself until this many are read, as a shared one failed */
     size_t completions; /* how often it has had all its tokens read */
 } nb_run;
 
@@ -41,8 +42,8 @@ typedef struct nb_job_kind {
     nb_status (*take)(nb_run *run, const void *outputs, size_t count);
     /* All the run's tokens have been read. It gets others, is finished, or is left to `spawn`. */
     void (*complete)(nb_scheduler *scheduler, nb_run *run);
-    /* May be NULL. Asked before each step of a run that has nothing to read. It may fork; and if it is its
-     * job's only run with a sequence, it must get other tokens or be finished. */
+    /* NB_SCORING alone. Asked before each step of a run that has nothing to read. It may fork; and if it is
+     * its job's only run with a sequence, it must get other tokens or be finished. */
     void (*spawn)(nb_scheduler *scheduler, nb_run *run);
     /* May be NULL. Asked before each step. */
     bool (*is_wanted)(nb_job *job);

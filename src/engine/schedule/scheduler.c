@@ -167,16 +167,22 @@ static bool make_room(nb_scheduler *scheduler) {
     return all_fit;
 }
 
-/* A run gets a sequence only when a step has room for it, as by then it may find more to share. */
+/* A run gets a sequence only when a step has room for it, as by then it may find more to share.
+ *
+ * One that lacks pages keeps younger answers waiting, or they would never leave it enough. Scoring may pass
+ * it, since a scoring call's pages are all free again before the next call. */
 static void admit_waiting_runs(nb_scheduler *scheduler) {
+    bool blocked[NB_QUEUES] = {false};
     for (nb_run *run = TAILQ_FIRST(&scheduler->waiting), *next; run; run = next) {
         next = TAILQ_NEXT(run, link);
-        if (!nb_queue_has_room(scheduler, run->job->kind->queue) || !nb_cache_acquire(&scheduler->cache, run))
+        nb_queue queue = run->job->kind->queue;
+        if (blocked[queue] || !nb_queue_has_room(scheduler, queue) ||
+            !nb_cache_acquire(&scheduler->cache, run))
             continue;
         TAILQ_REMOVE(&scheduler->waiting, run, link);
         start_run(scheduler, run);
         if (!make_room(scheduler))
-            return;
+            blocked[queue] = blocked[NB_GENERATING] = true;
     }
 }
 
@@ -195,8 +201,8 @@ static void plan_step(nb_scheduler *scheduler) {
     drop_failed_runs(scheduler);
     do {
         recount_needs(scheduler);
-        if (make_room(scheduler))
-            admit_waiting_runs(scheduler);
+        make_room(scheduler);
+        admit_waiting_runs(scheduler);
         spawn_runs(scheduler);
         make_room(scheduler);
         nb_step_fill(&scheduler->step, &scheduler->running);
@@ -228,12 +234,25 @@ static size_t submit_step(nb_scheduler *scheduler) {
 
 /* ---- After a step ---- */
 
+/* One run's values can fail a step. To find whose, each run reads those tokens again by itself. */
+static void retry_alone(nb_scheduler *scheduler) {
+    const nb_scheduled_step *step = &scheduler->step;
+    for (size_t i = 0; i < step->plan.input_count; i++) {
+        nb_run *run = step->runs[i];
+        run->alone_until = sequence_of(scheduler, run)->cached;
+        nb_cache_refill(&scheduler->cache, run, run->alone_until - step->inputs[i].tokens);
+    }
+}
+
 static void collect_step(nb_scheduler *scheduler) {
     const nb_scheduled_step *step = &scheduler->step;
     scheduler->in_flight = false;
     nb_status status = nb_session_collect(scheduler->session);
     if (status != NB_OK) {
-        fail_step(scheduler, status);
+        if (step->plan.input_count > 1)
+            retry_alone(scheduler);
+        else
+            fail_step(scheduler, status);
         return;
     }
     recount_needs(scheduler);
@@ -243,6 +262,8 @@ static void collect_step(nb_scheduler *scheduler) {
         size_t count = step->inputs[i].outputs;
         status = count ? kind->take(run, step->outputs[i], count) : NB_OK;
         run->next_output += count;
+        if (sequence_of(scheduler, run)->cached >= run->alone_until)
+            run->alone_until = 0;
         run->tokens_read += step->inputs[i].tokens;
         run->completions += nb_unread_tokens(sequence_of(scheduler, run)) == 0;
         if (status != NB_OK)
@@ -262,14 +283,14 @@ static void notify_jobs(nb_scheduler *scheduler) {
     }
 }
 
-/* Submitting keeps the jobs waiting for their news. That is brief only on a GPU, and there only for a step
- * like the last, which is replayed. So a prompt's first token is never held back. */
+/* Submitting keeps the jobs waiting for their news, and is brief only on a GPU. Even there, the first token
+ * after a long prompt is worth more than the overlap. */
 static bool submits_ahead(const nb_scheduler *scheduler) {
     const nb_step_plan *last = &scheduler->step.plan;
     for (size_t i = 0; i < last->input_count; i++)
         if (last->inputs[i].tokens > 1)
             return false;
-    return !nb_session_model(scheduler->session)->device->backend->uses_host_memory;
+    return nb_device_is_gpu(nb_session_model(scheduler->session)->device);
 }
 
 size_t nb_scheduler_step(nb_scheduler *scheduler) {

@@ -26,6 +26,7 @@ typedef struct scoring {
 
     nb_tokens shared_prefix;
     size_t prompts_begun, prompts_ended;
+    size_t outputs_taken, output_count; /* over all the prompts */
     scoring_run root;
     scoring_run *unused; /* a list */
 } scoring;
@@ -157,8 +158,9 @@ static void spawn(nb_scheduler *scheduler, nb_run *run) {
 }
 
 static nb_status take(nb_run *run, const void *outputs, size_t count) {
-    const scoring *work = scoring_of(run);
+    scoring *work = scoring_of(run);
     const scoring_run *own = (scoring_run *)run;
+    work->outputs_taken += count;
     size_t trunk_length = trunk_of(work, own->prompt).count;
     for (size_t i = 0; i < count; i++) {
         size_t past_trunk = run->next_output + i + 1 - trunk_length;
@@ -192,8 +194,11 @@ static nb_status prepare(scoring *work, nb_session *session, nb_arena *arena) {
     NB_TRY(nb_session_check_head(session, plan->head));
     NB_TRY(find_shared_prefix(work, session));
 
-    uint64_t outputs_per_prompt = 1 + plan->lead + plan->branch_count * plan->reach;
-    uint64_t outputs = NB_MIN(nb_size_mul(outputs_per_prompt, work->prompts->count), settings->batch);
+    uint64_t outputs_per_prompt = 1 + plan->lead;
+    for (size_t i = 0; i < plan->branch_count; i++)
+        outputs_per_prompt += plan->branches[i].last_depth + 1 - plan->branches[i].first_depth;
+    work->output_count = outputs_per_prompt * work->prompts->count;
+    uint64_t outputs = NB_MIN(work->output_count, settings->batch);
     uint64_t rows = NB_MAX(NB_MIN(outputs, MAX_OUTPUT_VALUES / plan->width), 1);
     work->job.readout = (nb_readout){.rows = (uint32_t)rows,
                                      .head = plan->head,
@@ -217,17 +222,25 @@ static nb_status prepare(scoring *work, nb_session *session, nb_arena *arena) {
     return NB_OK;
 }
 
-static nb_status run_job(scoring *work, nb_session *session, nb_scheduler *scheduler) {
+/* With no total, branches are reported only if they take several steps, so that those can be cancelled. */
+static nb_status report_progress(const scoring *work, const nb_session *session, size_t steps) {
     const nb_prompts *prompts = work->prompts;
+    if (prompts->total)
+        return nb_session_report(session, "scoring", prompts->done_before + work->prompts_ended,
+                                 prompts->total);
+    if (steps == 1 && !work->job.runs)
+        return NB_OK;
+    return nb_session_report(session, "reading", work->outputs_taken, work->output_count);
+}
+
+static nb_status run_job(scoring *work, nb_session *session, nb_scheduler *scheduler) {
     nb_scheduler_add(scheduler, &work->root.run);
-    if (!prompts->total)
+    if (!work->prompts->total)
         nb_scheduler_read(scheduler, &work->root.run); /* a failure stays in the job */
-    while (work->job.runs) {
+    for (size_t steps = 1; work->job.runs; steps++) {
         nb_scheduler_step(scheduler);
-        if (prompts->total && work->job.status == NB_OK)
-            nb_job_fail(&work->job,
-                        nb_session_report(session, "scoring", prompts->done_before + work->prompts_ended,
-                                          prompts->total));
+        if (work->job.status == NB_OK)
+            nb_job_fail(&work->job, report_progress(work, session, steps));
     }
     return nb_job_status(&work->job);
 }

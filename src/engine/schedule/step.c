@@ -38,19 +38,22 @@ static void add_input(nb_scheduled_step *step, nb_run *run, nb_step_input input,
     step->outputs[index] = outputs;
 }
 
-/* The first `answers` runs get a token and an output each, and share the spare ones. */
+static bool takes_part(const nb_scheduled_step *step, const nb_run *run, nb_queue queue) {
+    return run->job->kind->queue == queue && (!step->only_run || run == step->only_run);
+}
+
+/* Each gets a token and an output, and they share the spare ones. */
 static void add_answers(nb_scheduled_step *step, const nb_run_list *running, size_t answers,
                         size_t *spare_tokens) {
     nb_readout readout = {.head = NB_HEAD_VOCABULARY, .requests = step->requests, .samples = step->samples};
     size_t spare_outputs = step->max_samples - answers;
-    for (nb_run *run = TAILQ_FIRST(running); run && answers; run = TAILQ_NEXT(run, link)) {
-        if (run->job->kind->queue != NB_GENERATING)
+    for (nb_run *run = TAILQ_FIRST(running); run; run = TAILQ_NEXT(run, link)) {
+        if (!takes_part(step, run, NB_GENERATING))
             continue;
         nb_step_input input = next_input(step->session, run, 1 + *spare_tokens, 1 + spare_outputs);
         add_input(step, run, input, step->samples + readout.rows);
         for (size_t i = 0; i < input.outputs; i++)
             step->requests[readout.rows++] = run->job->kind->sample(run, run->next_output + i);
-        answers--;
         *spare_tokens -= input.tokens - 1;
         spare_outputs -= input.outputs ? input.outputs - 1 : 0;
     }
@@ -63,7 +66,7 @@ static void add_scoring(nb_scheduled_step *step, const nb_run_list *running, siz
     const nb_readout *wanted = NULL;
     uint32_t rows = 0;
     for (nb_run *run = TAILQ_FIRST(running); run && *spare_tokens; run = TAILQ_NEXT(run, link)) {
-        if (run->job->kind->queue != NB_SCORING)
+        if (!takes_part(step, run, NB_SCORING))
             continue;
         wanted = &run->job->readout;
         nb_step_input input = next_input(step->session, run, *spare_tokens, wanted->rows - rows);
@@ -79,24 +82,27 @@ static void add_scoring(nb_scheduled_step *step, const nb_run_list *running, siz
     }
 }
 
-void nb_step_fill(nb_scheduled_step *step, const nb_run_list *running) {
-    size_t batch = nb_session_settings(step->session)->batch;
-    size_t answers = 0;
-    bool is_scoring = false;
+static const nb_run *find_run_to_go_alone(nb_session *session, const nb_run_list *running) {
     for (const nb_run *run = TAILQ_FIRST(running); run; run = TAILQ_NEXT(run, link)) {
-        answers += run->job->kind->queue == NB_GENERATING;
-        is_scoring |= run->job->kind->queue == NB_SCORING;
+        const nb_sequence *sequence = nb_session_sequence(session, run->sequence);
+        if (sequence->cached < run->alone_until && nb_unread_tokens(sequence) > 0)
+            return run;
     }
-    step->plan = (nb_step_plan){.inputs = step->inputs, .readouts = step->readouts};
-    step->first_queue = is_scoring && step->first_queue == NB_GENERATING ? NB_SCORING : NB_GENERATING;
-    bool scoring_is_first = step->first_queue == NB_SCORING;
+    return NULL;
+}
 
-    /* Answers that would fill the step leave half of it when it is scoring's turn. */
-    answers = NB_MIN(answers, scoring_is_first ? batch / 2 : batch);
-    size_t spare_tokens = batch - answers;
-    if (scoring_is_first)
+void nb_step_fill(nb_scheduled_step *step, const nb_run_list *running) {
+    step->only_run = find_run_to_go_alone(step->session, running);
+    step->plan = (nb_step_plan){.inputs = step->inputs, .readouts = step->readouts};
+    step->scoring_is_first = !step->scoring_is_first;
+    size_t answers = 0;
+    for (const nb_run *run = TAILQ_FIRST(running); run; run = TAILQ_NEXT(run, link))
+        answers += takes_part(step, run, NB_GENERATING);
+
+    size_t spare_tokens = nb_session_settings(step->session)->batch - answers;
+    if (step->scoring_is_first)
         add_scoring(step, running, &spare_tokens);
     add_answers(step, running, answers, &spare_tokens);
-    if (!scoring_is_first)
+    if (!step->scoring_is_first)
         add_scoring(step, running, &spare_tokens);
 }

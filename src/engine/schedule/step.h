@@ -11,7 +11,8 @@ typedef TAILQ_HEAD(nb_run_list, nb_run) nb_run_list;
 
 typedef struct nb_scheduled_step {
     nb_session *session;
-    nb_queue first_queue;
+    bool scoring_is_first;
+    const nb_run *only_run; /* NULL, or the one that has this step to itself */
     nb_step_plan plan;
     nb_readout readouts[NB_QUEUES];
 
@@ -26,6 +27,7 @@ typedef struct nb_scheduled_step {
     nb_sample *samples;
 } nb_scheduled_step;
 
+/* The session's batch is at least `answers`. */
 nb_status nb_step_create(nb_scheduled_step *step, nb_session *session, uint32_t answers, uint32_t scorers,
                          nb_arena *arena);
 /* Leaves the last step's outputs as they are. */

@@ -21,12 +21,14 @@ static nb_status create_pool(nb_page_pool *pool, nb_arena *arena, uint32_t size)
 }
 
 nb_status nb_pages_create(nb_pages *pages, nb_arena *arena, const nb_session_options *settings,
-                          uint32_t window) {
+                          uint32_t window, bool with_scoring) {
     pages->window = window;
     uint32_t full = nb_page_count(settings->cache_tokens) + SPARE_PAGES * settings->sequences;
-    uint64_t sliding =
-        (uint64_t)settings->sequences * (nb_page_count(window + NB_REWIND_TOKENS) + SPARE_PAGES) +
-        nb_page_count(settings->batch);
+    uint64_t window_pages = nb_page_count(window + NB_REWIND_TOKENS) + SPARE_PAGES;
+    uint64_t step_pages = nb_page_count(settings->batch);
+    uint64_t sliding = settings->sequences * window_pages + step_pages;
+    if (with_scoring) /* short rows leave their pages part empty */
+        sliding += window_pages + 2 * step_pages;
     nb_status status = create_pool(&pages->pools[NB_POOL_FULL], arena, full);
     return status == NB_OK
                ? create_pool(&pages->pools[NB_POOL_WINDOW], arena, (uint32_t)NB_MIN(sliding, full))

@@ -41,9 +41,10 @@ typedef struct nb_page_copy {
 uint32_t nb_page_count(uint64_t tokens);
 /* The most pages that a fork of `length` tokens takes when `added` more are run. */
 size_t nb_pages_for_branch(size_t length, size_t added);
-/* `window` is 0 for a model without sliding layers. */
+/* `window` is 0 for a model without sliding layers. `with_scoring` adds room in their pool for a scoring call
+ * beside the sequences: its shared prefix, and a step of its rows. */
 nb_status nb_pages_create(nb_pages *pages, nb_arena *arena, const nb_session_options *settings,
-                          uint32_t window);
+                          uint32_t window, bool with_scoring);
 nb_status nb_sequence_create(nb_sequence *sequence, nb_arena *arena, uint32_t context);
 
 static inline uint32_t nb_unread_tokens(const nb_sequence *sequence) {

@@ -27,7 +27,7 @@ nb_status nb_results_create(nb_results *results, nb_arena *arena, const nb_model
                             nb_activations *activations) {
     nb_device *device = model->device;
     uint64_t vocabulary = model->transformer.vocabulary;
-    uint64_t rows = NB_MIN(batch, device->backend->uses_host_memory ? HOST_LOGIT_ROWS : MAX_LOGIT_ROWS);
+    uint64_t rows = NB_MIN(batch, nb_device_is_gpu(device) ? MAX_LOGIT_ROWS : HOST_LOGIT_ROWS);
     *results = (nb_results){.model = model,
                             .logit_rows = (uint32_t)rows,
                             .edit_capacity = vocabulary + rows * USUAL_EDITS_PER_ROW};

@@ -32,9 +32,9 @@ static nb_status settle(const nb_model *model, nb_session_options *settings) {
     settings->sequences = settings->sequences ? settings->sequences : DEFAULT_SEQUENCES;
     settings->cache_tokens = settings->cache_tokens ? settings->cache_tokens : settings->context;
     if (!settings->batch)
-        settings->batch = model->device->backend->uses_host_memory
-                              ? DEFAULT_BATCH
-                              : (uint32_t)NB_MIN(settings->cache_tokens, DEFAULT_GPU_BATCH);
+        settings->batch = nb_device_is_gpu(model->device)
+                              ? (uint32_t)NB_MIN(settings->cache_tokens, DEFAULT_GPU_BATCH)
+                              : DEFAULT_BATCH;
     const struct {
         const char *name;
         uint64_t value, max;
@@ -52,13 +52,15 @@ static nb_status settle(const nb_model *model, nb_session_options *settings) {
     return NB_OK;
 }
 
-static nb_status build(nb_session *session, const nb_model *model, uint32_t extra_sequences) {
+static nb_status build(nb_session *session, const nb_model *model, uint32_t scorers) {
     nb_session_options *settings = &session->settings;
     NB_TRY(settle(model, &session->settings));
+    if (scorers)
+        settings->batch = NB_MAX(settings->batch, 2 * settings->sequences);
     const nb_transformer *transformer = &model->transformer;
     uint32_t window = nb_kv_page_bytes(transformer, NB_POOL_WINDOW) ? transformer->window : 0;
-    NB_TRY(nb_pages_create(&session->pages, &session->arena, settings, window));
-    settings->sequences += extra_sequences;
+    NB_TRY(nb_pages_create(&session->pages, &session->arena, settings, window, scorers > 0));
+    settings->sequences += scorers;
     session->sequences = nb_arena_array(&session->arena, settings->sequences, sizeof *session->sequences);
     session->spare_inputs = nb_arena_array(&session->arena, settings->sequences, sizeof(nb_step_input));
     if (!session->sequences || !session->spare_inputs)
@@ -74,8 +76,8 @@ static void destroy(nb_session *session) {
     free(session);
 }
 
-nb_status nb_session_create_with(const nb_model *model, const nb_session_options *given,
-                                 uint32_t extra_sequences, nb_session **result) {
+nb_status nb_session_create_for_batcher(const nb_model *model, const nb_session_options *given,
+                                        uint32_t scorers, nb_session **result) {
     NB_REQUIRE(model && result, "model or session is NULL");
     *result = NULL;
     nb_session_options options = {.size = sizeof options};
@@ -85,7 +87,7 @@ nb_status nb_session_create_with(const nb_model *model, const nb_session_options
     if (!session)
         return NB_FAIL_MEMORY();
     session->settings = options;
-    nb_status status = build(session, model, extra_sequences);
+    nb_status status = build(session, model, scorers);
     if (status == NB_OK)
         *result = session;
     else
@@ -94,7 +96,7 @@ nb_status nb_session_create_with(const nb_model *model, const nb_session_options
 }
 
 nb_status nb_session_create(const nb_model *model, const nb_session_options *options, nb_session **session) {
-    return nb_session_create_with(model, options, 0, session);
+    return nb_session_create_for_batcher(model, options, 0, session);
 }
 
 void nb_session_free(nb_session *session) {

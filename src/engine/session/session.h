@@ -10,13 +10,14 @@
 
 enum { NB_MAX_SEQUENCES = 4096 };
 
-/* As nb_session_create, with further sequences that add nothing to the size of the cache. */
-nb_status nb_session_create_with(const nb_model *model, const nb_session_options *given,
-                                 uint32_t extra_sequences, nb_session **result);
+/* As nb_session_create, with `scorers` further sequences, which share the cache that the others need. Unless
+ * that is 0, a step is made long enough for a token of each answer to leave half of it. */
+nb_status nb_session_create_for_batcher(const nb_model *model, const nb_session_options *given,
+                                        uint32_t scorers, nb_session **result);
 
 const nb_model *nb_session_model(const nb_session *session);
 uint32_t nb_session_vocabulary(const nb_session *session);
-/* With the defaults filled in, and the extra sequences counted. */
+/* With the defaults filled in, and the scorers counted. */
 const nb_session_options *nb_session_settings(const nb_session *session);
 /* Fails if an id is outside the vocabulary. `name` is what the message calls one. */
 nb_status nb_session_check_ids(const nb_session *session, const int32_t *ids, size_t count, const char *name);

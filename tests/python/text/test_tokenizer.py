@@ -28,7 +28,6 @@ from vocabularies import (
 )
 
 
-
 def read_keys(path):
     return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
 
