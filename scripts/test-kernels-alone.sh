@@ -7,7 +7,7 @@ mkdir "$scratch/path"
 for tool in cc as ld ar ranlib objcopy uname cmake ninja; do
     ln -s "$(command -v $tool)" "$scratch/path"
 done
-cp -r CMakeLists.txt LICENSE cmake docs include src examples/kernels.c "$scratch"
+cp -r CMakeLists.txt CHANGELOG.md LICENSE cmake docs include src examples/kernels.c "$scratch"
 cd "$scratch"
 
 bare() { env -i PATH="$scratch/path" "$@"; }

@@ -120,7 +120,7 @@ static server host = {.engine = {.settings = {.size = sizeof(nb_session_options)
                                  .queue = 16},
                       .model_name = "tiny",
                       .rules = {.on_loopback = true, .cors_origin = "http://localhost"},
-                      .clients = {.most = 1, .idle_seconds = 60}};
+                      .clients = {.max_count = 1, .idle_seconds = 60}};
 
 static void start(void) {
     nb_model *model;

@@ -9,7 +9,7 @@
 
 enum { MAX_GROWTH = 4 }; /* bytes of UTF-8 for one byte of another encoding */
 
-static const char byte_order_mark[] = "\xef\xbb\xbf";
+enum { BOM_ROOM = 4 }; /* a byte order mark is no part of the first row's length */
 
 /* ---- Opening ---- */
 
@@ -170,8 +170,8 @@ static size_t find_line_end(text_file *text) {
             length++;
         if (length < available)
             return length;
-        if (length > MAX_ROW_BYTES + sizeof byte_order_mark) {
-            text->length -= length - (MAX_ROW_BYTES + sizeof byte_order_mark);
+        if (length > MAX_ROW_BYTES + BOM_ROOM) {
+            text->length -= length - (MAX_ROW_BYTES + BOM_ROOM);
             length = unread_bytes(text);
         }
         if (!decode_more(text))
