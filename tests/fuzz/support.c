@@ -184,8 +184,10 @@ static void run_model(const nb_model *model) {
     const nb_prompt prompt = {.size = sizeof prompt, .text = texts[2]};
     uint64_t digest = 0;
     nb_session *session;
-    expect(succeeded(nb_session_create(model, &small_session, &session)),
-           "a session for a model that loaded");
+    nb_session_options options = small_session;
+    uint32_t trained = nb_model_get_info(model)->trained_context;
+    options.context = trained < options.context ? trained : options.context;
+    expect(succeeded(nb_session_create(model, &options, &session)), "a session for a model that loaded");
     const nb_tokenizer *tokenizer;
     if (succeeded(nb_model_get_tokenizer(model, &tokenizer))) {
         succeeded(use_generation(session, &prompt, &digest));
