@@ -240,6 +240,10 @@ typedef struct nb_sampling {
     uint32_t wants_log_total;
 } nb_sampling;
 
+/* Initialises one that picks the likeliest token. */
+#define NB_GREEDY_SAMPLING                                                                                   \
+    { .top_k = 1, .top_p = 1, .given_token = -1 }
+
 /* Picks a token from each row, by the method of backend/sample.h. A pick has the token's logit from before
  * the edits. If any logit is not finite, the pick is such a one. Nothing is done unless the step has
  * `sample_candidates`. */

@@ -33,7 +33,7 @@ static void assert_near(double got, double wanted, double tolerance) {
 
 /* The reference's packed matrices are plain floats. */
 static nb_packed matrix_of(const float *weights, uint32_t experts, uint32_t rows, uint32_t columns) {
-    return (nb_packed){.layout = nb_facts(NB_F32).layout,
+    return (nb_packed){.layout = NB_LAYOUT_F32,
                        .rows = rows,
                        .columns = columns,
                        .experts = experts,

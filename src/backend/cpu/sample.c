@@ -115,7 +115,7 @@ static int32_t draw_from_row(const float *logits, uint32_t width, float largest,
 }
 
 static void sample_row(const nb_cpu_job *job, uint64_t row) {
-    static const nb_sampling greedy = {.top_k = 1, .given_token = -1};
+    static const nb_sampling greedy = NB_GREEDY_SAMPLING;
     const nb_sample_op *op = &job->op->sample;
     const nb_sampling *sampling = job->step->shape.draws ? &op->samplings[row] : &greedy;
     float *logits = op->logits + row * op->width;

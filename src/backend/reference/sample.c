@@ -101,7 +101,7 @@ static int32_t draw(const nb_candidate *ranked, size_t width, const nb_sampling 
 }
 
 void nb_reference_sample(const nb_sample_op *op, const nb_step *step, uint64_t row, double *workspace) {
-    static const nb_sampling greedy = {.top_k = 1, .top_p = 1, .given_token = -1};
+    static const nb_sampling greedy = NB_GREEDY_SAMPLING;
     if (!step->shape.sample_candidates)
         return;
     const nb_sampling *sampling = step->shape.draws ? &op->samplings[row] : &greedy;

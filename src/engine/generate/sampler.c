@@ -20,7 +20,7 @@ static uint32_t random_bits(uint64_t seed, uint64_t index) {
 }
 
 nb_sampling nb_sampling_for(const nb_generate_options *options, uint32_t vocabulary, size_t generated) {
-    nb_sampling sampling = {.top_k = 1, .top_p = 1, .given_token = -1};
+    nb_sampling sampling = NB_GREEDY_SAMPLING;
     if (options->temperature == 0 || options->top_p == nb_given_top_p(0))
         return sampling;
 

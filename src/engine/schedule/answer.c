@@ -27,9 +27,9 @@ static uint32_t top_count(const nb_answer *answer, size_t position) {
 
 static nb_sample_request sample(nb_run *run, size_t position) {
     nb_answer *answer = answer_of(run->job);
-    nb_sample_request request = {.top = top_count(answer, position)};
+    nb_sample_request request = {.sampling = NB_GREEDY_SAMPLING, .top = top_count(answer, position)};
     if (scores_prompt(answer, position)) {
-        request.sampling = (nb_sampling){.top_k = 1, .given_token = run->prefix.ids[position + 1]};
+        request.sampling.given_token = run->prefix.ids[position + 1];
     } else {
         size_t generated = answer->decoder.piece.generated_tokens;
         nb_editor_list(&answer->editor, run->prefix);

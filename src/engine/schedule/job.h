@@ -29,7 +29,7 @@ typedef struct nb_run {
     size_t reused;      /* tokens that it found cached when it first ran */
     size_t tokens_read; /* in steps that have been collected */
     size_t alone_until; /* it has steps to itself until this many are read, as a shared one failed */
-    size_t completions; /* how often it has had all its tokens read */
+    bool has_completed; /* it has had all its tokens read, at least once */
 } nb_run;
 
 /* What the scheduler asks of a kind of job. */

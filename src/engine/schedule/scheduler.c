@@ -244,6 +244,22 @@ static void retry_alone(nb_scheduler *scheduler) {
     }
 }
 
+static void advance_run(nb_scheduler *scheduler, nb_run *run, nb_step_input input, const void *outputs) {
+    const nb_job_kind *kind = run->job->kind;
+    const nb_sequence *sequence = sequence_of(scheduler, run);
+    bool is_complete = nb_unread_tokens(sequence) == 0;
+    nb_status status = input.outputs ? kind->take(run, outputs, input.outputs) : NB_OK;
+    run->next_output += input.outputs;
+    run->tokens_read += input.tokens;
+    run->has_completed |= is_complete;
+    if (sequence->cached >= run->alone_until)
+        run->alone_until = 0;
+    if (status != NB_OK)
+        fail_run(scheduler, run, status);
+    else if (is_complete)
+        kind->complete(scheduler, run);
+}
+
 static void collect_step(nb_scheduler *scheduler) {
     const nb_scheduled_step *step = &scheduler->step;
     scheduler->in_flight = false;
@@ -256,21 +272,8 @@ static void collect_step(nb_scheduler *scheduler) {
         return;
     }
     recount_needs(scheduler);
-    for (size_t i = 0; i < step->plan.input_count; i++) {
-        nb_run *run = step->runs[i];
-        const nb_job_kind *kind = run->job->kind;
-        size_t count = step->inputs[i].outputs;
-        status = count ? kind->take(run, step->outputs[i], count) : NB_OK;
-        run->next_output += count;
-        if (sequence_of(scheduler, run)->cached >= run->alone_until)
-            run->alone_until = 0;
-        run->tokens_read += step->inputs[i].tokens;
-        run->completions += nb_unread_tokens(sequence_of(scheduler, run)) == 0;
-        if (status != NB_OK)
-            fail_run(scheduler, run, status);
-        else if (nb_unread_tokens(sequence_of(scheduler, run)) == 0)
-            kind->complete(scheduler, run);
-    }
+    for (size_t i = 0; i < step->plan.input_count; i++)
+        advance_run(scheduler, step->runs[i], step->inputs[i], step->outputs[i]);
 }
 
 static void notify_jobs(nb_scheduler *scheduler) {
@@ -307,11 +310,11 @@ size_t nb_scheduler_step(nb_scheduler *scheduler) {
 nb_status nb_scheduler_read(nb_scheduler *scheduler, nb_run *run) {
     nb_job *job = run->job;
     size_t length = nb_run_length(run);
-    for (size_t steps = 1; job->runs && job->status == NB_OK && !run->completions; steps++) {
+    for (size_t steps = 1; job->runs && job->status == NB_OK && !run->has_completed; steps++) {
         nb_scheduler_step(scheduler);
         size_t total = length - run->reused;
         size_t done = NB_MIN(run->tokens_read, total);
-        bool takes_several_steps = steps > 1 || !run->completions;
+        bool takes_several_steps = steps > 1 || !run->has_completed;
         if (job->status == NB_OK && total > 0 && takes_several_steps)
             nb_job_fail(job, nb_session_report(scheduler->session, "reading", done, total));
     }

@@ -40,10 +40,9 @@ typedef struct operands {
 
 /* As docs/kernels.md promises. For F16 and BF16 weights, a GPU may round NB_8_BIT inputs to f16. */
 static double tolerance_for(nb_layout layout, nb_precision precision) {
-    bool is_f32 = layout == nb_facts(NB_F32).layout;
-    if (!is_f32 && layout != nb_facts(NB_F16).layout && layout != nb_facts(NB_BF16).layout)
+    if (!nb_holds_floats(layout))
         return precision == NB_16_BIT ? 1e-3 : 1e-2;
-    return is_f32 || precision == NB_16_BIT ? F32_TOLERANCE : 1e-3;
+    return layout == NB_LAYOUT_F32 || precision == NB_16_BIT ? F32_TOLERANCE : 1e-3;
 }
 
 /* The errors of a gated activation's two factors add up. */
