@@ -3,6 +3,7 @@
 #include "base/mapping.h"
 
 #include "base/error.h"
+#include "base/numbers.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -159,8 +160,12 @@ void nb_mapping_release(const nb_mapping *mapping, const void *start, size_t byt
     size_t offset = (uintptr_t)start - (uintptr_t)mapping->data;
     if (offset >= mapping->bytes || bytes > mapping->bytes - offset)
         return;
-    size_t slack = offset % (size_t)sysconf(_SC_PAGESIZE);
-    madvise((void *)(mapping->data + offset - slack), bytes + slack, MADV_DONTNEED);
+    /* The kernel may cache a file in pieces this large, as it does one that was just downloaded. Touching a
+     * byte then maps its whole piece, which would bring back neighbours that were released before. */
+    const size_t piece = 2 << 20;
+    size_t first = offset / piece * piece;
+    size_t end = NB_MIN(nb_round_up(offset + bytes, piece), mapping->bytes);
+    madvise((void *)(mapping->data + first), end - first, MADV_DONTNEED);
 }
 
 /* ---- Changes ---- */

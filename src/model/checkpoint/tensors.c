@@ -80,10 +80,13 @@ static nb_status pair_rotary_rows(nb_tensor *tensor, uint32_t heads, uint32_t si
     return NB_OK;
 }
 
-static nb_status add_plus_one(nb_checkpoint *checkpoint, int layer, const char *name, const nb_rows *rows) {
+static nb_status add_plus_one(nb_checkpoint *checkpoint, int layer, const char *name,
+                              const nb_tensor *stored) {
+    const nb_rows *rows = &stored->rows;
     float *values;
     NB_TRY(nb_checkpoint_add_vector(checkpoint, layer, name, rows->columns, &values));
     nb_decode_row(rows, 0, values);
+    nb_store_release(&checkpoint->stored, stored);
     for (uint32_t i = 0; i < rows->columns; i++)
         values[i] += 1;
     return NB_OK;
@@ -97,7 +100,7 @@ static nb_status take_part(nb_checkpoint *checkpoint, int layer, nb_module modul
     if (stored->rank < 1 || stored->rank > 2)
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s is neither a vector nor a matrix", stored->name);
     if (checkpoint->family->norms_from_zero && stored->rank == 1 && strstr(name.text, "norm.weight"))
-        return add_plus_one(checkpoint, layer, name.text, &stored->rows);
+        return add_plus_one(checkpoint, layer, name.text, stored);
     nb_tensor tensor = *stored;
     if (module.rotary_heads)
         NB_TRY(pair_rotary_rows(&tensor, module.rotary_heads, checkpoint->decoder.head_size,

@@ -64,6 +64,8 @@ static float *want_values(nb_loader *loader, const nb_name *full, nb_packed shap
     NB_STEP(loader, values ? NB_OK : NB_ERROR_MEMORY);
     for (uint64_t row = 0; values && tensor && row < shape.rows; row++)
         nb_decode_row(&tensor->rows, row, values + row * shape.columns);
+    if (values && tensor) /* now, as even a norm can keep megabytes of the file resident */
+        nb_store_release(loader->store, tensor);
     add_request(
         loader,
         (request){.tensor = tensor, .vector = vector, .values = values, .length = vector ? length : 0});

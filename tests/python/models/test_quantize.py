@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -232,7 +233,11 @@ def test_the_mix_is_that_of_llama_quantize(quantize, out, tmp_path, width, layer
 
 
 @pytest.mark.unsanitized
-def test_the_size_and_memory_of_smollm(cli, smollm, out):
-    peak, result = peak_megabytes(cli, "quantize", smollm, out, "--type", "compact", "--json")
+def test_the_size_and_memory_of_smollm(cli, smollm, out, tmp_path):
+    downloaded = tmp_path / "downloaded"  # the kernel caches what was just written in larger pieces
+    downloaded.mkdir()
+    for file in filter(Path.is_file, smollm.iterdir()):
+        (downloaded / file.name).write_bytes(file.read_bytes())
+    peak, result = peak_megabytes(cli, "quantize", downloaded, out, "--type", "compact", "--json")
     assert peak < 55  # less than its embedding, let alone the file
     assert json.loads(result.stdout)["bytes"] <= 0.9 * 105_450_000  # llama-quantize's Q4_K_M
