@@ -34,7 +34,8 @@ typedef struct nb_quantize_options {
     const char *type;
     uint32_t threads;
     nb_progress progress;
-    bool force; /* replace `out` if it exists; otherwise that is an error */
+    bool force;       /* replace `out` if it exists; otherwise that is an error */
+    const char *lora; /* as in nb_model_options */
 } nb_quantize_options;
 
 /* Later versions may add fields at the end. */
@@ -120,6 +121,7 @@ typedef struct nb_model_options {
     const char *type;
     nb_progress progress;
     const char *pooling; /* for nb_embed: "last", or NULL for the one that the model's files give */
+    const char *lora;    /* a PEFT folder or a GGUF adapter to merge into the weights, or NULL */
 } nb_model_options;
 
 /* Owned by the model. Later versions may add fields at the end. */

@@ -87,7 +87,7 @@ Progress = struct("nb_progress", report=c_void_p, user=c_void_p)
 Text = struct("nb_text", data=POINTER(ctypes.c_char), length=c_size_t)
 Message = struct("nb_message", role=c_char_p, content=Text)
 ModelOptions = struct("nb_model_options", size=c_size_t, device=c_char_p, threads=u32, type=c_char_p,
-                      progress=Progress, pooling=c_char_p)
+                      progress=Progress, pooling=c_char_p, lora=c_char_p)
 ModelInfo = struct("nb_model_info", architecture=c_char_p, vocabulary=u32, width=u32, layers=u32,
                    trained_context=u32, parameters=u64, weight_bytes=u64, decode_bytes=u64,
                    kv_bytes_per_token=u64, type=c_char_p)

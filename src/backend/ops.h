@@ -168,6 +168,7 @@ typedef struct nb_attention_op {
     uint32_t head_size;
     uint32_t window; /* keys that a token sees, itself included; 0 for all */
     float scale;
+    float softcap; /* a scaled score s becomes softcap * tanh(s / softcap); 0 for none */
     const float *angles;
     float *queries;
     const float *keys; /* NULL for a layer that reads another's cache */
@@ -192,6 +193,7 @@ typedef struct nb_pick_op {
     uint32_t width;
     uint32_t input_stride;
     nb_picked picked;
+    const uint32_t *columns; /* if set, output column j is input column columns[j] */
 } nb_pick_op;
 
 typedef struct nb_candidate {

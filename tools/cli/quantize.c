@@ -61,7 +61,7 @@ static outcome quantize(char **arguments, size_t count) {
     char *path;
     if (!is_free(arguments[1]) || !resolve_model(arguments[0], false, &path))
         return FAILED;
-    nb_quantize_options settings = {sizeof settings, type, common.threads, progress_bar, force};
+    nb_quantize_options settings = {sizeof settings, type, common.threads, progress_bar, force, NULL};
     nb_quantize_result *result;
     catch_interrupt(true); /* so that the unfinished file is removed */
     bool done = check(nb_quantize(path, arguments[1], &settings, &result));

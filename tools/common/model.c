@@ -20,8 +20,12 @@ static void tell_type(const nb_model_info *info) {
 }
 
 bool load_model(const char *path, nb_model **model) {
-    nb_model_options options = {sizeof options, common.device, common.threads,
-                                common.type,    progress_bar,  common.pooling};
+    nb_model_options options = {.size = sizeof options,
+                                .device = common.device,
+                                .threads = common.threads,
+                                .type = common.type,
+                                .progress = progress_bar,
+                                .pooling = common.pooling};
     catch_interrupt(true); /* so that an interrupted quantizer removes its file */
     bool opened = check(nb_model_open(path, &options, model));
     catch_interrupt(false);

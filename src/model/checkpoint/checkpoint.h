@@ -84,6 +84,9 @@ struct nb_checkpoint {
     nb_store *store;
 };
 
+/* Sets `family`, `multimodal` and `config` from the whole of config.json. */
+nb_status nb_checkpoint_find_family(yyjson_val *config, nb_checkpoint *checkpoint);
+
 /* ---- Settings ---- */
 
 /* NULL if absent or null. */

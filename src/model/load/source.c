@@ -1,8 +1,8 @@
 #include "model/load/source.h"
 
-#include "format/gguf.h"
 #include "format/identify.h"
 #include "model/checkpoint/checkpoint.h"
+#include "model/gguf/read.h"
 #include "model/load/cache.h"
 #include "text/checkpoint_tokenizer.h"
 
@@ -13,7 +13,7 @@ static nb_status read_checkpoint(const char *folder, nb_store *store, nb_fingerp
 
 nb_status nb_source_read(const char *path, nb_store *store) {
     return nb_is_folder(path) ? read_checkpoint(path, store, &(nb_fingerprint){0})
-                              : nb_gguf_read(path, store);
+                              : nb_gguf_model_read(path, store);
 }
 
 typedef enum run_type { AUTO, KEEP, Q8_0, COMPACT } run_type;
@@ -32,7 +32,7 @@ nb_status nb_source_open(const char *path, const nb_model_options *options, nb_s
     *type = NULL;
     NB_TRY(find_type(options->type, &chosen));
     if (!nb_is_folder(path))
-        return nb_gguf_read(path, store);
+        return nb_gguf_model_read(path, store);
     nb_fingerprint fingerprint;
     NB_TRY(read_checkpoint(path, store, &fingerprint));
     /* Even Q8_0 weights, with exact activations, move a small model's label probabilities by 0.02. */
@@ -46,7 +46,7 @@ nb_status nb_source_open(const char *path, const nb_model_options *options, nb_s
 
 nb_status nb_source_open_tokenizer(const char *path, nb_store *store) {
     if (!nb_is_folder(path))
-        return nb_gguf_read_metadata(path, store);
+        return nb_gguf_model_read_metadata(path, store);
     nb_fingerprint fingerprint;
     NB_TRY(nb_fingerprint_take(path, &fingerprint));
     return nb_fingerprint_check(path, fingerprint, nb_read_checkpoint_tokenizer(path, 0, &store->metadata));
