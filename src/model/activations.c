@@ -11,24 +11,38 @@ typedef struct widths {
     uint64_t experts; /* that a router chooses from */
     uint64_t slots;   /* that it fills */
     uint64_t aside;
+    uint64_t ordered; /* inputs of the matrices that have an input_order */
 } widths;
 
 static void widen(uint64_t *width, uint64_t needed) {
     *width = NB_MAX(*width, needed);
 }
 
+static void measure_order(const nb_linear *linear, widths *max) {
+    if (linear->input_order)
+        widen(&max->ordered, linear->weight.columns);
+}
+
 static void measure_mixer(const nb_mixer *mixer, widths *max) {
     widen(&max->mixed, mixer->output.weight.columns);
+    measure_order(&mixer->output, max);
     switch (mixer->kind) {
     case NB_MIXER_ATTENTION:
         widen(&max->queries, mixer->attention.query.weight.rows);
         widen(&max->keys, mixer->attention.key.weight.rows);
+        measure_order(&mixer->attention.query, max);
+        measure_order(&mixer->attention.key, max);
+        measure_order(&mixer->attention.value, max);
         break;
     }
 }
 
 static void measure_branch(const nb_ffn_branch *branch, widths *max) {
     uint64_t hidden = branch->gate.weight.rows;
+    measure_order(&branch->gate, max);
+    measure_order(&branch->up, max);
+    measure_order(&branch->down, max);
+    measure_order(&branch->router.logits, max);
     switch (branch->kind) {
     case NB_BRANCH_DENSE: widen(&max->hidden, hidden); break;
     case NB_BRANCH_ROUTED:
@@ -47,11 +61,14 @@ static bool puts_aside(const nb_layer *layer) {
 
 static widths measure(const nb_transformer *model) {
     widths max = {.aside = model->layer_embedding_projection.weight.rows};
+    measure_order(&model->layer_embedding_projection, &max);
     for (const nb_layer *layer = model->layers; layer < model->layers + model->layer_count; layer++) {
         measure_mixer(&layer->mixer, &max);
         for (uint32_t i = 0; i < layer->feed_forward.branch_count; i++)
             measure_branch(&layer->feed_forward.branches[i], &max);
         widen(&max.hidden, layer->embedding.gate.weight.rows);
+        measure_order(&layer->embedding.gate, &max);
+        measure_order(&layer->embedding.output, &max);
         if (puts_aside(layer))
             widen(&max.aside, model->width);
     }
@@ -75,6 +92,8 @@ uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void
         {&activations->angles[NB_POOL_FULL], 2 * model->rotations[NB_POOL_FULL].pairs},
         {&activations->angles[NB_POOL_WINDOW], 2 * model->rotations[NB_POOL_WINDOW].pairs},
         {&activations->aside, max.aside},
+        {&activations->normed, max.ordered ? model->width : 0},
+        {&activations->ordered, max.ordered},
         {&activations->router_logits, max.experts},
         {&activations->route_weights, max.slots},
         {&activations->routes, max.slots},

@@ -6,13 +6,14 @@
 
 /* The most operations that each part writes. */
 enum {
-    MAX_OUTPUT_OPS = 2, /* a matrix and a post-norm */
-    MAX_MIXER_OPS = 3 + MAX_OUTPUT_OPS,
-    MAX_BRANCH_OPS = 4,
+    MAX_LINEAR_OPS = 1 + 2 * NB_MAX_PROJECTIONS, /* a norm, then an ordered input and a launch for each */
+    MAX_OUTPUT_OPS = MAX_LINEAR_OPS + 1,         /* with a post-norm */
+    MAX_MIXER_OPS = MAX_LINEAR_OPS + 2 + MAX_OUTPUT_OPS,
+    MAX_BRANCH_OPS = 2 * MAX_LINEAR_OPS,
     MAX_FEED_FORWARD_OPS = 1 + NB_MAX_BRANCHES * MAX_BRANCH_OPS, /* with a copy or a post-norm */
-    MAX_LAYER_EMBEDDING_OPS = 1 + MAX_OUTPUT_OPS,
+    MAX_LAYER_EMBEDDING_OPS = MAX_LINEAR_OPS + MAX_OUTPUT_OPS,
     MAX_OPS_PER_LAYER = MAX_MIXER_OPS + MAX_FEED_FORWARD_OPS + MAX_LAYER_EMBEDDING_OPS,
-    MAX_INPUT_OPS = 3 + NB_POOLS,
+    MAX_INPUT_OPS = 2 + MAX_LINEAR_OPS + NB_POOLS,
     MAX_SPLIT_OPS = 3 + NB_POOLS, /* picking the outputs' rows, and their angles */
 };
 
@@ -67,17 +68,24 @@ static nb_op *add(writer *list, nb_op_kind kind) {
     return op;
 }
 
+/* A product, and the order in which each of its matrices reads the input. */
+typedef struct product {
+    nb_product_op op;
+    const uint32_t *orders[NB_MAX_PROJECTIONS];
+} product;
+
 /* Does nothing for a matrix that is absent. */
-static void add_projection(nb_product_op *product, const nb_linear *linear, float *output) {
+static void add_projection(product *to, const nb_linear *linear, float *output) {
     if (!nb_is_present(linear))
         return;
     nb_projection projection = {.matrix = linear->weight, .bias = linear->bias, .output = output};
-    product->projections[product->projection_count++] = projection;
+    to->orders[to->op.projection_count] = linear->input_order;
+    to->op.projections[to->op.projection_count++] = projection;
 }
 
 /* output = linear(norm(input)). `norm` may be NULL. */
-static nb_product_op product_of(const writer *list, const float *input, const float *norm,
-                                const nb_linear *linear, float *output) {
+static product product_of(const writer *list, const float *input, const float *norm, const nb_linear *linear,
+                          float *output) {
     nb_operand operand = {
         .data = input,
         .type = NB_F32,
@@ -85,9 +93,69 @@ static nb_product_op product_of(const writer *list, const float *input, const fl
         .epsilon = list->model->epsilon,
         .precision = NB_8_BIT,
     };
-    nb_product_op product = {.input = operand, .output_type = NB_F32, .alpha = 1};
-    add_projection(&product, linear, output);
-    return product;
+    product result = {.op = {.input = operand, .output_type = NB_F32, .alpha = 1}};
+    add_projection(&result, linear, output);
+    return result;
+}
+
+/* The norm's weights are in the input's own order, so it must come before the columns move. */
+static void add_input_norm(writer *list, nb_operand *input) {
+    add(list, NB_OP_NORM)->norm = (nb_norm_op){
+        .input = input->data,
+        .weight = input->norm,
+        .epsilon = input->epsilon,
+        .width = list->model->width,
+        .parts = 1,
+        .scale = 1,
+        .output = list->state.normed,
+    };
+    input->data = list->state.normed;
+    input->norm = NULL;
+}
+
+/* `order` may be NULL. */
+static void add_launch(writer *list, nb_product_op op, const uint32_t *order) {
+    if (order) {
+        uint32_t width = op.projections[0].matrix.columns;
+        add(list, NB_OP_PICK_ROWS)->pick = (nb_pick_op){
+            .input = op.input.data,
+            .output = list->state.ordered,
+            .width = width,
+            .input_stride = width,
+            .picked = NB_ALL_ROWS,
+            .columns = order,
+        };
+        op.input.data = list->state.ordered;
+    }
+    add(list, NB_OP_LINEAR)->product = op;
+}
+
+/* A launch for each matrix. The first goes last, since a gate needs its ups. */
+static void add_separate_launches(writer *list, const product *whole) {
+    for (uint32_t i = whole->op.projection_count; i-- > 0;) {
+        nb_product_op op = whole->op;
+        op.projections[0] = whole->op.projections[i];
+        op.projection_count = 1;
+        if (i > 0) {
+            op.glu = (nb_glu){0};
+        } else if (op.glu.activation) {
+            op.glu.ups = whole->op.projections[1].output;
+            op.glu.up_stride = whole->op.projections[1].matrix.rows;
+        }
+        add_launch(list, op, whole->orders[i]);
+    }
+}
+
+static void add_linear(writer *list, product whole) {
+    bool orders_differ = false;
+    for (uint32_t i = 1; i < whole.op.projection_count; i++)
+        orders_differ |= whole.orders[i] != whole.orders[0];
+    if (whole.op.input.norm && (whole.orders[0] || orders_differ))
+        add_input_norm(list, &whole.op.input);
+    if (orders_differ)
+        add_separate_launches(list, &whole);
+    else
+        add_launch(list, whole.op, whole.orders[0]);
 }
 
 /* Copies rows, and returns `output`. */
@@ -120,9 +188,9 @@ static void add_post_norm(writer *list, const float *post_norm, float scale) {
 static void add_to_residual(writer *list, const float *input, const nb_linear *linear, const float *post_norm,
                             float scale) {
     float *output = post_norm ? list->state.aside : list->state.residual;
-    nb_product_op product = product_of(list, input, NULL, linear, output);
-    product.accumulate = !post_norm;
-    add(list, NB_OP_LINEAR)->product = product;
+    product back = product_of(list, input, NULL, linear, output);
+    back.op.accumulate = !post_norm;
+    add_linear(list, back);
     if (post_norm)
         add_post_norm(list, post_norm, scale);
 }
@@ -147,10 +215,10 @@ static void add_angles(writer *list) {
 static void add_layer_embedding_inputs(writer *list) {
     const nb_transformer *model = list->model;
     const nb_activations *state = &list->state;
-    nb_product_op projection =
+    product projection =
         product_of(list, state->residual, NULL, &model->layer_embedding_projection, state->aside);
-    projection.alpha = 1 / sqrtf((float)model->width);
-    add(list, NB_OP_LINEAR)->product = projection;
+    projection.op.alpha = 1 / sqrtf((float)model->width);
+    add_linear(list, projection);
     add(list, NB_OP_NORM)->norm = (nb_norm_op){
         .input = state->aside,
         .weight = model->layer_embedding_norm,
@@ -179,10 +247,10 @@ static void add_inputs(writer *list) {
 static void add_attention(writer *list, const float *norm, const nb_attention *attention) {
     const nb_transformer *model = list->model;
     const nb_activations *state = &list->state;
-    nb_product_op qkv = product_of(list, state->residual, norm, &attention->query, state->queries);
+    product qkv = product_of(list, state->residual, norm, &attention->query, state->queries);
     add_projection(&qkv, &attention->key, state->keys);
     add_projection(&qkv, &attention->value, state->values);
-    add(list, NB_OP_LINEAR)->product = qkv;
+    add_linear(list, qkv);
 
     nb_kv_pool pool = attention->pool;
     nb_attention_op op = {
@@ -225,31 +293,31 @@ typedef struct branch_ends {
     bool accumulate; /* adds to what the output holds */
 } branch_ends;
 
-static nb_product_op gate_and_up(const writer *list, const nb_ffn_branch *branch, branch_ends ends) {
-    nb_product_op product = product_of(list, ends.input, branch->norm, &branch->gate, list->state.gate);
-    add_projection(&product, &branch->up, list->state.up);
-    product.glu = list->model->glu;
-    return product;
+static product gate_and_up(const writer *list, const nb_ffn_branch *branch, branch_ends ends) {
+    product both = product_of(list, ends.input, branch->norm, &branch->gate, list->state.gate);
+    add_projection(&both, &branch->up, list->state.up);
+    both.op.glu = list->model->glu;
+    return both;
 }
 
-static nb_product_op down(const writer *list, const nb_ffn_branch *branch, branch_ends ends) {
-    nb_product_op product = product_of(list, list->state.gate, NULL, &branch->down, ends.output);
-    product.accumulate = ends.accumulate;
-    return product;
+static product down(const writer *list, const nb_ffn_branch *branch, branch_ends ends) {
+    product back = product_of(list, list->state.gate, NULL, &branch->down, ends.output);
+    back.op.accumulate = ends.accumulate;
+    return back;
 }
 
 static void add_dense_branch(writer *list, const nb_ffn_branch *branch, branch_ends ends) {
-    add(list, NB_OP_LINEAR)->product = gate_and_up(list, branch, ends);
-    add(list, NB_OP_LINEAR)->product = down(list, branch, ends);
+    add_linear(list, gate_and_up(list, branch, ends));
+    add_linear(list, down(list, branch, ends));
 }
 
 static void add_routed_branch(writer *list, const nb_ffn_branch *branch, branch_ends ends) {
     const nb_activations *state = &list->state;
     const nb_router *router = &branch->router;
     uint32_t *routes = (uint32_t *)state->routes;
-    nb_product_op logits = product_of(list, ends.input, branch->norm, &router->logits, state->router_logits);
-    logits.input.precision = NB_16_BIT; /* a small error here would choose another expert */
-    add(list, NB_OP_LINEAR)->product = logits;
+    product logits = product_of(list, ends.input, branch->norm, &router->logits, state->router_logits);
+    logits.op.input.precision = NB_16_BIT; /* a small error here would choose another expert */
+    add_linear(list, logits);
     add(list, NB_OP_ROUTE)->route = (nb_route_op){
         .logits = state->router_logits,
         .count = router->logits.weight.rows,
@@ -259,12 +327,12 @@ static void add_routed_branch(writer *list, const nb_ffn_branch *branch, branch_
         .weights = state->route_weights,
     };
     add(list, NB_OP_EXPERTS)->experts = (nb_experts_op){
-        .product = gate_and_up(list, branch, ends),
+        .product = gate_and_up(list, branch, ends).op,
         .slots = router->slots,
         .experts = routes,
     };
     add(list, NB_OP_EXPERTS)->experts = (nb_experts_op){
-        .product = down(list, branch, ends),
+        .product = down(list, branch, ends).op,
         .slots = router->slots,
         .experts = routes,
         .weights = state->route_weights,
@@ -304,13 +372,13 @@ static void add_layer_embedding(writer *list, uint32_t index) {
     const nb_transformer *model = list->model;
     const nb_layer *layer = &model->layers[index];
     const nb_activations *state = &list->state;
-    nb_product_op gate = product_of(list, state->residual, NULL, &layer->embedding.gate, state->gate);
-    gate.glu = (nb_glu){
+    product gate = product_of(list, state->residual, NULL, &layer->embedding.gate, state->gate);
+    gate.op.glu = (nb_glu){
         .activation = model->glu.activation,
         .ups = state->layer_embeddings + (size_t)index * model->layer_embedding_width,
         .up_stride = model->layer_count * model->layer_embedding_width,
     };
-    add(list, NB_OP_LINEAR)->product = gate;
+    add_linear(list, gate);
     add_to_residual(list, state->gate, &layer->embedding.output, layer->embedding.post_norm,
                     layer->output_scale);
 }
@@ -352,7 +420,7 @@ static void add_head(writer *list) {
     const nb_activations *state = &list->state;
     nb_linear output = {.weight = model->output.rows ? model->output : model->embedding};
     uint32_t width = output.weight.rows;
-    nb_product_op logits = product_of(list, state->residual, model->output_norm, &output, state->logits);
+    nb_product_op logits = product_of(list, state->residual, model->output_norm, &output, state->logits).op;
     logits.softcap = model->softcap;
     add(list, NB_OP_LOGITS)->product = logits;
     add(list, NB_OP_TOP_K)->top = (nb_top_op){

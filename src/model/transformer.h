@@ -14,6 +14,9 @@
 typedef struct nb_linear {
     nb_packed weight;  /* has no rows when the layer lacks it */
     const float *bias; /* [experts][rows] */
+    /* Optional, and never for experts: column j of `weight` multiplies input column input_order[j]. Matrices
+     * that read one input and share this pointer are one launch. */
+    const uint32_t *input_order;
 } nb_linear;
 
 static inline bool nb_is_present(const nb_linear *linear) {
@@ -163,6 +166,8 @@ typedef struct nb_activations {
     float *up;                /* scratch of the same size */
     float *angles[NB_POOLS];  /* the cosines and sines of each rotation */
     float *aside;             /* a result on its way to a norm, or the input of several branches */
+    float *normed;            /* the input of a matrix that has an input_order, after its norm */
+    float *ordered;           /* that input, in that order */
     float *router_logits;     /* [experts] */
     float *route_weights;     /* [slots] */
     float *routes;            /* [slots] experts, as uint32_t */
