@@ -1,5 +1,6 @@
 /* A file that takes its name only once it is whole. Until then it is "<path>.part", and locked: a second
- * writer waits its turn, and what a killed one left behind is removed. */
+ * writer waits its turn, and what a killed one left behind is removed. A signal that would end the process
+ * removes its drafts first. */
 #ifndef NB_FORMAT_DRAFT_H
 #define NB_FORMAT_DRAFT_H
 
@@ -14,7 +15,7 @@ typedef struct nb_draft {
     const char *path;
     char part_path[PATH_MAX];
     int descriptor;
-    bool published;
+    pid_t owner; /* a forked child must leave it alone */
 } nb_draft;
 
 /* The draft starts empty. `progress` can cancel the wait. Close it only if this succeeds. */
@@ -25,5 +26,7 @@ nb_status nb_draft_write(const nb_draft *draft, uint64_t offset, const void *dat
 nb_status nb_draft_publish(nb_draft *draft);
 /* Removes a draft that was not published. */
 void nb_draft_close(nb_draft *draft);
+/* Removes a draft's file, if it is certain that nobody writes it. */
+void nb_draft_remove_abandoned(const char *part_path);
 
 #endif

@@ -45,10 +45,8 @@ void nb_store_release_bytes(const nb_store *store, const void *start, size_t byt
 }
 
 void nb_store_release(const nb_store *store, const nb_tensor *tensor) {
-    if (!tensor->run_count)
-        nb_store_release_bytes(store, tensor->data, tensor->bytes);
-    for (uint32_t i = 0; i < tensor->run_count; i++)
-        nb_store_release_bytes(store, tensor->runs[i].data, tensor->runs[i].bytes);
+    for (uint32_t i = 0; i < nb_tensor_run_count(tensor); i++)
+        nb_store_release_bytes(store, nb_tensor_run(tensor, i).data, nb_tensor_run(tensor, i).bytes);
 }
 
 nb_status nb_store_take_tensors(nb_store *store, nb_store *from) {

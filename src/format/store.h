@@ -8,6 +8,8 @@
 
 enum { NB_MAX_RANK = 8, NB_MAX_TENSORS = 1 << 18, NB_MAX_FILES = 4096 };
 
+typedef struct nb_recipe nb_recipe;
+
 typedef struct nb_tensor {
     const char *name;
     const char *type_name;
@@ -20,7 +22,20 @@ typedef struct nb_tensor {
     /* If set, the tensor is a view into these runs of bytes, and only `rows` can read it. */
     const nb_mapping *runs;
     uint32_t run_count;
+    /* If set, the rows are computed from the runs, and only nb_tensor_read gives them: see computed.h. */
+    const nb_recipe *recipe;
+    /* If set, column j of `rows` multiplies input input_order[j]. */
+    const uint32_t *input_order;
 } nb_tensor;
+
+/* The bytes that a tensor is read from, whether or not it is a view. */
+static inline uint32_t nb_tensor_run_count(const nb_tensor *tensor) {
+    return tensor->run_count ? tensor->run_count : 1;
+}
+
+static inline nb_mapping nb_tensor_run(const nb_tensor *tensor, uint32_t index) {
+    return tensor->run_count ? tensor->runs[index] : (nb_mapping){tensor->data, tensor->bytes};
+}
 
 /* A zeroed nb_store is empty and ready. */
 typedef struct nb_store {
@@ -29,6 +44,8 @@ typedef struct nb_store {
     nb_buffer mappings;        /* of nb_mapping */
     const nb_tensor **by_name; /* sorted by nb_store_index */
     size_t indexed;
+    const char *packing; /* the format's name, if a checkpoint has weights of fewer than 8 bits */
+    uint32_t threads;    /* that may compute its tensors; 0 for all cores */
 } nb_store;
 
 size_t nb_store_count(const nb_store *store);

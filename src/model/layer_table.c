@@ -1,5 +1,7 @@
 #include "model/layer_table.h"
 
+#include "format/computed.h"
+
 enum { INT4_SCALE_BLOCK = 32 };
 /* A row is read onto the stack in pieces of whole blocks. One piece holds a published model's row. */
 enum { PIECE_VALUES = 12288 };
@@ -34,7 +36,7 @@ nb_status nb_layer_table_open(nb_loader *loader, const nb_transformer *model, nb
     nb_leave_tensor(loader, values);
     nb_leave_tensor(loader, scales);
     *table = (nb_layer_table){
-        .width = width, .bytes = values->bytes + (scales ? scales->bytes : 0), .rows = values->rows};
+        .width = width, .bytes = values->bytes + (scales ? scales->bytes : 0), .tensor = values};
     if (!scales)
         return NB_OK;
     table->int4 = (nb_int4_table){.size = sizeof table->int4,
@@ -54,8 +56,8 @@ void nb_layer_table_close(nb_layer_table *table) {
 static nb_status read_stored(const nb_layer_table *table, uint32_t id, uint32_t first, uint32_t count,
                              float *values) {
     uint8_t bytes[PIECE_VALUES * sizeof(float)];
-    nb_type type = table->rows.type;
-    const uint8_t *stored = nb_row_data(&table->rows, id) + nb_row_bytes(type, first);
+    nb_type type = table->tensor->rows.type;
+    const uint8_t *stored = nb_row_data(&table->tensor->rows, id) + nb_row_bytes(type, first);
     NB_TRY(nb_mapping_copy(bytes, stored, nb_trimmed_row_bytes(type, count)));
     nb_rows piece = nb_plain_rows(type, 1, count, bytes, sizeof bytes);
     nb_decode_row(&piece, 0, values);
@@ -85,7 +87,28 @@ static nb_status read_int4(const nb_layer_table *table, uint64_t id, uint32_t fi
     return nb_int4_gather(table->host, &piece, &gather);
 }
 
+static nb_status check_sources(const nb_tensor *tensor) {
+    for (uint32_t i = 0; i < tensor->run_count; i++)
+        NB_TRY(nb_mapping_check(tensor->runs[i].data));
+    return NB_OK;
+}
+
+/* A recipe reads the mappings themselves, so the files are checked before it runs as well. */
+static nb_status read_computed(const nb_tensor *tensor, uint32_t id, float *row) {
+    NB_TRY(check_sources(tensor));
+    nb_reader reader = {0};
+    nb_rows rows;
+    nb_status status = nb_tensor_read(tensor, id, 1, &reader, &rows);
+    if (status == NB_OK)
+        nb_decode_row(&rows, 0, row);
+    nb_buffer_free(&reader.room);
+    NB_TRY(check_sources(tensor));
+    return status;
+}
+
 nb_status nb_layer_table_read(const nb_layer_table *table, uint32_t id, float *row) {
+    if (table->tensor->recipe)
+        return read_computed(table->tensor, id, row);
     for (uint32_t first = 0; first < table->width; first += PIECE_VALUES) {
         uint32_t count = NB_MIN(table->width - first, PIECE_VALUES);
         NB_TRY(table->host ? read_int4(table, id, first, count, row + first)

@@ -11,7 +11,7 @@ typedef struct nb_layer_table {
     uint64_t bytes;
     nb_int4_table int4; /* as a compact file has it, for the gather kernel on `host` */
     nb_device *host;
-    nb_rows rows; /* as any other file has it */
+    const nb_tensor *tensor; /* as any other file has it */
 } nb_layer_table;
 
 /* The store must outlive the table. */

@@ -8,7 +8,15 @@
 
 #define NB_CONFIG_FILE "config.json"
 #define NB_GENERATION_CONFIG_FILE "generation_config.json"
+
+/* A PEFT adapter's folder has these two. */
 #define NB_ADAPTER_CONFIG_FILE "adapter_config.json"
+#define NB_ADAPTER_WEIGHTS_FILE "adapter_model.safetensors"
+
+/* Where AutoGPTQ, early AutoAWQ and ModelOpt say how the weights are quantized. */
+#define NB_GPTQ_CONFIG_FILE "quantize_config.json"
+#define NB_AWQ_CONFIG_FILE "quant_config.json"
+#define NB_MODELOPT_CONFIG_FILE "hf_quant_config.json"
 
 #define NB_WEIGHTS_FILE "model.safetensors"
 #define NB_WEIGHTS_INDEX_FILE "model.safetensors.index.json"

@@ -1,6 +1,7 @@
 /* probe_store PATH TYPE OUT: opens a model's store and writes every supported tensor, in order, to OUT as
  * float32. Prints a line for each single number or string ("key NAME VALUE") and for each tensor
  * ("tensor NAME TYPE SUPPORTED BYTES SHAPE..."), with tabs between the fields. */
+#include "format/computed.h"
 #include "model/load/source.h"
 
 #include <inttypes.h>
@@ -25,12 +26,19 @@ static bool dump_tensor(const nb_tensor *tensor, FILE *out) {
     if (!tensor->supported || !tensor->bytes)
         return true;
     size_t columns = tensor->rows.columns;
-    float *values = malloc(columns * sizeof *values);
-    bool written = values != NULL;
+    float *values = malloc(2 * columns * sizeof *values);
+    nb_reader reader = {0};
+    nb_rows rows;
+    bool written = values && nb_tensor_read(tensor, 0, nb_tensor_row_count(tensor), &reader, &rows) == NB_OK;
+    if (!written)
+        fprintf(stderr, "%s\n", nb_error_message());
     for (uint64_t row = 0; written && row < nb_tensor_row_count(tensor); row++) {
-        nb_decode_row(&tensor->rows, row, values);
+        nb_decode_row(&rows, row, values + columns);
+        for (size_t j = 0; j < columns; j++)
+            values[tensor->input_order ? tensor->input_order[j] : j] = values[columns + j];
         written = fwrite(values, sizeof *values, columns, out) == columns;
     }
+    nb_buffer_free(&reader.room);
     free(values);
     return written;
 }

@@ -2,19 +2,30 @@
  * of a checkpoint's layouts in that form. */
 #include "model/checkpoint/checkpoint.h"
 
+#include "format/computed.h"
+
 /* Of `count` parts that share a stored tensor, which one this is. */
 typedef struct part {
     const char *name;
     const char *fused_name;
     uint32_t index;
     uint32_t count;
+    const char *mixtral_name;
+    const char *granite_name; /* fused too */
 } part;
 
 static const part parts[] = {
-    {"gate", "mlp.experts.gate_up_proj", 0, 2},
-    {"up", "mlp.experts.gate_up_proj", 1, 2},
-    {"down", "mlp.experts.down_proj", 0, 1},
+    {"gate", "mlp.experts.gate_up_proj", 0, 2, "w1", "block_sparse_moe.input_linear.weight"},
+    {"up", "mlp.experts.gate_up_proj", 1, 2, "w3", "block_sparse_moe.input_linear.weight"},
+    {"down", "mlp.experts.down_proj", 0, 1, "w2", "block_sparse_moe.output_linear.weight"},
 };
+
+/* How a tensor holds the parts of all experts. */
+typedef enum fusion {
+    BY_OUTPUTS,  /* [expert][output][input], part after part */
+    BY_INPUTS,   /* [expert][input][output], part after part */
+    ALTERNATING, /* [expert][input][output], with the parts taking turns */
+} fusion;
 
 static nb_status refuse_shape(const nb_tensor *stored, const char *wanted) {
     return NB_FAIL(NB_ERROR_FORMAT, "tensor %s does not have %s", stored->name, wanted);
@@ -45,38 +56,73 @@ static nb_status place_experts(nb_checkpoint *checkpoint, nb_tensor *view, const
     return *starts ? NB_OK : NB_ERROR_MEMORY;
 }
 
-static nb_status take_separate(nb_checkpoint *checkpoint, int layer, part which, uint32_t count) {
-    nb_tensor view = {0};
-    nb_mapping *runs = NULL;
-    const uint8_t **starts = NULL;
-    for (uint32_t expert = 0; expert < count; expert++) {
-        const nb_tensor *stored;
-        nb_name name = nb_name_of("mlp.experts.%u.%s_proj.weight", expert, which.name);
-        NB_TRY(nb_checkpoint_need(checkpoint, layer, name.text, false, &stored));
-        if (expert == 0) {
-            view = *stored;
-            view.rank = 3;
-            view.shape[2] = count;
-            NB_TRY(start_view(checkpoint, &view, stored->rows.type, count, &runs));
-            NB_TRY(place_experts(checkpoint, &view, &starts));
-        }
-        if (stored->rank != 2 || stored->rows.type != view.rows.type || stored->shape[0] != view.shape[0] ||
-            stored->shape[1] != view.shape[1])
-            return refuse_shape(stored, "two dimensions, with the shape and type of the first expert");
-        runs[expert] = run_of(stored);
-        starts[expert] = stored->data;
+static nb_status view_experts(nb_checkpoint *checkpoint, const nb_tensor *experts, uint32_t count,
+                              nb_tensor *view) {
+    nb_mapping *runs;
+    const uint8_t **starts;
+    *view = experts[0];
+    view->rank = 3;
+    view->shape[2] = count;
+    NB_TRY(start_view(checkpoint, view, experts[0].rows.type, count, &runs));
+    NB_TRY(place_experts(checkpoint, view, &starts));
+    for (uint32_t i = 0; i < count; i++) {
+        if (experts[i].rows.type != view->rows.type)
+            return refuse_shape(&experts[i], "the type of the first expert");
+        runs[i] = run_of(&experts[i]);
+        starts[i] = experts[i].data;
     }
+    return NB_OK;
+}
+
+static nb_status take_separate(nb_checkpoint *checkpoint, int layer, part which, uint32_t count) {
+    if (count > nb_store_count(&checkpoint->stored))
+        return NB_FAIL(NB_ERROR_FORMAT, "num_experts is %u, more than there are tensors", count);
+    nb_arena *arena = &checkpoint->store->metadata.arena;
+    nb_tensor *experts = nb_arena_array(arena, count, sizeof *experts);
+    if (!experts)
+        return NB_ERROR_MEMORY;
+    bool is_mixtral = nb_checkpoint_claim(checkpoint, layer, "block_sparse_moe.experts.0.w1.weight");
+    bool any_computed = false;
+    for (uint32_t i = 0; i < count; i++) {
+        const nb_tensor *stored;
+        nb_name name = is_mixtral ? nb_name_of("block_sparse_moe.experts.%u.%s.weight", i, which.mixtral_name)
+                                  : nb_name_of("mlp.experts.%u.%s_proj.weight", i, which.name);
+        NB_TRY(nb_checkpoint_need(checkpoint, layer, name.text, false, &stored));
+        experts[i] = *stored;
+        if (stored->rank != 2 || memcmp(stored->shape, experts[0].shape, sizeof stored->shape) != 0)
+            return refuse_shape(stored, "two dimensions, with the shape of the first expert");
+        any_computed = any_computed || stored->recipe;
+    }
+    nb_tensor view;
+    NB_TRY(any_computed ? nb_tensor_stack(experts, count, arena, &view)
+                        : view_experts(checkpoint, experts, count, &view));
     return add_view(checkpoint, layer, which, "weight", view);
 }
 
-/* Stored as [expert][output][input], part after part, or as [expert][input][output] with the parts
- * alternating. */
-static nb_status take_fused(nb_checkpoint *checkpoint, int layer, part which, bool transposed) {
+static nb_status take_computed(nb_checkpoint *checkpoint, int layer, part which, nb_tensor view) {
+    nb_arena *arena = &checkpoint->store->metadata.arena;
+    uint32_t count = view.rows.rows / which.count;
+    uint32_t *rows = nb_arena_array(arena, count, sizeof *rows);
+    if (!rows)
+        return NB_ERROR_MEMORY;
+    for (uint32_t i = 0; i < count; i++)
+        rows[i] = which.index * count + i;
+    NB_TRY(nb_tensor_select_rows(&view, rows, count, arena));
+    return add_view(checkpoint, layer, which, "weight", view);
+}
+
+static nb_status take_fused(nb_checkpoint *checkpoint, int layer, part which, const char *name, fusion kind) {
     const nb_tensor *stored;
-    NB_TRY(nb_checkpoint_need(checkpoint, layer, which.fused_name, false, &stored));
+    NB_TRY(nb_checkpoint_need(checkpoint, layer, name, false, &stored));
+    bool transposed = kind != BY_OUTPUTS;
     uint64_t inputs = stored->shape[transposed], outputs = stored->shape[!transposed];
     if (stored->rank != 3 || outputs % which.count)
         return refuse_shape(stored, "three dimensions, with as many outputs for gate as for up");
+    if (stored->recipe && transposed)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                       "tensor %s is both quantized and transposed, which is not supported", stored->name);
+    if (stored->recipe)
+        return take_computed(checkpoint, layer, which, *stored);
     nb_tensor view = *stored;
     view.shape[0] = inputs;
     view.shape[1] = outputs / which.count;
@@ -85,24 +131,45 @@ static nb_status take_fused(nb_checkpoint *checkpoint, int layer, part which, bo
     NB_TRY(start_view(checkpoint, &view, stored->rows.type, 1, &run));
     NB_TRY(place_experts(checkpoint, &view, &starts));
     *run = run_of(stored);
-    uint64_t expert_bytes = stored->bytes / view.rows.experts, value_bytes = stored->rows.column_stride;
-    uint64_t offset = which.index * (transposed ? value_bytes : expert_bytes / which.count);
+    uint64_t expert_bytes = stored->bytes / view.rows.experts;
+    uint64_t output_bytes = transposed ? stored->rows.column_stride : stored->rows.row_stride;
+    uint64_t part_bytes = kind == ALTERNATING ? output_bytes : view.shape[1] * output_bytes;
     for (uint32_t expert = 0; expert < view.rows.experts; expert++)
-        starts[expert] = stored->data + expert * expert_bytes + offset;
-    if (transposed) {
-        view.rows.row_stride = which.count * value_bytes;
+        starts[expert] = stored->data + expert * expert_bytes + which.index * part_bytes;
+    view.rows.row_stride = kind == ALTERNATING ? which.count * output_bytes : output_bytes;
+    if (transposed)
         view.rows.column_stride = stored->rows.row_stride;
-    }
     return add_view(checkpoint, layer, which, "weight", view);
 }
 
+/* MLX stacks the experts as GGUF does. */
+static nb_status take_stacked(nb_checkpoint *checkpoint, int layer, part which, const char *module,
+                              const char *suffix) {
+    const nb_tensor *stored;
+    nb_name name = nb_name_of("%s.%s_proj.%s", module, which.name, suffix);
+    NB_TRY(nb_checkpoint_need(checkpoint, layer, name.text, false, &stored));
+    return add_view(checkpoint, layer, which, suffix, *stored);
+}
+
+static nb_status take_part(nb_checkpoint *checkpoint, int layer, part which, uint32_t count) {
+    const nb_tensor *fused = nb_checkpoint_claim(checkpoint, layer, which.fused_name);
+    if (fused) { /* Qwen3-VL's are published transposed, and transformers too goes by the shape */
+        uint64_t usual_width = fused->shape[which.count > 1 ? 0 : 1];
+        fusion kind = usual_width == checkpoint->decoder.width ? BY_OUTPUTS : BY_INPUTS;
+        return take_fused(checkpoint, layer, which, which.fused_name, kind);
+    }
+    if (nb_checkpoint_claim(checkpoint, layer, which.granite_name))
+        return take_fused(checkpoint, layer, which, which.granite_name, BY_OUTPUTS);
+    static const char *const stacks[] = {"mlp.switch_mlp", "block_sparse_moe.switch_mlp"};
+    for (size_t i = 0; i < NB_COUNT(stacks); i++)
+        if (nb_checkpoint_claim(checkpoint, layer, nb_name_of("%s.gate_proj.weight", stacks[i]).text))
+            return take_stacked(checkpoint, layer, which, stacks[i], "weight");
+    return take_separate(checkpoint, layer, which, count);
+}
+
 nb_status nb_checkpoint_take_experts(nb_checkpoint *checkpoint, int layer, uint32_t count) {
-    bool fused = nb_checkpoint_claim(checkpoint, layer, parts[0].fused_name);
-    if (!fused && count > nb_store_count(&checkpoint->stored))
-        return NB_FAIL(NB_ERROR_FORMAT, "num_experts is %u, more than there are tensors", count);
     for (size_t i = 0; i < NB_COUNT(parts); i++)
-        NB_TRY(fused ? take_fused(checkpoint, layer, parts[i], false)
-                     : take_separate(checkpoint, layer, parts[i], count));
+        NB_TRY(take_part(checkpoint, layer, parts[i], count));
     return NB_OK;
 }
 
@@ -161,10 +228,15 @@ static nb_status take_bias(nb_checkpoint *checkpoint, int layer, part which) {
 
 nb_status nb_checkpoint_take_interleaved_experts(nb_checkpoint *checkpoint, int layer) {
     for (size_t i = 0; i < NB_COUNT(parts); i++) {
+        if (nb_checkpoint_claim(checkpoint, layer, "mlp.experts.gate_proj.weight")) {
+            NB_TRY(take_stacked(checkpoint, layer, parts[i], "mlp.experts", "weight"));
+            NB_TRY(take_stacked(checkpoint, layer, parts[i], "mlp.experts", "bias"));
+            continue;
+        }
         bool packed =
             nb_checkpoint_claim(checkpoint, layer, nb_name_of("%s_blocks", parts[i].fused_name).text);
         NB_TRY(packed ? take_packed(checkpoint, layer, parts[i])
-                      : take_fused(checkpoint, layer, parts[i], true));
+                      : take_fused(checkpoint, layer, parts[i], parts[i].fused_name, ALTERNATING));
         NB_TRY(take_bias(checkpoint, layer, parts[i]));
     }
     return NB_OK;

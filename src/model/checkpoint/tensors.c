@@ -203,8 +203,9 @@ nb_status nb_checkpoint_take_ends(nb_checkpoint *checkpoint) {
 }
 
 static bool is_vision_or_audio(const char *name) {
-    static const char *const parts[] = {"vision_tower.", "multi_modal_projector.", "embed_vision.",
-                                        "audio_tower.", "embed_audio."};
+    static const char *const parts[] = {"vision_tower.",    "multi_modal_projector.", "embed_vision.",
+                                        "audio_tower.",     "embed_audio.",           "visual.",
+                                        "vision_embedder.", "vision_model."};
     if (strncmp(name, "model.", strlen("model.")) == 0)
         name += strlen("model.");
     for (size_t i = 0; i < NB_COUNT(parts); i++)

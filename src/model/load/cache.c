@@ -1,5 +1,5 @@
-/* A checkpoint folder has one entry for each type, named by a hash of its real path, so a stale one is
- * replaced rather than left to fill the disk. A second process waits for the first one's result. */
+/* A checkpoint folder has one entry for each type and adapter, named by a hash of the real paths, so a stale
+ * one is replaced rather than left to fill the disk. A second process waits for the first one's result. */
 #include "model/load/cache.h"
 
 #include "base/error.h"
@@ -7,6 +7,7 @@
 #include "format/identify.h"
 #include "model/model.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
@@ -30,6 +31,9 @@ typedef struct entry {
     const nb_model_options *options;
     char fingerprint[17];
     double last_change;
+    const char *real_folder;
+    const char *real_lora; /* NULL without an adapter */
+    const char *root;
     char *path;
 } entry;
 
@@ -59,22 +63,54 @@ static void let_writes_show(double last_change) {
         nanosleep(&(struct timespec){(time_t)left, (long)(1e9 * fmod(left, 1))}, NULL);
 }
 
-static nb_status name_entry(entry *cached, nb_arena *arena) {
+nb_status nb_cache_folder(nb_arena *arena, const char **folder) {
     static const char *const places[][2] = {
         {"NIBBLE_CACHE", ""}, {"XDG_CACHE_HOME", "/nibble"}, {"HOME", "/.cache/nibble"}};
-    char real_folder[PATH_MAX];
-    if (!realpath(cached->folder, real_folder))
-        return NB_FAIL_SYSTEM("cannot open %s", cached->folder);
     for (size_t i = 0; i < NB_COUNT(places); i++) {
         const char *root = getenv(places[i][0]);
         if (!root || !*root)
             continue;
-        const char *ending = cached->mix == NB_MIX_COMPACT ? ".gguf" : "-q8_0.gguf";
-        cached->path = nb_arena_format(arena, "%s%s/%016" PRIx64 "%s", root, places[i][1],
-                                       nb_hash_name(real_folder), ending);
-        return cached->path ? NB_OK : NB_ERROR_MEMORY;
+        *folder = nb_arena_format(arena, "%s%s", root, places[i][1]);
+        return *folder ? NB_OK : NB_ERROR_MEMORY;
     }
     return NB_FAIL(NB_ERROR_IO, "there is no folder for the quantized model: set NIBBLE_CACHE or HOME");
+}
+
+static nb_status find_real_path(const char *path, nb_arena *arena, const char **result) {
+    char real_path[PATH_MAX];
+    if (!realpath(path, real_path))
+        return NB_FAIL_SYSTEM("cannot open %s", path);
+    *result = nb_arena_format(arena, "%s", real_path);
+    return *result ? NB_OK : NB_ERROR_MEMORY;
+}
+
+static nb_status name_entry(entry *cached, nb_arena *arena) {
+    NB_TRY(find_real_path(cached->folder, arena, &cached->real_folder));
+    uint64_t hash = nb_hash_name(cached->real_folder);
+    if (cached->options->lora) {
+        NB_TRY(find_real_path(cached->options->lora, arena, &cached->real_lora));
+        hash += 3 * nb_hash_name(cached->real_lora); /* so that the two paths do not count alike */
+    }
+    NB_TRY(nb_cache_folder(arena, &cached->root));
+    const char *ending = cached->mix == NB_MIX_COMPACT ? ".gguf" : "-q8_0.gguf";
+    cached->path = nb_arena_format(arena, "%s/%016" PRIx64 "%s", cached->root, hash, ending);
+    return cached->path ? NB_OK : NB_ERROR_MEMORY;
+}
+
+/* Removes the drafts of entries whose writers were killed. */
+static void sweep_drafts(const char *root) {
+    DIR *listing = opendir(root);
+    for (const struct dirent *file; listing && (file = readdir(listing));) {
+        size_t digits = strspn(file->d_name, "0123456789abcdef");
+        const char *ending = file->d_name + digits;
+        bool is_draft = digits == 16 && (strcmp(ending, ".gguf" NB_DRAFT_ENDING) == 0 ||
+                                         strcmp(ending, "-q8_0.gguf" NB_DRAFT_ENDING) == 0);
+        char path[PATH_MAX];
+        if (is_draft && snprintf(path, sizeof path, "%s/%s", root, file->d_name) < PATH_MAX)
+            nb_draft_remove_abandoned(path);
+    }
+    if (listing)
+        closedir(listing);
 }
 
 static nb_status make_parents(char *path) {
@@ -109,6 +145,9 @@ static bool open_if_current(const entry *cached, nb_store *store) {
 static nb_status write_entry(const entry *cached, nb_store *source, nb_draft *draft) {
     const nb_model_options *options = cached->options;
     NB_TRY(nb_metadata_add_text(&source->metadata, KEY_FINGERPRINT, nb_text_of(cached->fingerprint)));
+    NB_TRY(nb_metadata_add_text(&source->metadata, NB_KEY_SOURCE, nb_text_of(cached->real_folder)));
+    if (cached->real_lora)
+        NB_TRY(nb_metadata_add_text(&source->metadata, NB_KEY_SOURCE_LORA, nb_text_of(cached->real_lora)));
     let_writes_show(cached->last_change);
     NB_TRY(nb_write_quantized(source, cached->mix, options->threads, options->progress, draft, NULL));
     struct timespec seal = {.tv_sec = time(NULL) / SEAL_SECONDS * SEAL_SECONDS};
@@ -121,6 +160,7 @@ static nb_status build_entry(const entry *cached, nb_store *source, nb_store *st
     nb_draft draft;
     NB_TRY(nb_in_file(cached->folder, nb_model_check(source)));
     NB_TRY(make_parents(cached->path));
+    sweep_drafts(cached->root);
     nb_privacy privacy;
     nb_status status = nb_source_privacy(cached->folder, source, cached->path, &privacy);
     if (status == NB_OK)

@@ -5,6 +5,12 @@
 #include "model/checkpoint/checkpoint.h"
 #include "model/quantize/quantize.h"
 
+/* An entry's keys for the real paths of what it was made from. Entries of older versions lack them. */
+#define NB_KEY_SOURCE "nibble.source"
+#define NB_KEY_SOURCE_LORA "nibble.lora"
+
+/* The folder of the entries, which may not exist yet. */
+nb_status nb_cache_folder(nb_arena *arena, const char **folder);
 /* Replaces the tensors of the store just read from `folder` with those of its cached file, which is written
  * first if need be. The settings and the tokenizer stay the checkpoint's, so an entry cannot outdate them. */
 nb_status nb_cache_use(const char *folder, nb_fingerprint fingerprint, nb_mix mix,

@@ -6,6 +6,7 @@
 
 #include "backend/device.h"
 #include "base/error.h"
+#include "base/pool.h"
 #include "format/store.h"
 #include "model/name.h"
 #include "model/transformer.h"
@@ -16,6 +17,7 @@ typedef struct nb_loader {
     nb_arena arena;
     nb_buffer requests;
     nb_status status;
+    nb_pool *pool; /* only if there are tensors to compute */
 } nb_loader;
 
 /* Runs `call` unless something has failed already. */
@@ -38,8 +40,12 @@ void nb_load_only(nb_loader *loader, const char *key, uint32_t value);
 
 const nb_tensor *nb_find_weight(const nb_loader *loader, int layer, const char *name);
 void nb_want_matrix(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_packed *matrix);
-/* With its bias, if it has one. */
+/* With its bias and its order of inputs, if it has them. */
 void nb_want_linear(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_linear *linear);
+/* The same for some rows of a tensor that has the shape `whole`. In each expert, row i of the result and of
+ * its bias is stored row rows[i]. */
+void nb_want_rows(nb_loader *loader, int layer, const char *name, nb_packed whole, const uint32_t *rows,
+                  uint32_t count, nb_linear *linear);
 /* With a NULL name the values start as zeros; with a NULL `vector` they stay on the host. Returns the host's
  * copy, which the caller may still change, or NULL after a failure. */
 float *nb_want_vector(nb_loader *loader, int layer, const char *name, uint32_t length, const float **vector);

@@ -15,6 +15,7 @@ typedef enum part {
     QUERY,
     KEY,
     VALUE,
+    QKV,
     MIXER,
     RAISE,
     DOWN
@@ -30,7 +31,7 @@ static const struct {
     {".attn_q.", QUERY},    {".attn_k.", KEY},
     {".attn_v.", VALUE},    {".attn_output.", MIXER},
     {".ffn_gate", RAISE},   {".ffn_up", RAISE},
-    {".ffn_down", DOWN},
+    {".ffn_down", DOWN},    {".attn_qkv.", QKV},
 };
 
 static const struct {
@@ -91,7 +92,7 @@ static model_facts study(const nb_store *source) {
     for (size_t i = 0; i < nb_store_count(source); i++) {
         const nb_tensor *tensor = nb_store_at(source, i);
         model.layers = NB_MAX(layer_of(tensor) + 1, model.layers);
-        model.value_layers += part_of(&model, tensor) == VALUE;
+        model.value_layers += part_of(&model, tensor) == VALUE || part_of(&model, tensor) == QKV;
         model.experts = NB_MAX(tensor->rows.experts, model.experts);
     }
     return model;
@@ -108,7 +109,8 @@ static nb_type compact_type(const model_facts *model, const nb_tensor *tensor, p
     bool last = layer_of(tensor) + 1 == model->layers;
     if (kind == OUTPUT || kind == LAYER_PROJECTION || (kind == DOWN && last))
         return smaller(NB_Q6_K, NB_Q8_0, tensor);
-    if (kind == KEY || kind == VALUE || ((kind == RAISE || kind == DOWN) && (last || layer_of(tensor) == 0)))
+    if (kind == KEY || kind == VALUE ||
+        ((kind == RAISE || kind == DOWN || kind == QKV) && (last || layer_of(tensor) == 0)))
         return smaller(NB_Q5_K, NB_Q5_0, tensor);
     return kind == LAYER_TABLE ? NB_Q4_0 : NB_Q4_K;
 }
@@ -121,6 +123,8 @@ static bool is_favoured(uint64_t layer, uint64_t layers) {
 /* llama-quantize's choices. It favours the attention of models with 8 experts, and V in those of 80 layers.
  */
 static nb_type q4_k_m_type(const model_facts *model, const nb_tensor *tensor, part kind) {
+    if (kind == QKV)
+        kind = VALUE;
     if (model->experts == 8 && (kind == KEY || kind == VALUE || kind == MIXER))
         return kind == MIXER ? NB_Q5_K : NB_Q8_0;
     if (kind == OUTPUT || (kind == LAYER_TABLE && model->tied) ||
@@ -160,9 +164,9 @@ nb_status nb_mix_plan(nb_mix mix, nb_store *source, nb_tensor_plan *plans) {
         part kind = part_of(&model, tensor);
         plans[i].type = choose_type(mix, &model, tensor, kind);
         plans[i].int4_table = plans[i].type == NB_Q4_0;
-        plans[i].use = kind == MIXER || kind == DOWN                                    ? NB_STREAM_WRITES
-                       : kind == QUERY || kind == KEY || kind == VALUE || kind == RAISE ? NB_STREAM_READS
-                                                                                        : NB_STREAM_UNKNOWN;
+        bool reads = kind == QUERY || kind == KEY || kind == VALUE || kind == QKV || kind == RAISE;
+        bool writes = kind == MIXER || kind == DOWN;
+        plans[i].use = reads ? NB_STREAM_READS : writes ? NB_STREAM_WRITES : NB_STREAM_UNKNOWN;
     }
     if (mix == NB_MIX_COMPACT)
         NB_TRY(nb_metadata_add_u32(&source->metadata, NB_KEY_COMPACT_VERSION, NB_COMPACT_VERSION));

@@ -88,10 +88,18 @@ static bool has_rare_setting(const nb_metadata *metadata) {
         const char *key;
         double value;
     } fixed[] = {
-        {"qwen2.attention.sliding_window", 0}, {"qwen2moe.attention.sliding_window", 0},
-        {"qwen3.attention.sliding_window", 0}, {"qwen3moe.attention.sliding_window", 0},
-        {"qwen2moe.expert_weights_norm", 0},   {"qwen3moe.expert_weights_norm", 1},
+        {"qwen2.attention.sliding_window", 0},
+        {"qwen2moe.attention.sliding_window", 0},
+        {"qwen3.attention.sliding_window", 0},
+        {"qwen3moe.attention.sliding_window", 0},
+        {"qwen2moe.expert_weights_norm", 0},
+        {"qwen3moe.expert_weights_norm", 1},
         {"gpt-oss.swiglu_limit", 7},
+        {"llama.attention.sliding_window", 0},
+        {"mistral3.attention.sliding_window", 0},
+        {"phi3.attention.sliding_window", 0},
+        {"smollm3.attention.sliding_window", 0},
+        {"smollm3.no_rope_layer_interval", 4},
     };
     for (size_t i = 0; i < NB_COUNT(fixed); i++) {
         const nb_value *value = nb_metadata_find(metadata, fixed[i].key);
@@ -118,7 +126,8 @@ static const char *find_caveat(nb_mix mix, const nb_metadata *metadata) {
     if (patterns && patterns->count)
         return "llama.cpp may split text differently: GGUF has no name for this model's pre-tokenizer";
     if (has_rare_setting(metadata))
-        return "llama.cpp ignores this model's use_sliding_window, norm_topk_prob or swiglu_limit";
+        return "llama.cpp ignores this model's sliding window, norm_topk_prob, swiglu_limit or "
+               "no_rope_layers";
     if (has_key_under(metadata, "nibble.generation."))
         return "llama.cpp ignores some of this model's generation settings, for which GGUF has no keys";
     if (has_key_under(metadata, "nibble.pooling."))

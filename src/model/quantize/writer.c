@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/progress.h"
+#include "format/computed.h"
 #include "format/gguf.h"
 #include "format/gguf_writer.h"
 #include "quant/quantize.h"
@@ -14,7 +15,7 @@ typedef struct writer {
     nb_store *source;
     nb_progress progress;
     const nb_draft *draft;
-    nb_pool *pool;
+    nb_reader reader; /* whose pool quantizes too */
     nb_arena arena;
     nb_tensor_plan *plans;
     nb_gguf_entry *entries;
@@ -29,20 +30,29 @@ typedef struct writer {
 } writer;
 
 /* A slice stays inside one expert. */
-static nb_slice slice_at(const nb_rows *rows, uint64_t first) {
+static nb_status read_slice(writer *out, const nb_tensor *tensor, uint64_t first, nb_rows *slice) {
+    const nb_rows *rows = &tensor->rows;
     uint64_t max_rows = NB_MIN(nb_ceil_div(SLICE_VALUES, rows->columns), MAX_SLICE_ROWS);
-    return (nb_slice){rows, first, NB_MIN(max_rows, rows->rows - first % rows->rows)};
+    uint64_t count = NB_MIN(max_rows, rows->rows - first % rows->rows);
+    nb_status status = nb_tensor_read(tensor, first, count, &out->reader, slice);
+    if (status != NB_OK)
+        nb_prefix_error("tensor %s", tensor->name);
+    return status;
 }
 
-/* Where each expert is a run of its own, releasing them all after each would take quadratic time. */
-static nb_status end_slice(const writer *out, const nb_tensor *tensor, nb_slice slice) {
-    if (tensor->rows.expert_data && tensor->run_count == tensor->rows.experts) {
-        nb_mapping run = tensor->runs[slice.first / tensor->rows.rows];
+/* Where each expert has runs of its own, releasing them all after each would take quadratic time. */
+static nb_status end_slice(const writer *out, const nb_tensor *tensor, uint64_t first) {
+    uint64_t runs = nb_tensor_run_count(tensor);
+    uint64_t experts = tensor->rows.experts;
+    uint64_t expert = first / tensor->rows.rows;
+    bool by_expert = (tensor->rows.expert_data || tensor->recipe) && runs >= experts && expert + 1 < experts;
+    uint64_t end = by_expert ? (expert + 1) * runs / experts : runs;
+    for (uint64_t i = by_expert ? expert * runs / experts : 0; i < end; i++) {
+        nb_mapping run = nb_tensor_run(tensor, (uint32_t)i);
         nb_store_release_bytes(out->source, run.data, run.bytes);
-    } else {
-        nb_store_release(out->source, tensor);
     }
-    NB_TRY(nb_mapping_check(tensor->data)); /* so as to stop soon; all the files are checked at the end */
+    /* So as to stop soon. All the files are checked at the end. */
+    NB_TRY(nb_mapping_check(nb_tensor_run(tensor, 0).data));
     return nb_report(out->progress, "quantizing", out->done, out->total);
 }
 
@@ -52,12 +62,15 @@ static nb_status zeroed_floats(writer *out, size_t count, float **floats) {
     return NB_OK;
 }
 
-static nb_status survey_matrix(const writer *out, const nb_tensor *tensor, uint64_t first, nb_survey survey) {
+static nb_status survey_matrix(writer *out, const nb_tensor *tensor, uint64_t first, nb_survey survey) {
     for (uint64_t end = first + tensor->rows.rows; first < end;) {
-        nb_slice slice = slice_at(&tensor->rows, first);
-        nb_survey_slice(out->pool, slice, survey);
-        NB_TRY(end_slice(out, tensor, slice));
-        first += slice.count;
+        nb_rows rows;
+        NB_TRY(read_slice(out, tensor, first, &rows));
+        nb_survey_slice(out->reader.pool, (nb_slice){&rows, 0, rows.rows}, survey);
+        NB_TRY(end_slice(out, tensor, first));
+        first += rows.rows;
+        if (!survey.peaks) /* then it has a sum for each row */
+            survey.squares += rows.rows;
     }
     return NB_OK;
 }
@@ -105,23 +118,22 @@ static nb_status find_importance(writer *out, const nb_tensor *tensor, nb_tensor
 }
 
 /* Parts Q4_0 rows into two's complement nibbles and their scales. `room` takes as many bytes as the rows. */
-static nb_status put_table_slice(const writer *out, nb_slice slice, const nb_gguf_entry *entries,
-                                 const nb_block_q4_0 *blocks, uint8_t *room) {
+static nb_status put_table_slice(const writer *out, uint64_t first, size_t count,
+                                 const nb_gguf_entry *entries, const nb_block_q4_0 *blocks, uint8_t *room) {
     size_t row_bytes = entries[0].shape[0];
     size_t groups = entries[1].shape[0];
-    nb_half_bytes *scales = (nb_half_bytes *)(room + slice.count * row_bytes);
+    nb_half_bytes *scales = (nb_half_bytes *)(room + count * row_bytes);
     uint8_t *nibbles = room;
-    for (size_t block = 0; block < slice.count * groups; block++) {
+    for (size_t block = 0; block < count * groups; block++) {
         uint8_t codes[NB_GROUP];
         nb_split_nibbles(blocks[block].codes, codes);
         for (size_t j = 0; j < NB_MIN(16, row_bytes - block % groups * 16); j++)
             *nibbles++ = (uint8_t)((codes[2 * j] | codes[2 * j + 1] << 4) ^ 0x88);
         memcpy(scales[block], blocks[block].scale, sizeof *scales);
     }
-    NB_TRY(nb_draft_write(out->draft, entries[0].offset + slice.first * row_bytes, room,
-                          slice.count * row_bytes));
-    return nb_draft_write(out->draft, entries[1].offset + slice.first * groups * sizeof *scales, scales,
-                          slice.count * groups * sizeof *scales);
+    NB_TRY(nb_draft_write(out->draft, entries[0].offset + first * row_bytes, room, count * row_bytes));
+    return nb_draft_write(out->draft, entries[1].offset + first * groups * sizeof *scales, scales,
+                          count * groups * sizeof *scales);
 }
 
 static nb_status put_tensor(writer *out, const nb_tensor *tensor, nb_tensor_plan plan,
@@ -131,25 +143,29 @@ static nb_status put_tensor(writer *out, const nb_tensor *tensor, nb_tensor_plan
     for (uint64_t first = 0; first < nb_tensor_row_count(tensor);) {
         if (first % tensor->rows.rows == 0)
             NB_TRY(find_importance(out, tensor, plan, first, &importance));
-        nb_slice slice = slice_at(&tensor->rows, first);
+        nb_rows rows;
+        NB_TRY(read_slice(out, tensor, first, &rows));
+        nb_slice slice = {&rows, 0, rows.rows};
         size_t bytes = slice.count * row_bytes;
         NB_TRY(nb_buffer_reserve(&out->bytes, plan.int4_table ? 2 * bytes : bytes));
         uint8_t *data = (uint8_t *)out->bytes.data;
-        nb_status status = nb_quantize_rows(out->pool, slice, plan.type, importance, data, out->row_squares);
+        nb_status status =
+            nb_quantize_rows(out->reader.pool, slice, plan.type, importance, data, out->row_squares);
         if (status != NB_OK) {
             nb_prefix_error("cannot quantize tensor %s", tensor->name);
             return status;
         }
-        NB_TRY(plan.int4_table ? put_table_slice(out, slice, entry, (nb_block_q4_0 *)data, data + bytes)
-                               : nb_draft_write(out->draft, entry->offset + first * row_bytes, data, bytes));
+        NB_TRY(plan.int4_table
+                   ? put_table_slice(out, first, slice.count, entry, (nb_block_q4_0 *)data, data + bytes)
+                   : nb_draft_write(out->draft, entry->offset + first * row_bytes, data, bytes));
         /* Norms are near 1 and never change: counting them would only flatter the error. */
         for (size_t i = 0; out->row_squares && plan.type != NB_F32 && i < slice.count; i++) {
             out->squares.error += out->row_squares[i].error;
             out->squares.weights += out->row_squares[i].weights;
         }
-        first += slice.count;
         out->done += slice.count * tensor->rows.columns;
-        NB_TRY(end_slice(out, tensor, slice));
+        NB_TRY(end_slice(out, tensor, first));
+        first += slice.count;
     }
     return NB_OK;
 }
@@ -206,9 +222,10 @@ static nb_status put_model(writer *out, nb_mix mix, bool measured, nb_quantize_r
 nb_status nb_write_quantized(nb_store *source, nb_mix mix, uint32_t threads, nb_progress progress,
                              const nb_draft *draft, nb_quantize_result *result) {
     writer out = {.source = source, .progress = progress, .draft = draft};
-    NB_TRY(nb_pool_create(threads, &out.pool));
+    NB_TRY(nb_pool_create(threads, &out.reader.pool));
     nb_status status = put_model(&out, mix, result != NULL, result ? result : &(nb_quantize_result){0});
-    nb_pool_free(out.pool);
+    nb_pool_free(out.reader.pool);
+    nb_buffer_free(&out.reader.room);
     nb_buffer_free(&out.bytes);
     nb_buffer_free(&out.floats);
     nb_arena_free(&out.arena);
