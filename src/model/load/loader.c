@@ -23,6 +23,11 @@ const nb_tensor *nb_find_weight(const nb_loader *loader, int layer, const char *
     return nb_store_find(loader->store, full.text);
 }
 
+const nb_tensor *nb_find_bias(const nb_loader *loader, int layer, const char *name) {
+    nb_name full = tensor_name(layer, name, "bias");
+    return nb_store_find(loader->store, full.text);
+}
+
 static nb_status find_tensor(const nb_loader *loader, nb_name full, nb_packed shape,
                              const nb_tensor **result) {
     const nb_tensor *tensor = nb_store_find(loader->store, full.text);
@@ -97,12 +102,16 @@ static void want_input_order(nb_loader *loader, const nb_tensor *weight, nb_line
             (request){.tensor = weight, .input_order = &linear->input_order, .length = weight->rows.columns});
 }
 
+void nb_want_bias(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_linear *linear) {
+    nb_name bias = tensor_name(layer, name, "bias");
+    if (nb_find_bias(loader, layer, name))
+        want_values(loader, &bias, nb_shape(shape.experts, shape.rows), &linear->bias);
+}
+
 void nb_want_linear(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_linear *linear) {
     nb_want_matrix(loader, layer, name, shape, &linear->weight);
     want_input_order(loader, nb_find_weight(loader, layer, name), linear);
-    nb_name bias = tensor_name(layer, name, "bias");
-    if (nb_store_find(loader->store, bias.text))
-        want_values(loader, &bias, nb_shape(shape.experts, shape.rows), &linear->bias);
+    nb_want_bias(loader, layer, name, shape, linear);
 }
 
 static nb_status select_rows(nb_loader *loader, const uint32_t *rows, uint32_t count, request *wanted) {
@@ -125,7 +134,7 @@ void nb_want_rows(nb_loader *loader, int layer, const char *name, nb_packed whol
     want_input_order(loader, wanted.tensor, linear);
 
     nb_name bias = tensor_name(layer, name, "bias");
-    if (!nb_store_find(loader->store, bias.text))
+    if (!nb_find_bias(loader, layer, name))
         return;
     const float *all = want_values(loader, &bias, nb_shape(whole.experts, whole.rows), NULL);
     float *some = want_values(loader, NULL, nb_shape(whole.experts, count), &linear->bias);

@@ -39,7 +39,10 @@ void nb_load_only(nb_loader *loader, const char *key, uint32_t value);
 /* ---- Tensors (loader.c). Names are GGUF's, without "blk.N." and ".weight". ---- */
 
 const nb_tensor *nb_find_weight(const nb_loader *loader, int layer, const char *name);
+const nb_tensor *nb_find_bias(const nb_loader *loader, int layer, const char *name);
 void nb_want_matrix(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_packed *matrix);
+/* Of a matrix of that shape, if it has one. */
+void nb_want_bias(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_linear *linear);
 /* With its bias and its order of inputs, if it has them. */
 void nb_want_linear(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_linear *linear);
 /* The same for some rows of a tensor that has the shape `whole`. In each expert, row i of the result and of

@@ -99,7 +99,6 @@ static bool has_rare_setting(const nb_metadata *metadata) {
         {"mistral3.attention.sliding_window", 0},
         {"phi3.attention.sliding_window", 0},
         {"smollm3.attention.sliding_window", 0},
-        {"smollm3.no_rope_layer_interval", 4},
     };
     for (size_t i = 0; i < NB_COUNT(fixed); i++) {
         const nb_value *value = nb_metadata_find(metadata, fixed[i].key);
@@ -107,7 +106,7 @@ static bool has_rare_setting(const nb_metadata *metadata) {
             nb_value_number(value, 0) != fixed[i].value)
             return true;
     }
-    return false;
+    return nb_metadata_find(metadata, "smollm3.rope.layers"); /* which is written only if it is unusual */
 }
 
 static bool has_key_under(const nb_metadata *metadata, const char *prefix) {
