@@ -23,8 +23,6 @@
 /* A finished entry is dated at a whole minute, so that a later write shows without a pass over the file. */
 enum { SEAL_SECONDS = 60 };
 
-#define KEY_FINGERPRINT "nibble.source_fingerprint"
-
 typedef struct entry {
     const char *folder;
     nb_mix mix;
@@ -128,7 +126,7 @@ static nb_status make_parents(char *path) {
 
 static bool has_fingerprint(const entry *cached, const nb_store *store) {
     nb_text fingerprint = {0};
-    return nb_metadata_get_text(&store->metadata, KEY_FINGERPRINT, &fingerprint) == NB_OK &&
+    return nb_metadata_get_text(&store->metadata, NB_KEY_FINGERPRINT, &fingerprint) == NB_OK &&
            nb_text_is(fingerprint, cached->fingerprint);
 }
 
@@ -144,7 +142,7 @@ static bool open_if_current(const entry *cached, nb_store *store) {
 
 static nb_status write_entry(const entry *cached, nb_store *source, nb_draft *draft) {
     const nb_model_options *options = cached->options;
-    NB_TRY(nb_metadata_add_text(&source->metadata, KEY_FINGERPRINT, nb_text_of(cached->fingerprint)));
+    NB_TRY(nb_metadata_add_text(&source->metadata, NB_KEY_FINGERPRINT, nb_text_of(cached->fingerprint)));
     NB_TRY(nb_metadata_add_text(&source->metadata, NB_KEY_SOURCE, nb_text_of(cached->real_folder)));
     if (cached->real_lora)
         NB_TRY(nb_metadata_add_text(&source->metadata, NB_KEY_SOURCE_LORA, nb_text_of(cached->real_lora)));

@@ -5,6 +5,8 @@
 #include "model/checkpoint/checkpoint.h"
 #include "model/quantize/quantize.h"
 
+/* Every entry has this key, for the state of the files that it was made from. */
+#define NB_KEY_FINGERPRINT "nibble.source_fingerprint"
 /* An entry's keys for the real paths of what it was made from. Entries of older versions lack them. */
 #define NB_KEY_SOURCE "nibble.source"
 #define NB_KEY_SOURCE_LORA "nibble.lora"
