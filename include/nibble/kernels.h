@@ -46,14 +46,23 @@ typedef enum nb_type {
     NB_Q5_0 = 6,
     NB_Q5_1 = 7,
     NB_Q8_0 = 8,
+    NB_Q2_K = 10,
     NB_Q3_K = 11,
     NB_Q4_K = 12,
     NB_Q5_K = 13,
     NB_Q6_K = 14,
+    NB_IQ2_XXS = 16,
+    NB_IQ2_XS = 17,
+    NB_IQ3_XXS = 18,
     NB_IQ4_NL = 20,
+    NB_IQ3_S = 21,
+    NB_IQ2_S = 22,
     NB_IQ4_XS = 23,
     NB_BF16 = 30,
     NB_MXFP4 = 39,
+    /* Nibble's own, for weights with zero points, such as AWQ's and GPTQ's. */
+    NB_Q4_Z32 = 1024,
+    NB_Q4_Z128 = 1025,
 } nb_type;
 
 /* ---- Devices ---- */

@@ -111,7 +111,8 @@ typedef struct nb_route_op {
     float *weights;
 } nb_route_op;
 
-/* output = (output * kept + norm(input) * weight) * scale, with the RMS norm over each `width` values. */
+/* output = (output * kept + norm(input) * weight) * scale, with the RMS norm over each `width` values. If
+ * `kept` is 0, the output is not read. */
 typedef struct nb_norm_op {
     const float *input;
     const float *weight;
@@ -156,8 +157,8 @@ typedef struct nb_embed_op {
 typedef struct nb_angles_op {
     const float *frequencies;
     uint32_t pairs;
-    float magnitude;
-    float *output; /* [tokens][pairs][2] */
+    float magnitude; /* multiplies both, but for a pair whose frequency is 0, which stays as it is */
+    float *output;   /* [tokens][pairs][2] */
 } nb_angles_op;
 
 /* A layer's part of a KV page is f16 [kv head][K, V][NB_PAGE_TOKENS * padded head size]. The order inside
@@ -168,7 +169,9 @@ typedef struct nb_attention_op {
     uint32_t head_size;
     uint32_t window; /* keys that a token sees, itself included; 0 for all */
     float scale;
-    float softcap; /* a scaled score s becomes softcap * tanh(s / softcap); 0 for none */
+    float softcap;      /* a scaled score s becomes softcap * tanh(s / softcap); 0 for none */
+    float query_growth; /* see nb_query_gain; 0 for none */
+    uint32_t growth_period;
     const float *angles;
     float *queries;
     const float *keys; /* NULL for a layer that reads another's cache */
@@ -393,6 +396,18 @@ NB_INLINE nb_kv_pool nb_pool_of(const nb_attention_op *op) {
 NB_INLINE uint16_t *nb_page_keys(const nb_attention_op *op, uint64_t page, uint32_t kv_head) {
     return op->cache + page * op->page_stride +
            (uint64_t)kv_head * 2 * NB_PAGE_TOKENS * nb_padded_head_size(op->head_size);
+}
+
+/* What the queries at a position are multiplied by, which keeps attention sharp over a long context. */
+NB_INLINE float nb_query_gain(const nb_attention_op *op, uint32_t position) {
+    if (op->query_growth == 0)
+        return 1;
+    uint32_t periods = position / op->growth_period;
+    return 1 + op->query_growth * logf((float)periods + 1);
+}
+
+NB_INLINE float nb_pair_magnitude(const nb_angles_op *op, uint64_t pair) {
+    return op->frequencies[pair] == 0 ? 1 : op->magnitude;
 }
 
 NB_INLINE uint32_t nb_first_key(const nb_attention_op *op, uint32_t position) {

@@ -11,10 +11,13 @@
 #define NB_INLINE static inline __attribute__((always_inline))
 #endif
 
-/* An inline function that CUDA's templates can also call as they are compiled. */
+/* An inline function that CUDA's templates can also call as they are compiled; and a variable that such
+ * functions fill in then, which spares CUDA's compiler minutes of inlining. */
 #ifdef __cplusplus
+#define NB_CONSTANT constexpr
 #define NB_CONSTEXPR NB_INLINE constexpr
 #else
+#define NB_CONSTANT const
 #define NB_CONSTEXPR NB_INLINE
 #endif
 

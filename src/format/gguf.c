@@ -19,12 +19,10 @@ typedef struct stored_type {
 
 /* The types that we can list but not compute with. */
 static const stored_type other_types[] = {
-    [9] = {"Q8_1", 32, 36},      [10] = {"Q2_K", 256, 84},   [15] = {"Q8_K", 256, 292},
-    [16] = {"IQ2_XXS", 256, 66}, [17] = {"IQ2_XS", 256, 74}, [18] = {"IQ3_XXS", 256, 98},
-    [19] = {"IQ1_S", 256, 50},   [21] = {"IQ3_S", 256, 110}, [22] = {"IQ2_S", 256, 82},
-    [NB_GGUF_I8] = {"I8", 1, 1}, [25] = {"I16", 1, 2},       [26] = {"I32", 1, 4},
-    [27] = {"I64", 1, 8},        [28] = {"F64", 1, 8},       [29] = {"IQ1_M", 256, 56},
-    [34] = {"TQ1_0", 256, 54},   [35] = {"TQ2_0", 256, 66},  [40] = {"NVFP4", 64, 36},
+    [9] = {"Q8_1", 32, 36},      [15] = {"Q8_K", 256, 292}, [19] = {"IQ1_S", 256, 50},
+    [NB_GGUF_I8] = {"I8", 1, 1}, [25] = {"I16", 1, 2},      [26] = {"I32", 1, 4},
+    [27] = {"I64", 1, 8},        [28] = {"F64", 1, 8},      [29] = {"IQ1_M", 256, 56},
+    [34] = {"TQ1_0", 256, 54},   [35] = {"TQ2_0", 256, 66}, [40] = {"NVFP4", 64, 36},
     [41] = {"Q1_0", 128, 18},
 };
 
@@ -190,7 +188,7 @@ static nb_status add_tensor(nb_store *store, tensor_entry entry, nb_mapping data
     stored_type type = {facts.name, facts.block_values, facts.block_bytes};
     if (!type.name && entry.type < NB_COUNT(other_types))
         type = other_types[entry.type];
-    if (!type.name)
+    if (!type.name || !nb_is_gguf_type((nb_type)entry.type))
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "tensor %s has the unknown type %u", tensor->name, entry.type);
     if (tensor->shape[0] % type.block_values)
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s has rows of %" PRIu64 ", which are not whole %s blocks",
@@ -304,7 +302,8 @@ static nb_status restore_tail(nb_store *store, nb_text name, nb_type type, uint3
         return NB_ERROR_MEMORY;
     nb_tensor *tensor = (nb_tensor *)nb_store_find(store, key);
     if (!tensor || tensor->type_name != other_types[NB_GGUF_I8].name || !tensor->rank ||
-        !nb_facts(type).name || tensor->shape[0] != nb_trimmed_row_bytes(type, width))
+        !nb_facts(type).name || !nb_is_gguf_type(type) ||
+        tensor->shape[0] != nb_trimmed_row_bytes(type, width))
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s is not as " NB_KEY_TAIL_NAMES " describes it", key);
     uint64_t row_bytes = tensor->shape[0];
     tensor->shape[0] = width;

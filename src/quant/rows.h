@@ -86,7 +86,55 @@ NB_INLINE void nb_read_numbers(nb_stored_numbers stored, const uint8_t *block, u
     nb_read_field(stored.high, block, first, count, stored.low.bits, numbers);
 }
 
-/* These two are for a `type` that is a constant, and equal to rows->type. */
+NB_INLINE uint32_t nb_read_group_field(nb_group_field field, const uint8_t *block, uint32_t group,
+                                       uint32_t i) {
+    uint32_t first = field.offset + group * field.group_stride + i * field.stride;
+    uint32_t bits = block[first / 8];
+    if (first % 8 + field.bits > 8)
+        bits |= (uint32_t)block[first / 8 + 1] << 8;
+    return bits >> first % 8 & ((1U << field.bits) - 1);
+}
+
+/* Moves each of eight bits to the bottom of its weight's nibble in an octet. */
+NB_INLINE uint32_t nb_octet_signs(uint32_t signs) {
+    uint32_t low = (signs & 15) * 0x00204081 & 0x01010101;
+    uint32_t high = (signs >> 4) * 0x00204081 & 0x01010101;
+    return low | high << 4;
+}
+
+/* A byte of an NB_SCALE_ODD header. */
+NB_INLINE uint8_t nb_read_grid_scale(nb_type_facts facts, const uint8_t *block, uint32_t index) {
+    uint32_t halves = nb_has_half_scales(facts.layout) ? 2 : 1;
+    uint32_t group = index / halves;
+    uint32_t half = index % halves;
+    uint32_t byte = nb_read_group_field(facts.grid.scales, block, group, half);
+    uint32_t indices = nb_grid_indices(facts.layout) / 2;
+    NB_UNROLL for (uint32_t i = 0; i < indices; i++) {
+        uint32_t high = nb_read_group_field(facts.grid.high_indices, block, group, half * indices + i);
+        byte |= high << (4 + i * nb_high_index_bits(facts.layout));
+    }
+    return (uint8_t)byte;
+}
+
+/* These three are for a `type` that is a constant, and equal to rows->type. */
+NB_INLINE void nb_grid_words_as(nb_type type, const nb_rows *rows, uint64_t row, uint64_t group,
+                                uint32_t *__restrict words) {
+    nb_type_facts facts = nb_facts(type);
+    const uint8_t *block = nb_row_data(rows, row) + group / NB_GROUPS_PER_SUPER_BLOCK * facts.block_bytes;
+    uint32_t in_block = (uint32_t)(group % NB_GROUPS_PER_SUPER_BLOCK);
+    words[0] = words[1] = words[2] = 0;
+    NB_UNROLL for (uint32_t i = 0; i < NB_GROUP_OCTETS; i++) {
+        uint32_t signs = nb_read_group_field(facts.grid.signs, block, in_block, i);
+        if (facts.grid.signs.bits == 7)
+            signs |= (0x6996U >> ((signs ^ signs >> 4) & 15) & 1) << 7; /* that number lists 16 parities */
+        words[0] |= nb_octet_signs(signs) << i;
+    }
+    uint32_t indices = nb_grid_indices(facts.layout);
+    NB_UNROLL for (uint32_t i = 0; i < indices; i++) {
+        words[1 + i / 4] |= nb_read_group_field(facts.grid.low_indices, block, in_block, i) << i % 4 * 8;
+    }
+}
+
 NB_INLINE void nb_group_codes_as(nb_type type, const nb_rows *rows, uint64_t row, uint64_t group,
                                  uint8_t *__restrict codes) {
     nb_type_facts facts = nb_facts(type);
@@ -112,23 +160,33 @@ NB_INLINE void nb_read_header_as(nb_type type, const nb_rows *rows, uint64_t row
     uint32_t scales = nb_byte_scales(facts.layout);
     uint32_t middle = 1U << (facts.scales.low.bits + facts.scales.high.bits) >> 1;
     nb_read_numbers(facts.scales, stored, 0, scales, header);
-    for (size_t i = 0; i < scales; i++)
-        header[i] = (uint8_t)(header[i] - middle);
+    for (uint32_t i = 0; i < scales; i++)
+        header[i] =
+            nb_has_grid(facts.layout) ? nb_read_grid_scale(facts, stored, i) : (uint8_t)(header[i] - middle);
     memcpy(header + scales, stored + facts.header_offset, nb_header_bytes(facts.layout) - scales);
 }
 
-/* The codes of the 32 weights from column 32 * group on. */
+/* The codes of the 32 weights from column 32 * group on, for a layout with no grid. */
 NB_INLINE void nb_group_codes(const nb_rows *rows, uint64_t row, uint64_t group, uint8_t *__restrict codes) {
     switch (rows->type) {
 #define READ(type, ...)                                                                                      \
-    case NB_##type: nb_group_codes_as(NB_##type, rows, row, group, codes); return;
-        NB_FOR_QUANTIZED_TYPES(READ)
+    case NB_##type: nb_group_codes_as(NB_##type, rows, row, group, codes); break;
+        NB_FOR_PLAIN_TYPES(READ)
+        NB_FOR_OWN_TYPES(READ)
 #undef READ
-    case NB_F32:
-    case NB_F16:
-    case NB_BF16: break;
+    default: memset(codes, 0, NB_GROUP);
     }
-    memset(codes, 0, NB_GROUP); /* floats have no codes */
+}
+
+/* The same weights' NB_MAX_GRID_WORDS, for a layout with a grid. */
+NB_INLINE void nb_grid_words(const nb_rows *rows, uint64_t row, uint64_t group, uint32_t *__restrict words) {
+    switch (rows->type) {
+#define READ(type, ...)                                                                                      \
+    case NB_##type: nb_grid_words_as(NB_##type, rows, row, group, words); break;
+        NB_FOR_GRID_TYPES(READ)
+#undef READ
+    default: memset(words, 0, NB_MAX_GRID_WORDS * sizeof *words);
+    }
 }
 
 /* A block's header in its layout's form: nb_header_bytes of it. */

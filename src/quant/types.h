@@ -3,7 +3,7 @@
 #ifndef NB_QUANT_TYPES_H
 #define NB_QUANT_TYPES_H
 
-#include "quant/layouts.h"
+#include "quant/grids.h"
 
 /* Some bits of each of a block's codes, or of each of its scales. From byte `offset` on, a run of numbers
  * takes the lowest `bits` bits of as many bytes. The next run takes the bits above those, and so on until
@@ -26,23 +26,43 @@ typedef struct nb_stored_numbers {
     nb_bit_field high;
 } nb_stored_numbers;
 
+/* Numbers of up to 8 bits, of which each group has a few. All four fields count bits. */
+typedef struct nb_group_field {
+    uint32_t offset;
+    uint32_t group_stride;
+    uint32_t stride; /* within a group */
+    uint32_t bits;
+} nb_group_field;
+
+typedef struct nb_stored_grid {
+    nb_group_field low_indices;
+    nb_group_field high_indices;
+    nb_group_field signs; /* of eight weights; with seven bits, the eighth makes their number even */
+    nb_group_field scales;
+} nb_stored_grid;
+
 typedef struct nb_type_facts {
     const char *name; /* NULL for a number that is no type of ours */
     uint32_t block_values;
     nb_layout layout;
     uint32_t block_bytes;
-    uint32_t header_offset; /* of the layout's header, as it is; for NB_SCALE_I8, of its f16 alone */
+    uint32_t header_offset; /* of the layout's header, as it is; after any byte scales */
     nb_stored_numbers codes;
-    nb_stored_numbers scales; /* for NB_SCALE_I8; the middle number means 0 */
+    nb_stored_numbers scales; /* the byte scales; the middle number means 0 */
+    nb_stored_grid grid;      /* in place of those two, if the layout has one */
 } nb_type_facts;
 
 /* clang-format off */
 #define NB_NONE {0, 0, 1}
 #define NB_IN_HEADER {NB_NONE, NB_NONE}
 
+#define NB_NO_GRID {{0, 0, 0, 0}, {0, 0, 0, 0}, {0, 0, 0, 0}, {0, 0, 0, 0}}
+#define NB_NO_CODES {NB_NONE, NB_NONE}, {NB_NONE, NB_NONE}
+
 /* The columns follow nb_type_facts: the type, its layout, a block's bytes, the header's offset, the codes and
  * the scales. Each of the last two is {low, high}, and each of those is {offset, bits, run}. */
-#define NB_FOR_QUANTIZED_TYPES(ROW)                                                                          \
+#define NB_FOR_PLAIN_TYPES(ROW)                                                                              \
+    ROW(Q2_K,   NB_LAYOUT_2_U4_MIN,      84,  80,  {{16, 2, 32}, NB_NONE},      {{0, 8, 16}, NB_NONE})       \
     ROW(Q3_K,   NB_LAYOUT_3_I8,          110, 108, {{32, 2, 32}, {0, 1, 32}},   {{96, 4, 8}, {104, 2, 4}})   \
     ROW(Q4_0,   NB_LAYOUT_4_F16,         18,  0,   {{2, 4, 16}, NB_NONE},       NB_IN_HEADER)                \
     ROW(Q4_1,   NB_LAYOUT_4_F16_MIN,     20,  0,   {{4, 4, 16}, NB_NONE},       NB_IN_HEADER)                \
@@ -55,31 +75,60 @@ typedef struct nb_type_facts {
     ROW(IQ4_NL, NB_LAYOUT_NONLINEAR_F16, 18,  0,   {{2, 4, 16}, NB_NONE},       NB_IN_HEADER)                \
     ROW(IQ4_XS, NB_LAYOUT_NONLINEAR_I8,  136, 0,   {{8, 4, 16}, NB_NONE},       {{4, 4, 1}, {2, 2, 1}})      \
     ROW(MXFP4,  NB_LAYOUT_E2M1_E8M0,     17,  0,   {{1, 4, 16}, NB_NONE},       NB_IN_HEADER)
+
+/* Here the last column has the low indices, the high ones, the signs and the scales. */
+#define NB_FOR_GRID_TYPES(ROW)                                                                               \
+    ROW(IQ2_XXS, NB_LAYOUT_GRID_8_256,  66,  0, NB_NO_CODES,                                                 \
+        {{16, 64, 8, 8},  {0, 0, 0, 0},    {48, 64, 7, 7},  {76, 64, 0, 4}})                                 \
+    ROW(IQ2_XS,  NB_LAYOUT_GRID_8_512,  74,  0, NB_NO_CODES,                                                 \
+        {{16, 64, 16, 8}, {24, 64, 16, 1}, {25, 64, 16, 7}, {528, 8, 4, 4}})                                 \
+    ROW(IQ2_S,   NB_LAYOUT_GRID_8_1024, 82,  0, NB_NO_CODES,                                                 \
+        {{16, 32, 8, 8},  {528, 8, 2, 2},  {272, 32, 8, 8}, {592, 8, 4, 4}})                                 \
+    ROW(IQ3_XXS, NB_LAYOUT_GRID_4_256,  98,  0, NB_NO_CODES,                                                 \
+        {{16, 64, 8, 8},  {0, 0, 0, 0},    {528, 32, 7, 7}, {556, 32, 0, 4}})                                \
+    ROW(IQ3_S,   NB_LAYOUT_GRID_4_512,  110, 0, NB_NO_CODES,                                                 \
+        {{16, 64, 8, 8},  {528, 8, 1, 1},  {592, 32, 8, 8}, {848, 4, 0, 4}})
+
+/* What checkpoints with zero points are repacked into. No GGUF file has these. */
+#define NB_FOR_OWN_TYPES(ROW)                                                                                \
+    ROW(Q4_Z32,  NB_LAYOUT_4_ZERO,       20,  0,   {{4, 4, 16}, NB_NONE},       NB_IN_HEADER)                \
+    ROW(Q4_Z128, NB_LAYOUT_4_ZERO_128,   68,  0,   {{4, 4, 16}, NB_NONE},       NB_IN_HEADER)
 /* clang-format on */
 
-/* Every type's name, for messages. */
+#define NB_FOR_QUANTIZED_TYPES(ROW) NB_FOR_PLAIN_TYPES(ROW) NB_FOR_GRID_TYPES(ROW) NB_FOR_OWN_TYPES(ROW)
+
+/* The names of GGUF's types, for messages. */
 #define NB_LISTED_TYPE(type, ...) #type ", "
-#define NB_TYPE_NAMES NB_FOR_QUANTIZED_TYPES(NB_LISTED_TYPE) "F16, BF16 and F32"
+#define NB_TYPE_NAMES NB_FOR_PLAIN_TYPES(NB_LISTED_TYPE) NB_FOR_GRID_TYPES(NB_LISTED_TYPE) "F16, BF16 and F32"
 
 NB_INLINE nb_type_facts nb_facts(nb_type type) {
 #define FACTS(name, layout, ...)                                                                             \
     {                                                                                                        \
-        nb_type_facts facts = {name, nb_block_values(layout), layout, __VA_ARGS__};                          \
+        NB_CONSTANT nb_type_facts facts = {name, nb_block_values(layout), layout, __VA_ARGS__};              \
         return facts;                                                                                        \
     }
-#define FLOATS(name, layout, bytes) FACTS(name, layout, bytes, 0, {NB_NONE, NB_NONE}, NB_IN_HEADER)
-#define ROW(type, ...)                                                                                       \
-    case NB_##type: FACTS(#type, __VA_ARGS__)
+#define FLOATS(name, layout, bytes) FACTS(name, layout, bytes, 0, NB_NO_CODES, NB_NO_GRID)
+#define GRID(type, ...)                                                                                      \
+    case NB_##type:                                                                                          \
+        FACTS(#type, __VA_ARGS__)
+#define PLAIN(type, ...) GRID(type, __VA_ARGS__, NB_NO_GRID)
     switch (type) {
-        NB_FOR_QUANTIZED_TYPES(ROW)
+        NB_FOR_PLAIN_TYPES(PLAIN)
+        NB_FOR_GRID_TYPES(GRID)
+        NB_FOR_OWN_TYPES(PLAIN)
     case NB_F32: FLOATS("F32", NB_LAYOUT_F32, 4)
     case NB_F16: FLOATS("F16", NB_LAYOUT_F16, 2)
     case NB_BF16: FLOATS("BF16", NB_LAYOUT_BF16, 2)
     }
     FLOATS(NULL, NB_LAYOUT_F32, 0)
-#undef ROW
+#undef PLAIN
+#undef GRID
 #undef FLOATS
 #undef FACTS
+}
+
+NB_INLINE bool nb_is_gguf_type(nb_type type) {
+    return type < NB_Q4_Z32;
 }
 
 NB_INLINE bool nb_is_float(nb_type type) {

@@ -61,8 +61,9 @@ static float *random_inputs(nb_arena *arena) {
 
 static void same_bits_for_any_threads_and_batch(void **state) {
     nb_device_close(open_or_skip(state));
-    static const nb_type types[] = {NB_Q4_K, NB_Q6_K, NB_Q8_0, NB_MXFP4,  NB_Q5_K, NB_Q5_0,  NB_Q4_0,
-                                    NB_Q4_1, NB_F16,  NB_Q3_K, NB_IQ4_XS, NB_Q5_1, NB_IQ4_NL};
+    static const nb_type types[] = {NB_Q4_K,   NB_Q6_K, NB_Q8_0,   NB_MXFP4,   NB_Q5_K,   NB_Q5_0,
+                                    NB_Q4_0,   NB_Q4_1, NB_F16,    NB_Q3_K,    NB_IQ4_XS, NB_Q5_1,
+                                    NB_IQ4_NL, NB_Q2_K, NB_IQ2_XS, NB_IQ3_XXS, NB_IQ3_S,  NB_Q4_Z128};
     static const nb_precision precisions[] = {NB_8_BIT, NB_8_BIT_IF_CLOSE, NB_8_BIT, NB_16_BIT};
     static const uint32_t batches[] = {1, 7};
     static float whole[OUTPUTS], pieces[OUTPUTS];
@@ -93,8 +94,9 @@ static void set_scales(nb_type_facts facts, uint8_t *block) {
 /* Equal codes times inputs at full scale come closest to overflowing a kernel's 16-bit sums. */
 static void extreme_codes_and_inputs(void **state) {
     nb_device_close(open_or_skip(state));
-    static const nb_type types[] = {NB_Q4_K, NB_Q5_K,  NB_Q6_K, NB_Q8_0,   NB_Q5_0, NB_Q4_0,
-                                    NB_Q4_1, NB_MXFP4, NB_Q3_K, NB_IQ4_XS, NB_Q5_1, NB_IQ4_NL};
+    static const nb_type types[] = {NB_Q4_K, NB_Q5_K,   NB_Q6_K,    NB_Q8_0,   NB_Q5_0,   NB_Q4_0,
+                                    NB_Q4_1, NB_MXFP4,  NB_Q3_K,    NB_IQ4_XS, NB_Q5_1,   NB_IQ4_NL,
+                                    NB_Q2_K, NB_IQ2_XS, NB_IQ3_XXS, NB_IQ3_S,  NB_Q4_Z128};
     static const uint8_t fills[] = {0x00, 0xff, 0x77, 0x7f, 0x80};
     static const int signs[][4] = {{1, 1, 1, 1}, {-1, -1, -1, -1}, {1, 1, -1, -1}, {-1, -1, 1, 0}};
     float inputs[NB_COUNT(signs)][COLUMNS], weights[COLUMNS], output[NB_COUNT(signs)];

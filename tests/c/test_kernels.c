@@ -6,8 +6,10 @@
 
 #define EACH(item, list) for (size_t item = 0; (item) < sizeof(list) / sizeof *(list); (item)++)
 
-static const nb_type all_types[] = {NB_Q4_K,  NB_Q5_K, NB_Q6_K, NB_Q8_0, NB_Q5_0,   NB_Q4_0, NB_Q4_1,  NB_F16,
-                                    NB_MXFP4, NB_BF16, NB_F32,  NB_Q3_K, NB_IQ4_XS, NB_Q5_1, NB_IQ4_NL};
+static const nb_type all_types[] = {NB_Q4_K,   NB_Q5_K,    NB_Q6_K,   NB_Q8_0,   NB_Q5_0,    NB_Q4_0,
+                                    NB_Q4_1,   NB_F16,     NB_MXFP4,  NB_BF16,   NB_F32,     NB_Q3_K,
+                                    NB_IQ4_XS, NB_Q5_1,    NB_IQ4_NL, NB_Q2_K,   NB_IQ2_XXS, NB_IQ2_XS,
+                                    NB_IQ2_S,  NB_IQ3_XXS, NB_IQ3_S,  NB_Q4_Z32, NB_Q4_Z128};
 static const nb_type float_types[] = {NB_F32, NB_F16, NB_BF16};
 
 static uint64_t variation;
@@ -66,7 +68,7 @@ static void large_products(void **state) {
     expect_match(device, product_case(NB_Q6_K, 17, 90000, 1));
     expect_match(device, product_case(NB_Q8_0, 70000, 64, 1));
     expect_match(device, (kernel_case){ROUTED, NB_MXFP4, 1500, 1100, .experts = 8, .count = 40, .picks = 2});
-    static const nb_type types[] = {NB_Q3_K, NB_IQ4_XS, NB_Q5_1, NB_IQ4_NL};
+    static const nb_type types[] = {NB_Q3_K, NB_IQ4_XS, NB_Q5_1, NB_IQ4_NL, NB_IQ2_S, NB_Q4_Z128};
     EACH(type, types) {
         expect_match(device, product_case(types[type], 4400, 70, 400));
         expect_match(device, product_case(types[type], 17, 90000, 1));
@@ -78,8 +80,8 @@ static void routed_products(void **state) {
     nb_device *device = start(state);
     static const uint64_t shapes[][5] = {
         {77, 96, 1, 5, 4}, {16, 2880, 3, 3, 2}, {9, 45, 530, 7, 3}, {50, 288, 9, 1, 1}};
-    static const nb_type types[] = {NB_MXFP4, NB_MXFP4,  NB_Q4_K, NB_Q6_K,  NB_F16,
-                                    NB_Q3_K,  NB_IQ4_XS, NB_Q5_1, NB_IQ4_NL};
+    static const nb_type types[] = {NB_MXFP4, NB_MXFP4,  NB_Q4_K, NB_Q6_K,  NB_F16,     NB_Q3_K,   NB_IQ4_XS,
+                                    NB_Q5_1,  NB_IQ4_NL, NB_Q2_K, NB_IQ3_S, NB_IQ2_XXS, NB_Q4_Z128};
     EACH(type, types) {
         EACH(i, shapes) {
             for (int options = 0; options < 4; options++) {
@@ -244,9 +246,8 @@ static double product_error(const known_matrix *known, const float *inputs, size
 static void mixed_products(void **state) {
     nb_device *device = start(state);
     static const nb_type mixes[][NB_MAX_PROJECTIONS] = {
-        {NB_Q3_K, NB_Q8_0, NB_IQ4_XS},
-        {NB_IQ4_NL, NB_Q5_1, NB_Q4_K},
-        {NB_MXFP4, NB_IQ4_XS, NB_Q6_K},
+        {NB_Q3_K, NB_Q8_0, NB_IQ4_XS},   {NB_IQ4_NL, NB_Q5_1, NB_Q4_K},   {NB_MXFP4, NB_IQ4_XS, NB_Q6_K},
+        {NB_IQ2_S, NB_IQ3_XXS, NB_Q2_K}, {NB_IQ2_XXS, NB_Q4_K, NB_IQ3_S},
     };
     static const uint32_t counts[] = {1, MAX_INPUTS};
     static known_matrix known[NB_MAX_PROJECTIONS];

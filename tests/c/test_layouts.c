@@ -14,21 +14,40 @@ static void claim_field(nb_bit_field field, uint32_t count, uint8_t *uses) {
         uses[(size_t)field.offset * 8 + bit]++;
 }
 
+/* The same for a field of which each of a block's groups has `count` numbers. */
+static void claim_group_field(nb_group_field field, uint32_t count, uint8_t *uses) {
+    for (size_t group = 0; group < NB_GROUPS_PER_SUPER_BLOCK; group++)
+        for (size_t i = 0; i < (field.stride ? count : 1); i++)
+            for (size_t bit = 0; bit < field.bits; bit++)
+                uses[field.offset + group * field.group_stride + i * field.stride + bit]++;
+}
+
+static void claim_codes_and_scales(nb_type_facts facts, uint8_t *uses) {
+    if (nb_has_grid(facts.layout)) {
+        assert_int_equal(256 << facts.grid.high_indices.bits, nb_grid_size(facts.layout));
+        claim_group_field(facts.grid.low_indices, nb_grid_indices(facts.layout), uses);
+        claim_group_field(facts.grid.high_indices, nb_grid_indices(facts.layout), uses);
+        claim_group_field(facts.grid.signs, NB_GROUP_OCTETS, uses);
+        claim_group_field(facts.grid.scales, 2, uses);
+        return;
+    }
+    assert_int_equal(facts.codes.low.bits + facts.codes.high.bits, nb_code_bits(facts.layout));
+    claim_field(facts.codes.low, facts.block_values, uses);
+    claim_field(facts.codes.high, facts.block_values, uses);
+    claim_field(facts.scales.low, nb_byte_scales(facts.layout), uses);
+    claim_field(facts.scales.high, nb_byte_scales(facts.layout), uses);
+}
+
 static void a_type_reads_each_stored_bit_once(void **state) {
     (void)state;
     for (size_t i = 0; i < NB_COUNT(types); i++) {
         nb_type_facts facts = nb_facts(types[i]);
         assert_true(nb_layout_exists(facts.layout));
         assert_true(nb_header_bytes(facts.layout) <= NB_MAX_HEADER_BYTES);
-        assert_int_equal(facts.codes.low.bits + facts.codes.high.bits, nb_code_bits(facts.layout));
         uint8_t uses[2 * 8 * NB_SUPER_BLOCK] = {0};
-        uint32_t byte_scales = nb_byte_scales(facts.layout);
-        claim_field(facts.codes.low, facts.block_values, uses);
-        claim_field(facts.codes.high, facts.block_values, uses);
-        claim_field(facts.scales.low, byte_scales, uses);
-        claim_field(facts.scales.high, byte_scales, uses);
-        claim_field((nb_bit_field){facts.header_offset, 8, 1}, nb_header_bytes(facts.layout) - byte_scales,
-                    uses);
+        claim_codes_and_scales(facts, uses);
+        claim_field((nb_bit_field){facts.header_offset, 8, 1},
+                    nb_header_bytes(facts.layout) - nb_byte_scales(facts.layout), uses);
         for (size_t bit = 0; bit < sizeof uses; bit++)
             if (uses[bit] != (bit / 8 < facts.block_bytes))
                 fail_msg("%s reads byte %zu %d times", facts.name, bit / 8, uses[bit]);
@@ -40,7 +59,8 @@ static void a_layout_is_little_larger_than_its_type(void **state) {
     (void)state;
     for (size_t i = 0; i < NB_COUNT(types); i++) {
         nb_type_facts facts = nb_facts(types[i]);
-        assert_true(nb_block_bytes(facts.layout) <= 1.04 * facts.block_bytes);
+        assert_true(nb_block_bytes(facts.layout) <=
+                    (nb_has_grid(facts.layout) ? 1.13 : 1.04) * facts.block_bytes);
     }
 }
 

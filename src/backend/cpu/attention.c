@@ -13,8 +13,8 @@ static void compute_angles(const void *context, uint64_t first, uint64_t end) {
     for (uint64_t row = first; row < end; row++) {
         for (uint64_t pair = 0; pair < op->pairs; pair++) {
             float angle = (float)job->step->tokens[row].position * op->frequencies[pair];
-            op->output[(row * op->pairs + pair) * 2] = cosf(angle) * op->magnitude;
-            op->output[(row * op->pairs + pair) * 2 + 1] = sinf(angle) * op->magnitude;
+            op->output[(row * op->pairs + pair) * 2] = cosf(angle) * nb_pair_magnitude(op, pair);
+            op->output[(row * op->pairs + pair) * 2 + 1] = sinf(angle) * nb_pair_magnitude(op, pair);
         }
     }
 }

@@ -1,5 +1,7 @@
 #include "backend/cpu/panel.h"
 
+#include "quant/grid_points.h"
+
 static const uint32_t EACH_BYTE = 0x01010101;
 
 /* Scales that are halves stay halves, to be converted 16 at a time; other header bytes go in words. */
@@ -7,9 +9,12 @@ NB_INLINE size_t field_bytes(nb_layout layout, size_t offset) {
     switch (nb_scale_format_of(layout)) {
     case NB_SCALE_NONE:
     case NB_SCALE_E8M0: break;
-    case NB_SCALE_F16: return 2;
+    case NB_SCALE_F16:
+    case NB_SCALE_ZERO: return 2;
     case NB_SCALE_U6: return offset < offsetof(nb_k_header, groups) ? 2 : 4;
-    case NB_SCALE_I8: return offset < nb_byte_scales(layout) ? 4 : 2;
+    case NB_SCALE_I8:
+    case NB_SCALE_U4:
+    case NB_SCALE_ODD: return offset < nb_byte_scales(layout) ? 4 : 2;
     }
     return 1;
 }
@@ -29,6 +34,11 @@ NB_INLINE void three_bit_codes_to_lines(four_words first, four_words second, uin
 
 /* Writes a lane's word in each line of a group, from the two halves of its codes. */
 NB_INLINE void codes_to_lines(uint32_t bits, four_words first, four_words second, uint8_t *lane) {
+    if (bits == 2) {
+        store_line_word(lane, 0, first[0] | first[1] << 2 | first[2] << 4 | first[3] << 6);
+        store_line_word(lane, 1, second[0] | second[1] << 2 | second[2] << 4 | second[3] << 6);
+        return;
+    }
     if (bits == 3) {
         three_bit_codes_to_lines(first, second, lane);
         return;
@@ -51,6 +61,8 @@ NB_INLINE void codes_to_lines(uint32_t bits, four_words first, four_words second
 static uint32_t codes_in_lines(uint32_t bits, const uint32_t *lines, uint32_t i) {
     if (bits == 8)
         return lines[i];
+    if (bits == 2)
+        return lines[i / 4] >> i % 4 * 2 & 3 * EACH_BYTE;
     if (bits == 3 && i < 6)
         return lines[i / 2] >> i % 2 * 3 & 7 * EACH_BYTE;
     if (bits == 3)
@@ -71,6 +83,21 @@ NB_INLINE void pack_header(nb_layout layout, const uint8_t *header, size_t lane,
     }
 }
 
+NB_INLINE void pack_group(nb_type type, const nb_rows *source, uint64_t row, uint64_t group,
+                          uint8_t *restrict lane) {
+    nb_layout layout = nb_facts(type).layout;
+    if (nb_has_grid(layout)) {
+        uint32_t words[NB_MAX_GRID_WORDS];
+        nb_grid_words_as(type, source, row, group, words);
+        for (size_t i = 0; i < nb_code_bits(layout); i++)
+            store_line_word(lane, i, words[i]);
+    } else {
+        four_words codes[2];
+        nb_group_codes_as(type, source, row, group, (uint8_t *)codes);
+        codes_to_lines(nb_code_bits(layout), codes[0], codes[1], lane);
+    }
+}
+
 /* Unrolled, so that each group finds its bits with constant shifts. */
 NB_INLINE void pack_block(nb_type type, const nb_rows *source, uint64_t row, uint64_t block, size_t lane,
                           uint8_t *restrict to) {
@@ -84,10 +111,7 @@ NB_INLINE void pack_block(nb_type type, const nb_rows *source, uint64_t row, uin
         uint64_t group = block * block_groups + i;
         if (group >= nb_group_count(source->columns))
             break;
-        four_words codes[2];
-        nb_group_codes_as(type, source, row, group, (uint8_t *)codes);
-        codes_to_lines(nb_code_bits(layout), codes[0], codes[1],
-                       to + i * nb_code_bits(layout) * NB_LINE_BYTES);
+        pack_group(type, source, row, group, to + i * nb_code_bits(layout) * NB_LINE_BYTES);
     }
 }
 
@@ -163,7 +187,11 @@ void nb_unpack_row(const nb_packed *matrix, uint32_t row, float *values) {
             memcpy(&lines[i], from + lane * 4, 4);
         for (uint32_t i = 0; i < NB_GROUP_WORDS; i++)
             codes[i] = codes_in_lines(nb_code_bits(layout), lines, i);
-        for (uint32_t j = 0; j < NB_GROUP && first + j < matrix->columns; j++)
-            values[first + j] = nb_code_value(layout, header, in_block + j, codes[j / 4] >> j % 4 * 8 & 255);
+        for (uint32_t j = 0; j < NB_GROUP && first + j < matrix->columns; j++) {
+            uint32_t code = nb_has_grid(layout)
+                                ? nb_grid_code(layout, nb_grid_points, header, lines, in_block + j)
+                                : codes[j / 4] >> j % 4 * 8 & 255;
+            values[first + j] = nb_code_value(layout, header, in_block + j, code);
+        }
     }
 }

@@ -1,7 +1,7 @@
 /* How the CPU holds weights. A panel is 16 rows, one to each 32-bit lane of a 64-byte line:
  *
  *   panel   | block 0                               | block 1 ...
- *   block   | header fields, each for all 16 rows   | group 0 | group 1 | ...   (1 or 8 groups)
+ *   block   | header fields, each for all 16 rows   | group 0 | group 1 | ...   (1, 4 or 8 groups)
  *   group   | line 0 | line 1 | line 2 | line 3     | a line for each bit past the fourth
  *   lane of line i: 4 bytes; byte j has code 4i + j in its low nibble and code 16 + 4i + j in its high one
  *
@@ -11,7 +11,9 @@
  *
  * Three-bit codes take three lines. With a to h for codes j, 4 + j, ... 28 + j, byte j of a lane is
  *
- *   line 0: ggbbbaaa    line 1: hhdddccc    line 2: hgfffeee   (g and h have their top bits in line 2) */
+ *   line 0: ggbbbaaa    line 1: hhdddccc    line 2: hgfffeee   (g and h have their top bits in line 2)
+ *
+ * Two-bit codes take two: ddccbbaa and hhggffee. With a grid, a line has one of the words of grids.h. */
 #ifndef NB_BACKEND_CPU_PANEL_H
 #define NB_BACKEND_CPU_PANEL_H
 
@@ -32,11 +34,13 @@ NB_INLINE uint32_t nb_panel_count(uint32_t rows) {
 
 /* The limits are those of simd/multiply.h, whose sums must fit 16 bits. */
 NB_INLINE bool nb_cpu_has_kernel(nb_layout layout) {
-    if (!nb_is_within(layout, NB_SCALE_I8, NB_CODEBOOK_NONLINEAR))
+    if (!nb_is_within(layout, NB_SCALE_ODD, NB_GRID_4_512))
         return false;
     uint32_t bits = nb_code_bits(layout);
+    if (nb_has_grid(layout))
+        return true;
     if (nb_has_half_scales(layout))
-        return (bits == 3 || bits == 6) && !nb_has_minimums(layout);
+        return nb_has_minimums(layout) ? bits == 2 : bits == 3 || bits == 6;
     return bits == 4 || bits == 5 || (bits == 8 && !nb_has_minimums(layout));
 }
 

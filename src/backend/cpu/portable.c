@@ -59,6 +59,10 @@ NB_INLINE void store_bytes(void *to, words values) {
         ((uint8_t *)to)[i] = (uint8_t)values[i];
 }
 
+NB_INLINE words look_up_words(const uint32_t *table, words indices) {
+    return (words){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
 NB_INLINE ints larger_ints(ints a, ints b) {
     return (ints)choose(a > b, (floats)a, (floats)b);
 }

@@ -20,12 +20,23 @@ void nb_cpu_embed(const nb_cpu_job *job) {
     nb_cpu_split(job->cpu, job->rows, 1, embed_rows, job);
 }
 
-void nb_cpu_pick_rows(const nb_cpu_job *job) {
-    const nb_pick_op *op = &job->op->pick;
-    for (size_t row = 0; row < job->rows; row++) {
-        size_t from = op->picked == NB_ALL_ROWS ? row : job->step->output_rows[row];
-        memcpy(op->output + row * op->width, op->input + from * op->input_stride, op->width * sizeof(float));
+static void pick_rows(const void *context, uint64_t first, uint64_t end) {
+    const nb_cpu_job *job = context;
+    nb_pick_op op = job->op->pick;
+    for (uint64_t row = first; row < end; row++) {
+        uint64_t from = op.picked == NB_ALL_ROWS ? row : job->step->output_rows[row];
+        const float *input = op.input + from * op.input_stride;
+        float *output = op.output + row * op.width;
+        if (op.columns)
+            for (size_t i = 0; i < op.width; i++)
+                output[i] = input[op.columns[i]];
+        else
+            memcpy(output, input, op.width * sizeof(float));
     }
+}
+
+void nb_cpu_pick_rows(const nb_cpu_job *job) {
+    nb_cpu_split(job->cpu, job->rows, WORTHWHILE_VALUES / job->op->pick.width, pick_rows, job);
 }
 
 static void normalize_parts(const void *context, uint64_t first, uint64_t end) {
@@ -36,7 +47,8 @@ static void normalize_parts(const void *context, uint64_t first, uint64_t end) {
         float *output = op.output + part * op.width;
         float factor = job->cpu->tier->inverse_rms(NB_F32, input, op.width, op.epsilon);
         for (size_t i = 0; i < op.width; i++)
-            output[i] = (output[i] * op.kept + input[i] * factor * op.weight[i]) * op.scale;
+            output[i] =
+                ((op.kept == 0 ? 0 : output[i] * op.kept) + input[i] * factor * op.weight[i]) * op.scale;
     }
 }
 

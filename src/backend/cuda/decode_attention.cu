@@ -59,16 +59,18 @@ template <uint32_t SIZE> struct decode_memory {
 };
 
 template <uint32_t SIZE>
-DEVICE_INLINE void prepare_heads(const nb_attention_op &op, uint32_t token, uint32_t kv_head,
+DEVICE_INLINE void prepare_heads(const nb_attention_op &op, nb_span span, uint32_t kv_head,
                                  uint32_t first_head, uint32_t queries, decode_memory<SIZE> &memory) {
     constexpr uint32_t LANES = SIZE <= 64 ? 8 : 16;
+    uint32_t token = span.first_token;
 #pragma unroll 1
     for (uint32_t first = warp_index() * (WARP / LANES); first < FIRST_QUERY + queries;
          first += WARPS * WARP / LANES) {
         uint32_t index = first + threadIdx.x % WARP / LANES;
         head_source source = index < FIRST_QUERY && op.keys
                                  ? cached_head(op, token, kv_head, index == VALUE)
-                                 : query_head(op, token, first_head + min(index - FIRST_QUERY, queries - 1));
+                                 : query_head(op, token, span.first_position,
+                                              first_head + min(index - FIRST_QUERY, queries - 1));
         bool damaged = prepare_head<LANES>(op, token, source, memory.heads[index]);
         if (index == VALUE && threadIdx.x % LANES == 0)
             memory.damaged = damaged;
@@ -76,7 +78,7 @@ DEVICE_INLINE void prepare_heads(const nb_attention_op &op, uint32_t token, uint
 }
 
 template <uint32_t SIZE>
-DEVICE_INLINE void score_own_key(decode_memory<SIZE> &memory, uint32_t queries, float scale) {
+DEVICE_INLINE void score_own_key(const nb_attention_op &op, decode_memory<SIZE> &memory, uint32_t queries) {
     uint32_t lane = threadIdx.x % WARP, query = min(lane / 4, queries - 1);
     float sums[4] = {};
 #pragma unroll
@@ -86,8 +88,9 @@ DEVICE_INLINE void score_own_key(decode_memory<SIZE> &memory, uint32_t queries, 
         mma(sums, {a.x, 0, a.y, 0}, b.x, b.y);
         mma(sums, {a.z, 0, a.w, 0}, b.z, b.w);
     }
+    float score = sums[0] * (op.scale * LOG2_E);
     if (lane % 4 == 0)
-        memory.own_scores[lane / 4] = sums[0] * scale;
+        memory.own_scores[lane / 4] = op.softcap > 0 ? capped(score, op.softcap * LOG2_E) : score;
 }
 
 /* The grid is (each span's blocks of queries, each KV head's column ranges, splits). With `pieces`, those
@@ -146,14 +149,13 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     if (page < end_page)
         load_page();
     await_inputs();
-    prepare_heads(op, span.first_token, kv_head, first_head, queries, memory);
+    prepare_heads(op, span, kv_head, first_head, queries, memory);
     __syncthreads();
 
     softmax.load_query(0, memory.heads[FIRST_QUERY + min(lane / 4, queries - 1)]);
-    float scale = op.scale * LOG2_E;
     while (page < end_page) {
         softmax.add_page(
-            scale, page * NB_PAGE_TOKENS, true,
+            op, page * NB_PAGE_TOKENS, true,
             [&](uint32_t i) {
                 if constexpr (HOLDS_KEYS)
                     return keys[i];
@@ -177,7 +179,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         (float2 &)memory.warps[warp].output[lane / 4][i * 8 + lane % 4 * 2] = {softmax.output[i][0],
                                                                                softmax.output[i][1]};
     if (op.keys && warp == WARPS - 1)
-        score_own_key(memory, queries, scale);
+        score_own_key(op, memory, queries);
     __syncthreads();
 
     uint32_t team = blockIdx.y * blocks_per_span + blockIdx.x % blocks_per_span;

@@ -16,11 +16,13 @@ struct head_source {
     const float *values;
     const float *norm; /* may be NULL, even if the head is normed */
     bool normed, rotated;
+    float gain = 1;
 };
 
-DEVICE_INLINE head_source query_head(const nb_attention_op &op, uint64_t token, uint32_t head) {
+DEVICE_INLINE head_source query_head(const nb_attention_op &op, uint64_t token, uint32_t position,
+                                     uint32_t head) {
     return {op.queries + (token * op.heads + head) * op.head_size, op.query_norm, op.query_norm != nullptr,
-            true};
+            true, nb_query_gain(&op, position)};
 }
 
 DEVICE_INLINE head_source cached_head(const nb_attention_op &op, uint64_t token, uint32_t head,
@@ -52,7 +54,7 @@ DEVICE_INLINE bool prepare_head(const nb_attention_op &op, uint64_t token, head_
     for (float2 value : x) /* times 0, an infinity is NaN too */
         squares += value.x * value.x + value.y * value.y + (value.x + value.y) * 0;
     squares = sum_lanes<LANES>(squares);
-    float factor = source.normed ? rsqrtf(__fdividef(squares, op.head_size) + op.epsilon) : 1;
+    float factor = source.gain * (source.normed ? rsqrtf(__fdividef(squares, op.head_size) + op.epsilon) : 1);
     half2 largest = {};
 #pragma unroll
     for (uint32_t i = 0; i < OWN_PAIRS; i++) {

@@ -21,9 +21,13 @@ constexpr float CENTRED_UNIT = 0x1p-9F;
 
 constexpr float E2M1_UNIT = 0x1p-14F;
 
-/* The nonlinear codebook's values enter as 8-bit codes. */
+/* The values of a grid, or of the nonlinear codebook, enter as 8-bit codes. */
+NB_CONSTEXPR bool enters_as_bytes(nb_layout layout) {
+    return nb_has_grid(layout) || nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR;
+}
+
 template <nb_layout LAYOUT> DEVICE_INLINE float centre() {
-    return nb_codebook_of(LAYOUT) == NB_CODEBOOK_NONLINEAR ? 128 : 1 << (nb_code_bits(LAYOUT) - 1);
+    return enters_as_bytes(LAYOUT) ? 128 : 1 << (nb_code_bits(LAYOUT) - 1);
 }
 
 struct many_launch : product_launch {
@@ -32,6 +36,7 @@ struct many_launch : product_launch {
     unsigned *arrivals;
     uint32_t ring_bytes; /* of each warp */
     uint32_t input_slots;
+    uint32_t grid_start, grid_points; /* where the grids lie in shared memory, and the room for each */
     uint32_t split_tiles;
     bool passes_first; /* the grid is (passes, rows, splits), not (rows, passes, splits) */
 };
@@ -86,17 +91,14 @@ template <uint32_t INPUTS> struct input_ring {
 template <nb_layout LAYOUT> DEVICE_INLINE uint32_t entry_bit(uint32_t half) {
     if (nb_codebook_of(LAYOUT) == NB_CODEBOOK_E2M1)
         return 9;
-    return nb_code_bits(LAYOUT) == 8 || nb_codebook_of(LAYOUT) == NB_CODEBOOK_NONLINEAR ? 0 : 4 * half;
+    return nb_code_bits(LAYOUT) == 8 || enters_as_bytes(LAYOUT) ? 0 : 4 * half;
 }
 
 /* A row's two codes of a step as f16: columns 0 and 2, or 1 and 3. All but E2M1's are subnormals. */
 template <nb_layout LAYOUT>
 DEVICE_INLINE half2 step_codes(const code_run<LAYOUT> &codes, uint32_t step, uint32_t half, uint32_t column) {
-    if constexpr (nb_codebook_of(LAYOUT) == NB_CODEBOOK_NONLINEAR) {
-        /* No magnitude is over 127, so no byte carries or borrows. */
-        uint32_t bytes =
-            0x80808080 + magnitudes(codes, step, half, false) - magnitudes(codes, step, half, true);
-        return as_halves(__byte_perm(bytes, 0, column ? 0x4341 : 0x4240));
+    if constexpr (enters_as_bytes(LAYOUT)) {
+        return as_halves(__byte_perm(biased_values(codes, step, half), 0, column ? 0x4341 : 0x4240));
     } else {
         code_field low = field_of(LAYOUT, step, half, column, 0);
         code_field high = field_of(LAYOUT, step, half, column, 1);
@@ -121,29 +123,30 @@ DEVICE_INLINE uint32_t step_weights(const code_run<LAYOUT> &codes, uint32_t step
     return reinterpret_cast<uint32_t &>(value);
 }
 
-/* A group's scale and its centre's value, or the scales of its two runs. */
-template <nb_layout LAYOUT> DEVICE_INLINE half2 half_scales(const group_scales &group) {
-    return __floats2half2_rn(group.scales[0],
-                             nb_has_minimums(LAYOUT)
-                                 ? fmaf(group.scales[0], centre<LAYOUT>(), group.offset) * CENTRED_UNIT
-                                 : group.scales[1]);
+/* The scale of one of a group's runs and its centre's value, or the scales of both runs. */
+template <nb_layout LAYOUT> DEVICE_INLINE half2 half_scales(const group_scales &group, uint32_t run) {
+    if (!nb_has_minimums(LAYOUT))
+        return __floats2half2_rn(group.scales[0], group.scales[1]);
+    float at_centre = fmaf(group.scales[run], centre<LAYOUT>(), group.offsets[run]);
+    return __floats2half2_rn(group.scales[run], at_centre * CENTRED_UNIT);
 }
 
 /* `next` is the first tile that the ring has not asked for. */
 template <nb_layout LAYOUT, uint32_t INPUTS>
-DEVICE_INLINE void multiply_tiles(tile_ring &ring, const uint8_t *next, uint32_t tiles,
-                                  input_ring<INPUTS> &inputs, const float (&row_factors)[2],
+DEVICE_INLINE void multiply_tiles(tile_ring &ring, const uint32_t *points, const uint8_t *next,
+                                  uint32_t tiles, input_ring<INPUTS> &inputs, const float (&row_factors)[2],
                                   float (&sums)[INPUTS / 8][4]) {
 #pragma unroll 1
     for (uint32_t left = tiles; left; left--, next += tile_bytes(LAYOUT)) {
-        tile_view<LAYOUT> tile = {ring.front()};
-        half2 scales[2][2];
+        tile_view<LAYOUT> tile = {ring.front(), points};
+        half2 scales[2][TILE_CHUNKS];
 #pragma unroll
         for (uint32_t half = 0; half < 2; half++) {
             group_scales groups[2];
             tile.decode_scales(half, row_factors[half], groups);
-            scales[half][0] = half_scales<LAYOUT>(groups[0]);
-            scales[half][1] = half_scales<LAYOUT>(groups[1]);
+#pragma unroll
+            for (uint32_t quarter = 0; quarter < TILE_CHUNKS; quarter++)
+                scales[half][quarter] = half_scales<LAYOUT>(groups[quarter / 2], quarter % 2);
         }
         uint32_t chunk = 0;
 #pragma unroll
@@ -158,7 +161,7 @@ DEVICE_INLINE void multiply_tiles(tile_ring &ring, const uint8_t *next, uint32_t
 #pragma unroll
                 for (uint32_t i = 0; i < 8; i++)
                     a[i / 4][i % 4] = step_weights(codes, quarter * 4 + group * 2 + i / 4, i % 2, i / 2 % 2,
-                                                   scales[i % 2][quarter / 2]);
+                                                   scales[i % 2][quarter]);
                 multiply_group(sums, a, chunk, group);
                 if (starts_slot && group == 0)
                     inputs.advance();
@@ -284,9 +287,10 @@ DEVICE_INLINE float row_factor(nb_layout layout, float bound) {
     return layout == NB_LAYOUT_F16 ? 1 : power_of_two(BOUND_EXPONENT - exponent_of(bound, min_exponent));
 }
 
-template <uint32_t INPUTS, bool FLOATS>
+template <uint32_t INPUTS, layout_set SET>
 static __global__ void __launch_bounds__(MAX_WARPS *WARP, 1)
     multiply_many(const __grid_constant__ many_launch work) {
+    constexpr bool FLOATS = SET == FLOAT_LAYOUTS;
     extern __shared__ __align__(CHUNK_ALIGNMENT) uint8_t shared[];
     __shared__ barrier landed[MAX_WARPS][MAX_RING_TILES];
     __shared__ input_barriers barriers;
@@ -317,6 +321,9 @@ static __global__ void __launch_bounds__(MAX_WARPS *WARP, 1)
         barriers.landed[threadIdx.x].init(FETCH_ARRIVALS);
         barriers.left[threadIdx.x].init(warps);
     }
+    uint32_t *points = (uint32_t *)(shared + work.grid_start) + (warp >= team) * work.grid_points;
+    if (SET == QUANTIZED_LAYOUTS)
+        stage_grid(matrix.layout, team * WARP, points);
     __syncthreads();
 
     const float *own_bounds = row_bounds(matrix) + row_tile * TILE_ROWS + lane / 4;
@@ -339,11 +346,11 @@ static __global__ void __launch_bounds__(MAX_WARPS *WARP, 1)
 
     float row_factors[2] = {row_factor(matrix.layout, bounds[0]), row_factor(matrix.layout, bounds[1])};
     float sums[INPUTS / 8][4] = {};
-    with_tile_layout<FLOATS>(matrix.layout, [&](auto layout) {
+    with_tile_layout<SET>(matrix.layout, [&](auto layout) {
         if constexpr (FLOATS)
             multiply_float_tiles<layout.value>(ring, next, tiles, inputs, row_factors, sums);
         else
-            multiply_tiles<layout.value>(ring, next, tiles, inputs, row_factors, sums);
+            multiply_tiles<layout.value>(ring, points, next, tiles, inputs, row_factors, sums);
     });
     if (gridDim.z > 1 && !add_splits(work, sums))
         return;
@@ -378,19 +385,22 @@ uint64_t nb_cuda_multiply_many_workspace(uint64_t staged_rows, uint32_t pass_inp
 
 /* Returns the bytes to ask for: most of a processor's, as two blocks on one would leave another idle. */
 static uint32_t divide_shared_memory(const nb_cuda *cuda, many_launch &work, uint32_t warps) {
-    uint32_t room = NB_MIN(cuda->shared_bytes, work.passes == 1 ? BESIDE_ATTENTION : UINT32_MAX);
+    uint32_t total = NB_MIN(cuda->shared_bytes, work.passes == 1 ? BESIDE_ATTENTION : UINT32_MAX);
+    uint32_t room = total - grid_bytes(work);
+    work.grid_start = room;
+    work.grid_points = largest_grid(work.op);
     uint32_t slot = slot_bytes(work.pass_inputs), weights = 2 * warps * largest_tile_bytes(work.op);
     work.input_slots = NB_MIN(NB_MAX((room - weights) / slot, REFILL_LAG + 1), MAX_INPUT_SLOTS);
     work.ring_bytes =
         NB_MIN(room - work.input_slots * slot, NB_MAX(weights, ENOUGH_RING_BYTES)) / warps / 16 * 16;
-    return room;
+    return total;
 }
 
-template <bool FLOATS> static auto kernel_for(uint32_t pass_inputs) {
-    return pass_inputs == 16   ? multiply_many<16, FLOATS>
-           : pass_inputs == 32 ? multiply_many<32, FLOATS>
+template <layout_set SET> static auto kernel_for(uint32_t pass_inputs) {
+    return pass_inputs == 16   ? multiply_many<16, SET>
+           : pass_inputs == 32 ? multiply_many<32, SET>
            : pass_inputs == 64 ? multiply_many<64, FLOATS>
-                               : multiply_many<128, FLOATS>;
+                               : multiply_many<128, SET>;
 }
 
 void nb_cuda_multiply_many(nb_cuda *cuda, product_launch product, void *workspace) {
@@ -423,8 +433,9 @@ void nb_cuda_multiply_many(nb_cuda *cuda, product_launch product, void *workspac
     dim3 grid(work.passes_first ? work.passes : blocks, work.passes_first ? blocks : work.passes,
               nb_ceil_div(tiles, work.split_tiles));
     uint32_t shared_bytes = divide_shared_memory(cuda, work, warps);
-    launch(cuda,
-           nb_holds_floats(matrix.layout) ? kernel_for<true>(work.pass_inputs)
-                                          : kernel_for<false>(work.pass_inputs),
-           grid, {warps * WARP, shared_bytes}, work);
+    layout_set set = layouts_of(work.op);
+    auto kernel = set == FLOAT_LAYOUTS   ? kernel_for<FLOAT_LAYOUTS>(work.pass_inputs)
+                  : set == USUAL_LAYOUTS ? kernel_for<USUAL_LAYOUTS>(work.pass_inputs)
+                                         : kernel_for<QUANTIZED_LAYOUTS>(work.pass_inputs);
+    launch(cuda, kernel, grid, {warps * WARP, shared_bytes}, work);
 }

@@ -42,8 +42,9 @@ template <bool FLOATS> using staged_columns = std::conditional_t<FLOATS, staged_
 struct one_launch : product_launch {
     uint32_t pass_blocks;
     uint32_t tile_bytes[NB_MAX_PROJECTIONS], ring_tiles[NB_MAX_PROJECTIONS];
-    uint32_t split_bits; /* log2 of the warps that share a row tile */
-    uint32_t ring_bytes; /* of each warp */
+    uint32_t split_bits;              /* log2 of the warps that share a row tile */
+    uint32_t ring_bytes;              /* of each warp */
+    uint32_t grid_start, grid_points; /* where the grids lie in shared memory, and the room for each */
 };
 
 /* A lane has eight values in a row. */
@@ -132,11 +133,14 @@ template <nb_layout LAYOUT> DEVICE_INLINE uint32_t byte_shift(uint32_t half) {
     return half * (4 - high_bits(LAYOUT));
 }
 
-/* One row's four codes of a step. A codebook gives the magnitudes of one sign, and zeros for the other. */
+/* One row's four codes of a step. A codebook of 16 values gives the magnitudes of one sign, and zeros for the
+ * other. */
 template <nb_layout LAYOUT>
 DEVICE_INLINE uint32_t step_bytes(const code_run<LAYOUT> &codes, uint32_t step, uint32_t half,
                                   bool negative) {
-    if constexpr (nb_codebook_of(LAYOUT) != NB_CODEBOOK_NONE) {
+    if constexpr (nb_has_grid(LAYOUT)) {
+        return biased_values(codes, step, half);
+    } else if constexpr (nb_codebook_of(LAYOUT) != NB_CODEBOOK_NONE) {
         return magnitudes(codes, step, half, negative);
     } else {
         code_field low = field_of(LAYOUT, step, half, 0, 0), high = field_of(LAYOUT, step, half, 0, 1);
@@ -150,7 +154,8 @@ template <nb_layout LAYOUT>
 DEVICE_INLINE void add_tile(tile_view<LAYOUT> tile, const staged_tile &input, uint4 (&b)[4],
                             float (&sums)[2]) {
     constexpr uint32_t PARTS = nb_has_half_scales(LAYOUT) ? 2 : 1; /* of a group, each with its scale */
-    constexpr bool HAS_CODEBOOK = nb_codebook_of(LAYOUT) != NB_CODEBOOK_NONE;
+    constexpr bool HAS_CODEBOOK = nb_codebook_of(LAYOUT) != NB_CODEBOOK_NONE && !nb_has_grid(LAYOUT);
+    constexpr float ZERO = nb_has_grid(LAYOUT) ? 128 : nb_zero_code(LAYOUT);
     static_assert(PARTS == 1 || !HAS_CODEBOOK, "the negative values have one sum for the whole group");
     uint32_t own = threadIdx.x % 4, column = threadIdx.x % WARP / 4;
 #pragma unroll
@@ -186,9 +191,9 @@ DEVICE_INLINE void add_tile(tile_view<LAYOUT> tile, const staged_tile &input, ui
             float value = dot * (group.factor * (1.0F / (1 << byte_shift<LAYOUT>(half)))),
                   sum = group.sums[PARTS == 2 ? part : 2];
             if (nb_has_minimums(LAYOUT))
-                sums[half] = fmaf(weights[half][slab].offset, sum, sums[half]);
+                sums[half] = fmaf(weights[half][slab].offsets[part], sum, sums[half]);
             else if (!HAS_CODEBOOK)
-                value = fmaf(sum, -(float)nb_zero_code(LAYOUT), value);
+                value = fmaf(sum, -ZERO, value);
             sums[half] = fmaf(weights[half][slab].scales[part], value, sums[half]);
         }
     }
@@ -223,15 +228,16 @@ struct tile_walk {
 
 /* Writes a row tile's sums to every WARPS-th place from `results` on. */
 template <nb_layout LAYOUT, typename Staged>
-DEVICE_INLINE void multiply_rows(tile_ring &ring, tile_walk &ahead, uint32_t row_count, const Staged *input,
-                                 uint32_t input_stride, float (*results)[TILE_ROWS]) {
+DEVICE_INLINE void multiply_rows(tile_ring &ring, const uint32_t *points, tile_walk &ahead,
+                                 uint32_t row_count, const Staged *input, uint32_t input_stride,
+                                 float (*results)[TILE_ROWS]) {
     uint4 b[4] = {};
 #pragma unroll 1
     for (uint32_t row = 0; row < row_count; row++) {
         float sums[2] = {};
 #pragma unroll 1
         for (uint32_t i = 0; i < ahead.per_row; i++) {
-            add_tile<LAYOUT>({ring.front()}, input[i * input_stride], b, sums);
+            add_tile<LAYOUT>({ring.front(), points}, input[i * input_stride], b, sums);
             if (ahead.left)
                 ring.refill(ahead.next());
             ring.pop();
@@ -245,13 +251,11 @@ DEVICE_INLINE void multiply_rows(tile_ring &ring, tile_walk &ahead, uint32_t row
     }
 }
 
-/* Shared memory holds the rings, the staged input, and the warps' sums.
- *
- * The usual layouts have a copy of the kernel to themselves. A small model's launches are so short that the
- * size of the code shows in its rate. */
-template <bool FLOATS, bool USUAL_ONLY>
+/* Shared memory holds the rings, the staged input, the warps' sums, and any grids. */
+template <layout_set SET>
 static __global__ void __launch_bounds__(WARPS *WARP, 4)
     multiply_one(const __grid_constant__ one_launch work) {
+    constexpr bool FLOATS = SET == FLOAT_LAYOUTS;
     extern __shared__ uint4 shared[];
     __shared__ barrier landed[WARPS][MAX_RING_TILES];
     __shared__ float warp_squares[WARPS];
@@ -288,6 +292,11 @@ static __global__ void __launch_bounds__(WARPS *WARP, 4)
     for (uint32_t slot = 0; slot < ring.slots && ahead.left; slot++)
         ring.start(slot, ahead.next(), true);
 
+    uint32_t *points =
+        (uint32_t *)((uint8_t *)shared + work.grid_start) + (warp >> team_bits) * work.grid_points;
+    if (SET == QUANTIZED_LAYOUTS)
+        stage_grid(matrix.layout, team * WARP, points);
+
     uint32_t row = rows.first + threadIdx.x;
     bool writes = work.selected ? row == work.selected[block] : threadIdx.x < work.block_rows;
     row_writer writer(work, rows.projection, pass.expert, writes ? row : UINT32_MAX,
@@ -305,8 +314,9 @@ static __global__ void __launch_bounds__(WARPS *WARP, 4)
     __syncthreads();
 
     auto tile_inputs = (const std::remove_extent_t<staged_columns<FLOATS>> *)staged;
-    with_tile_layout<FLOATS, USUAL_ONLY>(matrix.layout, [&](auto layout) {
-        multiply_rows<layout.value>(ring, ahead, row_count, tile_inputs + part, split, results + warp);
+    with_tile_layout<SET>(matrix.layout, [&](auto layout) {
+        multiply_rows<layout.value>(ring, points, ahead, row_count, tile_inputs + part, split,
+                                    results + warp);
     });
     __syncthreads();
     if (!writer.has_row())
@@ -345,7 +355,8 @@ bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
 
     uint64_t staged_bytes = column_tiles(matrix.columns) *
                             (floats ? sizeof(staged_columns<true>) : sizeof(staged_columns<false>));
-    uint64_t fixed = staged_bytes + rounds(work.split_bits) * WARPS * TILE_ROWS * sizeof(float);
+    uint64_t fixed =
+        staged_bytes + rounds(work.split_bits) * WARPS * TILE_ROWS * sizeof(float) + grid_bytes(work);
     uint64_t min_bytes = fixed + 2 * WARPS * largest_tile_bytes(work.op),
              blocks = (uint64_t)work.pass_blocks * work.passes;
     if (min_bytes > cuda->shared_bytes)
@@ -354,16 +365,16 @@ bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
     uint32_t share = cuda->took_larger_share ? LARGER_SHARE : SMALLER_SHARE;
     uint32_t shared_bytes = NB_MAX(NB_MIN(share, cuda->shared_bytes), min_bytes);
     work.ring_bytes = (shared_bytes - fixed) / WARPS / 16 * 16;
-    bool all_usual = true;
+    work.grid_start = shared_bytes - grid_bytes(work);
+    work.grid_points = largest_grid(work.op);
     for (uint32_t i = 0; i < work.op.projection_count; i++) {
         nb_layout layout = work.op.projections[i].matrix.layout;
-        all_usual &= is_usual(layout);
         work.tile_bytes[i] = tile_bytes(layout);
         work.ring_tiles[i] = NB_MIN(work.ring_bytes / work.tile_bytes[i], MAX_RING_TILES);
     }
-    auto kernel = floats      ? multiply_one<true, false>
-                  : all_usual ? multiply_one<false, true>
-                              : multiply_one<false, false>;
+    auto kernel = floats                                 ? multiply_one<FLOAT_LAYOUTS>
+                  : layouts_of(work.op) == USUAL_LAYOUTS ? multiply_one<USUAL_LAYOUTS>
+                                                         : multiply_one<QUANTIZED_LAYOUTS>;
     launch(cuda, kernel, NB_MAX(blocks, cuda->processors), {WARPS * WARP, shared_bytes}, work);
     return true;
 }

@@ -1,6 +1,8 @@
 /* Into the tiles of tile.cuh, and back out of them for embeddings. */
 #include "backend/cuda/tile.cuh"
 
+#include "quant/grid_points.h"
+
 constexpr uint32_t PACK_THREADS = TILE_ROWS * NB_GROUPS_PER_SUPER_BLOCK, ROW_THREADS = 256;
 constexpr uint32_t MAX_TILE_WORDS = tile_bytes(NB_LAYOUT_8_F16) / 4;
 
@@ -8,31 +10,46 @@ constexpr uint32_t MAX_TILE_WORDS = tile_bytes(NB_LAYOUT_8_F16) / 4;
 NB_FOR_QUANTIZED_LAYOUTS(FITS)
 #undef FITS
 
-/* The value that a code has in one place of a tile. */
-static __device__ float value_in(nb_layout layout, const uint8_t *tile, uint32_t row, uint32_t column,
-                                 uint32_t code) {
-    uint32_t block = nb_block_values(layout) == NB_GROUP ? column / NB_GROUP : 0;
-    uint8_t header[NB_MAX_HEADER_BYTES];
+/* Of the block that has one place of a tile. */
+static __device__ void read_header(nb_layout layout, const uint8_t *tile, uint32_t row, uint32_t column,
+                                   uint8_t (&header)[NB_MAX_HEADER_BYTES]) {
+    uint32_t block = column * tile_blocks(layout) / TILE_COLUMNS;
 #pragma unroll
     for (uint32_t i = 0; i < sizeof header; i++)
         header[i] = i < nb_header_bytes(layout) ? tile[header_place(layout, row, block, i)] : 0;
-    return nb_code_value(layout, header, column - block * NB_GROUP, code);
 }
 
-/* Puts a group of one row in the tile, with the header of its block if it starts one. */
-static __device__ void pack_group(const nb_rows &source, uint64_t source_row, uint32_t source_column,
+static __device__ void pack_grid_words(const nb_rows &source, uint64_t source_row, uint32_t source_column,
+                                       nb_layout layout, uint32_t row, uint32_t *tile) {
+    uint32_t words[NB_MAX_GRID_WORDS];
+    nb_grid_words(&source, source_row, source_column / NB_GROUP, words);
+    words[0] = in_weight_order(words[0]);
+    for (uint32_t i = 0; i < nb_code_bits(layout); i++)
+        tile[grid_word_place(row, source_column % TILE_COLUMNS / NB_GROUP, i)] = words[i];
+}
+
+static __device__ void pack_codes(const nb_rows &source, uint64_t source_row, uint32_t source_column,
                                   nb_layout layout, uint32_t row, uint32_t *tile) {
-    uint32_t column = source_column % TILE_COLUMNS;
     uint8_t codes[NB_GROUP];
     nb_group_codes(&source, source_row, source_column / NB_GROUP, codes);
     for (uint32_t j = 0; j < NB_GROUP; j++) {
         for (uint32_t part = 0; part < code_parts(layout); part++) {
-            code_field place = place_of(layout, row, column + j, part);
+            code_field place = place_of(layout, row, source_column % TILE_COLUMNS + j, part);
             if (place.bits)
                 atomicOr(&tile[place.word], (codes[j] >> place.from & ((1U << place.bits) - 1))
                                                 << place.shift);
         }
     }
+}
+
+/* Puts a group of one row in the tile, with the header of its block if it starts one. */
+static __device__ void pack_group(const nb_rows &source, uint64_t source_row, uint32_t source_column,
+                                  nb_layout layout, uint32_t row, uint32_t *tile) {
+    if (nb_has_grid(layout))
+        pack_grid_words(source, source_row, source_column, layout, row, tile);
+    else
+        pack_codes(source, source_row, source_column, layout, row, tile);
+    uint32_t column = source_column % TILE_COLUMNS;
     uint32_t block_values = nb_block_values(layout);
     if (column % block_values)
         return;
@@ -63,11 +80,13 @@ static __global__ void pack_tiles(nb_rows source, nb_packed matrix) {
     for (uint32_t i = threadIdx.x; i < words; i += PACK_THREADS)
         ((uint32_t *)matrix.data)[(uint64_t)blockIdx.x * words + i] = tile[i];
 
+    uint8_t header[NB_MAX_HEADER_BYTES];
+    read_header(layout, (const uint8_t *)tile, row_in_tile, first_in_tile, header);
     float bound = 0; /* from the lowest and the highest code, in both halves of the group */
     for (uint32_t i = 0; i < 4; i++) {
         uint32_t column = first_in_tile + i / 2 * 16;
         uint32_t code = i % 2 * ((1U << nb_code_bits(layout)) - 1);
-        bound = fmaxf(bound, fabsf(value_in(layout, (const uint8_t *)tile, row_in_tile, column, code)));
+        bound = fmaxf(bound, fabsf(nb_code_value(layout, header, column % nb_block_values(layout), code)));
     }
     bound = max_lanes<NB_GROUPS_PER_SUPER_BLOCK>(bound);
     if (first_in_tile == 0)
@@ -124,6 +143,23 @@ void nb_cuda_pack(nb_cuda *cuda, const nb_rows *source, const nb_packed *matrix)
     cuda->overlap_next = false;
 }
 
+static __device__ uint32_t code_at(nb_layout layout, const uint32_t *tile, const uint8_t *header,
+                                   uint32_t row, uint32_t column) {
+    if (nb_has_grid(layout)) {
+        uint32_t words[NB_MAX_GRID_WORDS] = {};
+        for (uint32_t i = 0; i < nb_code_bits(layout); i++)
+            words[i] = tile[grid_word_place(row, column / NB_GROUP, i)];
+        words[0] = in_octet_order(words[0]);
+        return nb_grid_code(layout, nb_grid_points, header, words, column);
+    }
+    uint32_t code = 0;
+    for (uint32_t part = 0; part < code_parts(layout); part++) {
+        code_field place = place_of(layout, row, column, part);
+        code |= (tile[place.word] >> place.shift & ((1U << place.bits) - 1)) << place.from;
+    }
+    return code;
+}
+
 static __device__ float weight_at(const nb_packed &matrix, uint32_t row, uint32_t column) {
     nb_layout layout = matrix.layout;
     if (nb_holds_floats(layout))
@@ -133,13 +169,10 @@ static __device__ float weight_at(const nb_packed &matrix, uint32_t row, uint32_
         first_tile(matrix, row / TILE_ROWS) + (uint64_t)(column / TILE_COLUMNS) * tile_bytes(layout);
     row %= TILE_ROWS;
     column %= TILE_COLUMNS;
-    uint32_t code = 0;
-    for (uint32_t part = 0; part < code_parts(layout); part++) {
-        code_field place = place_of(layout, row, column, part);
-        code |= (((const uint32_t *)tile)[place.word] >> place.shift & ((1U << place.bits) - 1))
-                << place.from;
-    }
-    return value_in(layout, tile, row, column, code);
+    uint8_t header[NB_MAX_HEADER_BYTES];
+    read_header(layout, tile, row, column, header);
+    uint32_t code = code_at(layout, (const uint32_t *)tile, header, row, column);
+    return nb_code_value(layout, header, column & (nb_block_values(layout) - 1), code);
 }
 
 static __global__ void embed(nb_embed_op op, const nb_step_token *tokens) {

@@ -114,7 +114,8 @@ static __global__ void __launch_bounds__(MAX_WARPS<SIZE> *WARP, SIZE <= 64    ? 
 #pragma unroll(SIZE <= 128 ? 2 : 1)
     for (uint32_t i = lane / HEAD_LANES; i < QUERIES; i += WARP / HEAD_LANES) {
         uint32_t token = span.first_token + token_of(own + i);
-        prepare_head<HEAD_LANES>(op, token, query_head(op, token, head_of(own + i)), memory.queries[warp][i]);
+        head_source source = query_head(op, token, span.first_position + token_of(own + i), head_of(own + i));
+        prepare_head<HEAD_LANES>(op, token, source, memory.queries[warp][i]);
     }
     __syncwarp();
     warp_softmax<SIZE, 2> softmax;
@@ -145,7 +146,7 @@ static __global__ void __launch_bounds__(MAX_WARPS<SIZE> *WARP, SIZE <= 64    ? 
         landed[head.slot].wait(head.parity);
         if (own < end)
             softmax.add_page(
-                op.scale * LOG2_E, start, start < seen_by_all || start + NB_PAGE_TOKENS > first_position + 1,
+                op, start, start < seen_by_all || start + NB_PAGE_TOKENS > first_position + 1,
                 [&](uint32_t i) { return held.keys[i][lane]; },
                 [&](uint32_t i) { return held.values[i][lane]; });
         if (page + SLOTS >= end_page)

@@ -59,6 +59,26 @@ static inline uint32_t largest_tile_bytes(const nb_product_op &op) {
     return bytes;
 }
 
+static inline layout_set layouts_of(const nb_product_op &op) {
+    layout_set set = USUAL_LAYOUTS;
+    for (uint32_t i = 0; i < op.projection_count; i++)
+        set = NB_MAX(set, smallest_set(op.projections[i].matrix.layout));
+    return set;
+}
+
+/* Room for the grid of any one projection, in points. */
+static inline uint32_t largest_grid(const nb_product_op &op) {
+    uint32_t points = 0;
+    for (uint32_t i = 0; i < op.projection_count; i++)
+        points = NB_MAX(points, nb_grid_size(op.projections[i].matrix.layout));
+    return points;
+}
+
+/* Of the grids that a block keeps in shared memory: one for each projection that it takes. */
+static inline uint32_t grid_bytes(const product_launch &work) {
+    return (largest_grid(work.op) << work.paired) * sizeof(uint32_t);
+}
+
 struct row_range {
     uint32_t projection;
     uint32_t first;

@@ -7,9 +7,10 @@ static __global__ void compute_angles(nb_angles_op op, const nb_step_token *toke
     let_next_kernel_start();
     float sine, cosine;
     sincosf((float)tokens[blockIdx.x].position * op.frequencies[threadIdx.x], &sine, &cosine);
+    float magnitude = nb_pair_magnitude(&op, threadIdx.x);
     await_inputs();
     ((float2 *)op.output)[blockIdx.x * op.pairs + threadIdx.x] =
-        make_float2(cosine * op.magnitude, sine * op.magnitude);
+        make_float2(cosine * magnitude, sine * magnitude);
 }
 
 void nb_cuda_angles(const nb_cuda_job &job) {

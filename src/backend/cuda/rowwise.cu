@@ -9,7 +9,8 @@ static __global__ void pick_rows(nb_pick_op op, const uint32_t *rows) {
     uint32_t column = blockIdx.y * ROW_THREADS + threadIdx.x;
     uint64_t from = op.picked == NB_ALL_ROWS ? blockIdx.x : rows[blockIdx.x];
     if (column < op.width)
-        op.output[(uint64_t)blockIdx.x * op.width + column] = op.input[from * op.input_stride + column];
+        op.output[(uint64_t)blockIdx.x * op.width + column] =
+            op.input[from * op.input_stride + (op.columns ? op.columns[column] : column)];
 }
 
 void nb_cuda_pick_rows(const nb_cuda_job &job) {
@@ -32,7 +33,7 @@ static __global__ void normalize(nb_norm_op op) {
     squares = sum_lanes<ROW_THREADS / WARP>(warp_squares[threadIdx.x % (ROW_THREADS / WARP)]);
     float factor = rsqrtf(squares / op.width + op.epsilon);
     for (uint32_t i = threadIdx.x; i < op.width; i += ROW_THREADS)
-        output[i] = (output[i] * op.kept + input[i] * factor * op.weight[i]) * op.scale;
+        output[i] = ((op.kept == 0 ? 0 : output[i] * op.kept) + input[i] * factor * op.weight[i]) * op.scale;
 }
 
 void nb_cuda_norm(const nb_cuda_job &job) {

@@ -23,6 +23,11 @@ DEVICE_INLINE float two_to(float exponent) {
     return power;
 }
 
+/* A soft cap. The hardware's tanh is too coarse for scores that are then raised to a power. */
+DEVICE_INLINE float capped(float score, float cap) {
+    return cap - __fdividef(2 * cap, two_to(score * __fdividef(2 * LOG2_E, cap)) + 1);
+}
+
 DEVICE_INLINE float sink_score(const nb_attention_op &op, uint32_t head) {
     return op.sinks ? op.sinks[head] * LOG2_E : -INFINITY;
 }
@@ -48,14 +53,20 @@ template <uint32_t SIZE, uint32_t HALVES> struct warp_softmax {
 
     /* `keys(i)` and `values(i)` give this lane's 16 bytes of the i-th 512. */
     template <typename Keys, typename Values>
-    __device__ __forceinline__ void add_page(float scale, uint32_t page_start, bool masks, Keys keys,
-                                             Values values) {
+    __device__ __forceinline__ void add_page(const nb_attention_op &op, uint32_t page_start, bool masks,
+                                             Keys keys, Values values) {
         float scores[4][4] = {};
 #pragma unroll
         for (uint32_t i = 0; i < KEY_LOADS; i++) {
             uint4 b = keys(i);
             mma(scores[i % 4], queries[i / 4 * 2], b.x, b.y);
             mma(scores[i % 4], queries[i / 4 * 2 + 1], b.z, b.w);
+        }
+        if (op.softcap > 0) {
+            float cap = __fdividef(op.softcap, op.scale); /* as the scores have yet to be scaled */
+#pragma unroll
+            for (uint32_t i = 0; i < 8 * HALVES; i++)
+                scores[i % 4][i / 4] = capped(scores[i % 4][i / 4], cap);
         }
         uint32_t weights[2][4] = {};
         float keep[HALVES];
@@ -64,7 +75,7 @@ template <uint32_t SIZE, uint32_t HALVES> struct warp_softmax {
             float new_largest = largest[half], row[8];
 #pragma unroll
             for (uint32_t i = 0; i < 8; i++)
-                row[i] = scores[i / 2][half * 2 + i % 2] * scale;
+                row[i] = scores[i / 2][half * 2 + i % 2] * (op.scale * LOG2_E);
             if (masks) {
 #pragma unroll
                 for (uint32_t i = 0; i < 8; i++) {

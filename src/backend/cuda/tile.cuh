@@ -8,7 +8,8 @@
  * first 16 words hold the low nibbles of its 16 steps, a byte for each column, and the rest the higher bits.
  * One mask then gives four 8-bit operands, or two codes as f16 subnormals.
  * Three-bit codes lie as four-bit ones do, but without plane 3: bit p of each of its nibbles is the spare top
- * bit of the same nibble in plane p. The rows' bounds follow the last tile.
+ * bit of the same nibble in plane p. Two-bit codes have two steps in each word. With a grid, plane p has
+ * word p of grids.h for each of the lane's four groups. The rows' bounds follow the last tile.
  *
  * A tile of F16 or BF16 is one slab, and its plane 2r + h has values 8r to 8r + 7 of each lane's group in
  * half h. F32 is stored row by row instead. */
@@ -30,12 +31,22 @@ NB_INLINE uint32_t column_tiles(uint32_t columns) {
 
 /* The codes that field_of places, with the scales that tile_view reads and the kernels apply. */
 NB_CONSTEXPR bool has_kernels(nb_layout layout) {
-    if (!nb_is_within(layout, NB_SCALE_I8, NB_CODEBOOK_NONLINEAR))
-        return false;
     uint32_t bits = nb_code_bits(layout);
-    bool is_placed = (bits >= 3 && bits <= 6) || bits == 8;
-    bool splits_a_codebook = nb_has_half_scales(layout) && nb_codebook_of(layout) != NB_CODEBOOK_NONE;
-    return is_placed && !splits_a_codebook;
+    bool is_placed = (bits >= 2 && bits <= 6) || bits == 8;
+    return is_placed && nb_is_within(layout, NB_SCALE_ODD, NB_GRID_4_512);
+}
+
+/* A product kernel is compiled once for each of these. The size of its code shows in a small model's rate,
+ * and its registers are those of its hungriest layout, so the layouts that most files are made of have a copy
+ * to themselves. */
+enum layout_set { USUAL_LAYOUTS, QUANTIZED_LAYOUTS, FLOAT_LAYOUTS };
+
+NB_CONSTEXPR layout_set smallest_set(nb_layout layout) {
+    if (nb_holds_floats(layout))
+        return FLOAT_LAYOUTS;
+    bool is_usual = layout == NB_LAYOUT_4_U6_MIN || layout == NB_LAYOUT_6_I8 || layout == NB_LAYOUT_8_F16 ||
+                    layout == NB_LAYOUT_E2M1_E8M0;
+    return is_usual ? USUAL_LAYOUTS : QUANTIZED_LAYOUTS;
 }
 
 /* In a row of the matrix. Inputs are always padded to column_tiles. */
@@ -44,9 +55,15 @@ NB_INLINE uint32_t tiles_across(const nb_packed &matrix) {
                                           : column_tiles(matrix.columns);
 }
 
+/* Blocks in one row of a tile. Not a division, as some kernels learn the layout only when they run. */
+NB_CONSTEXPR uint32_t tile_blocks(nb_layout layout) {
+    uint32_t values = nb_block_values(layout);
+    return values == NB_GROUP ? NB_GROUPS_PER_SUPER_BLOCK : values == SLAB_COLUMNS ? 2 : 1;
+}
+
 /* Of one row of a tile. */
 NB_CONSTEXPR uint32_t tile_header_bytes(nb_layout layout) {
-    return nb_header_bytes(layout) * (nb_block_values(layout) == NB_GROUP ? NB_GROUPS_PER_SUPER_BLOCK : 1);
+    return nb_header_bytes(layout) * tile_blocks(layout);
 }
 
 NB_CONSTEXPR uint32_t tile_bytes(nb_layout layout) {
@@ -97,13 +114,13 @@ template <nb_layout LAYOUT> DEVICE_INLINE void widen(uint4 words, float4 (&value
     values[1] = {c.x, c.y, d.x, d.y};
 }
 
-/* Where a tile keeps one of a row's NB_SCALE_I8 bytes. */
+/* Where a tile keeps one of a row's byte scales. */
 NB_INLINE uint32_t byte_scale_place(nb_layout layout, uint32_t row, uint32_t index) {
     return nb_code_bits(layout) * PLANE_BYTES + row * nb_byte_scales(layout) + index;
 }
 
 /* Where a tile keeps byte `index` of the header of a row's block. The second set has the offsets of
- * NB_SCALE_F16, or the f16 of NB_SCALE_I8. */
+ * NB_SCALE_F16, or what follows byte scales. */
 NB_INLINE uint32_t header_place(nb_layout layout, uint32_t row, uint32_t block, uint32_t index) {
     uint32_t first = nb_code_bits(layout) * PLANE_BYTES;
     uint32_t byte_scales = nb_byte_scales(layout);
@@ -112,10 +129,14 @@ NB_INLINE uint32_t header_place(nb_layout layout, uint32_t row, uint32_t block, 
     case NB_SCALE_F16: return first + index / 2 * TILE_ROWS * 16 + row * 16 + block * 2 + index % 2;
     case NB_SCALE_E8M0: return first + row * 8 + block;
     case NB_SCALE_U6: return first + row * 16 + index;
+    case NB_SCALE_ZERO: return first + (row * tile_blocks(layout) + block) * 4 + index;
     case NB_SCALE_I8:
+    case NB_SCALE_U4:
+    case NB_SCALE_ODD:
         if (index < byte_scales)
             return byte_scale_place(layout, row, index);
-        return first + TILE_ROWS * byte_scales + row * 2 + index - byte_scales;
+        return first + TILE_ROWS * byte_scales + row * (nb_header_bytes(layout) - byte_scales) + index -
+               byte_scales;
     }
     return 0; /* floats have no header */
 }
@@ -137,6 +158,8 @@ NB_INLINE code_field field_of(nb_layout layout, uint32_t step, uint32_t half, ui
     uint32_t extra = high_bits(layout);
     if (nb_code_bits(layout) == 8)
         return code_field{0, high ? 0U : 8U, 2 * step + half, column * 8};
+    if (nb_code_bits(layout) == 2)
+        return code_field{0, high ? 0U : 2U, step / 2, column * 8 + half * 4 + step % 2 * 2};
     /* A codebook's codes have a row's nibbles side by side, to index a table. */
     if (nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR)
         return code_field{0, high ? 0U : 4U, step, half * 16 + column * 4};
@@ -164,6 +187,30 @@ NB_INLINE code_field place_of(nb_layout layout, uint32_t row, uint32_t column, u
     uint32_t lane = row % 8 * 4 + column / NB_GROUP % 4;
     field.word = field.word / 4 * (PLANE_BYTES / 4) + lane * 4 + field.word % 4;
     return field;
+}
+
+/* Where one of the grid's words for a row's group lies, counted from the tile's start. */
+NB_INLINE uint32_t grid_word_place(uint32_t row, uint32_t group, uint32_t word) {
+    uint32_t lane = row % 8 * 4 + group % 4;
+    return word * (PLANE_BYTES / 4) + lane * 4 + group / 4 * 2 + row / 8;
+}
+
+/* An octet of grids.h with its nibbles in the order of their weights, which is how they index a table. Tiles
+ * keep the signs so. */
+NB_INLINE uint32_t in_weight_order(uint32_t octet) {
+    uint32_t ordered = 0;
+    NB_UNROLL for (uint32_t j = 0; j < 8; j++) {
+        ordered |= (octet >> nb_octet_shift(j) & 15) << 4 * j;
+    }
+    return ordered;
+}
+
+NB_INLINE uint32_t in_octet_order(uint32_t ordered) {
+    uint32_t octet = 0;
+    NB_UNROLL for (uint32_t j = 0; j < 8; j++) {
+        octet |= (ordered >> 4 * j & 15) << nb_octet_shift(j);
+    }
+    return octet;
 }
 
 #endif

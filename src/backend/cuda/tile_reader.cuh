@@ -5,6 +5,7 @@
 
 #include "backend/cuda/fetch.cuh"
 #include "backend/cuda/tile.cuh"
+#include "quant/grid_points.h"
 
 constexpr uint32_t MAX_RING_TILES = 8;
 
@@ -51,36 +52,24 @@ struct tile_ring {
     }
 };
 
-/* The layouts that most published files are made of. */
-constexpr __host__ __device__ bool is_usual(nb_layout layout) {
-    return layout == NB_LAYOUT_4_U6_MIN || layout == NB_LAYOUT_6_I8 || layout == NB_LAYOUT_8_F16 ||
-           layout == NB_LAYOUT_E2M1_E8M0;
-}
-
 /* Calls `run` with the layout as a constant. The commonest is tested first, as a jump table costs a load. */
-template <bool USUAL_ONLY = false, typename Run>
-DEVICE_INLINE void with_quantized_layout(nb_layout layout, Run run) {
-    constexpr nb_layout COMMONEST = NB_LAYOUT_4_U6_MIN;
-    if (__builtin_expect(layout == COMMONEST, true))
-        return run(constant<COMMONEST>());
+template <layout_set SET, typename Run> DEVICE_INLINE void with_tile_layout(nb_layout layout, Run run) {
+    if constexpr (SET == FLOAT_LAYOUTS) {
+        if (layout == NB_LAYOUT_BF16)
+            return run(constant<NB_LAYOUT_BF16>());
+        return run(constant<NB_LAYOUT_F16>());
+    } else {
+        constexpr nb_layout COMMONEST = NB_LAYOUT_4_U6_MIN;
+        if (__builtin_expect(layout == COMMONEST, true))
+            return run(constant<COMMONEST>());
 #define RUN(other, ...)                                                                                      \
-    if constexpr (other != COMMONEST && has_kernels(other) && (is_usual(other) || !USUAL_ONLY))              \
+    if constexpr (other != COMMONEST && has_kernels(other) && smallest_set(other) <= SET)                    \
         if (layout == other)                                                                                 \
             return run(constant<other>());
-    NB_FOR_QUANTIZED_LAYOUTS(RUN)
+        NB_FOR_QUANTIZED_LAYOUTS(RUN)
 #undef RUN
-    __trap(); /* the back end has refused any other */
-}
-
-/* Kernels are compiled apart for F16 and BF16, so that those cost the quantized layouts no registers. */
-template <bool FLOATS, bool USUAL_ONLY = false, typename Run>
-DEVICE_INLINE void with_tile_layout(nb_layout layout, Run run) {
-    if constexpr (!FLOATS)
-        with_quantized_layout<USUAL_ONLY>(layout, run);
-    else if (layout == NB_LAYOUT_BF16)
-        run(constant<NB_LAYOUT_BF16>());
-    else
-        run(constant<NB_LAYOUT_F16>());
+        __trap(); /* the back end has refused any other */
+    }
 }
 
 /* tiles_across, for a kernel that knows its kind of weights. */
@@ -88,11 +77,21 @@ template <bool FLOATS> DEVICE_INLINE uint32_t tiles_of(uint32_t columns) {
     return FLOATS ? (columns + SLAB_COLUMNS - 1) / SLAB_COLUMNS : column_tiles(columns);
 }
 
+/* A team of whole warps copies a layout's grid, if it has one, to shared memory, where lookups at random are
+ * several times quicker than in the L1 cache. The block must then synchronise. */
+DEVICE_INLINE void stage_grid(nb_layout layout, uint32_t team_threads, uint32_t *points) {
+    if (!nb_has_grid(layout))
+        return;
+    for (uint32_t i = threadIdx.x & (team_threads - 1); i < nb_grid_size(layout); i += team_threads)
+        points[i] = in_weight_order(nb_grid_points[nb_first_point(layout) + i]);
+}
+
 DEVICE_INLINE uint32_t move_bits(uint32_t word, uint32_t from, uint32_t to) {
     return from > to ? word >> (from - to) : word << (to - from);
 }
 
-/* A lane's words for four steps, which are 16 values of each of its rows. */
+/* A lane's words for four steps, which are 16 values of each of its rows. With a grid, `low` has the first
+ * row's steps and `other` the second's, each as four nibbles for biased_values. */
 template <nb_layout LAYOUT> struct code_run {
     uint4 low, other;
 
@@ -140,10 +139,32 @@ DEVICE_INLINE uint32_t magnitudes(const code_run<LAYOUT> &codes, uint32_t step, 
     }
 }
 
+/* Where a grid's nibbles have their sign. With only three magnitudes, one table serves both signs. */
+NB_CONSTEXPR uint32_t grid_sign_bit(nb_layout layout) {
+    return nb_code_bits(layout) == 2 ? 2 : 3;
+}
+
+/* One row's four values of a step, as bytes that are 128 more. No magnitude is over 127, so no byte carries
+ * or borrows. */
+template <nb_layout LAYOUT>
+DEVICE_INLINE uint32_t biased_values(const code_run<LAYOUT> &codes, uint32_t step, uint32_t half) {
+    constexpr uint32_t BIAS = 0x80808080;
+    if constexpr (nb_has_grid(LAYOUT)) {
+        constexpr uint32_t LOW = (uint32_t)nb_grid_magnitudes(LAYOUT),
+                           HIGH = nb_grid_magnitudes(LAYOUT) >> 32;
+        uint32_t nibbles = word_of(half ? codes.other : codes.low, step % 4);
+        if (grid_sign_bit(LAYOUT) == 2)
+            return look_up_bytes(BIAS + LOW, BIAS - LOW, nibbles);
+        return BIAS + look_up_bytes(LOW, HIGH, nibbles) - look_up_bytes(LOW, HIGH, nibbles ^ 0x8888);
+    } else {
+        return BIAS + magnitudes(codes, step, half, false) - magnitudes(codes, step, half, true);
+    }
+}
+
 /* A weight is its scale times its code (or its codebook value), plus its offset. */
 struct group_scales {
-    float scales[2]; /* of the group's two runs of 16 */
-    float offset;    /* for a layout with minimums; the others' is that of their zero code */
+    float scales[2];  /* of the group's two runs of 16 */
+    float offsets[2]; /* for a layout with minimums; the others' is that of their zero code */
 };
 
 /* The word of plane 3 that three-bit codes keep in these words of planes 0, 1 and 2. */
@@ -151,25 +172,72 @@ DEVICE_INLINE uint32_t gather_top_bits(uint32_t a, uint32_t b, uint32_t c) {
     return (a >> 3 & 0x11111111) | (b >> 2 & 0x22222222) | (c >> 1 & 0x44444444);
 }
 
+/* The masked bits of two bytes, times `factor`. As f16 subnormals they convert quicker than integers. */
+DEVICE_INLINE float2 byte_fields(uint32_t bytes, uint32_t mask, float factor) {
+    float2 pair = unpack_halves(__byte_perm(bytes, 0, 0x4140) & mask * 0x10001);
+    return {pair.x * (factor * 0x1p24F), pair.y * (factor * 0x1p24F)};
+}
+
 /* A lane's view of a tile in shared memory. */
 template <nb_layout LAYOUT> struct tile_view {
     const uint8_t *tile;
+    const uint32_t *points; /* of a grid, from stage_grid */
 
     __device__ __forceinline__ uint4 plane(uint32_t index) const {
         return ((const uint4 *)(tile + index * PLANE_BYTES))[threadIdx.x % WARP];
     }
 
+    /* The header's bytes for a row's group, from the lowest on. */
+    __device__ __forceinline__ uint32_t scale_bytes(uint32_t half, uint32_t group) const {
+        uint32_t row = threadIdx.x % WARP / 4 + half * 8;
+        if (nb_has_half_scales(LAYOUT))
+            return *(const uint16_t *)(tile + byte_scale_place(LAYOUT, row, 2 * group));
+        return tile[byte_scale_place(LAYOUT, row, group)];
+    }
+
+    /* The point that index i of a row's group names: see nb_grid_index. */
+    __device__ __forceinline__ uint32_t point(uint32_t slab, uint32_t half, uint32_t i) const {
+        constexpr uint32_t BITS = nb_high_index_bits(LAYOUT);
+        uint32_t offset = move_bits(word_of(plane(1 + i / 4), slab * 2 + half), i % 4 * 8, 2) & 255 << 2;
+        if (BITS) {
+            uint32_t bytes = scale_bytes(half, slab * 4 + threadIdx.x % 4);
+            offset |= move_bits(bytes, i * BITS / 4 * 8 + 4 + i * BITS % 4, 10) & ((1U << BITS) - 1) << 10;
+        }
+        return *(const uint32_t *)((const uint8_t *)points + offset);
+    }
+
+    __device__ __forceinline__ uint4 grid_steps(uint32_t run, uint32_t half) const {
+        uint32_t slab = run / 2, steps[4];
+#pragma unroll
+        for (uint32_t i = 0; i < 2; i++) {
+            uint32_t octet = run % 2 * 2 + i;
+            uint32_t signs = move_bits(word_of(plane(0), slab * 2 + half), octet, grid_sign_bit(LAYOUT));
+            uint32_t magnitudes =
+                nb_grid_indices(LAYOUT) == NB_GROUP_OCTETS
+                    ? point(slab, half, octet)
+                    : __byte_perm(point(slab, half, 2 * octet), point(slab, half, 2 * octet + 1), 0x5410);
+            steps[2 * i] = magnitudes | (signs & 0x11111111U << grid_sign_bit(LAYOUT));
+            steps[2 * i + 1] = steps[2 * i] >> 16;
+        }
+        return {steps[0], steps[1], steps[2], steps[3]};
+    }
+
     __device__ __forceinline__ code_run<LAYOUT> codes(uint32_t run) const {
         constexpr uint32_t EXTRA = high_bits(LAYOUT);
-        if (nb_code_bits(LAYOUT) == 8)
+        if constexpr (nb_has_grid(LAYOUT))
+            return {grid_steps(run, 0), grid_steps(run, 1)};
+        else if (nb_code_bits(LAYOUT) == 2)
+            return {plane(run / 2), uint4{}};
+        else if (nb_code_bits(LAYOUT) == 8)
             return {plane(2 * run), plane(2 * run + 1)};
-        if (nb_code_bits(LAYOUT) == 3 && run == 3) {
+        else if (nb_code_bits(LAYOUT) == 3 && run == 3) {
             uint4 a = plane(0), b = plane(1), c = plane(2);
             return {{gather_top_bits(a.x, b.x, c.x), gather_top_bits(a.y, b.y, c.y),
                      gather_top_bits(a.z, b.z, c.z), gather_top_bits(a.w, b.w, c.w)},
                     uint4{}};
+        } else {
+            return {plane(run), EXTRA ? plane(4 + run * EXTRA / 4) : uint4{}};
         }
-        return {plane(run), EXTRA ? plane(4 + run * EXTRA / 4) : uint4{}};
     }
 
     template <typename Value>
@@ -192,7 +260,8 @@ template <nb_layout LAYOUT> struct tile_view {
             for (uint32_t slab = 0; slab < 2; slab++) {
                 float2 pair = unpack_halves(pairs[slab]);
                 float scale = pair.x * (block.x * (factor * 0x1p24F));
-                groups[slab] = {{scale, scale}, pair.y * (block.y * (factor * -0x1p24F))};
+                float offset = pair.y * (block.y * (factor * -0x1p24F));
+                groups[slab] = {{scale, scale}, {offset, offset}};
             }
         } else {
 #pragma unroll
@@ -213,6 +282,20 @@ template <nb_layout LAYOUT> struct tile_view {
                 float scale = (int8_t)tile[byte_scale_place(LAYOUT, row, group)] * block;
                 return {{scale, scale}};
             }
+        } else if constexpr (FORMAT == NB_SCALE_ODD) {
+            float block = __half2float(header<__half>(half, 0, nb_byte_scales(LAYOUT))) * factor;
+            float2 odd = byte_fields(scale_bytes(half, group) << 1 | 0x101, 31, block * nb_grid_unit(LAYOUT));
+            return {{odd.x, nb_has_half_scales(LAYOUT) ? odd.y : odd.x}};
+        } else if constexpr (FORMAT == NB_SCALE_U4) {
+            float2 block = unpack_halves(header<uint32_t>(half, 0, nb_byte_scales(LAYOUT)));
+            float2 scales = byte_fields(scale_bytes(half, group), 15, block.x * factor);
+            float2 offsets = byte_fields(scale_bytes(half, group), 15 << 4, block.y * (factor / -16));
+            return {{scales.x, scales.y}, {offsets.x, offsets.y}};
+        } else if constexpr (FORMAT == NB_SCALE_ZERO) {
+            float2 pair =
+                unpack_halves(header<uint32_t>(half, group * NB_GROUP / nb_block_values(LAYOUT), 0));
+            float scale = pair.x * factor;
+            return {{scale, scale}, {-scale * pair.y, -scale * pair.y}};
         } else if constexpr (FORMAT == NB_SCALE_E8M0) {
             uint32_t exponent = header<uint8_t>(half, group, 0);
             float scale = exponent == 255 ? 0 : __uint_as_float(exponent << 23) * factor;
@@ -220,8 +303,9 @@ template <nb_layout LAYOUT> struct tile_view {
         } else {
             static_assert(FORMAT == NB_SCALE_F16, "a scale format that has no reader");
             float scale = __half2float(header<__half>(half, group, 0)) * factor;
-            return {{scale, scale},
-                    nb_has_minimums(LAYOUT) ? __half2float(header<__half>(half, group, 2)) * factor : 0};
+            float offset =
+                nb_has_minimums(LAYOUT) ? __half2float(header<__half>(half, group, 2)) * factor : 0;
+            return {{scale, scale}, {offset, offset}};
         }
     }
 };

@@ -7,8 +7,8 @@ void nb_reference_angles(const nb_angles_op *op, const nb_step *step, uint64_t r
     for (size_t pair = 0; pair < op->pairs; pair++) {
         /* Rounded to f32, as in transformers. At late positions that moves it by up to a hundredth. */
         double angle = (float)step->tokens[row].position * op->frequencies[pair];
-        output[2 * pair] = (float)(cos(angle) * op->magnitude);
-        output[2 * pair + 1] = (float)(sin(angle) * op->magnitude);
+        output[2 * pair] = (float)(cos(angle) * nb_pair_magnitude(op, pair));
+        output[2 * pair + 1] = (float)(sin(angle) * nb_pair_magnitude(op, pair));
     }
 }
 
@@ -61,7 +61,7 @@ static void rotate(const nb_attention_op *op, uint64_t row, double *head) {
     }
 }
 
-static void rotate_query(const nb_attention_op *op, uint64_t row, uint32_t head) {
+static void rotate_query(const nb_attention_op *op, uint32_t position, uint64_t row, uint32_t head) {
     float *stored = op->queries + (row * op->heads + head) * op->head_size;
     double query[NB_MAX_HEAD_SIZE] = {0};
     read_head(op, stored, query);
@@ -69,7 +69,7 @@ static void rotate_query(const nb_attention_op *op, uint64_t row, uint32_t head)
         normalize(op, op->query_norm, query);
     rotate(op, row, query);
     for (size_t i = 0; i < op->head_size; i++)
-        stored[i] = (float)query[i];
+        stored[i] = (float)(query[i] * nb_query_gain(op, position));
 }
 
 static void store_key_and_value(const nb_attention_op *op, nb_step_token token, uint64_t row,
@@ -93,7 +93,7 @@ static void store_key_and_value(const nb_attention_op *op, nb_step_token token, 
 
 void nb_reference_rope_store(const nb_attention_op *op, const nb_step *step, uint64_t row) {
     for (uint32_t head = 0; head < op->heads; head++)
-        rotate_query(op, row, head);
+        rotate_query(op, step->tokens[row].position, row, head);
     if (!op->keys)
         return;
     for (uint32_t kv_head = 0; kv_head < op->kv_heads; kv_head++)
@@ -120,7 +120,8 @@ static double score(const nb_attention_op *op, const float *query, const uint16_
     double sum = 0;
     for (size_t i = 0; i < op->head_size; i++)
         sum += (double)query[i] * nb_half_to_float(key[i]);
-    return sum * op->scale;
+    double score = sum * op->scale;
+    return op->softcap > 0 ? op->softcap * tanh(score / op->softcap) : score;
 }
 
 /* The output is the mean of the values that the token sees, weighted by the softmax of their keys' scores. */

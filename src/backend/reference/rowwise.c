@@ -24,7 +24,7 @@ void nb_reference_norm(const nb_norm_op *op, uint64_t row, double *workspace) {
         double factor = nb_reference_inverse_rms(input, op->width, op->epsilon);
         float *output = op->output + first;
         for (size_t i = 0; i < op->width; i++) {
-            double kept = (double)output[i] * op->kept;
+            double kept = op->kept == 0 ? 0 : (double)output[i] * op->kept;
             double normed = input[i] * factor * op->weight[i];
             output[i] = (float)((kept + normed) * op->scale);
         }
@@ -72,5 +72,6 @@ void nb_reference_route(const nb_route_op *op, uint64_t row) {
 void nb_reference_pick_rows(const nb_pick_op *op, const nb_step *step, uint64_t row) {
     uint64_t source = op->picked == NB_OUTPUT_ROWS ? step->output_rows[row] : row;
     for (size_t i = 0; i < op->width; i++)
-        op->output[row * op->width + i] = op->input[source * op->input_stride + i];
+        op->output[row * op->width + i] =
+            op->input[source * op->input_stride + (op->columns ? op->columns[i] : i)];
 }

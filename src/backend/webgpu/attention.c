@@ -60,7 +60,8 @@ nb_status nb_webgpu_rope_store(const nb_webgpu_job *job) {
             .values = {HEAD_VALUES(op, window), nb_wgsl_uint("first_job", first_job),
                        nb_wgsl_uint("jobs", jobs), nb_wgsl_uint("split_halves", op->split_halves),
                        nb_wgsl_uint("normalizes_values", op->normalizes_values),
-                       nb_wgsl_float("epsilon", op->epsilon)}};
+                       nb_wgsl_float("epsilon", op->epsilon), nb_wgsl_float("query_growth", op->query_growth),
+                       nb_wgsl_uint("growth_period", op->growth_period)}};
         NB_TRY(nb_webgpu_dispatch(job->gpu, &launch));
     }
     return NB_OK;
@@ -101,7 +102,8 @@ nb_status nb_webgpu_attention(const nb_webgpu_job *job) {
             .values = {HEAD_VALUES(op, window), nb_wgsl_uint("splits", splits),
                        nb_wgsl_uint("longest_span", step->shape.longest_span),
                        nb_wgsl_uint("first_token", job->first), nb_wgsl_uint("tokens", job->rows),
-                       nb_wgsl_uint("window", op->window), nb_wgsl_float("scale", op->scale)}};
+                       nb_wgsl_uint("window", op->window), nb_wgsl_float("scale", op->scale),
+                       nb_wgsl_float("softcap", op->softcap)}};
         NB_TRY(nb_webgpu_dispatch(job->gpu, &launch));
     }
     nb_webgpu_launch merge = {{nb_wgsl_merge},

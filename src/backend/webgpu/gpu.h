@@ -170,6 +170,18 @@ static inline uint32_t nb_webgpu_bits(nb_layout layout) {
     return nb_holds_floats(layout) ? nb_block_bytes(layout) * 8 : nb_code_bits(layout);
 }
 
+/* The bits that each group has in a tile's planes of scales. */
+static inline uint32_t nb_webgpu_scale_bits(nb_layout layout) {
+    switch (nb_scale_format_of(layout)) {
+    case NB_SCALE_NONE:
+    case NB_SCALE_ZERO: return 0;
+    case NB_SCALE_F16: return nb_has_minimums(layout) ? 0 : 16;
+    case NB_SCALE_E8M0: return 8;
+    case NB_SCALE_U6: return 16;
+    default: return nb_byte_scales(layout);
+    }
+}
+
 uint32_t nb_wgsl_unit(nb_wgsl_element element);
 /* Gives the shader an `output` of F32, F16 or BF16, and the `store` that writes to it. */
 void nb_webgpu_add_output(const nb_webgpu *gpu, nb_webgpu_launch *launch, nb_type type, void *output);

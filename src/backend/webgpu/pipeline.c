@@ -106,8 +106,21 @@ static void declare_layout(source *code, nb_layout layout) {
     declare_bool(code, "SCALE_E8M0", format == NB_SCALE_E8M0);
     declare_bool(code, "SCALE_U6", format == NB_SCALE_U6);
     declare_bool(code, "SCALE_I8", format == NB_SCALE_I8);
+    declare_bool(code, "SCALE_ZERO", format == NB_SCALE_ZERO);
+    declare_bool(code, "SCALE_U4", format == NB_SCALE_U4);
+    declare_uint(code, "SCALE_BITS", nb_webgpu_scale_bits(layout));
     declare_bool(code, "CODEBOOK_E2M1", nb_codebook_of(layout) == NB_CODEBOOK_E2M1);
     declare_bool(code, "CODEBOOK_NONLINEAR", nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR);
+}
+
+static void declare_grid(source *code, nb_layout layout) {
+    uint64_t magnitudes = nb_grid_magnitudes(layout);
+    bool has_grid = nb_has_grid(layout);
+    declare_bool(code, "HAS_GRID", has_grid);
+    declare_uint(code, "HIGH_INDEX_BITS", has_grid ? nb_high_index_bits(layout) : 0);
+    declare_uint(code, "GRID_DIVISOR", (uint32_t)(1 / nb_grid_unit(layout)));
+    declare(code, "const MAGNITUDES = vec2u(%uu, %uu);\n", (uint32_t)magnitudes,
+            (uint32_t)(magnitudes >> 32));
 }
 
 /* A byte for each entry, which is 128 more than its value. */
@@ -123,6 +136,11 @@ static void declare_field(source *code, const char *name, nb_bit_field field) {
     declare(code, "const %s = vec3u(%uu, %uu, %uu);\n", name, field.offset, field.bits, field.run);
 }
 
+static void declare_group_field(source *code, const char *name, nb_group_field field) {
+    declare(code, "const %s = vec4u(%uu, %uu, %uu, %uu);\n", name, field.offset, field.group_stride,
+            field.stride, field.bits);
+}
+
 static void declare_stored(source *code, nb_type_facts facts) {
     declare_uint(code, "BLOCK_BYTES", facts.block_bytes);
     declare_uint(code, "HEADER_OFFSET", facts.header_offset);
@@ -130,12 +148,17 @@ static void declare_stored(source *code, nb_type_facts facts) {
     declare_field(code, "HIGH_CODES", facts.codes.high);
     declare_field(code, "LOW_SCALES", facts.scales.low);
     declare_field(code, "HIGH_SCALES", facts.scales.high);
+    declare_group_field(code, "LOW_INDICES", facts.grid.low_indices);
+    declare_group_field(code, "HIGH_INDICES", facts.grid.high_indices);
+    declare_group_field(code, "GRID_SIGNS", facts.grid.signs);
+    declare_group_field(code, "GRID_SCALES", facts.grid.scales);
 }
 
 static void declare_constants(source *code, const nb_webgpu_launch *launch) {
     declare_uint(code, "F16", NB_F16);
     declare_uint(code, "BF16", NB_BF16);
     declare_layout(code, launch->layout);
+    declare_grid(code, launch->layout);
     declare_nonlinear_codebook(code);
     declare_stored(code, nb_facts(launch->stored));
     declare_uint(code, "THREADS", launch->threads ? launch->threads : NB_WEBGPU_THREADS);

@@ -79,7 +79,8 @@ nb_status nb_webgpu_copy_rows(nb_webgpu *gpu, const nb_pick_op *op, uint32_t row
             .workgroups = rows * nb_ceil_div(op->width, 4 * NB_WEBGPU_THREADS),
             .arrays = {{"input", NB_WGSL_U32, op->input + first * op->input_stride},
                        {"output", NB_WGSL_U32, op->output},
-                       {"chosen", NB_WGSL_U32, chosen}},
+                       {"chosen", NB_WGSL_U32, chosen},
+                       {"order", NB_WGSL_U32, op->columns}},
             .values = {nb_wgsl_uint("width", op->width), nb_wgsl_uint("input_stride", op->input_stride),
                        nb_wgsl_uint("first_row", first), nb_wgsl_uint("window_rows", window)}};
         NB_TRY(nb_webgpu_dispatch(gpu, &launch));
@@ -93,7 +94,7 @@ static nb_status copy_chunk(nb_webgpu *gpu, void *to, const void *from, uint64_t
     NB_TRY(nb_webgpu_locate(gpu, to, bytes, &place));
     NB_TRY(nb_webgpu_locate(gpu, from, bytes, &place));
     if (((uintptr_t)to | (uintptr_t)from | bytes) % WORD == 0) {
-        nb_pick_op row = {from, to, (uint32_t)(bytes / WORD), (uint32_t)(bytes / WORD), NB_ALL_ROWS};
+        nb_pick_op row = {from, to, (uint32_t)(bytes / WORD), (uint32_t)(bytes / WORD), NB_ALL_ROWS, NULL};
         return nb_webgpu_copy_rows(gpu, &row, 1, NULL, 1);
     }
     char *staged = malloc(bytes);

@@ -2,6 +2,8 @@
  * takes a dispatch; where ids choose the rows, a workgroup whose row is in another piece does nothing. */
 #include "backend/webgpu/gpu.h"
 
+#include "quant/grid_points.h"
+
 enum {
     TILE_ROWS = 16,
     PLANE_BYTES = TILE_ROWS * 4,
@@ -22,10 +24,10 @@ typedef struct tile_plan {
 
 /* What packed.wgsl decodes. */
 bool nb_webgpu_supports(nb_layout layout) {
-    if (!nb_is_within(layout, NB_SCALE_I8, NB_CODEBOOK_NONLINEAR))
+    if (!nb_is_within(layout, NB_SCALE_ODD, NB_GRID_4_512))
         return false;
     uint32_t bits = nb_code_bits(layout);
-    bool is_placed = (bits >= 3 && bits <= 6) || bits == 8;
+    bool is_placed = (bits >= 2 && bits <= 6) || bits == 8;
     return nb_layout_exists(layout) && (nb_holds_floats(layout) || is_placed);
 }
 
@@ -33,8 +35,9 @@ static tile_plan plan_of(const nb_packed *matrix) {
     nb_layout layout = matrix->layout;
     uint32_t groups = (uint32_t)nb_ceil_div(matrix->columns, NB_GROUP);
     uint32_t scale_plane = groups * nb_webgpu_bits(layout);
-    uint32_t block_plane = scale_plane + (nb_holds_floats(layout) ? 0 : (groups + 1) / 2);
-    bool has_block_words = nb_block_values(layout) == NB_SUPER_BLOCK || nb_has_minimums(layout);
+    uint32_t block_plane =
+        scale_plane + (uint32_t)nb_ceil_div((uint64_t)groups * nb_webgpu_scale_bits(layout), 32);
+    bool has_block_words = nb_has_super_blocks(layout) || nb_has_minimums(layout);
     uint32_t blocks = (uint32_t)nb_ceil_div(matrix->columns, nb_block_values(layout));
     return (tile_plan){groups, scale_plane, block_plane, block_plane + (has_block_words ? blocks : 0)};
 }
@@ -93,12 +96,17 @@ nb_status nb_webgpu_pack(void *state, const nb_rows *source, const nb_packed *ma
     tile_plan plan = plan_of(matrix); /* which cannot overflow, now that a tile is known to be small */
     uint64_t tile_bytes = (uint64_t)plan.planes * PLANE_BYTES;
     uint64_t tiles = matrix->experts * nb_ceil_div(matrix->rows, TILE_ROWS);
-    NB_TRY(nb_webgpu_window(state, tile_bytes, &window));
+    uint64_t grid_bytes = nb_grid_size(matrix->layout) * sizeof *nb_grid_points;
+    NB_TRY(nb_webgpu_window(state, tile_bytes + grid_bytes, &window));
+    window += (uint32_t)((window - 1) * grid_bytes / tile_bytes); /* a piece holds the grid only once */
     for (uint64_t first = 0; first < tiles; first += window) {
         nb_webgpu_piece piece = {matrix->data, (uint32_t)first,
                                  .tiles = (uint32_t)NB_MIN(window, tiles - first)};
-        piece.bytes = piece.tiles * tile_bytes;
+        piece.bytes = piece.tiles * tile_bytes + grid_bytes;
         NB_TRY(nb_webgpu_add_piece(state, &piece));
+        if (grid_bytes)
+            NB_TRY(nb_webgpu_copy(state, (char *)piece.data + piece.tiles * tile_bytes,
+                                  nb_grid_points + nb_first_point(matrix->layout), grid_bytes, false));
         NB_TRY(pack_piece(state, source, plan, &piece));
     }
     return NB_OK;

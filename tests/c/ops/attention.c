@@ -31,6 +31,8 @@ typedef struct attention_case {
     bool normalizes_values;
     bool keys_as_values;
     bool sinks;
+    float softcap;
+    float query_growth;
     bool shared_cache;     /* a second layer reads this one's */
     bool equal_keys;       /* and equal values, so that nothing is lost to f16 */
     bool overflows;        /* one value does not fit f16 */
@@ -166,6 +168,9 @@ static scene make_scene(trial *run, const attention_case *given, bool compares_h
         layer->query_norm = random_floats(run, given->head_size, 0.5, 1.5);
         layer->key_norm = random_floats(run, given->head_size, 0.5, 1.5);
     }
+    layer->query_growth = given->query_growth;
+    layer->growth_period = 7;
+    layer->softcap = given->softcap;
     if (given->sinks)
         layer->sinks = random_floats(run, given->heads, -1, 3);
     layer->overflow = new_output(
@@ -296,6 +301,11 @@ static const attention_case option_cases[] = {
      .normalizes_values = true},
     {"keys as values", 2, 1, 16, .keys_as_values = true, .head_norms = true, .normalizes_values = true},
     {"sinks", 4, 2, 16, .sinks = true},
+    {"a soft cap", 4, 2, 16, .softcap = 0.7F},
+    {"a soft cap, token by token", 4, 2, 16, .softcap = 0.7F, .steps = &decoding},
+    {"a soft cap, sinks and a window", 2, 1, 256, .softcap = 1.5F, .sinks = true, .window = 70,
+     .history = 140},
+    {"queries that grow", 4, 2, 16, .query_growth = 0.4F, .history = 40, .steps = &prefill_then_decoding},
     {"a window of 1", 2, 1, 16, .window = 1},
     {"a window of 4", 2, 1, 16, .window = 4},
     {"a window of 4, token by token", 2, 1, 16, .window = 4, .steps = &decoding},
@@ -337,7 +347,7 @@ void attention_sizes(void **state) {
 /* A GPU gives the long context more blocks than its companions, in prefill and in decoding. */
 static const attention_case long_cases[] = {
     {"a long context", 16, 2, 64, .history = 1280, .companions = 40, .sinks = true},
-    {"a long context", 18, 2, 128, .history = 1110, .companions = 20},
+    {"a long context", 18, 2, 128, .history = 1110, .companions = 20, .softcap = 2},
     {"a long context", 4, 2, 256, .history = 680, .companions = 33, .shared_cache = true},
     {"a long context", 2, 1, 512, .history = 580, .companions = 30},
     {"a long window", 4, 4, 24, .history = 880, .companions = 20, .window = 600},

@@ -48,7 +48,10 @@ static void angles_case(trial *run, size_t index) {
     uint64_t pairs = op.angles.pairs;
     describe(run, "ANGLES, %u pairs", op.angles.pairs);
     nb_step step = {.shape.tokens = NB_COUNT(tokens), .tokens = upload(run, tokens, sizeof tokens)};
-    op.angles.frequencies = random_floats(run, pairs, 0, 1);
+    float frequencies[NB_MAX_HEAD_SIZE / 2];
+    for (size_t i = 0; i < pairs; i++) /* the last quarter of the pairs do not turn */
+        frequencies[i] = i < pairs - pairs / 4 ? (float)(1 + random_below(run, 9999)) / 9999 : 0;
+    op.angles.frequencies = upload(run, frequencies, pairs * sizeof *frequencies);
     op.angles.output = float_output(run, "the output", NB_COUNT(tokens), 2 * pairs);
     run_ops(run, &op, 1, &step);
 }
@@ -132,9 +135,9 @@ static const nb_pick_op pick_cases[] = {
 
 /* The output has room for all tokens, so the rows that are not the operation's must stay as they were. */
 static void pick_case(trial *run, size_t index) {
-    enum { TOKENS = 19 };
+    enum { TOKENS = 19, MAX_WIDTH = 1031 };
     static const uint32_t output_rows[] = {0, 7, 8, TOKENS - 1};
-    nb_op op = {.kind = NB_OP_PICK_ROWS, .pick = pick_cases[index / 2]};
+    nb_op op = {.kind = NB_OP_PICK_ROWS, .pick = pick_cases[index / 2 % NB_COUNT(pick_cases)]};
     op.outputs_only = op.pick.picked == NB_OUTPUT_ROWS || index % 2;
     nb_step step = {.shape = {.tokens = TOKENS, .outputs = NB_COUNT(output_rows)},
                     .output_rows = upload(run, output_rows, sizeof output_rows)};
@@ -142,10 +145,16 @@ static void pick_case(trial *run, size_t index) {
         step.shape.outputs = 0;
     describe(run, "PICK_ROWS, %u rows of %u", nb_op_rows(&op, &step.shape), op.pick.width);
     op.pick.input = random_floats(run, (uint64_t)TOKENS * op.pick.input_stride, -1, 1);
+    if (index >= 2 * NB_COUNT(pick_cases)) {
+        uint32_t columns[MAX_WIDTH];
+        for (size_t i = 0; i < op.pick.width; i++)
+            columns[i] = random_below(run, op.pick.input_stride);
+        op.pick.columns = upload(run, columns, op.pick.width * sizeof *columns);
+    }
     op.pick.output = exact_output(run, "the output", TOKENS, op.pick.width);
     run_ops(run, &op, 1, &step);
 }
 
 void picked_rows(void **state) {
-    compare_with_reference(state, pick_case, 2 * NB_COUNT(pick_cases));
+    compare_with_reference(state, pick_case, 4 * NB_COUNT(pick_cases));
 }

@@ -6,8 +6,6 @@
 
 #include <stdio.h>
 
-enum { MAX_TYPE_NUMBER = 255 };
-
 /* Something that a trial holds on its device: a matrix, or an array. */
 typedef struct resource {
     struct resource *older; /* the next in the trial's list */
@@ -139,18 +137,16 @@ void run_ops(trial *run, const nb_op *ops, size_t count, const nb_step *step) {
 
 /* ---- Weight types ---- */
 
+#define TYPE(name, ...) NB_##name,
+static const nb_type weight_types[] = {NB_F32, NB_F16, NB_BF16, NB_FOR_QUANTIZED_TYPES(TYPE)};
+#undef TYPE
+
 size_t weight_type_count(void) {
-    size_t count = 0;
-    for (int number = 0; number <= MAX_TYPE_NUMBER; number++)
-        count += nb_facts((nb_type)number).name != NULL;
-    return count;
+    return NB_COUNT(weight_types);
 }
 
 nb_type weight_type(size_t index) {
-    size_t skipped = index % weight_type_count();
-    for (int number = 0;; number++)
-        if (nb_facts((nb_type)number).name && skipped-- == 0)
-            return (nb_type)number;
+    return weight_types[index % NB_COUNT(weight_types)];
 }
 
 /* ---- Running and judging ---- */

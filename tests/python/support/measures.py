@@ -16,6 +16,12 @@ SCALES = {
     "Q6_K": (208, None),
     "IQ4_NL": (0, None),
     "IQ4_XS": (0, None),
+    "Q2_K": (80, 1.5),
+    "IQ2_XXS": (0, None),
+    "IQ2_XS": (0, None),
+    "IQ2_S": (0, None),
+    "IQ3_XXS": (0, None),
+    "IQ3_S": (0, None),
 }
 
 

@@ -55,6 +55,10 @@ NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
 }
 
+NB_INLINE words look_up_words(const uint32_t *table, words indices) {
+    return (words){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
 NB_INLINE ints larger_ints(ints a, ints b) {
     return vmaxq_s32(a, b);
 }

@@ -45,10 +45,22 @@ NB_INLINE ints ordered(ints bits) {
     return bits ^ (ints)((words)(bits >> 31) >> 1);
 }
 
+/* The scores have yet to be scaled, so the cap is divided by the scale. */
+static void cap_scores(const nb_attention_op *op, float *scores) {
+    float cap = op->softcap / op->scale;
+    UNROLL for (size_t j = 0; j < NB_PAGE_TOKENS; j += LANES) {
+        floats score = load_floats(scores + j);
+        floats decay = exponential((floats)((words)(score * (2 / cap)) | 0x80000000));
+        store_floats(scores + j, choose(score < 0, splat(-cap), splat(cap)) * (1 - decay) / (1 + decay));
+    }
+}
+
 /* Turns a page's scores into weights, and returns the factor for what was summed before. */
 NB_INLINE float weigh_page(page_job *job, size_t query, float *scores) {
     uint32_t position = job->block->positions[query], oldest = nb_first_key(job->op, position);
     uint32_t first_key = job->first_key;
+    if (job->op->softcap > 0)
+        cap_scores(job->op, scores);
     if (first_key < oldest || first_key + NB_PAGE_TOKENS - 1 > position)
         for (uint32_t j = 0; j < NB_PAGE_TOKENS; j++)
             scores[j] = first_key + j < oldest || first_key + j > position ? -INFINITY : scores[j];

@@ -34,7 +34,7 @@ NB_INLINE size_t vectors_together(nb_layout layout) {
 
 /* Enough separate chains of additions to cover the dot product's latency. */
 NB_INLINE size_t inputs_together(nb_layout layout) {
-    return nb_has_half_scales(layout) ? MAX_TOGETHER / 2 : MAX_TOGETHER;
+    return sums_halves(layout) ? MAX_TOGETHER / 2 : MAX_TOGETHER;
 }
 
 /* A dot product that starts from ROUNDER's bits is a float already, too large by ROUNDER. A scale has so few
@@ -44,18 +44,29 @@ NB_INLINE floats add_scaled(nb_layout layout, const group_weights *weights, cons
     if (nb_codebook_of(layout) == NB_CODEBOOK_E2M1)
         return add_centred(weights, input, dots[0], sums);
     floats both;
-    if (nb_has_half_scales(layout))
+    if (sums_halves(layout))
         both = multiply_add(to_floats(dots[0]), (floats)weights->half_scales[0],
                             to_floats(dots[1]) * (floats)weights->half_scales[1]);
     else
         both = multiply_add(weights->second, splat(input->sum),
                             multiply_add((floats)dots[0], weights->scale, weights->scale * -ROUNDER));
+    UNROLL for (size_t half = 0; half < 2; half++) {
+        if (sums_halves(layout) && nb_has_minimums(layout))
+            both = multiply_add(to_floats((ints)splat_word(&input->starts[half])),
+                                (floats)weights->half_minimums[half], both);
+    }
     return multiply_add(both, splat(input->scale), sums);
+}
+
+NB_INLINE ints first_dot(nb_layout layout, const uint32_t *start) {
+    if (is_centred(layout))
+        return (ints)(splat_word(start) << has_wide_values(layout));
+    return sums_halves(layout) ? (ints){0} : (ints)splat(ROUNDER);
 }
 
 NB_INLINE void add_group(nb_layout layout, const group_weights *weights, const nb_int8_group *inputs,
                          size_t together, float *sums) {
-    size_t halves = nb_has_half_scales(layout) ? 2 : 1, length = NB_GROUP_WORDS / halves;
+    size_t halves = sums_halves(layout) ? 2 : 1, length = NB_GROUP_WORDS / halves;
     ints dots[MAX_TOGETHER][WIDE][2];
     UNROLL for (size_t step = 0; step < NB_GROUP_WORDS; step++) {
         size_t half = step % halves, word = half * length + step / halves;
@@ -63,7 +74,7 @@ NB_INLINE void add_group(nb_layout layout, const group_weights *weights, const n
             const uint32_t *start = &inputs[i].starts[halves == 2 ? half : NB_BOTH_HALVES];
             UNROLL for (size_t v = 0; v < WIDE; v++) {
                 if (step < halves)
-                    dots[i][v][half] = is_centred(layout) ? (ints)splat_word(start) : (ints)splat(ROUNDER);
+                    dots[i][v][half] = first_dot(layout, start);
                 dots[i][v][half] =
                     add_byte_dots(dots[i][v][half], weights[v].codes[word], inputs[i].codes, word);
             }
@@ -106,6 +117,12 @@ NB_INLINE words small_codes(nb_layout layout, const group_weights *weights, size
     return shift ? weights->high_nibbles[word] : weights->codes[word];
 }
 
+/* Each half's start, which is its sum of inputs times -NB_CENTRE, times a factor for that half. */
+NB_INLINE ints scaled_starts(const nb_int8_group *input, const words *factors) {
+    return add_short_pairs((shorts)splat_word(&input->starts[NB_FIRST_HALF]), (shorts)factors[0]) +
+           add_short_pairs((shorts)splat_word(&input->starts[NB_SECOND_HALF]), (shorts)factors[1]);
+}
+
 /* Sums stay in 16 bits for as long as they fit. Those of centred codes may wrap on the way: with their
  * start added they fit again. */
 NB_INLINE ints exact_dot(nb_layout layout, const group_weights *weights, const nb_int8_group *input,
@@ -115,8 +132,18 @@ NB_INLINE ints exact_dot(nb_layout layout, const group_weights *weights, const n
         words codes = small_codes(layout, weights, word, shift);
         pairs[word] = multiply_byte_pairs(codes, splat_word(input->codes + 4 * word));
     }
+    if (has_wide_values(layout)) {
+        ints dot = 2 * scaled_starts(input, weights->half_scales);
+        UNROLL for (size_t word = 0; word < NB_GROUP_WORDS; word++) {
+            dot += add_short_pairs(pairs[word], (shorts)weights->half_scales[word / 4]);
+        }
+        return dot;
+    }
     shorts first = add_four(pairs), second = add_four(pairs + 4);
-    if (nb_has_half_scales(layout))
+    if (sums_halves(layout) && nb_has_minimums(layout))
+        return add_short_pairs(first, (shorts)weights->half_scales[0]) +
+               add_short_pairs(second, (shorts)weights->half_scales[1]);
+    if (sums_halves(layout))
         return add_short_pairs(first + (shorts)splat_word(&input->starts[NB_FIRST_HALF]),
                                (shorts)weights->half_scales[0]) +
                add_short_pairs(second + (shorts)splat_word(&input->starts[NB_SECOND_HALF]),
@@ -135,7 +162,9 @@ NB_INLINE floats add_scaled(nb_layout layout, const group_weights *weights, cons
         return add_centred(weights, input, dot, sums);
     if (has_byte_codes(layout))
         dot += exact_dot(layout, weights, input, 4);
-    return multiply_add(multiply_add(to_floats(dot), weights->scale, weights->second * input->sum),
+    floats sum =
+        sums_halves(layout) ? to_floats(scaled_starts(input, weights->half_minimums)) : splat(input->sum);
+    return multiply_add(multiply_add(to_floats(dot), weights->scale, weights->second * sum),
                         splat(input->scale), sums);
 }
 
@@ -160,8 +189,7 @@ NB_INLINE void multiply_group(nb_layout layout, const block_scales *blocks, uint
     UNROLL for (size_t v = 0; v < vectors_together(layout); v++) {
         const uint8_t *from = lines[v] + group * group_bytes;
         prefetch(from + lane / LANES * share, share); /* so that every pass keeps memory busy */
-        unpack_codes(layout, from + lane * 4, &weights[v]);
-        unpack_scales(layout, &blocks[v], group, &weights[v]);
+        unpack_group(layout, &blocks[v], group, from + lane * 4, &weights[v]);
     }
     inputs += (size_t)group * count;
     for (size_t left = count / together; left; left--, inputs += together, sums += together * NB_PAIR_ROWS)
@@ -170,14 +198,14 @@ NB_INLINE void multiply_group(nb_layout layout, const block_scales *blocks, uint
         add_group(layout, weights, inputs, 1, sums);
 }
 
-/* Eight groups that each take two lookups and two passes are too much code to stay decoded in the core. */
+/* Eight groups that each take a grid's lookups, or two passes, are too much code to stay decoded in the core.
+ */
 NB_INLINE bool unrolls_groups(nb_layout layout) {
-#ifdef HAS_BYTE_DOT
-    (void)layout;
-    return true;
-#else
-    return !has_byte_codes(layout) || nb_block_values(layout) == NB_GROUP;
+#ifndef HAS_BYTE_DOT
+    if (has_byte_codes(layout) && nb_has_super_blocks(layout))
+        return false;
 #endif
+    return !nb_has_grid(layout);
 }
 
 /* `alone` is a constant: decoding gets its own copy, in which the scales' places are constants too. */

@@ -54,6 +54,9 @@ static void rotate_and_store(const nb_attention_op *op, uint64_t row, nb_step_to
         float *query = op->queries + at * sharing + i * size;
         rotate(op, query, op->query_norm, angles, query);
     }
+    float gain = nb_query_gain(op, token.position);
+    for (size_t i = 0; gain != 1 && i < sharing * size; i++)
+        op->queries[at * sharing + i] *= gain;
     if (!op->keys)
         return;
     size_t slot = token.position % NB_PAGE_TOKENS;

@@ -1,11 +1,13 @@
 /* Turns a panel's bytes (see panel.h) into what multiply.h keeps in registers, for LANES rows at a time. */
+#include "quant/grid_points.h"
 
 /* A group's 32 columns. A weight is scale * code + second, except in the centred layouts. */
 typedef struct group_weights {
     words codes[NB_GROUP_WORDS];
     floats scale;
     floats second;
-    words half_scales[2]; /* as factors for add_short_pairs, or as floats where there is a byte dot */
+    words half_scales[2];   /* as factors for add_short_pairs, or as floats where there is a byte dot */
+    words half_minimums[2]; /* the same, for a layout with half scales and minimums */
 #ifndef HAS_BYTE_DOT
     words high_nibbles[NB_GROUP_WORDS]; /* of the nonlinear codebook's bytes; `codes` has the low ones */
 #endif
@@ -18,9 +20,19 @@ typedef struct block_scales {
     words bytes[4];
 } block_scales;
 
+/* In these each half of a group is summed apart, with a scale of its own. */
+NB_INLINE bool sums_halves(nb_layout layout) {
+    return nb_has_half_scales(layout) || nb_has_grid(layout);
+}
+
 /* In these a weight is scale * (code - NB_CENTRE). */
 NB_INLINE bool is_centred(nb_layout layout) {
-    return nb_has_half_scales(layout) || nb_codebook_of(layout) == NB_CODEBOOK_E2M1;
+    return (sums_halves(layout) && !nb_has_minimums(layout)) || nb_codebook_of(layout) == NB_CODEBOOK_E2M1;
+}
+
+/* These have values past NB_CENTRE, and so are centred on twice that. */
+NB_INLINE bool has_wide_values(nb_layout layout) {
+    return nb_has_grid(layout) && nb_grid_value(layout, 7) >= NB_CENTRE;
 }
 
 /* These unpack to whole bytes, which are 128 more than their values unless SIGNED_CODES. */
@@ -64,6 +76,10 @@ NB_INLINE void unpack_codes(nb_layout layout, const uint8_t *lines, group_weight
             codes[i] = load_words(lines + i * NB_LINE_BYTES) ^ (SIGNED_CODES ? 0x80808080 : 0);
             continue;
         }
+        if (bits == 2) {
+            codes[i] = load_words(lines + i / 4 * NB_LINE_BYTES) >> i % 4 * 2 & 0x03030303;
+            continue;
+        }
         if (bits == 3) {
             codes[i] = three_bit_codes(lines, i);
             continue;
@@ -95,9 +111,15 @@ NB_INLINE void unpack_header(nb_layout layout, const uint8_t *header, size_t lan
         return;
     }
     block->scale = load_halves(FIELD(nb_byte_scales(layout), 2));
-    if (nb_code_bits(layout) == 3)
+    if (nb_has_grid(layout))
+        block->scale *= nb_grid_unit(layout);
+    else if (nb_code_bits(layout) == 3)
         block->scale *= 0.125F; /* see three_bit_codes */
-    if (nb_has_minimums(layout))
+    if (format == NB_SCALE_ZERO)
+        block->second = -block->scale * load_halves(FIELD(2, 2));
+    else if (format == NB_SCALE_U4) /* which will multiply the inputs' starts, and not their sums */
+        block->second = load_halves(FIELD(nb_byte_scales(layout) + 2, 2)) * (1.0F / NB_CENTRE);
+    else if (nb_has_minimums(layout))
         block->second = format == NB_SCALE_F16 ? load_halves(FIELD(2, 2)) : -load_halves(FIELD(2, 2));
     else
         block->second = block->scale * (SIGNED_CODES && has_byte_codes(layout) ? 0 : -unpacked_zero(layout));
@@ -118,21 +140,73 @@ NB_INLINE ints header_byte(const block_scales *block, uint32_t index) {
     return (ints)(block->bytes[index / 4] << (24 - index % 4 * 8)) >> 24;
 }
 
+/* The header's byte for one half of a group. */
+NB_INLINE ints half_byte(nb_layout layout, const block_scales *block, uint32_t group, uint32_t half) {
+    return header_byte(block, nb_has_half_scales(layout) ? 2 * group + half : group);
+}
+
+NB_INLINE words half_factor(ints factor, floats block_factor) {
+#ifdef HAS_BYTE_DOT
+    return (words)(to_floats(factor) * block_factor);
+#else
+    (void)block_factor;
+    return (words)factor << 16 | ((words)factor & 0xffff);
+#endif
+}
+
 NB_INLINE void unpack_scales(nb_layout layout, const block_scales *block, uint32_t group,
                              group_weights *weights) {
     weights->scale = block->scale;
     weights->second = block->second;
-    if (nb_block_values(layout) > NB_GROUP && !nb_has_half_scales(layout)) {
+    if (nb_has_super_blocks(layout) && !sums_halves(layout)) {
         uint32_t second_byte = nb_has_minimums(layout) ? NB_GROUPS_PER_SUPER_BLOCK + group : group;
         weights->scale *= to_floats(header_byte(block, group));
         weights->second *= to_floats(header_byte(block, second_byte));
     }
     UNROLL for (uint32_t half = 0; half < 2; half++) {
-        ints factor = nb_has_half_scales(layout) ? header_byte(block, 2 * group + half) : (ints){0};
-#ifdef HAS_BYTE_DOT
-        weights->half_scales[half] = (words)(to_floats(factor) * block->scale);
-#else
-        weights->half_scales[half] = (words)factor << 16 | ((words)factor & 0xffff);
-#endif
+        ints byte = sums_halves(layout) ? half_byte(layout, block, group, half) : (ints){0};
+        ints scale = nb_scale_format_of(layout) == NB_SCALE_I8 ? byte : byte & 15;
+        weights->half_scales[half] = half_factor(nb_has_grid(layout) ? 2 * scale + 1 : scale, block->scale);
+        weights->half_minimums[half] = half_factor(byte >> 4 & 15, block->second);
     }
+}
+
+/* The point that a group's index i names: see nb_grid_index. */
+NB_INLINE words grid_point(nb_layout layout, const block_scales *block, uint32_t group, const uint8_t *lines,
+                           uint32_t i) {
+    words indices = load_words(lines + (size_t)(1 + i / 4) * NB_LINE_BYTES) >> i % 4 * 8 & 255;
+    uint32_t bits = nb_high_index_bits(layout);
+    if (bits) {
+        words byte = (words)half_byte(layout, block, group, i * bits / 4);
+        indices |= byte << (4 - i * bits % 4) & ((1U << bits) - 1) << 8;
+    }
+    return look_up_words(nb_grid_points + nb_first_point(layout), indices);
+}
+
+NB_INLINE void unpack_grid(nb_layout layout, const block_scales *block, uint32_t group, const uint8_t *lines,
+                           group_weights *weights) {
+#define CENTRED(code) (uint8_t)(nb_grid_value(layout, code) + (NB_CENTRE << has_wide_values(layout)))
+#define FOUR(code) CENTRED(code), CENTRED((code) + 1), CENTRED((code) + 2), CENTRED((code) + 3)
+    const uint8_t centred[16] = {FOUR(0), FOUR(4), FOUR(8), FOUR(12)};
+#undef FOUR
+#undef CENTRED
+    UNROLL for (uint32_t i = 0; i < NB_GROUP_OCTETS; i++) {
+        words octet = load_words(lines) << (3 - i) & 0x88888888;
+        if (nb_grid_indices(layout) == NB_GROUP_OCTETS)
+            octet |= grid_point(layout, block, group, lines, i);
+        else
+            octet |= grid_point(layout, block, group, lines, 2 * i) |
+                     grid_point(layout, block, group, lines, 2 * i + 1) << 4;
+        weights->codes[(size_t)2 * i] = look_up_bytes(centred, octet & 0x0f0f0f0f);
+        weights->codes[(size_t)2 * i + 1] = look_up_bytes(centred, octet >> 4 & 0x0f0f0f0f);
+    }
+}
+
+NB_INLINE void unpack_group(nb_layout layout, const block_scales *block, uint32_t group, const uint8_t *lines,
+                            group_weights *weights) {
+    if (nb_has_grid(layout))
+        unpack_grid(layout, block, group, lines, weights);
+    else
+        unpack_codes(layout, lines, weights);
+    unpack_scales(layout, block, group, weights);
 }

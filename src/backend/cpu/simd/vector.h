@@ -39,6 +39,7 @@ NB_INLINE words pack_shorts(words low, words high);
 NB_INLINE void stream_words(void *to, words values);
 /* Each byte, from 0 to 15, replaced by its entry in the table. */
 NB_INLINE words look_up_bytes(const uint8_t table[16], words indices);
+NB_INLINE words look_up_words(const uint32_t *table, words indices);
 NB_INLINE ints larger_ints(ints a, ints b);
 NB_INLINE int32_t largest_lane(ints values);
 /* Of a comparison's result. */

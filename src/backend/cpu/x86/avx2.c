@@ -50,6 +50,10 @@ NB_INLINE void store_bytes(void *to, words values) {
                      _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
 }
 
+NB_INLINE words look_up_words(const uint32_t *table, words indices) {
+    return (words)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, sizeof *table);
+}
+
 NB_INLINE ints larger_ints(ints a, ints b) {
     return (ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }

@@ -57,6 +57,10 @@ NB_INLINE void store_bytes(void *to, words values) {
     _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)values));
 }
 
+NB_INLINE words look_up_words(const uint32_t *table, words indices) {
+    return (words)_mm512_i32gather_epi32((__m512i)indices, table, sizeof *table);
+}
+
 NB_INLINE ints larger_ints(ints a, ints b) {
     return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }

@@ -8,7 +8,8 @@ fn run(token: u32) {
         let turns = -round(angle * 0.159154943);
         let rest = fma(turns, 3.01991598e-7, fma(turns, 0.00193500518798828125, fma(turns, 6.28125, angle)));
         let place = at.output + (token * p.pairs + pair) * 2u;
-        output[place] = cos(rest) * p.magnitude;
-        output[place + 1u] = sin(rest) * p.magnitude;
+        let magnitude = select(p.magnitude, 1.0, frequencies[at.frequencies + pair] == 0.0);
+        output[place] = cos(rest) * magnitude;
+        output[place + 1u] = sin(rest) * magnitude;
     }
 }

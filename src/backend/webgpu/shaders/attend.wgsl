@@ -19,7 +19,7 @@ fn score(key: u32) -> f32 {
         sum += octet_score(key, i) + octet_score(key, i + 1u) + octet_score(key, i + 2u) +
                octet_score(key, i + 3u);
     }
-    return total(sum);
+    return capped(total(sum), p.softcap);
 }
 
 // What an unseen key's place holds may be another sequence's NaN, so a weight of 0 is not enough.

@@ -1,4 +1,5 @@
 // Copies rows of words: all in order, or the chosen ones that lie in the bound window of the input.
+// With an `order`, that names the input's column for each of the output's.
 
 fn run(workgroup: u32) {
     let slabs = ceil_div(p.width, 4u * THREADS);
@@ -13,7 +14,12 @@ fn run(workgroup: u32) {
     // Past the end, threads copy the last word again.
     let columns = min(workgroup % slabs * 4u * THREADS + thread + vec4u(0u, 1u, 2u, 3u) * THREADS,
                       vec4u(p.width - 1u));
-    let reads = at.input + source * p.input_stride + columns;
+    var reads = columns;
+    if at.order != ABSENT {
+        let places = at.order + columns;
+        reads = vec4u(order[places.x], order[places.y], order[places.z], order[places.w]);
+    }
+    reads += at.input + source * p.input_stride;
     let writes = at.output + row * p.width + columns;
     let words = vec4u(input[reads.x], input[reads.y], input[reads.z], input[reads.w]);
     output[writes.x] = words.x;

@@ -12,12 +12,16 @@ fn half_group(quad: u32, group: u32, i: u32, start: u32, inputs: ptr<function, v
 }
 
 fn group_sum(quad: u32, group: u32, first_input: u32) -> vec4f {
-    let scales = group_scales(quad, group);
+    let both = group_scales(quad, group);
     var inputs = vec4f();
-    var sum = half_group(quad, group, 0u, first_input + group * 8u, &inputs) * scales.first;
-    sum += half_group(quad, group, 4u, first_input + group * 8u, &inputs) * scales.second;
+    var sum = half_group(quad, group, 0u, first_input + group * 8u, &inputs) * both.scales[0];
+    if HAS_MINIMUMS && HAS_HALF_SCALES {
+        sum += total(inputs) * both.offsets[0];
+        inputs = vec4f();
+    }
+    sum += half_group(quad, group, 4u, first_input + group * 8u, &inputs) * both.scales[1];
     if HAS_MINIMUMS {
-        sum += total(inputs) * scales.offset;
+        sum += total(inputs) * both.offsets[1];
     }
     return sum;
 }

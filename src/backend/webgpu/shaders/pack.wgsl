@@ -16,15 +16,27 @@ fn three_bit_word(row: u32, group: u32, plane: u32) -> u32 {
 }
 
 fn code_word(row: u32, group: u32, plane: u32) -> u32 {
-    if BITS == 3u {
+    if HAS_GRID {
+        return stored_grid_word(row, group, plane);
+    } else if BITS == 3u {
         return three_bit_word(row, group, plane);
     }
-    let bits = select(max(BITS, 4u) - 4u, 4u, plane < 4u);
+    let bits = select(max(BITS, 4u) - 4u, min(BITS, 4u), plane < 4u);
     let mask = ((1u << bits) - 1u) * 0x01010101u;
     var word = 0u;
     for (var shift = 0u; shift < 8u; shift += bits) {
         let codes = stored_codes(row, group, (plane % 4u * 8u + shift) / bits * 4u);
         word |= ((codes >> (plane / 4u * 4u)) & mask) << shift;
+    }
+    return word;
+}
+
+fn scale_plane_word(row: u32, plane: u32) -> u32 {
+    const bits = max(SCALE_BITS, 8u);
+    var word = 0u;
+    for (var i = 0u; i < 32u / bits; i++) {
+        let group = min(plane * 32u / bits + i, p.groups - 1u);
+        word |= (stored_group_scale(row, group) & ((1u << bits) - 1u)) << (i * bits);
     }
     return word;
 }
@@ -54,9 +66,7 @@ fn run(workgroup: u32) {
     } else if plane < p.scale_plane {
         word = code_word(row, plane / BITS, plane % BITS);
     } else if plane < p.block_plane {
-        let group = (plane - p.scale_plane) * 2u;
-        word = stored_group_scale(row, group) |
-               (stored_group_scale(row, min(group + 1u, p.groups - 1u)) << 16u);
+        word = scale_plane_word(row, plane - p.scale_plane);
     } else {
         word = stored_block_scale(row, plane - p.block_plane);
     }

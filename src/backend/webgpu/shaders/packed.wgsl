@@ -8,10 +8,13 @@
 //       Floats lie in order. Of codes, four planes hold the low nibbles and the rest the higher bits, placed
 //       so that one shift brings four consecutive codes to the bottom of a word's four bytes.
 //       Three-bit codes lie as in cpu/panel.h: a byte of the three planes is ggbbbaaa, hhdddccc, hgfffeee.
-//   from scale_plane, 16 bits for each group
-//       An f16, an exponent, the bytes of a scale and a minimum, or the signed scales of its two halves.
-//   from block_plane, a word for each block that has 256 values or minimums
-//       The f16 factors of the scales and of the minimums.
+//       Two-bit codes do too: ddccbbaa, hhggffee. With a grid, a plane is one of the words of quant/grids.h.
+//   from scale_plane, SCALE_BITS for each group
+//       An f16, an exponent, the bytes of a scale and a minimum, or the header's one or two byte scales.
+//   from block_plane, a word for each block that has several scales, or minimums
+//       The header's two f16, or its one.
+//
+// A grid's points follow the buffer's last tile, as a shader has no binding to spare for them.
 
 fn quad_start(tile: u32, quad: u32) -> u32 {
     return tile * p.planes * 4u + quad;
@@ -48,7 +51,9 @@ fn nonlinear_values(codes: vec4u) -> vec4f {
 
 // Codes 4i to 4i + 3 of a group, each at the bottom of a byte. The bits above them are not cleared.
 fn load_codes(quad: u32, group: u32, i: u32) -> vec4u {
-    if BITS == 3u {
+    if BITS == 2u {
+        return load_plane(quad, group * 2u + i / 4u) >> vec4u(i % 4u * 2u);
+    } else if BITS == 3u {
         if i < 6u {
             return load_plane(quad, group * 3u + i / 2u) >> vec4u(i % 2u * 3u);
         }
@@ -64,6 +69,43 @@ fn load_codes(quad: u32, group: u32, i: u32) -> vec4u {
     let high = shifted(load_plane(quad, group * BITS + 4u + bit / 8u), bit % 8u,
                        ((1u << high_bits) - 1u) * 0x01010101u);
     return (low & vec4u(0x0f0f0f0fu)) | (high << vec4u(4u));
+}
+
+fn scale_bits(quad: u32, group: u32) -> vec4u {
+    let first = group * SCALE_BITS;
+    return shifted(load_plane(quad, p.scale_plane + first / 32u), first % 32u, (1u << SCALE_BITS) - 1u);
+}
+
+fn grid_point(index: u32) -> u32 {
+    return weights[quad_start(p.tiles, 0u) + index / 4u][index % 4u];
+}
+
+// The points that a group's index i names: see nb_grid_index.
+fn grid_points(quad: u32, group: u32, i: u32) -> vec4u {
+    let low = shifted(load_plane(quad, group * BITS + 1u + i / 4u), i % 4u * 8u, 255u);
+    let bit = i * HIGH_INDEX_BITS;
+    let high = shifted(scale_bits(quad, group), bit / 4u * 8u + 4u + bit % 4u, (1u << HIGH_INDEX_BITS) - 1u);
+    let indices = low | (high << vec4u(8u));
+    return vec4u(grid_point(indices.x), grid_point(indices.y), grid_point(indices.z), grid_point(indices.w));
+}
+
+// The lowest three bits of `points` choose a magnitude, and the lowest of `signs` is the sign.
+fn grid_value(points: vec4u, signs: vec4u) -> vec4f {
+    var chosen = MAGNITUDES.xxxx;
+    if BITS == 3u {
+        chosen = select(chosen, MAGNITUDES.yyyy, (points & vec4u(4u)) != vec4u());
+    }
+    let magnitudes = field_value(chosen >> ((points & vec4u(3u)) << vec4u(3u)), 0u, 255u, 0u);
+    return bitcast<vec4f>(bitcast<vec4u>(magnitudes) | (signs << vec4u(31u)));
+}
+
+fn grid_values(quad: u32, group: u32, i: u32) -> mat4x4f {
+    let nibble = i % 2u * 4u;
+    let points = grid_points(quad, group, select(i, i / 2u, BITS == 2u)) >> vec4u(select(0u, nibble, BITS == 2u));
+    let signs = load_plane(quad, group * BITS) >> vec4u(nibble + i / 2u);
+    return mat4x4f(grid_value(points, signs), grid_value(points >> vec4u(8u), signs >> vec4u(8u)),
+                   grid_value(points >> vec4u(16u), signs >> vec4u(16u)),
+                   grid_value(points >> vec4u(24u), signs >> vec4u(24u)));
 }
 
 fn float_pair(quad: u32, pair: u32) -> mat2x4f {
@@ -84,6 +126,8 @@ fn unscaled(quad: u32, group: u32, i: u32) -> mat4x4f {
         let first = float_pair(quad, group * 16u + i * 2u);
         let second = float_pair(quad, group * 16u + i * 2u + 1u);
         return mat4x4f(first[0], first[1], second[0], second[1]);
+    } else if HAS_GRID {
+        return grid_values(quad, group, i);
     }
     let codes = load_codes(quad, group, i);
     if CODEBOOK_NONLINEAR {
@@ -105,43 +149,62 @@ fn unscaled(quad: u32, group: u32, i: u32) -> mat4x4f {
                    field_value(upper, 0u, mask, ZERO_CODE), field_value(upper, 8u, mask, ZERO_CODE));
 }
 
-// A weight is unscaled * scale + offset, with a scale for each half of a group.
+// A weight is unscaled * scale + offset. Each has a column for each half of a group.
 struct Scales {
-    first: vec4f,
-    second: vec4f,
-    offset: vec4f,
+    scales: mat2x4f,
+    offsets: mat2x4f,
+}
+
+fn uniform_scales(scale: vec4f, offset: vec4f) -> Scales {
+    return Scales(mat2x4f(scale, scale), mat2x4f(offset, offset));
+}
+
+// A field of the byte for each half of a group.
+fn half_fields(own: vec4u, shift: u32, mask: u32, zero: u32) -> mat2x4f {
+    return mat2x4f(field_value(own, shift, mask, zero),
+                   field_value(own, shift + select(0u, 8u, HAS_HALF_SCALES), mask, zero));
+}
+
+fn times_each(halves: mat2x4f, factor: vec4f) -> mat2x4f {
+    return mat2x4f(halves[0] * factor, halves[1] * factor);
+}
+
+fn block_factors(quad: u32, group: u32) -> mat2x4f {
+    return unpack_halves(load_plane(quad, p.block_plane + group * 32u / BLOCK_VALUES));
 }
 
 fn group_scales(quad: u32, group: u32) -> Scales {
     if BITS >= 16u {
-        return Scales(vec4f(1.0), vec4f(1.0), vec4f());
+        return uniform_scales(vec4f(1.0), vec4f());
+    } else if SCALE_BITS == 0u {
+        let block = block_factors(quad, group);
+        return uniform_scales(block[0], select(block[1], -block[0] * block[1], SCALE_ZERO));
     }
-    let own = shifted(load_plane(quad, p.scale_plane + group / 2u), group % 2u * 16u, 0xffffu);
+    let own = scale_bits(quad, group);
     if SCALE_E8M0 {
-        let scale = bitcast<vec4f>(select(own << vec4u(23u), vec4u(), own == vec4u(255u)));
-        return Scales(scale, scale, vec4f());
-    } else if SCALE_F16 && !HAS_MINIMUMS {
-        let scale = unpack_halves(own)[0];
-        return Scales(scale, scale, vec4f());
+        return uniform_scales(bitcast<vec4f>(select(own << vec4u(23u), vec4u(), own == vec4u(255u))), vec4f());
+    } else if SCALE_F16 {
+        return uniform_scales(unpack_halves(own)[0], vec4f());
     }
-    let block = unpack_halves(load_plane(quad, p.block_plane + group * 32u / BLOCK_VALUES));
-    if SCALE_F16 {
-        return Scales(block[0], block[0], block[1]);
-    } else if SCALE_I8 {
-        let biased = own ^ vec4u(0x8080u);
-        return Scales(block[0] * field_value(biased, 0u, 255u, 128u),
-                      block[0] * field_value(biased, 8u, 255u, 128u),
-                      vec4f());
+    let block = block_factors(quad, group);
+    if SCALE_I8 {
+        return Scales(times_each(half_fields(own ^ vec4u(0x8080u), 0u, 255u, 128u), block[0]), mat2x4f());
+    } else if SCALE_U4 {
+        return Scales(times_each(half_fields(own, 0u, 15u, 0u), block[0]),
+                      times_each(half_fields(own, 4u, 15u, 0u), -block[1]));
+    } else if HAS_GRID {
+        let odd = (own << vec4u(1u)) | vec4u(0x101u);
+        return Scales(times_each(half_fields(odd, 0u, 31u, 0u), block[0] / f32(GRID_DIVISOR)), mat2x4f());
     }
-    let scale = block[0] * field_value(own, 0u, 255u, 0u);
-    return Scales(scale, scale, -block[1] * field_value(own, 8u, 255u, 0u));
+    return uniform_scales(block[0] * field_value(own, 0u, 255u, 0u), -block[1] * field_value(own, 8u, 255u, 0u));
 }
 
 // The weights of columns 4i to 4i + 3 of a group.
 fn decoded(quad: u32, group: u32, i: u32) -> mat4x4f {
-    let scales = group_scales(quad, group);
-    let scale = select(scales.first, scales.second, i >= 4u);
+    let both = group_scales(quad, group);
+    let scale = select(both.scales[0], both.scales[1], i >= 4u);
+    let offset = select(both.offsets[0], both.offsets[1], i >= 4u);
     let codes = unscaled(quad, group, i);
-    return mat4x4f(codes[0] * scale + scales.offset, codes[1] * scale + scales.offset,
-                   codes[2] * scale + scales.offset, codes[3] * scale + scales.offset);
+    return mat4x4f(codes[0] * scale + offset, codes[1] * scale + offset, codes[2] * scale + offset,
+                   codes[3] * scale + offset);
 }

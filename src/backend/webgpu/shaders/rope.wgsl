@@ -50,6 +50,10 @@ fn run(workgroup: u32) {
         }
         factor = inverseSqrt(sum_across(vec4f(squares), 1u).x / f32(p.size) + p.epsilon);
     }
+    let own = tokens[at.tokens + token];
+    if role == QUERY && p.query_growth != 0.0 {
+        factor *= 1.0 + p.query_growth * log(f32(own.y / p.growth_period) + 1.0);
+    }
     let pairs = p.size / 2u;
     for (var pair = thread; pair < pairs; pair += THREADS) {
         let columns = select(vec2u(2u * pair, 2u * pair + 1u), vec2u(pair, pair + pairs),
@@ -69,7 +73,6 @@ fn run(workgroup: u32) {
     }
     workgroupBarrier();
 
-    let own = tokens[at.tokens + token];
     let page = head_start(own[2u + p.pool], index);
     if role != QUERY && page != ABSENT && thread < OCTETS {
         let slot = own.y % 32u;

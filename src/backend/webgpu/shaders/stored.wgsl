@@ -55,24 +55,59 @@ fn stored_codes(row: u32, group: u32, j: u32) -> u32 {
     return stored_numbers(block_start(row, group), LOW_CODES, HIGH_CODES, group * 32u % BLOCK_VALUES + j);
 }
 
-// The signed scales of a group's two halves.
+// Number i of a group, in a field that is a vec4u of nb_group_field's members.
+fn group_number(block: u32, field: vec4u, part: u32, i: u32) -> u32 {
+    let first = field.x + part * field.y + i * field.z;
+    return (data_word(block + first / 8u) >> (first % 8u)) & ((1u << field.w) - 1u);
+}
+
+// One of the words that quant/grids.h describes.
+fn stored_grid_word(row: u32, group: u32, index: u32) -> u32 {
+    let block = block_start(row, group);
+    var word = 0u;
+    for (var i = 0u; i < 4u; i++) {
+        if index != 0u {
+            word |= group_number(block, LOW_INDICES, group % 8u, (index - 1u) * 4u + i) << (i * 8u);
+            continue;
+        }
+        var signs = group_number(block, GRID_SIGNS, group % 8u, i);
+        if GRID_SIGNS.w == 7u {
+            signs |= (countOneBits(signs) & 1u) << 7u;
+        }
+        let nibbles = (vec2u(signs & 15u, signs >> 4u) * 0x00204081u) & vec2u(0x01010101u);
+        word |= (nibbles.x | (nibbles.y << 4u)) << i;
+    }
+    return word;
+}
+
+fn stored_grid_scale(block: u32, part: u32, half: u32) -> u32 {
+    const indices = (BITS - 1u) * 2u;
+    var byte = group_number(block, GRID_SCALES, part, half);
+    for (var i = 0u; i < indices; i++) {
+        byte |= group_number(block, HIGH_INDICES, part, half * indices + i) << (4u + i * HIGH_INDEX_BITS);
+    }
+    return byte;
+}
+
+// The header's bytes for a group, from the lowest byte on.
 fn stored_byte_scales(block: u32, part: u32) -> u32 {
     let index = part * select(1u, 2u, HAS_HALF_SCALES);
     let middle = (1u << (LOW_SCALES.y + HIGH_SCALES.y)) / 2u;
     let four = stored_numbers(block, LOW_SCALES, HIGH_SCALES, index / 4u * 4u);
     let biased = four + (128u - middle) * 0x01010101u;
-    let bytes = (biased ^ 0x80808080u) >> (index % 4u * 8u);
-    return select((bytes & 0xffu) * 0x101u, bytes & 0xffffu, HAS_HALF_SCALES);
+    return (biased ^ 0x80808080u) >> (index % 4u * 8u);
 }
 
-// A group's own 16 bits of scale, as packed.wgsl describes them.
+// A group's own SCALE_BITS, as packed.wgsl describes them. The bits above them are not cleared.
 fn stored_group_scale(row: u32, group: u32) -> u32 {
     let block = block_start(row, group);
     let header = block + HEADER_OFFSET;
     let part = group % 8u;
     if SCALE_E8M0 {
-        return select(data_word(header), scale_word(row * p.groups + group), at.scales != ABSENT) & 0xffu;
-    } else if SCALE_I8 {
+        return select(data_word(header), scale_word(row * p.groups + group), at.scales != ABSENT);
+    } else if HAS_GRID {
+        return stored_grid_scale(block, part, 0u) | (stored_grid_scale(block, part, 1u) << 8u);
+    } else if SCALE_I8 || SCALE_U4 {
         return stored_byte_scales(block, part);
     } else if SCALE_U6 {
         let start = header + 4u + part % 4u;
@@ -81,7 +116,7 @@ fn stored_group_scale(row: u32, group: u32) -> u32 {
         return select((last & 15u) | ((last & 0xf0u) << 4u) | ((first & 0xc0c0u) >> 2u), first & 0x3f3fu,
                       part < 4u);
     }
-    return data_word(header) & 0xffffu;
+    return data_word(header);
 }
 
 fn stored_block_scale(row: u32, block: u32) -> u32 {
