@@ -3,7 +3,7 @@ project(nibble VERSION 0.2.0 LANGUAGES C)
 set(abi_version 1) # the number in the sonames, which rises with each release that changes a struct
 include(GNUInstallDirs)
 
-option(NIBBLE_ENGINE "Build libnibble and the command, beside libnibble-kernels" ON)
+option(NIBBLE_ENGINE "Build libnibble, libnibble-hub and the command, beside libnibble-kernels" ON)
 option(NIBBLE_CUDA "Build the CUDA back end if nvcc is present" ON)
 option(NIBBLE_WEBGPU "Build the WebGPU back end if wgpu-native's headers are present" ON)
 option(NIBBLE_TESTS "Build the tests and the examples" OFF)

@@ -2,9 +2,10 @@
 #   NAME           shared
 #   NAME-static    with the same few global symbols
 #   NAME-internal  static, with all symbols, for the tests; not installed
-# REQUIRES names the pkg-config modules that it needs, and LINKS gives their linker flags.
+# REQUIRES names the pkg-config modules that it needs, and LINKS gives their linker flags. ON_TOP_OF names another
+# of these libraries that it calls.
 function(nibble_library name description)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "OBJECTS;HEADERS;REQUIRES;LINKS")
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" ON_TOP_OF "OBJECTS;HEADERS;REQUIRES;LINKS")
   add_library(${name}-internal STATIC EXCLUDE_FROM_ALL)
   target_link_libraries(${name}-internal PUBLIC ${arg_OBJECTS})
 
@@ -17,7 +18,7 @@ function(nibble_library name description)
 
   # Hidden symbols would still clash in a static link. Once all is one object, they can be made local.
   list(TRANSFORM arg_OBJECTS REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE parts)
-  if(CUDAToolkit_FOUND)
+  if(CUDAToolkit_FOUND AND NOT arg_ON_TOP_OF)
     list(APPEND parts $<TARGET_FILE:CUDA::cudart_static>)
   endif()
   add_custom_command(
@@ -31,6 +32,11 @@ function(nibble_library name description)
                                                   ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   set(system_libraries -lm -ldl -lrt -lpthread)
   target_link_libraries(${name}-static INTERFACE ${arg_LINKS} ${system_libraries})
+
+  if(arg_ON_TOP_OF)
+    target_link_libraries(${name} PUBLIC ${arg_ON_TOP_OF})
+    target_link_libraries(${name}-static INTERFACE ${arg_ON_TOP_OF}-static)
+  endif()
 
   foreach(target ${name} ${name}-static)
     target_include_directories(${target} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

@@ -25,4 +25,13 @@ if(NIBBLE_ENGINE)
   nibble_library(nibble "Runs 4-bit language models"
                  OBJECTS kernel-objects engine-objects json-reader file-names privacy yyjson
                  HEADERS engine.h litert.h REQUIRES ${modules} LINKS ${engine_dependencies_LDFLAGS})
+
+  # It reaches libnibble through the public headers, and so has its own copies of a few small parts.
+  set(hub_modules gnutls libcurl)
+  pkg_check_modules(hub_dependencies REQUIRED IMPORTED_TARGET GLOBAL ${hub_modules})
+  file(GLOB hub_sources CONFIGURE_DEPENDS hub/*.c)
+  add_library(hub-objects OBJECT ${hub_sources} base/arena.c base/buffer.c)
+  target_link_libraries(hub-objects PUBLIC json-reader PkgConfig::hub_dependencies Threads::Threads)
+  nibble_library(nibble-hub "Downloads models for Nibble" OBJECTS hub-objects json-reader file-names yyjson
+                 ON_TOP_OF nibble HEADERS hub.h REQUIRES ${hub_modules} LINKS ${hub_dependencies_LDFLAGS})
 endif()

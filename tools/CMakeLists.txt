@@ -1,11 +1,11 @@
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(cli_dependencies REQUIRED IMPORTED_TARGET gnutls libcurl libedit libmicrohttpd libutf8proc)
+pkg_check_modules(cli_dependencies REQUIRED IMPORTED_TARGET gnutls libedit libmicrohttpd libutf8proc)
 find_library(csv_library csv REQUIRED) # libcsv has no pkg-config file
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c common/*.c server/*.c tables/*.c)
 add_library(cli-objects OBJECT ${cli_sources})
 target_include_directories(cli-objects PRIVATE .)
-target_link_libraries(cli-objects PUBLIC nibble harness json-reader PkgConfig::cli_dependencies ${csv_library}
+target_link_libraries(cli-objects PUBLIC nibble-hub harness json-reader PkgConfig::cli_dependencies ${csv_library}
                       Threads::Threads m)
 
 # Linked twice: CMake pads the run path of a program that it will install with empty entries, and those would make

@@ -13,6 +13,8 @@ extern "C" {
 
 /* Frees an array or a string that a call returned. */
 NB_API void nb_free(void *result);
+/* Sets this thread's nb_error_message. It is for libraries that build on this one, as libnibble-hub does. */
+NB_API void nb_set_error_message(const char *message);
 
 /* Called on the caller's thread during "quantizing", "loading", "reading" (a prompt) and "scoring".
  * Returning false ends the call with NB_ERROR_CANCELLED. */
@@ -52,6 +54,20 @@ typedef struct nb_quantize_result {
  * whole. `options` and `result` may be NULL. Free `*result` with nb_free. See docs/quantize.md. */
 NB_API nb_status nb_quantize(const char *path, const char *out, const nb_quantize_options *options,
                              nb_quantize_result **result);
+
+/* A file that nb_model_open has cached. */
+typedef struct nb_quantized_copy {
+    const char *path;
+    const char *source; /* the real path of its checkpoint, or NULL if that is not known */
+    const char *lora;   /* that of its adapter, or NULL */
+    uint64_t bytes;
+    bool unfinished;
+} nb_quantized_copy;
+
+/* Unfinished copies and those of version 0.1 do not name their source. They get one if it is among `folders`,
+ * which are real paths. Free `*copies` with nb_free. hub.h's nb_list gives the downloads too. */
+NB_API nb_status nb_list_quantized(const char *const *folders, size_t folder_count,
+                                   nb_quantized_copy **copies, size_t *count);
 
 /* ---- Text ---- */
 
@@ -135,11 +151,16 @@ typedef struct nb_model_info {
     uint64_t weight_bytes;       /* as stored */
     uint64_t decode_bytes;       /* of those, the bytes that one decoding step reads */
     uint64_t kv_bytes_per_token; /* over the layers that see the whole context */
-    const char *type;            /* what a checkpoint runs as: "keep", "q8_0" or "compact"; NULL for GGUF */
+    /* What a checkpoint runs as: "keep", "q8_0", "compact", or "packed" if it came quantized. NULL for GGUF.
+     */
+    const char *type;
 } nb_model_info;
 
 /* `path` is a GGUF file, its first shard, or a checkpoint folder. `options` may be NULL. */
 NB_API nb_status nb_model_open(const char *path, const nb_model_options *options, nb_model **model);
+/* Fails as nb_model_open would for the model's settings and its tensors' names, shapes and types, but loads
+ * nothing. With `with_tokenizer`, also as nb_model_get_tokenizer would. */
+NB_API nb_status nb_check_model(const char *path, bool with_tokenizer);
 NB_API void nb_model_close(nb_model *model);
 NB_API const nb_model_info *nb_model_get_info(const nb_model *model);
 /* The model owns its device and its tokenizer: do not close them. */

@@ -4,10 +4,13 @@ from . import kernels, litert
 from ._native import ContextError, Error, library
 from ._tables import Note
 from .device import Device, DeviceArray, to_device
+from .hub import CachedModel, download, remove
+from .hub import list as list  # not in __all__, where it would hide the built-in from `import *`
 from .model import Model, Score
 
 __version__: str = library.nb_version().decode()
 __all__ = [
+    "CachedModel",
     "ContextError",
     "Device",
     "DeviceArray",
@@ -15,7 +18,9 @@ __all__ = [
     "Model",
     "Note",
     "Score",
+    "download",
     "kernels",
     "litert",
+    "remove",
     "to_device",
 ]

@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_size_t, c_void_p
 from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
+from functools import cache
 from importlib import resources
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
 _built = resources.files("nibble")  # after `pip install -e`, not the folder of this file
 COMMAND = str(_built / "nibble")
+HUB_LIBRARY = str(_built / "libnibble-hub.so.1")
 library = ctypes.CDLL(str(_built / "libnibble.so.1"))
 
 
@@ -112,6 +114,10 @@ RowResult = struct("nb_row_result", status=c_int, error=c_char_p, values=c_void_
                    tokens=c_size_t, cut_bytes=c_size_t)
 Placeholders = struct("nb_placeholders", count=c_size_t, names=POINTER(Text), parts=POINTER(Text))
 Task = struct("nb_task", size=c_size_t, parts=POINTER(Text), raw=c_bool, system=Text, min_mass=c_double)
+DownloadOptions = struct("nb_download_options", size=c_size_t, purpose=c_int, force=c_bool, progress=Progress,
+                         on_note=c_void_p)
+CachedModel = struct("nb_cached_model", name=c_char_p, kind=c_char_p, path=c_char_p, bytes=u64,
+                     source_gone=c_bool)
 # fmt: on
 
 
@@ -121,8 +127,8 @@ def _raise_on_failure(status: int, *_: Any) -> None:
         raise kind(library.nb_error_message().decode(errors="replace"))
 
 
-def _declare(name: str, *arguments: Any, returns: Any = c_int) -> None:
-    function = getattr(library, name)
+def _declare(name: str, *arguments: Any, returns: Any = c_int, of: ctypes.CDLL = library) -> None:
+    function = getattr(of, name)
     function.argtypes = arguments
     function.restype = returns
     if returns is c_int:
@@ -176,6 +182,29 @@ _declare("nb_split_placeholders", Text, POINTER(POINTER(Placeholders)))
 _declare("nb_classify", _handle, POINTER(Task), POINTER(Choices), POINTER(Table), _rows)
 _declare("nb_rerank", _handle, Text, Text, POINTER(Table), _rows)
 _declare("nb_embed", _handle, POINTER(Table), _rows)
+
+
+@cache
+def hub_library() -> ctypes.CDLL:
+    """Loaded when first needed, so that only a program that downloads gets libcurl and its TLS library."""
+    try:
+        hub = ctypes.CDLL(HUB_LIBRARY)
+    except OSError as error:
+        raise Error(f"cannot load the library for hub names: {error}") from None
+    _declare("nb_download", c_char_p, POINTER(DownloadOptions), POINTER(c_char_p), of=hub)
+    _declare("nb_list", POINTER(POINTER(CachedModel)), _count, of=hub)
+    _declare("nb_remove", c_char_p, POINTER(u64), of=hub)
+    return hub
+
+
+def c_path(path: str | os.PathLike[str]) -> bytes:
+    try:
+        encoded = os.fsencode(path)
+    except (TypeError, UnicodeError) as error:
+        raise Error(f"not a path or a hub name: {error}") from None
+    if b"\0" in encoded:
+        raise Error("the path holds a NUL character")
+    return encoded
 
 
 def c_string(text: str, name: str) -> bytes:

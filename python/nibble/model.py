@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import os
 import secrets
-import subprocess
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,7 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from . import _native as native
 from ._arrays import host_output
 from ._interrupts import Interrupts
-from ._native import ContextError, Error, Handle, Resource, c_string, library, result
+from ._native import ContextError, Error, Handle, Resource, c_path, c_string, library, result
 from ._prompts import (
     Messages,
     Prompt,
@@ -34,6 +33,7 @@ from ._prompts import (
     from_c_text,
 )
 from ._tables import OnMass, OnNote, Row, score_rows, split_prompt
+from .hub import download
 
 TABLE_SEQUENCES = 128  # so that short rows fill a step
 
@@ -47,34 +47,14 @@ class Score:
     mass: float | None = None  # with `exact`: its likelihood, less that of the nearest choices that extend it
 
 
-def _locate(name: bytes) -> bytes:
-    """The path of a model, which the command downloads if `name` is a hub name."""
-    if b"\0" in name:
-        raise Error("the path holds a NUL character")
-    if os.path.exists(name):
-        return name
-    on_terminal = os.isatty(2)  # there the command shows its progress, and its own complaint
-    done = subprocess.run(
-        [native.COMMAND, "download", "--", name],
-        stdout=subprocess.PIPE,
-        stderr=None if on_terminal else subprocess.PIPE,
-        check=False,
-    )
-    if done.returncode != 0:
-        lines = (done.stderr or b"").decode(errors="replace").splitlines()
-        raise Error(
-            lines[-1].removeprefix("nibble: ") if lines else f"cannot get the model {os.fsdecode(name)}"
-        )
-    return done.stdout.removesuffix(b"\n")
-
-
 class Model(Resource):
     """A GGUF file, a checkpoint folder or a hub name. Threads may share it.
 
     A checkpoint runs as stored with the `type` "keep", and is quantized once and cached with "q8_0" or
     "compact". "auto" chooses by the model's size, and the attribute `type` says which it took. With 0,
     `threads` is the usable cores, `context` the model's own up to 8192 tokens, and `batch` 512 tokens a step
-    (2048 on a GPU). `pooling="last"` lets a model embed whose files give no pooling.
+    (2048 on a GPU). `pooling="last"` lets a model embed whose files give no pooling. `lora` is a PEFT
+    folder or a GGUF adapter, by path or hub name, to merge into the weights.
     """
 
     def __init__(
@@ -87,6 +67,7 @@ class Model(Resource):
         context: int = 0,
         batch: int = 0,
         pooling: str | None = None,
+        lora: str | os.PathLike[str] | None = None,
     ) -> None:
         interrupts = Interrupts()
         options = native.ModelOptions(
@@ -98,7 +79,9 @@ class Model(Resource):
         )
         self._session_options = native.SessionOptions(context=context, batch=batch)
         self._idle: dict[int, list[tuple[Handle, Interrupts]]] = {}  # by their sequences
-        located = _locate(os.fsencode(path))
+        if lora is not None:  # first, so that a slip in its name does not cost a long download
+            options.lora = c_path(download(lora, purpose="lora"))
+        located = c_path(download(path))
         with interrupts:
             handle = Handle.create(library.nb_model_open, library.nb_model_close, located, options)
         self._handle = handle

@@ -33,8 +33,12 @@ def symbols(path, *options):
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("libnibble", ALL_HEADERS), ("libnibble-kernels", HEADERS["kernels.h"])],
-    ids=["engine", "kernels"],
+    [
+        ("libnibble", ALL_HEADERS.replace(HEADERS["hub.h"], "")),
+        ("libnibble-kernels", HEADERS["kernels.h"]),
+        ("libnibble-hub", HEADERS["hub.h"]),
+    ],
+    ids=["engine", "kernels", "hub"],
 )
 def test_a_library_exports_what_its_headers_declare(build_dir, name, text):
     declared = set(re.findall(r"^NB_API [^(]*\b(nb_\w+)\(", text, re.M))

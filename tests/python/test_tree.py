@@ -28,6 +28,7 @@ BELOW = {
         "src/text/",
     ],
     "src/engine": ["src/base/", "src/quant/", "src/backend/", "src/format/", "src/text/", "src/model/"],
+    "src/hub": ["src/base/", "src/json/", "src/names/"],
     "tools/harness": [],
     "tools/common": ["tools/harness/clock.h", "src/json/", "src/names/"],
     "tools/tables": ["tools/common/", "src/names/", "src/privacy/"],

@@ -2,8 +2,6 @@
  * found on the device and reaches the host before the next step starts. */
 #include "bench.h"
 
-#include "common/hub/hub.h"
-
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -156,6 +154,8 @@ static bool measure_read_bandwidth(double *read) {
 }
 
 static outcome bench(char **arguments, size_t count) {
+    if (kernels && common.lora)
+        return wrong_usage("--kernels runs no model, so --lora would have no effect");
     if (kernels)
         return bench_kernels(count ? arguments[0] : NULL) ? DONE : FAILED;
     if (!count)
@@ -165,9 +165,9 @@ static outcome bench(char **arguments, size_t count) {
     char *path;
     nb_model *model = NULL;
     double read = 0;
-    bool loaded = resolve_model(arguments[0], false, &path) && measure_read_bandwidth(&read) &&
+    bool loaded = resolve_model(arguments[0], NB_FOR_MODEL, false, &path) && measure_read_bandwidth(&read) &&
                   load_model(path, &model);
-    free(path);
+    nb_free(path);
     if (!loaded)
         return FAILED;
     workload work = {.vocabulary = nb_model_get_info(model)->vocabulary};

@@ -1,23 +1,32 @@
 #include "common/common.h"
-#include "common/hub/hub.h"
 
-#include <stdlib.h>
+static bool force;
 
-static bool print_as_json(const char *path) {
+static const option options[] = {
+    {"--lora ADAPTER", OPTION_TEXT, &common.lora, "fetch this LoRA adapter too, and print its path next"},
+    {"--force", OPTION_SWITCH, &force, "fetch even a model that Nibble cannot run"},
+    {0},
+};
+
+static bool print_paths(const char *model, const char *lora) {
+    if (!common.json) {
+        puts(model);
+        if (lora)
+            puts(lora);
+        return true;
+    }
     yyjson_mut_doc *json = new_json();
-    yyjson_mut_obj_add_str(json, yyjson_mut_doc_get_root(json), "path", path);
+    yyjson_mut_obj_add_str(json, yyjson_mut_doc_get_root(json), "path", model);
+    if (lora)
+        yyjson_mut_obj_add_str(json, yyjson_mut_doc_get_root(json), "lora", lora);
     return print_json(json);
 }
 
 static outcome download(char **arguments, size_t count) {
     (void)count;
-    char *path = NULL;
-    bool done = resolve_model(arguments[0], false, &path);
-    if (done && common.json)
-        done = print_as_json(path);
-    else if (done)
-        puts(path);
-    free(path);
+    char *path;
+    bool done = resolve_model(arguments[0], NB_FOR_MODEL, force, &path) && print_paths(path, common.lora);
+    nb_free(path);
     return done ? DONE : FAILED;
 }
 
@@ -28,5 +37,6 @@ const command download_command = {
     .max_arguments = 1,
     .summary = "Fetch a model into the Hugging Face cache, if it is not there, and print its path",
     .example = "nibble download HuggingFaceTB/SmolLM2-135M-Instruct",
+    .options = options,
     .run = download,
 };

@@ -1,5 +1,4 @@
 #include "common/common.h"
-#include "common/hub/hub.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -111,13 +110,13 @@ static outcome inspect(char **arguments, size_t count) {
     (void)count;
     char *path = NULL;
     char *text = NULL;
-    bool done = resolve_any_model(arguments[0], &path) && check(nb_inspect(path, &text));
+    bool done = resolve_model(arguments[0], NB_FOR_MODEL, true, &path) && check(nb_inspect(path, &text));
     if (done && common.json)
         puts(text);
     else if (done)
         print_table(text);
     nb_free(text);
-    free(path);
+    nb_free(path);
     return done ? DONE : FAILED;
 }
 

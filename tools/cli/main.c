@@ -6,16 +6,13 @@
 
 extern const command run_command, choose_command, tokenize_command, bench_command, download_command,
     inspect_command, quantize_command, perplexity_command, classify_command, rerank_command, embed_command,
-    serve_command, devices_command;
+    serve_command, devices_command, list_command, remove_command;
 
 static const command *const commands[] = {
-    &run_command,        &choose_command,
-    &classify_command,   &rerank_command,
-    &embed_command,      &tokenize_command,
-    &inspect_command,    &bench_command,
-    &download_command,   &quantize_command,
-    &perplexity_command, &serve_command,
-    &devices_command,    NULL,
+    &run_command,        &choose_command,   &classify_command, &rerank_command,
+    &embed_command,      &tokenize_command, &inspect_command,  &bench_command,
+    &download_command,   &list_command,     &remove_command,   &quantize_command,
+    &perplexity_command, &serve_command,    &devices_command,  NULL,
 };
 
 static void print_overview(FILE *to) {
@@ -23,10 +20,42 @@ static void print_overview(FILE *to) {
           to);
     for (const command *const *entry = commands; *entry; entry++)
         fprintf(to, "  %-10s %s\n", (*entry)->name, (*entry)->summary);
-    fputs("\nMODEL is a GGUF file, a checkpoint folder, or a hub name (owner/name or owner/name:file.gguf).\n"
-          "'nibble COMMAND --help' lists a command's options; 'nibble --version' prints the version.\n\n"
-          "Example:\n  nibble run HuggingFaceTB/SmolLM2-135M-Instruct 'What is the capital of France?'\n",
-          to);
+    fputs(
+        "\nMODEL is a GGUF file, a checkpoint folder, or a hub name (owner/name, owner/name:Q4_K_M, a URL).\n"
+        "'nibble COMMAND --help' lists a command's options; 'nibble --version' prints the version.\n\n"
+        "Example:\n  nibble run HuggingFaceTB/SmolLM2-135M-Instruct 'What is the capital of France?'\n",
+        to);
+}
+
+static outcome refuse_command(const char *name) {
+    /* Those of Ollama, llama.cpp and Hugging Face's command. */
+    static const synonym synonyms[] = {{"pull", "download"},
+                                       {"get", "download"},
+                                       {"fetch", "download"},
+                                       {"ls", "list"},
+                                       {"models", "list"},
+                                       {"rm", "remove"},
+                                       {"delete", "remove"},
+                                       {"show", "inspect"},
+                                       {"info", "inspect"},
+                                       {"chat", "run"},
+                                       {"cli", "run"},
+                                       {"generate", "run"},
+                                       {"convert", "quantize"},
+                                       {"help", "--help"},
+                                       {"version", "--version"},
+                                       {"-v", "--version"},
+                                       {0}};
+    const char *ours = find_synonym(synonyms, name);
+    nearest_word nearest = {0};
+    for (const command *const *entry = commands; *entry; entry++)
+        consider_word(&nearest, name, text_of((*entry)->name));
+    if (ours || nearest.word.data)
+        return wrong_usage("unknown command '%s'; did you mean 'nibble %s'?", name,
+                           ours ? ours : nearest.word.data);
+    if (strpbrk(name, "/.:") || strcmp(name, "-hf") == 0)
+        return wrong_usage("unknown command '%s'; to run a model, start with 'nibble run %s'", name, name);
+    return wrong_usage("unknown command '%s'; see 'nibble --help'", name);
 }
 
 static outcome dispatch(char **words, size_t count) {
@@ -45,7 +74,7 @@ static outcome dispatch(char **words, size_t count) {
     for (const command *const *entry = commands; *entry; entry++)
         if (strcmp(words[0], (*entry)->name) == 0)
             return execute(*entry, words + 1, count - 1);
-    return wrong_usage("unknown command '%s'; see 'nibble --help'", words[0]);
+    return refuse_command(words[0]);
 }
 
 int main(int argc, char **argv) {
@@ -55,9 +84,6 @@ int main(int argc, char **argv) {
     outcome result = dispatch(argv + 1, argc > 1 ? (size_t)argc - 1 : 0);
     if (result == DONE && !flush_output())
         result = FAILED;
-    if (interrupted()) { /* dying of the signal tells a calling shell to stop too */
-        catch_interrupt(false);
-        raise(SIGINT);
-    }
+    pass_signal_on();
     return (int)result;
 }

@@ -39,7 +39,7 @@ cat <<'END'
 0 when done, 1 after a failure and 2 after wrong usage.
 .SH ENVIRONMENT
 .TP
-.B HF_HOME, HF_HUB_CACHE, HF_ENDPOINT, HF_TOKEN, HF_TOKEN_PATH, HF_HUB_OFFLINE
+.B HF_HOME, HF_HUB_CACHE, HF_ENDPOINT, HF_TOKEN, HF_TOKEN_PATH, HF_HUB_DISABLE_IMPLICIT_TOKEN, HF_HUB_OFFLINE
 Where hub models are kept and how they are fetched, as for Hugging Face's own tools.
 .TP
 .B SSL_CERT_FILE

@@ -13,7 +13,7 @@ static const char *against;
 static int64_t max_chunks = -1;
 
 static const option options[] = {
-    {"--against MODEL", OPTION_TEXT, &against, "compare with this model; a checkpoint runs as stored"},
+    {"--against MODEL", OPTION_TEXT, &against, "compare with this model, as stored and with no --lora"},
     {"--chunks N", OPTION_LIMIT, &max_chunks, "stop after N chunks of -c tokens (here 512 by default)"},
     {0},
 };
@@ -130,7 +130,8 @@ static bool open_models(study *job) {
     for (reader *one = job->readers; one < job->readers + job->reader_count; one++) {
         if (!open_model(one->name, &one->model))
             return false;
-        common.type = "keep"; /* for the reference */
+        common.type = "keep"; /* these two are for the reference */
+        common.lora = NULL;
         const nb_model_info *info = nb_model_get_info(one->model);
         if (job->vocabulary && job->vocabulary != info->vocabulary)
             return fail("the two models have different vocabularies: %u and %u tokens", job->vocabulary,

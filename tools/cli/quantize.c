@@ -1,7 +1,5 @@
 #include "common/common.h"
-#include "common/hub/hub.h"
 
-#include <stdlib.h>
 #include <sys/stat.h>
 
 static const char *type;
@@ -10,6 +8,7 @@ static bool force;
 static const option options[] = {
     {"--type TYPE", OPTION_TEXT, &type, "compact, q4_k_m, q8_0, f16 or auto (q8_0 under 3B, else compact)"},
     {"--force", OPTION_SWITCH, &force, "replace OUT if it exists"},
+    LORA_OPTION,
     THREADS_OPTION,
     {0},
 };
@@ -59,16 +58,16 @@ static outcome quantize(char **arguments, size_t count) {
         return WRONG_USAGE;
     type = types[place];
     char *path;
-    if (!is_free(arguments[1]) || !resolve_model(arguments[0], false, &path))
+    if (!is_free(arguments[1]) || !resolve_model(arguments[0], NB_FOR_MODEL, false, &path))
         return FAILED;
-    nb_quantize_options settings = {sizeof settings, type, common.threads, progress_bar, force, NULL};
+    nb_quantize_options settings = {sizeof settings, type, common.threads, progress_bar, force, common.lora};
     nb_quantize_result *result;
     catch_interrupt(true); /* so that the unfinished file is removed */
     bool done = check(nb_quantize(path, arguments[1], &settings, &result));
     catch_interrupt(false);
     done = done && print_result(arguments[1], result);
     nb_free(result);
-    free(path);
+    nb_free(path);
     return done ? DONE : FAILED;
 }
 

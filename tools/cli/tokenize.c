@@ -1,4 +1,3 @@
-#include "common/hub/hub.h"
 #include "common/prompt.h"
 
 #include <stdlib.h>
@@ -23,15 +22,15 @@ static outcome tokenize(char **arguments, size_t count) {
     nb_tokenizer *tokenizer = NULL;
     int32_t *ids = NULL;
     size_t length, id_count;
-    bool done = resolve_model(arguments[0], true, &path) && check(nb_tokenizer_open(path, &tokenizer)) &&
-                read_input(&text, &length) &&
+    bool done = resolve_model(arguments[0], NB_FOR_TOKENIZER, false, &path) &&
+                check(nb_tokenizer_open(path, &tokenizer)) && read_input(&text, &length) &&
                 check(nb_tokenize(tokenizer, (nb_text){text, length}, plain ? 0 : NB_TOKENIZE_PARSE_SPECIAL,
                                   &ids, &id_count)) &&
                 print_ids(ids, id_count);
     nb_free(ids);
     nb_tokenizer_close(tokenizer);
     free(text);
-    free(path);
+    nb_free(path);
     return done ? DONE : FAILED;
 }
 

@@ -3,7 +3,7 @@
 #define NIBBLE_COMMON_COMMON_H
 
 #include "harness/clock.h"
-#include "nibble/engine.h"
+#include "nibble/hub.h"
 #include "json/read.h"
 
 #include <stdio.h>
@@ -55,7 +55,7 @@ typedef struct command {
     const char *summary;
     const char *example;
     const option *options; /* ends with a zeroed entry; may be NULL */
-    bool runs_model;       /* takes --device, -t, -c, -b and --type; every command takes --json */
+    bool runs_model;       /* takes --device, -t, -c, -b, --type and --lora; every command takes --json */
     outcome (*run)(char **arguments, size_t count);
 } command;
 
@@ -63,6 +63,7 @@ typedef struct common_flags {
     const char *device;
     const char *type;
     const char *pooling;
+    const char *lora; /* resolve_model turns it into a path */
     uint32_t threads;
     uint32_t context;
     uint32_t batch;
@@ -73,6 +74,12 @@ extern common_flags common;
 
 #define THREADS_OPTION                                                                                       \
     { "-t, --threads N", OPTION_COUNT, &common.threads, "CPU threads (default: the usable cores)" }
+
+#define LORA_OPTION                                                                                          \
+    {                                                                                                        \
+        "--lora ADAPTER", OPTION_TEXT, &common.lora,                                                         \
+            "merge in a PEFT folder or a GGUF adapter, by path or hub name"                                  \
+    }
 
 #define POOLING_OPTION                                                                                       \
     { "--pooling KIND", OPTION_TEXT, &common.pooling, "last: embed with a model whose files give no pooling" }
@@ -85,6 +92,26 @@ int find_word(const char *name, const char *value, const char *const *words);
 /* Reads the words after the command's name, then runs it or prints its help. */
 outcome execute(const command *chosen, char **words, size_t count);
 
+/* ---- Slips (nearest.c) ---- */
+
+/* A zeroed one has found none. */
+typedef struct nearest_word {
+    nb_text word;
+    size_t distance;
+} nearest_word;
+
+/* Keeps `known` if it is like `typed`, and more so than any before. */
+void consider_word(nearest_word *nearest, const char *typed, nb_text known);
+
+/* Another program's word for something. */
+typedef struct synonym {
+    const char *theirs;
+    const char *ours;
+} synonym;
+
+/* The list ends with a zeroed entry. NULL if `typed` is not in it. */
+const char *find_synonym(const synonym *synonyms, const char *typed);
+
 /* ---- Output (output.c) ---- */
 
 /* Each writes one line on stderr. `fail` and `check` return whether all is well. */
@@ -96,6 +123,11 @@ outcome wrong_usage(const char *format, ...) __attribute__((format(printf, 1, 2)
 void *allocated(void *allocation) __attribute__((returns_nonnull));
 /* From malloc, through `allocated`. */
 char *format_text(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
+typedef struct size_text {
+    char text[16];
+} size_text;
+/* As "4.9 GB". */
+size_text format_size(uint64_t bytes);
 /* In $TMPDIR, which tmpfile ignores. It goes when it is closed. NULL after a failure, which is reported. */
 FILE *temporary_file(void);
 /* Only such a string can go into JSON. */
@@ -111,16 +143,25 @@ bool flush_output(void);
 
 /* Draws a bar on stderr, if that is a terminal and the work takes a while. It goes when done == total. */
 void show_progress(const char *label, uint64_t done, uint64_t total);
+/* The same for bytes that arrive, with their size, their speed and the time left. */
+void show_transfer(const char *label, uint64_t done, uint64_t total);
 void clear_progress(void);
 
 /* While caught, one Ctrl-C sets `interrupted` and cancels calls that were given `progress_bar`. */
 void catch_interrupt(bool caught);
+/* The same for SIGTERM and SIGHUP, unless they are ignored. */
+void catch_termination(bool caught);
+/* Dies of the signal that was caught, if there was one. That tells a calling shell to stop too. */
+void pass_signal_on(void);
 bool interrupted(void);
 void forget_interrupt(void);
 extern const nb_progress progress_bar;
 
 /* ---- Models (model.c). These report their own failures. ---- */
 
+/* Turns a path or a hub name into a local path, and --lora too. `force` is that of nb_download. Free `*path`
+ * with nb_free. */
+bool resolve_model(const char *name, nb_purpose purpose, bool force, char **path);
 /* Opens a path or a hub name, as the common flags say. */
 bool open_model(const char *name, nb_model **model);
 /* The same for a path that resolve_model gave. */

@@ -1,7 +1,36 @@
 #include "common.h"
-#include "common/hub/hub.h"
 
-#include <stdlib.h>
+static void print_note(void *user, const char *note) {
+    (void)user;
+    clear_progress();
+    fprintf(stderr, "%s\n", note);
+}
+
+static bool download(const char *name, nb_purpose purpose, bool force, char **path) {
+    nb_download_options options = {sizeof options, purpose, force, progress_bar, print_note};
+    catch_interrupt(true); /* so that temporary files are removed */
+    catch_termination(true);
+    nb_status status = nb_download(name, &options, path);
+    catch_termination(false);
+    catch_interrupt(false);
+    clear_progress();
+    return check(interrupted() ? NB_ERROR_CANCELLED : status);
+}
+
+bool resolve_model(const char *name, nb_purpose purpose, bool force, char **path) {
+    static char *lora_path;
+    *path = NULL;
+    if (common.lora && !lora_path) { /* first, so that a slip in its name does not cost a long download */
+        if (!download(common.lora, NB_FOR_LORA, false, &lora_path))
+            return false;
+        common.lora = lora_path;
+    }
+    if (download(name, purpose, force, path))
+        return true;
+    nb_free(*path);
+    *path = NULL;
+    return false;
+}
 
 static void tell_type(const nb_model_info *info) {
     bool automatic = !common.type || strcmp(common.type, "auto") == 0;
@@ -12,7 +41,7 @@ static void tell_type(const nb_model_info *info) {
             "type: keep (as stored), for a model under 3 billion parameters; --type q8_0 and --type compact "
             "are faster and less exact\n",
             stderr);
-    else
+    else if (strcmp(info->type, "compact") == 0)
         fputs("type: compact (4 bits), for a model of 3 billion parameters or more; --type q8_0 and --type "
               "keep "
               "are more exact and slower\n",
@@ -25,7 +54,8 @@ bool load_model(const char *path, nb_model **model) {
                                 .threads = common.threads,
                                 .type = common.type,
                                 .progress = progress_bar,
-                                .pooling = common.pooling};
+                                .pooling = common.pooling,
+                                .lora = common.lora};
     catch_interrupt(true); /* so that an interrupted quantizer removes its file */
     bool opened = check(nb_model_open(path, &options, model));
     catch_interrupt(false);
@@ -37,10 +67,10 @@ bool load_model(const char *path, nb_model **model) {
 
 bool open_model(const char *name, nb_model **model) {
     char *path;
-    if (!resolve_model(name, false, &path))
+    if (!resolve_model(name, NB_FOR_TEXT, false, &path))
         return false;
     bool opened = load_model(path, model);
-    free(path);
+    nb_free(path);
     return opened;
 }
 

@@ -6,10 +6,12 @@
 #include <string.h>
 #include <strings.h>
 
-enum { TABLES = 3 };
+enum { TABLES = 4 };
 
 common_flags common;
 static bool wants_help;
+static const char *hub_repository;
+static const char *hub_file;
 
 /* The variables of the options that were given. */
 static const void **given;
@@ -38,6 +40,14 @@ static const option model_options[] = {
     {"-b, --batch-size N", OPTION_COUNT, &common.batch, "prompt tokens in one step (default 512; GPU 2048)"},
     {"--type TYPE", OPTION_TEXT, &common.type,
      "for a checkpoint: auto (the default), keep, q8_0 or compact (4 bits)"},
+    LORA_OPTION,
+    {0},
+};
+
+static const option naming_options[] = {
+    {"-hf, --hf-repo NAME", OPTION_TEXT, &hub_repository,
+     "a hub name in the place of MODEL, as in llama.cpp"},
+    {"-hff, --hf-file FILE", OPTION_TEXT, &hub_file, "with -hf: one GGUF file of that repository"},
     {0},
 };
 
@@ -56,16 +66,60 @@ static void print_help(const command *chosen, const option *const *tables) {
     printf("\nExample:\n  %s\n", chosen->example);
 }
 
-static const option *find_option(const option *const *tables, const char *name) {
+/* If there is none, `nearest` may have one that is like it. */
+static const option *find_option(const option *const *tables, const char *name, nearest_word *nearest) {
     for (int i = 0; i < TABLES; i++)
         for (const option *entry = tables[i]; entry && entry->spelling; entry++)
             for (const char *at = entry->spelling; *at == '-'; at += strspn(at, ", ")) {
                 size_t spelled = strcspn(at, ", ");
                 if (spelled == strlen(name) && memcmp(at, name, spelled) == 0)
                     return entry;
+                consider_word(nearest, name, (nb_text){at, spelled});
                 at += spelled;
             }
     return NULL;
+}
+
+static outcome refuse_option(const command *chosen, const option *const *tables, const char *name,
+                             nb_text nearest) {
+    /* Those of llama.cpp, vLLM, Ollama and transformers that are not spelled like ours. */
+    static const synonym synonyms[] = {{"--adapter", "--lora"},
+                                       {"--adapter-path", "--lora"},
+                                       {"--context", "--ctx-size"},
+                                       {"--num-ctx", "--ctx-size"},
+                                       {"--max-model-len", "--ctx-size"},
+                                       {"--max-tokens", "--predict"},
+                                       {"--num-predict", "--predict"},
+                                       {"--max-new-tokens", "--predict"},
+                                       {"--think", "--reasoning"},
+                                       {"--repetition-penalty", "--repeat-penalty"},
+                                       {0}};
+    static const synonym arguments[] = {
+        {"-m", "MODEL"}, {"--model", "MODEL"}, {"-p", "PROMPT"}, {"--prompt", "PROMPT"}, {0}};
+    const char *argument = find_synonym(arguments, name);
+    if (argument && strstr(chosen->arguments, argument))
+        return wrong_usage("unknown option %s; give %s as an argument: nibble %s %s", name, argument,
+                           chosen->name, chosen->arguments);
+    if (strcmp(name, "--revision") == 0)
+        return wrong_usage("unknown option %s; name the model as owner/name@REVISION", name);
+    const char *ours = find_synonym(synonyms, name);
+    if (ours && find_option(tables, ours, &(nearest_word){0}))
+        nearest = text_of(ours);
+    if (nearest.data)
+        return wrong_usage("unknown option %s; did you mean %.*s?", name, (int)nearest.length, nearest.data);
+    return wrong_usage("unknown option %s; see 'nibble %s --help'", name, chosen->name);
+}
+
+/* Puts what -hf names before the arguments. There is room, since the option itself took a word. */
+static outcome insert_hub_name(char **arguments, size_t *count) {
+    static char *name;
+    if (!hub_repository)
+        return hub_file ? wrong_usage("--hf-file needs --hf-repo") : DONE;
+    name = hub_file ? format_text("%.*s:%s", (int)strcspn(hub_repository, ":"), hub_repository, hub_file)
+                    : format_text("%s", hub_repository);
+    memmove(arguments + 1, arguments, (*count)++ * sizeof *arguments);
+    arguments[0] = name;
+    return DONE;
 }
 
 /* Words such as "-1" and "- item" are arguments. */
@@ -145,6 +199,7 @@ static outcome check_device(void) {
 
 outcome execute(const command *chosen, char **words, size_t count) {
     const option *tables[TABLES] = {chosen->options, chosen->runs_model ? model_options : NULL,
+                                    strstr(chosen->arguments, "MODEL") ? naming_options : NULL,
                                     general_options};
     size_t arguments = 0;
     bool options_ended = false;
@@ -157,9 +212,10 @@ outcome execute(const command *chosen, char **words, size_t count) {
         } else {
             char *value = word;
             const char *name = strsep(&value, "=");
-            const option *entry = find_option(tables, name);
+            nearest_word nearest = {0};
+            const option *entry = find_option(tables, name, &nearest);
             if (!entry)
-                return wrong_usage("unknown option %s; see 'nibble %s --help'", name, chosen->name);
+                return refuse_option(chosen, tables, name, nearest.word);
             if (!value && entry->kind != OPTION_SWITCH && i + 1 < count)
                 value = words[++i];
             if (store(entry, name, value) != DONE)
@@ -171,6 +227,8 @@ outcome execute(const command *chosen, char **words, size_t count) {
         print_help(chosen, tables);
         return DONE;
     }
+    if (insert_hub_name(words, &arguments) != DONE)
+        return WRONG_USAGE;
     if (arguments < chosen->min_arguments || arguments > chosen->max_arguments)
         return wrong_usage("too %s arguments; usage: nibble %s %s",
                            arguments < chosen->min_arguments ? "few" : "many", chosen->name,

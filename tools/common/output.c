@@ -55,6 +55,17 @@ char *format_text(const char *format, ...) {
     return allocated(length < 0 ? NULL : text);
 }
 
+size_text format_size(uint64_t bytes) {
+    static const char *const units[] = {"B", "kB", "MB", "GB", "TB", "PB", "EB"};
+    double number = (double)bytes;
+    size_t unit = 0;
+    for (; number >= 999.95; unit++)
+        number /= 1000;
+    size_text size;
+    snprintf(size.text, sizeof size.text, "%.*f %s", unit ? 1 : 0, number, units[unit]);
+    return size;
+}
+
 FILE *temporary_file(void) {
     const char *folder = getenv("TMPDIR");
     folder = folder && *folder ? folder : P_tmpdir;

@@ -1,7 +1,5 @@
 #include "job.h"
 
-#include "common/hub/hub.h"
-
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -115,7 +113,7 @@ bool open_job(job *work, const char *model, const char *path) {
     double start = seconds();
     bool readable = open_table(&work->input, path);
     work->reading_seconds = seconds() - start;
-    return readable && resolve_model(model, false, &work->model_path);
+    return readable && resolve_model(model, NB_FOR_TEXT, false, &work->model_path);
 }
 
 bool start_job(job *work) {
@@ -142,7 +140,7 @@ void close_job(job *work) {
     free(work->rows);
     free(work->cells);
     free(work->tallies);
-    free(work->model_path);
+    nb_free(work->model_path);
     nb_free(work->results);
     nb_session_free(work->session);
     nb_model_close(work->model);

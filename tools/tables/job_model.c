@@ -45,8 +45,8 @@ static void list_shards(const char *path, row *files) {
     }
 }
 
-/* The files' paths, in an order that their names settle. Returns whether the model is a folder. */
-static bool list_model(const char *path, row *files) {
+/* The files' paths, in an order that their names settle. Returns whether `path` is a folder. */
+static bool list_part(const char *path, row *files) {
     struct stat facts;
     bool is_folder = stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
     if (is_folder)
@@ -54,6 +54,12 @@ static bool list_model(const char *path, row *files) {
     else
         list_shards(path, files);
     return is_folder;
+}
+
+static void list_model(const char *path, row *files) {
+    list_part(path, files);
+    if (common.lora)
+        list_part(common.lora, files);
 }
 
 /* ---- Telling files apart ---- */
@@ -102,17 +108,21 @@ static bool hash_file(const char *path, uint64_t *hash) {
     return readable && (!interrupted() || fail("interrupted"));
 }
 
-bool hash_model(const char *model_path, uint64_t *hash) {
+static bool hash_part(const char *part, uint64_t *hash) {
     row files = {0};
-    bool is_folder = list_model(model_path, &files);
+    bool is_folder = list_part(part, &files);
     bool readable = true;
-    *hash = 0;
     for (size_t i = 0; readable && i < files.count; i++) {
         const char *path = files.cells[i].text.data;
         if (is_folder)
-            *hash = hash_text(*hash, text_of(path + strlen(model_path)));
+            *hash = hash_text(*hash, text_of(path + strlen(part)));
         readable = hash_file(path, hash);
     }
     clear_row(&files);
     return readable;
+}
+
+bool hash_model(const char *model_path, uint64_t *hash) {
+    *hash = 0;
+    return hash_part(model_path, hash) && (!common.lora || hash_part(common.lora, hash));
 }

@@ -1,4 +1,5 @@
-/* The files that make up a job's model: a GGUF file with its shards, or those that count in a checkpoint. */
+/* The files that make up a job's model: a GGUF file with its shards, or those that count in a checkpoint;
+ * and those of --lora. */
 #ifndef NIBBLE_TABLES_JOB_MODEL_H
 #define NIBBLE_TABLES_JOB_MODEL_H
 
