@@ -35,10 +35,10 @@ target_link_libraries(quantize parsers)
 
 file(GLOB server CONFIGURE_DEPENDS ${root}/tools/server/*.c)
 add_library(server STATIC ${server} ${root}/tools/common/options.c ${root}/tools/common/output.c
-            ${root}/tools/common/progress.c ${root}/tools/common/prompt.c)
+            ${root}/tools/common/nearest.c ${root}/tools/common/progress.c ${root}/tools/common/prompt.c)
 add_library(support OBJECT support.c)
 
-foreach(name gguf safetensors settings litert tokenizer jinja requests table)
+foreach(name gguf safetensors settings litert tokenizer jinja requests table hub)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} support server parsers)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer
@@ -49,3 +49,7 @@ file(GLOB table_readers CONFIGURE_DEPENDS ${root}/tools/tables/*.c)
 list(FILTER table_readers EXCLUDE REGEX "/(job[a-z_]*|journal)\\.c$")
 target_sources(table PRIVATE ${table_readers})
 target_link_libraries(table csv)
+
+set(hub_parsers call.c choose.c header.c name.c ollama.c)
+list(TRANSFORM hub_parsers PREPEND ${root}/src/hub/)
+target_sources(hub PRIVATE ${hub_parsers})

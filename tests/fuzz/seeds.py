@@ -222,6 +222,21 @@ def table_seeds():
     return [bytes([options]) + table.encode() for table in tables for options in (0, 16, 12, 64)]
 
 
+def hub_seeds():
+    files = "m-UD-Q4_K_M.gguf\nQ8/m-Q8_0-00001-of-00002.gguf\nmmproj-F16.gguf\nm-mtp-F16.gguf\na b.gguf"
+    names = [
+        "o/m",
+        "o/m-MTP@refs/pr/1:q4_k_m",
+        "hf.co/o/m:Q8_0@v1",
+        "https://hf.co/o/m/blob/main/a%20b.gguf?download=true",
+        "https://huggingface.co/o/m/tree/refs/pr/1/Q8",
+        "qwen3:4b",
+    ]
+    yield from (f"{name}\n{files}".encode() for name in names)
+    yield bare.gguf_header({"a": ["b", "c"], "d": [1.5], "e": 2}, [("t", [32, 2], 0, 0)])
+    yield bare.safetensors({"t": {"dtype": "F16", "shape": [2]}})
+
+
 def dictionary(patterns):
     """The words that the parsers' sources quote."""
     sources = "".join(path.read_text() for pattern in patterns for path in sorted(ROOT.glob(pattern)))
@@ -248,6 +263,7 @@ TARGETS = {
     "jinja": (jinja_seeds, ["src/text/jinja/*.c"]),
     "requests": (requests_seeds, ["tools/server/*.c"]),
     "table": (table_seeds, ["tools/tables/csv*.c", "tools/tables/json*.c"]),
+    "hub": (hub_seeds, ["src/hub/name.c", "src/hub/choose.c"]),
 }
 
 WORK.mkdir(exist_ok=True)

@@ -13,7 +13,8 @@ from conftest import present
 pytestmark = pytest.mark.unsanitized
 ROOT = Path(__file__).resolve().parents[2]
 HEADERS = sorted(header.name for header in (ROOT / "include/nibble").glob("*.h"))
-LIBRARIES = {"nibble-kernels": ["kernels.h"], "nibble": HEADERS}
+LIBRARIES = {"nibble-kernels": ["kernels.h"], "nibble": [name for name in HEADERS if name != "hub.h"]}
+WITH_HUB = LIBRARIES | {"nibble-hub": ["hub.h"]}
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 
 
@@ -50,6 +51,7 @@ def examples(smollm):
     return {
         "nibble-kernels": ((ROOT / "examples/kernels.c").read_text(), [], r".*: 20\.00 60\.00\n"),
         "nibble": (blocks("README.md", "c")[0], [smollm], r"Tokyo (1\.00|0\.9\d), Paris 0\.0\d\n"),
+        "nibble-hub": (blocks("docs/hub.md", "c")[0], [smollm], re.escape(f"{smollm}: llama\n")),
     }
 
 
@@ -60,9 +62,9 @@ def test_a_header_stands_alone(prefix, tmp_path, header, compiler):
     run(*compiler.split(), *STRICT, "-fsyntax-only", f"-I{prefix}/include", tmp_path / "user")
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("library", WITH_HUB)
 def test_only_the_headers_names_are_global(prefix, lib, library):
-    text = "".join((prefix / "include/nibble" / header).read_text() for header in LIBRARIES[library])
+    text = "".join((prefix / "include/nibble" / header).read_text() for header in WITH_HUB[library])
     declared = set(re.findall(r"^NB_API [^(]*?(\w+)\(", text, re.MULTILINE))
     for option, suffix in (("--dynamic", "so"), ("--extern-only", "a")):
         listing = run("nm", option, "--defined-only", lib / f"lib{library}.{suffix}")
@@ -78,8 +80,14 @@ def test_cpp_links_to_every_name(prefix, lib, tmp_path):
     run("c++", "user.cpp", f"-I{prefix}/include", f"-L{lib}", "-lnibble", cwd=tmp_path)
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
-@pytest.mark.parametrize("static", [False, True])
+def test_only_the_hubs_library_needs_libcurl(lib):
+    needs = {name: " ".join(dynamic(lib / f"lib{name}.so", "NEEDED")) for name in WITH_HUB}
+    assert [name for name in needs if re.search("curl|tls|ssl", needs[name])] == ["nibble-hub"]
+
+
+@pytest.mark.parametrize(  # distributions lack the archives for a static libcurl
+    ("library", "static"), [(name, False) for name in WITH_HUB] + [(name, True) for name in LIBRARIES]
+)
 def test_pkg_config(lib, examples, tmp_path, library, static):
     source, arguments, expected = examples[library]
     (tmp_path / "app.c").write_text(source)
@@ -89,7 +97,7 @@ def test_pkg_config(lib, examples, tmp_path, library, static):
     assert re.fullmatch(expected, run(tmp_path / "a.out", *arguments))
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("library", WITH_HUB)
 @pytest.mark.parametrize("form", ["", "-static"])
 def test_the_cmake_package(prefix, examples, tmp_path, library, form):
     source, arguments, expected = examples[library]
@@ -110,9 +118,8 @@ def test_the_manuals_programs_build(prefix, lib, tmp_path, compiler):
     assert programs
     for program in programs:
         (tmp_path / "app.c").write_text(program)
-        run(
-            compiler, "-Wall", "-Werror", "app.c", f"-I{prefix}/include", f"-L{lib}", "-lnibble", cwd=tmp_path
-        )
+        libraries = [f"-L{lib}", *["-lnibble-hub"] * ("hub.h" in program), "-lnibble"]
+        run(compiler, "-Wall", "-Werror", "app.c", f"-I{prefix}/include", *libraries, cwd=tmp_path)
 
 
 def test_the_command_finds_its_own_library(prefix, lib, smollm):
@@ -137,6 +144,7 @@ def test_no_library_is_sought_in_the_current_folder(prefix, lib, build_dir):
         build_dir / "libnibble.so",
         prefix / "bin/nibble",
         lib / "libnibble.so",
+        lib / "libnibble-hub.so",
     ):
         (path,) = dynamic(file, "RU?N?PATH")
         assert all(entry.startswith(("$ORIGIN", "/")) for entry in path.split(":")), path

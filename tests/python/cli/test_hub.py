@@ -1,156 +1,22 @@
-"""Hub names, against a mock on the loopback interface."""
+"""Downloads, against a mock of the hub on the loopback interface."""
 
 import hashlib
 import json
 import os
 import subprocess
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote
 
 import pytest
-from huggingface_hub import hf_hub_download
 
 from conftest import BUILD
+from mock_hub import AT_ONCE, CHECKPOINT, COMMIT, REPOSITORY, SMALL, WEIGHTS, contents, git_hash, hub
 from running import complaint, within_limits
 
-REPOSITORY = "owner/model"
-COMMIT = "c0" * 20
-WEIGHTS = bytes(range(256)) * 1000
-SMALL = {"config.json": b"{}", "tokenizer.json": b"{ }", "tokenizer_config.json": b"{  }"}
-CHECKPOINT = {**SMALL, "model.safetensors": WEIGHTS}
+__all__ = ["hub"]
 INDEX = "model.safetensors.index.json"
 MIB = 2**20
-
-
-def git_hash(content, algorithm="sha1"):
-    return hashlib.new(algorithm, b"blob %d\0" % len(content) + content).hexdigest()
-
-
-class Handler(BaseHTTPRequestHandler):
-    """As on the real hub, large files redirect to storage, which is a second server, and small ones to
-    another path."""
-
-    def log_message(self, *args):
-        pass
-
-    def reply(self, status, headers=None, body=b"", cut=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[:cut])
-
-    def send_file(self, content, headers):
-        hub = self.server.hub
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.ranges else 0
-        cut = hub.cuts.pop(0) if hub.cuts and self.command == "GET" else None
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
-        content = hub.swaps.get(content, content)
-        self.reply(206 if start else 200, headers, content[start:], cut)
-        if cut is not None:
-            hub.line_free.wait(60)
-
-    def do_GET(self):
-        hub = self.server.hub
-        hub.requests.append((self.server, self.command, self.path, self.headers))
-        if self.server is hub.storage:
-            return self.send_file(hub.files[unquote(self.path[1:])], {"ETag": '"of storage"'})
-        if hub.refusal and self.path.startswith(hub.refused_paths):
-            return self.reply(*hub.refusal)
-        if self.path == f"/api/models/{REPOSITORY}/revision/main":
-            listing = {"sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
-            return self.reply(200, body=json.dumps(listing).encode())
-        quoted = self.path.split("/", 5)[-1]
-        content = hub.files.get(unquote(quoted))
-        if content is None:
-            return self.reply(404, {"X-Error-Code": "EntryNotFound"})
-        if len(content) < 1000:
-            tag, place = f'"{hub.small_tag(content)}"', f"/moved/{REPOSITORY}/{hub.commit}/{quoted}"
-            if hub.moves and self.path != place:
-                moved = {"Location": place, "X-Repo-Commit": hub.commit, "X-Linked-Etag": tag}
-                return self.reply(307, moved, b"Temporary Redirect")
-            return self.send_file(content, {"X-Repo-Commit": hub.commit, "ETag": f"W/{tag}"})
-        tag = f'"{hashlib.sha256(content).hexdigest()}"'
-        linked = {"X-Repo-Commit": hub.commit, "X-Linked-Etag": tag, "X-Linked-Size": len(content)}
-        return self.reply(302, {"Location": f"{url(hub.storage)}/{quoted}", **linked, **hub.lies})
-
-    do_HEAD = do_GET
-
-
-def url(server):
-    return "http://{}:{}".format(*server.server_address)
-
-
-class Hub:
-    def __init__(self, cli, home, storage_host=None):
-        self.cli, self.home = cli, home
-        self.files, self.commit = dict(CHECKPOINT), COMMIT
-        self.requests, self.cuts, self.lies, self.ranges, self.refusal = [], [], {}, True, None
-        self.swaps, self.small_tag, self.moves, self.refused_paths = {}, git_hash, True, "/"
-        self.line_free = threading.Event()  # while it is clear, a transfer that is cut hangs instead
-        self.line_free.set()
-        self.front = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        storage = (storage_host, self.front.server_port) if storage_host else ("127.0.0.1", 0)
-        self.storage = ThreadingHTTPServer(storage, Handler)
-        for server in (self.front, self.storage):
-            server.hub = self
-            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-
-    def close(self):
-        for server in (self.front, self.storage):
-            server.shutdown()
-            server.server_close()
-
-    def env(self):
-        unset = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"]
-        base = {"HF_HOME": str(self.home), "HF_ENDPOINT": url(self.front) + "/", "no_proxy": "*"}
-        return dict.fromkeys(unset, "") | base
-
-    def run(self, name=REPOSITORY, command="download", keep_log=False, **env):
-        if not keep_log:
-            self.requests.clear()
-        return self.cli(command, name, env=self.env() | env)
-
-    def get(self, *args, **env):
-        result = self.run(*args, **env)
-        assert result.returncode == 0, result.stderr
-        return Path(result.stdout.rstrip("\n"))
-
-    def error(self, *args, **env):
-        result = self.run(*args, **env)
-        assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1), result.stderr
-        return result.stderr
-
-    def downloads(self):
-        """The Range header of each download from storage."""
-        return [
-            h["Range"] for server, verb, _, h in self.requests if server is self.storage and verb == "GET"
-        ]
-
-    def with_library(self, name, **options):
-        cache = self.home / "hub"
-        return Path(
-            hf_hub_download(
-                REPOSITORY, name, cache_dir=cache, endpoint=url(self.front), token=False, **options
-            )
-        )
-
-
-@pytest.fixture
-def hub(cli, tmp_path, request):
-    mock = Hub(cli, tmp_path / "home", getattr(request, "param", None))
-    yield mock
-    mock.close()
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_only_the_needed_files_and_only_once(hub):
@@ -158,8 +24,9 @@ def test_only_the_needed_files_and_only_once(hub):
     folder = hub.get()
     assert folder == hub.home / "hub/models--owner--model/snapshots" / COMMIT
     assert contents(folder) == CHECKPOINT
-    for offline in ["", "1"]:
-        assert hub.get(HF_HUB_OFFLINE=offline) == folder and not hub.requests
+    assert hub.get() == folder and hub.only_listed()
+    for offline in ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]:
+        assert hub.get(**{offline: "1"}) == folder and not hub.requests
     for name in CHECKPOINT:
         assert hub.with_library(name, local_files_only=True) == folder / name
 
@@ -171,9 +38,7 @@ def test_uses_and_completes_what_huggingface_hub_fetched(hub):
     hub.home = hub.home / "other"
     for name in CHECKPOINT:
         folder = hub.with_library(name).parent
-    hub.commit = "d1" * 20  # a later commit is no reason to fetch the weights again
-    assert hub.get() == folder and {verb for _, verb, _, _ in hub.requests} == {"HEAD"}
-    assert hub.get() == folder and not hub.requests
+    assert hub.get() == folder and hub.only_listed()
 
 
 EMBEDDER = {
@@ -188,7 +53,7 @@ EMBEDDER = {
 def test_the_files_of_an_embedding_model(hub):
     hub.files |= EMBEDDER | {"pool/model.safetensors": WEIGHTS[1:]}
     assert contents(hub.get()) == CHECKPOINT | EMBEDDER
-    assert hub.get() and not hub.requests
+    assert hub.get() and hub.only_listed()
 
 
 def test_a_download_without_those_files_gains_them_and_runs_until_then(hub):
@@ -202,14 +67,7 @@ def test_a_download_without_those_files_gains_them_and_runs_until_then(hub):
         assert "runs from the cached files" in result.stderr
     hub.refusal = None
     assert contents(hub.get()) == CHECKPOINT | EMBEDDER and not hub.downloads()
-    assert hub.get() == folder and not hub.requests
-
-
-def test_an_adapter_is_refused_before_any_weights(hub):
-    hub.files["adapter_config.json"] = b"{}"
-    assert "adapter_config.json" in hub.error() and not hub.downloads()
-    hub.home, hub.files = hub.home / "other", {"adapter_config.json": b"{}"}
-    assert "is an adapter" in hub.error()
+    assert hub.get() == folder and hub.only_listed()
 
 
 @pytest.mark.parametrize(("token", "mode"), [("", 0o644), ("secret", 0o600)])
@@ -228,13 +86,6 @@ def test_tokenizing_fetches_no_weights(hub):
     assert contents(hub.get()) == CHECKPOINT
 
 
-def test_an_unknown_architecture_is_refused_before_its_weights(hub):
-    hub.files["config.json"] = b'{"model_type": "mamba"}'
-    assert "mamba" in hub.error() and not hub.downloads()
-    hub.run(command="inspect")
-    assert len(hub.downloads()) == 1
-
-
 def test_sharded_checkpoint(hub):
     index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"}})
     needed = {**SMALL, INDEX: index.encode(), "1.safetensors": WEIGHTS, "2.safetensors": WEIGHTS[1:]}
@@ -250,10 +101,10 @@ def test_gguf_files(hub):
     shards = {f"q 4/a#-0000{i}-of-00002.gguf": WEIGHTS[i:] for i in (1, 2)}
     hub.files = {"b.gguf": WEIGHTS, **shards}
     first, second = shards
-    assert hub.error().endswith(f"pick one, as {REPOSITORY}:FILE, from b.gguf, {first}\n")
+    assert hub.error().endswith(f"pick one, as {REPOSITORY}:NAME, from b.gguf, {first}\n")
     path = hub.get(f"{REPOSITORY}:{second}")
     assert contents(path.parents[1]) == shards and path.name == Path(first).name
-    assert hub.get(f"{REPOSITORY}:{first}") == path and not hub.requests
+    assert hub.get(f"{REPOSITORY}:{first}") == path and not hub.downloads()
     assert hub.with_library(first, local_files_only=True) == path
     assert "has no file c.gguf" in hub.error(f"{REPOSITORY}:c.gguf")
 
@@ -304,8 +155,9 @@ def test_the_token_stays_with_the_hub(hub, env, expected):
 
 def test_broken_transfers_resume(hub):
     name = f"{REPOSITORY}:a.gguf"
-    hub.files, hub.cuts = {"a.gguf": WEIGHTS}, [1000, 2000, 0]
-    assert "cannot finish the download" in hub.error(name)
+    hub.files, hub.cuts = {"a.gguf": WEIGHTS}, [1000, 2000]
+    hub.storage_refusals = [None, None, (403, {})]
+    assert "refused access" in hub.error(name)
     assert hub.downloads() == [None, "bytes=1000-", "bytes=3000-"]
     assert not list(hub.home.rglob("*.gguf"))
     assert hub.get(name).read_bytes() == WEIGHTS and hub.downloads() == ["bytes=3000-"]
@@ -437,11 +289,11 @@ def test_names_stay_in_the_cache(hub, tmp_path):
         ((401, {}), "was not found"),
         ((404, {"X-Error-Code": "RepoNotFound"}), "was not found"),
         ((403, {}), "refused access"),
-        ((429, {}), "limiting the rate"),
-        ((429, {"RateLimit": '"api";r=0;t=55'}), "again in 55 seconds"),
-        ((429, {"RateLimit": '"api";r=9;t=55', "Retry-After": 7}), "again in 7 seconds"),
-        ((503, {}), "HTTP status 503"),
-        ((500, {"X-Error-Message": "We are\x1b[2J working on it"}), "We are [2J working on it"),
+        ((429, AT_ONCE), "limiting the rate"),
+        ((429, {"RateLimit": '"api";r=0;t=555'}), "again in 555 seconds"),
+        ((429, {"RateLimit": '"api";r=9;t=55', "Retry-After": 777}), "again in 777 seconds"),
+        ((503, AT_ONCE), "HTTP status 503"),
+        ((500, AT_ONCE | {"X-Error-Message": "We are\x1b[2J working on it"}), "We are [2J working on it"),
         ((200, {}, b"<html>"), "sent no valid"),
     ],
 )
