@@ -1,6 +1,7 @@
 /* From a name to a path: looks in the cache, asks the hub what is current, and falls back on the cache. */
 #include "hub/checkpoint.h"
 #include "hub/choose.h"
+#include "names/checkpoint.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -54,15 +55,16 @@ static bool is_final(const hub_repository *repository, const found_model *cached
 
 /* ---- On the hub ---- */
 
-/* When a branch has moved, the GGUF files that it has not changed move along. They would otherwise be out of
- * reach with no network. */
+/* When a branch has moved, the models' files that it has not changed move along. They would otherwise be out
+ * of reach with no network. */
 static void bring_along(hub_remote *remote, const hub_repository *before) {
     const hub_repository *now = &remote->repository;
     if (strcmp(before->commit, now->commit) == 0)
         return;
     hub_names files = hub_cached_files(before);
     for (size_t i = 0; i < files.count; i++) {
-        if (!hub_is_gguf(files.names[i]) || hub_is_cached(now, files.names[i]))
+        bool is_of_model = hub_is_gguf(files.names[i]) || nb_is_checkpoint_file(files.names[i]);
+        if (!is_of_model || hub_is_cached(now, files.names[i]))
             continue;
         hub_file file;
         remote->link.in_a_hurry = true;

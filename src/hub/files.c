@@ -121,7 +121,7 @@ nb_status hub_write_file(hub_call *call, const char *path, const char *text) {
     if (descriptor < 0)
         return NB_FAIL_SYSTEM("cannot write %s", path);
     nb_status status = hub_write_all(descriptor, text, strlen(text), path);
-    if ((close(descriptor) != 0 || status != NB_OK || rename(temporary, path) != 0)) {
+    if (close(descriptor) != 0 || status != NB_OK || rename(temporary, path) != 0) {
         status = status == NB_OK ? NB_FAIL_SYSTEM("cannot write %s", path) : status;
         unlink(temporary);
     }

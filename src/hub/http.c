@@ -11,8 +11,8 @@
 #include <strings.h>
 #include <unistd.h>
 
-/* Retries are counted since the last new byte. A hub that has never answered is more likely out of reach
- * than busy, and a file's start is only for an early check. */
+/* Retries are counted since the last new byte. A hub that has never answered is more likely out of reach than
+ * busy, and gets few. */
 enum { MAX_RETRIES = 6, FEW_RETRIES = 2 };
 static const double first_wait = 0.25; /* seconds; each next one is twice as long */
 enum { MAX_WAITED_SECONDS = 300 /* the window of the hub's rate limits */, NOTED_WAIT_SECONDS = 10 };
@@ -197,8 +197,8 @@ static nb_status set_options(attempt *now) {
 static double asked_wait(CURL *curl, const hub_reply *reply) {
     static const char spent[] = ";r=0;t=";
     const char *limit = strstr(reply->headers[HUB_RATE_LIMIT], spent);
-    if (limit)
-        return (double)strtoul(limit + strlen(spent), NULL, 10);
+    if (limit) /* 0 may stand for part of a second */
+        return (double)NB_MAX(strtoul(limit + strlen(spent), NULL, 10), 1);
     curl_off_t seconds = 0;
     curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &seconds);
     return seconds > 0 || strcmp(reply->headers[HUB_RETRY_AFTER], "0") == 0 ? (double)seconds : -1;
@@ -249,7 +249,10 @@ static bool refuses_token(const hub_link *link, const hub_reply *reply) {
 static int allowed_retries(const hub_link *link, const hub_request *request) {
     if (link->in_a_hurry && request->want != HUB_REST)
         return 0;
-    return !link->has_answered || request->want == HUB_START ? FEW_RETRIES : MAX_RETRIES;
+    CURLcode result = request->reply.result;
+    bool out_of_reach = result == CURLE_COULDNT_RESOLVE_HOST || result == CURLE_COULDNT_RESOLVE_PROXY ||
+                        result == CURLE_COULDNT_CONNECT || result == CURLE_OPERATION_TIMEDOUT;
+    return out_of_reach && !link->has_answered ? FEW_RETRIES : MAX_RETRIES;
 }
 
 nb_status hub_send(hub_link *link, hub_request *request) {

@@ -232,7 +232,7 @@ def test_two_processes_download_once(hub):
     hub.files = {"a.gguf": WEIGHTS * 50}
     with ThreadPoolExecutor(3) as pool:
         (path,) = set(pool.map(lambda _: hub.get(f"{REPOSITORY}:a.gguf", keep_log=True), range(3)))
-    assert path.read_bytes() == WEIGHTS * 50 and len(hub.downloads()) == 1
+    assert path.read_bytes() == WEIGHTS * 50 and hub.downloads().count(None) == 1
 
 
 def test_processes_that_fetch_and_quantize_one_model_agree(hub, cli, tiny, tmp_path):
@@ -256,7 +256,7 @@ def test_processes_that_fetch_and_quantize_one_model_agree(hub, cli, tiny, tmp_p
     hub.files = contents(tiny)
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(choose, [REPOSITORY] * 4, ["shared"] * 4)) == {choose(tiny, "alone")}
-    assert len(hub.downloads()) == sum(len(content) >= 1000 for content in hub.files.values())
+    assert hub.downloads().count(None) == sum(len(content) >= 1000 for content in hub.files.values())
     choose(REPOSITORY, "later")
     assert contents(tmp_path / "shared") == contents(tmp_path / "later") and contents(hub.get()) == hub.files
 

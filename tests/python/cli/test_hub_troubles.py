@@ -86,6 +86,14 @@ def test_unchanged_gguf_files_follow_their_branch(hub):
     assert set(contents(snapshot)) == {"m-Q8_0.gguf", "m-Q2_K.gguf"} and len(hub.downloads()) == 1
 
 
+def test_unchanged_weights_follow_a_tokenizers_update(hub):
+    hub.get()
+    hub.commit = LATER
+    hub.run(command="tokenize")
+    folder = hub.get(HF_HUB_OFFLINE="1")
+    assert folder.name == LATER and contents(folder) == CHECKPOINT
+
+
 @pytest.mark.parametrize("name", [REPOSITORY, NAME, f"{REPOSITORY}:a"])
 def test_the_cache_serves_when_the_hub_does_not(hub, name):
     hub.files["a.gguf"] = WEIGHTS[1:]
