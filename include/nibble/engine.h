@@ -159,7 +159,7 @@ typedef struct nb_model_info {
 /* `path` is a GGUF file, its first shard, or a checkpoint folder. `options` may be NULL. */
 NB_API nb_status nb_model_open(const char *path, const nb_model_options *options, nb_model **model);
 /* Fails as nb_model_open would for the model's settings and its tensors' names, shapes and types, but loads
- * nothing. With `with_tokenizer`, also as nb_model_get_tokenizer would. */
+ * nothing. With `with_tokenizer`, a model that has no usable tokenizer gives NB_ERROR_UNSUPPORTED. */
 NB_API nb_status nb_check_model(const char *path, bool with_tokenizer);
 NB_API void nb_model_close(nb_model *model);
 NB_API const nb_model_info *nb_model_get_info(const nb_model *model);

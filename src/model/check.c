@@ -10,7 +10,7 @@ static nb_status check(const char *path, bool with_tokenizer, nb_store *store) {
     nb_tokenizer *tokenizer = NULL;
     nb_status status = with_tokenizer ? nb_tokenizer_create(&store->metadata, &tokenizer) : NB_OK;
     nb_tokenizer_close(tokenizer);
-    return status;
+    return status == NB_OK || status == NB_ERROR_MEMORY ? status : NB_ERROR_UNSUPPORTED;
 }
 
 nb_status nb_check_model(const char *path, bool with_tokenizer) {

@@ -60,8 +60,8 @@ def test_a_checkpoint_that_runs_is_not_refused(hub, name):
 
 @pytest.fixture(scope="module")
 def shards(cli, tmp_path_factory):
-    """Splits a small model in two, with a first header of many requests' length. It takes a change to the keys
-    or to the type of the last matrix."""
+    """A small model in two shards, whose first header takes several requests. One may change the keys
+    or the type of the last matrix."""
     folder = tmp_path_factory.mktemp("gguf")
     source = bare.write_model(folder / "source", "wide")
     assert cli("quantize", source, folder / "m.gguf", "--type=f16").returncode == 0
@@ -103,10 +103,12 @@ def test_a_type_in_a_later_shard(hub, shards):
     assert "IQ1_S" in refusal(hub, f"{REPOSITORY}:q4_k_m")
 
 
-def test_a_tokenizer_counts_only_where_text_is_run(hub, shards):
-    hub.files = shards({"tokenizer.ggml.pre": "novel"})
+@pytest.mark.parametrize("word", ["novel", "tokenizer"])
+def test_a_tokenizer_counts_only_where_text_is_run(hub, shards, word):
+    hub.files = shards({"tokenizer.ggml.pre": word}) if word == "novel" else checkpoint()
+    hub.files.pop("tokenizer.json", None)
     result = hub.run(REPOSITORY, "hi", "--device=cpu", command="run")
-    assert result.returncode == 1 and "novel" in result.stderr and hub.sent < HEADERS
+    assert result.returncode == 1 and word in result.stderr and hub.sent < HEADERS
     assert hub.get().exists()
 
 
