@@ -92,7 +92,7 @@ static void copy_mxfp4_row(void *context, size_t index) {
     double sum = 0;
     for (uint64_t group = 0; group < groups; group++) {
         uint8_t codes[NB_GROUP];
-        nb_group_codes_as(NB_MXFP4, rows, work->slice.first + index, group, codes);
+        nb_group_codes(NB_MXFP4, rows, work->slice.first + index, group, codes);
         nb_join_nibbles(codes, blocks[group].codes);
         blocks[group].exponent = *nb_block_header(rows, work->slice.first + index, group);
         float squares = 0;

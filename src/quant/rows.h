@@ -116,9 +116,11 @@ NB_INLINE uint8_t nb_read_grid_scale(nb_type_facts facts, const uint8_t *block, 
     return (uint8_t)byte;
 }
 
-/* These three are for a `type` that is a constant, and equal to rows->type. */
-NB_INLINE void nb_grid_words_as(nb_type type, const nb_rows *rows, uint64_t row, uint64_t group,
-                                uint32_t *__restrict words) {
+/* In these three, `type` is rows->type. They are several times quicker where it is a constant.
+ *
+ * The NB_MAX_GRID_WORDS of the 32 weights from column 32 * group on, for a layout with a grid. */
+NB_INLINE void nb_grid_words(nb_type type, const nb_rows *rows, uint64_t row, uint64_t group,
+                             uint32_t *__restrict words) {
     nb_type_facts facts = nb_facts(type);
     const uint8_t *block = nb_row_data(rows, row) + group / NB_GROUPS_PER_SUPER_BLOCK * facts.block_bytes;
     uint32_t in_block = (uint32_t)(group % NB_GROUPS_PER_SUPER_BLOCK);
@@ -135,8 +137,9 @@ NB_INLINE void nb_grid_words_as(nb_type type, const nb_rows *rows, uint64_t row,
     }
 }
 
-NB_INLINE void nb_group_codes_as(nb_type type, const nb_rows *rows, uint64_t row, uint64_t group,
-                                 uint8_t *__restrict codes) {
+/* The same weights' codes, for any other. */
+NB_INLINE void nb_group_codes(nb_type type, const nb_rows *rows, uint64_t row, uint64_t group,
+                              uint8_t *__restrict codes) {
     nb_type_facts facts = nb_facts(type);
     const uint8_t *data = nb_row_data(rows, row);
     if (type == NB_MXFP4 && rows->scales) {
@@ -149,8 +152,9 @@ NB_INLINE void nb_group_codes_as(nb_type type, const nb_rows *rows, uint64_t row
     nb_read_numbers(facts.codes, block, (uint32_t)(group % block_groups) * NB_GROUP, NB_GROUP, codes);
 }
 
-NB_INLINE void nb_read_header_as(nb_type type, const nb_rows *rows, uint64_t row, uint64_t block,
-                                 uint8_t *__restrict header) {
+/* A block's header in its layout's form: nb_header_bytes of it. */
+NB_INLINE void nb_read_header(nb_type type, const nb_rows *rows, uint64_t row, uint64_t block,
+                              uint8_t *__restrict header) {
     nb_type_facts facts = nb_facts(type);
     if (type == NB_MXFP4 && rows->scales) {
         header[0] = *nb_block_header(rows, row, block);
@@ -164,42 +168,6 @@ NB_INLINE void nb_read_header_as(nb_type type, const nb_rows *rows, uint64_t row
         header[i] =
             nb_has_grid(facts.layout) ? nb_read_grid_scale(facts, stored, i) : (uint8_t)(header[i] - middle);
     memcpy(header + scales, stored + facts.header_offset, nb_header_bytes(facts.layout) - scales);
-}
-
-/* The codes of the 32 weights from column 32 * group on, for a layout with no grid. */
-NB_INLINE void nb_group_codes(const nb_rows *rows, uint64_t row, uint64_t group, uint8_t *__restrict codes) {
-    switch (rows->type) {
-#define READ(type, ...)                                                                                      \
-    case NB_##type: nb_group_codes_as(NB_##type, rows, row, group, codes); break;
-        NB_FOR_PLAIN_TYPES(READ)
-        NB_FOR_OWN_TYPES(READ)
-#undef READ
-    default: memset(codes, 0, NB_GROUP);
-    }
-}
-
-/* The same weights' NB_MAX_GRID_WORDS, for a layout with a grid. */
-NB_INLINE void nb_grid_words(const nb_rows *rows, uint64_t row, uint64_t group, uint32_t *__restrict words) {
-    switch (rows->type) {
-#define READ(type, ...)                                                                                      \
-    case NB_##type: nb_grid_words_as(NB_##type, rows, row, group, words); break;
-        NB_FOR_GRID_TYPES(READ)
-#undef READ
-    default: memset(words, 0, NB_MAX_GRID_WORDS * sizeof *words);
-    }
-}
-
-/* A block's header in its layout's form: nb_header_bytes of it. */
-NB_INLINE void nb_read_header(const nb_rows *rows, uint64_t row, uint64_t block, uint8_t *__restrict header) {
-    switch (rows->type) {
-#define READ(type, ...)                                                                                      \
-    case NB_##type: nb_read_header_as(NB_##type, rows, row, block, header); break;
-        NB_FOR_QUANTIZED_TYPES(READ)
-#undef READ
-    case NB_F32:
-    case NB_F16:
-    case NB_BF16: break;
-    }
 }
 
 /* One matrix with rows `row_stride` bytes apart. */

@@ -88,12 +88,12 @@ NB_INLINE void pack_group(nb_type type, const nb_rows *source, uint64_t row, uin
     nb_layout layout = nb_facts(type).layout;
     if (nb_has_grid(layout)) {
         uint32_t words[NB_MAX_GRID_WORDS];
-        nb_grid_words_as(type, source, row, group, words);
+        nb_grid_words(type, source, row, group, words);
         for (size_t i = 0; i < nb_code_bits(layout); i++)
             store_line_word(lane, i, words[i]);
     } else {
         four_words codes[2];
-        nb_group_codes_as(type, source, row, group, (uint8_t *)codes);
+        nb_group_codes(type, source, row, group, (uint8_t *)codes);
         codes_to_lines(nb_code_bits(layout), codes[0], codes[1], lane);
     }
 }
@@ -103,7 +103,7 @@ NB_INLINE void pack_block(nb_type type, const nb_rows *source, uint64_t row, uin
                           uint8_t *restrict to) {
     nb_layout layout = nb_facts(type).layout;
     uint8_t header[NB_MAX_HEADER_BYTES];
-    nb_read_header_as(type, source, row, block, header);
+    nb_read_header(type, source, row, block, header);
     pack_header(layout, header, lane, to);
     to += (size_t)nb_header_bytes(layout) * NB_PANEL_ROWS + lane * 4;
     size_t block_groups = nb_block_values(layout) / NB_GROUP;

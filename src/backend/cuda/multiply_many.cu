@@ -399,7 +399,7 @@ static uint32_t divide_shared_memory(const nb_cuda *cuda, many_launch &work, uin
 template <layout_set SET> static auto kernel_for(uint32_t pass_inputs) {
     return pass_inputs == 16   ? multiply_many<16, SET>
            : pass_inputs == 32 ? multiply_many<32, SET>
-           : pass_inputs == 64 ? multiply_many<64, FLOATS>
+           : pass_inputs == 64 ? multiply_many<64, SET>
                                : multiply_many<128, SET>;
 }
 

@@ -1,7 +1,5 @@
 /* Into the tiles of tile.cuh, and back out of them for embeddings. */
-#include "backend/cuda/tile.cuh"
-
-#include "quant/grid_points.h"
+#include "backend/cuda/tile_reader.cuh"
 
 constexpr uint32_t PACK_THREADS = TILE_ROWS * NB_GROUPS_PER_SUPER_BLOCK, ROW_THREADS = 256;
 constexpr uint32_t MAX_TILE_WORDS = tile_bytes(NB_LAYOUT_8_F16) / 4;
@@ -11,18 +9,17 @@ NB_FOR_QUANTIZED_LAYOUTS(FITS)
 #undef FITS
 
 /* Of the block that has one place of a tile. */
-static __device__ void read_header(nb_layout layout, const uint8_t *tile, uint32_t row, uint32_t column,
-                                   uint8_t (&header)[NB_MAX_HEADER_BYTES]) {
+DEVICE_INLINE void read_header(nb_layout layout, const uint8_t *tile, uint32_t row, uint32_t column,
+                               uint8_t (&header)[NB_MAX_HEADER_BYTES]) {
     uint32_t block = column * tile_blocks(layout) / TILE_COLUMNS;
-#pragma unroll
-    for (uint32_t i = 0; i < sizeof header; i++)
-        header[i] = i < nb_header_bytes(layout) ? tile[header_place(layout, row, block, i)] : 0;
+    for (uint32_t i = 0; i < nb_header_bytes(layout); i++)
+        header[i] = tile[header_place(layout, row, block, i)];
 }
 
 static __device__ void pack_grid_words(const nb_rows &source, uint64_t source_row, uint32_t source_column,
                                        nb_layout layout, uint32_t row, uint32_t *tile) {
     uint32_t words[NB_MAX_GRID_WORDS];
-    nb_grid_words(&source, source_row, source_column / NB_GROUP, words);
+    nb_grid_words(source.type, &source, source_row, source_column / NB_GROUP, words);
     words[0] = in_weight_order(words[0]);
     for (uint32_t i = 0; i < nb_code_bits(layout); i++)
         tile[grid_word_place(row, source_column % TILE_COLUMNS / NB_GROUP, i)] = words[i];
@@ -31,7 +28,7 @@ static __device__ void pack_grid_words(const nb_rows &source, uint64_t source_ro
 static __device__ void pack_codes(const nb_rows &source, uint64_t source_row, uint32_t source_column,
                                   nb_layout layout, uint32_t row, uint32_t *tile) {
     uint8_t codes[NB_GROUP];
-    nb_group_codes(&source, source_row, source_column / NB_GROUP, codes);
+    nb_group_codes(source.type, &source, source_row, source_column / NB_GROUP, codes);
     for (uint32_t j = 0; j < NB_GROUP; j++) {
         for (uint32_t part = 0; part < code_parts(layout); part++) {
             code_field place = place_of(layout, row, source_column % TILE_COLUMNS + j, part);
@@ -54,7 +51,7 @@ static __device__ void pack_group(const nb_rows &source, uint64_t source_row, ui
     if (column % block_values)
         return;
     uint8_t header[NB_MAX_HEADER_BYTES] = {};
-    nb_read_header(&source, source_row, source_column / block_values, header);
+    nb_read_header(source.type, &source, source_row, source_column / block_values, header);
     for (uint32_t i = 0; i < nb_header_bytes(layout); i++)
         ((uint8_t *)tile)[header_place(layout, row, column / block_values, i)] = header[i];
 }
@@ -143,8 +140,8 @@ void nb_cuda_pack(nb_cuda *cuda, const nb_rows *source, const nb_packed *matrix)
     cuda->overlap_next = false;
 }
 
-static __device__ uint32_t code_at(nb_layout layout, const uint32_t *tile, const uint8_t *header,
-                                   uint32_t row, uint32_t column) {
+DEVICE_INLINE uint32_t code_at(nb_layout layout, const uint32_t *tile, const uint8_t *header, uint32_t row,
+                               uint32_t column) {
     if (nb_has_grid(layout)) {
         uint32_t words[NB_MAX_GRID_WORDS] = {};
         for (uint32_t i = 0; i < nb_code_bits(layout); i++)
@@ -160,11 +157,8 @@ static __device__ uint32_t code_at(nb_layout layout, const uint32_t *tile, const
     return code;
 }
 
-static __device__ float weight_at(const nb_packed &matrix, uint32_t row, uint32_t column) {
-    nb_layout layout = matrix.layout;
-    if (nb_holds_floats(layout))
-        return nb_load_float(nb_float_type(layout), float_row(matrix, 0, row) + float_offset(layout, column),
-                             0);
+DEVICE_INLINE float quantized_weight(nb_layout layout, nb_packed matrix, uint32_t row, uint32_t column) {
+    matrix.layout = layout; /* which is a constant */
     const uint8_t *tile =
         first_tile(matrix, row / TILE_ROWS) + (uint64_t)(column / TILE_COLUMNS) * tile_bytes(layout);
     row %= TILE_ROWS;
@@ -172,7 +166,17 @@ static __device__ float weight_at(const nb_packed &matrix, uint32_t row, uint32_
     uint8_t header[NB_MAX_HEADER_BYTES];
     read_header(layout, tile, row, column, header);
     uint32_t code = code_at(layout, (const uint32_t *)tile, header, row, column);
-    return nb_code_value(layout, header, column & (nb_block_values(layout) - 1), code);
+    return nb_code_value(layout, header, column % nb_block_values(layout), code);
+}
+
+static __device__ float weight_at(const nb_packed &matrix, uint32_t row, uint32_t column) {
+    if (nb_holds_floats(matrix.layout))
+        return nb_load_float(nb_float_type(matrix.layout),
+                             float_row(matrix, 0, row) + float_offset(matrix.layout, column), 0);
+    float weight;
+    with_tile_layout<QUANTIZED_LAYOUTS>(
+        matrix.layout, [&](auto layout) { weight = quantized_weight(layout.value, matrix, row, column); });
+    return weight;
 }
 
 static __global__ void embed(nb_embed_op op, const nb_step_token *tokens) {

@@ -20,7 +20,7 @@ const float *nb_reference_weights(const nb_packed *matrix, uint64_t expert, uint
 void nb_reference_expand(const nb_expand_op *op, uint64_t row) {
     for (uint64_t group = 0; group < op->source.columns / NB_GROUP; group++) {
         uint8_t codes[NB_GROUP];
-        nb_group_codes(&op->source, row, group, codes);
+        nb_group_codes(NB_MXFP4, &op->source, row, group, codes);
         float scale = nb_mxfp4_scale(*nb_block_header(&op->source, row, group), op->ocp_scales);
         for (uint64_t j = 0; j < NB_GROUP; j++)
             nb_store_float(op->output_type, op->output, row * op->source.columns + group * NB_GROUP + j,

@@ -60,7 +60,7 @@ NB_INLINE floats add_scaled(nb_layout layout, const group_weights *weights, cons
 
 NB_INLINE ints first_dot(nb_layout layout, const uint32_t *start) {
     if (is_centred(layout))
-        return (ints)(splat_word(start) << has_wide_values(layout));
+        return (ints)(splat_word(start) * (has_wide_values(layout) ? 2 : 1));
     return sums_halves(layout) ? (ints){0} : (ints)splat(ROUNDER);
 }
 
