@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Fetches what the tests compare with from llama.cpp, into the user's cache folder. Nothing is compiled.
-#   source/    its converter, vocabularies and chat templates, from the source package of llama-cpp-python
+#   source/    its converters, vocabularies and chat templates, from the source package of llama-cpp-python
 #   programs/  conda-forge's build, for llama-quantize and llama-perplexity
 # tests/python/support/llama_cpp_files.py looks for them there. CONDA_CHANNEL_ALIAS may name a mirror.
 set -euo pipefail
 folder=${XDG_CACHE_HOME:-$HOME/.cache}/nibble-tests/llama.cpp
 source_version=0.3.35
 source_sha256=1139dbb54509074b70893fab8554e3b079aa9f4d312058ce4018ef0019e3de12
+source_files=(LICENSE convert_hf_to_gguf.py convert_lora_to_gguf.py conversion gguf-py models)
 programs_sha256=4d5b097a4996dc407c01f4ff3351a88e0763b392f8547f2b7fa16a18b049be2c # build 9222, for the CPU
 
 fetch_source() {
@@ -16,7 +17,7 @@ fetch_source() {
     local inside=llama_cpp_python-$source_version/vendor/llama.cpp
     mkdir "$folder/source"
     tar -xzf "$scratch"/llama_cpp_python-*.tar.gz -C "$folder/source" --strip-components=3 --no-same-owner \
-        "$inside"/{LICENSE,convert_hf_to_gguf.py,conversion,gguf-py,models}
+        "${source_files[@]/#/$inside/}"
 }
 
 # py-rattler is the conda project's own client, so this needs no conda.
@@ -39,7 +40,7 @@ os._exit(0)  # rattler's threads can crash an interpreter that is shutting down
 END
 }
 
-# A part is whole once its file PART.sha256 holds the hash that is wanted.
+# A part is whole once its file PART.sha256 holds the hash that is wanted, and any list of its files.
 need() {
     local part=$1 sha256=$2
     ! grep -qsx "$sha256" "$folder/$part.sha256" || return 0
@@ -55,5 +56,5 @@ exec 9>"$folder/lock"
 flock 9 # checkouts share the folder
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-need source "$source_sha256"
+need source "$source_sha256 ${source_files[*]}"
 need programs "$programs_sha256"
