@@ -10,6 +10,7 @@
 /* Keys are searched in turn, for each setting of each layer. */
 enum { MAX_KEYS = 4096, MAX_NAME_BYTES = 65535, MAX_RANK = 4 };
 enum { MAX_METADATA_BYTES = 512 << 20 };
+enum { OLLAMA_MXFP4 = 4 }; /* a number that GGUF never used */
 
 typedef struct stored_type {
     const char *name;
@@ -34,10 +35,17 @@ typedef struct reader {
     uint64_t tensor_count;
 } reader;
 
+/* The tensors that are left out of the store. */
+typedef struct omission {
+    nb_tensor_filter *omits; /* may be NULL */
+    uint32_t count;
+} omission;
+
 typedef struct tensor_entry {
     nb_tensor tensor;
     uint32_t type;
     uint64_t offset;
+    bool omitted;
 } tensor_entry;
 
 static const void *take(reader *in, uint64_t bytes) {
@@ -167,12 +175,13 @@ static nb_status read_keys(reader *in, nb_metadata *metadata) {
     return NB_OK;
 }
 
-static nb_status read_entry(reader *in, nb_arena *arena, tensor_entry *entry) {
+static nb_status read_entry(reader *in, nb_arena *arena, nb_tensor_filter *omits, tensor_entry *entry) {
     nb_tensor *tensor = &entry->tensor;
     *tensor = (nb_tensor){.shape = {1}};
     NB_TRY(take_name(in, arena, "a tensor's name", &tensor->name));
     tensor->rank = (uint32_t)take_integer(in, 4);
-    if (tensor->rank > MAX_RANK)
+    entry->omitted = omits && omits(tensor->name);
+    if (tensor->rank > (entry->omitted ? NB_MAX_RANK : MAX_RANK))
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s has %u dimensions; GGUF allows %d", tensor->name,
                        tensor->rank, MAX_RANK);
     for (uint32_t i = 0; i < tensor->rank; i++)
@@ -188,7 +197,13 @@ static nb_status add_tensor(nb_store *store, tensor_entry entry, nb_mapping data
     stored_type type = {facts.name, facts.block_values, facts.block_bytes};
     if (!type.name && entry.type < NB_COUNT(other_types))
         type = other_types[entry.type];
-    if (!type.name || !nb_is_gguf_type((nb_type)entry.type))
+    if (entry.type == OLLAMA_MXFP4)
+        type = (stored_type){NB_GGUF_OLLAMA_MXFP4, 32, 17};
+    bool is_known = type.name && nb_is_gguf_type((nb_type)entry.type);
+    /* One whose size can be told is still placed, since that shows a file that is cut short. */
+    if (entry.omitted && (!is_known || tensor->shape[0] % type.block_values))
+        return NB_OK;
+    if (!is_known)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "tensor %s has the unknown type %u", tensor->name, entry.type);
     if (tensor->shape[0] % type.block_values)
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s has rows of %" PRIu64 ", which are not whole %s blocks",
@@ -197,20 +212,24 @@ static nb_status add_tensor(nb_store *store, tensor_entry entry, nb_mapping data
     tensor->type_name = type.name;
     tensor->bytes = nb_size_mul(row_bytes, nb_tensor_row_count(tensor));
     NB_TRY(nb_tensor_place(tensor, data, entry.offset, claimed));
+    if (entry.omitted)
+        return NB_OK;
     if (facts.name)
         NB_TRY(nb_tensor_set_rows(tensor, (nb_type)entry.type, row_bytes));
     return nb_store_add(store, *tensor);
 }
 
 /* The data starts after the last entry, so the entries are read first and placed afterwards. */
-static nb_status read_tensors(reader *in, const nb_metadata *metadata, nb_buffer *entries, nb_store *store) {
+static nb_status read_tensors(reader *in, const nb_metadata *metadata, omission *left_out, nb_buffer *entries,
+                              nb_store *store) {
     uint32_t alignment = NB_GGUF_ALIGNMENT;
     NB_TRY(nb_metadata_get_u32(metadata, "general.alignment", &alignment));
     if (!alignment || alignment & (alignment - 1))
         return NB_FAIL(NB_ERROR_FORMAT, "general.alignment is %u, which is no power of two", alignment);
     for (uint64_t i = 0; i < in->tensor_count; i++) {
         tensor_entry entry;
-        NB_TRY(read_entry(in, &store->metadata.arena, &entry));
+        NB_TRY(read_entry(in, &store->metadata.arena, left_out->omits, &entry));
+        left_out->count += entry.omitted;
         if (entry.offset % alignment)
             return NB_FAIL(NB_ERROR_FORMAT,
                            "tensor %s has the offset %" PRIu64 ", which is no multiple of %u",
@@ -236,17 +255,18 @@ static nb_status read_shard_keys(const nb_metadata *metadata, shard *place) {
     return nb_metadata_get_u32(metadata, "split.count", &place->count);
 }
 
-static nb_status read_file(const char *path, bool with_tensors, nb_store *store, nb_metadata *metadata,
+/* Without `left_out`, it reads no tensors. */
+static nb_status read_file(const char *path, omission *left_out, nb_store *store, nb_metadata *metadata,
                            shard *place) {
     reader in = {0};
     NB_TRY(nb_store_map(store, path, &in.file));
     NB_TRY(nb_expect_kind(in.file, path, NB_FILE_GGUF));
     NB_TRY(nb_in_file(path, read_keys(&in, metadata)));
     NB_TRY(nb_in_file(path, read_shard_keys(metadata, place)));
-    if (!with_tensors)
+    if (!left_out)
         return NB_OK;
     nb_buffer entries = {0};
-    nb_status status = read_tensors(&in, metadata, &entries, store);
+    nb_status status = read_tensors(&in, metadata, left_out, &entries, store);
     nb_buffer_free(&entries);
     return nb_in_file(path, status);
 }
@@ -257,8 +277,8 @@ static int prefix_length(const char *path, shard place) {
     return name.number == place.index + 1 && name.count == place.count ? name.prefix_length : -1;
 }
 
-static nb_status read_first_file(const char *path, bool with_tensors, nb_store *store, shard *place) {
-    NB_TRY(read_file(path, with_tensors, store, &store->metadata, place));
+static nb_status read_first_file(const char *path, omission *left_out, nb_store *store, shard *place) {
+    NB_TRY(read_file(path, left_out, store, &store->metadata, place));
     if (place->index == 0)
         return NB_OK;
     return NB_FAIL(NB_ERROR_FORMAT, "%s is shard %u of %u; name the first, " NB_SHARD_NAME, path,
@@ -266,10 +286,10 @@ static nb_status read_first_file(const char *path, bool with_tensors, nb_store *
                    place->count);
 }
 
-static nb_status read_later_shard(const char *path, shard wanted, nb_store *store) {
+static nb_status read_later_shard(const char *path, shard wanted, omission *left_out, nb_store *store) {
     nb_metadata metadata = {0};
     shard found = {0};
-    nb_status status = read_file(path, true, store, &metadata, &found);
+    nb_status status = read_file(path, left_out, store, &metadata, &found);
     nb_metadata_free(&metadata);
     if (status == NB_OK && (found.index != wanted.index || found.count != wanted.count))
         status = NB_FAIL(NB_ERROR_FORMAT, "%s holds shard %u of %u", path, found.index + 1, found.count);
@@ -278,7 +298,7 @@ static nb_status read_later_shard(const char *path, shard wanted, nb_store *stor
     return status;
 }
 
-static nb_status read_later_shards(const char *first_path, shard place, nb_store *store) {
+static nb_status read_later_shards(const char *first_path, shard place, omission *left_out, nb_store *store) {
     int prefix = prefix_length(first_path, place);
     if (prefix < 0)
         return NB_FAIL(NB_ERROR_FORMAT, "%s is shard 1 of %u, so its name must end in " NB_SHARD_ENDING,
@@ -286,13 +306,14 @@ static nb_status read_later_shards(const char *first_path, shard place, nb_store
     while (++place.index < place.count) {
         const char *path = nb_arena_format(&store->metadata.arena, NB_SHARD_NAME, prefix, first_path,
                                            place.index + 1, place.count);
-        NB_TRY(path ? read_later_shard(path, place, store) : NB_ERROR_MEMORY);
+        NB_TRY(path ? read_later_shard(path, place, left_out, store) : NB_ERROR_MEMORY);
     }
-    uint32_t expected = (uint32_t)nb_store_count(store);
+    size_t found = nb_store_count(store) + left_out->count;
+    uint32_t expected = (uint32_t)found;
     NB_TRY(nb_in_file(first_path, nb_metadata_get_u32(&store->metadata, "split.tensors.count", &expected)));
-    if (expected != nb_store_count(store))
+    if (expected != found)
         return NB_FAIL(NB_ERROR_FORMAT, "%s calls for %u tensors, but the shards hold %zu", first_path,
-                       expected, nb_store_count(store));
+                       expected, found);
     return NB_OK;
 }
 
@@ -327,20 +348,25 @@ static nb_status restore_tails(nb_store *store) {
     return NB_OK;
 }
 
-static nb_status read_model(const char *path, nb_store *store) {
+static nb_status read_model(const char *path, nb_tensor_filter *omits, nb_store *store) {
+    omission left_out = {omits, 0};
     shard place;
-    NB_TRY(read_first_file(path, true, store, &place));
+    NB_TRY(read_first_file(path, &left_out, store, &place));
     if (place.count > 1)
-        NB_TRY(read_later_shards(path, place, store));
+        NB_TRY(read_later_shards(path, place, &left_out, store));
     NB_TRY(nb_in_file(path, nb_store_index(store)));
     return nb_in_file(path, restore_tails(store));
 }
 
 nb_status nb_gguf_read(const char *path, nb_store *store) {
-    return nb_store_check(store, read_model(path, store));
+    return nb_gguf_read_without(path, NULL, store);
+}
+
+nb_status nb_gguf_read_without(const char *path, nb_tensor_filter *omits, nb_store *store) {
+    return nb_store_check(store, read_model(path, omits, store));
 }
 
 nb_status nb_gguf_read_metadata(const char *path, nb_store *store) {
     shard place;
-    return nb_store_check(store, read_first_file(path, false, store, &place));
+    return nb_store_check(store, read_first_file(path, NULL, store, &place));
 }

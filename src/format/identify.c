@@ -23,6 +23,8 @@ static const signature signatures[] = {
     {0, "lmgg", NB_FILE_OTHER, OLD_GGML},
     {0, "fmgg", NB_FILE_OTHER, OLD_GGML},
     {0, "tjgg", NB_FILE_OTHER, OLD_GGML},
+    {0, "algg", NB_FILE_OTHER, "a LoRA adapter " OLD_GGML},
+    {8, "blk.", NB_FILE_OTHER, "an importance matrix, which guides a quantizer"}, /* after two counts */
     {0, "PK\3\4", NB_FILE_OTHER, ZIP},
     {2, "PK\3\4", NB_FILE_OTHER, ZIP}, /* padding may come first, to align what is inside */
     {4, "PK\3\4", NB_FILE_OTHER, ZIP},

@@ -7,6 +7,13 @@ bool nb_text_is(nb_text text, const char *string) {
     return text.length == strlen(string) && (!text.length || memcmp(text.data, string, text.length) == 0);
 }
 
+bool nb_text_is_word_of(nb_text text, const char *words) {
+    for (const char *word = words + 1; *word; word += strcspn(word, " ") + 1)
+        if (strcspn(word, " ") == text.length && memcmp(word, text.data, text.length) == 0)
+            return true;
+    return false;
+}
+
 size_t nb_value_item_bytes(nb_value_type type) {
     static const uint8_t bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, sizeof(nb_text), 0, 8, 8, 8};
     return (size_t)type < NB_COUNT(bytes) ? bytes[type] : 0;
@@ -138,6 +145,19 @@ nb_status nb_metadata_add_bool(nb_metadata *metadata, const char *key, bool valu
 nb_status nb_metadata_add_text(nb_metadata *metadata, const char *key, nb_text value) {
     value.data = nb_arena_string(&metadata->arena, value.data, value.length);
     return value.data ? add_scalar(metadata, key, NB_VALUE_STRING, &value) : NB_ERROR_MEMORY;
+}
+
+nb_value *nb_metadata_edit(nb_metadata *metadata, const char *key) {
+    return (nb_value *)nb_metadata_find(metadata, key);
+}
+
+void nb_metadata_remove(nb_metadata *metadata, const char *key) {
+    nb_value *values = (nb_value *)metadata->values.data;
+    size_t kept = 0;
+    for (size_t i = 0; i < nb_metadata_count(metadata); i++)
+        if (strcmp(values[i].key, key) != 0)
+            values[kept++] = values[i];
+    metadata->values.length = kept * sizeof *values;
 }
 
 void nb_metadata_free(nb_metadata *metadata) {

@@ -71,6 +71,10 @@ nb_status nb_metadata_add_f32(nb_metadata *metadata, const char *key, float valu
 nb_status nb_metadata_add_bool(nb_metadata *metadata, const char *key, bool value);
 nb_status nb_metadata_add_text(nb_metadata *metadata, const char *key, nb_text value);
 
+/* As nb_metadata_find. The pointer lasts until a key is added or removed. */
+nb_value *nb_metadata_edit(nb_metadata *metadata, const char *key);
+void nb_metadata_remove(nb_metadata *metadata, const char *key);
+
 void nb_metadata_free(nb_metadata *metadata);
 
 static inline nb_text nb_text_of(const char *string) {
@@ -78,5 +82,7 @@ static inline nb_text nb_text_of(const char *string) {
 }
 
 bool nb_text_is(nb_text text, const char *string);
+/* Whether `words`, in which a space stands on both sides of each, has this one. */
+bool nb_text_is_word_of(nb_text text, const char *words);
 
 #endif
