@@ -33,6 +33,28 @@ static nb_text model_type_of(const nb_tokenizer_files *files) {
     return nb_json_string(nb_file_key(files, NB_CONFIG_JSON, "model_type"));
 }
 
+static bool has_normalized_tokens(const nb_tokenizer_files *files) {
+    yyjson_val *settings = nb_tokenizer_setting(files, "added_tokens_decoder");
+    bool found = false;
+    yyjson_obj_iter ids = yyjson_obj_iter_with(settings);
+    for (yyjson_val *id; (id = yyjson_obj_iter_next(&ids));)
+        found |= nb_json_is_set(yyjson_obj_iter_get_val(id), "normalized");
+    yyjson_arr_iter tokens = yyjson_arr_iter_with(nb_file_key(files, NB_TOKENIZER_JSON, "added_tokens"));
+    for (yyjson_val *token; !settings && (token = yyjson_arr_iter_next(&tokens));)
+        found |= nb_json_is_set(token, "normalized");
+    return found;
+}
+
+/* For these models transformers takes tokenizer.json as it is, whatever class the files name. But early
+ * copies of Mistral 7B have a normalizer that would then hide "</s>" at the end of a word, so they keep their
+ * class. */
+static bool ignores_named_class(const nb_tokenizer_files *files) {
+    static const char models[] = " mistral mistral3 ministral ministral3 phi3 granite granitemoe ";
+    bool has_normalizer = yyjson_is_obj(nb_file_key(files, NB_TOKENIZER_JSON, "normalizer"));
+    return nb_text_is_word_of(model_type_of(files), models) &&
+           !(has_normalizer && has_normalized_tokens(files));
+}
+
 static nb_tokenizer_class class_of(const nb_tokenizer_files *files) {
     static const struct {
         const char *prefix; /* "Fast" may follow */
@@ -40,6 +62,9 @@ static nb_tokenizer_class class_of(const nb_tokenizer_files *files) {
     } known[] = {{"PreTrainedTokenizer", NB_CLASS_GENERIC}, {"TokenizersBackend", NB_CLASS_GENERIC},
                  {"LlamaTokenizer", NB_CLASS_LLAMA},        {"GemmaTokenizer", NB_CLASS_GEMMA},
                  {"GPT2Tokenizer", NB_CLASS_GPT2},          {"Qwen2Tokenizer", NB_CLASS_QWEN2}};
+    if (ignores_named_class(files))
+        return NB_CLASS_GENERIC;
+    nb_text model_type = model_type_of(files);
     nb_text name = nb_json_string(nb_tokenizer_setting(files, "tokenizer_class"));
     if (!name.length)
         name = nb_json_string(nb_file_key(files, NB_CONFIG_JSON, "tokenizer_class"));
@@ -48,9 +73,23 @@ static nb_tokenizer_class class_of(const nb_tokenizer_files *files) {
             return known[i].tokenizer_class;
     if (name.length)
         return NB_CLASS_OTHER;
-    if (starts_with(model_type_of(files), "qwen"))
+    if (starts_with(model_type, "qwen"))
         return NB_CLASS_QWEN2;
-    return starts_with(model_type_of(files), "gemma3") ? NB_CLASS_GEMMA : NB_CLASS_GENERIC;
+    bool is_gemma = starts_with(model_type, "gemma2") || starts_with(model_type, "gemma3");
+    return is_gemma ? NB_CLASS_GEMMA : NB_CLASS_GENERIC;
+}
+
+static bool is_byte_level(const nb_tokenizer_files *files) {
+    return yyjson_equals_str(nb_json_get(nb_file_key(files, NB_TOKENIZER_JSON, "decoder"), "type"),
+                             "ByteLevel");
+}
+
+/* Other models carry the key too, and there it does nothing. transformers knows Tekken by its size. */
+static bool fixes_mistral_regex(const nb_tokenizer_files *files) {
+    enum { SMALLER_THAN_TEKKEN = 100000 };
+    yyjson_val *vocabulary = nb_json_get(nb_file_key(files, NB_TOKENIZER_JSON, "model"), "vocab");
+    return yyjson_is_true(nb_tokenizer_setting(files, "fix_mistral_regex")) &&
+           strstr(model_type_of(files).data, "tral") && yyjson_obj_size(vocabulary) > SMALLER_THAN_TEKKEN;
 }
 
 static nb_status refuse_setting(const char *key) {
@@ -67,9 +106,6 @@ static nb_status check_settings(const nb_tokenizer_files *files) {
         return refuse_setting(force_clean_up);
     if (yyjson_arr_size(nb_json_get(settings, "fast_tokenizer_files")))
         return refuse_setting("fast_tokenizer_files");
-    /* Fine-tunes of other models carry this key too, and there it does nothing. */
-    if (nb_json_is_set(settings, "fix_mistral_regex") && strstr(model_type_of(files).data, "tral"))
-        return refuse_setting("fix_mistral_regex");
     return NB_OK;
 }
 
@@ -138,6 +174,10 @@ nb_status nb_tokenizer_files_read(const char *folder, nb_tokenizer_files *files)
             return NB_OK;
     }
     files->tokenizer_class = class_of(files);
+    /* Llama's class cannot be byte-level. DeepSeek's files name it all the same. */
+    if (files->tokenizer_class == NB_CLASS_LLAMA && is_byte_level(files))
+        files->tokenizer_class = NB_CLASS_GENERIC;
+    files->fixes_mistral_regex = fixes_mistral_regex(files);
     NB_TRY(check_settings(files));
     return read_named_tokens(files);
 }

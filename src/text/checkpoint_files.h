@@ -49,6 +49,7 @@ enum {
 typedef struct nb_tokenizer_files {
     yyjson_doc *documents[NB_TOKENIZER_FILE_COUNT]; /* NULL for an absent file */
     nb_tokenizer_class tokenizer_class;
+    bool fixes_mistral_regex;
     nb_buffer named; /* of nb_named_token */
 } nb_tokenizer_files;
 

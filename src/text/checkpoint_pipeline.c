@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "text/keys.h"
+#include "text/presets.h"
 #include "text/unicode.h"
 
 typedef nb_status stage_reader(yyjson_val *stage, nb_pipeline *pipeline);
@@ -79,7 +80,11 @@ static nb_status read_metaspace(yyjson_val *stage, nb_pipeline *pipeline) {
 
 static nb_status read_split(yyjson_val *stage, nb_pipeline *pipeline) {
     nb_text pattern = text_at(nb_json_get(stage, "pattern"), "Regex");
-    if (!pattern.length || !has(stage, "behavior", "Isolated"))
+    /* Tokenizers that come from tiktoken, such as Phi-4's, remove what lies between matches, which is
+     * nothing. */
+    bool keeps_matches = has(stage, "behavior", "Removed") && nb_json_is_set(stage, "invert");
+    bool isolates = has(stage, "behavior", "Isolated") || (keeps_matches && nb_pattern_matches_all(pattern));
+    if (!pattern.length || !isolates)
         return refuse("pre-tokenizer", stage, " other than a Regex with the behavior Isolated");
     pipeline->has_own_split = true;
     return add_pattern(pipeline, pattern);
@@ -167,6 +172,16 @@ static nb_status apply_settings(const nb_tokenizer_files *files, nb_pipeline *pi
     return NB_OK;
 }
 
+/* Some of Mistral's checkpoints were published with Llama 3's pattern in place of their own. */
+static nb_status fix_mistral_regex(nb_pipeline *pipeline) {
+    if (!pipeline->byte_level || !pipeline->has_own_split)
+        return NB_FAIL(
+            NB_ERROR_UNSUPPORTED,
+            "tokenizer_config.json's fix_mistral_regex is supported only with a Split and ByteLevel");
+    pipeline->patterns[0] = nb_tekken_pattern();
+    return NB_OK;
+}
+
 static nb_status check_model(yyjson_val *model) {
     /* Early files leave the type out. */
     if (nb_json_get(model, "type") && !has(model, "type", "BPE"))
@@ -191,6 +206,8 @@ nb_status nb_pipeline_read(const nb_tokenizer_files *files, nb_pipeline *pipelin
         return NB_FAIL(NB_ERROR_UNSUPPORTED,
                        "a tokenizer with neither ByteLevel nor Metaspace is not supported");
     NB_TRY(apply_settings(files, pipeline));
+    if (files->fixes_mistral_regex)
+        NB_TRY(fix_mistral_regex(pipeline));
     NB_TRY(read_stages(nb_json_get(tokenizer, "decoder"), "decoders", read_decoder, pipeline));
     return read_stages(nb_json_get(tokenizer, "post_processor"), "processors", read_post_processor, pipeline);
 }

@@ -6,6 +6,7 @@
 #include "text/checkpoint_pipeline.h"
 #include "text/checkpoint_template.h"
 #include "text/checkpoint_tokens.h"
+#include "text/presets.h"
 #include "text/unicode.h"
 #include "text/vocabulary.h"
 
@@ -243,10 +244,10 @@ static nb_status write_pipeline(conversion *job) {
         NB_TRY(nb_metadata_add_bool(job->metadata, settings[i].key, settings[i].value));
     NB_TRY(nb_metadata_add_text(job->metadata, NB_KEY_KIND, nb_text_of(kind_of(job))));
 
-    const char *name =
-        pipeline->byte_level ? nb_splitter_name(pipeline->patterns, pipeline->pattern_count) : NULL;
-    if (name)
-        return nb_metadata_add_text(job->metadata, NB_KEY_PRE_TOKENIZER, nb_text_of(name));
+    const nb_preset *preset =
+        pipeline->byte_level ? nb_preset_with(pipeline->patterns, pipeline->pattern_count) : NULL;
+    if (preset)
+        return nb_metadata_add_text(job->metadata, NB_KEY_PRE_TOKENIZER, nb_preset_name(preset));
     nb_text *patterns = add_array(job, NB_KEY_PATTERNS, NB_VALUE_STRING, pipeline->pattern_count);
     if (!patterns)
         return NB_ERROR_MEMORY;

@@ -68,7 +68,8 @@ static nb_status encode_words(encoding *job, nb_text text, bool at_start) {
     if (!tokenizer->vocabulary.byte_level) /* SentencePiece cannot tell its mark from a space */
         spaced->length = nb_replace_by_byte(spaced->data, spaced->length, NB_SPACE_MARK, ' ');
     bool wants_space = tokenizer->adds_space && (at_start || !tokenizer->space_at_start);
-    bool has_own_space = tokenizer->space_if_missing && spaced->data[1] == ' ';
+    bool one_will_do = tokenizer->space_if_missing || (tokenizer->one_space_after_special && !at_start);
+    bool has_own_space = one_will_do && spaced->data[1] == ' ';
     size_t first = wants_space && !has_own_space ? 0 : 1;
     nb_text words = nb_text_part(nb_buffer_text(spaced), first, spaced->length);
     return nb_split(&tokenizer->splitter, words, merge_word, &job->merger);

@@ -13,7 +13,11 @@ typedef enum nb_lineage {
     NB_LINEAGE_QWEN,
     NB_LINEAGE_LLAMA3,
     NB_LINEAGE_SMOLLM,
-    NB_LINEAGE_TEKKEN,
+    NB_LINEAGE_MISTRAL, /* Tekken, or the SentencePiece vocabularies before it */
+    NB_LINEAGE_PHI3,
+    NB_LINEAGE_PHI4,
+    NB_LINEAGE_PHI4_MINI,
+    NB_LINEAGE_GRANITE33,
 } nb_lineage;
 
 /* Unknown for a checkpoint that we converted, since that has every key. */

@@ -22,6 +22,7 @@ struct nb_tokenizer {
     bool adds_space;
     bool space_if_missing;
     bool space_at_start;
+    bool one_space_after_special; /* space_if_missing, but only there */
     bool adds_bos;
     int32_t bos; /* these five are -1 if the model has none */
     int32_t eos;

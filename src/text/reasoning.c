@@ -14,6 +14,7 @@ static const struct format {
     const char *opening, *closing; /* together, an empty block as the family's template writes it */
 } formats[] = {
     [NB_REPLY_THINK] = {"<think>", "</think>", "<think>", "\n\n</think>\n\n"},
+    [NB_REPLY_MISTRAL] = {"[THINK]", "[/THINK]", "[THINK]", "[/THINK]"},
     [NB_REPLY_GEMMA] = {"<|channel>", "<channel|>", "<|channel>thought", "\n<channel|>"},
     [NB_REPLY_HARMONY] = {"<|channel|>", "<|end|>", "<|channel|>analysis<|message|>",
                           "<|end|>" HARMONY_HEADER HARMONY_FINAL},
@@ -22,7 +23,11 @@ static const struct format {
 nb_reply_format nb_reply_format_of(const nb_tokenizer *tokenizer) {
     if (nb_find_special(tokenizer, "<|channel|>") >= 0 && nb_find_special(tokenizer, "<|message|>") >= 0)
         return NB_REPLY_HARMONY;
-    return nb_find_special(tokenizer, "<|channel>") >= 0 ? NB_REPLY_GEMMA : NB_REPLY_THINK;
+    if (nb_find_special(tokenizer, "<|channel>") >= 0)
+        return NB_REPLY_GEMMA;
+    bool is_mistrals =
+        nb_find_special(tokenizer, "[/THINK]") >= 0 && nb_find_special(tokenizer, "</think>") < 0;
+    return is_mistrals ? NB_REPLY_MISTRAL : NB_REPLY_THINK;
 }
 
 /* ---- The end of a prompt ---- */
@@ -68,7 +73,7 @@ nb_status nb_enforce_thinking(const nb_tokenizer *tokenizer, bool on, bool has_s
     NB_REQUIRE(reasons,
                "thinking was asked for, but the model's chat template cannot turn it on; leave it unset");
     NB_TRY(nb_marked_text_append(chat, nb_text_of(formats[format].opening), false));
-    return nb_marked_text_append(chat, nb_text_of("\n"), false);
+    return nb_marked_text_append(chat, nb_text_of(format == NB_REPLY_MISTRAL ? "" : "\n"), false);
 }
 
 /* ---- Reading a reply ---- */
@@ -152,7 +157,8 @@ nb_text nb_reply_read(nb_reply *reply, int32_t token, nb_text bytes) {
     if (!reply->splits)
         return bytes;
     switch (reply->format) {
-    case NB_REPLY_THINK: bytes = read_think(reply, token, bytes); break;
+    case NB_REPLY_THINK:
+    case NB_REPLY_MISTRAL: bytes = read_think(reply, token, bytes); break;
     case NB_REPLY_GEMMA: bytes = read_gemma(reply, token, bytes); break;
     case NB_REPLY_HARMONY: bytes = read_harmony(reply, token, bytes); break;
     }

@@ -1,16 +1,23 @@
-/* Where a model's reasoning ends and its answer stands. Three formats are known, each by its tokens:
+/* Where a model's reasoning ends and its answer stands. Four formats are known, each by its tokens:
  *
  *   <think>reasoning</think>answer
+ *   [THINK]reasoning[/THINK]answer
  *   <|channel>thought\nreasoning<channel|>answer
  *   <|channel|>analysis<|message|>reasoning<|end|><|start|>assistant<|channel|>final<|message|>answer
  *
- * The second is Gemma 4's and the third Harmony. Only tokens are markers, never text that spells one. */
+ * The last three are Mistral's, Gemma 4's and Harmony. Only tokens are markers, never text that spells one.
+ */
 #ifndef NB_TEXT_REASONING_H
 #define NB_TEXT_REASONING_H
 
 #include "text/tokenizer.h"
 
-typedef enum nb_reply_format { NB_REPLY_THINK, NB_REPLY_GEMMA, NB_REPLY_HARMONY } nb_reply_format;
+typedef enum nb_reply_format {
+    NB_REPLY_THINK,
+    NB_REPLY_MISTRAL,
+    NB_REPLY_GEMMA,
+    NB_REPLY_HARMONY
+} nb_reply_format;
 typedef enum nb_reply_part { NB_PART_ANSWER, NB_PART_REASONING, NB_PART_HEADER } nb_reply_part;
 
 /* Reads a reply, a token at a time. To a zeroed one everything is the answer. */

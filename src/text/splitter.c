@@ -3,58 +3,13 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "text/keys.h"
+#include "text/presets.h"
 #include "text/unicode.h"
 
 #include <errno.h>
 
-#define ENDING "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-#define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
-#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
-#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-#define SYMBOLS " ?[^\\s\\p{L}\\p{N}]+"
-#define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-
 /* Published patterns have under 2,000 bytes, and take under 50 steps for a byte of text. */
 enum { MAX_PATTERN_BYTES = 8192, STEPS_PER_BYTE = 256, SPARE_STEPS = 16384, MAX_BACKTRACKING_KIB = 64 << 10 };
-
-typedef struct preset {
-    const char *names[4];
-    const char *patterns[5];
-    bool whole_words;
-    bool adds_bos;
-} preset;
-
-static const preset presets[] = {
-    {.names = {"gpt-2", "phi-2", "mpt", "olmo"}, .patterns = {NB_PATTERN_GPT2}},
-    {.names = {"smollm", "starcoder", "refact", "command-r"},
-     .patterns = {NB_PATTERN_DIGIT, NB_PATTERN_GPT2}},
-    {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3"},
-     .patterns = {ENDING "|" LEAD "\\p{L}+|\\p{N}{1,3}|" SYMBOLS "[\\r\\n]*|" SPACES},
-     .whole_words = true,
-     .adds_bos = true},
-    {.names = {"qwen2", "deepseek-r1-qwen", "stablelm2"},
-     .patterns = {ENDING "|" LEAD "\\p{L}+|\\p{N}|" SYMBOLS "[\\r\\n]*|" SPACES}},
-    {.names = {"gpt-4o", "llama4"},
-     .patterns = {LEAD UPPER "*" LOWER "+" ENDING "?|" LEAD UPPER "+" LOWER "*" ENDING
-                             "?|\\p{N}{1,3}|" SYMBOLS "[\\r\\n/]*|" SPACES}},
-    {.names = {"tekken"},
-     .patterns = {LEAD UPPER "*" LOWER "+|" LEAD UPPER "+" LOWER "*|\\p{N}|" SYMBOLS "[\\r\\n/]*|" SPACES},
-     .whole_words = true,
-     .adds_bos = true},
-    {.names = {"default"},
-     .patterns = {"[\\p{P}$+<=>^~|]+", NB_PATTERN_GPT2, NB_PATTERN_NUMBER, "[0-9][0-9][0-9]"}},
-};
-
-const char *nb_splitter_name(const nb_text *patterns, size_t count) {
-    for (const preset *known = presets; known < presets + NB_COUNT(presets); known++) {
-        size_t same = 0;
-        while (same < count && known->patterns[same] && nb_text_is(patterns[same], known->patterns[same]))
-            same++;
-        if (same == count && !known->patterns[same])
-            return known->names[0];
-    }
-    return NULL;
-}
 
 /* Verbs do work that no step shows. The rest mean one thing to PCRE2 and another to the patterns' own engine,
  * whose classes nest and intersect. */
@@ -130,21 +85,16 @@ nb_status nb_splitter_add(nb_splitter *splitter, nb_text pattern) {
     return add_pattern(splitter, pattern, 0);
 }
 
-static const preset *find_preset(nb_text name) {
-    for (const preset *known = presets; known < presets + NB_COUNT(presets); known++)
-        for (size_t i = 0; i < NB_COUNT(known->names) && known->names[i]; i++)
-            if (nb_text_is(name, known->names[i]))
-                return known;
-    return NULL;
-}
-
 static const char *preset_of(nb_lineage lineage) {
     switch (lineage) {
-    case NB_LINEAGE_GPT_OSS: return "gpt-4o";
+    case NB_LINEAGE_GPT_OSS:
+    case NB_LINEAGE_PHI4_MINI: return "gpt-4o";
     case NB_LINEAGE_QWEN: return "qwen2";
     case NB_LINEAGE_LLAMA3: return "llama-bpe";
     case NB_LINEAGE_SMOLLM: return "smollm";
-    case NB_LINEAGE_TEKKEN: return "tekken";
+    case NB_LINEAGE_MISTRAL: return "tekken";
+    case NB_LINEAGE_PHI4: return "dbrx";
+    case NB_LINEAGE_GRANITE33: return "gpt-2";
     default: return "default";
     }
 }
@@ -185,15 +135,19 @@ nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata,
     NB_TRY(nb_metadata_get_text(metadata, NB_KEY_PRE_TOKENIZER, &name));
     bool is_missing = !name.length;
     /* Ollama writes "default" for whatever it does not recognise. */
-    if (is_missing || nb_text_is(name, "default"))
+    bool is_unknown = is_missing || nb_text_is(name, "default");
+    /* llama.cpp takes Granite 3.3's for one that also splits digits off. */
+    bool is_mistaken = vocabulary->lineage == NB_LINEAGE_GRANITE33 && nb_text_is(name, "refact");
+    if (is_unknown || is_mistaken)
         name = nb_text_of(preset_of(vocabulary->lineage));
-    const preset *known = find_preset(name);
+    const nb_preset *known = nb_preset_named(name);
     if (!known)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the pre-tokenizer '%.*s' is not supported", NB_QUOTED(name));
-    splitter->whole_words = known->whole_words;
-    splitter->adds_bos = known->adds_bos;
+    splitter->whole_words = known->flags & NB_PRESET_WHOLE_WORDS;
+    splitter->adds_bos = known->flags & NB_PRESET_ADDS_BOS;
+    uint32_t options = known->flags & NB_PRESET_BACKTRACKS ? PCRE2_AUTO_CALLOUT : 0;
     for (const char *const *pattern = known->patterns; *pattern; pattern++)
-        NB_TRY(nb_splitter_add(splitter, nb_text_of(*pattern)));
+        NB_TRY(add_pattern(splitter, nb_text_of(*pattern), options));
     return is_missing && nb_text_is(name, "default") ? check_guess(splitter, vocabulary) : NB_OK;
 }
 

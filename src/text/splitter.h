@@ -7,10 +7,6 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-#define NB_PATTERN_GPT2 "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
-#define NB_PATTERN_DIGIT "\\p{N}"
-#define NB_PATTERN_NUMBER "\\p{N}+"
-
 enum { NB_MAX_PATTERNS = 8 };
 
 /* Each pattern cuts the pieces that the one before left. Matches and the gaps between them are pieces. */
@@ -27,8 +23,6 @@ nb_status nb_splitter_read(nb_splitter *splitter, const nb_metadata *metadata,
 /* For a pattern of our own, which is known to take linear time. */
 nb_status nb_splitter_add(nb_splitter *splitter, nb_text pattern);
 void nb_splitter_free(nb_splitter *splitter);
-/* GGUF's name for a list of patterns, or NULL. */
-const char *nb_splitter_name(const nb_text *patterns, size_t count);
 
 typedef nb_status nb_word_visitor(void *user, nb_text word);
 /* `text` is valid UTF-8. No word is empty. */

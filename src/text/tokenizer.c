@@ -9,11 +9,15 @@
 
 /* Tokens that end a turn even where a file does not say so. */
 static const char *const turn_enders[] = {
-    "<|eot_id|>",    "<|im_end|>",       "<|return|>",
-    "<|end|>",       "<end_of_turn>",    "<turn|>",
-    "<|eot|>",       "<|eom_id|>",       "<|call|>",
-    "<|endoftext|>", "<|end_of_text|>",  "</s>",
-    "<eos>",         "<|tool_response>", "<\uFF5Cend\u2581of\u2581sentence\uFF5C>",
+    "<|eot_id|>",      "<|im_end|>",
+    "<|return|>",      "<|end|>",
+    "<end_of_turn>",   "<turn|>",
+    "<|eot|>",         "<|eom_id|>",
+    "<|call|>",        "<|endoftext|>",
+    "<|end_of_text|>", "</s>",
+    "<eos>",           "<|tool_response>",
+    "<|end_of_turn|>", "<end_of_utterance>",
+    "<|EOT|>",         "<\uFF5Cend\u2581of\u2581sentence\uFF5C>",
 };
 
 int32_t nb_find_special(const nb_tokenizer *tokenizer, const char *name) {
@@ -66,14 +70,15 @@ static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metad
     bool gemma4 = tokenizer->vocabulary.gemma4;
     nb_lineage lineage = tokenizer->vocabulary.lineage;
     bool gemma = gemma4 || lineage == NB_LINEAGE_GEMMA || lineage == NB_LINEAGE_GEMMA4;
+    bool sentencepiece = !byte_level && !tokenizer->vocabulary.like_gemma4;
     bool drop_unknown = byte_level;
     const struct {
         const char *key;
         bool *setting;
         bool usual;
     } settings[] = {
-        {NB_KEY_ADD_BOS, &tokenizer->adds_bos, !byte_level || tokenizer->splitter.adds_bos},
-        {NB_KEY_ADD_SPACE, &tokenizer->adds_space, !byte_level && !gemma},
+        {NB_KEY_ADD_BOS, &tokenizer->adds_bos, sentencepiece || tokenizer->splitter.adds_bos},
+        {NB_KEY_ADD_SPACE, &tokenizer->adds_space, sentencepiece && !gemma},
         {NB_KEY_SPACE_IF_MISSING, &tokenizer->space_if_missing, byte_level},
         {NB_KEY_SPACE_AT_START, &tokenizer->space_at_start, false},
         {NB_KEY_NFC, &tokenizer->nfc, byte_level && lineage == NB_LINEAGE_QWEN},
@@ -85,6 +90,8 @@ static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metad
         *settings[i].setting = settings[i].usual;
         NB_TRY(nb_metadata_get_bool(metadata, settings[i].key, settings[i].setting));
     }
+    /* Mistral's templates write the space that SentencePiece would put after a control token. */
+    tokenizer->one_space_after_special = lineage == NB_LINEAGE_MISTRAL;
     /* Early files of Gemma 4 say that it wants no BOS. It does. */
     tokenizer->adds_bos = (tokenizer->adds_bos || gemma4) && tokenizer->bos >= 0;
     tokenizer->rules.unknown = drop_unknown ? -1 : tokenizer->unknown;
@@ -195,16 +202,23 @@ static bool names_phi3(nb_text name) {
     return false;
 }
 
-/* Phi-3's special tokens swallow the white space after them. GGUF has no key for it but the name. */
+/* Phi's special tokens swallow the white space after them, and Phi-4's that before them too. GGUF has no key
+ * for it. */
 static nb_status infer_strips(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
     nb_text model = {0};
     NB_TRY(nb_metadata_get_text(metadata, "general.name", &model));
     nb_vocabulary *vocabulary = &tokenizer->vocabulary;
-    if (nb_metadata_find(metadata, NB_KEY_TOKEN_FLAGS) || !names_phi3(model))
+    nb_lineage lineage = vocabulary->lineage;
+    bool strips_right = lineage == NB_LINEAGE_PHI3 || lineage == NB_LINEAGE_PHI4_MINI || names_phi3(model);
+    if (nb_metadata_find(metadata, NB_KEY_TOKEN_FLAGS) || (!strips_right && lineage != NB_LINEAGE_PHI4))
         return NB_OK;
     for (int32_t id = 0; id < (int32_t)vocabulary->size; id++) {
         nb_text name = nb_vocabulary_text(vocabulary, id);
-        if (!nb_text_is(name, "<unk>") && !nb_text_is(name, "<s>") && !nb_text_is(name, "<|endoftext|>"))
+        if (!nb_token_is_special(vocabulary->tokens[id]))
+            continue;
+        if (lineage == NB_LINEAGE_PHI4)
+            vocabulary->tokens[id].flags |= NB_TOKEN_STRIPS_LEFT | NB_TOKEN_STRIPS_RIGHT;
+        else if (!nb_text_is_word_of(name, " <unk> <s> <|endoftext|> <|endofprompt|> "))
             vocabulary->tokens[id].flags |= NB_TOKEN_STRIPS_RIGHT;
     }
     return NB_OK;
@@ -261,6 +275,15 @@ nb_status nb_tokenizer_create(const nb_metadata *metadata, nb_tokenizer **tokeni
         nb_tokenizer_close(*tokenizer);
         *tokenizer = NULL;
     }
+    return status;
+}
+
+nb_status nb_tokenizer_check(const nb_metadata *metadata) {
+    if (!nb_metadata_find(metadata, NB_KEY_KIND) && !nb_metadata_find(metadata, NB_KEY_REFUSAL))
+        return NB_OK;
+    nb_tokenizer *tokenizer;
+    nb_status status = nb_tokenizer_create(metadata, &tokenizer);
+    nb_tokenizer_close(tokenizer);
     return status;
 }
 

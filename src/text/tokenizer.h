@@ -5,6 +5,8 @@
 
 /* Reads the "tokenizer." keys. The tokenizer keeps no pointer into the metadata. */
 nb_status nb_tokenizer_create(const nb_metadata *metadata, nb_tokenizer **tokenizer);
+/* Fails if the keys hold a tokenizer that cannot be used, or say why they hold none. */
+nb_status nb_tokenizer_check(const nb_metadata *metadata);
 
 uint32_t nb_tokenizer_size(const nb_tokenizer *tokenizer);
 /* The bytes that a token adds to generated text: none for a control token or an id past the vocabulary. */

@@ -162,6 +162,18 @@ static nb_token_type type_by_name(const nb_vocabulary *vocabulary, nb_text name)
                                                                              : NB_TOKEN_NORMAL;
 }
 
+/* Ollama calls byte tokens ordinary where it read them from tokenizer.json. It does the same to the HTML tags
+ * that Gemma lists before its bytes, which are to be found by name. */
+static nb_token_type mend_ordinary(const nb_vocabulary *vocabulary, nb_text name) {
+    if (marks_turns(name))
+        return NB_TOKEN_CONTROL;
+    if (!vocabulary->byte_level && nb_byte_token_value(name) >= 0)
+        return NB_TOKEN_BYTE;
+    bool is_tag = name.length > 2 && name.data[0] == '<' && name.data[name.length - 1] == '>';
+    bool before_bytes = vocabulary->lineage == NB_LINEAGE_GEMMA && vocabulary->byte_tokens[0] < 0;
+    return is_tag && before_bytes ? NB_TOKEN_USER_DEFINED : NB_TOKEN_NORMAL;
+}
+
 static nb_status read_tokens(nb_vocabulary *vocabulary, const nb_metadata *metadata, nb_arena *arena) {
     const nb_value *names = NULL;
     const nb_value *types;
@@ -175,10 +187,9 @@ static nb_status read_tokens(nb_vocabulary *vocabulary, const nb_metadata *metad
         nb_text name = ((const nb_text *)names->items)[id];
         double type = types ? nb_value_number(types, id) : type_by_name(vocabulary, name);
         bool from_checkpoint = flags != NULL;
-        if ((type == NB_TOKEN_USER_DEFINED || (type == NB_TOKEN_NORMAL && !from_checkpoint)) &&
-            marks_turns(name))
-            type = NB_TOKEN_CONTROL;
-        if (type == NB_TOKEN_USER_DEFINED && looks_like_control(name))
+        if (type == NB_TOKEN_NORMAL && !from_checkpoint)
+            type = mend_ordinary(vocabulary, name);
+        if (type == NB_TOKEN_USER_DEFINED && (marks_turns(name) || looks_like_control(name)))
             type = NB_TOKEN_CONTROL;
         /* A model may pad with "!", and then has no other token for that character of a message. */
         if (type == NB_TOKEN_CONTROL && name.length == 1 && name.data[0] > ' ' && name.data[0] <= '~')
@@ -261,11 +272,18 @@ nb_status nb_vocabulary_read(nb_vocabulary *vocabulary, const nb_metadata *metad
     if (!vocabulary->byte_level && !vocabulary->gemma4 && !nb_text_is(kind, "llama"))
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the tokenizer kind '%.*s' is not supported", NB_QUOTED(kind));
     NB_TRY(nb_lineage_read(metadata, &vocabulary->lineage));
+    nb_text pre_tokenizer = {0};
+    NB_TRY(nb_metadata_get_text(metadata, NB_KEY_PRE_TOKENIZER, &pre_tokenizer));
+    vocabulary->like_gemma4 =
+        vocabulary->byte_level &&
+        nb_text_is_word_of(pre_tokenizer, " gemma4 granite-embed-multi-311m sarvam-moe ");
+    vocabulary->byte_level = vocabulary->byte_level && !vocabulary->like_gemma4;
     bool has_merges = nb_metadata_find(metadata, NB_KEY_MERGES) != NULL;
     /* Ollama gives Gemma 4 the kind "llama". */
     if (vocabulary->lineage == NB_LINEAGE_GEMMA4 && !vocabulary->byte_level && has_merges)
         vocabulary->gemma4 = true;
-    bool ranked = vocabulary->gemma4 || (has_merges && !nb_metadata_find(metadata, NB_KEY_SCORES));
+    bool ranked = vocabulary->gemma4 || vocabulary->like_gemma4 ||
+                  (has_merges && !nb_metadata_find(metadata, NB_KEY_SCORES));
     NB_TRY(nb_metadata_get_bool(metadata, NB_KEY_RANKED, &ranked));
     NB_TRY(read_tokens(vocabulary, metadata, arena));
     NB_TRY(read_added(vocabulary, metadata));

@@ -19,6 +19,7 @@ typedef struct nb_vocabulary {
     nb_lineage lineage;
     bool byte_level;
     bool gemma4;
+    bool like_gemma4; /* of the kind "gpt2" in name, but spelled and merged as Gemma 4's is */
     uint32_t size;
     nb_token *tokens;
     char *bytes;

@@ -84,9 +84,11 @@ static nb_status add_real(const conversion *job, const char *name, const char *k
 
 static nb_status add_count(const conversion *job, const char *name, const char *key) {
     yyjson_val *value = find(job, name);
-    if (value && !is_count(value))
+    /* Python's ways to say no limit, such as int(1e30) and Infinity, are past any context or vocabulary. */
+    double count = fmin(yyjson_get_num(value), INT32_MAX);
+    if (value && !is_count(value) && !(yyjson_get_num(value) > INT32_MAX))
         return refuse(job, name, "a whole number from 0 up");
-    return value ? nb_metadata_add_u32(job->metadata, key, (uint32_t)yyjson_get_num(value)) : NB_OK;
+    return value ? nb_metadata_add_u32(job->metadata, key, (uint32_t)count) : NB_OK;
 }
 
 /* With do_sample, what the file leaves out is neutral. That goes for top_k too: transformers' 50 is a

@@ -109,10 +109,14 @@ def train(kind, folder, **settings):
     return tokenizer
 
 
-def write_gguf(path, kind, tokens, architecture="llama", **keys):
+def write_gguf(path, kind, tokens, architecture="llama", settings=None, **keys):
     writer = gguf.GGUFWriter(path, architecture)
+    for key, value in (settings or {}).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for key, value in {"model": kind, "tokens": tokens, **keys}.items():
-        writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
+        is_id = key.endswith("_id") and isinstance(value, int) and value >= 0  # llama.cpp takes no other type
+        value_type = gguf.GGUFValueType.UINT32 if is_id else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"tokenizer.ggml.{key}", value, value_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()

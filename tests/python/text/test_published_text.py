@@ -34,7 +34,12 @@ def probe(build_dir):
         yield probe
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3", "qwen2", "gemma-4", "llama-bpe"])
+VOCABULARIES = (
+    "gpt-2 llama-spm phi-3 qwen2 gemma-4 llama-bpe command-r deepseek-coder deepseek-llm falcon mpt"
+)
+
+
+@pytest.mark.parametrize("name", [*VOCABULARIES.split(), "refact", "starcoder"])
 def test_vocabularies(probe, published, name):
     assert_expected_ids(probe, published / f"ggml-vocab-{name}.gguf")
 
@@ -98,6 +103,12 @@ def test_gemma_4_as_a_checkpoint(build_dir, probe, published, tmp_path):
         "openai-gpt-oss-120b",
         "google-gemma-2-2b-it",
         "google-gemma-4-31B-it",
+        "HuggingFaceTB-SmolLM3-3B",
+        "ibm-granite-granite-3.3-2B-Instruct",
+        "microsoft-Phi-3.5-mini-instruct",
+        "meta-llama-Llama-3.2-3B-Instruct",
+        "mistralai-Mistral-Nemo-Instruct-2407",
+        "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
     ],
 )
 def test_templates(probe, published, name):
@@ -108,7 +119,7 @@ def test_templates(probe, published, name):
             chat = [message for message in chat if message["role"] != "system"]
         for settings in {}, {"enable_thinking": True}, {"enable_thinking": False, "reasoning_effort": "low"}:
             variables = {"messages": chat, "add_generation_prompt": True, "bos_token": "<bos>", **settings}
-            variables |= {"tools": None, "documents": None}
+            variables |= {"tools": None, "documents": None, "eos_token": "<eos>"}
             assert probe.render(source, **variables) == reference.render(**variables)
 
 

@@ -31,6 +31,15 @@ def split(model, prompt="hi", max_tokens=40, **options):
     return "".join(reasoning), answer, any("still reasoning" in str(each.message) for each in warned)
 
 
+def test_mistrals_markers(tmp_path, monkeypatch):
+    """They are control tokens, and its template has no switch."""
+    template = llamas.CHATML + "{# [/THINK] #}"
+    monkeypatch.setitem(FORMATS, "mistral", (["[THINK]", "[/THINK]"], [], template))
+    with Model(replying(tmp_path, "mistral", "[THINK] hm [/THINK] yes"), "cpu", type="keep") as model:
+        assert split(model) == split(model, thinking=True) == ("hm", "yes", False)
+        assert split(model, thinking=False) == ("", "yes", False)
+
+
 def test_the_answer_comes_apart_from_the_reasoning(thinker):
     with Model(thinker, "cpu", type="keep") as model:
         assert split(model) == ("hm", "yes", False)
