@@ -91,6 +91,7 @@ uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void
         {&activations->up, max.hidden},
         {&activations->angles[NB_POOL_FULL], 2 * model->rotations[NB_POOL_FULL].pairs},
         {&activations->angles[NB_POOL_WINDOW], 2 * model->rotations[NB_POOL_WINDOW].pairs},
+        {&activations->angles[NB_NO_ROTATION], 2 * model->rotations[NB_NO_ROTATION].pairs},
         {&activations->aside, max.aside},
         {&activations->normed, max.ordered ? model->width : 0},
         {&activations->ordered, max.ordered},

@@ -9,8 +9,19 @@
 
 enum { SHOWN_NAME_BYTES = 64 };
 
-static const nb_family *const families[] = {&nb_llama,     &nb_qwen2,   &nb_qwen2_moe, &nb_qwen3,
-                                            &nb_qwen3_moe, &nb_gpt_oss, &nb_gemma3,    &nb_gemma4};
+static const nb_family *const families[] = {
+    &nb_llama,        &nb_mistral3,  &nb_smollm3,  &nb_granite, &nb_granite_moe, &nb_phi3,
+    &nb_qwen2,        &nb_qwen2_moe, &nb_qwen2_vl, &nb_qwen3,   &nb_qwen3_moe,   &nb_qwen3_vl,
+    &nb_qwen3_vl_moe, &nb_gpt_oss,   &nb_gemma,    &nb_gemma2,  &nb_gemma3,      &nb_gemma4,
+};
+
+static nb_status refuse_architecture(nb_text architecture) {
+    nb_name_list known = {0};
+    for (size_t i = 0; i < NB_COUNT(families); i++)
+        nb_name_list_add(&known, families[i]->architecture);
+    return NB_FAIL(NB_ERROR_UNSUPPORTED, "unknown architecture \"%.*s\"; Nibble runs %s",
+                   (int)NB_MIN(architecture.length, SHOWN_NAME_BYTES), architecture.data, known.text);
+}
 
 static nb_status describe(nb_loader *loader, nb_model *model) {
     nb_text architecture = nb_text_of("");
@@ -22,20 +33,23 @@ static nb_status describe(nb_loader *loader, nb_model *model) {
             return nb_loader_check(loader);
         }
     }
-    return NB_FAIL(NB_ERROR_UNSUPPORTED,
-                   "unknown architecture \"%.*s\"; Nibble runs llama, qwen2, qwen2moe, qwen3, qwen3moe, "
-                   "gpt-oss, gemma3 and gemma4",
-                   (int)NB_MIN(architecture.length, SHOWN_NAME_BYTES), architecture.data);
+    return refuse_architecture(architecture);
 }
 
-nb_status nb_model_check(nb_store *store) {
+nb_status nb_model_pairs_rows(nb_store *store, bool *adjacent) {
     nb_model model = {0};
     nb_loader loader = {.store = store};
     nb_status status = describe(&loader, &model);
     nb_loader_free(&loader);
     nb_layer_table_close(&model.layer_table);
     free(model.transformer.layers);
+    *adjacent = !model.transformer.split_halves;
     return status;
+}
+
+nb_status nb_model_check(nb_store *store) {
+    bool adjacent;
+    return nb_model_pairs_rows(store, &adjacent);
 }
 
 static uint64_t unchosen_expert_bytes(const nb_loader *loader, const nb_ffn_branch *branch) {
@@ -60,6 +74,13 @@ static uint64_t unread_bytes(const nb_model *model, const nb_loader *loader) {
             bytes += unchosen_expert_bytes(loader, &feed_forward->branches[j]);
     }
     return bytes;
+}
+
+/* Within its original context a model with LongRoPE runs on the short factors, as it does in transformers. */
+uint32_t nb_model_default_context(const nb_model *model) {
+    const nb_transformer *transformer = &model->transformer;
+    uint32_t context = NB_MIN(transformer->trained_context, NB_MAX_DEFAULT_CONTEXT);
+    return transformer->short_context ? NB_MIN(context, transformer->short_context) : context;
 }
 
 static nb_model_info summarize(const nb_model *model, const nb_loader *loader) {

@@ -24,5 +24,10 @@ struct nb_model {
 
 /* Fails as nb_model_open would for these settings and tensors, but loads no weights. */
 nb_status nb_model_check(nb_store *store);
+/* The same, and says whether the rows of Q and K are in adjacent pairs, as llama.cpp orders them for Llama,
+ * rather than as the checkpoint has them. */
+nb_status nb_model_pairs_rows(nb_store *store, bool *adjacent);
+/* Of a session that asks for none. */
+uint32_t nb_model_default_context(const nb_model *model);
 
 #endif

@@ -9,7 +9,8 @@ typedef struct scaling {
     double ramp_start;
     double ramp_end;
     float magnitude;
-    double reach; /* the context that it is made for; 0 if it does not say */
+    double reach;     /* the context that it is made for; 0 if it does not say */
+    bool is_longrope; /* each pair has a divisor for short contexts, and one for long ones */
 } scaling;
 
 /* The pair, as a real number, that turns so many times over the context. */
@@ -38,12 +39,15 @@ static scaling read_yarn(nb_loader *loader, const nb_family *family, nb_rope_sca
     end = fmin(end, 2.0 * pairs - 1);
     if (end == start)
         end += 0.001;
+    double log_factor = log(fmax(factor, 1));
+    double common_slope = nb_load_real(loader, "rope.scaling.yarn_log_multiplier", 0); /* mscale_all_dim */
+    double usual_magnitude = (1 + 0.1 * log_factor) / (1 + 0.1 * common_slope * log_factor);
     /* Not yarn_attn_factor: converters copy settings of differing meanings there, and llama.cpp ignores it.
      */
-    float magnitude = nb_load_positive(loader, "rope.scaling.yarn_attention_factor",
-                                       (float)(0.1 * log(fmax(factor, 1)) + 1));
+    float magnitude = nb_load_positive(loader, "rope.scaling.yarn_attention_factor", (float)usual_magnitude);
     nb_load_only(loader, "rope.scaling.yarn_ext_factor", 1);
-    nb_load_only(loader, "rope.scaling.yarn_log_multiplier", 0);
+    if (!family->yarn_log_multiplier)
+        nb_load_only(loader, "rope.scaling.yarn_log_multiplier", 0);
     return (scaling){
         .factor = factor,
         .ramp_start = start,
@@ -66,6 +70,13 @@ static scaling read_linear(nb_loader *loader, const nb_family *family, nb_rope_s
     return result;
 }
 
+static scaling read_longrope(nb_loader *loader) {
+    scaling result = UNSCALED;
+    result.magnitude = nb_load_positive(loader, "rope.scaling.attn_factor", 0);
+    result.is_longrope = true;
+    return result;
+}
+
 static scaling read_scaling(nb_loader *loader, const nb_family *family, const nb_transformer *model,
                             double base, uint32_t pairs) {
     nb_rope_scaling usual =
@@ -75,10 +86,14 @@ static scaling read_scaling(nb_loader *loader, const nb_family *family, const nb
     bool has_factor =
         nb_find_setting(loader, "rope.scaling.factor") || nb_find_setting(loader, "rope.scale_linear");
     const char *implied = has_factor ? "linear" : "none";
+    if (nb_find_weight(loader, NB_NO_LAYER, "rope_factors_long"))
+        implied = "longrope";
     const char *unstated = usual.type ? usual.type : implied;
     nb_text type = nb_load_text(loader, "rope.scaling.type", unstated);
     if (!nb_text_is(type, unstated))
         usual.factor = 0;
+    if (nb_text_is(type, "longrope"))
+        return read_longrope(loader);
     nb_load_only(loader, "rope.scaling.attn_factor", 1);
     if (nb_text_is(type, "yarn"))
         return read_yarn(loader, family, usual, base, pairs);
@@ -90,30 +105,56 @@ static scaling read_scaling(nb_loader *loader, const nb_family *family, const nb
     return UNSCALED;
 }
 
-void nb_want_rotation(nb_loader *loader, const nb_family *family, nb_transformer *model, nb_kv_pool pool,
-                      uint32_t head_size) {
-    nb_rotation *rotation = &model->rotations[pool];
-    if (head_size % 2)
-        NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "the head size, %u, is odd", head_size));
-    uint32_t pairs = head_size / 2;
-    bool local = pool == NB_POOL_WINDOW && family->window_rope_base > 0;
-    float base =
-        local ? family->window_rope_base : nb_load_positive(loader, "rope.freq_base", family->rope_base);
-    if (pool == NB_POOL_WINDOW)
-        base = nb_load_positive(loader, "rope.freq_base_swa", base);
-    scaling scale = local ? UNSCALED : read_scaling(loader, family, model, base, pairs);
-    if (loader->status == NB_OK && scale.reach > model->trained_context)
-        model->trained_context = (uint32_t)fmin(scale.reach, UINT32_MAX);
-    *rotation = (nb_rotation){.pairs = pairs, .magnitude = scale.magnitude};
+/* Of a head's `pairs`, the first `turning` turn. */
+typedef struct spectrum {
+    uint32_t pairs;
+    uint32_t turning;
+    float base;
+    scaling scale;
+} spectrum;
 
-    bool has_divisors = !local && nb_find_weight(loader, NB_NO_LAYER, "rope_freqs");
-    float *values = nb_want_vector(loader, NB_NO_LAYER, has_divisors ? "rope_freqs" : NULL, pairs,
-                                   &rotation->frequencies);
-    for (uint32_t pair = 0; values && pair < pairs; pair++) {
-        double progress = (pair - scale.ramp_start) / (scale.ramp_end - scale.ramp_start);
+/* `name` is a tensor with a divisor for each pair that turns, or NULL. */
+static void want_frequencies(nb_loader *loader, const spectrum *wanted, const char *name,
+                             const float **frequencies) {
+    const scaling *scale = &wanted->scale;
+    const float *divisors = name ? nb_want_vector(loader, NB_NO_LAYER, name, wanted->turning, NULL) : NULL;
+    float *values = nb_want_vector(loader, NB_NO_LAYER, NULL, wanted->pairs, frequencies);
+    for (uint32_t pair = 0; values && pair < wanted->turning; pair++) {
+        double progress = (pair - scale->ramp_start) / (scale->ramp_end - scale->ramp_start);
         double ramp = fmin(fmax(progress, 0), 1);
-        double unscaled = pow(base, -(double)pair / pairs);
-        double frequency = unscaled * (1 - ramp + ramp / scale.factor);
-        values[pair] = (float)(has_divisors ? frequency / values[pair] : frequency);
+        double unscaled = pow(wanted->base, -(double)pair / wanted->turning);
+        double frequency = unscaled * (1 - ramp + ramp / scale->factor);
+        values[pair] = (float)(divisors ? frequency / divisors[pair] : frequency);
+    }
+}
+
+void nb_want_rotation(nb_loader *loader, const nb_family *family, nb_transformer *model,
+                      const nb_attention *attention) {
+    if (attention->head_size % 2)
+        NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "the head size, %u, is odd", attention->head_size));
+    if (attention->rotated_size % 2)
+        NB_STEP(loader,
+                NB_FAIL(NB_ERROR_FORMAT, "rope.dimension_count, %u, is odd", attention->rotated_size));
+    spectrum wanted = {.pairs = attention->head_size / 2, .turning = attention->rotated_size / 2};
+    bool slides = attention->pool == NB_POOL_WINDOW;
+    bool local = slides && family->window_rope_base > 0;
+    wanted.base =
+        local ? family->window_rope_base : nb_load_positive(loader, "rope.freq_base", family->rope_base);
+    if (slides)
+        wanted.base = nb_load_positive(loader, "rope.freq_base_swa", wanted.base);
+    wanted.scale = local ? UNSCALED : read_scaling(loader, family, model, wanted.base, wanted.turning);
+    if (loader->status == NB_OK && wanted.scale.reach > model->trained_context)
+        model->trained_context = (uint32_t)fmin(wanted.scale.reach, UINT32_MAX);
+
+    nb_rotation *rotation = &model->rotations[attention->pool];
+    *rotation = (nb_rotation){.pairs = wanted.pairs, .magnitude = wanted.scale.magnitude};
+    if (wanted.scale.is_longrope) {
+        model->short_context =
+            nb_load_count(loader, NB_NO_LAYER, "rope.scaling.original_context_length", 0, UINT32_MAX);
+        want_frequencies(loader, &wanted, "rope_factors_short", &rotation->frequencies);
+        want_frequencies(loader, &wanted, "rope_factors_long", &rotation->long_frequencies);
+    } else {
+        bool has_divisors = !local && nb_find_weight(loader, NB_NO_LAYER, "rope_freqs");
+        want_frequencies(loader, &wanted, has_divisors ? "rope_freqs" : NULL, &rotation->frequencies);
     }
 }

@@ -13,8 +13,8 @@ enum {
     MAX_FEED_FORWARD_OPS = 1 + NB_MAX_BRANCHES * MAX_BRANCH_OPS, /* with a copy or a post-norm */
     MAX_LAYER_EMBEDDING_OPS = MAX_LINEAR_OPS + MAX_OUTPUT_OPS,
     MAX_OPS_PER_LAYER = MAX_MIXER_OPS + MAX_FEED_FORWARD_OPS + MAX_LAYER_EMBEDDING_OPS,
-    MAX_INPUT_OPS = 2 + MAX_LINEAR_OPS + NB_POOLS,
-    MAX_SPLIT_OPS = 3 + NB_POOLS, /* picking the outputs' rows, and their angles */
+    MAX_INPUT_OPS = 2 + MAX_LINEAR_OPS + NB_ROTATIONS,
+    MAX_SPLIT_OPS = 3 + NB_ROTATIONS, /* picking the outputs' rows, and their angles */
 };
 
 size_t nb_max_forward_ops(const nb_transformer *model) {
@@ -56,6 +56,7 @@ uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool) {
 /* The list while it is written. */
 typedef struct writer {
     const nb_transformer *model;
+    uint32_t context;     /* of the session */
     nb_activations state; /* the arrays in use, which change when the outputs' rows are picked */
     nb_op *ops;
     size_t count;      /* of `ops`, so far */
@@ -197,16 +198,19 @@ static void add_to_residual(writer *list, const float *input, const nb_linear *l
 
 /* ---- The inputs ---- */
 
+/* Cached keys must all have turned alike, so LongRoPE goes by the session's context and not by how long a
+ * sequence is so far. */
 static void add_angles(writer *list) {
-    for (int pool = 0; pool < NB_POOLS; pool++) {
-        const nb_rotation *rotation = &list->model->rotations[pool];
+    for (int i = 0; i < NB_ROTATIONS; i++) {
+        const nb_rotation *rotation = &list->model->rotations[i];
         if (!rotation->pairs)
             continue;
+        bool is_long = rotation->long_frequencies && list->context > list->model->short_context;
         add(list, NB_OP_ANGLES)->angles = (nb_angles_op){
-            .frequencies = rotation->frequencies,
+            .frequencies = is_long ? rotation->long_frequencies : rotation->frequencies,
             .pairs = rotation->pairs,
             .magnitude = rotation->magnitude,
-            .output = list->state.angles[pool],
+            .output = list->state.angles[i],
         };
     }
 }
@@ -259,7 +263,10 @@ static void add_attention(writer *list, const float *norm, const nb_attention *a
         .head_size = attention->head_size,
         .window = pool == NB_POOL_WINDOW ? model->window : 0,
         .scale = attention->scale,
-        .angles = state->angles[pool],
+        .query_growth = model->query_growth,
+        .growth_period = model->growth_period,
+        .softcap = attention->softcap,
+        .angles = state->angles[attention->unrotated ? NB_NO_ROTATION : (int)pool],
         .queries = state->queries,
         .keys = nb_is_present(&attention->key) ? state->keys : NULL,
         .values = nb_is_present(&attention->value) ? state->values : state->keys,
@@ -421,6 +428,7 @@ static void add_head(writer *list) {
     nb_linear output = {.weight = model->output.rows ? model->output : model->embedding};
     uint32_t width = output.weight.rows;
     nb_product_op logits = product_of(list, state->residual, model->output_norm, &output, state->logits).op;
+    logits.alpha = model->logit_scale;
     logits.softcap = model->softcap;
     add(list, NB_OP_LOGITS)->product = logits;
     add(list, NB_OP_TOP_K)->top = (nb_top_op){
@@ -439,12 +447,13 @@ static void add_head(writer *list) {
     add(list, NB_OP_SAMPLE)->sample = sample;
 }
 
-nb_forward nb_write_forward_ops(const nb_transformer *model, const nb_activations *activations, nb_op *ops) {
+nb_forward nb_write_forward_ops(const nb_transformer *model, uint32_t context,
+                                const nb_activations *activations, nb_op *ops) {
     uint32_t last_with_state = model->layer_count - 1;
     while (!keeps_state(&model->layers[last_with_state].mixer))
         last_with_state--;
 
-    writer list = {.model = model, .state = *activations, .ops = ops};
+    writer list = {.model = model, .context = context, .state = *activations, .ops = ops};
     size_t split = 0;
     add_inputs(&list);
     for (uint32_t i = 0; i < model->layer_count; i++) {

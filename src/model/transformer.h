@@ -32,8 +32,11 @@ typedef struct nb_attention {
     nb_kv_pool pool;         /* NB_POOL_WINDOW for a sliding layer */
     uint32_t kv_heads;       /* which the model's query heads share */
     uint32_t head_size;      /* of queries, keys and values alike */
+    uint32_t rotated_size;   /* the values of a head that turn; the rest are paired up at a frequency of 0 */
+    bool unrotated;          /* none turn in this layer */
     uint32_t kv_layer;       /* whose cache it reads: its own, unless it has no `key` */
     float scale;             /* of the scores */
+    float softcap;           /* of the scaled scores; 0 for none */
     nb_linear query;         /* always present */
     nb_linear key;           /* absent in a layer that reads another's cache */
     nb_linear value;         /* without it, the keys serve as values too */
@@ -103,11 +106,15 @@ typedef struct nb_layer {
     float output_scale;           /* of the whole stream, applied by the layer's last post-norm */
 } nb_layer;
 
-/* The rotary embedding that the layers of one KV pool share. */
+/* There is a rotation for the layers of each KV pool, and one that turns nothing. */
+enum { NB_NO_ROTATION = NB_POOLS, NB_ROTATIONS };
+
+/* A rotary embedding. */
 typedef struct nb_rotation {
-    const float *frequencies; /* [pairs], in radians for each position */
-    uint32_t pairs;           /* 0 if no layer uses it */
-    float magnitude;          /* multiplies the cosines and sines */
+    const float *frequencies;      /* [pairs], in radians for each position */
+    const float *long_frequencies; /* optional: those of a session whose context is past `short_context` */
+    uint32_t pairs;                /* 0 if no layer uses it */
+    float magnitude;               /* multiplies the cosines and sines of the pairs that turn */
 } nb_rotation;
 
 /* What a model makes of its last state. */
@@ -126,12 +133,15 @@ typedef struct nb_transformer {
     uint32_t heads;                       /* of queries, in each attention layer */
     uint32_t layer_count;                 /* of `layers` */
     uint32_t trained_context;             /* in tokens */
+    uint32_t short_context;               /* LongRoPE's original context; otherwise 0 */
     uint32_t window;                      /* keys that a token sees in a sliding layer */
     float epsilon;                        /* of every RMS norm */
+    float query_growth;                   /* Llama 4's scaling of the queries: see nb_attention_op */
+    uint32_t growth_period;               /* likewise */
     nb_glu glu;                           /* the activation of every branch */
     bool split_halves;                    /* how a head's values pair up: see nb_attention_op */
     bool normalizes_values;               /* attention's values get an RMS norm with no weights */
-    nb_rotation rotations[NB_POOLS];      /* for the layers of each pool */
+    nb_rotation rotations[NB_ROTATIONS];  /* see NB_NO_ROTATION */
     nb_packed embedding;                  /* [vocabulary][width] */
     float embedding_scale;                /* multiplies a token's row of that */
     uint32_t layer_embedding_width;       /* of one layer's slice; 0 without per-layer embeddings */
@@ -140,6 +150,7 @@ typedef struct nb_transformer {
     nb_layer *layers;                     /* in host memory */
     const float *output_norm;             /* before the head */
     nb_packed output;                     /* has no rows when it is tied to the embedding */
+    float logit_scale;                    /* multiplies the logits */
     float softcap;                        /* of the logits; 0 for none */
     nb_head head;                         /* what `output` gives */
 } nb_transformer;
@@ -157,24 +168,24 @@ enum { NB_POOLING_NONE, NB_POOLING_MEAN, NB_POOLING_CLS, NB_POOLING_LAST, NB_POO
 
 /* Device memory for one step. Each array before `logits` has a row for each token. */
 typedef struct nb_activations {
-    float *residual;          /* the stream that every part of a layer adds to */
-    float *queries;           /* attention's */
-    float *keys;              /* on their way to the cache */
-    float *values;            /* likewise */
-    float *mixed;             /* a mixer's result, before its output matrix */
-    float *gate;              /* a branch's hidden values, for each of a token's slots */
-    float *up;                /* scratch of the same size */
-    float *angles[NB_POOLS];  /* the cosines and sines of each rotation */
-    float *aside;             /* a result on its way to a norm, or the input of several branches */
-    float *normed;            /* the input of a matrix that has an input_order, after its norm */
-    float *ordered;           /* that input, in that order */
-    float *router_logits;     /* [experts] */
-    float *route_weights;     /* [slots] */
-    float *routes;            /* [slots] experts, as uint32_t */
-    float *layer_embeddings;  /* each token's row of the table, put there by the caller */
-    float *picked_residual;   /* `residual`, with only the outputs' rows */
-    float *picked_mixed;      /* `mixed`, likewise */
-    float *picked_embeddings; /* `layer_embeddings`, likewise */
+    float *residual;             /* the stream that every part of a layer adds to */
+    float *queries;              /* attention's */
+    float *keys;                 /* on their way to the cache */
+    float *values;               /* likewise */
+    float *mixed;                /* a mixer's result, before its output matrix */
+    float *gate;                 /* a branch's hidden values, for each of a token's slots */
+    float *up;                   /* scratch of the same size */
+    float *angles[NB_ROTATIONS]; /* the cosines and sines of each rotation */
+    float *aside;                /* a result on its way to a norm, or the input of several branches */
+    float *normed;               /* the input of a matrix that has an input_order, after its norm */
+    float *ordered;              /* that input, in that order */
+    float *router_logits;        /* [experts] */
+    float *route_weights;        /* [slots] */
+    float *routes;               /* [slots] experts, as uint32_t */
+    float *layer_embeddings;     /* each token's row of the table, put there by the caller */
+    float *picked_residual;      /* `residual`, with only the outputs' rows */
+    float *picked_mixed;         /* `mixed`, likewise */
+    float *picked_embeddings;    /* `layer_embeddings`, likewise */
     float *logits;
     nb_candidate *candidates;
     float *logprobs;
@@ -197,6 +208,8 @@ typedef struct nb_forward {
     size_t split;
 } nb_forward;
 
-nb_forward nb_write_forward_ops(const nb_transformer *model, const nb_activations *activations, nb_op *ops);
+/* `context` is the session's. */
+nb_forward nb_write_forward_ops(const nb_transformer *model, uint32_t context,
+                                const nb_activations *activations, nb_op *ops);
 
 #endif

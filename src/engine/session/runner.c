@@ -75,7 +75,8 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
     nb_op *ops = nb_arena_array(arena, nb_max_forward_ops(transformer), sizeof *ops);
     if (!ops || !runner->table_rows)
         return NB_ERROR_MEMORY;
-    NB_TRY(create_programs(runner, ops, nb_write_forward_ops(transformer, &activations, ops)));
+    NB_TRY(create_programs(runner, ops,
+                           nb_write_forward_ops(transformer, settings->context, &activations, ops)));
     runner->states = activations.picked_residual;
     NB_TRY(create_head_program(runner, arena, activations.residual));
     return create_step_buffer(runner, arena, settings);

@@ -28,7 +28,7 @@ struct nb_session {
 
 static nb_status settle(const nb_model *model, nb_session_options *settings) {
     if (!settings->context)
-        settings->context = NB_MIN(model->info.trained_context, NB_MAX_DEFAULT_CONTEXT);
+        settings->context = nb_model_default_context(model);
     settings->sequences = settings->sequences ? settings->sequences : DEFAULT_SEQUENCES;
     settings->cache_tokens = settings->cache_tokens ? settings->cache_tokens : settings->context;
     if (!settings->batch)

@@ -39,6 +39,7 @@ uint64_t nb_hash_name(const char *name);
 typedef struct nb_decoder_config {
     uint32_t layers;
     uint32_t context;
+    uint32_t original_context; /* the default of a family that has that setting outside the rope parameters */
     uint32_t width;
     uint32_t mlp_width;
     uint32_t vocabulary;
@@ -56,35 +57,60 @@ typedef struct nb_checkpoint nb_checkpoint;
 typedef struct nb_checkpoint_family {
     const char *model_type;
     const char *model_class;
-    const char *bare_class;      /* without an output layer, as embedding models are saved */
+    const char *other_class;     /* such as one with no output layer, as embedding models are saved */
     const char *multimodal_type; /* of a checkpoint that has this model as its text part */
     const char *multimodal_class;
+    bool multimodal_tied;       /* that checkpoint's default for tie_word_embeddings is true */
+    bool flat_text;             /* it may hold the text part's settings among its own, with no text_config */
     const char *architecture;   /* GGUF's name, with which the keys of settings start */
     const char *quant_method;   /* the one quantization_config that it takes, if any */
     bool gelu;                  /* or else SiLU */
+    const char *activation_key; /* NULL for hidden_act */
+    bool longrope_only;         /* older versions of its checkpoints call LongRoPE su or yarn */
+    bool partial_rotation;      /* partial_rotary_factor leaves the rest of each head unturned */
     bool norms_from_zero;       /* a norm multiplies by 1 + weight, and GGUF holds that sum */
-    bool per_layer_config;      /* `convert` reads that setting */
+    bool per_layer_config;      /* `add_settings` reads that setting */
     nb_decoder_config defaults; /* those of its configuration class in transformers */
-    /* Adds all but the nb_decoder_config, the embedding, the output layer and the last norm. */
+    /* Adds all settings but the nb_decoder_config. It needs no stored tensor. */
+    nb_status (*add_settings)(nb_checkpoint *checkpoint);
+    /* Then takes all tensors but the embedding, the output layer and the last norm. */
     nb_status (*convert)(nb_checkpoint *checkpoint);
 } nb_checkpoint_family;
 
-extern const nb_checkpoint_family nb_llama_checkpoint, nb_qwen2_checkpoint, nb_qwen2_moe_checkpoint,
-    nb_qwen3_checkpoint, nb_qwen3_moe_checkpoint, nb_gpt_oss_checkpoint, nb_gemma3_checkpoint,
-    nb_gemma4_checkpoint;
+extern const nb_checkpoint_family nb_llama_checkpoint, nb_mistral_checkpoint, nb_ministral_checkpoint,
+    nb_ministral3_checkpoint, nb_mixtral_checkpoint, nb_smollm3_checkpoint, nb_granite_checkpoint,
+    nb_granite_moe_checkpoint, nb_granite4_checkpoint, nb_phi3_checkpoint, nb_qwen2_checkpoint,
+    nb_qwen2_moe_checkpoint, nb_qwen2_vl_checkpoint, nb_qwen2_5_vl_checkpoint, nb_qwen3_checkpoint,
+    nb_qwen3_moe_checkpoint, nb_qwen3_vl_checkpoint, nb_qwen3_vl_moe_checkpoint, nb_gpt_oss_checkpoint,
+    nb_gemma_checkpoint, nb_gemma2_checkpoint, nb_gemma3_checkpoint, nb_gemma4_checkpoint,
+    nb_gemma4_unified_checkpoint;
+
+/* Which tensors the layers have, as far as the settings choose. Each family fills in what it needs. */
+typedef struct nb_layer_plan {
+    const bool *sliding; /* for each layer */
+    const bool *routed;  /* for each layer; NULL if none is */
+    uint32_t experts;    /* of a routed layer */
+    bool shared_expert;  /* beside those */
+    bool mlp_bias;
+    bool keys_as_values;       /* in the layers that do not slide */
+    uint32_t shared_kv_layers; /* the last ones */
+    bool layer_embeddings;
+} nb_layer_plan;
 
 struct nb_checkpoint {
     const nb_checkpoint_family *family;
     bool multimodal;
+    yyjson_val *whole_config;
     yyjson_val *config; /* of the text model */
     nb_decoder_config decoder;
+    nb_layer_plan plan;
     const char *prefix; /* of the text model's tensors */
     nb_store stored;    /* under the checkpoint's names */
     bool *taken;        /* for each stored tensor; one that nobody takes is an error */
     nb_store *store;
 };
 
-/* Sets `family`, `multimodal` and `config` from the whole of config.json. */
+/* Sets `family`, `multimodal` and both configs from the whole of config.json. */
 nb_status nb_checkpoint_find_family(yyjson_val *config, nb_checkpoint *checkpoint);
 
 /* ---- Settings ---- */
@@ -113,7 +139,8 @@ nb_status nb_checkpoint_count(nb_checkpoint *checkpoint, const char *name, const
 /* Zeros in the store's arena, one item a layer. */
 nb_status nb_checkpoint_per_layer(nb_checkpoint *checkpoint, size_t item_bytes, void **items);
 
-/* Reads and adds `decoder`, and refuses the settings that no family runs. */
+/* Reads and adds `decoder`, and then the family's own settings. All that config.json alone rules out is
+ * refused here, and no stored tensor is needed. */
 nb_status nb_checkpoint_decoder(nb_checkpoint *checkpoint);
 /* The number of experts, under either of its names, and how many of them a token uses. */
 nb_status nb_checkpoint_expert_counts(nb_checkpoint *checkpoint, uint32_t *count, uint32_t used);
@@ -121,6 +148,12 @@ nb_status nb_checkpoint_expert_counts(nb_checkpoint *checkpoint, uint32_t *count
 nb_status nb_checkpoint_layer_types(const nb_checkpoint *checkpoint, bool *sliding);
 /* `window` is the default of sliding_window. */
 nb_status nb_checkpoint_add_windows(nb_checkpoint *checkpoint, const bool *sliding, uint32_t window);
+/* For a family whose layers all slide if sliding_window is set. `window` is its default, or 0 for null. Only
+ * with `by_layer` may layer_types say otherwise. Call it after the rotation is added. */
+nb_status nb_checkpoint_add_common_window(nb_checkpoint *checkpoint, uint32_t window, bool by_layer);
+
+/* Llama's tensors, for the families that have them too. With `plan.experts`, Mixtral's. */
+nb_status nb_checkpoint_take_llama(nb_checkpoint *checkpoint);
 
 /* ---- The folder's other files ----
  * What Nibble cannot honour in these is noted in the store, and fails only the calls that it would change. */
@@ -134,6 +167,8 @@ nb_status nb_checkpoint_add_pooling(nb_checkpoint *checkpoint, const char *folde
 
 /* ---- Rotation ---- */
 
+/* rope_scaling, or else rope_parameters. NULL if there is neither. */
+nb_status nb_config_rope(yyjson_val *config, yyjson_val **rope);
 /* For a family that rotates all its layers alike. `fallback`, if set, is its default rope_parameters. */
 nb_status nb_checkpoint_rope(nb_checkpoint *checkpoint, yyjson_val *fallback);
 /* The base and scaling of one object of rope parameters, which may be NULL. */
@@ -142,6 +177,9 @@ nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, yyjson_val *rope, do
 /* Adds rope_freqs so that only the first `share` of a head's pairs turn. */
 nb_status nb_checkpoint_add_partial_rope(nb_checkpoint *checkpoint, double share, uint32_t head_size);
 nb_status nb_config_rope_type(yyjson_val *rope, const char **type);
+/* The context before the rotation was scaled. */
+nb_status nb_checkpoint_original_context(const nb_checkpoint *checkpoint, yyjson_val *rope,
+                                         uint32_t *context);
 
 /* ---- Tensors. A layer's names follow "layers.N." and "blk.N.". ---- */
 

@@ -106,21 +106,37 @@ nb_status nb_checkpoint_count(nb_checkpoint *checkpoint, const char *name, const
 
 nb_status nb_checkpoint_per_layer(nb_checkpoint *checkpoint, size_t item_bytes, void **items) {
     uint32_t layers = checkpoint->decoder.layers;
-    if (layers > nb_store_count(&checkpoint->stored))
-        return NB_FAIL(NB_ERROR_FORMAT, "num_hidden_layers is %u, more than there are tensors", layers);
+    if (layers > NB_MAX_LAYERS)
+        return NB_FAIL(NB_ERROR_LIMIT, "num_hidden_layers is %u, past the limit of %d", layers,
+                       NB_MAX_LAYERS);
     *items = nb_arena_array(&checkpoint->store->metadata.arena, layers, item_bytes);
     return *items ? NB_OK : NB_ERROR_MEMORY;
 }
 
 static nb_status check_activation(const nb_checkpoint *checkpoint) {
-    bool gelu = checkpoint->family->gelu;
-    const char *name = gelu ? "hidden_activation" : "hidden_act";
-    const char *wanted = gelu ? "gelu_pytorch_tanh" : "silu";
-    const char *synonym = gelu ? "gelu_new" : "swish";
+    const nb_checkpoint_family *family = checkpoint->family;
+    const char *name = family->activation_key ? family->activation_key : "hidden_act";
+    const char *wanted = family->gelu ? "gelu_pytorch_tanh" : "silu";
+    const char *synonym = family->gelu ? "gelu_new" : "swish";
     const char *activation = wanted;
     NB_TRY(nb_config_text(checkpoint->config, name, &activation));
-    if (strcmp(activation, wanted) != 0 && strcmp(activation, synonym) != 0)
+    /* The first Gemma was published with this name for the tanh form. */
+    bool is_misnamed = family == &nb_gemma_checkpoint && strcmp(activation, "gelu") == 0;
+    if (strcmp(activation, wanted) != 0 && strcmp(activation, synonym) != 0 && !is_misnamed)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s \"%s\" is not supported, only %s", name, activation, wanted);
+    return NB_OK;
+}
+
+/* The output layer belongs to the whole model, but some versions of transformers save this with the text
+ * part. */
+static nb_status read_tied(nb_checkpoint *checkpoint) {
+    static const char name[] = "tie_word_embeddings";
+    const nb_checkpoint_family *family = checkpoint->family;
+    bool text_is_tied = false;
+    NB_TRY(nb_config_flag(checkpoint->config, name, &text_is_tied));
+    bool tied = family->defaults.tied || text_is_tied || (checkpoint->multimodal && family->multimodal_tied);
+    NB_TRY(nb_config_flag(checkpoint->whole_config, name, &tied));
+    checkpoint->decoder.tied = tied || (family->flat_text && text_is_tied);
     return NB_OK;
 }
 
@@ -155,7 +171,9 @@ nb_status nb_checkpoint_decoder(nb_checkpoint *checkpoint) {
     NB_TRY(read_heads(checkpoint, decoder));
     NB_TRY(nb_config_real(config, "rms_norm_eps", &decoder->epsilon));
     NB_TRY(nb_checkpoint_add_real(checkpoint, "attention.layer_norm_rms_epsilon", decoder->epsilon));
-    return nb_config_flag(config, "attention_bias", &decoder->attention_bias);
+    NB_TRY(nb_config_flag(config, "attention_bias", &decoder->attention_bias));
+    NB_TRY(read_tied(checkpoint));
+    return checkpoint->family->add_settings(checkpoint);
 }
 
 nb_status nb_checkpoint_expert_counts(nb_checkpoint *checkpoint, uint32_t *count, uint32_t used) {
@@ -189,4 +207,25 @@ nb_status nb_checkpoint_add_windows(nb_checkpoint *checkpoint, const bool *slidi
     NB_TRY(nb_checkpoint_count(checkpoint, "sliding_window", "attention.sliding_window", &window));
     return nb_checkpoint_add_per_layer(checkpoint, "attention.sliding_window_pattern", NB_VALUE_BOOL,
                                        sliding);
+}
+
+nb_status nb_checkpoint_add_common_window(nb_checkpoint *checkpoint, uint32_t window, bool by_layer) {
+    uint32_t layers = checkpoint->decoder.layers;
+    if (yyjson_is_null(nb_json_get(checkpoint->config, "sliding_window")))
+        window = 0;
+    else if (nb_config_find(checkpoint->config, "sliding_window"))
+        NB_TRY(nb_config_count(checkpoint->config, "sliding_window", &window));
+    bool *sliding;
+    NB_TRY(nb_checkpoint_per_layer(checkpoint, sizeof *sliding, (void **)&sliding));
+    bool has_window = window > 0;
+    memset(sliding, has_window, layers);
+    NB_TRY(nb_checkpoint_layer_types(checkpoint, sliding));
+    if (memchr(sliding, !has_window, layers) && !(by_layer && has_window))
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "layer_types in config.json disagrees with sliding_window");
+    bool is_scaled =
+        nb_metadata_find(&checkpoint->store->metadata, full_key(checkpoint, "rope.scaling.factor").text);
+    bool is_reached = window < checkpoint->decoder.context || is_scaled;
+    if (has_window && is_reached && memchr(sliding, true, layers))
+        return nb_checkpoint_add_windows(checkpoint, sliding, window);
+    return nb_checkpoint_add_count(checkpoint, "attention.sliding_window", 0);
 }

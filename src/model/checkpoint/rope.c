@@ -3,6 +3,7 @@
 
 #include "backend/ops.h"
 
+#include <float.h>
 #include <math.h>
 
 static nb_status add_divisors(nb_checkpoint *checkpoint, uint32_t head_size, float **divisors) {
@@ -22,9 +23,12 @@ nb_status nb_checkpoint_add_partial_rope(nb_checkpoint *checkpoint, double share
     return NB_OK;
 }
 
-static nb_status read_original_context(const nb_checkpoint *checkpoint, yyjson_val *rope, uint32_t *context) {
+nb_status nb_checkpoint_original_context(const nb_checkpoint *checkpoint, yyjson_val *rope,
+                                         uint32_t *context) {
     *context = checkpoint->decoder.context;
     NB_TRY(nb_config_count(rope, "original_max_position_embeddings", context));
+    if (checkpoint->decoder.original_context)
+        *context = checkpoint->decoder.original_context;
     return nb_config_count(checkpoint->config, "original_max_position_embeddings", context);
 }
 
@@ -46,7 +50,7 @@ static nb_status add_llama3_scaling(nb_checkpoint *checkpoint, yyjson_val *rope,
     NB_TRY(nb_config_real(rope, "factor", &factor));
     NB_TRY(nb_config_real(rope, "low_freq_factor", &low));
     NB_TRY(nb_config_real(rope, "high_freq_factor", &high));
-    NB_TRY(read_original_context(checkpoint, rope, &context));
+    NB_TRY(nb_checkpoint_original_context(checkpoint, rope, &context));
     NB_TRY(add_divisors(checkpoint, head_size, &divisors));
     uint32_t pairs = head_size / 2;
     for (uint32_t i = 0; i < pairs; i++) {
@@ -61,9 +65,10 @@ static double yarn_magnitude(double factor, double slope) {
     return factor <= 1 ? 1 : 0.1 * slope * log(factor) + 1;
 }
 
+/* attn_factor, which R1-0528-Qwen3 publishes, changes nothing in transformers or in llama.cpp. */
 static nb_status add_yarn_scaling(nb_checkpoint *checkpoint, yyjson_val *rope) {
     uint32_t context;
-    NB_TRY(read_original_context(checkpoint, rope, &context));
+    NB_TRY(nb_checkpoint_original_context(checkpoint, rope, &context));
     NB_TRY(nb_checkpoint_add_count(checkpoint, "rope.scaling.original_context_length", context));
     double factor = (double)checkpoint->decoder.context / context;
     double fast = 32;
@@ -73,7 +78,6 @@ static nb_status add_yarn_scaling(nb_checkpoint *checkpoint, yyjson_val *rope) {
     NB_TRY(nb_config_real(rope, "beta_slow", &slow));
     NB_TRY(nb_checkpoint_add_real(checkpoint, "rope.scaling.yarn_beta_fast", fast));
     NB_TRY(nb_checkpoint_add_real(checkpoint, "rope.scaling.yarn_beta_slow", slow));
-    NB_TRY(nb_config_refuse(rope, "attn_factor"));
     bool truncate = true;
     NB_TRY(nb_config_flag(rope, "truncate", &truncate));
     NB_TRY(nb_checkpoint_add_flag(checkpoint, "rope.scaling.yarn_truncate", truncate));
@@ -87,6 +91,69 @@ static nb_status add_yarn_scaling(nb_checkpoint *checkpoint, yyjson_val *rope) {
     return nb_checkpoint_add_real(checkpoint, "rope.scaling.yarn_attention_factor", magnitude);
 }
 
+static nb_status add_longrope_factors(nb_checkpoint *checkpoint, yyjson_val *rope, const char *length,
+                                      uint32_t pairs) {
+    nb_name name = nb_name_of("%s_factor", length);
+    yyjson_val *factors = nb_config_find(rope, name.text);
+    if (!pairs || yyjson_arr_size(factors) != pairs)
+        return NB_FAIL(NB_ERROR_FORMAT, "rope type \"longrope\" needs a list of %u numbers as %s", pairs,
+                       name.text);
+    float *divisors;
+    NB_TRY(nb_checkpoint_add_vector(checkpoint, NB_NO_LAYER,
+                                    nb_name_of("rope_factors_%s.weight", length).text, pairs, &divisors));
+    size_t pair, count;
+    yyjson_val *item;
+    yyjson_arr_foreach (factors, pair, count, item) {
+        double factor = yyjson_get_num(item);
+        if (!(factor >= FLT_MIN && factor <= FLT_MAX))
+            return NB_FAIL(NB_ERROR_FORMAT, "%s in config.json is not a list of positive numbers", name.text);
+        divisors[pair] = (float)factor;
+    }
+    return NB_OK;
+}
+
+static nb_status add_longrope(nb_checkpoint *checkpoint, yyjson_val *rope, uint32_t rotated_size) {
+    NB_TRY(add_longrope_factors(checkpoint, rope, "long", rotated_size / 2));
+    NB_TRY(add_longrope_factors(checkpoint, rope, "short", rotated_size / 2));
+    uint32_t context;
+    NB_TRY(nb_checkpoint_original_context(checkpoint, rope, &context));
+    double factor = (double)checkpoint->decoder.context / context;
+    NB_TRY(nb_config_real(rope, "factor", &factor));
+    double magnitude = factor <= 1 ? 1 : sqrt(1 + log(factor) / log(context));
+    NB_TRY(nb_config_real(rope, "attention_factor", &magnitude));
+    NB_TRY(nb_checkpoint_add_text(checkpoint, "rope.scaling.type", "longrope"));
+    NB_TRY(nb_checkpoint_add_count(checkpoint, "rope.scaling.original_context_length", context));
+    return nb_checkpoint_add_real(checkpoint, "rope.scaling.attn_factor", magnitude);
+}
+
+/* The type that this family means by the name. */
+static nb_status read_type(const nb_checkpoint *checkpoint, yyjson_val *rope, const char **type) {
+    const nb_checkpoint_family *family = checkpoint->family;
+    NB_TRY(nb_config_rope_type(rope, type));
+    if (family->flat_text && strcmp(*type, "mrope") == 0) /* Qwen2-VL: for text, its three axes are one */
+        *type = "default";
+    if (!family->longrope_only || strcmp(*type, "default") == 0)
+        return NB_OK;
+    if (strcmp(*type, "longrope") != 0 && strcmp(*type, "su") != 0 && strcmp(*type, "yarn") != 0)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                       "rope type \"%s\" is not supported for this model, only default and longrope", *type);
+    *type = "longrope";
+    return NB_OK;
+}
+
+static nb_status add_rotated_size(nb_checkpoint *checkpoint, double share, uint32_t *size) {
+    if (share == 1)
+        return NB_OK;
+    if (!checkpoint->family->partial_rotation)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                       "a partial_rotary_factor other than 1 is supported only with rope type proportional");
+    *size = share < 1 ? (uint32_t)(share * *size) : 0;
+    if (!*size || *size % 2)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                       "partial_rotary_factor must leave an even part of a head to turn");
+    return nb_checkpoint_add_count(checkpoint, "rope.dimension_count", *size);
+}
+
 nb_status nb_config_rope_type(yyjson_val *rope, const char **type) {
     *type = "default";
     NB_TRY(nb_config_text(rope, "type", type));
@@ -97,7 +164,7 @@ nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, yyjson_val *rope, do
                                  uint32_t head_size) {
     const char *type;
     double share = 1;
-    NB_TRY(nb_config_rope_type(rope, &type));
+    NB_TRY(read_type(checkpoint, rope, &type));
     NB_TRY(nb_config_real(rope, "rope_theta", &base));
     NB_TRY(nb_config_real(checkpoint->config, "partial_rotary_factor", &share));
     NB_TRY(nb_config_real(rope, "partial_rotary_factor", &share));
@@ -108,9 +175,10 @@ nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, yyjson_val *rope, do
         NB_TRY(nb_checkpoint_add_partial_rope(checkpoint, share, head_size));
         return nb_config_find(rope, "factor") ? add_scaling(checkpoint, rope, "linear", &(double){0}) : NB_OK;
     }
-    if (share != 1)
-        return NB_FAIL(NB_ERROR_UNSUPPORTED,
-                       "a partial_rotary_factor other than 1 is supported only with rope type proportional");
+    uint32_t rotated_size = head_size;
+    NB_TRY(add_rotated_size(checkpoint, share, &rotated_size));
+    if (strcmp(type, "longrope") == 0)
+        return add_longrope(checkpoint, rope, rotated_size);
     if (strcmp(type, "linear") == 0)
         return add_scaling(checkpoint, rope, type, &(double){0});
     if (strcmp(type, "llama3") == 0)
@@ -118,17 +186,21 @@ nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, yyjson_val *rope, do
     if (strcmp(type, "yarn") == 0)
         return add_yarn_scaling(checkpoint, rope);
     if (strcmp(type, "default") != 0)
-        return NB_FAIL(
-            NB_ERROR_UNSUPPORTED,
-            "rope type \"%s\" is not supported, only default, linear, llama3, yarn and proportional", type);
+        return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                       "rope type \"%s\" is not supported, only default, linear, llama3, yarn, longrope and "
+                       "proportional",
+                       type);
     return NB_OK;
+}
+
+nb_status nb_config_rope(yyjson_val *config, yyjson_val **rope) {
+    NB_TRY(nb_config_object(config, "rope_scaling", rope));
+    return yyjson_obj_size(*rope) ? NB_OK : nb_config_object(config, "rope_parameters", rope);
 }
 
 nb_status nb_checkpoint_rope(nb_checkpoint *checkpoint, yyjson_val *fallback) {
     yyjson_val *rope;
-    NB_TRY(nb_config_object(checkpoint->config, "rope_scaling", &rope));
-    if (!yyjson_obj_size(rope))
-        NB_TRY(nb_config_object(checkpoint->config, "rope_parameters", &rope));
+    NB_TRY(nb_config_rope(checkpoint->config, &rope));
     if (nb_config_find(rope, "full_attention") || nb_config_find(rope, "sliding_attention"))
         return NB_FAIL(NB_ERROR_UNSUPPORTED,
                        "rope_parameters for each kind of layer are not supported for this model");

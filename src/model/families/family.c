@@ -1,15 +1,16 @@
+/* What all families share: the common settings, the ends of the model, and the sizes of each attention. */
 #include "model/families/family.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_VOCABULARY = 1 << 24 };
+enum { MAX_HEADS = 1024, MAX_VOCABULARY = 1 << 24 };
 
 static void read_settings(nb_loader *loader, const nb_family *family, nb_transformer *model) {
     const nb_tensor *embedding = nb_find_weight(loader, NB_NO_LAYER, "token_embd");
     uint64_t stored_rows = embedding ? embedding->shape[1] : 1;
     uint32_t embedding_rows = (uint32_t)NB_MIN(stored_rows, UINT32_MAX);
-    model->layer_count = nb_load_count(loader, NB_NO_LAYER, "block_count", 0, MAX_LAYERS);
+    model->layer_count = nb_load_count(loader, NB_NO_LAYER, "block_count", 0, NB_MAX_LAYERS);
     model->vocabulary = nb_load_count(loader, NB_NO_LAYER, "vocab_size", embedding_rows, MAX_VOCABULARY);
     model->trained_context = nb_load_count(loader, NB_NO_LAYER, "context_length", 0, UINT32_MAX);
     model->width = nb_load_count(loader, NB_NO_LAYER, "embedding_length", 0, NB_MAX_WIDTH);
@@ -18,10 +19,16 @@ static void read_settings(nb_loader *loader, const nb_family *family, nb_transfo
         nb_load_number(loader, NB_NO_LAYER, "attention.sliding_window", family->window, INT32_MAX);
     model->epsilon = nb_load_positive(loader, "attention.layer_norm_rms_epsilon", family->epsilon);
     model->softcap = nb_load_real(loader, "final_logit_softcapping", 0);
+    model->query_growth = nb_load_real(loader, "attention.temperature_scale", 0);
+    if (model->query_growth != 0)
+        model->growth_period =
+            nb_load_count(loader, NB_NO_LAYER, "rope.scaling.original_context_length", 0, UINT32_MAX);
     model->embedding_scale = 1;
+    model->logit_scale = 1;
     model->glu.activation = NB_SILU;
     model->split_halves = true;
-    nb_load_only(loader, "attn_logit_softcapping", 0);
+    if (!family->attention_softcap)
+        nb_load_only(loader, "attn_logit_softcapping", 0);
     nb_load_only(loader, "attention.causal", 1);
 }
 
@@ -39,17 +46,29 @@ static bool slides(nb_loader *loader, const nb_family *family, const nb_transfor
     return sliding && model->window;
 }
 
-static uint32_t read_head_size(nb_loader *loader, const nb_transformer *model, int index, nb_kv_pool pool) {
+static uint32_t stored_query_width(const nb_loader *loader, const nb_transformer *model, int index) {
+    const nb_tensor *queries = nb_find_weight(loader, index, "attn_q");
+    const nb_tensor *output = nb_find_weight(loader, index, "attn_output");
+    if (queries && queries->supported)
+        return queries->rows.rows;
+    return output && output->supported ? output->rows.columns : model->width;
+}
+
+static void read_head_size(nb_loader *loader, const nb_family *family, const nb_transformer *model, int index,
+                           nb_attention *attention) {
     bool has_swa_keys = nb_find_setting(loader, "attention.key_length_swa") ||
                         nb_find_setting(loader, "rope.dimension_count_swa");
-    bool swa = pool == NB_POOL_WINDOW && has_swa_keys;
-    const nb_tensor *queries = nb_find_weight(loader, index, "attn_q");
-    uint32_t query_width = queries && queries->supported ? queries->rows.rows : model->width;
+    bool swa = attention->pool == NB_POOL_WINDOW && has_swa_keys;
     const char *key = swa ? "attention.key_length_swa" : "attention.key_length";
-    uint32_t size = nb_load_count(loader, NB_NO_LAYER, key, query_width / model->heads, NB_MAX_HEAD_SIZE);
+    const char *rotated_key = swa ? "rope.dimension_count_swa" : "rope.dimension_count";
+    uint32_t usual = stored_query_width(loader, model, index) / model->heads;
+    uint32_t size = nb_load_count(loader, NB_NO_LAYER, key, usual, NB_MAX_HEAD_SIZE);
     nb_load_only(loader, swa ? "attention.value_length_swa" : "attention.value_length", size);
-    nb_load_only(loader, swa ? "rope.dimension_count_swa" : "rope.dimension_count", size);
-    return size;
+    attention->head_size = attention->rotated_size = size;
+    if (family->partial_rotation)
+        attention->rotated_size = nb_load_count(loader, NB_NO_LAYER, rotated_key, 0, size);
+    else
+        nb_load_only(loader, rotated_key, size);
 }
 
 /* Gives it its sizes and its rotation, but no weights yet. */
@@ -61,12 +80,13 @@ static void size_attention(nb_loader *loader, const nb_family *family, nb_transf
     if (model->heads % attention->kv_heads)
         NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "%u heads cannot share %u KV heads", model->heads,
                                 attention->kv_heads));
-    attention->head_size = read_head_size(loader, model, index, attention->pool);
+    read_head_size(loader, family, model, index, attention);
     attention->scale = nb_load_positive(loader, "attention.scale", 1 / sqrtf((float)attention->head_size));
+    attention->softcap = nb_load_real(loader, "attn_logit_softcapping", family->attention_softcap);
 
     const nb_rotation *rotation = &model->rotations[attention->pool];
     if (!rotation->pairs)
-        nb_want_rotation(loader, family, model, attention->pool, attention->head_size);
+        nb_want_rotation(loader, family, model, attention);
     if (rotation->pairs != attention->head_size / 2)
         NB_STEP(loader,
                 NB_FAIL(NB_ERROR_FORMAT, "layer %d has another head size than the rest of its kind", index));
@@ -103,6 +123,17 @@ static void want_head(nb_loader *loader, nb_transformer *model) {
     }
 }
 
+/* Heads pass through a rotation whose frequencies are all 0, so that no back end needs another path. */
+static void want_no_rotation(nb_loader *loader, nb_transformer *model, uint32_t head_size) {
+    nb_rotation *rotation = &model->rotations[NB_NO_ROTATION];
+    if (!rotation->pairs) {
+        *rotation = (nb_rotation){.pairs = head_size / 2, .magnitude = 1};
+        nb_want_vector(loader, NB_NO_LAYER, NULL, rotation->pairs, &rotation->frequencies);
+    }
+    if (rotation->pairs != head_size / 2)
+        NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "the layers with no rotation differ in their head size"));
+}
+
 void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *model) {
     loader->architecture = family->architecture;
     read_settings(loader, family, model);
@@ -121,78 +152,18 @@ void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *mod
         layer->mixer.kind = NB_MIXER_ATTENTION;
         size_attention(loader, family, model, i, &layer->mixer.attention);
         family->describe_layer(loader, model, i, layer);
+        if (layer->mixer.attention.unrotated)
+            want_no_rotation(loader, model, layer->mixer.attention.head_size);
     }
     /* It is unused if every layer slides. */
-    nb_leave_tensor(loader, nb_find_weight(loader, NB_NO_LAYER, "rope_freqs"));
+    if (!model->short_context)
+        nb_leave_tensor(loader, nb_find_weight(loader, NB_NO_LAYER, "rope_freqs"));
 }
 
-/* ---- Attention ---- */
-
-void nb_want_queries(nb_loader *loader, const nb_transformer *model, int index, nb_mixer *mixer) {
-    uint32_t queries = model->heads * mixer->attention.head_size;
-    nb_want_vector(loader, index, "attn_norm", model->width, &mixer->norm);
-    nb_want_linear(loader, index, "attn_q", nb_shape(queries, model->width), &mixer->attention.query);
-    nb_want_linear(loader, index, "attn_output", nb_shape(model->width, queries), &mixer->output);
-}
-
-void nb_want_kv(nb_loader *loader, const nb_transformer *model, int index, const char *name,
-                nb_linear *linear) {
-    const nb_attention *attention = &model->layers[index].mixer.attention;
-    uint32_t rows = attention->kv_heads * attention->head_size;
-    nb_want_linear(loader, index, name, nb_shape(rows, model->width), linear);
-}
-
-void nb_want_attention(nb_loader *loader, const nb_transformer *model, int index, nb_mixer *mixer) {
-    nb_want_queries(loader, model, index, mixer);
-    nb_want_kv(loader, model, index, "attn_k", &mixer->attention.key);
-    nb_want_kv(loader, model, index, "attn_v", &mixer->attention.value);
-}
-
-void nb_want_head_norms(nb_loader *loader, int index, nb_attention *attention) {
-    nb_want_vector(loader, index, "attn_q_norm", attention->head_size, &attention->query_norm);
-    if (nb_is_present(&attention->key))
-        nb_want_vector(loader, index, "attn_k_norm", attention->head_size, &attention->key_norm);
-}
-
-/* ---- Feed-forward branches ---- */
-
-nb_ffn_branch *nb_want_branch(nb_loader *loader, const nb_transformer *model, int index, nb_branch_kind kind,
-                              const char *norm, nb_feed_forward *feed_forward) {
-    nb_ffn_branch *branch = &feed_forward->branches[feed_forward->branch_count++];
-    branch->kind = kind;
-    nb_want_vector(loader, index, norm, model->width, &branch->norm);
-    return branch;
-}
-
-void nb_want_glu(nb_loader *loader, const nb_transformer *model, int index, const char *suffix,
-                 uint32_t experts, uint32_t hidden, nb_ffn_branch *branch) {
-    nb_packed to_hidden = {.rows = hidden, .columns = model->width, .experts = experts};
-    nb_packed from_hidden = {.rows = model->width, .columns = hidden, .experts = experts};
-    nb_want_linear(loader, index, nb_name_of("ffn_gate%s", suffix).text, to_hidden, &branch->gate);
-    nb_want_linear(loader, index, nb_name_of("ffn_up%s", suffix).text, to_hidden, &branch->up);
-    nb_want_linear(loader, index, nb_name_of("ffn_down%s", suffix).text, from_hidden, &branch->down);
-}
-
-void nb_want_dense_branch(nb_loader *loader, const nb_transformer *model, int index,
-                          nb_feed_forward *feed_forward) {
-    nb_ffn_branch *branch = nb_want_branch(loader, model, index, NB_BRANCH_DENSE, "ffn_norm", feed_forward);
-    uint32_t hidden = nb_load_count(loader, index, "feed_forward_length", 0, NB_MAX_WIDTH);
-    nb_want_glu(loader, model, index, "", 1, hidden, branch);
-}
-
-void nb_want_routed_branch(nb_loader *loader, const nb_transformer *model, int index, const char *norm,
-                           nb_gating usual_gating, nb_feed_forward *feed_forward) {
-    nb_ffn_branch *branch = nb_want_branch(loader, model, index, NB_BRANCH_ROUTED, norm, feed_forward);
-    nb_router *router = &branch->router;
-    uint32_t experts = nb_load_count(loader, NB_NO_LAYER, "expert_count", 0, NB_MAX_ROUTED_EXPERTS);
-    router->slots = nb_load_count(loader, NB_NO_LAYER, "expert_used_count", 0, NB_MIN(experts, NB_MAX_SLOTS));
-    bool usually_normalizes = usual_gating == NB_SOFTMAX_OF_CHOSEN;
-    bool normalizes = nb_load_number(loader, NB_NO_LAYER, "expert_weights_norm", usually_normalizes, 1);
-    router->gating = normalizes ? NB_SOFTMAX_OF_CHOSEN : NB_SOFTMAX_OF_ALL;
-    nb_load_only(loader, "expert_weights_scale", 1);
-    uint32_t total_hidden = nb_load_number(loader, index, "feed_forward_length", 0, NB_MAX_WIDTH);
-    uint32_t hidden = nb_load_count(loader, index, "expert_feed_forward_length", total_hidden / router->slots,
-                                    NB_MAX_WIDTH);
-    nb_want_linear(loader, index, "ffn_gate_inp", nb_shape(experts, model->width), &router->logits);
-    nb_want_glu(loader, model, index, "_exps", experts, hidden, branch);
+uint32_t *nb_row_range(nb_loader *loader, uint32_t first, uint32_t count) {
+    uint32_t *rows = loader->status == NB_OK ? nb_arena_array(&loader->arena, count, sizeof *rows) : NULL;
+    NB_STEP(loader, rows ? NB_OK : NB_ERROR_MEMORY);
+    for (uint32_t i = 0; rows && i < count; i++)
+        rows[i] = first + i;
+    return rows;
 }

@@ -26,29 +26,40 @@ typedef struct nb_family {
                                special */
     float rope_base;
     float epsilon;
-    uint32_t window;      /* here 0 is no window */
-    bool exact_yarn_ramp; /* the default: its limits are not rounded */
+    uint32_t window;          /* here 0 is no window */
+    float attention_softcap;  /* here 0 is a family that has none */
+    bool partial_rotation;    /* rope.dimension_count may be less than the head size */
+    bool exact_yarn_ramp;     /* the default: its limits are not rounded */
+    bool yarn_log_multiplier; /* that key is read; its meaning differs between families */
     /* The scaling of a file that states none. May be NULL. */
     nb_rope_scaling (*usual_scaling)(const nb_loader *loader, const nb_transformer *model);
     bool states_scaled_context; /* context_length takes linear scaling into account */
 } nb_family;
 
-extern const nb_family nb_llama, nb_qwen2, nb_qwen2_moe, nb_qwen3, nb_qwen3_moe, nb_gpt_oss, nb_gemma3,
-    nb_gemma4;
+extern const nb_family nb_llama, nb_mistral3, nb_smollm3, nb_granite, nb_granite_moe, nb_phi3, nb_qwen2,
+    nb_qwen2_moe, nb_qwen2_vl, nb_qwen3, nb_qwen3_moe, nb_qwen3_vl, nb_qwen3_vl_moe, nb_gpt_oss, nb_gemma,
+    nb_gemma2, nb_gemma3, nb_gemma4;
 
 /* Fills `model`, whose layers come from calloc. */
 void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *model);
-/* Fills in the pool's rotation, and extends the trained context as far as its scaling does. */
-void nb_want_rotation(nb_loader *loader, const nb_family *family, nb_transformer *model, nb_kv_pool pool,
-                      uint32_t head_size);
+/* Fills in the rotation of the attention's pool, and extends the trained context as far as its scaling does.
+ */
+void nb_want_rotation(nb_loader *loader, const nb_family *family, nb_transformer *model,
+                      const nb_attention *attention);
 
-/* ---- Attention ---- */
+/* The numbers of `count` rows, for nb_want_rows. NULL after a failure. */
+uint32_t *nb_row_range(nb_loader *loader, uint32_t first, uint32_t count);
+
+/* Llama's, for the families that differ from it in little. */
+void nb_describe_llama(nb_loader *loader, nb_transformer *model);
+void nb_describe_llama_layer(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer);
+
+/* ---- Attention. Q, K and V may be tensors of their own, or one after the other in "attn_qkv". ---- */
 
 /* The norm, the queries and the output. */
 void nb_want_queries(nb_loader *loader, const nb_transformer *model, int index, nb_mixer *mixer);
-/* One of "attn_k" and "attn_v". */
-void nb_want_kv(nb_loader *loader, const nb_transformer *model, int index, const char *name,
-                nb_linear *linear);
+void nb_want_keys(nb_loader *loader, const nb_transformer *model, int index, nb_attention *attention);
+void nb_want_values(nb_loader *loader, const nb_transformer *model, int index, nb_attention *attention);
 /* All of those. */
 void nb_want_attention(nb_loader *loader, const nb_transformer *model, int index, nb_mixer *mixer);
 void nb_want_head_norms(nb_loader *loader, int index, nb_attention *attention);
@@ -58,7 +69,8 @@ void nb_want_head_norms(nb_loader *loader, int index, nb_attention *attention);
 /* Gives the layer one more branch, which has only its norm so far. */
 nb_ffn_branch *nb_want_branch(nb_loader *loader, const nb_transformer *model, int index, nb_branch_kind kind,
                               const char *norm, nb_feed_forward *feed_forward);
-/* "ffn_gate", "ffn_up" and "ffn_down", each followed by `suffix`. */
+/* "ffn_gate", "ffn_up" and "ffn_down", each followed by `suffix`. Gate and up may be one after the other in
+ * "ffn_gate_up" or in "ffn_up". */
 void nb_want_glu(nb_loader *loader, const nb_transformer *model, int index, const char *suffix,
                  uint32_t experts, uint32_t hidden, nb_ffn_branch *branch);
 /* These two add a whole branch, under GGUF's usual names. The file may choose the other softmax gating. */

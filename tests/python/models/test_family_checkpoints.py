@@ -123,7 +123,6 @@ def test_defaults_are_those_of_transformers(probe, copy_of, variant):
         ("qwen3_moe", {"mlp_only_layers": [0]}, "layers.0.mlp.gate_proj.weight is missing"),
         ("qwen3_moe_mixed", {"layer_types": [SLIDING, FULL]}, "layer_types"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
-        ("qwen3_moe", {"rope_parameters": {**families.YARN, "attn_factor": 0.9}}, "attn_factor"),
         ("gpt_oss", {"sliding_window": None}, "sliding_window"),
         ("gpt_oss", {"quantization_config": {"quant_method": "bitsandbytes"}}, "method bitsandbytes"),
         ("gemma3", {"hidden_activation": "gelu"}, 'hidden_activation "gelu"'),

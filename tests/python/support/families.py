@@ -3,6 +3,9 @@
 import copy
 import functools
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -11,6 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import model_files
+from llama_cpp_files import source_folder
 
 VOCABULARY, LENGTH = 331, 75
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -102,6 +106,59 @@ UNUSUAL = {
     ),
 }
 VARIANTS = STANDARD | UNUSUAL
+
+
+def longrope(pairs, **others):
+    rng = np.random.default_rng(pairs)
+    short, long = (np.sort(rng.uniform(1, top, pairs)).round(3).tolist() for top in (2, 20))
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": short, "long_factor": long}
+    return {"original_max_position_embeddings": 128, "rope_parameters": rope | others}
+
+
+WHOLE_HEADS = {"hidden_size": 96, "pad_token_id": None}  # for those whose head size follows from the width
+GRANITE = WHOLE_HEADS | {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+    "rms_norm_eps": 0.05,
+}
+MIXTURE = {"num_local_experts": 5, "num_experts_per_tok": 2}
+MINISTRAL3 = YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
+GEMMA2 = {"sliding_window": 11, "query_pre_attn_scalar": 16, "attn_logit_softcapping": 1.5}
+# Families that differ little from those above. llama.cpp's converter has keys for all that these say.
+RELATIVES = {
+    "mistral": ("mistral", {"sliding_window": None}),
+    "ministral3": ("ministral3", {"rope_parameters": MINISTRAL3 | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    "mixtral": ("mixtral", MIXTURE),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5, "pad_token_id": None}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite_moe": ("granitemoe", GRANITE | MIXTURE),
+    "granite4": (
+        "granitemoehybrid",
+        GRANITE
+        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 3}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 101},
+    ),
+    "phi3": ("phi3", WHOLE_HEADS | {"sliding_window": 11}),
+    "phi3_long": ("phi3", WHOLE_HEADS | longrope(8)),
+    "phi4_mini": (
+        "phi3",
+        WHOLE_HEADS | longrope(6, partial_rotary_factor=0.75) | {"tie_word_embeddings": True},
+    ),
+    "gemma": ("gemma", {}),
+    "gemma2": ("gemma2", GEMMA2 | {"final_logit_softcapping": 2.0}),
+}
+# These need Nibble's own keys.
+UNUSUAL_RELATIVES = {
+    "mistral_window": ("mistral", {"sliding_window": 11}),
+    "ministral": ("ministral", {"sliding_window": 11, "layer_types": [FULL, SLIDING]}),
+    "llama_long": ("llama", longrope(8, attention_factor=1.4)),
+    "smollm3_window": ("smollm3", WINDOW | {"no_rope_layers": [0, 1], "pad_token_id": None}),
+    "gemma2_scaled": ("gemma2", GEMMA2 | {"query_pre_attn_scalar": 7, "final_logit_softcapping": None}),
+}
+EVERY_VARIANT = VARIANTS | RELATIVES | UNUSUAL_RELATIVES
+NORMS_FROM_ZERO = ("gemma", "gemma2", "gemma3_text")
 ARCHITECTURES = {
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen2_moe": gguf.MODEL_ARCH.QWEN2MOE,
@@ -114,7 +171,7 @@ ARCHITECTURES = {
 
 
 def config_of(variant, **changes):
-    family, settings = VARIANTS[variant]
+    family, settings = EVERY_VARIANT[variant]
     return transformers.AutoConfig.for_model(family, **copy.deepcopy(COMMON | settings | changes))
 
 
@@ -125,9 +182,9 @@ def randomize(model):
     for name, weight in model.eval().requires_grad_(False).state_dict().items():
         if "norm" in name or "layer_scalar" in name:
             weight.uniform_(0.5, 1.5)
-            if family == "gemma3_text":
+            if family in NORMS_FROM_ZERO:
                 weight -= 1
-            if family == "gemma4_text" and "q_norm" in name:  # its attention has no scale
+            if family.startswith("gemma4") and "q_norm" in name:  # its attention has no scale
                 weight *= 1.5 * len(weight) ** -0.5
             if "layer_scalar" in name:
                 weight.copy_(0.6 if weight < 1 else 1.3)
@@ -155,6 +212,17 @@ def logits_of(model, ids):
     return model(torch.tensor([list(map(int, ids))]), use_cache=False).logits[0].double().numpy()
 
 
+class HalfCache(transformers.DynamicCache):
+    """Rounds keys and values to f16, as Nibble's cache does."""
+
+    def update(self, keys, values, *others, **named):
+        return super().update(keys.half().float(), values.half().float(), *others, **named)
+
+
+def logits_with_half_cache(model, ids):
+    return model(torch.tensor([list(map(int, ids))]), cache=HalfCache()).logits[0].double().numpy()
+
+
 def clear_ids(model, length=LENGTH):
     """Random ids for which no router is near a tie, where rounding alone would pick another expert."""
     rng, margins = np.random.default_rng(0), []
@@ -162,10 +230,10 @@ def clear_ids(model, length=LENGTH):
 
     def note(router, inputs):
         scores = torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
-        best = scores.reshape(length, -1).topk(model.config.num_experts_per_tok + 1).values
+        best = scores.reshape(length, -1).topk(model.config.get_text_config().num_experts_per_tok + 1).values
         margins.append((best[:, -2] - best[:, -1]).numpy())
 
-    routers = [module for name, module in model.named_modules() if name.endswith(("mlp.gate", "mlp.router"))]
+    routers = [module for name, module in model.named_modules() if name.endswith((".gate", ".router"))]
     hooks = [router.register_forward_pre_hook(note) for router in routers]
     while routers:
         margins.clear()
@@ -215,7 +283,7 @@ class Sample:
 
     def __init__(self, variant, folder, **changes):
         self.model, self.folder = build(variant, **changes), folder
-        self.settings = COMMON | VARIANTS[variant][1] | changes
+        self.settings = COMMON | EVERY_VARIANT[variant][1] | changes
         self.packed = pack_experts(self.model) if "packed" in variant else {}
         self.model.save_pretrained(folder)
         if self.packed:
@@ -353,3 +421,38 @@ def multimodal(variant):
             text_config=config_of(variant), vision_config=vision, audio_config=audio
         )
     return randomize(transformers.AutoModelForImageTextToText.from_config(config, **PLAIN))
+
+
+TOWER = {"hidden_size": 16, "intermediate_size": 16}
+QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 16}
+QWEN3_TOWER = QWEN_TOWER | {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+PIXTRAL = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}}
+# For each whole model's type: the settings of its text part, and of its vision part.
+TEXT_PARTS = {
+    "qwen2_vl": (WHOLE_HEADS | MROPE, QWEN_TOWER | {"embed_dim": 16}),
+    "qwen2_5_vl": (WHOLE_HEADS | MROPE, QWEN_TOWER),
+    "qwen3_vl": (MROPE, QWEN3_TOWER),
+    "qwen3_vl_moe": (MROPE | EXPERTS, QWEN3_TOWER),
+    "mistral3": (RELATIVES["ministral3"][1] | {"model_type": "ministral3"}, PIXTRAL),
+    "gemma4_unified": (
+        STANDARD["gemma4_k_eq_v"][1]
+        | {"head_dim": 16, "global_head_dim": 32, "expert_intermediate_size": None},
+        {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4, "patch_size": 2},
+    ),
+}
+
+
+def as_text_part(name):
+    text, vision = copy.deepcopy(TEXT_PARTS[name])
+    config = transformers.AutoConfig.for_model(name, text_config=COMMON | text, vision_config=vision)
+    return randomize(transformers.AutoModelForImageTextToText.from_config(config, **PLAIN))
+
+
+def convert_with_llama_cpp(folders):
+    """Gives each folder a model.gguf."""
+    script = Path(__file__).with_name("convert_with_llama_cpp.py")
+    done = subprocess.run(
+        [sys.executable, script, source_folder(), *folders], capture_output=True, check=False
+    )
+    assert done.returncode == 0, done.stderr.decode()[-2000:]

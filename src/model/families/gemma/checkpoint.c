@@ -1,4 +1,4 @@
-/* Checkpoints of Gemma 3 and Gemma 4: the text model, alone or inside a multimodal one. */
+/* Checkpoints of Gemma 1 to 4: the text model, alone or inside a multimodal one. */
 #include "model/checkpoint/checkpoint.h"
 
 #include <math.h>
@@ -60,12 +60,58 @@ static nb_status check_rope_type(yyjson_val *rope, const char *other, bool *is_d
 
 static nb_status take_layer(nb_checkpoint *checkpoint, int layer, nb_attention_parts attention) {
     attention.bias = attention.output_bias = checkpoint->decoder.attention_bias;
-    attention.head_norms = true;
     NB_TRY(nb_checkpoint_take_attention(checkpoint, layer, attention));
     NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "post_attention_layernorm", "post_attention_norm"));
     NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "pre_feedforward_layernorm", "ffn_norm"));
     NB_TRY(nb_checkpoint_take_mlp(checkpoint, layer, "mlp", "", false));
     return nb_checkpoint_take_weight(checkpoint, layer, "post_feedforward_layernorm", "post_ffw_norm");
+}
+
+static nb_status add_attention_scale(nb_checkpoint *checkpoint) {
+    double scalar = 256;
+    NB_TRY(nb_config_real(checkpoint->config, "query_pre_attn_scalar", &scalar));
+    return nb_checkpoint_add_real(checkpoint, "attention.scale", 1 / sqrt(scalar));
+}
+
+/* ---- Gemma and Gemma 2 ---- */
+
+static nb_status add_gemma(nb_checkpoint *checkpoint) {
+    NB_TRY(nb_config_refuse(checkpoint->config, "use_bidirectional_attention"));
+    return nb_checkpoint_rope(checkpoint, NULL);
+}
+
+static nb_status convert_gemma(nb_checkpoint *checkpoint) {
+    bool bias = checkpoint->decoder.attention_bias;
+    for (int layer = 0; layer < (int)checkpoint->decoder.layers; layer++) {
+        NB_TRY(
+            nb_checkpoint_take_attention(checkpoint, layer, (nb_attention_parts){bias, .output_bias = bias}));
+        NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "post_attention_layernorm", "ffn_norm"));
+        NB_TRY(nb_checkpoint_take_mlp(checkpoint, layer, "mlp", "", false));
+    }
+    return NB_OK;
+}
+
+/* A cap that is absent has its default. One that is null is no cap, which a file states as 0. */
+static nb_status add_gemma2_cap(nb_checkpoint *checkpoint, const char *name, double cap) {
+    NB_TRY(nb_config_real(checkpoint->config, name, &cap));
+    return nb_checkpoint_add_real(checkpoint, name,
+                                  yyjson_is_null(nb_json_get(checkpoint->config, name)) ? 0 : cap);
+}
+
+static nb_status add_gemma2(nb_checkpoint *checkpoint) {
+    NB_TRY(add_gemma2_cap(checkpoint, "attn_logit_softcapping", 50));
+    NB_TRY(add_gemma2_cap(checkpoint, "final_logit_softcapping", 30));
+    NB_TRY(add_attention_scale(checkpoint));
+    bool *sliding;
+    NB_TRY(read_layer_types(checkpoint, 2, &sliding));
+    NB_TRY(nb_checkpoint_add_windows(checkpoint, sliding, 4096));
+    return add_gemma(checkpoint);
+}
+
+static nb_status convert_gemma2(nb_checkpoint *checkpoint) {
+    for (int layer = 0; layer < (int)checkpoint->decoder.layers; layer++)
+        NB_TRY(take_layer(checkpoint, layer, (nb_attention_parts){0}));
+    return NB_OK;
 }
 
 /* ---- Gemma 3 ---- */
@@ -87,24 +133,26 @@ static nb_status add_gemma3_rope(nb_checkpoint *checkpoint) {
     return nb_checkpoint_add_rope(checkpoint, rope, base, checkpoint->decoder.head_size);
 }
 
-static nb_status convert_gemma3(nb_checkpoint *checkpoint) {
+static nb_status add_gemma3(nb_checkpoint *checkpoint) {
     yyjson_val *config = checkpoint->config;
     NB_TRY(nb_config_refuse(config, "use_bidirectional_attention"));
     /* transformers takes these two settings and does not apply them, so their meaning is in doubt. */
     NB_TRY(nb_config_refuse(config, "attn_logit_softcapping"));
     NB_TRY(checkpoint->multimodal ? nb_config_refuse(config, "final_logit_softcapping")
                                   : add_soft_cap(checkpoint));
-    double scalar = 256;
-    NB_TRY(nb_config_real(config, "query_pre_attn_scalar", &scalar));
-    NB_TRY(nb_checkpoint_add_real(checkpoint, "attention.scale", 1 / sqrt(scalar)));
+    NB_TRY(add_attention_scale(checkpoint));
     uint32_t period = 6;
     bool *sliding;
     NB_TRY(nb_config_count(config, "sliding_window_pattern", &period));
     NB_TRY(read_layer_types(checkpoint, period, &sliding));
     NB_TRY(nb_checkpoint_add_windows(checkpoint, sliding, 4096));
-    for (int layer = 0; layer < (int)checkpoint->decoder.layers; layer++)
-        NB_TRY(take_layer(checkpoint, layer, (nb_attention_parts){0}));
     return add_gemma3_rope(checkpoint);
+}
+
+static nb_status convert_gemma3(nb_checkpoint *checkpoint) {
+    for (int layer = 0; layer < (int)checkpoint->decoder.layers; layer++)
+        NB_TRY(take_layer(checkpoint, layer, (nb_attention_parts){.head_norms = true}));
+    return NB_OK;
 }
 
 /* ---- Gemma 4 ---- */
@@ -174,27 +222,28 @@ static nb_status add_heads(nb_checkpoint *checkpoint, const bool *sliding, bool 
     return nb_checkpoint_add_per_layer(checkpoint, "attention.head_count_kv", NB_VALUE_U32, counts);
 }
 
-/* The layers from `*first` on use an earlier layer's keys and values, and may have an MLP twice as wide. */
-static nb_status add_sharing(nb_checkpoint *checkpoint, uint32_t *first) {
+/* The last layers use an earlier layer's keys and values, and may have an MLP twice as wide. */
+static nb_status add_sharing(nb_checkpoint *checkpoint) {
     const nb_decoder_config *decoder = &checkpoint->decoder;
     uint32_t shared = 0, *widths;
     NB_TRY(nb_config_amount(checkpoint->config, "num_kv_shared_layers", &shared));
     if (shared >= decoder->layers)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "num_kv_shared_layers leaves no layer with keys of its own");
     NB_TRY(nb_checkpoint_add_count(checkpoint, "attention.shared_kv_layers", shared));
-    *first = decoder->layers - shared;
+    checkpoint->plan.shared_kv_layers = shared;
     bool double_wide = false;
     NB_TRY(nb_config_flag(checkpoint->config, "use_double_wide_mlp", &double_wide));
     if (!double_wide)
         return NB_OK;
     NB_TRY(nb_checkpoint_per_layer(checkpoint, sizeof *widths, (void **)&widths));
     for (uint32_t layer = 0; layer < decoder->layers; layer++)
-        widths[layer] = decoder->mlp_width * (layer < *first ? 1 : 2);
+        widths[layer] = decoder->mlp_width * (layer + shared < decoder->layers ? 1 : 2);
     return nb_checkpoint_add_per_layer(checkpoint, "feed_forward_length", NB_VALUE_U32, widths);
 }
 
-static nb_status take_per_layer_inputs(nb_checkpoint *checkpoint) {
-    uint32_t width = 256, vocabulary = checkpoint->family->defaults.vocabulary;
+/* `width` is the default. */
+static nb_status add_per_layer_inputs(nb_checkpoint *checkpoint, uint32_t width) {
+    uint32_t vocabulary = checkpoint->family->defaults.vocabulary;
     if (yyjson_is_null(nb_json_get(checkpoint->config, "hidden_size_per_layer_input")))
         width = 0;
     NB_TRY(nb_config_amount(checkpoint->config, "hidden_size_per_layer_input", &width));
@@ -205,6 +254,11 @@ static nb_status take_per_layer_inputs(nb_checkpoint *checkpoint) {
     if (vocabulary != checkpoint->decoder.vocabulary)
         return NB_FAIL(NB_ERROR_UNSUPPORTED,
                        "a vocab_size_per_layer_input other than vocab_size is not supported");
+    checkpoint->plan.layer_embeddings = true;
+    return NB_OK;
+}
+
+static nb_status take_per_layer_inputs(nb_checkpoint *checkpoint) {
     static const char *const names[][2] = {{"embed_tokens_per_layer", "per_layer_token_embd"},
                                            {"per_layer_model_projection", "per_layer_model_proj"},
                                            {"per_layer_projection_norm", "per_layer_proj_norm"}};
@@ -229,32 +283,96 @@ static nb_status add_gemma4_rope(nb_checkpoint *checkpoint, uint32_t head_size) 
     return is_default ? nb_checkpoint_add_partial_rope(checkpoint, rope ? 1 : 0.25, head_size) : NB_OK;
 }
 
-static nb_status convert_gemma4(nb_checkpoint *checkpoint) {
+/* `window` and `embedding_width` are defaults. */
+static nb_status add_gemma4_settings(nb_checkpoint *checkpoint, uint32_t window, uint32_t embedding_width) {
     yyjson_val *config = checkpoint->config;
     NB_TRY(nb_config_refuse(config, "enable_moe_block"));
     const char *bidirectional = yyjson_get_str(nb_json_get(config, "use_bidirectional_attention"));
     if (!bidirectional || strcmp(bidirectional, "vision") != 0)
         NB_TRY(nb_config_refuse(config, "use_bidirectional_attention"));
     NB_TRY(add_soft_cap(checkpoint));
-    bool *sliding, keys_as_values = false;
+    nb_layer_plan *plan = &checkpoint->plan;
+    bool *sliding;
     NB_TRY(read_layer_types(checkpoint, 6, &sliding));
     sliding[checkpoint->decoder.layers - 1] = false; /* as transformers forces it */
-    NB_TRY(nb_checkpoint_add_windows(checkpoint, sliding, 512));
-    NB_TRY(nb_config_flag(config, "attention_k_eq_v", &keys_as_values));
+    plan->sliding = sliding;
+    NB_TRY(nb_checkpoint_add_windows(checkpoint, sliding, window));
+    NB_TRY(nb_config_flag(config, "attention_k_eq_v", &plan->keys_as_values));
     heads global;
-    uint32_t first_shared;
-    NB_TRY(add_heads(checkpoint, sliding, keys_as_values, &global));
-    NB_TRY(add_sharing(checkpoint, &first_shared));
-    for (int layer = 0; layer < (int)checkpoint->decoder.layers; layer++) {
-        nb_attention_parts attention = {.keys_as_values = keys_as_values && !sliding[layer],
-                                        .shares_kv = layer >= (int)first_shared};
+    NB_TRY(add_heads(checkpoint, sliding, plan->keys_as_values, &global));
+    NB_TRY(add_sharing(checkpoint));
+    NB_TRY(add_per_layer_inputs(checkpoint, embedding_width));
+    return add_gemma4_rope(checkpoint, global.size);
+}
+
+static nb_status add_gemma4(nb_checkpoint *checkpoint) {
+    return add_gemma4_settings(checkpoint, 512, 256);
+}
+
+static nb_status add_gemma4_unified(nb_checkpoint *checkpoint) {
+    NB_TRY(add_gemma4_settings(checkpoint, 1024, 0));
+    /* transformers gives this family no per-layer embeddings. */
+    return checkpoint->plan.layer_embeddings
+               ? nb_config_refuse(checkpoint->config, "hidden_size_per_layer_input")
+               : NB_OK;
+}
+
+static nb_status convert_gemma4(nb_checkpoint *checkpoint) {
+    const nb_layer_plan *plan = &checkpoint->plan;
+    int layers = (int)checkpoint->decoder.layers;
+    for (int layer = 0; layer < layers; layer++) {
+        nb_attention_parts attention = {.head_norms = true,
+                                        .keys_as_values = plan->keys_as_values && !plan->sliding[layer],
+                                        .shares_kv = layer + (int)plan->shared_kv_layers >= layers};
         NB_TRY(take_layer(checkpoint, layer, attention));
         NB_TRY(nb_checkpoint_take(checkpoint, layer,
                                   (nb_module){"layer_scalar", "layer_output_scale", .bare = true}));
     }
-    NB_TRY(take_per_layer_inputs(checkpoint));
-    return add_gemma4_rope(checkpoint, global.size);
+    return plan->layer_embeddings ? take_per_layer_inputs(checkpoint) : NB_OK;
 }
+
+const nb_checkpoint_family nb_gemma_checkpoint = {
+    .model_type = "gemma",
+    .model_class = "GemmaForCausalLM",
+    .architecture = "gemma",
+    .gelu = true,
+    .norms_from_zero = true,
+    .defaults = {.layers = 28,
+                 .context = 8192,
+                 .width = 3072,
+                 .mlp_width = 24576,
+                 .vocabulary = 256000,
+                 .heads = 16,
+                 .kv_heads = 16,
+                 .head_size = 256,
+                 .epsilon = 1e-6,
+                 .rope_base = 1e4,
+                 .tied = true},
+    .add_settings = add_gemma,
+    .convert = convert_gemma,
+};
+
+const nb_checkpoint_family nb_gemma2_checkpoint = {
+    .model_type = "gemma2",
+    .model_class = "Gemma2ForCausalLM",
+    .architecture = "gemma2",
+    .gelu = true,
+    .activation_key = "hidden_activation",
+    .norms_from_zero = true,
+    .defaults = {.layers = 26,
+                 .context = 8192,
+                 .width = 2304,
+                 .mlp_width = 9216,
+                 .vocabulary = 256000,
+                 .heads = 8,
+                 .kv_heads = 4,
+                 .head_size = 256,
+                 .epsilon = 1e-6,
+                 .rope_base = 1e4,
+                 .tied = true},
+    .add_settings = add_gemma2,
+    .convert = convert_gemma2,
+};
 
 const nb_checkpoint_family nb_gemma3_checkpoint = {
     .model_type = "gemma3_text",
@@ -263,6 +381,7 @@ const nb_checkpoint_family nb_gemma3_checkpoint = {
     .multimodal_class = "Gemma3ForConditionalGeneration",
     .architecture = "gemma3",
     .gelu = true,
+    .activation_key = "hidden_activation",
     .norms_from_zero = true,
     .defaults = {.layers = 26,
                  .context = 131072,
@@ -275,6 +394,7 @@ const nb_checkpoint_family nb_gemma3_checkpoint = {
                  .epsilon = 1e-6,
                  .rope_base = 1e6,
                  .tied = true},
+    .add_settings = add_gemma3,
     .convert = convert_gemma3,
 };
 
@@ -285,6 +405,7 @@ const nb_checkpoint_family nb_gemma4_checkpoint = {
     .multimodal_class = "Gemma4ForConditionalGeneration",
     .architecture = "gemma4",
     .gelu = true,
+    .activation_key = "hidden_activation",
     .per_layer_config = true,
     .defaults = {.layers = 30,
                  .context = 131072,
@@ -297,5 +418,31 @@ const nb_checkpoint_family nb_gemma4_checkpoint = {
                  .epsilon = 1e-6,
                  .rope_base = 1e6,
                  .tied = true},
+    .add_settings = add_gemma4,
+    .convert = convert_gemma4,
+};
+
+/* The 12B model, which takes images and sound with no encoder. */
+const nb_checkpoint_family nb_gemma4_unified_checkpoint = {
+    .model_type = "gemma4_unified_text",
+    .model_class = "Gemma4UnifiedForCausalLM",
+    .multimodal_type = "gemma4_unified",
+    .multimodal_class = "Gemma4UnifiedForConditionalGeneration",
+    .architecture = "gemma4",
+    .gelu = true,
+    .activation_key = "hidden_activation",
+    .per_layer_config = true,
+    .defaults = {.layers = 30,
+                 .context = 262144,
+                 .width = 2304,
+                 .mlp_width = 9216,
+                 .vocabulary = 262144,
+                 .heads = 8,
+                 .kv_heads = 4,
+                 .head_size = 256,
+                 .epsilon = 1e-6,
+                 .rope_base = 1e6,
+                 .tied = true},
+    .add_settings = add_gemma4_unified,
     .convert = convert_gemma4,
 };

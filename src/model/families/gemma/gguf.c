@@ -1,14 +1,21 @@
-/* Gemma 3 and Gemma 4, text. Gemma 3's files have the norms' 1 already added. */
+/* Gemma 1 to 4, text. Before Gemma 4 a norm multiplies by 1 + weight, and files hold that sum. */
 #include "model/families/family.h"
 
 #include <math.h>
 
+enum { GEMMA2_27B_LAYERS = 46 };
 enum { GEMMA3_1B_LAYERS = 26, GEMMA3_4B_LAYERS = 34, GEMMA3_12B_LAYERS = 48, GEMMA3_27B_LAYERS = 62 };
 enum { GEMMA3_SCALED_CONTEXT = 131072, MAX_LAYER_EMBEDDING_WIDTH = 1 << 16 };
 
-static void describe_gemma(nb_transformer *model) {
+static void describe_gemma(nb_loader *loader, nb_transformer *model) {
+    (void)loader;
     model->embedding_scale = sqrtf((float)model->width);
     model->glu.activation = NB_GELU;
+}
+
+static void describe_gemma2(nb_loader *loader, nb_transformer *model) {
+    describe_gemma(loader, model);
+    model->softcap = nb_load_real(loader, "final_logit_softcapping", 30);
 }
 
 static bool is_from_ollama(const nb_loader *loader) {
@@ -17,7 +24,7 @@ static bool is_from_ollama(const nb_loader *loader) {
 }
 
 static void describe_gemma3(nb_loader *loader, nb_transformer *model) {
-    describe_gemma(model);
+    describe_gemma(loader, model);
     /* Ollama's file of the 1B model states a cap that the model does not have, and Ollama ignores it. */
     if (is_from_ollama(loader) && model->layer_count == GEMMA3_1B_LAYERS && model->softcap == 30)
         model->softcap = 0;
@@ -37,24 +44,36 @@ static nb_rope_scaling usual_gemma3_scaling(const nb_loader *loader, const nb_tr
 }
 
 static void describe_rest(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
-    nb_want_head_norms(loader, index, &layer->mixer.attention);
     nb_want_vector(loader, index, "post_attention_norm", model->width, &layer->mixer.post_norm);
     nb_want_dense_branch(loader, model, index, &layer->feed_forward);
     nb_want_vector(loader, index, "post_ffw_norm", model->width, &layer->feed_forward.post_norm);
 }
 
-static void describe_gemma3_layer(nb_loader *loader, const nb_transformer *model, int index,
+/* Published files do not state the scale, and that of the 27B models differs from the rest. */
+static void scale_by_width(nb_loader *loader, const nb_transformer *model, nb_attention *attention) {
+    attention->scale =
+        nb_load_positive(loader, "attention.scale", sqrtf((float)model->heads / (float)model->width));
+}
+
+static void describe_gemma2_layer(nb_loader *loader, const nb_transformer *model, int index,
                                   nb_layer *layer) {
-    /* Published files do not state the scale, and the 27B model's differs from the rest. */
-    if (model->layer_count == GEMMA3_27B_LAYERS)
-        layer->mixer.attention.scale =
-            nb_load_positive(loader, "attention.scale", sqrtf((float)model->heads / (float)model->width));
+    if (model->layer_count == GEMMA2_27B_LAYERS)
+        scale_by_width(loader, model, &layer->mixer.attention);
     nb_want_attention(loader, model, index, &layer->mixer);
     describe_rest(loader, model, index, layer);
 }
 
+static void describe_gemma3_layer(nb_loader *loader, const nb_transformer *model, int index,
+                                  nb_layer *layer) {
+    if (model->layer_count == GEMMA3_27B_LAYERS)
+        scale_by_width(loader, model, &layer->mixer.attention);
+    nb_want_attention(loader, model, index, &layer->mixer);
+    nb_want_head_norms(loader, index, &layer->mixer.attention);
+    describe_rest(loader, model, index, layer);
+}
+
 static void describe_gemma4(nb_loader *loader, nb_transformer *model) {
-    describe_gemma(model);
+    describe_gemma(loader, model);
     nb_load_count(loader, NB_NO_LAYER, "attention.sliding_window", 0, INT32_MAX); /* the sizes differ in it */
     /* Only this tensor says which pairs of a global layer turn. */
     if (!nb_find_weight(loader, NB_NO_LAYER, "rope_freqs"))
@@ -98,10 +117,11 @@ static void describe_gemma4_layer(nb_loader *loader, const nb_transformer *model
     if ((uint32_t)index + shared >= model->layer_count) {
         share_kv(loader, model, index, attention);
     } else {
-        nb_want_kv(loader, model, index, "attn_k", &attention->key);
-        if (nb_find_weight(loader, index, "attn_v"))
-            nb_want_kv(loader, model, index, "attn_v", &attention->value);
+        nb_want_keys(loader, model, index, attention);
+        if (nb_find_weight(loader, index, "attn_v") || nb_find_weight(loader, index, "attn_qkv"))
+            nb_want_values(loader, model, index, attention);
     }
+    nb_want_head_norms(loader, index, attention);
     describe_rest(loader, model, index, layer);
     if (nb_find_weight(loader, index, "layer_output_scale")) {
         const float *scale = nb_want_vector(loader, index, "layer_output_scale", 1, NULL);
@@ -114,6 +134,26 @@ static void describe_gemma4_layer(nb_loader *loader, const nb_transformer *model
     nb_want_linear(loader, index, "proj", nb_shape(model->width, width), &layer->embedding.output);
     nb_want_vector(loader, index, "post_norm", model->width, &layer->embedding.post_norm);
 }
+
+const nb_family nb_gemma = {
+    .architecture = "gemma",
+    .describe_model = describe_gemma,
+    .describe_layer = nb_describe_llama_layer,
+    .window_period = 1,
+    .rope_base = 1e4F,
+    .epsilon = 1e-6F,
+};
+
+const nb_family nb_gemma2 = {
+    .architecture = "gemma2",
+    .describe_model = describe_gemma2,
+    .describe_layer = describe_gemma2_layer,
+    .window_period = 2,
+    .rope_base = 1e4F,
+    .epsilon = 1e-6F,
+    .window = 4096,
+    .attention_softcap = 50,
+};
 
 const nb_family nb_gemma3 = {
     .architecture = "gemma3",

@@ -31,9 +31,13 @@ static nb_status add_rope(nb_checkpoint *checkpoint) {
     return status;
 }
 
-static nb_status convert(nb_checkpoint *checkpoint) {
+static nb_status add_settings(nb_checkpoint *checkpoint) {
     NB_TRY(add_experts_settings(checkpoint));
     NB_TRY(add_windows(checkpoint));
+    return add_rope(checkpoint);
+}
+
+static nb_status convert(nb_checkpoint *checkpoint) {
     bool bias = checkpoint->decoder.attention_bias;
     for (int layer = 0; layer < (int)checkpoint->decoder.layers; layer++) {
         NB_TRY(
@@ -46,7 +50,7 @@ static nb_status convert(nb_checkpoint *checkpoint) {
                                   (nb_module){"mlp.router", "ffn_gate_inp", .has_bias = true}));
         NB_TRY(nb_checkpoint_take_interleaved_experts(checkpoint, layer));
     }
-    return add_rope(checkpoint);
+    return NB_OK;
 }
 
 const nb_checkpoint_family nb_gpt_oss_checkpoint = {
@@ -65,5 +69,6 @@ const nb_checkpoint_family nb_gpt_oss_checkpoint = {
                  .epsilon = 1e-5,
                  .rope_base = 15e4,
                  .attention_bias = true},
+    .add_settings = add_settings,
     .convert = convert,
 };

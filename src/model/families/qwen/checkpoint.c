@@ -1,14 +1,16 @@
-/* Checkpoints of Qwen2 and Qwen3, dense and mixture-of-experts. */
+/* Checkpoints of Qwen2 and Qwen3, dense and mixture-of-experts, alone or as the text part of a model that
+ * sees. */
 #include "model/checkpoint/checkpoint.h"
 
 /* Which layers slide under use_sliding_window, unless layer_types says. */
 typedef enum sliding_rule { LATE_LAYERS, EVEN_EARLY_LAYERS, ALL_LAYERS } sliding_rule;
 
 typedef struct mixture {
-    uint32_t count; /* 0 for a dense model */
+    uint32_t count;
     uint32_t used;
     uint32_t width;
-    uint32_t shared_width; /* 0 for no shared expert */
+    uint32_t shared_width;  /* 0 for no shared expert */
+    bool always_normalised; /* whatever norm_topk_prob says */
 } mixture;
 
 static bool slides(sliding_rule rule, uint32_t layer, uint32_t boundary) {
@@ -19,10 +21,10 @@ static bool slides(sliding_rule rule, uint32_t layer, uint32_t boundary) {
     return layer < boundary && layer % 2 == 0;
 }
 
-static nb_status add_windows(nb_checkpoint *checkpoint, sliding_rule rule) {
+/* `boundary` is the default of max_window_layers. */
+static nb_status add_windows(nb_checkpoint *checkpoint, sliding_rule rule, uint32_t boundary) {
     yyjson_val *config = checkpoint->config;
     uint32_t layers = checkpoint->decoder.layers;
-    uint32_t boundary = 28;
     bool enabled = false;
     bool *sliding;
     NB_TRY(nb_config_flag(config, "use_sliding_window", &enabled));
@@ -50,7 +52,8 @@ static nb_status read_mixture(nb_checkpoint *checkpoint, mixture *experts, bool 
                                    "expert_shared_feed_forward_length", &experts->shared_width));
     bool normalised = false;
     NB_TRY(nb_config_flag(config, "norm_topk_prob", &normalised));
-    NB_TRY(nb_checkpoint_add_flag(checkpoint, "expert_weights_norm", normalised));
+    NB_TRY(
+        nb_checkpoint_add_flag(checkpoint, "expert_weights_norm", normalised || experts->always_normalised));
 
     uint32_t layers = checkpoint->decoder.layers, step = 1;
     NB_TRY(nb_config_count(config, "decoder_sparse_step", &step));
@@ -68,52 +71,86 @@ static nb_status read_mixture(nb_checkpoint *checkpoint, mixture *experts, bool 
     return NB_OK;
 }
 
-static nb_status take_mixture(nb_checkpoint *checkpoint, int layer, mixture experts) {
+static nb_status add_mixture(nb_checkpoint *checkpoint, mixture experts) {
+    bool *routed;
+    NB_TRY(nb_checkpoint_per_layer(checkpoint, sizeof *routed, (void **)&routed));
+    NB_TRY(read_mixture(checkpoint, &experts, routed));
+    checkpoint->plan = (nb_layer_plan){
+        .routed = routed, .experts = experts.count, .shared_expert = experts.shared_width > 0};
+    return NB_OK;
+}
+
+static nb_status add_attention(nb_checkpoint *checkpoint, sliding_rule rule) {
+    NB_TRY(add_windows(checkpoint, rule, 28));
+    return nb_checkpoint_rope(checkpoint, NULL);
+}
+
+static nb_status add_qwen2(nb_checkpoint *checkpoint) {
+    checkpoint->decoder.attention_bias = true;
+    return add_attention(checkpoint, LATE_LAYERS);
+}
+
+static nb_status add_qwen2_moe(nb_checkpoint *checkpoint) {
+    checkpoint->decoder.attention_bias = true;
+    NB_TRY(nb_config_flag(checkpoint->config, "qkv_bias", &checkpoint->decoder.attention_bias));
+    NB_TRY(add_mixture(checkpoint, (mixture){60, 4, 1408, 5632, false}));
+    return add_attention(checkpoint, EVEN_EARLY_LAYERS);
+}
+
+static nb_status add_qwen2_vl(nb_checkpoint *checkpoint) {
+    checkpoint->decoder.attention_bias = true;
+    NB_TRY(add_windows(checkpoint, LATE_LAYERS, 80));
+    return nb_checkpoint_rope(checkpoint, NULL);
+}
+
+static nb_status add_qwen3(nb_checkpoint *checkpoint) {
+    return add_attention(checkpoint, LATE_LAYERS);
+}
+
+static nb_status add_qwen3_moe(nb_checkpoint *checkpoint) {
+    NB_TRY(add_mixture(checkpoint, (mixture){128, 8, 768, 0, false}));
+    return add_attention(checkpoint, ALL_LAYERS);
+}
+
+/* transformers gives this family no windows. */
+static nb_status add_qwen3_vl(nb_checkpoint *checkpoint) {
+    NB_TRY(nb_config_refuse(checkpoint->config, "use_sliding_window"));
+    return add_attention(checkpoint, ALL_LAYERS);
+}
+
+static nb_status add_qwen3_vl_moe(nb_checkpoint *checkpoint) {
+    NB_TRY(add_mixture(checkpoint, (mixture){60, 4, 1408, 0, true}));
+    return add_qwen3_vl(checkpoint);
+}
+
+static nb_status take_mixture(nb_checkpoint *checkpoint, int layer) {
     NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "mlp.gate", "ffn_gate_inp"));
-    NB_TRY(nb_checkpoint_take_experts(checkpoint, layer, experts.count));
-    if (!experts.shared_width)
+    NB_TRY(nb_checkpoint_take_experts(checkpoint, layer, checkpoint->plan.experts));
+    if (!checkpoint->plan.shared_expert)
         return NB_OK;
     NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "mlp.shared_expert_gate", "ffn_gate_inp_shexp"));
     return nb_checkpoint_take_mlp(checkpoint, layer, "mlp.shared_expert", "_shexp", false);
 }
 
-static nb_status convert(nb_checkpoint *checkpoint, nb_attention_parts attention, sliding_rule rule,
-                         mixture experts) {
-    bool *routed;
-    NB_TRY(nb_checkpoint_per_layer(checkpoint, sizeof *routed, (void **)&routed));
-    if (experts.count)
-        NB_TRY(read_mixture(checkpoint, &experts, routed));
-    NB_TRY(add_windows(checkpoint, rule));
+static nb_status take_layers(nb_checkpoint *checkpoint, nb_attention_parts attention) {
+    const bool *routed = checkpoint->plan.routed;
     for (int layer = 0; layer < (int)checkpoint->decoder.layers; layer++) {
         NB_TRY(nb_checkpoint_take_attention(checkpoint, layer, attention));
         NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "post_attention_layernorm", "ffn_norm"));
-        NB_TRY(routed[layer] ? take_mixture(checkpoint, layer, experts)
-                             : nb_checkpoint_take_mlp(checkpoint, layer, "mlp", "", false));
+        NB_TRY(routed && routed[layer] ? take_mixture(checkpoint, layer)
+                                       : nb_checkpoint_take_mlp(checkpoint, layer, "mlp", "", false));
     }
-    return nb_checkpoint_rope(checkpoint, NULL);
+    return NB_OK;
 }
 
 static nb_status convert_qwen2(nb_checkpoint *checkpoint) {
-    return convert(checkpoint, (nb_attention_parts){.bias = true}, LATE_LAYERS, (mixture){0});
-}
-
-static nb_status convert_qwen2_moe(nb_checkpoint *checkpoint) {
-    nb_attention_parts attention = {.bias = true};
-    NB_TRY(nb_config_flag(checkpoint->config, "qkv_bias", &attention.bias));
-    return convert(checkpoint, attention, EVEN_EARLY_LAYERS, (mixture){60, 4, 1408, 5632});
-}
-
-static nb_attention_parts qwen3_attention(const nb_checkpoint *checkpoint) {
-    bool bias = checkpoint->decoder.attention_bias;
-    return (nb_attention_parts){.bias = bias, .output_bias = bias, .head_norms = true};
+    return take_layers(checkpoint, (nb_attention_parts){.bias = checkpoint->decoder.attention_bias});
 }
 
 static nb_status convert_qwen3(nb_checkpoint *checkpoint) {
-    return convert(checkpoint, qwen3_attention(checkpoint), LATE_LAYERS, (mixture){0});
-}
-
-static nb_status convert_qwen3_moe(nb_checkpoint *checkpoint) {
-    return convert(checkpoint, qwen3_attention(checkpoint), ALL_LAYERS, (mixture){128, 8, 768, 0});
+    bool bias = checkpoint->decoder.attention_bias;
+    return take_layers(checkpoint,
+                       (nb_attention_parts){.bias = bias, .output_bias = bias, .head_norms = true});
 }
 
 const nb_checkpoint_family nb_qwen2_checkpoint = {
@@ -129,6 +166,7 @@ const nb_checkpoint_family nb_qwen2_checkpoint = {
                  .kv_heads = 32,
                  .epsilon = 1e-6,
                  .rope_base = 1e4},
+    .add_settings = add_qwen2,
     .convert = convert_qwen2,
 };
 
@@ -145,13 +183,14 @@ const nb_checkpoint_family nb_qwen2_moe_checkpoint = {
                  .kv_heads = 16,
                  .epsilon = 1e-6,
                  .rope_base = 1e4},
-    .convert = convert_qwen2_moe,
+    .add_settings = add_qwen2_moe,
+    .convert = convert_qwen2,
 };
 
 const nb_checkpoint_family nb_qwen3_checkpoint = {
     .model_type = "qwen3",
     .model_class = "Qwen3ForCausalLM",
-    .bare_class = "Qwen3Model",
+    .other_class = "Qwen3Model",
     .architecture = "qwen3",
     .defaults = {.layers = 32,
                  .context = 32768,
@@ -163,6 +202,7 @@ const nb_checkpoint_family nb_qwen3_checkpoint = {
                  .head_size = 128,
                  .epsilon = 1e-6,
                  .rope_base = 1e4},
+    .add_settings = add_qwen3,
     .convert = convert_qwen3,
 };
 
@@ -179,5 +219,73 @@ const nb_checkpoint_family nb_qwen3_moe_checkpoint = {
                  .kv_heads = 4,
                  .epsilon = 1e-6,
                  .rope_base = 1e4},
-    .convert = convert_qwen3_moe,
+    .add_settings = add_qwen3_moe,
+    .convert = convert_qwen3,
+};
+
+/* ---- Text parts. Without its images, each is a model of the plain architecture. ---- */
+
+#define QWEN2_VL_DEFAULTS                                                                                    \
+    {                                                                                                        \
+        .layers = 80, .context = 32768, .width = 8192, .mlp_width = 29568, .vocabulary = 152064,             \
+        .heads = 64, .kv_heads = 8, .epsilon = 1e-5, .rope_base = 1e6                                        \
+    }
+
+const nb_checkpoint_family nb_qwen2_vl_checkpoint = {
+    .multimodal_type = "qwen2_vl",
+    .multimodal_class = "Qwen2VLForConditionalGeneration",
+    .model_type = "qwen2_vl_text",
+    .flat_text = true,
+    .architecture = "qwen2",
+    .defaults = QWEN2_VL_DEFAULTS,
+    .add_settings = add_qwen2_vl,
+    .convert = convert_qwen2,
+};
+
+const nb_checkpoint_family nb_qwen2_5_vl_checkpoint = {
+    .multimodal_type = "qwen2_5_vl",
+    .multimodal_class = "Qwen2_5_VLForConditionalGeneration",
+    .model_type = "qwen2_5_vl_text",
+    .flat_text = true,
+    .architecture = "qwen2",
+    .defaults = QWEN2_VL_DEFAULTS,
+    .add_settings = add_qwen2_vl,
+    .convert = convert_qwen2,
+};
+
+const nb_checkpoint_family nb_qwen3_vl_checkpoint = {
+    .multimodal_type = "qwen3_vl",
+    .multimodal_class = "Qwen3VLForConditionalGeneration",
+    .model_type = "qwen3_vl_text",
+    .architecture = "qwen3",
+    .defaults = {.layers = 32,
+                 .context = 128000,
+                 .width = 4096,
+                 .mlp_width = 22016,
+                 .vocabulary = 151936,
+                 .heads = 32,
+                 .kv_heads = 32,
+                 .head_size = 128,
+                 .epsilon = 1e-6,
+                 .rope_base = 5e5},
+    .add_settings = add_qwen3_vl,
+    .convert = convert_qwen3,
+};
+
+const nb_checkpoint_family nb_qwen3_vl_moe_checkpoint = {
+    .multimodal_type = "qwen3_vl_moe",
+    .multimodal_class = "Qwen3VLMoeForConditionalGeneration",
+    .model_type = "qwen3_vl_moe_text",
+    .architecture = "qwen3moe",
+    .defaults = {.layers = 24,
+                 .context = 128000,
+                 .width = 2048,
+                 .mlp_width = 5632,
+                 .vocabulary = 151936,
+                 .heads = 16,
+                 .kv_heads = 16,
+                 .epsilon = 1e-6,
+                 .rope_base = 5e5},
+    .add_settings = add_qwen3_vl_moe,
+    .convert = convert_qwen3,
 };

@@ -60,3 +60,23 @@ const nb_family nb_qwen3_moe = {
     .describe_layer = describe_qwen3_layer,
     .window_period = 1,
 };
+
+/* The text parts of the models that see. Their rotation gives a token a time, a row and a column, and for
+ * text all three are its position. */
+const nb_family nb_qwen2_vl = {
+    .architecture = "qwen2vl",
+    .describe_layer = describe_qwen2_layer,
+    .window_period = 1,
+};
+
+const nb_family nb_qwen3_vl = {
+    .architecture = "qwen3vl",
+    .describe_layer = describe_qwen3_layer,
+    .window_period = 1,
+};
+
+const nb_family nb_qwen3_vl_moe = {
+    .architecture = "qwen3vlmoe",
+    .describe_layer = describe_qwen3_layer,
+    .window_period = 1,
+};
