@@ -62,5 +62,8 @@ nb_status nb_lineage_read(const nb_metadata *metadata, nb_lineage *lineage) {
     /* From the end, where a family adds its own tokens to a vocabulary that it took from another. */
     for (size_t id = names ? names->count : 0; id-- > 0 && *lineage == NB_LINEAGE_UNKNOWN;)
         *lineage = of_token(id, ((const nb_text *)names->items)[id]);
+    /* Its token is one that any model might add. */
+    if (*lineage == NB_LINEAGE_PHI4_MINI && !nb_text_is(architecture, "phi3"))
+        *lineage = NB_LINEAGE_UNKNOWN;
     return NB_OK;
 }

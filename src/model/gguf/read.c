@@ -17,7 +17,8 @@ static bool is_for_other_media(const char *name) {
 
 /* Some have no row in the embedding, such as the image token of a model without vision. */
 static void drop_added_tokens_without_rows(nb_store *store) {
-    static const char *const columns[] = {NB_KEY_TOKENS, NB_KEY_SCORES, NB_KEY_TOKEN_TYPES};
+    static const char *const columns[] = {NB_KEY_TOKENS, NB_KEY_SCORES, NB_KEY_TOKEN_TYPES,
+                                          NB_KEY_TOKEN_FLAGS};
     const nb_tensor *embedding = nb_store_find(store, "token_embd.weight");
     const nb_value *types = nb_metadata_find(&store->metadata, NB_KEY_TOKEN_TYPES);
     if (!embedding || !types || types->type == NB_VALUE_STRING)

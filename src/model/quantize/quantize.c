@@ -6,6 +6,7 @@
 #include "model/load/source.h"
 #include "model/model.h"
 #include "text/keys.h"
+#include "text/tokenizer.h"
 
 #include <stdlib.h>
 #include <strings.h>
@@ -48,6 +49,16 @@ static nb_status check_unquantized(const nb_store *source) {
                 tensor->name, tensor->type_name);
     }
     return NB_OK;
+}
+
+/* The file would be of no use for text, and nothing would say so until it was run. */
+static nb_status check_tokenizer(const nb_store *source) {
+    nb_status status = nb_tokenizer_check(&source->metadata);
+    if (status != NB_OK && status != NB_ERROR_MEMORY)
+        nb_prefix_error(
+            "the tokenizer cannot be kept (for a file that takes only ids, quantize a copy of the "
+            "folder without the tokenizer's files)");
+    return status;
 }
 
 typedef struct search {
@@ -165,6 +176,8 @@ static nb_status quantize(const char *path, const char *out, const nb_quantize_o
     NB_TRY(nb_in_file(path, check_unquantized(source)));
     /* The rules for which tensors to round hold only for the families that Nibble knows. */
     NB_TRY(nb_in_file(path, nb_model_check(source)));
+    if (nb_is_folder(path))
+        NB_TRY(check_tokenizer(source));
     if (automatic && !nb_bears_four_bits(source))
         mix = NB_MIX_Q8_0;
     nb_draft draft;
