@@ -1,5 +1,7 @@
 """GGUF files as Ollama's converter writes them. Each must run as the same model from llama.cpp's does."""
 
+import math
+
 import gguf
 import numpy as np
 import pytest
@@ -7,10 +9,12 @@ import pytest
 import bare_files
 import families
 from llama_cpp_files import llama_cpp
+from measures import relative_error
 from nibble import Error, Model
 from nibble._native import library
 
 Q = gguf.GGMLQuantizationType
+BOUND = 1e-2
 OLLAMAS_MXFP4 = 4
 # A type that nobody has, one that Nibble cannot run, and five dimensions.
 OTHER_MEDIA = {
@@ -154,3 +158,83 @@ def test_settings_that_llama_cpp_lacks_are_refused(standard, tmp_path, key):
     file.set({key: 0.5})
     with pytest.raises(Error, match=f"{key} is supported only when it is 1"):
         outcome(file.write(tmp_path))
+
+
+def common_settings(config):
+    """What the converter writes for every family."""
+    return {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
+    }
+
+
+def head_settings(config):
+    return {"attention.key_length": config.head_dim, "attention.value_length": config.head_dim}
+
+
+def llama_settings(config):
+    rotated = config.hidden_size // config.num_attention_heads
+    assert rotated != config.head_dim
+    return head_settings(config) | {"attention.head_dim": config.head_dim, "rope.dimension_count": rotated}
+
+
+def mistral3_settings(config):
+    rope = config.rope_parameters
+    settings = {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope.get("factor", 0.0)}
+    is_yarn = rope["rope_type"] == "yarn"
+    settings |= {"rope.scaling.beta_fast": 32.0 * is_yarn, "rope.scaling.beta_slow": 1.0 * is_yarn}
+    return (
+        head_settings(config)
+        | settings
+        | {f"rope.scaling.{key}": rope.get(key) for key in ("mscale", "mscale_all_dim")}
+        | {"rope.scaling.original_context_length": rope.get("original_max_position_embeddings")}
+        | {"rope.scaling_beta": rope.get("llama_4_scaling_beta")}
+    )
+
+
+def phi3_settings(config):
+    original = config.original_max_position_embeddings if "long_factor" in config.rope_parameters else 0
+    growth = original and math.log(config.max_position_embeddings / original) / math.log(original)
+    return {
+        "rope.dimension_count": config.hidden_size // config.num_attention_heads,
+        "rope.scaling.original_context_length": original,
+        "rope.scaling.attn_factor": math.sqrt(1 + growth) if original else None,
+        "attention.sliding_window": config.sliding_window or 0,
+    }
+
+
+def qwen3_moe_settings(config):
+    experts = {"expert_count": config.num_experts, "expert_used_count": config.num_experts_per_tok}
+    return head_settings(config) | experts | {"norm_top_k_prob": 1, "rope.mrope_section": [4, 2, 2]}
+
+
+@pytest.mark.parametrize(
+    ("variant", "architecture", "settings"),
+    [
+        ("mistral", "llama", llama_settings),
+        ("mistral", "mistral3", mistral3_settings),
+        ("ministral3", "mistral3", mistral3_settings),
+        ("phi3", "phi3", phi3_settings),
+        ("phi4_mini", "phi3", phi3_settings),
+        ("qwen2", "qwen25vl", lambda _: {"rope.mrope_section": [4, 2, 2]}),
+        ("qwen3_moe", "qwen3vlmoe", qwen3_moe_settings),
+    ],
+)
+def test_only_the_converters_keys(sample, cli, tmp_path, variant, architecture, settings):
+    made = sample(variant)
+    assert cli("quantize", made.folder, tmp_path / "tensors.gguf", "--type", "f16").returncode == 0
+    file = File(tmp_path / "tensors.gguf")
+    file.keys = {"general.architecture": architecture}
+    file.set(common_settings(made.model.config) | settings(made.model.config))
+    if architecture == "phi3":
+        file.tensors = {
+            f"rope_factors_{each}.weight": ([0], Q.F32, b"") for each in ("long", "short")
+        } | file.tensors
+    with Model(file.write(tmp_path), "cpu", 1) as model:
+        assert relative_error(model.logits(made.ids), made.logits) <= BOUND

@@ -191,3 +191,13 @@ def test_small_gemma_4_opens_no_channel(probe, tmp_path):
 def test_a_base_model_from_llama_cpp_gets_no_format(probe, tmp_path):
     with pytest.raises(Refused, match="no chat template"):
         chat_ids(probe, tmp_path, "gemma3", {"gemma3.attention.layer_norm_rms_epsilon": 1e-6}, CHATS)
+
+
+@pytest.mark.parametrize(
+    "ender",
+    ["<|end|>", "<|im_end|>", "<|end_of_text|>", "<end_of_turn>", "<|end_of_turn|>", "<end_of_utterance>"],
+)
+def test_a_familys_turn_ends_though_the_file_names_another_eos(probe, tmp_path, ender):
+    tokens = ["<|endoftext|>", "<|user|>", ender, "a"]
+    path = write_gguf(tmp_path / "model.gguf", "llama", tokens, token_type=[3, 3, 4, 1], eos_token_id=0)
+    assert probe.open(path)["enders"] == [0, 2]
