@@ -30,6 +30,7 @@
 #define KIMI_WORDS CASED_WORDS("[^\\p{Ll}" NO_LETTER_OR_HAN, "[^\\p{Lu}\\p{Lt}" NO_LETTER_OR_HAN, ENDING "?")
 
 #define ASCII_PUNCTUATION "!-/:-@\\[-`{-~"
+#define PUNCTUATION "[\\p{P}$+<=>^`|~]"
 #define HAN_AND_KANA "[\\x{4E00}-\\x{9FA5}\\x{3040}-\\x{30FF}]+"
 #define BLOOM " ?[^(\\s|.,!?\\x{2026}\\x{3002}\\x{FF0C}\\x{3001}\\x{964}\\x{6D4}\\x{60C})]+"
 #define DEEPSEEK_ASIAN "[\\x{800}-\\x{9FA5}\\x{AC00}-\\x{D7FF}]+"
@@ -66,9 +67,9 @@ static const nb_preset presets[] = {
     {" smollm starcoder refact command-r codeshell exaone minerva-7b mellum2 ", 0,
      {NB_PATTERN_DIGIT, NB_PATTERN_GPT2}},
     {" default ", 0, {"[\\p{P}$+<=>^~|]+", NB_PATTERN_GPT2, NB_PATTERN_NUMBER, "[0-9][0-9][0-9]"}},
-    {" falcon ", 0, {"[\\p{P}" ASCII_PUNCTUATION "]+", NB_PATTERN_GPT2, "[0-9]+", "[0-9][0-9][0-9]"}},
+    {" falcon ", 0, {PUNCTUATION "+", NB_PATTERN_GPT2, "[0-9]+", "[0-9][0-9][0-9]"}},
     {" chameleon ", BOS, {"<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", "[\\t\\n]|    |  ", NB_PATTERN_DIGIT,
-                          "[\\p{P}" ASCII_PUNCTUATION "]", NB_PATTERN_GPT2}},
+                          PUNCTUATION, NB_PATTERN_GPT2}},
 
     {" llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano ", WHOLE | BOS,
      {GPT4(THREE_DIGITS)}},
