@@ -17,7 +17,7 @@ NIBBLE_FUZZ_SCRATCH=$(mktemp -d -p /dev/shm)
 export NIBBLE_FUZZ_SCRATCH
 trap 'rm -rf "$NIBBLE_FUZZ_SCRATCH"' EXIT
 targets=("${@:2}")
-[ ${#targets[@]} -gt 0 ] || targets=(gguf safetensors settings litert tokenizer jinja requests table hub)
+[ ${#targets[@]} -gt 0 ] || targets=(gguf safetensors lora settings litert tokenizer jinja requests table hub)
 for target in "${targets[@]}"; do
     corpus=$NIBBLE_FUZZ_SCRATCH/$target length=(-seed=1 -runs=3000)
     [ $# = 0 ] || corpus=corpus/$target length=(-max_total_time="$1" -entropic_scale_per_exec_time=1)

@@ -119,7 +119,7 @@ static yyjson_mut_val *describe_totals(description *out, const char *format, uin
     return root;
 }
 
-/* MXFP4 checkpoints and compact INT4 tables keep nibbles in a tensor of bytes, and their scales in another.
+/* Quantized checkpoints and compact INT4 tables keep their codes in one tensor, and their scales in others.
  */
 static bool is_part(const nb_tensor *tensor, const char *type, const char *ending) {
     size_t length = strlen(tensor->name);
@@ -131,8 +131,37 @@ static bool holds_nibbles(const nb_tensor *tensor) {
     return is_part(tensor, "U8", "_proj_blocks") || is_part(tensor, "I8", "per_layer_token_embd.weight");
 }
 
+/* As AWQ, GPTQ, compressed-tensors and MLX pack their codes. */
+static bool holds_words(const nb_tensor *tensor) {
+    return is_part(tensor, "I32", ".qweight") || is_part(tensor, "I32", ".weight_packed") ||
+           is_part(tensor, "U32", ".weight");
+}
+
 static bool holds_scales(const nb_tensor *tensor) {
-    return is_part(tensor, "U8", "_proj_scales") || is_part(tensor, "F16", "per_layer_token_embd.scales");
+    static const char *const endings[] = {"_proj_scales",  ".scales",       ".biases",
+                                          ".qzeros",       "g_idx",         "_scale_inv",
+                                          ".weight_scale", ".weight_shape", "_zero_point"};
+    for (size_t i = 0; i < NB_COUNT(endings); i++)
+        if (is_part(tensor, tensor->type_name, endings[i]))
+            return true;
+    return false;
+}
+
+/* The usual width of a checkpoint's codes. Single modules may have another. */
+static uint64_t code_bits(yyjson_val *config) {
+    yyjson_val *settings = nb_json_get(config, "quantization_config");
+    yyjson_obj_iter schemes = yyjson_obj_iter_with(nb_json_get(settings, "config_groups"));
+    yyjson_val *weights = nb_json_get(yyjson_obj_iter_get_val(yyjson_obj_iter_next(&schemes)), "weights");
+    uint64_t bits =
+        yyjson_get_uint(weights ? nb_json_get(weights, "num_bits") : nb_json_get(settings, "bits"));
+    return bits ? bits : 4;
+}
+
+static uint64_t count_weights(const nb_tensor *tensor, uint64_t bits) {
+    uint64_t values = tensor->shape[0] * nb_tensor_row_count(tensor);
+    if (holds_scales(tensor))
+        return 0;
+    return holds_words(tensor) ? values * 32 / bits : holds_nibbles(tensor) ? values * 2 : values;
 }
 
 static yyjson_mut_val *describe_tensor(description *out, const nb_tensor *tensor) {
@@ -145,19 +174,20 @@ static yyjson_mut_val *describe_tensor(description *out, const nb_tensor *tensor
         yyjson_mut_arr_add_uint(json, shape, tensor->shape[i]);
     yyjson_mut_obj_add_uint(json, object, "bytes", tensor->bytes);
     yyjson_mut_obj_add_bool(json, object, "supported",
-                            tensor->supported || holds_nibbles(tensor) || holds_scales(tensor));
+                            tensor->supported || holds_nibbles(tensor) || holds_words(tensor) ||
+                                holds_scales(tensor) || is_part(tensor, "F8_E4M3", ""));
     return object;
 }
 
 static void describe_store(description *out, const nb_store *store, const char *format, yyjson_val *config) {
     yyjson_mut_val *tensors = yyjson_mut_arr(out->json);
+    uint64_t bits = code_bits(config);
     uint64_t parameters = 0;
     uint64_t bytes = 0;
     for (size_t i = 0; i < nb_store_count(store); i++) {
         const nb_tensor *tensor = nb_store_at(store, i);
         yyjson_mut_arr_append(tensors, describe_tensor(out, tensor));
-        if (!holds_scales(tensor))
-            parameters += tensor->shape[0] * nb_tensor_row_count(tensor) * (holds_nibbles(tensor) ? 2 : 1);
+        parameters += count_weights(tensor, bits);
         bytes += tensor->bytes;
     }
     yyjson_mut_val *root = describe_totals(out, format, parameters, bytes);

@@ -13,6 +13,10 @@ const nb_tensor *nb_store_at(const nb_store *store, size_t index) {
     return (const nb_tensor *)store->tensors.data + index;
 }
 
+nb_tensor *nb_store_change(nb_store *store, const nb_tensor *tensor) {
+    return (nb_tensor *)store->tensors.data + (tensor - nb_store_at(store, 0));
+}
+
 size_t nb_store_file_count(const nb_store *store) {
     return store->mappings.length / sizeof(nb_mapping);
 }
@@ -61,6 +65,12 @@ nb_status nb_store_take_tensors(nb_store *store, nb_store *from) {
     store->metadata = replaced.metadata;
     replaced.metadata = from->metadata;
     *from = replaced;
+    return NB_OK;
+}
+
+nb_status nb_store_take_files(nb_store *store, nb_store *from) {
+    NB_TRY(nb_buffer_append(&store->mappings, from->mappings.data, from->mappings.length));
+    nb_buffer_free(&from->mappings);
     return NB_OK;
 }
 

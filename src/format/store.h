@@ -52,12 +52,16 @@ size_t nb_store_count(const nb_store *store);
 const nb_tensor *nb_store_at(const nb_store *store, size_t index);
 /* NULL if absent. */
 const nb_tensor *nb_store_find(const nb_store *store, const char *name);
+/* One of the store's tensors, to be changed in all but its name. */
+nb_tensor *nb_store_change(nb_store *store, const nb_tensor *tensor);
 /* Takes a tensor that has been copied out of resident memory. */
 void nb_store_release(const nb_store *store, const nb_tensor *tensor);
 /* The same for part of one. */
 void nb_store_release_bytes(const nb_store *store, const void *start, size_t bytes);
 /* The tensors of a GGUF file's store replace those of `store`, which keeps its metadata. Close both. */
 nb_status nb_store_take_tensors(nb_store *store, nb_store *from);
+/* The files of `from` become the store's. Close both. */
+nb_status nb_store_take_files(nb_store *store, nb_store *from);
 /* Passes on the status of work that read the store, unless one of its files has changed meanwhile. */
 nb_status nb_store_check(const nb_store *store, nb_status status);
 size_t nb_store_file_count(const nb_store *store);

@@ -1,5 +1,5 @@
-/* probe_store PATH TYPE OUT: opens a model's store and writes every supported tensor, in order, to OUT as
- * float32. Prints a line for each single number or string ("key NAME VALUE") and for each tensor
+/* probe_store PATH TYPE OUT [LORA]: opens a model's store and writes every supported tensor, in order, to OUT
+ * as float32. Prints a line for each single number or string ("key NAME VALUE") and for each tensor
  * ("tensor NAME TYPE SUPPORTED BYTES SHAPE..."), with tabs between the fields. */
 #include "format/computed.h"
 #include "model/load/source.h"
@@ -44,12 +44,13 @@ static bool dump_tensor(const nb_tensor *tensor, FILE *out) {
 }
 
 int main(int argc, char **argv) {
-    FILE *out = argc == 4 ? fopen(argv[3], "wb") : NULL;
+    FILE *out = argc == 4 || argc == 5 ? fopen(argv[3], "wb") : NULL;
     if (!out)
         return 2;
     nb_store store = {0};
     const char *type;
-    bool ok = nb_source_open(argv[1], &(nb_model_options){.type = argv[2]}, &store, &type) == NB_OK;
+    bool ok = nb_source_open(argv[1], &(nb_model_options){.type = argv[2], .lora = argv[4]}, &store, &type) ==
+              NB_OK;
     if (!ok)
         fprintf(stderr, "%s\n", nb_error_message());
     for (size_t i = 0; ok && i < nb_metadata_count(&store.metadata); i++)

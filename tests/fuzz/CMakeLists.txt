@@ -38,7 +38,7 @@ add_library(server STATIC ${server} ${root}/tools/common/options.c ${root}/tools
             ${root}/tools/common/nearest.c ${root}/tools/common/progress.c ${root}/tools/common/prompt.c)
 add_library(support OBJECT support.c)
 
-foreach(name gguf safetensors settings litert tokenizer jinja requests table hub)
+foreach(name gguf safetensors lora settings litert tokenizer jinja requests table hub)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} support server parsers)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import safetensors.numpy
 
 import bare_files as bare
 import litert_files as litert
@@ -54,6 +55,18 @@ def gguf_seeds():
         bare.gguf_header(split | {"split.no": 1}, tensors[5:]),
     )
     yield packed({"+model-00001-of-00002.gguf": first, "+model-00002-of-00002.gguf": second})
+    ollamas = {
+        "general.architecture": "gptoss",
+        "gptoss.vision.block_count": 1,
+        "tokenizer.ggml.tokens": ["<|channel|>"],
+    }
+    fused = [
+        ("blk.0.attn_sinks", [2], 0, 0),
+        ("blk.0.ffn_gate_up_exps.weight", [32, 4, 2], 4, 0),
+        ("blk.0.ffn_gate_up_exps.bias", [4, 2], 30, 0),
+        ("v.a", [2], 99, 0),
+    ]
+    yield packed({"+model.gguf": bare.gguf_header(ollamas, fused)})
 
 
 def safetensors_seeds():
@@ -76,6 +89,83 @@ def safetensors_seeds():
     yield packed({"config.json": config, "model.safetensors.index.json": index} | shards)
     notes = {"__metadata__": {"format": "pt"}, "t": {"dtype": "F4", "shape": [2, 1], "data_offsets": [0, 1]}}
     yield packed({"+a.safetensors": notes})
+    yield from quantized_seeds()
+
+
+def quantized_parts(method, rows, columns):
+    """The tensors of a module with 4 bits and groups of 32, or with FP8."""
+    groups, words = -(-columns // 32), columns // 8
+    by_groups = {"scales": ("F16", [groups, rows]), "qzeros": ("I32", [groups, rows // 8])}
+    return {
+        "awq": by_groups | {"qweight": ("I32", [columns, rows // 8])},
+        "gptq": by_groups | {"qweight": ("I32", [words, rows])},
+        "mlx": {"weight": ("U32", [rows, words])}
+        | dict.fromkeys(["scales", "biases"], ("F16", [rows, groups])),
+        "fp8": {"weight": ("F8_E4M3", [rows, columns]), "weight_scale_inv": ("F16", [-(-rows // 5), groups])},
+        "compressed-tensors": {
+            "weight_packed": ("I32", [rows, words]),
+            "weight_scale": ("F16", [rows, groups]),
+            "weight_zero_point": ("I32", [-(-rows // 8), groups]),
+        },
+    }[method]
+
+
+def quantized_seeds():
+    scheme = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "symmetric": False}}
+    settings = {"bits": 4, "group_size": 32, "weight_block_size": [5, 32], "config_groups": {"a": scheme}}
+    for model in ("llama", "qwen3_moe"):
+        config = bare.config_of(model)
+        for method in ("awq", "gptq", "mlx", "fp8", "compressed-tensors"):
+            tensors, values = {}, {}
+            for name, entry in bare.tensors_of(config).items():
+                stem, shape = name.removesuffix("weight"), entry["shape"]
+                if not name.endswith("_proj.weight") or shape[0] % 8 or shape[1] % 32:
+                    tensors[name] = entry
+                    continue
+                for part, (kind, sizes) in quantized_parts(method, *shape).items():
+                    tensors[stem + part] = {"dtype": kind, "shape": sizes}
+                if method == "compressed-tensors":
+                    values[f"{stem}weight_shape"] = np.int64(shape)
+                if method == "gptq" and "expert" not in name:
+                    values[f"{stem}g_idx"] = np.arange(shape[1], dtype=np.int32) % (shape[1] // 32)
+            key = "quantization" if method == "mlx" else "quantization_config"
+            shards = dict.fromkeys(tensors, "a.safetensors") | dict.fromkeys(values, "b.safetensors")
+            index = {"weight_map": {name: shard for shard, name in {v: k for k, v in shards.items()}.items()}}
+            yield packed(
+                {
+                    "config.json": config | {key: settings | {"quant_method": method}},
+                    "+a.safetensors": tensors,
+                }
+                | {"model.safetensors.index.json": index, "b.safetensors": safetensors.numpy.save(values)}
+            )
+
+
+def lora_seeds():
+    for model in ("llama", "qwen3_moe", "gemma4"):
+        config = bare.config_of(model)
+        base = {"config.json": config, "+model.safetensors": bare.tensors_of(config)}
+        shapes = {}
+        for name, entry in bare.tensors_of(config).items():
+            stem, shape = "base_model.model." + name.removesuffix("weight"), entry["shape"]
+            if name.endswith(("q_proj.weight", "up_proj.weight")):
+                shapes |= {f"{stem}lora_A.weight": [2, shape[1]], f"{stem}lora_B.weight": [shape[0], 2]}
+            elif name.endswith("embed_tokens.weight"):
+                shapes |= {f"{stem}lora_embedding_A": [2, shape[0]], f"{stem}lora_embedding_B": [shape[1], 2]}
+            elif name.endswith("input_layernorm.weight"):
+                shapes[f"{stem}weight"] = shape
+        settings = {"peft_type": "LORA", "r": 2, "alpha_pattern": {"q_.*": 3}, "use_dora": False}
+        tensors = {name: {"dtype": "F16", "shape": shape} for name, shape in shapes.items()}
+        yield packed(
+            base | {"lora/adapter_config.json": settings, "+lora/adapter_model.safetensors": tensors}
+        )
+        rows, columns = base["+model.safetensors"]["model.layers.0.self_attn.q_proj.weight"]["shape"]
+        keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 2.0}
+        factors = [
+            ("blk.0.attn_q.weight.lora_a", [columns, 2], 1, 0),
+            ("blk.0.attn_q.weight.lora_b", [2, rows], 1, 0),
+        ]
+        header = bare.gguf_header(keys | {"general.architecture": model.replace("_", "")}, factors)
+        yield packed(base | {"+lora/adapter.gguf": header})
 
 
 def settings_seeds():
@@ -255,8 +345,9 @@ TARGETS = {
     "gguf": (gguf_seeds, ["src/format/gguf.*", "src/model/**/*.c", "src/text/keys.h"]),
     "safetensors": (
         safetensors_seeds,
-        ["src/format/safetensors.c", "src/model/checkpoint/*.c", "src/model/families/*/checkpoint.c"],
+        ["src/format/safetensors.c", "src/model/checkpoint/**/*.c", "src/model/families/*/checkpoint.c"],
     ),
+    "lora": (lora_seeds, ["src/model/lora/*.c"]),
     "settings": (settings_seeds, ["src/model/checkpoint/generation.c", "src/model/checkpoint/pooling.c"]),
     "litert": (litert_seeds, ["src/format/litert*.c"]),
     "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]"]),

@@ -37,6 +37,10 @@ static const char *const names[] = {"model.gguf",
                                     "sentence_bert_config.json",
                                     "1_Pooling/config.json",
                                     "tokenizer.model",
+                                    "quantize_config.json",
+                                    "lora/adapter_config.json",
+                                    "lora/adapter_model.safetensors",
+                                    "lora/adapter.gguf",
                                     QUANTIZED};
 
 static char folder[PATH_MAX / 2];
@@ -103,13 +107,19 @@ static void write_weights(FILE *file, nb_text pattern) {
     fwrite(weights, 1, filled ? sizeof weights : 0, file);
 }
 
+/* The first number in a type's name is its bits. */
+static uint64_t item_bytes(const char *type) {
+    const char *digits = type ? strpbrk(type, "123456789") : NULL;
+    return digits ? strtoul(digits, NULL, 10) / 8 : 1;
+}
+
 static void add_offsets(yyjson_mut_doc *header) {
     uint64_t end = 0;
     yyjson_mut_obj_iter names = yyjson_mut_obj_iter_with(yyjson_mut_doc_get_root(header));
     for (yyjson_mut_val *name; (name = yyjson_mut_obj_iter_next(&names));) {
         yyjson_mut_val *entry = yyjson_mut_obj_iter_get_val(name);
         yyjson_mut_val *type = yyjson_mut_obj_get(entry, "dtype");
-        uint64_t bytes = yyjson_mut_equals_str(type, "F32") ? 4 : yyjson_mut_equals_str(type, "U8") ? 1 : 2;
+        uint64_t bytes = item_bytes(yyjson_mut_get_str(type));
         yyjson_mut_arr_iter sizes = yyjson_mut_arr_iter_with(yyjson_mut_obj_get(entry, "shape"));
         for (yyjson_mut_val *size; (size = yyjson_mut_arr_iter_next(&sizes));)
             bytes *= yyjson_mut_get_uint(size);
@@ -169,6 +179,7 @@ nb_text unpack(const uint8_t *data, size_t size) {
         expect(getenv("NIBBLE_FUZZ_SCRATCH"), "a folder in NIBBLE_FUZZ_SCRATCH");
         snprintf(folder, sizeof folder, "%s/XXXXXX", getenv("NIBBLE_FUZZ_SCRATCH"));
         expect(mkdtemp(folder) && mkdir(in_folder("1_Pooling"), 0700) == 0, "room for the input's files");
+        expect(mkdir(in_folder("lora"), 0700) == 0, "room for the input's files");
     }
     empty_folder();
     nb_text rest = {(const char *)data, size}, preamble = take_piece(&rest);
@@ -205,8 +216,9 @@ static void run_model(const nb_model *model) {
     nb_session_free(session);
 }
 
-static bool load_and_run(const char *path) {
-    nb_model_options options = {.size = sizeof options, .device = "cpu", .threads = 1, .type = "keep"};
+static bool load_and_run(const char *path, const char *lora) {
+    nb_model_options options = {
+        .size = sizeof options, .device = "cpu", .threads = 1, .type = "keep", .lora = lora};
     nb_model *model;
     if (!succeeded(nb_model_open(path, &options, &model)))
         return false;
@@ -223,9 +235,13 @@ void use_model(const char *name) {
     succeeded(use_inspect(path, &digest));
     /* Quantizing is slow, so one input in eight has it. */
     size_t type = (digest >> 8) % (8 * NB_COUNT(types));
-    if (!load_and_run(path) || type >= NB_COUNT(types))
+    if (!load_and_run(path, NULL) || type >= NB_COUNT(types))
         return;
     nb_quantize_options options = {.size = sizeof options, .type = types[type], .threads = 1};
     if (succeeded(nb_quantize(path, in_folder(QUANTIZED), &options, NULL)))
-        expect(load_and_run(in_folder(QUANTIZED)), "that a file we wrote loads");
+        expect(load_and_run(in_folder(QUANTIZED), NULL), "that a file we wrote loads");
+}
+
+void use_adapter(const char *name) {
+    load_and_run(folder, in_folder(name));
 }

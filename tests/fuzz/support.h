@@ -22,5 +22,7 @@ const char *in_folder(const char *name);
 
 /* Inspects, loads and runs a model in that folder, and at times quantizes it. */
 void use_model(const char *name);
+/* Loads and runs the folder's checkpoint with an adapter. */
+void use_adapter(const char *name);
 
 #endif

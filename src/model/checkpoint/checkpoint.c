@@ -3,20 +3,20 @@
 #include "format/identify.h"
 #include "format/json.h"
 #include "format/safetensors.h"
+#include "model/checkpoint/quantized/quantized.h"
 #include "text/checkpoint_tokenizer.h"
 
 #include <unistd.h>
 
-static nb_status refuse_quantized(yyjson_val *config, const nb_checkpoint_family *family) {
-    yyjson_val *quantization = nb_config_find(config, "quantization_config");
-    const char *method = "unnamed";
-    NB_TRY(nb_config_text(quantization, "quant_method", &method));
-    if (!quantization || (family->quant_method && strcmp(method, family->quant_method) == 0))
-        return NB_OK;
-    return NB_FAIL(
-        NB_ERROR_UNSUPPORTED,
-        "quantization_config (method %s) is not supported; use the original checkpoint or a GGUF file",
-        method);
+static nb_status refuse_adapter(const char *folder) {
+    yyjson_doc *config;
+    NB_TRY(nb_json_read(folder, NB_ADAPTER_CONFIG_FILE, true, &config));
+    const char *base = yyjson_get_str(nb_json_get(yyjson_doc_get_root(config), "base_model_name_or_path"));
+    nb_set_error("%s is a LoRA adapter for %.200s (it has " NB_ADAPTER_CONFIG_FILE
+                 "); open that model, with this folder as its lora",
+                 folder, base && *base ? base : "another model");
+    yyjson_doc_free(config);
+    return NB_ERROR_UNSUPPORTED;
 }
 
 /* With either of these, transformers runs other weights than ours. */
@@ -25,8 +25,7 @@ static nb_status refuse_other_weights(const char *folder, yyjson_val *config, nb
     if (!adapter)
         return NB_ERROR_MEMORY;
     if (access(adapter, F_OK) == 0)
-        return NB_FAIL(NB_ERROR_UNSUPPORTED,
-                       "%s is not supported; merge the adapter into its model, and save that", adapter);
+        return refuse_adapter(folder);
     const char *weights = NB_WEIGHTS_FILE;
     NB_TRY(nb_config_text(config, "transformers_weights", &weights));
     if (strcmp(weights, NB_WEIGHTS_FILE) != 0)
@@ -37,13 +36,9 @@ static nb_status refuse_other_weights(const char *folder, yyjson_val *config, nb
 
 static nb_status read_config(yyjson_val *config, nb_checkpoint *checkpoint) {
     NB_TRY(nb_checkpoint_find_family(config, checkpoint));
-    NB_TRY(refuse_quantized(config, checkpoint->family));
-    NB_TRY(refuse_quantized(checkpoint->config, checkpoint->family));
     NB_TRY(nb_metadata_add_text(&checkpoint->store->metadata, "general.architecture",
                                 nb_text_of(checkpoint->family->architecture)));
-    NB_TRY(nb_checkpoint_decoder(checkpoint));
-    /* The output layer belongs to the whole model, not to its text part. */
-    return nb_config_flag(config, "tie_word_embeddings", &checkpoint->decoder.tied);
+    return nb_checkpoint_decoder(checkpoint);
 }
 
 nb_status nb_checkpoint_defer(nb_checkpoint *checkpoint, const char *key, nb_status status) {
@@ -57,11 +52,10 @@ static nb_status convert(const char *folder, yyjson_val *config, nb_checkpoint *
     if (!config)
         return NB_FAIL(NB_ERROR_IO, "%s has no config.json", folder);
     NB_TRY(nb_in_file(folder, read_config(config, checkpoint)));
+    nb_quantization quantization;
+    NB_TRY(nb_quantization_read(folder, config, checkpoint, &quantization));
     NB_TRY(nb_safetensors_read_folder(folder, &checkpoint->stored));
-    checkpoint->taken =
-        nb_arena_array(&checkpoint->stored.metadata.arena, nb_store_count(&checkpoint->stored), sizeof(bool));
-    if (!checkpoint->taken)
-        return NB_ERROR_MEMORY;
+    NB_TRY(nb_in_file(folder, nb_quantization_join(&quantization, checkpoint)));
     NB_TRY(nb_in_file(folder, nb_checkpoint_take_ends(checkpoint)));
     NB_TRY(nb_in_file(folder, checkpoint->family->convert(checkpoint)));
     NB_TRY(nb_in_file(folder, nb_checkpoint_check_all_taken(checkpoint)));

@@ -212,6 +212,8 @@ nb_status nb_checkpoint_take_mlp(nb_checkpoint *checkpoint, int layer, const cha
                                  const char *suffix, bool has_bias);
 /* The embedding, the last norm and, unless it is the embedding, the output layer. Finds `prefix`. */
 nb_status nb_checkpoint_take_ends(nb_checkpoint *checkpoint);
+/* Whether a tensor belongs to a part of a multimodal model that Nibble skips. */
+bool nb_is_vision_or_audio(const char *name);
 nb_status nb_checkpoint_check_all_taken(const nb_checkpoint *checkpoint);
 
 /* Experts in one tensor each, or in one tensor for all, with an expert's gate rows before its up rows. */

@@ -38,7 +38,8 @@ void nb_fingerprint_add(void *user, const char *path, const struct stat *facts) 
     nb_fingerprint *fingerprint = user;
     int64_t numbers[] = {facts->st_size,         (int64_t)facts->st_ino, facts->st_mtim.tv_sec,
                          facts->st_mtim.tv_nsec, facts->st_ctim.tv_sec,  facts->st_ctim.tv_nsec};
-    uint64_t hash = nb_hash_name(strrchr(path, '/') + 1);
+    const char *slash = strrchr(path, '/');
+    uint64_t hash = nb_hash_name(slash ? slash + 1 : path);
     for (size_t i = 0; i < NB_COUNT(numbers); i++)
         hash = mix(hash, (uint64_t)numbers[i]);
     fingerprint->sum += hash; /* whatever the order of the listing */

@@ -1,6 +1,8 @@
 /* A checkpoint's vectors and matrices, under GGUF's names. */
 #include "model/checkpoint/checkpoint.h"
 
+#include "format/computed.h"
+
 #include <inttypes.h>
 
 static nb_name stored_name_of(const nb_checkpoint *checkpoint, int layer, const char *name) {
@@ -102,6 +104,10 @@ static nb_status take_part(nb_checkpoint *checkpoint, int layer, nb_module modul
     if (checkpoint->family->norms_from_zero && stored->rank == 1 && strstr(name.text, "norm.weight"))
         return add_plus_one(checkpoint, layer, name.text, stored);
     nb_tensor tensor = *stored;
+    /* A router's small error picks another expert, and only a layer's products can reorder their inputs. */
+    bool is_router = strstr(name.text, "ffn_gate_inp");
+    if (tensor.recipe && (is_router || (tensor.input_order && layer == NB_NO_LAYER)))
+        NB_TRY(nb_tensor_expand(&tensor, is_router ? NB_F32 : NB_F16, &checkpoint->store->metadata.arena));
     if (module.rotary_heads)
         NB_TRY(pair_rotary_rows(&tensor, module.rotary_heads, checkpoint->decoder.head_size,
                                 &checkpoint->store->metadata.arena));
@@ -156,15 +162,23 @@ nb_status nb_checkpoint_take_mlp(nb_checkpoint *checkpoint, int layer, const cha
     return NB_OK;
 }
 
-static bool same_tensor(const nb_store *store, const nb_tensor *a, const nb_tensor *b) {
+static bool same_bytes(const nb_store *store, nb_mapping a, nb_mapping b) {
     enum { SLICE_BYTES = 4 << 20 };
-    bool same = strcmp(a->type_name, b->type_name) == 0 && memcmp(a->shape, b->shape, sizeof a->shape) == 0;
-    for (uint64_t done = 0; same && done < a->bytes; done += SLICE_BYTES) {
-        size_t bytes = NB_MIN(a->bytes - done, SLICE_BYTES);
-        same = memcmp(a->data + done, b->data + done, bytes) == 0;
-        nb_store_release_bytes(store, a->data + done, bytes);
-        nb_store_release_bytes(store, b->data + done, bytes);
+    bool same = a.bytes == b.bytes;
+    for (uint64_t done = 0; same && done < a.bytes; done += SLICE_BYTES) {
+        size_t bytes = NB_MIN(a.bytes - done, SLICE_BYTES);
+        same = memcmp(a.data + done, b.data + done, bytes) == 0;
+        nb_store_release_bytes(store, a.data + done, bytes);
+        nb_store_release_bytes(store, b.data + done, bytes);
     }
+    return same;
+}
+
+static bool same_tensor(const nb_store *store, const nb_tensor *a, const nb_tensor *b) {
+    bool same = strcmp(a->type_name, b->type_name) == 0 && memcmp(a->shape, b->shape, sizeof a->shape) == 0 &&
+                a->run_count == b->run_count;
+    for (uint32_t i = 0; same && i < nb_tensor_run_count(a); i++)
+        same = same_bytes(store, nb_tensor_run(a, i), nb_tensor_run(b, i));
     return same;
 }
 
@@ -202,7 +216,7 @@ nb_status nb_checkpoint_take_ends(nb_checkpoint *checkpoint) {
     return nb_checkpoint_take_weight(checkpoint, NB_NO_LAYER, "norm", "output_norm");
 }
 
-static bool is_vision_or_audio(const char *name) {
+bool nb_is_vision_or_audio(const char *name) {
     static const char *const parts[] = {"vision_tower.",    "multi_modal_projector.", "embed_vision.",
                                         "audio_tower.",     "embed_audio.",           "visual.",
                                         "vision_embedder.", "vision_model."};
@@ -218,7 +232,8 @@ nb_status nb_checkpoint_check_all_taken(const nb_checkpoint *checkpoint) {
     for (size_t i = 0; i < nb_store_count(&checkpoint->stored); i++) {
         const char *name = nb_store_at(&checkpoint->stored, i)->name;
         /* Older checkpoints saved the rotation's frequencies, which follow from the settings. */
-        bool unneeded = strstr(name, ".rotary_emb.") || (checkpoint->multimodal && is_vision_or_audio(name));
+        bool unneeded =
+            strstr(name, ".rotary_emb.") || (checkpoint->multimodal && nb_is_vision_or_audio(name));
         if (!checkpoint->taken[i] && !unneeded)
             return NB_FAIL(NB_ERROR_UNSUPPORTED, "tensor %s is no part of the model in config.json", name);
     }

@@ -35,12 +35,13 @@ typedef struct entry {
     char *path;
 } entry;
 
-/* An index may name shards with endings that the folder's fingerprint leaves out. */
-static nb_status add_other_shards(const nb_store *source, nb_fingerprint *fingerprint) {
+/* The folder's fingerprint leaves out a GGUF adapter, and any shard that an index gives an unusual ending. */
+static nb_status add_other_files(const nb_store *source, const char *lora, nb_fingerprint *fingerprint) {
     for (size_t i = 0; i < nb_store_file_count(source); i++) {
         const char *path = nb_store_path(source, i);
         struct stat facts;
-        if (!path || nb_is_checkpoint_file(path))
+        bool is_adapter = path && lora && strcmp(path, lora) == 0;
+        if (!path || (nb_is_checkpoint_file(path) && !is_adapter))
             continue;
         if (stat(path, &facts) != 0)
             return NB_FAIL_SYSTEM("cannot read %s", path);
@@ -160,7 +161,8 @@ static nb_status build_entry(const entry *cached, nb_store *source, nb_store *st
     NB_TRY(make_parents(cached->path));
     sweep_drafts(cached->root);
     nb_privacy privacy;
-    nb_status status = nb_source_privacy(cached->folder, source, cached->path, &privacy);
+    nb_status status =
+        nb_source_privacy(cached->folder, cached->options->lora, source, cached->path, &privacy);
     if (status == NB_OK)
         status = nb_draft_open(&draft, cached->path, &privacy, cached->options->progress);
     if (status != NB_OK) {
@@ -179,13 +181,13 @@ static void close_up(const entry *cached, const nb_store *source) {
     nb_privacy privacy;
     struct stat facts;
     if (stat(cached->path, &facts) == 0 &&
-        nb_source_privacy(cached->folder, source, cached->path, &privacy) == NB_OK &&
+        nb_source_privacy(cached->folder, cached->options->lora, source, cached->path, &privacy) == NB_OK &&
         facts.st_mode & 0666 & ~privacy.mode)
         chmod(cached->path, facts.st_mode & privacy.mode);
 }
 
 static nb_status use_entry(entry *cached, nb_fingerprint fingerprint, nb_store *source, nb_store *quantized) {
-    NB_TRY(add_other_shards(source, &fingerprint));
+    NB_TRY(add_other_files(source, cached->options->lora, &fingerprint));
     snprintf(cached->fingerprint, sizeof cached->fingerprint, "%016" PRIx64, RECIPE + fingerprint.sum);
     cached->last_change = fingerprint.last_change;
     NB_TRY(name_entry(cached, &source->metadata.arena));

@@ -4,11 +4,28 @@
 #include "model/checkpoint/checkpoint.h"
 #include "model/gguf/read.h"
 #include "model/load/cache.h"
+#include "model/load/fold_orders.h"
+#include "model/lora/lora.h"
 #include "text/checkpoint_tokenizer.h"
 
 static nb_status read_checkpoint(const char *folder, nb_store *store, nb_fingerprint *fingerprint) {
     NB_TRY(nb_fingerprint_take(folder, fingerprint));
     return nb_fingerprint_check(folder, *fingerprint, nb_checkpoint_read(folder, store));
+}
+
+/* Adds the adapter's files to a checkpoint's `fingerprint`. The cache adds any single file itself. */
+static nb_status merge_adapter(const char *path, nb_type type, nb_store *store, nb_fingerprint *fingerprint) {
+    if (!nb_is_folder(path))
+        return nb_lora_merge(path, type, store);
+    nb_fingerprint own;
+    NB_TRY(nb_fingerprint_take(path, &own));
+    fingerprint->sum += own.sum;
+    fingerprint->last_change = NB_MAX(fingerprint->last_change, own.last_change);
+    return nb_fingerprint_check(path, own, nb_lora_merge(path, type, store));
+}
+
+nb_status nb_source_merge(const char *lora, nb_store *store) {
+    return merge_adapter(lora, NB_F32, store, &(nb_fingerprint){0});
 }
 
 nb_status nb_source_read(const char *path, nb_store *store) {
@@ -26,21 +43,39 @@ static nb_status find_type(const char *name, run_type *type) {
     return NB_FAIL(NB_ERROR_ARGUMENT, "unknown type \"%s\"; use auto, keep, q8_0 or compact", name);
 }
 
+/* A quantized model's weights stay as they are, so its type only says what an adapter's matrices become. */
+static nb_status open_quantized(const char *path, const char *lora, run_type chosen, nb_store *store) {
+    if (store->packing && (chosen == COMPACT || (chosen == Q8_0 && !lora)))
+        return NB_FAIL(NB_ERROR_ARGUMENT,
+                       "%s is already quantized (%s), and type %s would round it again; use auto or keep",
+                       path, store->packing, type_names[chosen]);
+    bool is_fine = chosen == KEEP || (chosen == AUTO && !nb_bears_four_bits(store));
+    if (lora)
+        NB_TRY(merge_adapter(lora, is_fine ? NB_F16 : NB_Q8_0, store, &(nb_fingerprint){0}));
+    return nb_fold_orders(store);
+}
+
 nb_status nb_source_open(const char *path, const nb_model_options *options, nb_store *store,
                          const char **type) {
     run_type chosen;
     *type = NULL;
     NB_TRY(find_type(options->type, &chosen));
-    if (!nb_is_folder(path))
-        return nb_gguf_model_read(path, store);
-    nb_fingerprint fingerprint;
-    NB_TRY(read_checkpoint(path, store, &fingerprint));
+    bool is_checkpoint = nb_is_folder(path);
+    nb_fingerprint fingerprint = {0};
+    NB_TRY(is_checkpoint ? read_checkpoint(path, store, &fingerprint) : nb_gguf_model_read(path, store));
+    store->threads = options->threads;
+    if (!is_checkpoint || store->packing) {
+        *type = is_checkpoint ? "packed" : NULL;
+        return open_quantized(path, options->lora, chosen, store);
+    }
     /* Even Q8_0 weights, with exact activations, move a small model's label probabilities by 0.02. */
     if (chosen == AUTO)
         chosen = nb_bears_four_bits(store) ? COMPACT : KEEP;
     *type = type_names[chosen];
+    if (options->lora)
+        NB_TRY(merge_adapter(options->lora, chosen == KEEP ? NB_F16 : NB_F32, store, &fingerprint));
     if (chosen == KEEP)
-        return NB_OK;
+        return nb_fold_orders(store);
     return nb_cache_use(path, fingerprint, chosen == Q8_0 ? NB_MIX_Q8_0 : NB_MIX_COMPACT, options, store);
 }
 

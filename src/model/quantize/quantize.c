@@ -13,7 +13,8 @@
 #include <sys/stat.h>
 
 /* Some files come twice. */
-static nb_status visit_inputs(const char *path, const nb_store *source, nb_file_visitor *visit, void *user) {
+static nb_status visit_inputs(const char *path, const char *lora, const nb_store *source,
+                              nb_file_visitor *visit, void *user) {
     for (size_t i = 0; i < nb_store_file_count(source); i++) {
         const char *file = nb_store_path(source, i);
         struct stat facts = {0};
@@ -22,6 +23,8 @@ static nb_status visit_inputs(const char *path, const nb_store *source, nb_file_
             visit(user, file, &facts);
         }
     }
+    if (lora && nb_is_folder(lora))
+        NB_TRY(nb_checkpoint_visit(lora, visit, user));
     return nb_is_folder(path) ? nb_checkpoint_visit(path, visit, user) : NB_OK;
 }
 
@@ -30,17 +33,28 @@ static void limit_privacy(void *privacy, const char *path, const struct stat *fa
     nb_privacy_limit(privacy, path);
 }
 
-nb_status nb_source_privacy(const char *path, const nb_store *source, const char *out, nb_privacy *privacy) {
+nb_status nb_source_privacy(const char *path, const char *lora, const nb_store *source, const char *out,
+                            nb_privacy *privacy) {
     if (!nb_privacy_start(privacy, out))
         return NB_FAIL_SYSTEM("cannot create %s", out);
     if (nb_is_folder(path)) /* its files may be links that lead out of it */
         nb_privacy_limit_to_folder(privacy, path);
-    return visit_inputs(path, source, limit_privacy, privacy);
+    if (lora && nb_is_folder(lora))
+        nb_privacy_limit_to_folder(privacy, lora);
+    return visit_inputs(path, lora, source, limit_privacy, privacy);
 }
 
 static nb_status check_unquantized(const nb_store *source) {
+    if (source->packing)
+        return NB_FAIL(
+            NB_ERROR_UNSUPPORTED,
+            "the model is already quantized (%s), and a second rounding would add to the error; run it "
+            "as it is, or start from its original checkpoint",
+            source->packing);
     for (size_t i = 0; i < nb_store_count(source); i++) {
         const nb_tensor *tensor = nb_store_at(source, i);
+        if (tensor->recipe) /* a checkpoint of 8 bits */
+            continue;
         if (!tensor->supported || !(nb_is_float(tensor->rows.type) || tensor->rows.type == NB_MXFP4))
             return NB_FAIL(
                 NB_ERROR_UNSUPPORTED,
@@ -72,12 +86,13 @@ static void compare_file(void *user, const char *path, const struct stat *facts)
     file->found |= facts->st_dev == file->wanted.st_dev && facts->st_ino == file->wanted.st_ino;
 }
 
-static nb_status check_replaceable(const char *out, const char *path, const nb_store *source) {
+static nb_status check_replaceable(const char *out, const char *path, const char *lora,
+                                   const nb_store *source) {
     search file = {0};
     if (stat(out, &file.wanted) != 0)
         return NB_OK;
     NB_REQUIRE(S_ISREG(file.wanted.st_mode), "%s is not a regular file; name the file to write", out);
-    NB_TRY(visit_inputs(path, source, compare_file, &file));
+    NB_TRY(visit_inputs(path, lora, source, compare_file, &file));
     NB_REQUIRE(!file.found, "%s is part of the input; write to another file", out);
     return NB_OK;
 }
@@ -157,10 +172,10 @@ static nb_status write_draft(nb_draft *draft, nb_store *source, nb_mix mix,
 static nb_status open_draft(const char *path, const char *out, const nb_quantize_options *options,
                             nb_store *source, nb_draft *draft) {
     const char *part = nb_arena_format(&source->metadata.arena, "%s" NB_DRAFT_ENDING, out);
-    NB_TRY(part ? check_replaceable(out, path, source) : NB_ERROR_MEMORY);
-    NB_TRY(check_replaceable(part, path, source));
+    NB_TRY(part ? check_replaceable(out, path, options->lora, source) : NB_ERROR_MEMORY);
+    NB_TRY(check_replaceable(part, path, options->lora, source));
     nb_privacy privacy;
-    NB_TRY(nb_source_privacy(path, source, out, &privacy));
+    NB_TRY(nb_source_privacy(path, options->lora, source, out, &privacy));
     if (exists(out))
         nb_privacy_limit(&privacy, out);
     return nb_draft_open(draft, out, &privacy, options->progress);
@@ -180,6 +195,8 @@ static nb_status quantize(const char *path, const char *out, const nb_quantize_o
         NB_TRY(check_tokenizer(source));
     if (automatic && !nb_bears_four_bits(source))
         mix = NB_MIX_Q8_0;
+    if (options->lora)
+        NB_TRY(nb_source_merge(options->lora, source));
     nb_draft draft;
     NB_TRY(open_draft(path, out, options, source, &draft));
     nb_status status = write_draft(&draft, source, mix, options, result);

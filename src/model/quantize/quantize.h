@@ -27,8 +27,9 @@ nb_status nb_mix_plan(nb_mix mix, nb_store *source, nb_tensor_plan *plans);
 
 /* ---- Files (quantize.c) ---- */
 
-/* What a file at `out` may allow, if it is made from the model that was read from `path`. */
-nb_status nb_source_privacy(const char *path, const nb_store *source, const char *out, nb_privacy *privacy);
+/* What a file at `out` may allow, if it is made from the model that was read from `path`, and any adapter. */
+nb_status nb_source_privacy(const char *path, const char *lora, const nb_store *source, const char *out,
+                            nb_privacy *privacy);
 
 /* ---- Writing (writer.c) ---- */
 

@@ -102,7 +102,7 @@ def test_tied_embeddings(probe, tmp_path):
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config (method gptq)"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "quantization_config (method aqlm)"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"hidden_size": "96"}, "hidden_size"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),

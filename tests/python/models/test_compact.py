@@ -185,6 +185,28 @@ def test_a_failed_write_leaves_nothing(probe, tmp_path):
     assert not list(probe.cache.iterdir())
 
 
+def test_a_terminated_writer_leaves_nothing(probe, smollm):
+    """The probe, like most programs that use the library, handles no signal."""
+    process = probe.start(smollm, "compact")
+    while not any(path.stat().st_size for path in probe.cache.glob("*.part")):
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.terminate()
+    process.communicate(timeout=60)
+    assert process.returncode == -signal.SIGTERM and not list(probe.cache.iterdir())
+
+
+def test_the_drafts_of_killed_writers_are_swept(probe, tmp_path):
+    probe.cache.mkdir()
+    killed, busy, foreign = (probe.cache / f"{stem}.gguf.part" for stem in ("a" * 16, "b" * 16, "mine"))
+    killed.touch()
+    foreign.touch()
+    with busy.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        probe.open(write_checkpoint(tmp_path / "model"), "compact")
+    assert set(probe.cache.glob("*.part")) == {busy, foreign}
+
+
 def test_writers_take_turns(probe, tmp_path):
     folder = write_checkpoint(tmp_path / "model")
     probe.open(folder, "compact")

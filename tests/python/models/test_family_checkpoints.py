@@ -115,7 +115,7 @@ def test_defaults_are_those_of_transformers(probe, copy_of, variant):
         ("qwen3", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, '"dynamic"'),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen3", {"quantization_config": {"quant_method": "mxfp4"}}, "method mxfp4"),
-        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "method fp8"),
+        ("qwen3_moe", {"quantization_config": {"quant_method": "quark"}}, "method quark"),
         ("qwen3_moe", {"num_experts_per_tok": 6}, "num_experts_per_tok"),
         ("qwen3_moe", {"num_local_experts": 4}, "experts.4.down_proj.weight is no part"),
         ("qwen3_moe", {"num_local_experts": 6}, "experts.5.gate_proj.weight is missing"),

@@ -203,7 +203,8 @@ def test_the_input_is_never_written_over(quantize, cli, out, tmp_path):
         assert cli("quantize", folder, folder / "model.gguf", "--force").returncode == 0
 
 
-def test_an_interrupt_leaves_the_old_file(build_dir, smollm, out):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_the_old_file(build_dir, smollm, out, number):
     out.write_text("old")
     part = out.with_name("model.gguf.part")
     command = [build_dir / "nibble", "quantize", smollm, out, "--type", "compact", "--force"]
@@ -213,9 +214,9 @@ def test_an_interrupt_leaves_the_old_file(build_dir, smollm, out):
             time.sleep(0.01)
         with part.open() as held, pytest.raises(BlockingIOError):
             fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        process.send_signal(signal.SIGINT)
-        assert b"interrupted" in process.communicate(timeout=60)[1]
-    assert process.returncode == -signal.SIGINT
+        process.send_signal(number)
+        errors = process.communicate(timeout=60)[1]
+    assert process.returncode == -number and (b"interrupted" in errors or number != signal.SIGINT)
     assert list(out.parent.iterdir()) == [out] and out.read_text() == "old"
 
 

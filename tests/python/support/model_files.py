@@ -27,10 +27,10 @@ class Probe:
         self.folder = folder
         self.cache = folder / "cache"
 
-    def start(self, path, kind="keep", env=None, out="values", **options):
+    def start(self, path, kind="keep", env=None, out="values", lora=None, **options):
         variables = {**os.environ, "NIBBLE_CACHE": self.cache, **(env or {})}
         return subprocess.Popen(
-            [self.program, path, kind, self.folder / out],
+            [self.program, path, kind, self.folder / out, *([lora] if lora else [])],
             env={name: str(value) for name, value in variables.items()},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -1,0 +1,227 @@
+/* Finds the rows of the base that each change of an adapter is for, and checks that the two fit. */
+#include "model/lora/lora.h"
+
+#include "format/identify.h"
+#include "model/lora/adapter.h"
+#include "model/model.h"
+
+enum { MAX_PARTS = 3 };
+
+/* Modules that a file may hold as one tensor. */
+static const struct {
+    const char *name;
+    const char *parts[MAX_PARTS];
+} fusions[] = {
+    {"attn_qkv", {"attn_q", "attn_k", "attn_v"}},
+    {"ffn_gate_up", {"ffn_gate", "ffn_up"}},
+    {"ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}},
+};
+
+static nb_name full_name(int layer, const char *name, const char *suffix) {
+    return layer == NB_NO_LAYER ? nb_name_of("%s.%s", name, suffix)
+                                : nb_name_of("blk.%d.%s.%s", layer, name, suffix);
+}
+
+const nb_tensor *nb_adapter_find(const nb_adapter *adapter, int layer, const char *name, const char *suffix) {
+    return nb_store_find(adapter->base, full_name(layer, name, suffix).text);
+}
+
+/* The loader has checked the base. K is as large as V, and gate as up. */
+static nb_place place_in_fusion(const nb_adapter *adapter, int layer, const char *name, uint32_t part) {
+    nb_place place = {nb_adapter_find(adapter, layer, name, "weight"), nb_name_of("%s", name), 0, 0};
+    if (!place.tensor)
+        return place;
+    uint32_t total = place.tensor->rows.rows;
+    bool is_attention = strcmp(name, "attn_qkv") == 0;
+    uint32_t leading =
+        is_attention ? nb_adapter_find(adapter, layer, "attn_output", "weight")->rows.columns : total / 2;
+    place.rows = part == 0 ? leading : is_attention ? (total - leading) / 2 : total - leading;
+    place.first = part == 0 ? 0 : leading + (part - 1) * place.rows;
+    return place;
+}
+
+nb_place nb_adapter_place(const nb_adapter *adapter, int layer, const char *name) {
+    const nb_tensor *whole = nb_adapter_find(adapter, layer, name, "weight");
+    if (whole)
+        return (nb_place){whole, nb_name_of("%s", name), 0, whole->rows.rows};
+    for (size_t i = 0; i < NB_COUNT(fusions); i++)
+        for (uint32_t part = 0; part < MAX_PARTS && fusions[i].parts[part]; part++)
+            if (strcmp(name, fusions[i].parts[part]) == 0)
+                return place_in_fusion(adapter, layer, fusions[i].name, part);
+    return (nb_place){0};
+}
+
+/* Returns how many places the module's rows go to, one after another, or 0. */
+static uint32_t find_places(const nb_adapter *adapter, const nb_target *target, nb_place places[MAX_PARTS]) {
+    for (size_t i = 0; i < NB_COUNT(fusions); i++) {
+        if (strcmp(target->name.text, fusions[i].name) != 0)
+            continue;
+        uint32_t count = 0;
+        for (; count < MAX_PARTS && fusions[i].parts[count]; count++) {
+            places[count] = nb_adapter_place(adapter, target->layer, fusions[i].parts[count]);
+            if (!places[count].tensor)
+                return 0;
+        }
+        return count;
+    }
+    places[0] = nb_adapter_place(adapter, target->layer, target->name.text);
+    return places[0].tensor ? 1 : 0;
+}
+
+/* ---- Vectors, which are small enough to change at once ---- */
+
+static nb_status add_to_base(nb_adapter *adapter, nb_name name, nb_tensor tensor) {
+    tensor.name = nb_arena_format(adapter->arena, "%s", name.text);
+    NB_TRY(tensor.name ? nb_store_add(adapter->base, tensor) : NB_ERROR_MEMORY);
+    return nb_store_index(adapter->base);
+}
+
+/* Gives the base's vector as floats that may be changed. An absent one starts as zeros. */
+static nb_status open_vector(nb_adapter *adapter, nb_name name, uint32_t length, float **values) {
+    const nb_tensor *old = nb_store_find(adapter->base, name.text);
+    if (old && (old->recipe || old->rows.columns != length || nb_tensor_row_count(old) != 1))
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "an adapter cannot change tensor %s", name.text);
+    *values = nb_arena_array(adapter->arena, length, sizeof **values);
+    if (!*values)
+        return NB_ERROR_MEMORY;
+    nb_tensor vector = {.name = old ? old->name : name.text,
+                        .rank = 1,
+                        .shape = {length, 1, 1, 1, 1, 1, 1, 1},
+                        .data = (const uint8_t *)*values,
+                        .bytes = length * sizeof **values};
+    NB_TRY(nb_tensor_set_rows(&vector, NB_F32, vector.bytes));
+    if (!old)
+        return add_to_base(adapter, name, vector);
+    nb_decode_row(&old->rows, 0, *values);
+    *nb_store_change(adapter->base, old) = vector;
+    return NB_OK;
+}
+
+static nb_status change_norm(nb_adapter *adapter, nb_name name, const nb_change *change) {
+    float *values;
+    NB_TRY(open_vector(adapter, name, change->weight.columns, &values));
+    nb_decode_row(&change->weight, 0, values);
+    for (uint32_t i = 0; i < change->weight.columns; i++)
+        values[i] += change->weight_offset;
+    return NB_OK;
+}
+
+/* A fused matrix's parts may have biases of their own. */
+static nb_status change_bias(nb_adapter *adapter, const nb_target *target, const nb_patch *patch) {
+    const nb_change *change = &patch->change;
+    nb_place place = nb_adapter_place(adapter, target->layer, target->name.text);
+    bool is_apart = nb_adapter_find(adapter, target->layer, target->name.text, "bias");
+    if (!place.tensor || place.rows != patch->count || place.tensor->rows.experts > 1 ||
+        target->layer == NB_NO_LAYER)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "an adapter cannot change the bias of %s", target->name.text);
+    nb_name name = full_name(target->layer, is_apart ? target->name.text : place.name.text, "bias");
+    float *values;
+    NB_TRY(open_vector(adapter, name, is_apart ? place.rows : place.tensor->rows.rows, &values));
+    values += is_apart ? 0 : place.first;
+    for (uint32_t i = 0; i < patch->count; i++) {
+        uint32_t source = nb_patch_source_row(patch, i);
+        if (change->bias.data)
+            values[i] = nb_load_float(change->bias.type, change->bias.data, source);
+        if (change->b_bias.data)
+            values[i] += change->scale * nb_load_float(change->b_bias.type, change->b_bias.data, source);
+    }
+    return NB_OK;
+}
+
+/* ---- Matrices ---- */
+
+/* An adapter often moves a weight by less than a step of the base's own grid, and rounding to that grid would
+ * put the weight back. */
+static nb_type merged_type(const nb_adapter *adapter, const nb_tensor *base) {
+    bool is_router = strstr(base->name, ".ffn_gate_inp");
+    if (is_router || base->rows.type == NB_F32 || adapter->type == NB_F32)
+        return NB_F32;
+    return nb_is_float(base->rows.type) || base->rows.type == NB_Q8_0 ? NB_F16 : adapter->type;
+}
+
+static bool has_shape(const nb_rows *rows, uint32_t experts, uint32_t count, uint32_t columns) {
+    return !rows->data || (rows->experts == experts && rows->rows == count && rows->columns == columns);
+}
+
+static bool fits(const nb_change *change, int expert, const nb_rows *base, uint32_t rows) {
+    uint32_t experts = expert == NB_ALL_EXPERTS ? base->experts : 1;
+    uint32_t rank = change->b.columns;
+    bool a_fits = change->a_is_transposed ? has_shape(&change->a, experts, base->columns, rank)
+                                          : has_shape(&change->a, experts, rank, base->columns);
+    return (expert == NB_ALL_EXPERTS || (uint32_t)expert < base->experts) && a_fits &&
+           has_shape(&change->b, experts, rows, rank) &&
+           has_shape(&change->weight, experts, rows, base->columns) &&
+           has_shape(&change->magnitudes, experts, 1, rows) && has_shape(&change->bias, 1, 1, rows) &&
+           has_shape(&change->b_bias, 1, 1, rows);
+}
+
+/* PEFT keeps the changes of a tied embedding and output layer apart, so the two can no longer be one. */
+static nb_status untie(nb_adapter *adapter, const nb_target *target) {
+    bool is_end = strcmp(target->name.text, "token_embd") == 0 || strcmp(target->name.text, "output") == 0;
+    if (!is_end || !adapter->is_tied || nb_store_find(adapter->base, "output.weight"))
+        return NB_OK;
+    return add_to_base(adapter, nb_name_of("output.weight"),
+                       *nb_store_find(adapter->base, "token_embd.weight"));
+}
+
+static nb_status refuse_shape(const char *source, const nb_target *target, const nb_rows *base,
+                              uint32_t rows) {
+    bool has_tokens =
+        strcmp(target->name.text, "token_embd") == 0 || strcmp(target->name.text, "output") == 0;
+    return NB_FAIL(NB_ERROR_FORMAT, "%s does not fit the model's %s, which is %u x %u" NB_OTHER_MODEL "%s",
+                   source, target->name.text, rows, base->columns,
+                   has_tokens ? ", or adds tokens: then merge it with PEFT, and save that" : "");
+}
+
+nb_status nb_adapter_apply(nb_adapter *adapter, const char *source, nb_target target,
+                           const nb_change *change) {
+    NB_TRY(untie(adapter, &target));
+    nb_place places[MAX_PARTS];
+    uint32_t count = find_places(adapter, &target, places);
+    if (!count)
+        return NB_FAIL(NB_ERROR_FORMAT, "%s is no part of the model" NB_OTHER_MODEL, source);
+    const nb_tensor *base = places[0].tensor;
+    if (!base->supported)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "an adapter cannot change tensor %s, which is %s", base->name,
+                       base->type_name);
+    uint32_t rows = 0;
+    for (uint32_t i = 0; i < count; i++)
+        rows += places[i].rows;
+    if (!fits(change, target.expert, &base->rows, rows))
+        return refuse_shape(source, &target, &base->rows, rows);
+    if (base->rank == 1 && change->weight.data && !change->b.data && !change->bias.data)
+        return change_norm(adapter, full_name(target.layer, target.name.text, "weight"), change);
+
+    nb_patch patch = {.change = *change, .expert = target.expert, .step = change->alternating ? count : 1};
+    for (uint32_t i = 0; (change->weight.data || change->b.data) && i < count; i++) {
+        patch.first = places[i].first;
+        patch.count = places[i].rows;
+        nb_tensor *matrix = nb_store_change(adapter->base, places[i].tensor);
+        NB_TRY(nb_patch_matrix(matrix, merged_type(adapter, matrix), patch, adapter->arena));
+        patch.source_first += change->alternating ? 1 : patch.count;
+    }
+    patch = (nb_patch){.change = *change, .count = rows, .step = 1};
+    return change->bias.data || change->b_bias.data ? change_bias(adapter, &target, &patch) : NB_OK;
+}
+
+static nb_status merge(const char *path, nb_adapter *adapter) {
+    nb_store *base = adapter->base;
+    NB_TRY(nb_model_pairs_rows(base, &adapter->pairs_rows));
+    NB_TRY(nb_metadata_get_text(&base->metadata, "general.architecture", &adapter->architecture));
+    nb_name key =
+        nb_name_of("%.*s.has_output", (int)adapter->architecture.length, adapter->architecture.data);
+    const nb_value *has_output = nb_metadata_find(&base->metadata, key.text);
+    bool is_headless = has_output && has_output->count && nb_value_number(has_output, 0) == 0;
+    adapter->is_tied = !is_headless && !nb_store_find(base, "output.weight");
+    NB_TRY(nb_is_folder(path) ? nb_adapter_read_peft(path, adapter) : nb_adapter_read_gguf(path, adapter));
+    if (!nb_store_count(&adapter->tensors))
+        return NB_FAIL(NB_ERROR_FORMAT, "%s: the adapter has no tensors", path);
+    return nb_store_take_files(adapter->base, &adapter->tensors);
+}
+
+nb_status nb_lora_merge(const char *path, nb_type type, nb_store *store) {
+    nb_adapter adapter = {.base = store, .arena = &store->metadata.arena, .type = type};
+    nb_status status = merge(path, &adapter);
+    nb_store_close(&adapter.tensors);
+    return status;
+}
