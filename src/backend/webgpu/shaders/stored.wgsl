@@ -98,13 +98,14 @@ fn stored_byte_scales(block: u32, part: u32) -> u32 {
     return (biased ^ 0x80808080u) >> (index % 4u * 8u);
 }
 
-// A group's own SCALE_BITS, as packed.wgsl describes them. The bits above them are not cleared.
+// A group's own SCALE_BITS, as packed.wgsl describes them. But for an exponent, the bits above them
+// are not cleared.
 fn stored_group_scale(row: u32, group: u32) -> u32 {
     let block = block_start(row, group);
     let header = block + HEADER_OFFSET;
     let part = group % 8u;
     if SCALE_E8M0 {
-        return select(data_word(header), scale_word(row * p.groups + group), at.scales != ABSENT);
+        return select(data_word(header), scale_word(row * p.groups + group), at.scales != ABSENT) & 0xffu;
     } else if HAS_GRID {
         return stored_grid_scale(block, part, 0u) | (stored_grid_scale(block, part, 1u) << 8u);
     } else if SCALE_I8 || SCALE_U4 {
