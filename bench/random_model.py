@@ -150,7 +150,9 @@ def add_vocabulary(writer, size):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL if i == end else gguf.TokenType.NORMAL for i in range(size)])
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if i == end else gguf.TokenType.NORMAL for i in range(size)]
+    )
     writer.add_token_merges(["z q"])  # llama.cpp wants at least one
     writer.add_bos_token_id(end)
     writer.add_eos_token_id(end)
