@@ -79,8 +79,7 @@ static scaling read_longrope(nb_loader *loader) {
 
 static scaling read_scaling(nb_loader *loader, const nb_family *family, const nb_transformer *model,
                             double base, uint32_t pairs) {
-    nb_rope_scaling usual =
-        family->usual_scaling ? family->usual_scaling(loader, model) : (nb_rope_scaling){0};
+    nb_rope_scaling usual = family->usual_scaling ? family->usual_scaling(model) : (nb_rope_scaling){0};
     if (!usual.original_context)
         usual.original_context = nb_load_number(loader, NB_NO_LAYER, "context_length", 0, UINT32_MAX);
     bool has_factor =

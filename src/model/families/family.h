@@ -32,7 +32,7 @@ typedef struct nb_family {
     bool exact_yarn_ramp;     /* the default: its limits are not rounded */
     bool yarn_log_multiplier; /* that key is read; its meaning differs between families */
     /* The scaling of a file that states none. May be NULL. */
-    nb_rope_scaling (*usual_scaling)(const nb_loader *loader, const nb_transformer *model);
+    nb_rope_scaling (*usual_scaling)(const nb_transformer *model);
     bool states_scaled_context; /* context_length takes linear scaling into account */
 } nb_family;
 

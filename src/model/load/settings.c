@@ -1,19 +1,7 @@
 #include "model/load/loader.h"
 
-/* Ollama's converter has names of its own for these. */
-static const char *const other_names[][2] = {
-    {"rope.freq_base", "rope.global.freq_base"},
-    {"rope.freq_base_swa", "rope.local.freq_base"},
-    {"expert_weights_norm", "norm_top_k_prob"},
-};
-
 static nb_name full_key(const nb_loader *loader, const char *key) {
-    const nb_metadata *metadata = &loader->store->metadata;
-    nb_name usual = nb_name_of("%s.%s", loader->architecture, key);
-    for (size_t i = 0; i < NB_COUNT(other_names); i++)
-        if (strcmp(key, other_names[i][0]) == 0 && !nb_metadata_find(metadata, usual.text))
-            return nb_name_of("%s.%s", loader->architecture, other_names[i][1]);
-    return usual;
+    return nb_name_of("%s.%s", loader->architecture, key);
 }
 
 const nb_value *nb_find_setting(const nb_loader *loader, const char *key) {

@@ -190,6 +190,16 @@ def test_each_setting_matters(sample, variant, change):
     assert relative_error(logits_of(changed, made.ids), made.logits) > 2 * BOUND
 
 
+@pytest.mark.unsanitized
+def test_sharp_attention_strays_only_as_far_as_an_f16_cache_takes_it(tmp_path):
+    model, ids = families.build("gemma4"), np.random.default_rng(0).integers(0, families.VOCABULARY, 400)
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight *= 4
+    model.save_pretrained(tmp_path)
+    exact, rounded = logits_of(model, ids), families.logits_with_half_cache(model, ids)
+    assert relative_error(run(tmp_path, ids, "cpu"), rounded) < relative_error(rounded, exact) / 2
+
+
 # ---- Windows and the soft cap ----
 
 

@@ -188,7 +188,7 @@ def converted_relatives(sample, tmp_path_factory):
     folders = {name: shutil.copytree(sample(name).folder, root / name) for name in RELATIVES}
     edit_config(folders["granite4"], layer_types=["attention"] * 2)  # as published, and as it wants them
     for name in families.TEXT_PARTS:
-        families.as_text_part(name).save_pretrained(root / name)
+        families.save_text_part(name, root / name)
         folders[name] = root / name
     families.convert_with_llama_cpp(folders.values())
     return folders
@@ -252,8 +252,14 @@ def test_llama_cpp_finds_the_same_perplexity_in_our_files(cli, tmp_path, variant
 
 @pytest.mark.parametrize("name", families.TEXT_PARTS)
 def test_the_text_part_of_multimodal_checkpoints(tmp_path, name):
-    model = families.as_text_part(name)
-    model.save_pretrained(tmp_path)
+    model = families.save_text_part(name, tmp_path)
     assert any("vis" in tensor for tensor in families.tensors_in(tmp_path))
     ids = families.clear_ids(model)
     assert relative_error(run(tmp_path, ids), logits_of(model, ids)) <= BOUND
+
+
+def test_attn_factor_changes_nothing_as_in_transformers(tmp_path):
+    model = families.build("qwen3", rope_parameters=families.YARN | {"attn_factor": 0.5})
+    model.save_pretrained(tmp_path)
+    assert "attn_factor" in (tmp_path / "config.json").read_text()
+    assert relative_error(run(tmp_path, IDS), logits_of(model, IDS)) <= BOUND

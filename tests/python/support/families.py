@@ -443,10 +443,15 @@ TEXT_PARTS = {
 }
 
 
-def as_text_part(name):
+def save_text_part(name, folder):
+    """Saves a whole model that has the text part, and returns it."""
     text, vision = copy.deepcopy(TEXT_PARTS[name])
     config = transformers.AutoConfig.for_model(name, text_config=COMMON | text, vision_config=vision)
-    return randomize(transformers.AutoModelForImageTextToText.from_config(config, **PLAIN))
+    model = randomize(transformers.AutoModelForImageTextToText.from_config(config, **PLAIN))
+    model.save_pretrained(folder)
+    if name == "qwen3_vl_moe":  # its experts are published with a row for each input
+        put_tensors(folder, {k: v.mT if "experts" in k else v for k, v in model.state_dict().items()})
+    return model
 
 
 def convert_with_llama_cpp(folders):

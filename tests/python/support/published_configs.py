@@ -111,7 +111,7 @@ def sharpen(model):
     for module in model.get_decoder().modules():
         if not hasattr(module, "scaling") or hasattr(module, "q_norm"):
             continue
-        spread = 8 if getattr(module, "attn_logit_softcapping", None) else 2
+        spread = 5 if getattr(module, "attn_logit_softcapping", None) else 2
         queries = module.q_proj.weight if hasattr(module, "q_proj") else module.qkv_proj.weight
         rows = module.config.num_attention_heads * module.head_dim
         queries[:rows] *= spread / (module.scaling * module.head_dim**0.5)
@@ -125,6 +125,8 @@ def build(published, folder):
     kind = transformers.AutoModelForCausalLM if is_whole else transformers.AutoModelForImageTextToText
     model = families.randomize(kind.from_config(settings, dtype=torch.float32, **families.PLAIN))
     sharpen(model)
+    if hasattr(settings, "embedding_multiplier"):  # or the embedding would drown what the layers add
+        model.model.embed_tokens.weight *= settings.residual_multiplier / settings.embedding_multiplier
     model.save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     write_config(folder, config)

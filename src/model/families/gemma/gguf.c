@@ -4,7 +4,7 @@
 #include <math.h>
 
 enum { GEMMA2_27B_LAYERS = 46 };
-enum { GEMMA3_1B_LAYERS = 26, GEMMA3_4B_LAYERS = 34, GEMMA3_12B_LAYERS = 48, GEMMA3_27B_LAYERS = 62 };
+enum { GEMMA3_4B_LAYERS = 34, GEMMA3_12B_LAYERS = 48, GEMMA3_27B_LAYERS = 62 };
 enum { GEMMA3_SCALED_CONTEXT = 131072, MAX_LAYER_EMBEDDING_WIDTH = 1 << 16 };
 
 static void describe_gemma(nb_loader *loader, nb_transformer *model) {
@@ -18,16 +18,8 @@ static void describe_gemma2(nb_loader *loader, nb_transformer *model) {
     model->softcap = nb_load_real(loader, "final_logit_softcapping", 30);
 }
 
-static bool is_from_ollama(const nb_loader *loader) {
-    return nb_find_setting(loader, "rope.global.freq_base") ||
-           nb_find_setting(loader, "rope.local.freq_base") || nb_find_setting(loader, "mm.tokens_per_image");
-}
-
 static void describe_gemma3(nb_loader *loader, nb_transformer *model) {
     describe_gemma(loader, model);
-    /* Ollama's file of the 1B model states a cap that the model does not have, and Ollama ignores it. */
-    if (is_from_ollama(loader) && model->layer_count == GEMMA3_1B_LAYERS && model->softcap == 30)
-        model->softcap = 0;
     /* Gemma's own sizes differ in their windows. Models with YaRN borrow the architecture, and have none. */
     bool borrowed = nb_text_is(nb_load_text(loader, "rope.scaling.type", ""), "yarn");
     if (!borrowed && !nb_find_setting(loader, "attention.sliding_window") &&
@@ -35,11 +27,11 @@ static void describe_gemma3(nb_loader *loader, nb_transformer *model) {
         nb_load_count(loader, NB_NO_LAYER, "attention.sliding_window", 0, INT32_MAX);
 }
 
-/* The 4B, 12B and 27B models reach their context by scaling, which Ollama's files leave out. */
-static nb_rope_scaling usual_gemma3_scaling(const nb_loader *loader, const nb_transformer *model) {
+/* The 4B, 12B and 27B models reach their context by scaling, which some files leave out. */
+static nb_rope_scaling usual_gemma3_scaling(const nb_transformer *model) {
     uint32_t layers = model->layer_count;
     bool published = layers == GEMMA3_4B_LAYERS || layers == GEMMA3_12B_LAYERS || layers == GEMMA3_27B_LAYERS;
-    bool scaled = model->trained_context >= GEMMA3_SCALED_CONTEXT && (published || is_from_ollama(loader));
+    bool scaled = model->trained_context >= GEMMA3_SCALED_CONTEXT && published;
     return scaled ? (nb_rope_scaling){.type = "linear", .factor = 8} : (nb_rope_scaling){0};
 }
 

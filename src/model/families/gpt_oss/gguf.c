@@ -12,8 +12,8 @@ static void describe_layer(nb_loader *loader, const nb_transformer *model, int i
                           &layer->feed_forward);
 }
 
-static nb_rope_scaling usual_scaling(const nb_loader *loader, const nb_transformer *model) {
-    (void)loader, (void)model;
+static nb_rope_scaling usual_scaling(const nb_transformer *model) {
+    (void)model;
     return (nb_rope_scaling){.type = "yarn", .factor = 32, .original_context = 4096};
 }
 
