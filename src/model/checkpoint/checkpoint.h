@@ -66,7 +66,7 @@ typedef struct nb_checkpoint_family {
     const char *quant_method;   /* the one quantization_config that it takes, if any */
     bool gelu;                  /* or else SiLU */
     const char *activation_key; /* NULL for hidden_act */
-    bool longrope_only;         /* older versions of its checkpoints call LongRoPE su or yarn */
+    bool longrope_only;         /* it has no other scaling, and older checkpoints call it su or yarn */
     bool partial_rotation;      /* partial_rotary_factor leaves the rest of each head unturned */
     bool norms_from_zero;       /* a norm multiplies by 1 + weight, and GGUF holds that sum */
     bool per_layer_config;      /* `add_settings` reads that setting */

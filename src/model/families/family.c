@@ -87,7 +87,7 @@ static void size_attention(nb_loader *loader, const nb_family *family, nb_transf
     const nb_rotation *rotation = &model->rotations[attention->pool];
     if (!rotation->pairs)
         nb_want_rotation(loader, family, model, attention);
-    if (rotation->pairs != attention->head_size / 2)
+    if (2 * rotation->pairs != attention->head_size)
         NB_STEP(loader,
                 NB_FAIL(NB_ERROR_FORMAT, "layer %d has another head size than the rest of its kind", index));
 }

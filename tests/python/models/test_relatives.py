@@ -131,13 +131,13 @@ def test_settings_are_refused_with_no_weights(probe, copy_of, variant, settings,
 
 
 def rewrite(source, path, change_tensors=dict, without=None):
-    """A copy of a GGUF file, by the gguf package."""
+    """A copy of a GGUF file, by the gguf package. `without` is how the keys to leave out start."""
     reader = gguf.GGUFReader(source)
     architecture = reader.fields["general.architecture"].contents()
 
     def add_keys(writer):
         for key, field in reader.fields.items():
-            if key.startswith(f"{architecture}.") and key != f"{architecture}.{without}":
+            if key.startswith(f"{architecture}.") and not key.startswith(f"{architecture}.{without}"):
                 writer.add_key_value(key, field.contents(), *field.types)
 
     tensors = {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
@@ -179,6 +179,26 @@ def test_files_that_nibble_writes_keep_every_setting(cli, sample, tmp_path, vari
     done = cli("quantize", made.folder, file, "--type", "f16")
     assert done.returncode == 0, done.stderr
     assert relative_error(run(file, made.ids), made.logits) <= BOUND
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "key", "length"),
+    [
+        (
+            "gemma2",
+            {"num_hidden_layers": 46, "head_dim": 32, "query_pre_attn_scalar": 13},
+            "attention.scale",
+            9,
+        ),
+        ("phi3", {"max_position_embeddings": 4096, "sliding_window": 2047}, "attention.sliding_window", 2100),
+    ],
+)
+def test_keys_that_files_of_gemma2_27b_and_phi3_4k_lack(cli, tmp_path, variant, changes, key, length):
+    families.build(variant, **changes).save_pretrained(tmp_path)
+    stated, ids = tmp_path / "stated.gguf", np.resize(IDS, length)
+    assert cli("quantize", tmp_path, stated, "--type", "f16").returncode == 0
+    unstated = rewrite(stated, tmp_path / "unstated.gguf", without=key)
+    assert relative_error(run(unstated, ids)[-1], run(stated, ids)[-1]) < 1e-3
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,5 @@ const nb_family nb_mistral3 = {
     .architecture = "mistral3",
     .describe_model = nb_describe_llama,
     .describe_layer = nb_describe_llama_layer,
-    .window_period = 1,
     .yarn_log_multiplier = true,
 };
