@@ -166,8 +166,8 @@ static const char *list_choices(hub_call *call, const hub_names *files) {
 static nb_status ask_to_pick(hub_call *call, const hub_name *name, const char *problem,
                              const hub_names *files) {
     if (!files->count)
-        return NB_FAIL(NB_ERROR_ARGUMENT, "%s has %s, and no %sGGUF model", name->id, problem,
-                       hub_is_gguf(name->selector) ? "other " : "");
+        return NB_FAIL(NB_ERROR_ARGUMENT, "%s has %s, and no GGUF model; a checkpoint is named with no tag",
+                       name->id, problem);
     return NB_FAIL(NB_ERROR_ARGUMENT, "%s has %s; pick one, as %s:NAME, from %s", name->id, problem, name->id,
                    list_choices(call, files));
 }

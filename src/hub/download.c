@@ -154,7 +154,7 @@ static const char *offline_variable(hub_call *call) {
 
 static nb_status resolve(const hub_repository *repository, const char *text, const char **path) {
     hub_call *call = repository->call;
-    found_model cached = find_cached(repository), current = {0};
+    found_model cached = find_cached(repository), current = {.path = ""};
     const char *offline = offline_variable(call);
     if (offline && !cached.path)
         return NB_FAIL(NB_ERROR_IO, "%s is not in the cache at %s, and %s is set", text, repository->cache,
