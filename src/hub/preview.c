@@ -2,7 +2,7 @@
  * the finished snapshot: links to the files that have arrived, and for each of the others a sparse file of
  * the right size, which holds only its header. So the check is the loader's own.
  *
- * Only NB_ERROR_UNSUPPORTED counts. Another failure may come from the missing values, or from this machine's
+ * Only NB_ERROR_UNSUPPORTED refuses. Another failure may come from the missing values, or from this machine's
  * temporary folder, and a false refusal is worse than a late one. */
 #include "hub/fetch.h"
 #include "hub/header.h"
@@ -15,7 +15,7 @@
 enum { FIRST_BYTES = 1 << 16, MAX_HEADER_BYTES = 128 << 20 };
 
 static nb_status verdict(nb_status status) {
-    bool counts = status == NB_ERROR_UNSUPPORTED || status == NB_ERROR_CANCELLED;
+    bool counts = status == NB_ERROR_UNSUPPORTED || status == NB_ERROR_CANCELLED || status == NB_ERROR_MEMORY;
     return counts ? status : NB_OK;
 }
 
@@ -25,8 +25,9 @@ static nb_status check_folder(const hub_repository *repository, const char *fold
     const char *path = hub_text(call, "%s%s%s", folder, *entry ? "/" : "", entry);
     if (call->out_of_memory)
         return NB_ERROR_MEMORY;
-    if (verdict(nb_check_model(path, call->options.purpose == NB_FOR_TEXT)) == NB_OK)
-        return NB_OK;
+    nb_status status = nb_check_model(path, call->options.purpose == NB_FOR_TEXT);
+    if (status != NB_ERROR_UNSUPPORTED)
+        return verdict(status);
     const char *done = "", *rest = hub_text(call, "%s", nb_error_message());
     for (const char *place; (place = strstr(rest, folder)); rest = place + strlen(folder))
         done = hub_text(call, "%s%.*s%s", done, (int)(place - rest), rest, repository->name.id);
@@ -100,6 +101,6 @@ nb_status hub_check_preview(hub_remote *remote, const hub_file *files, size_t co
         return NB_OK;
     nb_status status = check_in(folder, remote, files, count, entry);
     hub_call cleaning = {0}; /* which works even if the first has run out of memory */
-    hub_end_call(&cleaning, hub_delete(&cleaning, folder, &(uint64_t){0}));
+    NB_TRY(verdict(hub_end_call(&cleaning, hub_delete(&cleaning, folder, &(uint64_t){0}))));
     return verdict(status);
 }
