@@ -154,6 +154,7 @@ typedef struct nb_model_info {
     /* What a checkpoint runs as: "keep", "q8_0", "compact", or "packed" if it came quantized. NULL for GGUF.
      */
     const char *type;
+    uint32_t default_context; /* of a session that asks for none */
 } nb_model_info;
 
 /* `path` is a GGUF file, its first shard, or a checkpoint folder. `options` may be NULL. */

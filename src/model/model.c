@@ -90,6 +90,7 @@ static nb_model_info summarize(const nb_model *model, const nb_loader *loader) {
                           .width = transformer->width,
                           .layers = transformer->layer_count,
                           .trained_context = transformer->trained_context,
+                          .default_context = nb_model_default_context(model),
                           .parameters = nb_store_parameters(loader->store),
                           .kv_bytes_per_token = nb_kv_page_bytes(transformer, NB_POOL_FULL) / NB_PAGE_TOKENS};
     for (size_t i = 0; i < nb_store_count(loader->store); i++)

@@ -82,8 +82,5 @@ nb_session_options session_options(void) {
 }
 
 uint32_t context_length(const nb_model *model) {
-    if (common.context)
-        return common.context;
-    uint32_t trained = nb_model_get_info(model)->trained_context;
-    return trained < NB_MAX_DEFAULT_CONTEXT ? trained : NB_MAX_DEFAULT_CONTEXT;
+    return common.context ? common.context : nb_model_get_info(model)->default_context;
 }
