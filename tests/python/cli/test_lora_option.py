@@ -12,7 +12,7 @@ from mock_hub import contents, hub
 from running import complaint
 
 __all__ = ["hub"]
-MATRIX = "model.layers.0.mlp.down_proj"
+MATRIX = "model.layers.1.mlp.down_proj"
 CPU = ["--device=cpu", "-t", 1, "--type=keep", "--json"]
 
 
@@ -22,7 +22,7 @@ def write_adapter(folder, base, seed=0):
     draw = np.random.default_rng(seed)
     a, b = (draw.normal(0, 0.3, shape).astype(np.float32) for shape in [(2, columns), (rows, 2)])
     folder.mkdir(exist_ok=True)
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["down_proj"]}
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": [MATRIX]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     parts = {f"base_model.model.{MATRIX}.lora_{name}.weight": part for name, part in [("A", a), ("B", b)]}
     save_file(parts, folder / "adapter_model.safetensors")
