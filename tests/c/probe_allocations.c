@@ -1,6 +1,7 @@
 /* probe_allocations CALL PATH makes each allocation of a call fail in turn, those of libc, yyjson, PCRE2 and
  * utf8proc included: first that one alone, then with all after it. The call must say that memory ran out and
- * keep nothing, and the next must give the usual result. Prints the number of allocations. */
+ * keep nothing, and the next must give the usual result. Prints the number of allocations. PROBE_LORA
+ * may name an adapter for the model. */
 #include "uses.h"
 
 #include <errno.h>
@@ -91,6 +92,7 @@ static nb_session *session;
 static nb_status open_model(const char *type, nb_model **opened) {
     nb_model_options options = {
         .size = sizeof options, .device = "cpu", .threads = THREADS, .type = type, .pooling = "last"};
+    options.lora = getenv("PROBE_LORA");
     return nb_model_open(path, &options, opened);
 }
 

@@ -87,6 +87,17 @@ def safetensors_seeds():
     index = {"weight_map": {most[0][0]: "b.safetensors", last[0]: "a.safetensors"}}
     shards = {"a.safetensors": bare.safetensors(dict([last])), "+b.safetensors": dict(most)}
     yield packed({"config.json": config, "model.safetensors.index.json": index} | shards)
+    rotation = {"rope_type": "longrope", "short_factor": [1, 2], "long_factor": [3, 4]}
+    config = bare.config_of("llama", model_type="phi3", partial_rotary_factor=0.5, rope_scaling=rotation)
+    tensors = {
+        name: entry
+        for name, entry in bare.tensors_of(config).items()
+        if not re.search(r"([qkv]|gate|up)_proj", name)
+    }
+    for name, rows in (("self_attn.qkv_proj", 32), ("mlp.gate_up_proj", 64)):
+        tensors[f"model.layers.0.{name}.weight"] = {"dtype": "F16", "shape": [rows, 32]}
+    lengths = {"original_max_position_embeddings": 8, "max_position_embeddings": 64}
+    yield packed({"config.json": config | lengths, "+model.safetensors": tensors})
     notes = {"__metadata__": {"format": "pt"}, "t": {"dtype": "F4", "shape": [2, 1], "data_offsets": [0, 1]}}
     yield packed({"+a.safetensors": notes})
     yield from quantized_seeds()

@@ -54,7 +54,8 @@ const nb_tensor *nb_adapter_find(const nb_adapter *adapter, int layer, const cha
 /* The `rows` of a module, in the tensor that holds them. */
 typedef struct nb_place {
     const nb_tensor *tensor; /* NULL if the base has no such module */
-    nb_name name;            /* that tensor's own */
+    const char *name;
+    const char *stored_name; /* of that tensor */
     uint32_t first;
     uint32_t rows;
 } nb_place;

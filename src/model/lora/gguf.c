@@ -68,8 +68,12 @@ static nb_status apply_tensor(nb_adapter *adapter, const char *name, float alpha
     if (strcmp(stem.text, "token_embd") ==
         0) /* its A has a row for each token, and its B one for each column */
         change = (nb_change){.a = change.b, .b = change.a, .a_is_transposed = true};
+    nb_target target = target_of(stem.text);
+    if (strcmp(target.name.text, "ffn_up") == 0 &&
+        change.b.rows > nb_adapter_place(adapter, target.layer, "ffn_up").rows)
+        target.name = nb_name_of("ffn_gate_up");                     /* as Phi-3's is */
     change.scale = alpha != 0 ? alpha / (float)change.b.columns : 1; /* as llama.cpp reads a missing alpha */
-    return nb_adapter_apply(adapter, name, target_of(stem.text), &change);
+    return nb_adapter_apply(adapter, name, target, &change);
 }
 
 static nb_status apply_all(nb_adapter *adapter) {

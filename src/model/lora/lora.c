@@ -10,11 +10,12 @@ enum { MAX_PARTS = 3 };
 /* Modules that a file may hold as one tensor. */
 static const struct {
     const char *name;
+    const char *stored_name;
     const char *parts[MAX_PARTS];
 } fusions[] = {
-    {"attn_qkv", {"attn_q", "attn_k", "attn_v"}},
-    {"ffn_gate_up", {"ffn_gate", "ffn_up"}},
-    {"ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}},
+    {"attn_qkv", "attn_qkv", {"attn_q", "attn_k", "attn_v"}},
+    {"ffn_gate_up", "ffn_up", {"ffn_gate", "ffn_up"}},
+    {"ffn_gate_up_exps", "ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}},
 };
 
 static nb_name full_name(int layer, const char *name, const char *suffix) {
@@ -27,28 +28,34 @@ const nb_tensor *nb_adapter_find(const nb_adapter *adapter, int layer, const cha
 }
 
 /* The loader has checked the base. K is as large as V, and gate as up. */
-static nb_place place_in_fusion(const nb_adapter *adapter, int layer, const char *name, uint32_t part) {
-    nb_place place = {nb_adapter_find(adapter, layer, name, "weight"), nb_name_of("%s", name), 0, 0};
-    if (!place.tensor)
-        return place;
-    uint32_t total = place.tensor->rows.rows;
-    bool is_attention = strcmp(name, "attn_qkv") == 0;
+static void narrow_to_part(const nb_adapter *adapter, int layer, uint32_t part, nb_place *place) {
+    uint32_t total = place->rows;
+    bool is_attention = strcmp(place->stored_name, "attn_qkv") == 0;
     uint32_t leading =
         is_attention ? nb_adapter_find(adapter, layer, "attn_output", "weight")->rows.columns : total / 2;
-    place.rows = part == 0 ? leading : is_attention ? (total - leading) / 2 : total - leading;
-    place.first = part == 0 ? 0 : leading + (part - 1) * place.rows;
-    return place;
+    uint32_t other_rows = is_attention ? (total - leading) / 2 : total - leading;
+    place->rows = part == 0 ? leading : other_rows;
+    place->first = part == 0 ? 0 : leading + (part - 1) * other_rows;
+}
+
+static nb_place whole_place(const nb_adapter *adapter, int layer, const char *name, const char *stored_name) {
+    const nb_tensor *tensor = nb_adapter_find(adapter, layer, stored_name, "weight");
+    return (nb_place){tensor, name, stored_name, 0, tensor ? tensor->rows.rows : 0};
 }
 
 nb_place nb_adapter_place(const nb_adapter *adapter, int layer, const char *name) {
-    const nb_tensor *whole = nb_adapter_find(adapter, layer, name, "weight");
-    if (whole)
-        return (nb_place){whole, nb_name_of("%s", name), 0, whole->rows.rows};
-    for (size_t i = 0; i < NB_COUNT(fusions); i++)
-        for (uint32_t part = 0; part < MAX_PARTS && fusions[i].parts[part]; part++)
-            if (strcmp(name, fusions[i].parts[part]) == 0)
-                return place_in_fusion(adapter, layer, fusions[i].name, part);
-    return (nb_place){0};
+    for (size_t i = 0; i < NB_COUNT(fusions); i++) {
+        for (uint32_t part = 0; part < MAX_PARTS && fusions[i].parts[part]; part++) {
+            if (strcmp(name, fusions[i].parts[part]) != 0 ||
+                nb_adapter_find(adapter, layer, fusions[i].parts[0], "weight"))
+                continue;
+            nb_place place = whole_place(adapter, layer, name, fusions[i].stored_name);
+            if (place.tensor)
+                narrow_to_part(adapter, layer, part, &place);
+            return place;
+        }
+    }
+    return whole_place(adapter, layer, name, name);
 }
 
 /* Returns how many places the module's rows go to, one after another, or 0. */
@@ -107,17 +114,17 @@ static nb_status change_norm(nb_adapter *adapter, nb_name name, const nb_change 
 }
 
 /* A fused matrix's parts may have biases of their own. */
-static nb_status change_bias(nb_adapter *adapter, const nb_target *target, const nb_patch *patch) {
+static nb_status change_bias(nb_adapter *adapter, int layer, const nb_place *place, const nb_patch *patch) {
     const nb_change *change = &patch->change;
-    nb_place place = nb_adapter_place(adapter, target->layer, target->name.text);
-    bool is_apart = nb_adapter_find(adapter, target->layer, target->name.text, "bias");
-    if (!place.tensor || place.rows != patch->count || place.tensor->rows.experts > 1 ||
-        target->layer == NB_NO_LAYER)
-        return NB_FAIL(NB_ERROR_UNSUPPORTED, "an adapter cannot change the bias of %s", target->name.text);
-    nb_name name = full_name(target->layer, is_apart ? target->name.text : place.name.text, "bias");
+    const nb_rows *matrix = &nb_adapter_find(adapter, layer, place->stored_name, "weight")->rows;
+    if (matrix->experts > 1 || layer == NB_NO_LAYER)
+        return NB_FAIL(NB_ERROR_UNSUPPORTED, "an adapter cannot change the bias of %s", place->name);
+    const nb_tensor *own = nb_adapter_find(adapter, layer, place->name, "bias");
+    bool is_apart = own && own->shape[0] == place->rows;
+    nb_name name = full_name(layer, is_apart ? place->name : place->stored_name, "bias");
     float *values;
-    NB_TRY(open_vector(adapter, name, is_apart ? place.rows : place.tensor->rows.rows, &values));
-    values += is_apart ? 0 : place.first;
+    NB_TRY(open_vector(adapter, name, is_apart ? place->rows : matrix->rows, &values));
+    values += is_apart ? 0 : place->first;
     for (uint32_t i = 0; i < patch->count; i++) {
         uint32_t source = nb_patch_source_row(patch, i);
         if (change->bias.data)
@@ -139,6 +146,13 @@ static nb_type merged_type(const nb_adapter *adapter, const nb_tensor *base) {
     return nb_is_float(base->rows.type) || base->rows.type == NB_Q8_0 ? NB_F16 : adapter->type;
 }
 
+/* The tensor is found anew, since a new bias moves them all. */
+static nb_status change_matrix(nb_adapter *adapter, int layer, const nb_place *place, const nb_patch *patch) {
+    nb_tensor *matrix =
+        nb_store_change(adapter->base, nb_adapter_find(adapter, layer, place->stored_name, "weight"));
+    return nb_patch_matrix(matrix, merged_type(adapter, matrix), *patch, adapter->arena);
+}
+
 static bool has_shape(const nb_rows *rows, uint32_t experts, uint32_t count, uint32_t columns) {
     return !rows->data || (rows->experts == experts && rows->rows == count && rows->columns == columns);
 }
@@ -155,10 +169,13 @@ static bool fits(const nb_change *change, int expert, const nb_rows *base, uint3
            has_shape(&change->b_bias, 1, 1, rows);
 }
 
+static bool is_end(const nb_target *target) {
+    return strcmp(target->name.text, "token_embd") == 0 || strcmp(target->name.text, "output") == 0;
+}
+
 /* PEFT keeps the changes of a tied embedding and output layer apart, so the two can no longer be one. */
 static nb_status untie(nb_adapter *adapter, const nb_target *target) {
-    bool is_end = strcmp(target->name.text, "token_embd") == 0 || strcmp(target->name.text, "output") == 0;
-    if (!is_end || !adapter->is_tied || nb_store_find(adapter->base, "output.weight"))
+    if (!is_end(target) || !adapter->is_tied || nb_store_find(adapter->base, "output.weight"))
         return NB_OK;
     return add_to_base(adapter, nb_name_of("output.weight"),
                        *nb_store_find(adapter->base, "token_embd.weight"));
@@ -166,11 +183,9 @@ static nb_status untie(nb_adapter *adapter, const nb_target *target) {
 
 static nb_status refuse_shape(const char *source, const nb_target *target, const nb_rows *base,
                               uint32_t rows) {
-    bool has_tokens =
-        strcmp(target->name.text, "token_embd") == 0 || strcmp(target->name.text, "output") == 0;
     return NB_FAIL(NB_ERROR_FORMAT, "%s does not fit the model's %s, which is %u x %u" NB_OTHER_MODEL "%s",
                    source, target->name.text, rows, base->columns,
-                   has_tokens ? ", or adds tokens: then merge it with PEFT, and save that" : "");
+                   is_end(target) ? ", or adds tokens: then merge it with PEFT, and save that" : "");
 }
 
 nb_status nb_adapter_apply(nb_adapter *adapter, const char *source, nb_target target,
@@ -193,15 +208,16 @@ nb_status nb_adapter_apply(nb_adapter *adapter, const char *source, nb_target ta
         return change_norm(adapter, full_name(target.layer, target.name.text, "weight"), change);
 
     nb_patch patch = {.change = *change, .expert = target.expert, .step = change->alternating ? count : 1};
-    for (uint32_t i = 0; (change->weight.data || change->b.data) && i < count; i++) {
+    for (uint32_t i = 0; i < count; i++) {
         patch.first = places[i].first;
         patch.count = places[i].rows;
-        nb_tensor *matrix = nb_store_change(adapter->base, places[i].tensor);
-        NB_TRY(nb_patch_matrix(matrix, merged_type(adapter, matrix), patch, adapter->arena));
+        if (change->weight.data || change->b.data)
+            NB_TRY(change_matrix(adapter, target.layer, &places[i], &patch));
+        if (change->bias.data || change->b_bias.data)
+            NB_TRY(change_bias(adapter, target.layer, &places[i], &patch));
         patch.source_first += change->alternating ? 1 : patch.count;
     }
-    patch = (nb_patch){.change = *change, .count = rows, .step = 1};
-    return change->bias.data || change->b_bias.data ? change_bias(adapter, &target, &patch) : NB_OK;
+    return NB_OK;
 }
 
 static nb_status merge(const char *path, nb_adapter *adapter) {

@@ -41,7 +41,7 @@ static const char *const names[][2] = {
     {"post_feedforward_layernorm", "post_ffw_norm"},
     {"mlp.gate_proj", "ffn_gate"},
     {"mlp.up_proj", "ffn_up"},
-    {"mlp.gate_up_proj", "ffn_up"},
+    {"mlp.gate_up_proj", "ffn_gate_up"},
     {"mlp.down_proj", "ffn_down"},
     {"shared_mlp.input_linear", "ffn_gate_up"},
     {"shared_mlp.output_linear", "ffn_down"},

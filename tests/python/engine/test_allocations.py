@@ -49,6 +49,26 @@ def test_loading_a_checkpoint(fail_each, tmp_path, call, model):
     fail_each(call, write_model(tmp_path / model, model))
 
 
+def test_loading_a_quantized_checkpoint_with_an_adapter(fail_each, tmp_path, monkeypatch):
+    import torch
+    from safetensors.torch import save
+
+    from quantized_checkpoints import gptq, write
+
+    source = write_model(tmp_path / "source", "llama")
+    folder, _ = write(source, tmp_path, gptq(16, ordered=True), quantization_config={"quant_method": "gptq"})
+    shapes = {"lora_A.weight": (2, 32), "lora_B.weight": (16, 2), "lora_B.bias": (16,)}
+    tensors = {
+        f"model.layers.0.self_attn.q_proj.{name}": torch.ones(shape) / 9 for name, shape in shapes.items()
+    }
+    settings = {"peft_type": "LORA", "rank_pattern": {"q_proj": 2}}
+    write_files(
+        tmp_path / "lora", {"adapter_config.json": settings, "adapter_model.safetensors": save(tensors)}
+    )
+    monkeypatch.setenv("PROBE_LORA", str(tmp_path / "lora"))
+    fail_each("load", folder)
+
+
 @pytest.mark.parametrize("model", ["llama", "gpt_oss_packed", "gemma4"])
 def test_loading_a_gguf_file(fail_each, cli, tmp_path, model):
     done = cli("quantize", write_model(tmp_path / model, model), tmp_path / "model.gguf", "--type", "compact")

@@ -20,6 +20,7 @@ from llama_cpp_files import missing, source_folder
 from measures import relative_error
 from nibble import Error, Model
 from quantized_checkpoints import gptq, write
+from test_relatives import fuse, rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, on tied weights and saved embeddings
 
@@ -152,6 +153,23 @@ def test_every_linear_module(sample, tmp_path, variant):
     assert_matches(sample(variant).folder, tmp_path, wanted, bound=1e-2)
 
 
+@pytest.mark.parametrize("variant", ["qwen2", "qwen3_moe"])
+def test_a_gguf_file_with_fused_tensors(sample, tmp_path, variant):
+    made = sample(variant)
+    settings = EXPERTS if "moe" in variant else {"lora_bias": True}
+    wanted = adapt(made.model, tmp_path / "lora", **settings)
+
+    def fuse_all(tensors):
+        for ending in ("weight", "bias"):
+            fuse(tensors, ["attn_q", "attn_k", "attn_v"], "attn_qkv", ending, 0)
+        fuse(tensors, ["ffn_gate", "ffn_up"], "ffn_up", "weight", 0)
+        fuse(tensors, ["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps", "weight", 1)
+        return tensors
+
+    fused = rewrite(families.write_gguf(tmp_path / "apart.gguf", made), tmp_path / "fused.gguf", fuse_all)
+    assert_matches(fused, tmp_path / "lora", wanted, bound=1e-2)
+
+
 def test_experts_that_were_modules_of_their_own(probe, sample, tmp_path):
     """As transformers 4 had them."""
     folder, stem = sample("qwen3_moe").folder, "base_model.model.model.layers.1.mlp.experts.3.up_proj"
@@ -202,6 +220,12 @@ def test_adapters_from_llama_cpps_converter(sample, tmp_path):
             tmp_path / "gemma",
             "f16",
             adapt(sample("gemma3").model, tmp_path / "gemma"),
+        ),
+        (
+            sample("phi3").folder,
+            tmp_path / "phi",
+            "f32",
+            adapt(sample("phi3").model, tmp_path / "phi", target_modules="all-linear"),
         ),
     ]
     program = f"SOURCE = {str(source)!r}; import sys; sys.path[:0] = [SOURCE, SOURCE + '/gguf-py']{CONVERT}"

@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 import pytest
 
+import families
 import llamas
 from llama_cpp_files import llama_cpp
 from model_files import llama_tensors, write_checkpoint, write_gguf
@@ -231,6 +232,17 @@ def test_the_mix_is_that_of_llama_quantize(quantize, out, tmp_path, width, layer
         quantize(source, kind)
         llama_cpp("llama-quantize", source, tmp_path / "theirs.gguf", kind)
         assert types_in(out) == types_in(tmp_path / "theirs.gguf")
+
+
+@pytest.mark.unsanitized
+def test_the_mix_of_fused_tensors_is_that_of_llama_quantize(quantize, out, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
+    families.build("phi3", **sizes, num_hidden_layers=5).save_pretrained(tmp_path / "model")
+    quantize(tmp_path / "model", "f16")
+    source = out.rename(tmp_path / "f16.gguf")
+    quantize(source, "q4_k_m")
+    llama_cpp("llama-quantize", source, tmp_path / "theirs.gguf", "q4_k_m")
+    assert types_in(out) == types_in(tmp_path / "theirs.gguf")
 
 
 @pytest.mark.unsanitized
