@@ -9,7 +9,7 @@ typedef struct request {
     nb_packed *matrix;       /* one of these three is where it goes, if it goes to the device */
     const float **vector;
     const uint32_t **input_order;
-    const float *values;
+    const void *values; /* of a vector or an order, 4 bytes each */
     uint64_t length;
 } request;
 
@@ -97,9 +97,10 @@ float *nb_want_vector(nb_loader *loader, int layer, const char *name, uint32_t l
 
 static void want_input_order(nb_loader *loader, const nb_tensor *weight, nb_linear *linear) {
     if (weight && weight->input_order)
-        add_request(
-            loader,
-            (request){.tensor = weight, .input_order = &linear->input_order, .length = weight->rows.columns});
+        add_request(loader, (request){.tensor = weight,
+                                      .input_order = &linear->input_order,
+                                      .values = weight->input_order,
+                                      .length = weight->rows.columns});
 }
 
 void nb_want_bias(nb_loader *loader, int layer, const char *name, nb_packed shape, nb_linear *linear) {
@@ -206,7 +207,7 @@ static const uint32_t *find_equal_order(const request *wanted, size_t index) {
     const request *own = &wanted[index];
     for (size_t i = index - NB_MIN(index, NEARBY_REQUESTS); i < index; i++)
         if (wanted[i].input_order && wanted[i].length == own->length &&
-            !memcmp(wanted[i].tensor->input_order, own->tensor->input_order, own->length * sizeof(uint32_t)))
+            memcmp(wanted[i].values, own->values, own->length * sizeof(uint32_t)) == 0)
             return *wanted[i].input_order;
     return NULL;
 }
@@ -219,11 +220,11 @@ static nb_status place_request(const request *wanted, size_t index, nb_device *d
     uint64_t bytes = own->length * sizeof(float);
     if (own->vector) {
         *own->vector = place;
-        return nb_device_copy(device, nb_on_device(place, bytes), nb_host(own->values, bytes));
+    } else {
+        const uint32_t *equal = find_equal_order(wanted, index);
+        *own->input_order = equal ? equal : place;
     }
-    const uint32_t *equal = find_equal_order(wanted, index);
-    *own->input_order = equal ? equal : place;
-    return nb_device_copy(device, nb_on_device(place, bytes), nb_host(own->tensor->input_order, bytes));
+    return nb_device_copy(device, nb_on_device(place, bytes), nb_host(own->values, bytes));
 }
 
 nb_status nb_loader_place(nb_loader *loader, nb_device *device, nb_progress progress, nb_memory *memory) {

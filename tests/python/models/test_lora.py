@@ -12,6 +12,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from test_relatives import fuse, rewrite
 
 import families
 import llamas
@@ -20,7 +21,6 @@ from llama_cpp_files import missing, source_folder
 from measures import relative_error
 from nibble import Error, Model
 from quantized_checkpoints import gptq, write
-from test_relatives import fuse, rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, on tied weights and saved embeddings
 

@@ -80,7 +80,7 @@ def mlx_with(scale_type="float16", **changes):
 
 
 HALF = 2**-11  # the rounding to an f16
-# How a format is made, with its settings; the type that it becomes; and how far a weight may be from the makers'.
+# How a format is made, with its settings; the type that it becomes; and how far a weight may move.
 FORMATS = {
     "awq": (lambda: (awq(128), AWQ), "Q4_Z128", 0),
     "awq 64": (lambda: (awq(64), AWQ | {"group_size": 64, "version": "GEMM"}), "Q4_Z32", 0),
@@ -148,7 +148,7 @@ def test_every_weight_is_the_makers(probe, llama, tmp_path, name):
 
 
 def assert_runs_as(quantized, floats, device):
-    """The CPU rounds a quantized matrix's inputs to 8 bits. The median leaves out tokens routed near a tie."""
+    """The CPU rounds these matrices' inputs to 8 bits. The median leaves out tokens routed near a tie."""
     rows = zip(logits(quantized, device), llamas.logits_of(llamas.load(floats), IDS), strict=True)
     assert np.median([relative_error(*pair) for pair in rows]) < (2e-3 if device == "reference" else 3e-2)
 
@@ -175,7 +175,7 @@ def test_compressed_tensors_with_activation_order(llama, tmp_path):
 
 
 def test_orders_that_differ_or_cannot_be_folded(probe, tmp_path, device_or_reference):
-    """Each matrix has its own order, the output layer too, and the MLP's biases keep down's from its inputs."""
+    """Each matrix has its own order, the output layer too, and the MLP's biases prevent folding."""
     model = llamas.random_llama(**SIZES, vocab_size=336, num_hidden_layers=1, mlp_bias=True)
     model.save_pretrained(tmp_path / "source")
 

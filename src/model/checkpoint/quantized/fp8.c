@@ -28,7 +28,8 @@ static float e4m3_value(uint32_t code) {
 /* A block has far more weights than there are codes, so each code is scaled and rounded only once. */
 static void fill_table(nb_type type, float scale, uint16_t table[256]) {
     for (uint32_t code = 0; code < 128; code++) {
-        nb_store_float(type, table, code, e4m3_value(code) * scale);
+        float value = e4m3_value(code) * scale;
+        table[code] = type == NB_F16 ? nb_float_to_half(value) : nb_float_to_bf16(value);
         table[code + 128] = table[code] ^ 0x8000;
     }
 }
@@ -60,10 +61,12 @@ static nb_status scale_rows(const nb_recipe *recipe, uint64_t first, uint32_t co
 
 /* The size of `blocks` blocks that cover `length`, or 0. Only the settings' size may leave a partial one. */
 static uint64_t block_size(uint64_t length, uint64_t blocks, uint32_t usual) {
+    if (!blocks)
+        return 0;
     if (usual && nb_ceil_div(length, usual) == blocks)
         return usual;
     bool is_whole_or_single = blocks == 1 || blocks == length; /* as other modules of the model may be */
-    return blocks && length % blocks == 0 && (!usual || is_whole_or_single) ? length / blocks : 0;
+    return length % blocks == 0 && (!usual || is_whole_or_single) ? length / blocks : 0;
 }
 
 /* F16 is eight times as fine as BF16, for a matrix that lies well inside its range. */
