@@ -22,6 +22,7 @@ int main(void) {
         ON_EVERY_DEVICE(attention_options),
         ON_FAST_DEVICES(attention_sizes),
         ON_GPUS_AND_ONE_TIER(long_contexts),
+        ON_DEVICE(long_prompts_on_a_gpu, "cuda"),
         ON_DEVICE(long_contexts_repeat_their_bits, "cpu"),
         ON_DEVICE(long_contexts_repeat_their_bits, "cuda"),
         ON_EVERY_TIER(decoding_has_the_bits_of_prefill),

@@ -136,6 +136,8 @@ static void close_cuda(void *state) {
         cudaFreeAsync(cuda->arrivals, cuda->stream);
     if (cuda->pieces)
         cudaFreeAsync(cuda->pieces, cuda->stream);
+    if (cuda->wide_spans)
+        cudaFreeAsync(cuda->wide_spans, cuda->stream);
     if (cuda->stream) {
         cudaStreamSynchronize(cuda->stream);
         cudaStreamDestroy(cuda->stream);
@@ -159,6 +161,8 @@ static nb_status start(void *state) {
     NB_TRY(nb_cuda_check(cudaMemPoolSetAttribute(cuda->pool, cudaMemPoolAttrReleaseThreshold, &kept)));
     NB_TRY(nb_cuda_check(cudaMallocHost(&cuda->lent, LENT_SLOTS * NB_MAX_LENT_BYTES)));
     NB_TRY(allocate(state, MAX_PIECES * sizeof *cuda->pieces, (void **)&cuda->pieces));
+    NB_TRY(allocate(state, MAX_WIDE_SPANS * sizeof *cuda->wide_spans, (void **)&cuda->wide_spans));
+    cuda->has_wide_attention = nb_cuda_has_wide_attention();
     return allocate(state, MAX_CONTEXT_PARTS * sizeof *cuda->arrivals, (void **)&cuda->arrivals);
 }
 

@@ -21,6 +21,8 @@ constexpr unsigned ALL_LANES = 0xffffffff;
 constexpr uint32_t MAX_SPLIT_BLOCKS = 192;
 /* But for attention, which picks the longest contexts of any step: see pieces.cu. */
 constexpr uint32_t MAX_CONTEXT_PARTS = 4 * MAX_SPLIT_BLOCKS, MAX_PIECES = 1024;
+/* Fewer would take less time than merging them. */
+constexpr uint32_t MIN_PIECE_PAGES = 16;
 
 /* A share of one span's context. */
 struct alignas(16) context_piece {
@@ -29,10 +31,15 @@ struct alignas(16) context_piece {
     uint32_t first_slot;    /* of the span's partial sums, which take one slot for each split */
 };
 
-/* A step's pieces, for the layers that see the whole context. */
+/* What a block of wide_attention.cu takes in all, and at a time. */
+constexpr uint32_t WIDE_QUERIES = 128, WIDE_RUN_KEYS = 128, MAX_WIDE_SPANS = 2048;
+
+/* How a step's attention is shared between blocks. */
 struct context_plan {
-    uint32_t pieces; /* 0 if no span needs more splits than the others */
+    uint32_t pieces; /* for the layers with no window; 0 if no span needs more splits than the others */
     uint32_t teams;
+    uint32_t wide_spans;   /* 0 if that kernel would be the slower */
+    uint32_t wide_sharing; /* query heads for each KV head, in the layers that those are cut for */
 };
 
 /* How an attention kernel would share one operation's step. */
@@ -55,9 +62,11 @@ struct nb_cuda {
     cudaStream_t stream;
     cudaMemPool_t pool;
     bool can_overlap;
+    bool has_wide_attention;
     bool overlap_next;      /* false after packing: the next kernel must not read weights early */
     unsigned *arrivals;     /* MAX_CONTEXT_PARTS counters, zero between kernels */
     context_piece *pieces;  /* MAX_PIECES, of the running step */
+    nb_span *wide_spans;    /* MAX_WIDE_SPANS, likewise */
     bool took_larger_share; /* of shared memory, in the last multiply_one */
     char *lent;             /* a ring of slots in host memory that kernels can read */
     uint32_t lent_count;
@@ -116,6 +125,12 @@ void nb_cuda_decode_attention(const nb_cuda_job &job);
 split_room nb_cuda_prefill_room(const nb_cuda *cuda, const nb_attention_op &op, const nb_step_shape &shape);
 uint64_t nb_cuda_prefill_attention_workspace();
 void nb_cuda_prefill_attention(const nb_cuda_job &job);
+bool nb_cuda_has_wide_attention();
+/* Adds to the plan, and sends the wide spans to the device, if the step would gain by them. */
+nb_status nb_cuda_plan_wide_spans(nb_cuda *cuda, const nb_program *program, const nb_step *step,
+                                  context_plan *plan);
+bool nb_cuda_attends_wide(const nb_cuda_job &job);
+void nb_cuda_wide_attention(const nb_cuda_job &job);
 
 /* Passes a constant to a generic lambda. */
 template <auto VALUE> struct constant { static constexpr auto value = VALUE; };

@@ -135,13 +135,13 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     const uint4 *source;
     uint4 keys[HOLDS_KEYS ? softmax_type::KEY_LOADS : 1], values[softmax_type::VALUE_LOADS];
     auto load_page = [&] {
-        source = (const uint4 *)nb_page_keys(&op, pages[page], kv_head) + lane;
+        source = (const uint4 *)nb_page_keys(&op, pages[page], kv_head);
 #pragma unroll
         for (uint32_t i = 0; HOLDS_KEYS && i < softmax_type::KEY_LOADS; i++)
-            keys[i] = load_once(source + i * WARP);
+            keys[i] = load_once(source + key_unit(i));
 #pragma unroll
         for (uint32_t i = 0; i < softmax_type::VALUE_LOADS; i++)
-            values[i] = load_once(source + ((SIZE + first_column) / 8 + i) * WARP);
+            values[i] = load_once(source + (SIZE + first_column) * ROW_UNITS + value_unit(i));
         if (page + stride < end_page)
             prefetch_to_l2(nb_page_keys(&op, pages[page + stride], kv_head),
                            2 * NB_PAGE_TOKENS * SIZE * sizeof(half));
@@ -160,7 +160,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
                 if constexpr (HOLDS_KEYS)
                     return keys[i];
                 else
-                    return source[i * WARP];
+                    return source[key_unit(i)];
             },
             [&](uint32_t i) { return values[i]; });
         if ((page += stride) < end_page)

@@ -36,6 +36,15 @@ struct barrier {
         asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
+#if __CUDA_ARCH__ >= 900
+    /* Arrives, and keeps the round open until copies of this many bytes have landed. */
+    __device__ __forceinline__ void expect(uint32_t bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(bytes)
+                     : "memory");
+    }
+#endif
+
     /* Until the barrier's round of this parity has ended. */
     __device__ __forceinline__ void wait(uint32_t parity) {
         asm volatile("{ .reg .pred done; again:\n"
@@ -71,6 +80,17 @@ DEVICE_INLINE uint64_t cache_policy(bool read_once) {
         asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     return policy;
 }
+
+#if __CUDA_ARCH__ >= 900
+/* One thread's copy, of bytes that `landed` expects. */
+DEVICE_INLINE void copy_in_bulk(void *to, const void *from, uint32_t bytes, barrier *landed) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+            shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(landed))
+        : "memory");
+}
+#endif
 
 /* A whole warp calls this, with multiples of 16 bytes. It makes FETCH_ARRIVALS arrivals at `landed`. */
 DEVICE_INLINE void fetch(void *to, const void *from, uint32_t bytes, barrier *landed, uint64_t policy) {

@@ -1,13 +1,37 @@
 /* How heads are normed and rotated, and how they enter a KV page. A head's part of a page is
  *
  *   keys    [32 columns at a time][32 tokens][32 columns]
- *   values  [column][32 tokens], the tokens in the order in which a lane holds their scores
+ *   values  [column][32 tokens]
  *
- * so that either way a warp reads 512 bytes in a row, and each lane has a B operand for two mma steps. */
+ * Either way a row is four units of 16 bytes, and unit u of row r lies at u ^ r / 2 % 4. That is a form that
+ * wgmma reads. For mma, a lane loads one unit, which is its B operand for two steps. */
 #ifndef NB_BACKEND_CUDA_KV_PAGE_CUH
 #define NB_BACKEND_CUDA_KV_PAGE_CUH
 
 #include "backend/cuda/cuda.cuh"
+
+constexpr uint32_t PAGE_ROW = 32, ROW_UNITS = 4;
+
+DEVICE_INLINE uint32_t unit_place(uint32_t row, uint32_t unit) {
+    return row * ROW_UNITS + (unit ^ row / 2 % ROW_UNITS);
+}
+
+/* Of one value, from the start of the keys or the values. */
+DEVICE_INLINE uint32_t half_place(uint32_t row, uint32_t index) {
+    return unit_place(row, index / 8) * 8 + index % 8;
+}
+
+/* The unit that a lane loads for the i-th B operand of keys. Tokens are dealt so that lane t of each four
+ * gets the scores of tokens 8t to 8t + 7, whose values lie in one unit. */
+DEVICE_INLINE uint32_t key_unit(uint32_t i) {
+    uint32_t column = threadIdx.x % WARP / 4;
+    return i / 4 * NB_PAGE_TOKENS * ROW_UNITS +
+           unit_place(column / 2 * 8 + i % 4 * 2 + column % 2, threadIdx.x % 4);
+}
+
+DEVICE_INLINE uint32_t value_unit(uint32_t i) {
+    return i * WARP + unit_place(threadIdx.x % WARP / 4, threadIdx.x % 4);
+}
 
 /* Padded against bank conflicts. */
 template <uint32_t SIZE> struct alignas(16) half_head { half values[SIZE + 8]; };
@@ -75,13 +99,13 @@ DEVICE_INLINE bool prepare_head(const nb_attention_op &op, uint64_t token, head_
 /* A masked key is replaced, but its value is only weighted by 0. So a value that is not finite is kept as a
  * NaN key: it still spoils its own sequence, and not one that later gets the page. */
 DEVICE_INLINE void store_key(uint16_t *page, uint32_t slot, uint32_t column, half key, bool damaged) {
-    page[(column / 32 * NB_PAGE_TOKENS + slot) * 32 + column % 32] = damaged ? 0x7fff : __half_as_ushort(key);
+    page[half_place(column / PAGE_ROW * NB_PAGE_TOKENS + slot, column % PAGE_ROW)] =
+        damaged ? 0x7fff : __half_as_ushort(key);
 }
 
 template <uint32_t SIZE>
 DEVICE_INLINE void store_value(uint16_t *page, uint32_t slot, uint32_t column, half value, bool damaged) {
-    page[(SIZE + column) * NB_PAGE_TOKENS + slot % 8 / 2 * 8 + slot / 8 * 2 + slot % 2] =
-        damaged ? 0 : __half_as_ushort(value);
+    page[half_place(SIZE + column, slot)] = damaged ? 0 : __half_as_ushort(value);
 }
 
 DEVICE_INLINE const uint32_t *page_table(const nb_attention_op &op, const nb_step &step,

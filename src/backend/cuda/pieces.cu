@@ -5,9 +5,6 @@
 
 #include <initializer_list>
 
-/* Fewer would take less time than merging them. */
-constexpr uint32_t MIN_PIECE_PAGES = 16;
-
 static uint32_t pages_seen(const nb_span &span) {
     return nb_ceil_div(span.first_position + span.tokens, NB_PAGE_TOKENS);
 }

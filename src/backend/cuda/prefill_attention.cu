@@ -13,8 +13,8 @@ template <uint32_t SIZE> constexpr uint32_t MAX_WARPS = SIZE <= 64 ? 8 : 4;
 template <uint32_t SIZE> constexpr uint32_t PAGE_SLOTS = SIZE <= 64 ? 3 : 2;
 
 template <uint32_t SIZE> struct shared_page {
-    uint4 keys[SIZE / 8][WARP];
-    uint4 values[COLUMNS<SIZE> / 8][WARP];
+    uint4 keys[SIZE * ROW_UNITS];
+    uint4 values[COLUMNS<SIZE> * ROW_UNITS];
 };
 
 /* The queries are in registers before the first page comes. */
@@ -147,8 +147,8 @@ static __global__ void __launch_bounds__(MAX_WARPS<SIZE> *WARP, SIZE <= 64    ? 
         if (own < end)
             softmax.add_page(
                 op, start, start < seen_by_all || start + NB_PAGE_TOKENS > first_position + 1,
-                [&](uint32_t i) { return held.keys[i][lane]; },
-                [&](uint32_t i) { return held.values[i][lane]; });
+                [&](uint32_t i) { return held.keys[key_unit(i)]; },
+                [&](uint32_t i) { return held.values[value_unit(i)]; });
         if (page + SLOTS >= end_page)
             continue;
         __syncthreads();

@@ -9,7 +9,7 @@ constexpr uint32_t MAX_RECORDED_TOKENS = 512;
 
 struct recorded_shape {
     nb_step_shape shape;
-    uint32_t pieces;
+    context_plan plan;
     cudaGraphExec_t graph;
     uint64_t last_use;
 };
@@ -18,6 +18,15 @@ struct recording {
     recorded_shape shapes[RECORDED_SHAPES];
     uint64_t clock;
 };
+
+static void attend(const nb_cuda_job &job) {
+    if (job.step->shape.longest_span == 1)
+        nb_cuda_decode_attention(job);
+    else if (nb_cuda_attends_wide(job))
+        nb_cuda_wide_attention(job);
+    else
+        nb_cuda_prefill_attention(job);
+}
 
 static void launch_op(const nb_cuda_job &job) {
     bool decodes = job.step->shape.longest_span == 1;
@@ -33,7 +42,7 @@ static void launch_op(const nb_cuda_job &job) {
         if (!decodes)
             nb_cuda_rope_store(job);
         break;
-    case NB_OP_ATTENTION: (decodes ? nb_cuda_decode_attention : nb_cuda_prefill_attention)(job); break;
+    case NB_OP_ATTENTION: attend(job); break;
     case NB_OP_NORM: nb_cuda_norm(job); break;
     case NB_OP_TOP_K: nb_cuda_top_k(job); break;
     case NB_OP_LOGPROBS: nb_cuda_logprobs(job); break;
@@ -86,6 +95,7 @@ static void clear(recorded_shape *entry) {
 nb_status nb_cuda_run(nb_cuda *cuda, nb_program *program, const nb_step *step) {
     context_plan plan;
     NB_TRY(nb_cuda_plan_contexts(cuda, program, step, &plan));
+    NB_TRY(nb_cuda_plan_wide_spans(cuda, program, step, &plan));
     if (!program->repeats || step->shape.tokens > MAX_RECORDED_TOKENS)
         return launch_all(cuda, program, step, plan);
     if (!program->recording && !(program->recording = calloc(1, sizeof(recording))))
@@ -93,7 +103,8 @@ nb_status nb_cuda_run(nb_cuda *cuda, nb_program *program, const nb_step *step) {
     recording *known = (recording *)program->recording;
     recorded_shape *oldest = known->shapes;
     for (recorded_shape &entry : known->shapes) {
-        if (memcmp(&entry.shape, &step->shape, sizeof entry.shape) == 0 && entry.pieces == plan.pieces) {
+        if (memcmp(&entry.shape, &step->shape, sizeof entry.shape) == 0 &&
+            memcmp(&entry.plan, &plan, sizeof plan) == 0) {
             entry.last_use = ++known->clock;
             if (!entry.graph && !(entry.graph = record(cuda, program, step, plan)))
                 return launch_all(cuda, program, step, plan);
@@ -102,7 +113,7 @@ nb_status nb_cuda_run(nb_cuda *cuda, nb_program *program, const nb_step *step) {
         oldest = entry.last_use < oldest->last_use ? &entry : oldest;
     }
     clear(oldest);
-    *oldest = {step->shape, plan.pieces, nullptr, ++known->clock};
+    *oldest = {step->shape, plan, nullptr, ++known->clock};
     return launch_all(cuda, program, step, plan);
 }
 

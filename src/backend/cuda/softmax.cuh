@@ -51,7 +51,7 @@ template <uint32_t SIZE, uint32_t HALVES> struct warp_softmax {
         }
     }
 
-    /* `keys(i)` and `values(i)` give this lane's 16 bytes of the i-th 512. */
+    /* `keys(i)` and `values(i)` give the units that key_unit(i) and value_unit(i) name. */
     template <typename Keys, typename Values>
     __device__ __forceinline__ void add_page(const nb_attention_op &op, uint32_t page_start, bool masks,
                                              Keys keys, Values values) {
@@ -79,7 +79,7 @@ template <uint32_t SIZE, uint32_t HALVES> struct warp_softmax {
             if (masks) {
 #pragma unroll
                 for (uint32_t i = 0; i < 8; i++) {
-                    uint32_t key = page_start + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+                    uint32_t key = page_start + threadIdx.x % 4 * 8 + i;
                     row[i] = key < first_key[half] || key >= end_key[half] ? -INFINITY : row[i];
                 }
             }

@@ -22,17 +22,36 @@ constexpr uint32_t CHUNK_ALIGNMENT = 1024;
 #define NAMES_64                                                                                             \
     NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"              \
              ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+/* c = a * b, plus c if ADDS. */
 #define DEFINE_WGMMA(inputs, sums, operands)                                                                 \
+    template <bool ADDS = true>                                                                              \
     DEVICE_INLINE void wgmma(float(&c)[inputs / 8][4], const uint32_t(&a)[4], uint64_t b) {                  \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #inputs "k16.f32.f16.f16 {" NAMES_##sums            \
-                     "}, " operands ", 1, 1, 1, 0;"                                                          \
+                     "}, " operands ", 1, 1, 0;"                                                             \
                      : SUMS_##sums(0)                                                                        \
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                  \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)ADDS));                  \
     }
-DEFINE_WGMMA(16, 8, "{%8, %9, %10, %11}, %12")
-DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
-DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
-DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
+DEFINE_WGMMA(16, 8, "{%8, %9, %10, %11}, %12, %13")
+DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, %21")
+DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37")
+DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, %69")
+
+/* These two enclose a group of wgmma. */
+DEVICE_INLINE void start_products() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+DEVICE_INLINE void commit_products() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/* Until only the last RUNNING groups may still run. `c` holds the results of the one before those. */
+template <uint32_t RUNNING, uint32_t EIGHTS> DEVICE_INLINE void await_products(float (&c)[EIGHTS][4]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
+#pragma unroll
+    for (uint32_t i = 0; i < EIGHTS * 4; i++) /* keeps reads of the sums below the wait */
+        asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
+}
 
 /* Starts the two steps of one of a chunk's two groups. On return, those of earlier calls have ended. */
 template <uint32_t EIGHTS>
@@ -50,10 +69,7 @@ DEVICE_INLINE void multiply_group(float (&c)[EIGHTS][4], const uint32_t (&a)[2][
 }
 
 template <uint32_t EIGHTS> DEVICE_INLINE void finish_groups(float (&c)[EIGHTS][4]) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-    for (uint32_t i = 0; i < EIGHTS * 4; i++) /* keeps reads of the sums below the wait */
-        asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
+    await_products<0>(c);
 }
 
 #else

@@ -372,6 +372,25 @@ void long_contexts_repeat_their_bits(void **state) {
     assert_true(all_same);
 }
 
+static const schedule long_prompts = {{{290, 1, 130}, {3, 270, 1}}};
+
+/* Steps large enough for Hopper's widest kernel. They would take the other devices too long. */
+static const attention_case prompt_cases[] = {
+    {"long prompts", 32, 8, 128, .history = 133, .head_norms = true, .split_halves = true},
+    {"long prompts", 56, 8, 64, .history = 270, .sinks = true, .query_growth = 0.1F, .companions = 5},
+    {"long prompts", 24, 24, 80, .history = 700, .window = 530, .shared_cache = true},
+};
+
+static void prompt_case(trial *run, size_t index) {
+    attention_case given = prompt_cases[index];
+    given.steps = &long_prompts;
+    run_scene(run, &given, false);
+}
+
+void long_prompts_on_a_gpu(void **state) {
+    compare_with_reference(state, prompt_case, NB_COUNT(prompt_cases));
+}
+
 /* Long enough for several stripes of keys, which decoding gives to different threads and prefill does not. */
 static const attention_case stripe_cases[] = {
     {"three stripes", 3, 1, 16, .history = 1040, .steps = &prefill_then_decoding},

@@ -19,6 +19,7 @@ void large_products(void **state);
 void attention_options(void **state);
 void attention_sizes(void **state);
 void long_contexts(void **state);
+void long_prompts_on_a_gpu(void **state);
 void long_contexts_repeat_their_bits(void **state);
 void decoding_has_the_bits_of_prefill(void **state);
 
