@@ -4,7 +4,10 @@
 #include "format/json.h"
 #include "names/checkpoint.h"
 
+#include <dirent.h>
 #include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -143,6 +146,11 @@ nb_status nb_safetensors_read(const char *path, nb_store *store) {
     return nb_store_index(store);
 }
 
+static nb_status add_file_in(const char *folder, const char *name, nb_store *store) {
+    const char *path = nb_arena_format(&store->metadata.arena, "%s/%s", folder, name);
+    return path ? add_file(path, store) : NB_ERROR_MEMORY;
+}
+
 static int compare_shards(const void *a, const void *b) {
     return strcmp(nb_json_string(((const nb_json_member *)a)->value).data,
                   nb_json_string(((const nb_json_member *)b)->value).data);
@@ -163,17 +171,40 @@ static nb_status add_shards(const char *folder, yyjson_val *weight_map, nb_arena
                            folder, tensors[i].key.data);
         if (i > 0 && compare_shards(&tensors[i - 1], &tensors[i]) == 0)
             continue;
-        const char *path = nb_arena_format(&store->metadata.arena, "%s/%s", folder, file.data);
-        if (!path)
-            return NB_ERROR_MEMORY;
-        NB_TRY(add_file(path, store));
+        NB_TRY(add_file_in(folder, file.data, store));
     }
-    NB_TRY(nb_in_file(folder, nb_store_index(store)));
-    for (size_t i = 0; i < count; i++)
-        if (!nb_store_find(store, tensors[i].key.data))
-            return NB_FAIL(NB_ERROR_FORMAT, "%s/%s lacks tensor %s, which the index puts there", folder,
-                           yyjson_get_str(tensors[i].value), tensors[i].key.data);
     return NB_OK;
+}
+
+static bool names_any_file(const char *folder, yyjson_val *weight_map) {
+    size_t index, count;
+    yyjson_val *tensor, *file;
+    yyjson_obj_foreach (weight_map, index, count, tensor, file) {
+        char path[PATH_MAX];
+        if (snprintf(path, sizeof path, "%s/%s", folder, nb_json_string(file).data) < PATH_MAX &&
+            access(path, F_OK) == 0)
+            return true;
+    }
+    return false;
+}
+
+static int is_unindexed(const struct dirent *file) {
+    return nb_is_unindexed_weights(file->d_name);
+}
+
+static nb_status add_unindexed(const char *folder, nb_store *store) {
+    struct dirent **files;
+    int count = scandir(folder, &files, is_unindexed, alphasort);
+    if (count < 0)
+        return NB_FAIL_SYSTEM("cannot list %s", folder);
+    nb_status status = NB_OK;
+    for (int i = 0; i < count; i++) {
+        if (status == NB_OK)
+            status = add_file_in(folder, files[i]->d_name, store);
+        free(files[i]);
+    }
+    free(files);
+    return status;
 }
 
 static nb_status refuse_folder(const char *folder, nb_arena *arena) {
@@ -190,6 +221,16 @@ static nb_status refuse_folder(const char *folder, nb_arena *arena) {
     return NB_FAIL(NB_ERROR_IO, "%s has neither " NB_WEIGHTS_FILE " nor " NB_WEIGHTS_INDEX_FILE, folder);
 }
 
+/* `index` may be NULL. */
+static nb_status add_files(const char *folder, yyjson_val *index, nb_arena *scratch, nb_store *store) {
+    yyjson_val *weight_map = nb_json_get(index, "weight_map");
+    if (!names_any_file(folder, weight_map))
+        NB_TRY(add_unindexed(folder, store));
+    if (!nb_store_file_count(store))
+        NB_TRY(index ? add_shards(folder, weight_map, scratch, store) : refuse_folder(folder, scratch));
+    return nb_in_file(folder, nb_store_index(store));
+}
+
 nb_status nb_safetensors_read_folder(const char *folder, nb_store *store) {
     const char *single = nb_arena_format(&store->metadata.arena, "%s/" NB_WEIGHTS_FILE, folder);
     if (!single)
@@ -198,11 +239,8 @@ nb_status nb_safetensors_read_folder(const char *folder, nb_store *store) {
         return nb_safetensors_read(single, store);
     yyjson_doc *index;
     NB_TRY(nb_json_read(folder, NB_WEIGHTS_INDEX_FILE, false, &index));
-    if (!index)
-        return refuse_folder(folder, &store->metadata.arena);
     nb_arena scratch = {0};
-    nb_status status =
-        add_shards(folder, nb_json_get(yyjson_doc_get_root(index), "weight_map"), &scratch, store);
+    nb_status status = add_files(folder, yyjson_doc_get_root(index), &scratch, store);
     nb_arena_free(&scratch);
     yyjson_doc_free(index);
     return status;

@@ -1,5 +1,6 @@
 #include "names/checkpoint.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
 const nb_checkpoint_file nb_checkpoint_files[] = {
@@ -48,4 +49,10 @@ bool nb_is_checkpoint_file(const char *path) {
         if (strcmp(name, last_part(file->name)) == 0)
             return true;
     return false;
+}
+
+/* As transformers, AutoGPTQ and early versions of MLX name them. */
+bool nb_is_unindexed_weights(const char *name) {
+    return fnmatch("@(model-*-of-*|gptq_model-*|weights|weights.*).safetensors", name,
+                   FNM_EXTMATCH | FNM_PATHNAME) == 0;
 }

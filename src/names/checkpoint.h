@@ -61,4 +61,8 @@ extern const nb_checkpoint_file nb_checkpoint_files[];
  * part of `path` counts. */
 bool nb_is_checkpoint_file(const char *path);
 
+/* Whether a file holds weights in a checkpoint that has no NB_WEIGHTS_FILE, and no index that names any of
+ * its files. Many MLX checkpoints have the index of the model that they were made from. */
+bool nb_is_unindexed_weights(const char *name);
+
 #endif

@@ -150,6 +150,37 @@ def test_shards(probe, tmp_path):
     np.testing.assert_equal(probe.open(indexed(places)).values, as_gguf(tensors))
     for outside in ["../outside.safetensors", str(tmp_path / "outside.safetensors")]:
         assert "in a file of that folder" in probe.error(indexed(dict.fromkeys(tensors, outside)))
-    assert "lacks tensor extra" in probe.error(indexed(places | {"extra": "part-0.safetensors"}))
+    assert "is missing" in probe.error(indexed(dict.fromkeys(tensors, "part-0.safetensors")))
     (folder / "part-1.safetensors").unlink()
     assert "part-1.safetensors: No such file" in probe.error(indexed(places))
+
+
+@pytest.mark.parametrize(
+    ("files", "indexed"),
+    [
+        (["model-00001-of-00002", "model-00002-of-00002"], ["model-00001-of-00005", "model-00005-of-00005"]),
+        (["model-00001-of-00002", "model-00002-of-00002"], ["model-00001-of-00002", "model-00002-of-00002"]),
+        (["gptq_model-4bit-128g"], []),
+        (["weights.00", "weights.01"], []),
+    ],
+)
+def test_weights_with_no_index_or_that_of_another_model(probe, tmp_path, files, indexed):
+    """MLX's conversions of multimodal models have their source's, which has other names for the tensors."""
+    tensors = llama_tensors()
+    folder = write_checkpoint(tmp_path / "model", tensors)
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    for i, file in enumerate(files):
+        save_file(dict(list(tensors.items())[i :: len(files)]), folder / f"{file}.safetensors")
+    if indexed:
+        weight_map = {f"other.{file}": f"{file}.safetensors" for file in indexed}
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    np.testing.assert_equal(probe.open(folder).values, as_gguf(tensors))
+
+
+def test_leftover_shards_do_not_stand_in_for_a_missing_one(probe, tmp_path):
+    folder = write_checkpoint(tmp_path / "model", llama_tensors())
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    save_file({}, folder / "b.safetensors")
+    weight_map = {"first": "a.safetensors", "second": "b.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert "a.safetensors: No such file" in probe.error(folder)
