@@ -36,7 +36,7 @@ typedef struct nb_change {
     nb_rows bias;
     nb_rows b_bias;
     float weight_offset; /* added to a norm's `weight` */
-    uint32_t pair_size;  /* if set, the base has the rows of each head of this size as adjacent pairs */
+    uint32_t pair_size;  /* if set, the base's Q and K have each head of this size as adjacent pairs */
     bool alternating;    /* the rows of fused parts take turns */
 } nb_change;
 

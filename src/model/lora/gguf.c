@@ -1,5 +1,4 @@
-/* Adapters as llama.cpp's convert_lora_to_gguf.py writes them. Their names and rows are already the store's.
- */
+/* Adapters from llama.cpp's convert_lora_to_gguf.py. Their names and rows are already the store's. */
 #include "model/lora/adapter.h"
 
 #include "format/gguf.h"
@@ -65,13 +64,14 @@ static nb_status apply_tensor(nb_adapter *adapter, const char *name, float alpha
     NB_TRY(need(adapter, stem.text, ".weight.lora_b", &change.b));
     if (is_b)
         return NB_OK;
-    if (strcmp(stem.text, "token_embd") ==
-        0) /* its A has a row for each token, and its B one for each column */
+    /* An embedding's A has a row for each token, and its B one for each column. */
+    if (strcmp(stem.text, "token_embd") == 0)
         change = (nb_change){.a = change.b, .b = change.a, .a_is_transposed = true};
     nb_target target = target_of(stem.text);
-    if (strcmp(target.name.text, "ffn_up") == 0 &&
-        change.b.rows > nb_adapter_place(adapter, target.layer, "ffn_up").rows)
-        target.name = nb_name_of("ffn_gate_up");                     /* as Phi-3's is */
+    bool holds_gate = strcmp(target.name.text, "ffn_up") == 0 && /* as Phi-3's does */
+                      change.b.rows > nb_adapter_place(adapter, target.layer, "ffn_up").rows;
+    if (holds_gate)
+        target.name = nb_name_of("ffn_gate_up");
     change.scale = alpha != 0 ? alpha / (float)change.b.columns : 1; /* as llama.cpp reads a missing alpha */
     return nb_adapter_apply(adapter, name, target, &change);
 }

@@ -211,6 +211,8 @@ nb_status nb_adapter_apply(nb_adapter *adapter, const char *source, nb_target ta
     for (uint32_t i = 0; i < count; i++) {
         patch.first = places[i].first;
         patch.count = places[i].rows;
+        bool is_rotated = strcmp(places[i].name, "attn_q") == 0 || strcmp(places[i].name, "attn_k") == 0;
+        patch.change.pair_size = is_rotated ? change->pair_size : 0;
         if (change->weight.data || change->b.data)
             NB_TRY(change_matrix(adapter, target.layer, &places[i], &patch));
         if (change->bias.data || change->b_bias.data)

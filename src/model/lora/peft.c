@@ -207,7 +207,7 @@ static void fit_layout(const peft *self, const nb_target *target, nb_change *cha
         nb_text_is(architecture, "gemma3"))
         change->weight_offset = 1; /* their norms multiply by 1 + weight, and GGUF holds that sum */
     uint32_t heads = setting(self, "attention.head_count");
-    if (self->adapter->pairs_rows && heads && (is_named(target, "attn_q") || is_named(target, "attn_k")))
+    if (self->adapter->pairs_rows && heads)
         change->pair_size = nb_adapter_place(self->adapter, target->layer, "attn_q").rows / heads;
 }
 

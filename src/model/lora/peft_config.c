@@ -51,6 +51,9 @@ static const char *const known_settings[] = {
     "megatron_core",
     "qalora_group_size",
     "eva_config",
+    "loftq_config",   /* which counts only with its init_lora_weights */
+    "fan_in_fan_out", /* which PEFT resets for a linear module */
+    "merge_weights",
     "runtime_config",
     "velora_config",
 };
@@ -64,7 +67,8 @@ static nb_status check_known(yyjson_val *root) {
     size_t index, count;
     yyjson_val *name, *value;
     yyjson_obj_foreach (root, index, count, name, value) {
-        bool known = !is_set(value);
+        bool is_note = strncmp(yyjson_get_str(name), "unsloth_", strlen("unsloth_")) == 0;
+        bool known = is_note || !is_set(value);
         for (size_t i = 0; i < NB_COUNT(known_settings); i++)
             known = known || yyjson_equals_str(name, known_settings[i]);
         if (!known)
@@ -141,6 +145,9 @@ static bool targets_every_layer(yyjson_val *root) {
 }
 
 static nb_status read_settings(yyjson_val *root, nb_peft_config *config) {
+    if (nb_json_get(root, "lora_parameters"))
+        return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                       "MLX's adapters are not supported; merge it with mlx_lm.fuse, and open the result");
     if (!yyjson_is_str(nb_json_get(root, "peft_type")))
         return NB_FAIL(NB_ERROR_FORMAT, "there is no peft_type");
     NB_TRY(check_choice(root, "peft_type", (const char *[]){"LORA", NULL}));

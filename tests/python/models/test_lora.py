@@ -11,6 +11,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from test_relatives import fuse, rewrite
 
@@ -168,6 +169,31 @@ def test_a_gguf_file_with_fused_tensors(sample, tmp_path, variant):
 
     fused = rewrite(families.write_gguf(tmp_path / "apart.gguf", made), tmp_path / "fused.gguf", fuse_all)
     assert_matches(fused, tmp_path / "lora", wanted, bound=1e-2)
+
+
+def test_a_fused_adapter_on_a_llama(tmp_path):
+    """Phi-4 is also published as a Llama, whose Q and K have their rows in another order."""
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    llama = llamas.random_llama(**sizes, head_dim=16)
+    same = ("vocab_size", "num_hidden_layers", "rms_norm_eps", "rope_parameters", "tie_word_embeddings")
+    settings = sizes | {key: getattr(llama.config, key) for key in same}
+    phi = transformers.Phi3ForCausalLM(transformers.Phi3Config(**settings, pad_token_id=None)).eval()
+    apart = llama.state_dict()
+    parts = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+    for name, weight in phi.state_dict().items():
+        module = name.split(".")[-2]
+        weight.copy_(torch.cat([apart[name.replace(module, part)] for part in parts.get(module, [module])]))
+    wanted = adapt(phi, tmp_path / "lora", target_modules=list(parts))
+    assert_matches(saved(llama, tmp_path / "model"), tmp_path / "lora", wanted)
+
+
+def test_settings_that_change_nothing(plain, tmp_path):
+    """From Unsloth and from early versions of PEFT."""
+    notes = {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True}
+    idle = {"loftq_config": {"loftq_bits": 4}, "fan_in_fan_out": True, "merge_weights": True}
+    lora = edit(shutil.copytree(plain[1], tmp_path / "lora"), **notes | idle)
+    loaded = peft.PeftModel.from_pretrained(llamas.load(plain[0]), lora).requires_grad_(False)
+    assert_matches(plain[0], lora, families.logits_of(loaded, IDS))
 
 
 def test_experts_that_were_modules_of_their_own(probe, sample, tmp_path):
@@ -353,7 +379,6 @@ def test_a_private_adapter_makes_a_private_entry(probe, plain, tmp_path):
         {"alora_invocation_tokens": [1]},
         {"layer_replication": [[0, 2]]},
         {"trainable_token_indices": [3]},
-        {"fan_in_fan_out": True},
         {"use_a_later_variant": True},
         {"use_dora": True},
         {"lora_alpha": "6"},
@@ -391,3 +416,4 @@ def test_what_is_no_adapter_and_what_is_no_model(probe, plain, tmp_path):
         logits(base, edit(lora, rank_pattern={}, lora_alpha=1e300))
     (lora / "adapter_model.safetensors").rename(lora / "adapter_model.bin")
     assert "pickle" in probe.error(base, lora=lora)
+    assert "mlx_lm.fuse" in probe.error(base, lora=edit(lora, lora_parameters={"rank": 8}))
