@@ -44,7 +44,7 @@ typedef struct nb_store {
     nb_buffer mappings;        /* of nb_mapping */
     const nb_tensor **by_name; /* sorted by nb_store_index */
     size_t indexed;
-    const char *packing; /* the format's name, if a checkpoint has weights of fewer than 8 bits */
+    const char *packing; /* the format's name, if a checkpoint has codes that must not be rounded again */
     uint32_t threads;    /* that may compute its tensors; 0 for all cores */
 } nb_store;
 

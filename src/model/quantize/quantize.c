@@ -53,8 +53,6 @@ static nb_status check_unquantized(const nb_store *source) {
             source->packing);
     for (size_t i = 0; i < nb_store_count(source); i++) {
         const nb_tensor *tensor = nb_store_at(source, i);
-        if (tensor->recipe) /* a checkpoint of 8 bits */
-            continue;
         if (!tensor->supported || !(nb_is_float(tensor->rows.type) || tensor->rows.type == NB_MXFP4))
             return NB_FAIL(
                 NB_ERROR_UNSUPPORTED,

@@ -197,11 +197,11 @@ static nb_status put_header(writer *out, nb_quantize_result *result) {
     return NB_OK;
 }
 
-/* The quantizers take floats, with their columns in place. */
-static nb_status expand_codes(nb_store *source) {
+/* A file has no place for an order of inputs. */
+static nb_status undo_input_orders(nb_store *source) {
     for (size_t i = 0; i < nb_store_count(source); i++) {
         const nb_tensor *tensor = nb_store_at(source, i);
-        if (tensor->input_order || tensor->rows.type == NB_Q8_0)
+        if (tensor->input_order)
             NB_TRY(nb_tensor_expand(nb_store_change(source, tensor), NB_F32, &source->metadata.arena));
     }
     return NB_OK;
@@ -215,7 +215,7 @@ static nb_status put_model(writer *out, nb_mix mix, bool measured, nb_quantize_r
         out->row_squares = nb_arena_array(&out->arena, MAX_SLICE_ROWS, sizeof *out->row_squares);
     if (!out->plans || !out->entries || (measured && !out->row_squares))
         return NB_ERROR_MEMORY;
-    NB_TRY(expand_codes(out->source));
+    NB_TRY(undo_input_orders(out->source));
     NB_TRY(nb_mix_plan(mix, out->source, out->plans));
     NB_TRY(put_header(out, result));
     NB_TRY(nb_report(out->progress, "quantizing", 0, out->total));

@@ -188,13 +188,31 @@ def test_orders_that_differ_or_cannot_be_folded(probe, tmp_path, device_or_refer
 
 
 def test_eight_bits_with_an_order_can_be_quantized(llama, tmp_path):
-    made = write(llama, tmp_path, gptq(128, 8, ordered=True), quantization_config=GPTQ | {"bits": 8})
+    quantize = gptq(128, 8, symmetric=False, ordered=True)
+    quantized, floats = write(llama, tmp_path, quantize, quantization_config=GPTQ | {"bits": 8})
+    halves = {name: each.half() if "_proj.w" in name else each for name, each in tensors_in(floats).items()}
+    made = quantized, put_tensors(floats, halves)
     np.testing.assert_array_equal(*(logits(folder, "cpu", type="compact") for folder in made))
 
 
 def test_experts_with_an_order_are_refused(probe, family, tmp_path):
     folder, _ = write(family("qwen3_moe"), tmp_path, gptq(32, ordered=True), quantization_config=GPTQ)
     assert "desc_act" in probe.error(folder)
+
+
+def test_the_settings_show_experts_with_an_order_before_the_weights_do(probe, family, tmp_path):
+    shutil.copy(family("qwen3_moe") / "config.json", tmp_path)
+    ordered, by_group = GPTQ | {"desc_act": True}, schemes({"actorder": "group"})
+    for settings in (ordered, by_group):
+        assert "desc_act" in probe.error(edit_config(tmp_path, quantization_config=settings))
+    for settings in (
+        ordered | {"group_size": -1},
+        ordered | {"static_groups": True},
+        ordered | {"dynamic": {"-:.*experts": {}}},
+        by_group | {"ignore": ["re:.*experts"]},
+        schemes({"actorder": "weight"}),
+    ):
+        assert "has neither" in probe.error(edit_config(tmp_path, quantization_config=settings))
 
 
 # ---- Families ----
@@ -280,14 +298,15 @@ def test_the_files_of_early_autogptq(probe, llama, tmp_path):
     assert bias in probe.error(put_tensors(quantized, tensors | {bias: torch.ones(384).half()}))
 
 
-def test_four_bits_are_never_rounded_again(cli, llama, tmp_path):
-    folder, floats = make("awq", llama, tmp_path)
+@pytest.mark.parametrize(("name", "method"), [("awq", "AWQ"), ("gptq 8 bits", "GPTQ")])
+def test_codes_are_never_rounded_again(cli, llama, tmp_path, name, method):
+    folder, floats = make(name, llama, tmp_path)
     with Model(folder, "cpu") as model:
         assert model.type == "packed"
     for kind in ("compact", "q8_0"):
-        with pytest.raises(Error, match=r"already quantized \(AWQ\)"):
+        with pytest.raises(Error, match=rf"already quantized \({method}\)"):
             Model(folder, "cpu", type=kind)
-    assert "already quantized (AWQ)" in cli("quantize", folder, tmp_path / "out.gguf").stderr
+    assert f"already quantized ({method})" in cli("quantize", folder, tmp_path / "out.gguf").stderr
     counts = [json.loads(cli("inspect", each, "--json").stdout)["parameters"] for each in (folder, floats)]
     assert counts[0] == counts[1]
 
@@ -303,6 +322,18 @@ def test_fp8_is_quantized_as_any_checkpoint_is(cli, probe, llama, tmp_path):
         assert cli("quantize", each, each / "out.gguf", "--type", "compact").returncode == 0
     assert (folder / "out.gguf").read_bytes() == (floats / "out.gguf").read_bytes()
     np.testing.assert_equal(probe.open(folder, "compact").values, probe.open(floats / "out.gguf").values)
+
+
+def test_fp8_with_zero_points(probe, llama, tmp_path):
+    """compressed-tensors gives them the type of the weights."""
+    quantized, floats = make("float-quantized tensors", llama, tmp_path)
+    tensors, stem = tensors_in(quantized), "model.layers.0.mlp.up_proj"
+    zero, one = (torch.full([1], value).to(torch.float8_e4m3fn) for value in (0.0, 1.0))
+    put_tensors(quantized, tensors | {f"{stem}.weight_zero_point": zero, f"{stem}.input_zero_point": one})
+    assert_same_weights(probe, quantized, floats, "F16", HALF)
+    assert "weight_zero_point" in probe.error(
+        put_tensors(quantized, tensors | {f"{stem}.weight_zero_point": one})
+    )
 
 
 @pytest.mark.parametrize(("name", "kind", "tolerance"), [("w4a16", "F32", 0), ("fp8", "BF16", 2**-8)])

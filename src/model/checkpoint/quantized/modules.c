@@ -1,6 +1,7 @@
 /* Finds the tensors of each quantized module, as its format names them, and checks their shapes. */
 #include "model/checkpoint/quantized/quantized.h"
 
+#include "format/identify.h"
 #include "format/json.h"
 #include "model/name_parts.h"
 
@@ -266,24 +267,22 @@ static const struct {
     {NB_MLX, "MLX", "U32", ".weight", join_mlx},
 };
 
-/* FP8 kernels round their inputs with these. Nibble's inputs are rounded as for any checkpoint. */
-static bool is_input_scale(const char *name) {
+/* FP8 kernels round their inputs with these, and Nibble's inputs are rounded as for any checkpoint. Zero
+ * points of zero have the type of the weights, and must not be taken for some. */
+static bool is_unused_by_fp8(const nb_tensor *tensor) {
     static const char *const endings[] = {".input_scale", ".input_zero_point", ".input_scale_ub",
                                           "activation_scale"};
     for (size_t i = 0; i < NB_COUNT(endings); i++)
-        if (nb_ends_with(name, endings[i]))
+        if (nb_ends_with(tensor->name, endings[i]))
             return true;
-    return false;
+    return nb_ends_with(tensor->name, "_zero_point") && strcmp(tensor->type_name, "F8_E4M3") == 0 &&
+           is_all(tensor, 0);
 }
 
 static nb_status add_weight(module *self, const char *suffix, nb_buffer *weights) {
     nb_tensor *weight = &self->weight;
     if (weight->input_order && strstr(self->stem.text, "expert"))
-        return NB_FAIL(
-            NB_ERROR_UNSUPPORTED,
-            "%s: activation order (desc_act, or actorder \"group\") is not supported for experts; use a "
-            "checkpoint without it or a GGUF file",
-            self->stem.text);
+        return nb_in_file(self->stem.text, nb_refuse_ordered_experts());
     NB_TRY(nb_tensor_add_sources(weight, self->parts, self->part_count, self->arena));
     nb_store_release(&self->checkpoint->stored, weight);
     weight->name = nb_arena_format(self->arena, "%s%s", self->stem.text, *suffix ? ".weight" : "");
@@ -297,14 +296,16 @@ static nb_status join_module(module *self, const nb_tensor *tensor, nb_buffer *w
     for (size_t i = 0; i < NB_COUNT(formats); i++) {
         if (formats[i].method != self->settings->method)
             continue;
-        if (formats[i].join == join_fp8 && is_input_scale(tensor->name))
+        if (formats[i].join == join_fp8 && is_unused_by_fp8(tensor)) {
             mark_taken(self, tensor);
+            break;
+        }
         if (strcmp(tensor->type_name, formats[i].type) != 0 || !nb_ends_with(tensor->name, formats[i].suffix))
             continue;
         self->stem = nb_name_of("%.*s", (int)(length - strlen(formats[i].suffix)), tensor->name);
         self->part_count = 0;
         NB_TRY(formats[i].join(self));
-        if (self->bits < 8)
+        if (self->bits < 8 || self->weight.rows.type == NB_Q8_0)
             self->checkpoint->store->packing = formats[i].name;
         return add_weight(self, formats[i].suffix, weights);
     }

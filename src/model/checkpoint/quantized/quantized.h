@@ -14,8 +14,7 @@ typedef enum nb_method { NB_UNQUANTIZED, NB_AWQ, NB_GPTQ, NB_COMPRESSED_TENSORS,
 typedef enum nb_zero_rule {
     NB_ZERO_AS_IS,
     NB_ZERO_LESS_ONE,      /* GPTQ's first format */
-    NB_ZERO_LESS_ONE_WORD, /* the same from GPTQModel, which subtracts from whole words, so that a 0 borrows
-                            */
+    NB_ZERO_LESS_ONE_WORD, /* GPTQModel subtracts from whole words, so that a 0 borrows */
 } nb_zero_rule;
 
 /* What the tensors themselves cannot tell. Their shapes give each module's own bits and group size. */
@@ -23,16 +22,19 @@ typedef struct nb_quantization {
     nb_method method;
     uint32_t group_size; /* the usual one, or 0. It counts where a row ends inside a group */
     nb_zero_rule zero_rule;
+    bool orders_experts;    /* the settings say that any experts have activation order */
     bool needs_zeros;       /* compressed-tensors: no scheme is symmetric */
     uint32_t block_rows;    /* FP8: of the weights that share a scale, or 0 */
     uint32_t block_columns; /* likewise */
     yyjson_val *mlx;        /* its settings, with those of single modules */
 } nb_quantization;
 
-/* Reads config.json's settings, or those of the quantizer's own file, and refuses what Nibble does not run.
- */
+/* Reads config.json's settings, or the quantizer's own file, and refuses what Nibble does not run. */
 nb_status nb_quantization_read(const char *folder, yyjson_val *config, const nb_checkpoint *checkpoint,
                                nb_quantization *quantization);
+
+/* Each expert would need its inputs in an order of its own. */
+nb_status nb_refuse_ordered_experts(void);
 
 /* ---- Modules (modules.c) ---- */
 

@@ -61,8 +61,7 @@ static nb_status read_block(yyjson_val *settings, const char *name, nb_quantizat
     return NB_OK;
 }
 
-/* ---- AWQ and GPTQ, with the names that AutoAWQ, AutoGPTQ, GPTQModel and AutoRound give their settings ----
- */
+/* ---- AWQ and GPTQ, as AutoAWQ, AutoGPTQ, GPTQModel and AutoRound name their settings ---- */
 
 static nb_status read_integers(yyjson_val *settings, const char *allowed_bits,
                                nb_quantization *quantization) {
@@ -115,6 +114,10 @@ static nb_status read_gptq(yyjson_val *settings, yyjson_val *own_file, nb_quanti
     }
     if (!is(format, "gptq") && !is(format, "gptq_v2"))
         return refuse("checkpoint_format", format);
+    quantization->orders_experts = yyjson_is_true(nb_json_get(settings, "desc_act")) &&
+                                   quantization->group_size &&
+                                   !yyjson_is_true(nb_json_get(settings, "static_groups")) &&
+                                   !yyjson_obj_size(nb_json_get(settings, "dynamic"));
     bool borrows = is_from_gptqmodel(settings) || is_from_gptqmodel(own_file);
     if (is(format, "gptq"))
         quantization->zero_rule = borrows ? NB_ZERO_LESS_ONE_WORD : NB_ZERO_LESS_ONE;
@@ -184,6 +187,15 @@ static nb_status read_scheme(yyjson_val *scheme, nb_quantization *quantization) 
     return read_group_size(weights, "group_size", quantization);
 }
 
+static bool orders_experts(yyjson_val *scheme, yyjson_val *settings) {
+    yyjson_arr_iter each = yyjson_arr_iter_with(nb_json_get(settings, "ignore"));
+    for (yyjson_val *ignored; (ignored = yyjson_arr_iter_next(&each));)
+        if (strstr(nb_json_string(ignored).data, "experts"))
+            return false;
+    return yyjson_equals_str(nb_json_get(nb_json_get(scheme, "weights"), "actorder"), "group") &&
+           yyjson_equals_str(yyjson_arr_get_first(nb_json_get(scheme, "targets")), "Linear");
+}
+
 static nb_status read_compressed_tensors(yyjson_val *settings, nb_quantization *quantization) {
     quantization->method = NB_COMPRESSED_TENSORS;
     NB_TRY(check_format(settings));
@@ -199,6 +211,7 @@ static nb_status read_compressed_tensors(yyjson_val *settings, nb_quantization *
         if (!yyjson_is_obj(scheme))
             return refuse("the preset scheme", yyjson_get_str(name));
         NB_TRY(read_scheme(scheme, quantization));
+        quantization->orders_experts = count == 1 && orders_experts(scheme, settings);
     }
     return NB_OK;
 }
@@ -296,6 +309,20 @@ static nb_status read_settings(yyjson_val *config, const nb_checkpoint *checkpoi
     return NB_OK;
 }
 
+nb_status nb_refuse_ordered_experts(void) {
+    return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                   "activation order (desc_act, or actorder \"group\") is not supported "
+                   "for experts; use a checkpoint without it or a GGUF file");
+}
+
+/* The tensors would show this too, but only after they are downloaded. */
+static nb_status check_experts(const nb_checkpoint *checkpoint, const nb_quantization *quantization) {
+    nb_name key = nb_name_of("%s.expert_count", checkpoint->family->architecture);
+    uint32_t experts = 0;
+    NB_TRY(nb_metadata_get_u32(&checkpoint->store->metadata, key.text, &experts));
+    return experts && quantization->orders_experts ? nb_refuse_ordered_experts() : NB_OK;
+}
+
 nb_status nb_quantization_read(const char *folder, yyjson_val *config, const nb_checkpoint *checkpoint,
                                nb_quantization *quantization) {
     *quantization = (nb_quantization){.method = NB_UNQUANTIZED};
@@ -305,6 +332,8 @@ nb_status nb_quantization_read(const char *folder, yyjson_val *config, const nb_
         status = nb_json_read(folder, own_files[i].name, false, &files[i]);
     if (status == NB_OK)
         status = nb_in_file(folder, read_settings(config, checkpoint, files, quantization));
+    if (status == NB_OK)
+        status = nb_in_file(folder, check_experts(checkpoint, quantization));
     for (size_t i = 0; i < NB_COUNT(files); i++)
         yyjson_doc_free(files[i]);
     return status;
