@@ -70,6 +70,10 @@ bool hub_open_folder(hub_call *call, const char *cache, const char *folder, hub_
     return true;
 }
 
+hub_names hub_commits(const hub_repository *repository) {
+    return hub_children(repository->call, hub_repository_path(repository, "snapshots"));
+}
+
 hub_names hub_refs_to(const hub_repository *repository, const char *commit) {
     hub_call *call = repository->call;
     hub_names all = hub_walk(call, hub_repository_path(repository, "refs")), found = {0};

@@ -41,6 +41,8 @@ const char *hub_revision(const hub_repository *repository);
 /* Of something in the repository's folder; with an empty `name`, of that. */
 const char *hub_repository_path(const hub_repository *repository, const char *name);
 const char *hub_snapshot_path(const hub_repository *repository, const char *name);
+/* Those that have a snapshot. */
+hub_names hub_commits(const hub_repository *repository);
 /* The revisions that were last seen at the commit. */
 hub_names hub_refs_to(const hub_repository *repository, const char *commit);
 

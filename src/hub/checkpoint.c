@@ -104,6 +104,16 @@ bool hub_is_checkpoint_usable(const hub_repository *repository, const hub_names 
     return usable;
 }
 
+hub_names hub_checkpoint_files(const hub_repository *repository) {
+    hub_names cached = hub_cached_files(repository), weights, files = {0};
+    if (name_weights(repository, &cached, &weights) != NB_OK)
+        weights = (hub_names){0};
+    for (size_t i = 0; i < cached.count; i++)
+        if (nb_is_checkpoint_file(cached.names[i]) || hub_has_name(&weights, cached.names[i]))
+            hub_add_name(repository->call, &files, cached.names[i]);
+    return files;
+}
+
 /* ---- Settings ---- */
 
 static void add_role(hub_call *call, nb_file_role role, hub_names *settings) {

@@ -1,6 +1,7 @@
 /* From a name to a path: looks in the cache, asks the hub what is current, and falls back on the cache. */
 #include "hub/checkpoint.h"
 #include "hub/choose.h"
+#include "hub/list.h"
 #include "names/checkpoint.h"
 
 #include <errno.h>
@@ -127,8 +128,9 @@ static nb_status fetch_current(hub_remote *remote, const found_model *cached, fo
     return hub_fetch_weights(remote, &shards, check ? entry : NULL);
 }
 
-/* The revision's ref moves last, so a failure leaves the cached model as it was. */
-static nb_status update(const hub_repository *repository, const found_model *cached, found_model *current) {
+/* Moves `repository` to the current commit. That and its ref come last, so a failure leaves the cached model
+ * as it was. */
+static nb_status update(hub_repository *repository, const found_model *cached, found_model *current) {
     hub_call *call = repository->call;
     hub_remote remote = {.repository = *repository};
     remote.repository.commit[0] = '\0';
@@ -139,6 +141,8 @@ static nb_status update(const hub_repository *repository, const found_model *cac
         bring_along(&remote, repository);
         status = hub_save_commit(&remote.repository);
     }
+    if (status == NB_OK)
+        *repository = remote.repository;
     if (status == NB_OK && remote.link.token_refused)
         hub_note(call, "the hub did not accept the token, which may have expired, but this model needs none");
     hub_close_link(&remote.link);
@@ -152,16 +156,15 @@ static const char *offline_variable(hub_call *call) {
     return hub_is_on(call, variable) ? variable : NULL;
 }
 
-static nb_status resolve(const hub_repository *repository, const char *text, const char **path) {
+static nb_status find_model(hub_repository *repository, const char *text, found_model *found) {
     hub_call *call = repository->call;
-    found_model cached = find_cached(repository), current = {.path = ""};
+    found_model cached = find_cached(repository);
     const char *offline = offline_variable(call);
     if (offline && !cached.path)
         return NB_FAIL(NB_ERROR_IO, "%s is not in the cache at %s, and %s is set", text, repository->cache,
                        offline);
     if (!offline && !is_final(repository, &cached)) {
-        nb_status status = update(repository, &cached, &current);
-        *path = current.path;
+        nb_status status = update(repository, &cached, found);
         if (status != NB_ERROR_IO || !cached.path)
             return status;
         hub_note(call, hub_text(call, "%s runs from the cached files, which may be out of date: %s",
@@ -169,7 +172,24 @@ static nb_status resolve(const hub_repository *repository, const char *text, con
     }
     if (cached.choice.file && !cached.choice.is_exact)
         tell_choice(repository, &cached.choice, "cached");
-    *path = cached.path;
+    *found = cached;
+    return NB_OK;
+}
+
+static nb_status resolve(hub_repository before, const char *text, const char **path) {
+    hub_repository now = before;
+    found_model found = {.path = ""};
+    NB_TRY(find_model(&now, text, &found));
+    *path = found.path;
+    if (found.choice.file || hub_commits(&now).count < 2)
+        return NB_OK;
+    hub_copies copies = {0};
+    if (hub_find_copies(now.call, NULL, &copies) == NB_ERROR_MEMORY) /* else the model does without them */
+        return NB_ERROR_MEMORY;
+    if (*before.commit && strcmp(before.commit, now.commit) != 0)
+        hub_delete_outdated_copies(&now, copies);
+    *path = hub_copied_snapshot(&now, copies);
+    nb_free(copies.items);
     return NB_OK;
 }
 
@@ -188,7 +208,7 @@ static nb_status locate(hub_call *call, const char *text, const char **path) {
     }
     hub_repository repository;
     NB_TRY(hub_open_repository(call, name, &repository));
-    return resolve(&repository, text, path);
+    return resolve(repository, text, path);
 }
 
 nb_status nb_download(const char *name, const nb_download_options *options, char **path) {

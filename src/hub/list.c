@@ -1,5 +1,6 @@
 #include "hub/list.h"
 
+#include "hub/checkpoint.h"
 #include "hub/choose.h"
 #include "names/checkpoint.h"
 #include "names/shards.h"
@@ -20,7 +21,7 @@ nb_status hub_find_repositories(hub_call *call, hub_repository **repositories, s
     return NB_OK;
 }
 
-nb_status hub_find_copies(hub_call *call, const char *own_folder, nb_quantized_copy **copies, size_t *count) {
+nb_status hub_find_copies(hub_call *call, const char *own_folder, hub_copies *copies) {
     hub_repository *repositories;
     size_t repository_count;
     NB_TRY(hub_find_repositories(call, &repositories, &repository_count));
@@ -33,13 +34,15 @@ nb_status hub_find_copies(hub_call *call, const char *own_folder, nb_quantized_c
         for (size_t j = 0; j < commits.count; j++)
             hub_add_name(call, &folders, hub_text(call, "%s/%s", snapshots, commits.names[j]));
     }
-    return nb_list_quantized(folders.names, folders.count, copies, count);
+    return nb_list_quantized(folders.names, folders.count, &copies->items, &copies->count);
 }
 
 typedef struct listing {
     hub_call *call;
     nb_buffer models; /* of nb_cached_model */
     void *counted;    /* a search tree of the identities of the files so far */
+    hub_copies copies;
+    const char **copy_names; /* for each copy, the name of the download that it serves, or NULL */
 } listing;
 
 static void add(listing *list, nb_cached_model model) {
@@ -75,11 +78,21 @@ static const char *selector_of(const hub_repository *repository, const hub_names
     return serves ? name.selector : file;
 }
 
-static const char *kind_of(const hub_names *files) {
+static const char *kind_of(const hub_repository *repository, const hub_names *files) {
     if (hub_has_name(files, NB_ADAPTER_WEIGHTS_FILE))
         return "adapter";
-    bool has_weights = hub_has_name(files, NB_WEIGHTS_FILE) || hub_has_name(files, NB_WEIGHTS_INDEX_FILE);
-    return has_weights ? "checkpoint" : "other";
+    if (hub_has_name(files, NB_WEIGHTS_FILE) || hub_is_checkpoint_usable(repository, files))
+        return "checkpoint";
+    return hub_has_name(files, NB_WEIGHTS_INDEX_FILE) ? "unfinished" : "other";
+}
+
+static void name_copies(listing *list, const hub_repository *repository, const char *name) {
+    const char *folder = hub_real_path(list->call, hub_copied_snapshot(repository, list->copies));
+    for (size_t i = 0; i < list->copies.count; i++) {
+        const char *source = list->copies.items[i].source;
+        if (!list->copy_names[i] && source && strcmp(source, folder) == 0)
+            list->copy_names[i] = name;
+    }
 }
 
 /* A snapshot has an entry for each GGUF model, and one for its other files. An older commit has none that
@@ -89,8 +102,9 @@ static void add_snapshot(listing *list, const hub_repository *repository, const 
     const char *name = repository->name.id;
     if (!hub_has_name(refs, HUB_MAIN_BRANCH))
         name = hub_text(call, "%s@%s", name, refs->count ? refs->names[0] : repository->commit);
+    name_copies(list, repository, name);
     hub_names files = hub_cached_files(repository);
-    nb_cached_model rest = {name, kind_of(&files), hub_snapshot_path(repository, ""), 0, false};
+    nb_cached_model rest = {name, kind_of(repository, &files), hub_snapshot_path(repository, ""), 0, false};
     bool has_rest = false;
     for (size_t i = 0; i < files.count;) {
         const char *file = files.names[i];
@@ -119,7 +133,7 @@ static void add_snapshot(listing *list, const hub_repository *repository, const 
 
 static void add_repository(listing *list, hub_repository repository) {
     hub_call *call = list->call;
-    hub_names commits = hub_children(call, hub_repository_path(&repository, "snapshots"));
+    hub_names commits = hub_commits(&repository);
     enum { OF_MAIN, OF_OTHER_REF, UNNAMED }; /* shared files count for the first of these */
     for (int turn = OF_MAIN; turn <= UNNAMED; turn++) {
         for (size_t i = 0; i < commits.count; i++) {
@@ -143,27 +157,15 @@ static void add_repository(listing *list, hub_repository repository) {
 
 /* ---- Quantized copies ---- */
 
-/* The name of the download at a real path, or else the path. */
-static const char *name_of(const listing *list, size_t downloads, const char *path) {
-    const nb_cached_model *models = (const nb_cached_model *)list->models.data;
-    for (size_t i = 0; i < downloads; i++)
-        if (strcmp(hub_real_path(list->call, models[i].path), path) == 0)
-            return models[i].name;
-    return hub_text(list->call, "%s", path);
-}
-
-static nb_status add_copies(listing *list) {
-    nb_quantized_copy *copies;
-    size_t count, downloads = list->models.length / sizeof(nb_cached_model);
-    NB_TRY(hub_find_copies(list->call, NULL, &copies, &count));
-    for (const nb_quantized_copy *copy = copies; copy < copies + count; copy++) {
-        const char *path = hub_text(list->call, "%s", copy->path);
+static void add_copies(listing *list) {
+    for (size_t i = 0; i < list->copies.count; i++) {
+        const nb_quantized_copy *copy = &list->copies.items[i];
+        const char *source = list->copy_names[i] ? list->copy_names[i] : copy->source;
         bool gone = (copy->source && !hub_exists(copy->source)) || (copy->lora && !hub_exists(copy->lora));
-        add(list, (nb_cached_model){copy->source ? name_of(list, downloads, copy->source) : path,
-                                    copy->unfinished ? "unfinished" : "quantized", path, copy->bytes, gone});
+        add(list,
+            (nb_cached_model){source ? source : copy->path, copy->unfinished ? "unfinished" : "quantized",
+                              copy->path, copy->bytes, gone});
     }
-    nb_free(copies);
-    return NB_OK;
 }
 
 /* ---- The result ---- */
@@ -194,9 +196,14 @@ static nb_status gather(listing *list) {
     hub_repository *repositories;
     size_t count;
     NB_TRY(hub_find_repositories(list->call, &repositories, &count));
+    NB_TRY(hub_find_copies(list->call, NULL, &list->copies));
+    list->copy_names = hub_array(list->call, list->copies.count, sizeof *list->copy_names);
+    if (!list->copy_names)
+        return NB_ERROR_MEMORY;
     for (size_t i = 0; i < count; i++)
         add_repository(list, repositories[i]);
-    return add_copies(list);
+    add_copies(list);
+    return NB_OK;
 }
 
 static void leave_to_arena(void *identity) {
@@ -214,5 +221,6 @@ nb_status nb_list(nb_cached_model **models, size_t *count) {
         status = hand_over(&list, models, count);
     tdestroy(list.counted, leave_to_arena);
     nb_buffer_free(&list.models);
+    nb_free(list.copies.items);
     return hub_end_call(&call, status);
 }

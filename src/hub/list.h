@@ -3,12 +3,11 @@
 #define NB_HUB_LIST_H
 
 #include "base/buffer.h"
-#include "hub/cache.h"
+#include "hub/copies.h"
 
 /* The repositories of models in the Hugging Face cache, in the order of their names. */
 nb_status hub_find_repositories(hub_call *call, hub_repository **repositories, size_t *count);
-/* The quantized copies. `own_folder` may name a checkpoint outside the hub's cache, or be NULL. Free
- * `*copies` with nb_free. */
-nb_status hub_find_copies(hub_call *call, const char *own_folder, nb_quantized_copy **copies, size_t *count);
+/* `own_folder` may name a checkpoint outside the hub's cache, or be NULL. */
+nb_status hub_find_copies(hub_call *call, const char *own_folder, hub_copies *copies);
 
 #endif

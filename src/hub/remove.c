@@ -11,8 +11,7 @@
 
 typedef struct removal {
     hub_call *call;
-    nb_quantized_copy *copies; /* as they were before anything was deleted */
-    size_t copy_count;
+    hub_copies copies; /* as they were before anything was deleted */
     bool found;
     uint64_t freed_bytes;
 } removal;
@@ -37,7 +36,8 @@ static nb_status delete_cached(removal *job, const hub_repository *repository, c
 
 /* Deletes the copies that were made from a real path. With `is_download`, from anything inside it too. */
 static nb_status delete_copies(removal *job, const char *source, bool is_download) {
-    for (const nb_quantized_copy *copy = job->copies; copy < job->copies + job->copy_count; copy++) {
+    for (size_t index = 0; index < job->copies.count; index++) {
+        const nb_quantized_copy *copy = &job->copies.items[index];
         const char *sources[] = {copy->source, copy->lora};
         for (size_t i = 0; i < NB_COUNT(sources); i++) {
             if (!sources[i] ||
@@ -174,7 +174,7 @@ static nb_status delete_gguf(removal *job, hub_repository repository) {
     if (*repository.name.revision)
         hub_add_name(call, &commits, hub_text(call, "%s", repository.commit));
     else
-        commits = hub_children(call, hub_repository_path(&repository, "snapshots"));
+        commits = hub_commits(&repository);
     for (size_t i = 0; i < commits.count; i++) {
         bool is_commit = hub_copy_hash(commits.names[i], repository.commit);
         hub_names cached = is_commit ? hub_cached_files(&repository) : (hub_names){0};
@@ -244,10 +244,10 @@ static nb_status delete_by_path(removal *job, const char *path, const hub_reposi
     hub_call *call = job->call;
     const char *real = hub_real_path(call, path);
     const char *place = hub_is_gguf(path) ? place_of(call, path) : real; /* not its blob */
-    for (size_t i = 0; i < job->copy_count; i++) {
-        if (strcmp(hub_real_path(call, job->copies[i].path), place) == 0) {
+    for (size_t i = 0; i < job->copies.count; i++) {
+        if (strcmp(hub_real_path(call, job->copies.items[i].path), place) == 0) {
             job->found = true;
-            return hub_delete(call, job->copies[i].path, &job->freed_bytes);
+            return hub_delete(call, job->copies.items[i].path, &job->freed_bytes);
         }
     }
     for (size_t i = 0; i < count; i++) {
@@ -281,7 +281,7 @@ static nb_status remove_model(removal *job, const char *text) {
     hub_repository *repositories;
     size_t count;
     NB_TRY(hub_find_repositories(call, &repositories, &count));
-    NB_TRY(hub_find_copies(call, hub_real_path(call, text), &job->copies, &job->copy_count));
+    NB_TRY(hub_find_copies(call, hub_real_path(call, text), &job->copies));
     NB_TRY(delete_by_path(job, text, repositories, count));
     /* As for a download, a path that exists is no hub name. */
     if (!job->found && !hub_exists(text))
@@ -300,7 +300,7 @@ nb_status nb_remove(const char *name, uint64_t *freed_bytes) {
     hub_call call = {0};
     removal job = {.call = &call};
     nb_status status = remove_model(&job, name);
-    nb_free(job.copies);
+    nb_free(job.copies.items);
     if (freed_bytes)
         *freed_bytes = job.freed_bytes;
     return hub_end_call(&call, status);

@@ -100,6 +100,45 @@ def test_a_model_goes_with_its_quantized_copies(hub, own):
     assert contents(hub.home) == before
 
 
+def copies_of(hub):
+    return {model["path"]: model["name"] for model in listed(hub) if model["kind"] == "quantized"}
+
+
+def test_a_copy_outlasts_commits_that_leave_the_model_alone(hub, own):
+    hub.files = contents(own)
+    quantize(hub, REPOSITORY)
+    copies = contents(hub.home / "quantized")
+    for hub.commit in (LATER, "e2" * 20):
+        hub.files["README.md"] = hub.commit.encode()
+        quantize(hub, REPOSITORY)
+        assert contents(hub.home / "quantized") == copies and list(copies_of(hub).values()) == [REPOSITORY]
+    assert hub.get(HF_HUB_OFFLINE="1") == hub.get()
+
+
+@pytest.mark.parametrize("changed", ["model.safetensors", "config.json", "generation_config.json"])
+def test_a_changed_model_loses_its_old_copy_unless_a_tag_keeps_it(hub, own, changed):
+    hub.files = contents(own)
+    hub.branches["v1"] = "f3" * 20, hub.files | {"config.json": hub.files["config.json"] + b"\n"}
+    quantize(hub, f"{REPOSITORY}@v1")
+    quantize(hub, REPOSITORY)
+    before = copies_of(hub)
+    hub.commit, hub.files[changed] = LATER, hub.files.get(changed, b"{}") + b" "
+    assert hub.get().name == LATER and list(copies_of(hub).values()) == [f"{REPOSITORY}@v1"]
+    quantize(hub, f"{REPOSITORY}@{COMMIT}")
+    hub.get()
+    assert set(copies_of(hub)) == set(before)
+
+
+def test_a_checkpoint_that_lacks_shards_is_unfinished(hub):
+    index = {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
+    hub.files = {"config.json": b"{}", "model.safetensors.index.json": json.dumps(index).encode()}
+    hub.files |= {"1.safetensors": WEIGHTS, "2.safetensors": WEIGHTS[1:]}
+    hub.storage_refusals = [None, (403, {})]
+    hub.error()
+    (model,) = listed(hub)
+    assert model["kind"] == "unfinished" and remove(hub, model["path"]) > len(WEIGHTS)
+
+
 def test_a_tag_removes_only_its_files(hub):
     hub.files = GGUFS | {"twin.gguf": GGUFS["other.gguf"]}
     for hub.commit in (COMMIT, LATER):
