@@ -66,7 +66,8 @@ bool hub_open_folder(hub_call *call, const char *cache, const char *folder, hub_
     const char *gap = strstr(id, "--"); /* the hub's oldest models have no owner */
     if (gap)
         id = hub_text(call, "%.*s/%s", (int)(gap - id), id, gap + strlen("--"));
-    *repository = (hub_repository){.call = call, .name = {id, "", "", ""}, .cache = cache, .folder = folder};
+    *repository =
+        (hub_repository){.call = call, .name = {id, "", "", "", false}, .cache = cache, .folder = folder};
     return true;
 }
 

@@ -203,8 +203,8 @@ static nb_status locate(hub_call *call, const char *text, const char **path) {
     if (!*name.id) {
         const char *advice = hub_advise_on_name(call, text);
         errno = reason;
-        return advice ? NB_FAIL(NB_ERROR_IO, "cannot open %s. %s", text, advice)
-                      : NB_FAIL_SYSTEM("cannot open %s", text);
+        nb_status status = NB_FAIL_SYSTEM("cannot open %s", text);
+        return advice ? NB_FAIL(status, "%s. %s", nb_error_message(), advice) : status;
     }
     hub_repository repository;
     NB_TRY(hub_open_repository(call, name, &repository));

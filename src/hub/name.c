@@ -52,7 +52,7 @@ static const char *after_address(hub_call *call, const char *text) {
     for (size_t i = 0; i < NB_COUNT(optional); i++)
         if (strncasecmp(text, optional[i], strlen(optional[i])) == 0)
             text += strlen(optional[i]);
-    static const char *const hosts[] = {"huggingface.co/", "hf.co/", "hf://"};
+    static const char *const hosts[] = {"huggingface.co/", "hf.co/", "hf://", "hf:"};
     for (size_t i = 0; i < NB_COUNT(hosts); i++)
         if (strncasecmp(text, hosts[i], strlen(hosts[i])) == 0)
             return text + strlen(hosts[i]);
@@ -85,15 +85,19 @@ static nb_status read_suffixes(hub_call *call, const char *text, hub_name *name)
         name->selector = hub_text(call, "%.*s", (int)((at && at > colon ? at : end) - colon - 1), colon + 1);
     NB_REQUIRE(!at || *name->revision, "no revision follows the @ of %s", name->id);
     NB_REQUIRE(!colon || *name->selector, "no tag or file follows the colon of %s", name->id);
-    if (strcasecmp(name->selector, "latest") == 0) /* Ollama's word for no tag */
+    name->is_latest = strcasecmp(name->selector, "latest") == 0;
+    if (name->is_latest)
         name->selector = "";
     return NB_OK;
 }
 
+static bool is_page(const char *path) {
+    return fnmatch("/@(tree|blob|resolve|raw|commit)/?*", path, FNM_EXTMATCH) == 0;
+}
+
 /* /tree/REVISION/FOLDER, /blob/REVISION/FILE and so on. Only a pull request's revision has bare slashes. */
 static nb_status read_page(hub_call *call, const char *page, hub_name *name) {
-    NB_REQUIRE(fnmatch("/@(tree|blob|resolve|raw|commit)/?*", page, FNM_EXTMATCH) == 0,
-               "%s%s is not the address of a model, or of its folder or file", name->id, page);
+    NB_REQUIRE(is_page(page), "%s%s is not the address of a model, or of its folder or file", name->id, page);
     const char *revision = strchr(page + 1, '/') + 1;
     size_t length = hub_starts_with(revision, "refs/pr/") ? strlen("refs/pr/") : 0;
     length += strcspn(revision + length, "/");
@@ -118,6 +122,12 @@ static nb_status read_address(hub_call *call, const char *text, hub_name *name) 
     while (length && text[length - 1] == '/')
         length--;
     const char *path = hub_text(call, "%.*s", (int)length, text);
+    /* huggingface_hub's own form is hf://owner/name@REVISION/FILE, where the revision may be left out. */
+    bool names_file = hub_is_gguf(path) && !strchr(path, ':') && strchr(path, '/') && !is_page(path);
+    if (names_file && *path == '@')
+        path = hub_text(call, "/blob/%s", path + 1);
+    else if (names_file)
+        path = hub_text(call, ":%s", unescaped(call, path + 1, strlen(path + 1)));
     NB_TRY(*path == '/' ? read_page(call, path, name) : read_suffixes(call, path, name));
     file = file ? file + strlen(shown_file) : "";
     file = unescaped(call, file, strcspn(file, "&#"));
@@ -142,16 +152,27 @@ static nb_status check_parts(hub_call *call, const hub_name *name) {
     return NB_OK;
 }
 
-static bool is_file_name(const char *text) {
+bool hub_is_file_name(const char *text) {
     const char *extension = strrchr(text, '.');
     return extension && !strpbrk(text, ":@") &&
            fnmatch(".@(gguf|safetensors|tflite|litertlm)", extension, FNM_EXTMATCH) == 0;
 }
 
+/* Spaces and line ends come along when a name is pasted. */
+static const char *trimmed(hub_call *call, const char *text) {
+    static const char spaces[] = " \t\r\n";
+    text += strspn(text, spaces);
+    size_t length = strlen(text);
+    while (length && strchr(spaces, text[length - 1]))
+        length--;
+    return hub_text(call, "%.*s", (int)length, text);
+}
+
 nb_status hub_parse_name(hub_call *call, const char *text, hub_name *name) {
-    *name = (hub_name){"", "", "", ""};
+    *name = (hub_name){"", "", "", "", false};
     if (strlen(text) > 4 * (size_t)HUB_MAX_NAME_BYTES)
         return NB_FAIL(NB_ERROR_LIMIT, "the name is longer than %d bytes", 4 * HUB_MAX_NAME_BYTES);
+    text = trimmed(call, text);
     const char *address = after_address(call, text);
     NB_REQUIRE(address || !strstr(text, "://"),
                "%s is not at %s; download the file and name its path, or set HF_ENDPOINT to a mirror", text,
@@ -162,10 +183,12 @@ nb_status hub_parse_name(hub_call *call, const char *text, hub_name *name) {
         bool is_other_kind = hub_starts_with(start, "datasets/") || hub_starts_with(start, "spaces/");
         NB_REQUIRE(length && strchr("/:@?#", start[length]) && !is_other_kind,
                    "%s is not the address of a model, which has the form hf.co/owner/name", text);
-    } else if (!length || !strchr(":@", start[length]) || is_file_name(text)) {
+    } else if (!length || !strchr(":@", start[length]) || hub_is_file_name(text)) {
         return NB_OK;
     }
     name->id = hub_text(call, "%.*s", (int)length, start);
+    if (fnmatch("*.git", name->id, 0) == 0) /* as git clones it; the hub allows no such name */
+        name->id = hub_text(call, "%.*s", (int)(length - strlen(".git")), start);
     NB_TRY((address ? read_address : read_suffixes)(call, start + length, name));
     return check_parts(call, name);
 }

@@ -14,6 +14,7 @@ typedef struct hub_name {
     const char *revision; /* a branch, a tag or a commit */
     const char *folder;   /* in the repository, with a slash at its end */
     const char *selector; /* a GGUF file, or a tag such as Q4_K_M */
+    bool is_latest;       /* it has Ollama's tag for the usual choice, which leaves `selector` empty */
 } hub_name;
 
 /* Text that is not meant as a hub name at all leaves `id` empty, and is no failure. */
@@ -23,8 +24,10 @@ const char *hub_endpoint(hub_call *call);
 /* Whether a relative path stays inside its folder. */
 bool hub_is_safe_path(const char *path);
 bool hub_is_gguf(const char *name);
+/* Whether the text has the extension of a model's file, and no tag or revision. */
+bool hub_is_file_name(const char *text);
 
-/* For text that is neither a path nor a hub name: advice if it looks like one of Ollama's names, or NULL. */
+/* For text that is neither a path nor a hub name: what to write instead, or NULL (advice.c). */
 const char *hub_advise_on_name(hub_call *call, const char *text);
 
 #endif

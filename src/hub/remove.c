@@ -1,4 +1,5 @@
 /* Deletes from the two caches, and never through a link that leads out of them. */
+#include "hub/checkpoint.h"
 #include "hub/choose.h"
 #include "hub/list.h"
 
@@ -202,10 +203,12 @@ static nb_status delete_download(removal *job, hub_name name) {
     hub_call *call = job->call;
     hub_repository repository;
     NB_TRY(hub_open_repository(call, name, &repository));
-    if (!*name.selector && !*name.revision)
+    hub_names files = hub_cached_files(&repository);
+    bool names_gguf = *name.selector || (name.is_latest && !hub_has_checkpoint(call, &files));
+    if (!names_gguf && !*name.revision)
         return delete_repository(job, &repository);
     hub_names used = used_identities(&repository);
-    NB_TRY(*name.selector ? delete_gguf(job, repository) : delete_snapshot(job, &repository));
+    NB_TRY(names_gguf ? delete_gguf(job, repository) : delete_snapshot(job, &repository));
     if (!job->found)
         return NB_OK;
     NB_TRY(sweep_blobs(job, &repository, &used));

@@ -115,7 +115,10 @@ static outcome insert_hub_name(char **arguments, size_t *count) {
     static char *name;
     if (!hub_repository)
         return hub_file ? wrong_usage("--hf-file needs --hf-repo") : DONE;
-    name = hub_file ? format_text("%.*s:%s", (int)strcspn(hub_repository, ":"), hub_repository, hub_file)
+    const char *tag = strrchr(hub_repository, ':'); /* the file replaces it */
+    bool has_tag = tag && !strchr(tag, '/');        /* and not a URL's scheme or port */
+    size_t length = has_tag ? (size_t)(tag - hub_repository) : strlen(hub_repository);
+    name = hub_file ? format_text("%.*s:%s", (int)length, hub_repository, hub_file)
                     : format_text("%s", hub_repository);
     memmove(arguments + 1, arguments, (*count)++ * sizeof *arguments);
     arguments[0] = name;

@@ -159,6 +159,11 @@ def test_addresses(hub):
         f"{page}/resolve/refs/pr/2/m-Q4_K_M.gguf": "proposed",
         f"{url(hub.front)}/{REPOSITORY}/resolve/main/m-Q8_0.gguf": "m-Q8_0.gguf",
         f"{REPOSITORY}:a@b.gguf": "a@b.gguf",
+        f"hf://{REPOSITORY}/x y/m-F16.gguf": "x y/m-F16.gguf",
+        f"hf://{REPOSITORY}@refs/pr/2/m-Q4_K_M.gguf": "proposed",
+        f"hf:{REPOSITORY}:Q8_0": "m-Q8_0.gguf",
+        f"{page}.git": "m-Q4_K_M.gguf",
+        f" {REPOSITORY}:Q8_0\r\n": "m-Q8_0.gguf",
     }.items():
         assert taken(hub, address) == expected, address
 
@@ -185,6 +190,11 @@ def test_names_that_are_refused_with_no_request(hub):
         "qwen3:30b-a3b-q4_K_M": "try Qwen/Qwen3-30B-A3B-GGUF",
         "llama3.2": "try bartowski/Llama-3.2-3B-Instruct-GGUF",
         "other:7b": "owner/name:Q4_K_M",
+        "ollama.com/library/qwen3:4b": "try Qwen/Qwen3-4B-GGUF",
+        "SmolLM2-135M-Instruct": "named with its owner",
+        f"{REPOSITORY}/": f"write {REPOSITORY}\n",
+        f"{REPOSITORY}/Q8/m.gguf": f"write {REPOSITORY}:Q8/m.gguf\n",
+        "missing.gguf": "No such file or directory\n",
     }.items():
         assert message in hub.error(name) and not hub.requests, name
 
@@ -192,6 +202,8 @@ def test_names_that_are_refused_with_no_request(hub):
 def test_llama_cpps_options(ggufs, tiny):
     for words in [["-hf", f"{REPOSITORY}:Q8_0"], [f"--hf-repo={REPOSITORY}", "-hff", TAGGED["Q8_0"]]]:
         assert ggufs.command("download", *words).stdout.endswith(f"/{TAGGED['Q8_0']}\n")
+    for name in [f"https://hf.co/{REPOSITORY}", f"{url(ggufs.front)}/{REPOSITORY}", f"{REPOSITORY}:Q4_K_M"]:
+        assert ggufs.command("download", "-hf", name, "-hff", TAGGED["Q8_0"]).stdout.endswith("Q8_0.gguf\n")
     assert "too many" in complaint(ggufs.command("download", "a/b", "-hf", REPOSITORY), 2)
     assert "needs --hf-repo" in complaint(ggufs.command("download", "a/b", "-hff", "a.gguf"), 2)
     ggufs.files = contents(tiny)

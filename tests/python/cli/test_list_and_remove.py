@@ -156,6 +156,16 @@ def test_a_tag_removes_only_its_files(hub):
     assert not contents(hub.home)
 
 
+def test_ollamas_latest_removes_only_the_usual_choice(hub):
+    hub.files, hub.others["owner/checkpoint"] = GGUFS, CHECKPOINT
+    for name in (f"{REPOSITORY}:latest", f"{REPOSITORY}:Q8_0", "owner/checkpoint:latest"):
+        hub.get(name)
+    assert remove(hub, f"hf.co/{REPOSITORY}:latest") == len(WEIGHTS) and remove(
+        hub, "owner/checkpoint:latest"
+    )
+    assert names(hub) == [(f"{REPOSITORY}:Q8_0", "gguf")]
+
+
 def test_a_revision_removes_only_what_it_alone_has(hub):
     hub.branches = {
         "v1": (LATER, CHECKPOINT | {"model.safetensors": WEIGHTS[1:]}),

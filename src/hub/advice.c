@@ -1,4 +1,6 @@
-/* Ollama's names, such as smollm2:135m, are of its own registry. We say what to write instead. */
+/* What to write in place of a name that is not the hub's. Ollama's, such as smollm2:135m, are of its own
+ * registry. */
+#include "hub/files.h"
 #include "hub/name.h"
 
 #include <ctype.h>
@@ -35,7 +37,7 @@ static const char *nearest_size(const struct family *family, const char *tag) {
     return family->sizes[0];
 }
 
-const char *hub_advise_on_name(hub_call *call, const char *text) {
+static const char *advise_on_ollama(hub_call *call, const char *text) {
     static const char start[] = "Ollama's names do not work here, but those of the Hugging Face hub do";
     const char *colon = strchr(text, ':');
     for (const struct family *family = families; family < families + NB_COUNT(families); family++)
@@ -46,4 +48,22 @@ const char *hub_advise_on_name(hub_call *call, const char *text) {
         return NULL;
     return hub_text(call, "%s, as owner/name or owner/name:Q4_K_M; search %s for %.*s GGUF", start,
                     hub_endpoint(call), (int)(colon - text), text);
+}
+
+const char *hub_advise_on_name(hub_call *call, const char *text) {
+    static const char library[] = "ollama.com/library/";
+    const char *page = strstr(text, library);
+    const char *advice = advise_on_ollama(call, page ? page + strlen(library) : text);
+    if (advice || !isalpha((unsigned char)*text))
+        return advice;
+    const char *slash = strchr(text, '/');
+    if (!slash)
+        return hub_is_file_name(text) ? NULL : "A model on the hub is named with its owner, as owner/name";
+    const char *rest = strchr(slash + 1, '/');
+    const char *first = hub_text(call, "%.*s", (int)(slash - text), text);
+    if (!rest || strchr(first, '.') || hub_exists(first)) /* another host, or a folder */
+        return NULL;
+    bool names_gguf = hub_is_gguf(rest);
+    return hub_text(call, "If it is on the hub, write %.*s%s%s", (int)(rest - text), text,
+                    names_gguf ? ":" : "", names_gguf ? rest + 1 : "");
 }
