@@ -4,6 +4,8 @@ from . import kernels, litert
 from ._native import ContextError, Error, library
 from ._tables import Note
 from .device import Device, DeviceArray, to_device
+from .files import Quantized, quantize
+from .files import inspect as inspect  # not in __all__, where it would hide the standard module
 from .hub import CachedModel, download, remove
 from .hub import list as list  # not in __all__, where it would hide the built-in from `import *`
 from .model import Model, Score
@@ -17,10 +19,12 @@ __all__ = [
     "Error",
     "Model",
     "Note",
+    "Quantized",
     "Score",
     "download",
     "kernels",
     "litert",
+    "quantize",
     "remove",
     "to_device",
 ]

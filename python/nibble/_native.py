@@ -114,6 +114,10 @@ RowResult = struct("nb_row_result", status=c_int, error=c_char_p, values=c_void_
                    tokens=c_size_t, cut_bytes=c_size_t)
 Placeholders = struct("nb_placeholders", count=c_size_t, names=POINTER(Text), parts=POINTER(Text))
 Task = struct("nb_task", size=c_size_t, parts=POINTER(Text), raw=c_bool, system=Text, min_mass=c_double)
+QuantizeOptions = struct("nb_quantize_options", size=c_size_t, type=c_char_p, threads=u32, progress=Progress,
+                         force=c_bool, lora=c_char_p)
+QuantizeResult = struct("nb_quantize_result", file_bytes=u64, weight_bytes=u64, parameters=u64,
+                        relative_error=c_double, caveat=c_char_p, type=c_char_p)
 DownloadOptions = struct("nb_download_options", size=c_size_t, purpose=c_int, force=c_bool, progress=Progress,
                          on_note=c_void_p)
 CachedModel = struct("nb_cached_model", name=c_char_p, kind=c_char_p, path=c_char_p, bytes=u64,
@@ -160,6 +164,8 @@ _declare("nb_litert_open", c_char_p, _made)
 _declare("nb_litert_close", _handle, returns=None)
 _declare("nb_litert_table_name", _handle, c_size_t, returns=c_char_p)
 _declare("nb_litert_get_table", _handle, c_char_p, POINTER(POINTER(Int4Table)))
+_declare("nb_inspect", c_char_p, POINTER(c_char_p))
+_declare("nb_quantize", c_char_p, c_char_p, POINTER(QuantizeOptions), POINTER(POINTER(QuantizeResult)))
 _declare("nb_tokenize", _handle, Text, u32, POINTER(Ids), _count)
 _declare("nb_tokenize_prompt", _handle, POINTER(Prompt), POINTER(Ids), _count)
 _declare("nb_detokenize", _handle, Ids, c_size_t, POINTER(POINTER(ctypes.c_char)), _count)

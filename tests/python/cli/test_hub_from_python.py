@@ -1,5 +1,6 @@
 """Python calls the hub's library itself."""
 
+import json
 import os
 import re
 import signal
@@ -61,6 +62,24 @@ def test_a_model_by_name(hub, tmp_path):
         with pytest.raises(nibble.Error, match=message):
             nibble.Model(name)
     assert nibble.download("owner/mamba", force=True)
+
+
+def test_quantize_and_inspect_match_the_command(plain_hub, tmp_path, monkeypatch):
+    plain_hub.files = contents(bare.write_model(tmp_path / "own", "wide"))
+    ours, theirs = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    printed = json.loads(
+        plain_hub.run(REPOSITORY, theirs, "--type=compact", "--json", command="quantize").stdout
+    )
+    for name, value in plain_hub.env().items():
+        monkeypatch.setenv(name, value)
+    assert vars(nibble.quantize(REPOSITORY, ours, "compact")).items() <= printed.items()
+    assert ours.read_bytes() == theirs.read_bytes()
+    for model in (ours, REPOSITORY):
+        assert nibble.inspect(model) == json.loads(plain_hub.run(model, "--json", command="inspect").stdout)
+    for options, message in [({}, "exists"), ({"force": True, "lora": tmp_path}, "adapter")]:
+        with pytest.raises(nibble.Error, match=message):
+            nibble.quantize(REPOSITORY, ours, **options)
+    assert nibble.quantize(REPOSITORY, ours, force=True).type == "q8_0"
 
 
 def test_what_a_callback_raises_ends_the_download(hub):
