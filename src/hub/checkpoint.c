@@ -4,22 +4,32 @@
 #include "hub/json.h"
 #include "names/checkpoint.h"
 
+#include <stdlib.h>
+
 enum { MAX_MODULES = 16 };
 
 #define ADAPTER_PICKLE_FILE "adapter_model.bin"
 
 /* ---- What a repository holds ---- */
 
+static hub_names unindexed_weights(hub_call *call, const hub_names *files) {
+    hub_names weights = {0};
+    for (size_t i = 0; i < files->count; i++)
+        if (nb_is_unindexed_weights(files->names[i]) && hub_is_safe_path(files->names[i]))
+            hub_add_name(call, &weights, files->names[i]);
+    return weights;
+}
+
 /* The first file that the purpose needs and that is not among `files`, or NULL. */
-static const char *first_missing(const hub_call *call, const hub_names *files) {
+static const char *first_missing(hub_call *call, const hub_names *files) {
     const char *needed[2] = {NB_WEIGHTS_FILE, NB_CONFIG_FILE};
     if (call->options.purpose == NB_FOR_TOKENIZER) {
         needed[0] = needed[1] = NB_TOKENIZER_FILE;
     } else if (call->options.purpose == NB_FOR_LORA) {
         needed[0] = NB_ADAPTER_CONFIG_FILE;
         needed[1] = NB_ADAPTER_WEIGHTS_FILE;
-    } else if (hub_has_name(files, NB_WEIGHTS_INDEX_FILE)) {
-        needed[0] = NB_WEIGHTS_INDEX_FILE;
+    } else if (hub_has_name(files, NB_WEIGHTS_INDEX_FILE) || unindexed_weights(call, files).count) {
+        needed[0] = NB_CONFIG_FILE;
     }
     for (size_t i = 0; i < NB_COUNT(needed); i++)
         if (!hub_has_name(files, needed[i]))
@@ -27,7 +37,7 @@ static const char *first_missing(const hub_call *call, const hub_names *files) {
     return NULL;
 }
 
-bool hub_has_checkpoint(const hub_call *call, const hub_names *files) {
+bool hub_has_checkpoint(hub_call *call, const hub_names *files) {
     return !first_missing(call, files);
 }
 
@@ -70,38 +80,59 @@ static nb_status read_shards(hub_call *call, yyjson_val *weight_map, const char 
                          : NB_FAIL(NB_ERROR_FORMAT, "%s does not name shards in its own folder", what);
 }
 
-static bool uses_index(const hub_call *call, const hub_names *files) {
+static bool is_sharded(const hub_call *call, const hub_names *files) {
     nb_purpose purpose = call->options.purpose;
     return purpose != NB_FOR_TOKENIZER && purpose != NB_FOR_LORA && !hub_has_name(files, NB_WEIGHTS_FILE);
 }
 
-/* An index, if one is used, must be in the snapshot. */
+static nb_status read_index(const hub_repository *repository, hub_names *shards) {
+    hub_call *call = repository->call;
+    const char *what = hub_text(call, NB_WEIGHTS_INDEX_FILE " of %s", repository->name.id);
+    yyjson_doc *index;
+    NB_TRY(hub_read_json(hub_snapshot_path(repository, NB_WEIGHTS_INDEX_FILE), what, &index));
+    nb_status status = read_shards(call, nb_json_get(yyjson_doc_get_root(index), "weight_map"), what, shards);
+    yyjson_doc_free(index);
+    return status;
+}
+
+/* Those that the library would read. An index, if `files` has one, must be in the snapshot. */
 static nb_status name_weights(const hub_repository *repository, const hub_names *files, hub_names *weights) {
     hub_call *call = repository->call;
     *weights = (hub_names){0};
     if (call->options.purpose == NB_FOR_TOKENIZER)
         return NB_OK;
-    if (!uses_index(call, files)) {
+    if (!is_sharded(call, files)) {
         hub_add_name(call, weights,
                      call->options.purpose == NB_FOR_LORA ? NB_ADAPTER_WEIGHTS_FILE : NB_WEIGHTS_FILE);
         return NB_OK;
     }
-    const char *what = hub_text(call, NB_WEIGHTS_INDEX_FILE " of %s", repository->name.id);
-    yyjson_doc *index;
-    NB_TRY(hub_read_json(hub_snapshot_path(repository, NB_WEIGHTS_INDEX_FILE), what, &index));
-    nb_status status =
-        read_shards(call, nb_json_get(yyjson_doc_get_root(index), "weight_map"), what, weights);
-    yyjson_doc_free(index);
-    return status;
+    if (hub_has_name(files, NB_WEIGHTS_INDEX_FILE))
+        NB_TRY(read_index(repository, weights));
+    for (size_t i = 0; i < weights->count; i++)
+        if (hub_has_name(files, weights->names[i]))
+            return NB_OK;
+    hub_names unindexed = unindexed_weights(call, files);
+    if (unindexed.count)
+        *weights = unindexed;
+    return NB_OK;
+}
+
+/* With no index of their own, only their names, as in model-00001-of-00002, say how many shards there are. */
+static bool lacks_shards(const hub_names *weights) {
+    const char *total = weights->count ? strstr(weights->names[0], "-of-") : NULL;
+    return total && strtoul(total + strlen("-of-"), NULL, 10) > weights->count;
 }
 
 bool hub_is_checkpoint_usable(const hub_repository *repository, const hub_names *files) {
-    hub_names weights;
+    hub_names weights, indexed = {0};
     bool usable =
         hub_has_checkpoint(repository->call, files) && name_weights(repository, files, &weights) == NB_OK;
     for (size_t i = 0; usable && i < weights.count; i++)
         usable = hub_has_name(files, weights.names[i]);
-    return usable;
+    if (!usable || !lacks_shards(&weights))
+        return usable;
+    /* An index may leave a shard out. */
+    return read_index(repository, &indexed) == NB_OK && hub_has_name(&indexed, weights.names[0]);
 }
 
 hub_names hub_checkpoint_files(const hub_repository *repository) {
@@ -176,7 +207,7 @@ nb_status hub_fetch_checkpoint(hub_remote *remote, const hub_names *files, bool 
         NB_TRY(fetch_settings(remote, files));
     if (check) /* config.json is read before the weights, and is enough for most refusals */
         NB_TRY(hub_check_snapshot(&remote->repository, ""));
-    if (uses_index(remote->link.call, files))
+    if (is_sharded(remote->link.call, files) && hub_has_name(files, NB_WEIGHTS_INDEX_FILE))
         NB_TRY(hub_fetch(remote, NB_WEIGHTS_INDEX_FILE));
     hub_names weights;
     NB_TRY(name_weights(&remote->repository, files, &weights));

@@ -5,7 +5,7 @@
 #include "hub/fetch.h"
 
 /* Whether a repository with these files has one. */
-bool hub_has_checkpoint(const hub_call *call, const hub_names *files);
+bool hub_has_checkpoint(hub_call *call, const hub_names *files);
 /* Fails with the reason why it has none. */
 nb_status hub_refuse_files(const hub_repository *repository, const hub_names *files);
 /* Whether the snapshot's `files` are enough to run. */

@@ -83,7 +83,7 @@ static const char *kind_of(const hub_repository *repository, const hub_names *fi
         return "adapter";
     if (hub_has_name(files, NB_WEIGHTS_FILE) || hub_is_checkpoint_usable(repository, files))
         return "checkpoint";
-    return hub_has_name(files, NB_WEIGHTS_INDEX_FILE) ? "unfinished" : "other";
+    return hub_has_checkpoint(repository->call, files) ? "unfinished" : "other";
 }
 
 static void name_copies(listing *list, const hub_repository *repository, const char *name) {

@@ -58,6 +58,21 @@ def test_a_checkpoint_that_runs_is_not_refused(hub, name):
     assert sorted(hub.downloads()[-4:], key=str) == [None, None, "bytes=0-65535", "bytes=0-65535"]
 
 
+@pytest.mark.parametrize("stale_index", [True, False])
+def test_shards_that_no_index_names(hub, stale_index):
+    """Many MLX repositories have the index of the model that they were made from."""
+    hub.files = checkpoint(shard_count=2) | {"consolidated.safetensors": WEIGHTS}
+    for i in (0, 1):
+        hub.files[f"model-0000{i + 1}-of-00002.safetensors"] = hub.files.pop(f"{i}.safetensors")
+    if not stale_index:
+        del hub.files["model.safetensors.index.json"]
+    assert hub.run(REPOSITORY, "a", "a", "b", "--device=cpu", "-t", 1, command="choose").returncode == 0
+    folder = hub.get(HF_HUB_OFFLINE="1")
+    assert set(hub.files) - set(contents(folder)) == {"consolidated.safetensors"}
+    (folder / "model-00002-of-00002.safetensors").unlink()
+    assert "not in the cache" in hub.error(HF_HUB_OFFLINE="1")
+
+
 @pytest.fixture(scope="module")
 def shards(cli, tmp_path_factory):
     """A small model in two shards, whose first header takes several requests. One may change the keys
