@@ -178,6 +178,8 @@ static nb_status name_settings(const hub_repository *repository, hub_names *sett
     }
     add_role(call, NB_ROLE_SETTINGS, settings);
     add_role(call, NB_ROLE_MAIN_SETTINGS, settings);
+    if (hub_is_absent(repository, NB_TOKENIZER_FILE)) /* so that the library can say what is wrong */
+        add_role(call, NB_ROLE_OTHER_TOKENIZER, settings);
     return hub_is_cached(repository, NB_MODULES_FILE) ? add_modules(repository, settings) : NB_OK;
 }
 
@@ -203,7 +205,7 @@ static nb_status fetch_settings(hub_remote *remote, const hub_names *files) {
 
 nb_status hub_fetch_checkpoint(hub_remote *remote, const hub_names *files, bool check) {
     NB_TRY(fetch_settings(remote, files));
-    if (hub_has_name(files, NB_MODULES_FILE))
+    if (hub_has_name(files, NB_MODULES_FILE) || !hub_has_name(files, NB_TOKENIZER_FILE))
         NB_TRY(fetch_settings(remote, files));
     if (check) /* config.json is read before the weights, and is enough for most refusals */
         NB_TRY(hub_check_snapshot(&remote->repository, ""));

@@ -25,7 +25,13 @@ static nb_status check_folder(const hub_repository *repository, const char *fold
     const char *path = hub_text(call, "%s%s%s", folder, *entry ? "/" : "", entry);
     if (call->out_of_memory)
         return NB_ERROR_MEMORY;
-    nb_status status = nb_check_model(path, call->options.purpose == NB_FOR_TEXT);
+    bool for_text = call->options.purpose == NB_FOR_TEXT;
+    nb_status status = nb_check_model(path, for_text);
+    if (status == NB_ERROR_FORMAT && for_text) { /* as when GPTQ's orders read as zeros */
+        nb_tokenizer *tokenizer;
+        status = nb_tokenizer_open(path, &tokenizer);
+        nb_tokenizer_close(tokenizer);
+    }
     if (status != NB_ERROR_UNSUPPORTED)
         return verdict(status);
     const char *done = "", *rest = hub_text(call, "%s", nb_error_message());

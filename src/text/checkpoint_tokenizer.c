@@ -315,8 +315,11 @@ static nb_status refuse_other_formats(conversion *job) {
         if (!path)
             return NB_ERROR_MEMORY;
         if (access(path, F_OK) == 0)
-            return NB_FAIL(NB_ERROR_UNSUPPORTED, "%s is not supported; the checkpoint needs a tokenizer.json",
-                           file->name);
+            return NB_FAIL(
+                NB_ERROR_UNSUPPORTED,
+                "%s is not supported; use a GGUF file of the model, or give the checkpoint a tokenizer.json, "
+                "as transformers does with AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
+                file->name);
     }
     return NB_OK;
 }

@@ -127,6 +127,25 @@ def test_a_tokenizer_counts_only_where_text_is_run(hub, shards, word):
     assert hub.get().exists()
 
 
+def test_a_tokenizer_in_another_format_is_named(hub):
+    hub.files = checkpoint()
+    hub.files["tokenizer.model"] = hub.files.pop("tokenizer.json")
+    assert "tokenizer.model is not supported; use a GGUF" in hub.error(REPOSITORY, "hi", command="run")
+    assert hub.sent < HEADERS
+
+
+def test_a_tokenizer_is_checked_where_tensors_cannot_be(hub):
+    """The header alone does not give a GPTQ matrix's order of columns."""
+    parts = {"qweight": ("I32", [8, 8]), "scales": ("F16", [2, 8]), "qzeros": ("I32", [2, 1])}
+    parts["g_idx"] = "I32", [64]
+    extra = {f"model.first.{name}": {"dtype": kind, "shape": shape} for name, (kind, shape) in parts.items()}
+    hub.files = checkpoint(
+        extra=extra, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32}
+    )
+    del hub.files["tokenizer.json"]
+    assert "no tokenizer" in hub.error(REPOSITORY, "hi", command="run") and hub.sent < HEADERS
+
+
 def test_commands_that_do_not_run_the_model(hub):
     hub.files = checkpoint(model_type="mamba")
     tokenized = hub.cli("tokenize", REPOSITORY, input="ab", env=hub.env())

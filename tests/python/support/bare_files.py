@@ -11,7 +11,7 @@ CHATML = (
 )
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 24
-ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}
+ITEM_BYTES = {"I32": 4, "F32": 4, "F16": 2, "BF16": 2, "U8": 1}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 MIXTURE = EXPERTS | {"moe_intermediate_size": 8}
 WINDOWS = {"sliding_window": 2, "layer_types": ["sliding_attention", "full_attention"]}
