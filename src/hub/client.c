@@ -25,7 +25,7 @@ static const char *escaped(hub_call *call, const char *text, const char *kept) {
 static const char *file_url(const hub_repository *repository, const char *name) {
     hub_call *call = repository->call;
     const char *revision = *repository->commit ? repository->commit : hub_revision(repository);
-    return hub_text(call, "%s/%s/resolve/%s/%s%s", hub_endpoint(call), repository->name.id,
+    return hub_text(call, "%s/%s/resolve/%s/%s%s", hub_endpoint_with_login(call), repository->name.id,
                     escaped(call, revision, ""), escaped(call, repository->name.folder, "/"),
                     escaped(call, name, "/"));
 }
@@ -108,8 +108,9 @@ nb_status hub_list_files(hub_remote *remote, hub_names *files) {
     hub_call *call = repository->call;
     const char *what = hub_text(call, "the file list of %s", repository->name.id);
     nb_buffer text = {0};
-    hub_request request = {.url = hub_text(call, "%s/api/models/%s/revision/%s", hub_endpoint(call),
-                                           repository->name.id, escaped(call, hub_revision(repository), "")),
+    hub_request request = {.url =
+                               hub_text(call, "%s/api/models/%s/revision/%s", hub_endpoint_with_login(call),
+                                        repository->name.id, escaped(call, hub_revision(repository), "")),
                            .want = HUB_DOCUMENT,
                            .memory = &text,
                            .limit = HUB_MAX_LIST_BYTES};

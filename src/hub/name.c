@@ -7,12 +7,20 @@
 
 #define ID_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
 
-const char *hub_endpoint(hub_call *call) {
+const char *hub_endpoint_with_login(hub_call *call) {
     const char *url = hub_setting(call, "HF_ENDPOINT");
     size_t length = url ? strlen(url) : 0;
     while (length && url[length - 1] == '/')
         length--;
     return length ? hub_text(call, "%.*s", (int)length, url) : "https://huggingface.co";
+}
+
+const char *hub_endpoint(hub_call *call) {
+    const char *url = hub_endpoint_with_login(call);
+    const char *scheme_end = strstr(url, "://");
+    const char *start = scheme_end ? scheme_end + strlen("://") : url;
+    const char *at = memrchr(start, '@', strcspn(start, "/"));
+    return at ? hub_text(call, "%.*s%s", (int)(start - url), url, at + 1) : url;
 }
 
 bool hub_is_safe_path(const char *path) {

@@ -21,6 +21,8 @@ typedef struct hub_name {
 nb_status hub_parse_name(hub_call *call, const char *text, hub_name *name);
 /* The hub's address, with no slash at its end. */
 const char *hub_endpoint(hub_call *call);
+/* For requests, and never for messages: a mirror's address may hold a user and a password. */
+const char *hub_endpoint_with_login(hub_call *call);
 /* Whether a relative path stays inside its folder. */
 bool hub_is_safe_path(const char *path);
 bool hub_is_gguf(const char *name);

@@ -1,5 +1,6 @@
 """Downloads when the hub, the token or the filesystem fails, or the user stops them."""
 
+import base64
 import email.utils
 import os
 import pty
@@ -13,7 +14,7 @@ from contextlib import suppress
 import pytest
 from huggingface_hub import scan_cache_dir
 
-from mock_hub import AT_ONCE, CHECKPOINT, REPOSITORY, WEIGHTS, contents, hub, wait_until
+from mock_hub import AT_ONCE, CHECKPOINT, REPOSITORY, WEIGHTS, contents, hub, url, wait_until
 
 __all__ = ["hub"]
 NAME = f"{REPOSITORY}:a.gguf"
@@ -150,6 +151,15 @@ def test_the_token_is_the_one_that_huggingface_hub_sends(hub, env, monkeypatch):
     hub.get(**env)
     sent = {headers["Authorization"] for server, _, _, headers in hub.requests if server is hub.front}
     assert sent == {utils.build_hf_headers().get("authorization")}
+
+
+def test_a_mirrors_password_is_sent_and_never_shown(hub):
+    mirror = url(hub.front).replace("//", "//user:secret@")
+    hub.get(HF_ENDPOINT=mirror)
+    assert hub.requests[0][3]["Authorization"] == "Basic " + base64.b64encode(b"user:secret").decode()
+    for name in ("owner/missing", "other:7b", "https://example.invalid/a/b"):
+        message = hub.error(name, HF_ENDPOINT=mirror)
+        assert url(hub.front) in message and "secret" not in message
 
 
 def test_a_file_over_50_gb(hub):
