@@ -168,14 +168,24 @@ static nb_status delete_snapshot(removal *job, const hub_repository *repository)
     return delete_cached(job, repository, snapshot);
 }
 
-/* Without a revision it goes from every commit, since they share its blobs. */
+/* The main branch's commit and those with no name, which are mostly its earlier ones and share its blobs. */
+static hub_names commits_of_main(const hub_repository *repository) {
+    hub_names all = hub_commits(repository), found = {0};
+    for (size_t i = 0; i < all.count; i++) {
+        hub_names refs = hub_refs_to(repository, all.names[i]);
+        if (!refs.count || hub_has_name(&refs, HUB_MAIN_BRANCH))
+            hub_add_name(repository->call, &found, all.names[i]);
+    }
+    return found;
+}
+
 static nb_status delete_gguf(removal *job, hub_repository repository) {
     hub_call *call = job->call;
     hub_names commits = {0}, files = {0}, shards;
     if (*repository.name.revision)
         hub_add_name(call, &commits, hub_text(call, "%s", repository.commit));
     else
-        commits = hub_commits(&repository);
+        commits = commits_of_main(&repository);
     for (size_t i = 0; i < commits.count; i++) {
         bool is_commit = hub_copy_hash(commits.names[i], repository.commit);
         hub_names cached = is_commit ? hub_cached_files(&repository) : (hub_names){0};

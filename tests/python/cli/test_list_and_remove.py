@@ -156,6 +156,13 @@ def test_a_tag_removes_only_its_files(hub):
     assert not contents(hub.home)
 
 
+def test_a_tag_leaves_other_branches_alone(hub):
+    hub.files, hub.branches["v1"] = GGUFS, (LATER, {"m-Q4_K_M.gguf": WEIGHTS[9:]})
+    kept = hub.get(f"{REPOSITORY}@v1:Q4_K_M")
+    hub.get(f"{REPOSITORY}:Q4_K_M")
+    assert remove(hub, f"{REPOSITORY}:Q4_K_M") == len(WEIGHTS) and kept.read_bytes() == WEIGHTS[9:]
+
+
 def test_ollamas_latest_removes_only_the_usual_choice(hub):
     hub.files, hub.others["owner/checkpoint"] = GGUFS, CHECKPOINT
     for name in (f"{REPOSITORY}:latest", f"{REPOSITORY}:Q8_0", "owner/checkpoint:latest"):
