@@ -1,5 +1,7 @@
 #include "hub/cache.h"
 
+#include <strings.h>
+
 static const char hex_digits[] = "0123456789abcdef";
 
 const char *hub_home(hub_call *call) {
@@ -47,12 +49,24 @@ static const char *ref_path(const hub_repository *repository, const char *revisi
     return hub_repository_path(repository, hub_text(repository->call, "refs/%s", revision));
 }
 
+/* The hub ignores a name's letter case, so another spelling need not cost another download. */
+static const char *folder_in_any_case(const hub_repository *repository) {
+    if (hub_exists(hub_repository_path(repository, "")))
+        return repository->folder;
+    hub_names folders = hub_children(repository->call, repository->cache);
+    for (size_t i = 0; i < folders.count; i++)
+        if (strcasecmp(folders.names[i], repository->folder) == 0)
+            return folders.names[i];
+    return repository->folder;
+}
+
 nb_status hub_open_repository(hub_call *call, hub_name name, hub_repository *repository) {
     *repository = (hub_repository){.call = call, .name = name};
     NB_TRY(hub_find_cache(call, &repository->cache));
     const char *last = hub_last_part(name.id);
     repository->folder =
         hub_text(call, HUB_MODELS_PREFIX "%.*s--%s", (int)strcspn(name.id, "/"), name.id, last);
+    repository->folder = folder_in_any_case(repository);
     const char *revision = hub_revision(repository);
     hub_copy_hash(hub_is_commit(revision) ? revision : hub_first_line(call, ref_path(repository, revision)),
                   repository->commit);

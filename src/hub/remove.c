@@ -277,16 +277,12 @@ static nb_status delete_by_name(removal *job, const char *text, const hub_reposi
                                 size_t count) {
     hub_name name;
     NB_TRY(hub_parse_name(job->call, text, &name));
-    const char *id = *name.id ? name.id : text; /* the hub's oldest models have no owner */
-    const hub_repository *match = NULL;
-    for (size_t i = 0; i < count; i++)
-        if (strcmp(repositories[i].name.id, id) == 0 ||
-            (!match && strcasecmp(repositories[i].name.id, id) == 0))
-            match = &repositories[i];
-    if (!*name.id)
-        return match ? delete_repository(job, match) : NB_OK;
-    name.id = match ? match->name.id : name.id; /* without one, it may still have copies */
-    return delete_download(job, name);
+    if (*name.id)
+        return delete_download(job, name);
+    for (size_t i = 0; i < count; i++) /* the hub's oldest models have no owner */
+        if (strcmp(repositories[i].name.id, text) == 0)
+            return delete_repository(job, &repositories[i]);
+    return NB_OK;
 }
 
 static nb_status remove_model(removal *job, const char *text) {

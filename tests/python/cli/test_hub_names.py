@@ -168,6 +168,11 @@ def test_addresses(hub):
         assert taken(hub, address) == expected, address
 
 
+def test_another_letter_case_finds_the_same_download(hub):
+    hub.others[REPOSITORY.upper()] = CHECKPOINT
+    assert hub.get() == hub.get(REPOSITORY.upper()) and hub.only_listed()
+
+
 def test_a_checkpoint_in_a_folder(hub):
     hub.files = {f"step/7/{name}": content for name, content in CHECKPOINT.items()}
     for page in ["tree/main/step/7", "blob/main/step/7/model.safetensors"]:

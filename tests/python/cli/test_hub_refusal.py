@@ -144,6 +144,7 @@ def test_a_tokenizer_is_checked_where_tensors_cannot_be(hub):
     )
     del hub.files["tokenizer.json"]
     assert "no tokenizer" in hub.error(REPOSITORY, "hi", command="run") and hub.sent < HEADERS
+    assert "g_idx" in hub.error(hub.get(), "hi", command="run")
 
 
 def test_commands_that_do_not_run_the_model(hub):

@@ -14,6 +14,7 @@ from families import FULL, MINISTRAL3, RELATIVES, SLIDING, UNUSUAL_RELATIVES, ed
 from llama_cpp_files import llama_cpp, llama_cpp_perplexity
 from measures import relative_error
 from nibble import Error, Model
+from serving import serving
 
 BOUND = 1e-2
 ALL = RELATIVES | UNUSUAL_RELATIVES
@@ -44,6 +45,12 @@ def test_longrope_takes_its_long_factors_in_a_context_past_the_original(sample, 
     assert relative_error(run(made.folder, ids, device, context=129), long) <= BOUND
     with pytest.raises(Error, match="context of 128"):
         run(made.folder, ids, device)
+
+
+def test_the_server_defaults_to_longropes_original_context(tmp_path):
+    llamas.save(tmp_path, families.build("phi4_mini"), llamas.small_tokenizer())
+    with serving(tmp_path, "-t", 1) as server:
+        assert server.ask("/v1/models")["data"][0]["max_model_len"] == 128
 
 
 @pytest.mark.unsanitized

@@ -83,8 +83,8 @@ static nb_status add_gemma(nb_checkpoint *checkpoint) {
 static nb_status convert_gemma(nb_checkpoint *checkpoint) {
     bool bias = checkpoint->decoder.attention_bias;
     for (int layer = 0; layer < (int)checkpoint->decoder.layers; layer++) {
-        NB_TRY(
-            nb_checkpoint_take_attention(checkpoint, layer, (nb_attention_parts){bias, .output_bias = bias}));
+        NB_TRY(nb_checkpoint_take_attention(checkpoint, layer,
+                                            (nb_attention_parts){.bias = bias, .output_bias = bias}));
         NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "post_attention_layernorm", "ffn_norm"));
         NB_TRY(nb_checkpoint_take_mlp(checkpoint, layer, "mlp", "", false));
     }
