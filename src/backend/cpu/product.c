@@ -100,16 +100,29 @@ static const input_tile *tile_of(const input_tile *from, uint64_t row) {
     return from;
 }
 
+static bool needs_small_pairs(const nb_product_op *op) {
+    for (size_t i = 0; i < op->projection_count; i++)
+        if (nb_needs_small_pairs(op->projections[i].matrix.layout))
+            return true;
+    return false;
+}
+
 static void prepare_rows(const void *context, uint64_t first, uint64_t end) {
     const product_job *work = context;
     const input_tile *tile = work->tiles;
     for (uint64_t row = first; row < end; row++) {
         tile = tile_of(tile, row);
         uint64_t at = row_place(work, tile, row);
-        work->job->cpu->tier->prepare(
-            &work->op->input, work->routes ? work->routes[row] / work->routes_per_input : row,
-            work->op->projections[0].matrix.columns, tile->rows, work->parts,
-            work->int8s ? work->int8s + at * work->parts : NULL, work->floats ? work->floats + at : NULL);
+        nb_prepared_row to = {
+            .stride = tile->rows,
+            .parts = work->parts,
+            .small_pairs = needs_small_pairs(work->op),
+            .int8s = work->int8s ? work->int8s + at * work->parts : NULL,
+            .floats = work->floats ? work->floats + at : NULL,
+        };
+        uint64_t input_row = work->routes ? work->routes[row] / work->routes_per_input : row;
+        work->job->cpu->tier->prepare(&work->op->input, input_row, work->op->projections[0].matrix.columns,
+                                      to);
     }
 }
 

@@ -28,6 +28,24 @@ typedef struct nb_float_group {
     float values[NB_GROUP];
 } nb_float_group;
 
+/* Without a byte dot product, two neighbouring products are summed in 16 bits. Codes up to 240 overflow that
+ * unless the two inputs sum to at most NB_MAX_PAIR_SUM. Rounding the inputs so makes their steps about a
+ * fifth larger, and spares a second pass. */
+enum { NB_MAX_PAIR_SUM = INT16_MAX / 240 };
+
+NB_INLINE bool nb_needs_small_pairs(nb_layout layout) {
+    return nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR;
+}
+
+/* Where an input row goes. Its groups lie `stride` apart, in each form that is not NULL. */
+typedef struct nb_prepared_row {
+    size_t stride;
+    size_t parts;     /* nb_int8_group for each group */
+    bool small_pairs; /* some matrix needs them */
+    nb_int8_group *int8s;
+    nb_float_group *floats;
+} nb_prepared_row;
+
 /* One input's results for two panels. */
 typedef float nb_pair_sums[NB_PAIR_ROWS];
 
@@ -52,9 +70,8 @@ typedef struct nb_cpu_tier {
     const char *name;
     bool streams_quickly; /* large outputs are written faster past the caches */
     float (*inverse_rms)(nb_type type, const void *values, uint32_t count, float epsilon);
-    /* Normalises one input row, and writes its groups `stride` apart in each form that is not NULL. */
-    void (*prepare)(const nb_operand *input, uint64_t row, uint32_t columns, size_t stride, size_t parts,
-                    nb_int8_group *int8s, nb_float_group *floats);
+    /* Normalises one input row, and writes it in the forms that `multiply` reads. */
+    void (*prepare)(const nb_operand *input, uint64_t row, uint32_t columns, nb_prepared_row to);
     /* Two panels times `count` inputs, which are stored [group][count]. */
     void (*multiply)(nb_layout layout, const uint8_t *first_panel, const uint8_t *second_panel,
                      uint32_t groups, const void *inputs, uint32_t count, nb_pair_sums *sums);

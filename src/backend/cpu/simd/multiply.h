@@ -90,14 +90,14 @@ NB_INLINE void add_group(nb_layout layout, const group_weights *weights, const n
 
 #else
 
-/* Byte codes go as two nibbles, which takes twice the registers. */
+/* Eight-bit codes go as two nibbles, which takes twice the registers. */
 NB_INLINE size_t vectors_together(nb_layout layout) {
-    return has_byte_codes(layout) ? 1 : WIDE;
+    return nb_code_bits(layout) == 8 ? 1 : WIDE;
 }
 
+/* Widened pairs make a long chain of additions, so two chains run side by side. */
 NB_INLINE size_t inputs_together(nb_layout layout) {
-    (void)layout;
-    return 1;
+    return nb_needs_small_pairs(layout) && WIDE == 1 ? 2 : 1;
 }
 
 /* As a tree: each addition in a chain would wait behind the slower multiplications. */
@@ -110,11 +110,17 @@ NB_INLINE shorts add_four(const shorts *pairs) {
     return left;
 }
 
-/* A word of codes, or of the nibbles at `shift` in byte codes. */
+/* For codes so large that each pair must be widened. Kept in order, or the compiler would hold all the pairs
+ * at once, in more registers than there are. */
+NB_INLINE ints add_widened(ints dot, words codes, const nb_int8_group *input, size_t word, shorts factor) {
+    dot += add_short_pairs(multiply_byte_pairs(codes, splat_word(input->codes + 4 * word)), factor);
+    KEEP_ORDER(dot);
+    return dot;
+}
+
+/* A word of codes, or of the nibbles at `shift` in eight-bit ones. */
 NB_INLINE words small_codes(nb_layout layout, const group_weights *weights, size_t word, int shift) {
-    if (nb_code_bits(layout) == 8)
-        return weights->codes[word] >> shift & 0x0f0f0f0f;
-    return shift ? weights->high_nibbles[word] : weights->codes[word];
+    return nb_code_bits(layout) == 8 ? weights->codes[word] >> shift & 0x0f0f0f0f : weights->codes[word];
 }
 
 /* Each half's start, which is its sum of inputs times -NB_CENTRE, times a factor for that half. */
@@ -128,16 +134,16 @@ NB_INLINE ints scaled_starts(const nb_int8_group *input, const words *factors) {
 NB_INLINE ints exact_dot(nb_layout layout, const group_weights *weights, const nb_int8_group *input,
                          int shift) {
     shorts pairs[NB_GROUP_WORDS], factor = (shorts){0} + (uint16_t)(1 << shift);
-    UNROLL for (size_t word = 0; word < NB_GROUP_WORDS; word++) {
-        words codes = small_codes(layout, weights, word, shift);
-        pairs[word] = multiply_byte_pairs(codes, splat_word(input->codes + 4 * word));
-    }
     if (has_wide_values(layout)) {
         ints dot = 2 * scaled_starts(input, weights->half_scales);
         UNROLL for (size_t word = 0; word < NB_GROUP_WORDS; word++) {
-            dot += add_short_pairs(pairs[word], (shorts)weights->half_scales[word / 4]);
+            dot = add_widened(dot, weights->codes[word], input, word, (shorts)weights->half_scales[word / 4]);
         }
         return dot;
+    }
+    UNROLL for (size_t word = 0; word < NB_GROUP_WORDS; word++) {
+        words codes = small_codes(layout, weights, word, shift);
+        pairs[word] = multiply_byte_pairs(codes, splat_word(input->codes + 4 * word));
     }
     shorts first = add_four(pairs), second = add_four(pairs + 4);
     if (sums_halves(layout) && nb_has_minimums(layout))
@@ -156,12 +162,9 @@ NB_INLINE ints exact_dot(nb_layout layout, const group_weights *weights, const n
 }
 
 NB_INLINE floats add_scaled(nb_layout layout, const group_weights *weights, const nb_int8_group *input,
-                            floats sums) {
-    ints dot = exact_dot(layout, weights, input, 0);
+                            ints dot, floats sums) {
     if (is_centred(layout))
         return add_centred(weights, input, dot, sums);
-    if (has_byte_codes(layout))
-        dot += exact_dot(layout, weights, input, 4);
     floats sum =
         sums_halves(layout) ? to_floats(scaled_starts(input, weights->half_minimums)) : splat(input->sum);
     return multiply_add(multiply_add(to_floats(dot), weights->scale, weights->second * sum),
@@ -170,10 +173,53 @@ NB_INLINE floats add_scaled(nb_layout layout, const group_weights *weights, cons
 
 NB_INLINE void add_group(nb_layout layout, const group_weights *weights, const nb_int8_group *inputs,
                          size_t together, float *sums) {
-    UNROLL for (size_t j = 0; j < together * vectors_together(layout); j++) {
+    size_t chains = together * vectors_together(layout);
+    ints dots[2] = {0};
+    UNROLL for (size_t step = 0; step < NB_GROUP_WORDS * chains; step++) {
+        size_t word = step / chains, j = step % chains;
+        if (nb_needs_small_pairs(layout))
+            dots[j] = add_widened(dots[j], weights[j % vectors_together(layout)].codes[word],
+                                  &inputs[j / vectors_together(layout)], word, (shorts){0} + 1);
+    }
+    UNROLL for (size_t j = 0; j < chains; j++) {
         size_t i = j / vectors_together(layout), v = j % vectors_together(layout);
         float *sum = sums + i * NB_PAIR_ROWS + v * NB_PANEL_ROWS;
-        store_floats(sum, add_scaled(layout, &weights[v], &inputs[i], load_floats(sum)));
+        ints dot = nb_needs_small_pairs(layout) ? dots[j] : exact_dot(layout, &weights[v], &inputs[i], 0);
+        if (nb_code_bits(layout) == 8)
+            dot += exact_dot(layout, &weights[v], &inputs[i], 4);
+        store_floats(sum, add_scaled(layout, &weights[v], &inputs[i], dot, load_floats(sum)));
+    }
+}
+
+/* With one input, a whole panel's words are used as they are unpacked. Its vectors then share each broadcast,
+ * and there are registers left for the codebook. */
+NB_INLINE void add_nonlinear_block(nb_layout layout, const uint8_t *block, uint32_t groups,
+                                   const nb_int8_group *inputs, float *restrict sums) {
+    size_t header_bytes = (size_t)nb_header_bytes(layout) * NB_PANEL_ROWS,
+           group_bytes = (size_t)4 * NB_LINE_BYTES;
+    prefetch(block, header_bytes);
+    block_scales scales[PANEL_VECTORS] = {0};
+    UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
+        unpack_header(layout, block, v * LANES, &scales[v]);
+    }
+    UNROLL for (uint32_t group = 0; group < nb_block_values(layout) / NB_GROUP; group++) {
+        if (group >= groups)
+            break;
+        const uint8_t *lines = block + header_bytes + group * group_bytes;
+        prefetch(lines, group_bytes);
+        ints dots[PANEL_VECTORS] = {0};
+        UNROLL for (size_t step = 0; step < (size_t)NB_GROUP_WORDS * PANEL_VECTORS; step++) {
+            size_t v = step % PANEL_VECTORS, i = step / PANEL_VECTORS;
+            size_t word = i / 2 + i % 2 * 4; /* both nibbles of a line in a row */
+            dots[v] = add_widened(dots[v], unpack_word(layout, lines + v * VECTOR_BYTES, word),
+                                  &inputs[group], word, (shorts){0} + 1);
+        }
+        UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
+            group_weights weights;
+            unpack_scales(layout, &scales[v], group, &weights);
+            float *sum = sums + v * LANES;
+            store_floats(sum, add_scaled(layout, &weights, &inputs[group], dots[v], load_floats(sum)));
+        }
     }
 }
 
@@ -198,20 +244,16 @@ NB_INLINE void multiply_group(nb_layout layout, const block_scales *blocks, uint
         add_group(layout, weights, inputs, 1, sums);
 }
 
-/* Eight groups that each take a grid's lookups, or two passes, are too much code to stay decoded in the core.
- */
-NB_INLINE bool unrolls_groups(nb_layout layout) {
-#ifndef HAS_BYTE_DOT
-    if (has_byte_codes(layout) && nb_has_super_blocks(layout))
-        return false;
-#endif
-    return !nb_has_grid(layout);
-}
-
 /* `alone` is a constant: decoding gets its own copy, in which the scales' places are constants too. */
 NB_INLINE void multiply_block(nb_layout layout, bool alone, const uint8_t *const *panels, size_t offset,
                               uint32_t groups, const nb_int8_group *inputs, uint32_t count,
                               float *restrict sums) {
+#ifndef HAS_BYTE_DOT
+    if (alone && nb_needs_small_pairs(layout) && WIDE == 1) {
+        add_nonlinear_block(layout, panels[0] + offset, groups, inputs, sums);
+        return;
+    }
+#endif
     size_t header_bytes = (size_t)nb_header_bytes(layout) * NB_PANEL_ROWS;
     const uint8_t *lines[WIDE];
     UNROLL for (size_t v = 0; v < vectors_together(layout); v++) {
@@ -223,7 +265,7 @@ NB_INLINE void multiply_block(nb_layout layout, bool alone, const uint8_t *const
         UNROLL for (size_t v = 0; v < vectors_together(layout); v++) {
             unpack_header(layout, panels[v] + offset, lane, &blocks[v]);
         }
-        if (alone && unrolls_groups(layout)) {
+        if (alone && !nb_has_grid(layout)) { /* whose lookups would be too much code to stay decoded */
             UNROLL for (uint32_t group = 0; group < nb_block_values(layout) / NB_GROUP; group++) {
                 if (group < groups)
                     multiply_group(layout, blocks, group, lines, lane, inputs, 1, sums + lane);

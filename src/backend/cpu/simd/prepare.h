@@ -36,16 +36,33 @@ NB_INLINE void sum_codes(nb_int8_group *group) {
     group->starts[NB_BOTH_HALVES] = start_for(first + second, NB_GROUP);
 }
 
+/* Raises the magnitudes that set a group's scale, so that its codes will meet NB_MAX_PAIR_SUM. */
+NB_INLINE ints with_pair_sums(ints magnitudes, const floats *values) {
+#ifdef HAS_BYTE_DOT
+    (void)values;
+#else
+    typedef uint64_t pairs __attribute__((vector_size(VECTOR_BYTES)));
+    const float share = 127.0F / (NB_MAX_PAIR_SUM - 1); /* rounding may add 1 */
+    UNROLL for (size_t i = 0; i < GROUP_VECTORS; i++) {
+        floats sums = values[i] + (floats)((pairs)values[i] >> 32);
+        magnitudes = larger_ints(magnitudes, (ints)(sums * share) & 0x7fffffff);
+    }
+#endif
+    return magnitudes;
+}
+
 /* Up to LANES groups, a stage at a time: one group alone is a long chain of slow steps. Leaves in `values`
  * what the rounding lost. A NaN or an infinity passes into the scale. */
-static void quantize_groups(floats (*values)[GROUP_VECTORS], size_t count, nb_int8_group *groups,
-                            size_t stride) {
+static void quantize_groups(floats (*values)[GROUP_VECTORS], size_t count, bool small_pairs,
+                            nb_int8_group *groups, size_t stride) {
     int32_t largest[LANES] = {0};
     NO_UNROLL for (size_t group = 0; group < count; group++) {
         ints magnitudes = (ints)values[group][0] & 0x7fffffff;
         UNROLL for (size_t i = 1; i < GROUP_VECTORS; i++) {
             magnitudes = larger_ints(magnitudes, (ints)values[group][i] & 0x7fffffff);
         }
+        if (small_pairs)
+            magnitudes = with_pair_sums(magnitudes, values[group]);
         largest[group] = largest_lane(magnitudes);
         __builtin_prefetch(&groups[group * stride].starts[NB_BOTH_HALVES], 1);
     }
@@ -83,8 +100,7 @@ static float inverse_rms(nb_type type, const void *row, uint32_t columns, float 
     return 1 / sqrtf(sum_lanes(squares[0] + squares[1]) / (float)columns + epsilon);
 }
 
-static void prepare(const nb_operand *operand, uint64_t row_index, uint32_t columns, size_t stride,
-                    size_t parts, nb_int8_group *int8s, nb_float_group *float_groups) {
+static void prepare(const nb_operand *operand, uint64_t row_index, uint32_t columns, nb_prepared_row to) {
     nb_operand input = *operand;
     const void *row = (const uint8_t *)input.data + row_index * columns * nb_float_bytes(input.type);
     float factor = input.norm ? inverse_rms(input.type, row, columns, input.epsilon) : 1;
@@ -102,10 +118,11 @@ static void prepare(const nb_operand *operand, uint64_t row_index, uint32_t colu
                     values[group][i] = values[group][i] * factor * norm[i];
                 }
             }
-            if (float_groups)
-                memcpy(&float_groups[(first + group) * stride], values[group], sizeof *values);
+            if (to.floats)
+                memcpy(&to.floats[(first + group) * to.stride], values[group], sizeof *values);
         }
-        for (size_t part = 0; int8s && part < parts; part++)
-            quantize_groups(values, count, &int8s[first * stride * parts + part], stride * parts);
+        size_t stride = to.stride * to.parts;
+        for (size_t part = 0; to.int8s && part < to.parts; part++)
+            quantize_groups(values, count, to.small_pairs, &to.int8s[first * stride + part], stride);
     }
 }

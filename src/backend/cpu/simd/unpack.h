@@ -1,6 +1,9 @@
 /* Turns a panel's bytes (see panel.h) into what multiply.h keeps in registers, for LANES rows at a time. */
 #include "quant/grid_points.h"
 
+/* The nonlinear codebook's values unpack to bytes from 0 to 240. */
+enum { NONLINEAR_ZERO = 127 };
+
 /* A group's 32 columns. A weight is scale * code + second, except in the centred layouts. */
 typedef struct group_weights {
     words codes[NB_GROUP_WORDS];
@@ -8,9 +11,6 @@ typedef struct group_weights {
     floats second;
     words half_scales[2];   /* as factors for add_short_pairs, or as floats where there is a byte dot */
     words half_minimums[2]; /* the same, for a layout with half scales and minimums */
-#ifndef HAS_BYTE_DOT
-    words high_nibbles[NB_GROUP_WORDS]; /* of the nonlinear codebook's bytes; `codes` has the low ones */
-#endif
 } group_weights;
 
 /* A block's scales. `bytes` holds the group scales, then the minimums, four to a word. */
@@ -35,7 +35,7 @@ NB_INLINE bool has_wide_values(nb_layout layout) {
     return nb_has_grid(layout) && nb_grid_value(layout, 7) >= NB_CENTRE;
 }
 
-/* These unpack to whole bytes, which are 128 more than their values unless SIGNED_CODES. */
+/* These unpack to whole bytes, which are signed if SIGNED_CODES. */
 NB_INLINE bool has_byte_codes(nb_layout layout) {
     return nb_code_bits(layout) == 8 || nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR;
 }
@@ -49,57 +49,37 @@ NB_INLINE words three_bit_codes(const uint8_t *lines, size_t i) {
     return low | high;
 }
 
-NB_INLINE void look_up_nonlinear(size_t i, group_weights *weights) {
-#ifdef HAS_BYTE_DOT
-#define BYTE(value) (uint8_t)((value) + (SIGNED_CODES ? 0 : 128))
+NB_INLINE words nonlinear_bytes(words codes) {
+#define BYTE(value) (uint8_t)((value) + (SIGNED_CODES ? 0 : NONLINEAR_ZERO))
     static const uint8_t bytes[16] = {NB_NONLINEAR_VALUES(BYTE)};
 #undef BYTE
-    weights->codes[i] = look_up_bytes(bytes, weights->codes[i]);
-#else
-#define LOW(value) (((value) + 128) % 16)
-#define HIGH(value) (((value) + 128) / 16)
-    static const uint8_t low[16] = {NB_NONLINEAR_VALUES(LOW)};
-    static const uint8_t high[16] = {NB_NONLINEAR_VALUES(HIGH)};
-#undef LOW
-#undef HIGH
-    weights->high_nibbles[i] = look_up_bytes(high, weights->codes[i]);
-    weights->codes[i] = look_up_bytes(low, weights->codes[i]);
-#endif
+    return look_up_bytes(bytes, codes);
 }
 
-NB_INLINE void unpack_codes(nb_layout layout, const uint8_t *lines, group_weights *weights) {
+/* Word i of a group's codes, for a layout with no grid. */
+NB_INLINE words unpack_word(nb_layout layout, const uint8_t *lines, size_t i) {
     static const uint8_t e2m1_doubled[16] = {32, 33, 34, 35, 36, 38, 40, 44, 32, 31, 30, 29, 28, 26, 24, 20};
     uint32_t bits = nb_code_bits(layout), extra = bits - 4;
-    words *codes = weights->codes;
-    UNROLL for (size_t i = 0; i < NB_GROUP_WORDS; i++) {
-        if (bits == 8) {
-            codes[i] = load_words(lines + i * NB_LINE_BYTES) ^ (SIGNED_CODES ? 0x80808080 : 0);
-            continue;
-        }
-        if (bits == 2) {
-            codes[i] = load_words(lines + i / 4 * NB_LINE_BYTES) >> i % 4 * 2 & 0x03030303;
-            continue;
-        }
-        if (bits == 3) {
-            codes[i] = three_bit_codes(lines, i);
-            continue;
-        }
-        codes[i] = load_words(lines + i % 4 * NB_LINE_BYTES) >> i / 4 * 4 & 0x0f0f0f0f;
-        if (extra) {
-            words high = load_words(lines + (4 + i * extra / 8) * NB_LINE_BYTES);
-            size_t at = i * extra % 8;
-            codes[i] |= (at < 4 ? high << (4 - at) : high >> (at - 4)) & (2 * extra - 1) * 0x10101010;
-        }
-        if (nb_codebook_of(layout) == NB_CODEBOOK_E2M1)
-            codes[i] = look_up_bytes(e2m1_doubled, codes[i]);
-        if (nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR)
-            look_up_nonlinear(i, weights);
+    if (bits == 8)
+        return load_words(lines + i * NB_LINE_BYTES) ^ (SIGNED_CODES ? 0x80808080 : 0);
+    if (bits == 2)
+        return load_words(lines + i / 4 * NB_LINE_BYTES) >> i % 4 * 2 & 0x03030303;
+    if (bits == 3)
+        return three_bit_codes(lines, i);
+    words codes = load_words(lines + i % 4 * NB_LINE_BYTES) >> i / 4 * 4 & 0x0f0f0f0f;
+    if (extra) {
+        words high = load_words(lines + (4 + i * extra / 8) * NB_LINE_BYTES);
+        size_t at = i * extra % 8;
+        codes |= (at < 4 ? high << (4 - at) : high >> (at - 4)) & (2 * extra - 1) * 0x10101010;
     }
+    if (nb_codebook_of(layout) == NB_CODEBOOK_E2M1)
+        return look_up_bytes(e2m1_doubled, codes);
+    return nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR ? nonlinear_bytes(codes) : codes;
 }
 
 /* The unpacked code that means 0, in a layout that is not centred and has no minimums. */
 NB_INLINE float unpacked_zero(nb_layout layout) {
-    return has_byte_codes(layout) ? 128 : (float)nb_zero_code(layout);
+    return nb_codebook_of(layout) == NB_CODEBOOK_NONLINEAR ? NONLINEAR_ZERO : (float)nb_zero_code(layout);
 }
 
 NB_INLINE void unpack_header(nb_layout layout, const uint8_t *header, size_t lane, block_scales *block) {
@@ -204,9 +184,12 @@ NB_INLINE void unpack_grid(nb_layout layout, const block_scales *block, uint32_t
 
 NB_INLINE void unpack_group(nb_layout layout, const block_scales *block, uint32_t group, const uint8_t *lines,
                             group_weights *weights) {
-    if (nb_has_grid(layout))
+    if (nb_has_grid(layout)) {
         unpack_grid(layout, block, group, lines, weights);
-    else
-        unpack_codes(layout, lines, weights);
+    } else {
+        UNROLL for (size_t i = 0; i < NB_GROUP_WORDS; i++) {
+            weights->codes[i] = unpack_word(layout, lines, i);
+        }
+    }
     unpack_scales(layout, block, group, weights);
 }

@@ -48,7 +48,7 @@ NB_INLINE bool any_set(ints mask);
 /* Adds to each lane the products of its four codes and the four bytes of one word of a group's inputs. */
 NB_INLINE ints add_byte_dots(ints sums, words codes, const int8_t *inputs, size_t word);
 #else
-/* The same in two steps. The codes are below 128, and shorts are read as signed. */
+/* The same in two steps. Shorts are read as signed, and a pair's sum must fit one. */
 NB_INLINE shorts multiply_byte_pairs(words codes, words inputs);
 NB_INLINE ints add_short_pairs(shorts pairs, shorts factors);
 #endif
