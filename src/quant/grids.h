@@ -17,7 +17,7 @@ enum { NB_MAX_GRID_WORDS = 3, NB_MAX_GRID_POINTS = 1024, NB_GROUP_OCTETS = NB_GR
 
 /* Of one group. */
 NB_CONSTEXPR uint32_t nb_grid_indices(nb_layout layout) {
-    return (nb_code_bits(layout) - 1) * 4;
+    return NB_GROUP / nb_point_weights(layout);
 }
 
 /* The bits of each index that lie in the header. */
@@ -39,8 +39,9 @@ NB_CONSTEXPR uint32_t nb_grid_size(nb_layout layout) {
 
 /* Where a layout's points start in nb_grid_points. */
 NB_CONSTEXPR uint32_t nb_first_point(nb_layout layout) {
-    uint32_t in_kind = nb_grid_size(layout) - 256; /* each grid is twice the one before */
-    return in_kind + (nb_code_bits(layout) == 3 ? 256 + 512 + 1024 : 0);
+    uint32_t points_of_eight = 256 + 512 + 1024;         /* those three grids come first */
+    uint32_t smaller_grids = nb_grid_size(layout) - 256; /* as each is twice the one before */
+    return (nb_point_weights(layout) == 8 ? 0 : points_of_eight) + smaller_grids;
 }
 
 /* The first bit of the nibble of an octet that has its weight j. */
@@ -62,7 +63,7 @@ NB_INLINE uint32_t nb_grid_code(nb_layout layout, const uint32_t *points, const 
                                 const uint32_t *words, uint32_t index) {
     const uint8_t *scales = header + index / NB_GROUP * nb_byte_scales(layout) / NB_GROUPS_PER_SUPER_BLOCK;
     uint32_t j = index % NB_GROUP;
-    uint32_t point_weights = nb_code_bits(layout) == 2 ? 8 : 4;
+    uint32_t point_weights = nb_point_weights(layout);
     uint32_t point = points[nb_first_point(layout) + nb_grid_index(layout, words, scales, j / point_weights)];
     uint32_t magnitude = point >> nb_octet_shift(j % point_weights) & 7;
     uint32_t sign = words[0] >> (nb_octet_shift(j % 8) + j / 8) & 1;

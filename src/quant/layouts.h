@@ -33,7 +33,7 @@ typedef enum nb_codebook {
     NB_CODEBOOK_NONE,
     NB_CODEBOOK_E2M1,      /* 4-bit floats: nb_mxfp4_value */
     NB_CODEBOOK_NONLINEAR, /* signed bytes that lie closer together near 0 */
-    /* Grids, by the weights in a point and the number of points. */
+    /* Grids, by the weights in a point and the number of points. They come last: see nb_has_grid. */
     NB_GRID_8_256,
     NB_GRID_8_512,
     NB_GRID_8_1024,
@@ -188,16 +188,21 @@ NB_INLINE int nb_nonlinear_value(uint32_t code) {
     return values[code];
 }
 
+/* The weights in one point of a grid. */
+NB_CONSTEXPR uint32_t nb_point_weights(nb_layout layout) {
+    return nb_codebook_of(layout) < NB_GRID_4_256 ? 8 : 4;
+}
+
 /* A grid's eight magnitudes, a byte each. A point of eight weights uses only the first three. */
 NB_CONSTEXPR uint64_t nb_grid_magnitudes(nb_layout layout) {
-    if (nb_code_bits(layout) == 2)
+    if (nb_point_weights(layout) == 8)
         return 0x2b2b2b2b2b2b1908;
     return nb_codebook_of(layout) == NB_GRID_4_256 ? 0x3e342c241c140c04 : 0x0f0d0b0907050301;
 }
 
 /* What a magnitude of 1 stands for. */
 NB_CONSTEXPR float nb_grid_unit(nb_layout layout) {
-    if (nb_code_bits(layout) == 2)
+    if (nb_point_weights(layout) == 8)
         return 0.125F;
     return nb_codebook_of(layout) == NB_GRID_4_256 ? 0.25F : 1;
 }

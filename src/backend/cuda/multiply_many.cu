@@ -36,7 +36,6 @@ struct many_launch : product_launch {
     unsigned *arrivals;
     uint32_t ring_bytes; /* of each warp */
     uint32_t input_slots;
-    uint32_t grid_start, grid_points; /* where the grids lie in shared memory, and the room for each */
     uint32_t split_tiles;
     bool passes_first; /* the grid is (passes, rows, splits), not (rows, passes, splits) */
 };
@@ -388,7 +387,6 @@ static uint32_t divide_shared_memory(const nb_cuda *cuda, many_launch &work, uin
     uint32_t total = NB_MIN(cuda->shared_bytes, work.passes == 1 ? BESIDE_ATTENTION : UINT32_MAX);
     uint32_t room = total - grid_bytes(work);
     work.grid_start = room;
-    work.grid_points = largest_grid(work.op);
     uint32_t slot = slot_bytes(work.pass_inputs), weights = 2 * warps * largest_tile_bytes(work.op);
     work.input_slots = NB_MIN(NB_MAX((room - weights) / slot, REFILL_LAG + 1), MAX_INPUT_SLOTS);
     work.ring_bytes =

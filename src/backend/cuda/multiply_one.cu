@@ -42,9 +42,8 @@ template <bool FLOATS> using staged_columns = std::conditional_t<FLOATS, staged_
 struct one_launch : product_launch {
     uint32_t pass_blocks;
     uint32_t tile_bytes[NB_MAX_PROJECTIONS], ring_tiles[NB_MAX_PROJECTIONS];
-    uint32_t split_bits;              /* log2 of the warps that share a row tile */
-    uint32_t ring_bytes;              /* of each warp */
-    uint32_t grid_start, grid_points; /* where the grids lie in shared memory, and the room for each */
+    uint32_t split_bits; /* log2 of the warps that share a row tile */
+    uint32_t ring_bytes; /* of each warp */
 };
 
 /* A lane has eight values in a row. */
@@ -366,7 +365,6 @@ bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
     uint32_t shared_bytes = NB_MAX(NB_MIN(share, cuda->shared_bytes), min_bytes);
     work.ring_bytes = (shared_bytes - fixed) / WARPS / 16 * 16;
     work.grid_start = shared_bytes - grid_bytes(work);
-    work.grid_points = largest_grid(work.op);
     for (uint32_t i = 0; i < work.op.projection_count; i++) {
         nb_layout layout = work.op.projections[i].matrix.layout;
         work.tile_bytes[i] = tile_bytes(layout);

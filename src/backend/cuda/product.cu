@@ -77,6 +77,7 @@ static bool stays_in_f32(const nb_product_op &op) {
 static void multiply(nb_cuda *cuda, product_launch work, char *workspace) {
     const nb_packed &matrix = work.op.projections[0].matrix;
     bool floats = stays_in_f32(work.op);
+    work.grid_points = largest_grid(work.op);
     work.pass_inputs = floats ? FLOAT_INPUTS : tile_pass_inputs(work.inputs, matrix.experts);
     work.passes = work.experts ? work.inputs : nb_ceil_div(work.inputs, work.pass_inputs);
     if (work.experts && sorts_routes(work.inputs, matrix.experts)) {

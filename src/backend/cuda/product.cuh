@@ -41,6 +41,8 @@ struct product_launch {
 
     uint32_t block_rows;                     /* of one projection */
     uint32_t block_ends[NB_MAX_PROJECTIONS]; /* the first block past each projection's */
+    uint32_t grid_points;                    /* room for any one projection's grid */
+    uint32_t grid_start;                     /* where the grids lie in shared memory */
 };
 
 /* Divides the rows between blocks, and returns how many those are. */
@@ -66,7 +68,6 @@ static inline layout_set layouts_of(const nb_product_op &op) {
     return set;
 }
 
-/* Room for the grid of any one projection, in points. */
 static inline uint32_t largest_grid(const nb_product_op &op) {
     uint32_t points = 0;
     for (uint32_t i = 0; i < op.projection_count; i++)
@@ -76,7 +77,7 @@ static inline uint32_t largest_grid(const nb_product_op &op) {
 
 /* Of the grids that a block keeps in shared memory: one for each projection that it takes. */
 static inline uint32_t grid_bytes(const product_launch &work) {
-    return (largest_grid(work.op) << work.paired) * sizeof(uint32_t);
+    return (work.grid_points << work.paired) * sizeof(uint32_t);
 }
 
 struct row_range {

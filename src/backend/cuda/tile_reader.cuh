@@ -141,7 +141,7 @@ DEVICE_INLINE uint32_t magnitudes(const code_run<LAYOUT> &codes, uint32_t step, 
 
 /* Where a grid's nibbles have their sign. With only three magnitudes, one table serves both signs. */
 NB_CONSTEXPR uint32_t grid_sign_bit(nb_layout layout) {
-    return nb_code_bits(layout) == 2 ? 2 : 3;
+    return nb_point_weights(layout) == 8 ? 2 : 3;
 }
 
 /* One row's four values of a step, as bytes that are 128 more. No magnitude is over 127, so no byte carries
@@ -213,7 +213,7 @@ template <nb_layout LAYOUT> struct tile_view {
             uint32_t octet = run % 2 * 2 + i;
             uint32_t signs = move_bits(word_of(plane(0), slab * 2 + half), octet, grid_sign_bit(LAYOUT));
             uint32_t magnitudes =
-                nb_grid_indices(LAYOUT) == NB_GROUP_OCTETS
+                nb_point_weights(LAYOUT) == 8
                     ? point(slab, half, octet)
                     : __byte_perm(point(slab, half, 2 * octet), point(slab, half, 2 * octet + 1), 0x5410);
             steps[2 * i] = magnitudes | (signs & 0x11111111U << grid_sign_bit(LAYOUT));

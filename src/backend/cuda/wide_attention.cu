@@ -1,5 +1,6 @@
 /* Attention for long prompts on Hopper. A block takes a wide span (see wide_spans.cu): up to 128 queries that
- * share a KV head. Its first warp fetches four pages at a time, and two teams of four warps multiply:
+ * share a KV head. Its first warp fetches a run of four pages at a time, and two teams of four warps
+ * multiply:
  *
  *   tensor cores   | team 0: scores, values | team 1: scores, values | team 0 ...
  *   other units    | team 1: softmax        | team 0: softmax        | team 1 ...
@@ -23,6 +24,9 @@ template <uint32_t SIZE> struct wide_memory {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 constexpr uint32_t WARP_QUERIES = 16, HEAD_LANES = 8;
+/* Of a thread that fetches, and of one that multiplies. They share out what the block starts with. */
+constexpr uint32_t FEW_REGISTERS = 40, MANY_REGISTERS = 232;
+static_assert(FEW_REGISTERS + TEAMS * MANY_REGISTERS == (1 + TEAMS) * (65536 / THREADS / 8 * 8));
 
 /* For the slots of keys, or of values. */
 template <uint32_t SIZE> struct slot_barriers {
@@ -70,7 +74,7 @@ DEVICE_INLINE void fetch_pages(const wide_block<SIZE> &block, const uint32_t *pa
     };
     const uint16_t *page = page_of(0), *earlier = nullptr;
     await_inputs();
-    for (uint32_t run = 0; run <= block.runs; run++) { /* values are wanted one turn after their keys */
+    for (uint32_t run = 0; run <= block.runs; run++) { /* values are wanted after the next run's keys */
         const uint16_t *later = page_of(run + 1);
         if (run < block.runs) {
             barrier *landed = block.keys.claim(run, RUN_BYTES);
@@ -90,9 +94,10 @@ DEVICE_INLINE void fetch_pages(const wide_block<SIZE> &block, const uint32_t *pa
     }
 }
 
-/* Of rows of 64 bytes with their swizzle, and 512 bytes from eight rows to the next. */
+/* For wgmma: a swizzle of 64-byte rows, the 16-byte units from eight rows to the next, and the address. */
 DEVICE_INLINE uint64_t rows_descriptor(const void *rows) {
-    return 2ULL << 62 | 32ULL << 32 | (shared_address(rows) & 0x3ffff) / 16;
+    constexpr uint64_t SWIZZLE = 2, STRIDE = 8 * ROW_UNITS, ADDRESS_MASK = 0x3ffff;
+    return SWIZZLE << 62 | STRIDE << 32 | (shared_address(rows) & ADDRESS_MASK) / 16;
 }
 
 /* A warp's 16 queries. A lane has row lane / 4 of each half, as in mma(). */
@@ -291,11 +296,11 @@ static __global__ void __launch_bounds__(THREADS, 1)
     __syncthreads();
     uint32_t warp = warp_index();
     if (warp < 4) { /* four warps give up their registers together, so three of these only idle */
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEW_REGISTERS));
         if (warp == 0)
             fetch_pages(block, page_table(op, step, span));
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MANY_REGISTERS));
         attend_queries(block, warp - 4);
     }
 #endif

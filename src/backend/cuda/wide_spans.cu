@@ -14,8 +14,8 @@ constexpr uint32_t MIN_WINDOW = 512;
 
 static bool suits(const nb_attention_op &op) {
     uint32_t size = nb_padded_head_size(op.head_size);
-    bool has_kernel =
-        (size == 64 || size == 128) && op.softcap == 0 && op.heads / op.kv_heads <= WIDE_QUERIES;
+    bool has_kernel = (size == 64 || size == 128) && op.softcap == 0 && op.scale > 0 &&
+                      op.heads / op.kv_heads <= WIDE_QUERIES;
     return has_kernel && (!op.window || op.window >= MIN_WINDOW);
 }
 
@@ -86,7 +86,7 @@ nb_status nb_cuda_plan_wide_spans(nb_cuda *cuda, const nb_program *program, cons
     if (const char *force = getenv("NB_WIDE")) {
         if (*force == '0')
             return NB_OK;
-    } else if (!is_quicker(cuda, *op, spans, count))
+    } else if (!count || !is_quicker(cuda, *op, spans, count))
         return NB_OK;
     qsort(spans, count, sizeof *spans,
           later_first); /* so that the shortest blocks fill the gaps at the end */

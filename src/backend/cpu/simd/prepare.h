@@ -42,7 +42,7 @@ NB_INLINE ints with_pair_sums(ints magnitudes, const floats *values) {
     (void)values;
 #else
     typedef uint64_t pairs __attribute__((vector_size(VECTOR_BYTES)));
-    const float share = 127.0F / (NB_MAX_PAIR_SUM - 1); /* rounding may add 1 */
+    const float share = 127.0F / (NB_MAX_PAIR_SUM - 2); /* rounding may add 1; and even, to halve exactly */
     UNROLL for (size_t i = 0; i < GROUP_VECTORS; i++) {
         floats sums = values[i] + (floats)((pairs)values[i] >> 32);
         magnitudes = larger_ints(magnitudes, (ints)(sums * share) & 0x7fffffff);

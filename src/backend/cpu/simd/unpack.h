@@ -172,7 +172,7 @@ NB_INLINE void unpack_grid(nb_layout layout, const block_scales *block, uint32_t
 #undef CENTRED
     UNROLL for (uint32_t i = 0; i < NB_GROUP_OCTETS; i++) {
         words octet = load_words(lines) << (3 - i) & 0x88888888;
-        if (nb_grid_indices(layout) == NB_GROUP_OCTETS)
+        if (nb_point_weights(layout) == 8)
             octet |= grid_point(layout, block, group, lines, i);
         else
             octet |= grid_point(layout, block, group, lines, 2 * i) |
