@@ -83,10 +83,7 @@ nb_status nb_cuda_plan_wide_spans(nb_cuda *cuda, const nb_program *program, cons
         return NB_OK;
     nb_span spans[MAX_WIDE_SPANS];
     uint32_t sharing = op->heads / op->kv_heads, count = join_spans(step, WIDE_QUERIES / sharing, spans);
-    if (const char *force = getenv("NB_WIDE")) {
-        if (*force == '0')
-            return NB_OK;
-    } else if (!count || !is_quicker(cuda, *op, spans, count))
+    if (!count || !is_quicker(cuda, *op, spans, count))
         return NB_OK;
     qsort(spans, count, sizeof *spans,
           later_first); /* so that the shortest blocks fill the gaps at the end */
