@@ -85,8 +85,8 @@ nb_status nb_cuda_plan_wide_spans(nb_cuda *cuda, const nb_program *program, cons
     uint32_t sharing = op->heads / op->kv_heads, count = join_spans(step, WIDE_QUERIES / sharing, spans);
     if (!count || !is_quicker(cuda, *op, spans, count))
         return NB_OK;
-    qsort(spans, count, sizeof *spans,
-          later_first); /* so that the shortest blocks fill the gaps at the end */
+    /* So that the shortest blocks fill the gaps at the end. */
+    qsort(spans, count, sizeof *spans, later_first);
     plan->wide_spans = count;
     plan->wide_sharing = sharing;
     return nb_cuda_check(cudaMemcpyAsync(cuda->wide_spans, spans, count * sizeof *spans,
