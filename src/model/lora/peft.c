@@ -97,6 +97,7 @@ typedef struct module {
     nb_change change;
     nb_rows embedding_a; /* [rank][tokens] */
     nb_rows embedding_b; /* [columns][rank] */
+    nb_rows replaced;    /* by a module in modules_to_save, and never run */
 } module;
 
 /* The first that ends a tensor's name leaves the module's. */
@@ -113,6 +114,8 @@ static const struct {
     {".lora_magnitude_vector.weight", offsetof(module, change.magnitudes)},
     {".base_layer.weight", offsetof(module, change.weight)},
     {".base_layer.bias", offsetof(module, change.bias)},
+    {".original_module.weight", offsetof(module, replaced)},
+    {".modules_to_save.weight", offsetof(module, change.weight)},
     {".weight", offsetof(module, change.weight)},
     {".bias", offsetof(module, change.bias)},
 };

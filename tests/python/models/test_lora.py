@@ -32,7 +32,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, 
 BOUND = 3e-3
 
 
-def adapt(model, folder, strength=0.3, **settings):
+def adapt(model, folder, strength=0.3, save_embedding_layers="auto", **settings):
     """Saves a random adapter, and returns PEFT's logits with it."""
     torch.manual_seed(1)
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": LINEAR} | settings)
@@ -42,7 +42,7 @@ def adapt(model, folder, strength=0.3, **settings):
             weight.data.normal_(0, strength / 3)
         elif weight.requires_grad:
             weight.data *= torch.empty_like(weight).uniform_(0.7, 1.3)
-    adapted.save_pretrained(folder)
+    adapted.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(model), folder).eval().requires_grad_(False)
     return families.logits_of(loaded, IDS)
 
@@ -108,6 +108,9 @@ VARIANTS = {
         {"target_modules": ["v_proj"], "modules_to_save": [*ENDS, "k_proj", "norm", "input_layernorm"]},
     ),
     "saved tied embedding": (TIED, {"modules_to_save": ["embed_tokens"]}),
+    # PEFT saves both ends if the vocabulary has grown, and then has three names for a module to save.
+    "saved thrice": ({}, {"modules_to_save": ENDS, "save_embedding_layers": True}),
+    "saved thrice and tied": (TIED, {"modules_to_save": ["lm_head"], "save_embedding_layers": True}),
     "saved and kept tied": (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
 }
 
