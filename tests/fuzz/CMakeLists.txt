@@ -50,6 +50,6 @@ list(FILTER table_readers EXCLUDE REGEX "/(job[a-z_]*|journal)\\.c$")
 target_sources(table PRIVATE ${table_readers})
 target_link_libraries(table csv)
 
-set(hub_parsers call.c choose.c header.c name.c ollama.c)
+set(hub_parsers advice.c call.c choose.c files.c header.c name.c)
 list(TRANSFORM hub_parsers PREPEND ${root}/src/hub/)
 target_sources(hub PRIVATE ${hub_parsers})
