@@ -177,12 +177,11 @@ static nb_status add_shards(const char *folder, yyjson_val *weight_map, nb_arena
 }
 
 static bool names_any_file(const char *folder, yyjson_val *weight_map) {
-    size_t index, count;
-    yyjson_val *tensor, *file;
-    yyjson_obj_foreach (weight_map, index, count, tensor, file) {
+    yyjson_obj_iter each = yyjson_obj_iter_with(weight_map);
+    for (yyjson_val *tensor; (tensor = yyjson_obj_iter_next(&each));) {
+        const char *file = nb_json_string(yyjson_obj_iter_get_val(tensor)).data;
         char path[PATH_MAX];
-        if (snprintf(path, sizeof path, "%s/%s", folder, nb_json_string(file).data) < PATH_MAX &&
-            access(path, F_OK) == 0)
+        if (snprintf(path, sizeof path, "%s/%s", folder, file) < PATH_MAX && access(path, F_OK) == 0)
             return true;
     }
     return false;

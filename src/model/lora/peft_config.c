@@ -124,11 +124,10 @@ static nb_status read_patterns(yyjson_val *root, const char *name, bool is_rank,
     yyjson_val *patterns = nb_json_get(root, name);
     if (is_set(patterns) && !yyjson_is_obj(patterns))
         return NB_FAIL(NB_ERROR_FORMAT, "%s is not an object", name);
-    size_t index, count;
-    yyjson_val *key, *value;
-    yyjson_obj_foreach (patterns, index, count, key, value) {
+    yyjson_obj_iter each = yyjson_obj_iter_with(patterns);
+    for (yyjson_val *key; (key = yyjson_obj_iter_next(&each));) {
         pattern added = {.is_rank = is_rank};
-        NB_TRY(read_number(value, yyjson_get_str(key), &added.value));
+        NB_TRY(read_number(yyjson_obj_iter_get_val(key), yyjson_get_str(key), &added.value));
         NB_TRY(add_pattern(config, yyjson_get_str(key), added));
     }
     return NB_OK;

@@ -205,13 +205,13 @@ static nb_status read_compressed_tensors(yyjson_val *settings, nb_quantization *
     yyjson_val *schemes;
     NB_TRY(nb_config_object(settings, "config_groups", &schemes));
     quantization->needs_zeros = yyjson_obj_size(schemes) > 0;
-    size_t index, count;
-    yyjson_val *name, *scheme;
-    yyjson_obj_foreach (schemes, index, count, name, scheme) {
+    yyjson_obj_iter each = yyjson_obj_iter_with(schemes);
+    for (yyjson_val *name; (name = yyjson_obj_iter_next(&each));) {
+        yyjson_val *scheme = yyjson_obj_iter_get_val(name);
         if (!yyjson_is_obj(scheme))
             return refuse("the preset scheme", yyjson_get_str(name));
         NB_TRY(read_scheme(scheme, quantization));
-        quantization->orders_experts = count == 1 && orders_experts(scheme, settings);
+        quantization->orders_experts = yyjson_obj_size(schemes) == 1 && orders_experts(scheme, settings);
     }
     return NB_OK;
 }
