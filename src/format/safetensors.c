@@ -169,7 +169,7 @@ static nb_status add_shards(const char *folder, yyjson_val *weight_map, nb_arena
             return NB_FAIL(NB_ERROR_FORMAT,
                            "%s/" NB_WEIGHTS_INDEX_FILE " does not put tensor %s in a file of that folder",
                            folder, tensors[i].key.data);
-        if (i > 0 && compare_shards(&tensors[i - 1], &tensors[i]) == 0)
+        if (i > 0 && yyjson_equals_str(tensors[i - 1].value, file.data))
             continue;
         NB_TRY(add_file_in(folder, file.data, store));
     }
