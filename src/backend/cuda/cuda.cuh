@@ -31,8 +31,8 @@ struct alignas(16) context_piece {
     uint32_t first_slot;    /* of the span's partial sums, which take one slot for each split */
 };
 
-/* What a block of wide_attention.cu takes in all, and at a time. */
-constexpr uint32_t WIDE_QUERIES = 128, WIDE_RUN_KEYS = 128, MAX_WIDE_SPANS = 2048;
+/* The queries that a block of wide_attention.cu takes, and the most such blocks for a KV head. */
+constexpr uint32_t WIDE_QUERIES = 128, MAX_WIDE_SPANS = 2048;
 
 /* How a step's attention is shared between blocks. */
 struct context_plan {

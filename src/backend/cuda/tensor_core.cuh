@@ -36,6 +36,14 @@ DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, %21")
 DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37")
 DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, %69")
 
+/* The same with `a` in shared memory too. */
+template <bool ADDS> DEVICE_INLINE void wgmma(float (&c)[8][4], uint64_t a, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_32
+                 "}, %32, %33, %34, 1, 1, 0, 0;"
+                 : SUMS_32(0)
+                 : "l"(a), "l"(b), "n"((int)ADDS));
+}
+
 /* These two enclose a group of wgmma. */
 DEVICE_INLINE void start_products() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

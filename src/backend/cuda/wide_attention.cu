@@ -1,5 +1,5 @@
 /* Attention for long prompts on Hopper. A block takes a wide span (see wide_spans.cu): up to 128 queries that
- * share a KV head. Its first warp fetches a run of four pages at a time, and two teams of four warps
+ * share a KV head. Its first warp fetches a run of pages at a time, and two teams of four warps
  * multiply:
  *
  *   tensor cores   | team 0: scores, values | team 1: scores, values | team 0 ...
@@ -11,14 +11,24 @@
 #include "backend/cuda/tensor_core.cuh"
 
 constexpr uint32_t TEAM_THREADS = 4 * WARP, TEAMS = 2, THREADS = (1 + TEAMS) * TEAM_THREADS;
-constexpr uint32_t RUN_PAGES = WIDE_RUN_KEYS / NB_PAGE_TOKENS;
 
+/* The output of the widest heads takes so many registers that runs are shorter, and the queries stay in
+ * shared memory. */
+template <uint32_t SIZE> constexpr bool HOLDS_QUERIES = SIZE <= 128;
+template <uint32_t SIZE> constexpr uint32_t RUN_PAGES = HOLDS_QUERIES<SIZE> ? 4 : 2;
+template <uint32_t SIZE> constexpr uint32_t RUN_KEYS = RUN_PAGES<SIZE> *NB_PAGE_TOKENS;
 template <uint32_t SIZE> constexpr uint32_t SLOTS = SIZE <= 64 ? 4 : 2;
 
+/* As prepare_head leaves them, or in the form of a page's keys. */
+template <uint32_t SIZE> union alignas(8 * PAGE_ROW * sizeof(half)) eight_queries {
+    half_head<SIZE> heads[8];
+    uint4 units[SIZE / PAGE_ROW][8 * ROW_UNITS];
+};
+
 template <uint32_t SIZE> struct wide_memory {
-    half keys[SLOTS<SIZE>][SIZE / PAGE_ROW][WIDE_RUN_KEYS][PAGE_ROW];
-    half values[SLOTS<SIZE>][RUN_PAGES][SIZE][PAGE_ROW];
-    half_head<SIZE> queries[WIDE_QUERIES];
+    half keys[SLOTS<SIZE>][SIZE / PAGE_ROW][RUN_KEYS<SIZE>][PAGE_ROW];
+    half values[SLOTS<SIZE>][RUN_PAGES<SIZE>][SIZE][PAGE_ROW];
+    eight_queries<SIZE> queries[WIDE_QUERIES / 8];
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -66,10 +76,10 @@ template <uint32_t SIZE> struct wide_block {
 /* A lane copies one page's values, or PAGE_ROW columns of its keys. Past the end, the last page repeats. */
 template <uint32_t SIZE>
 DEVICE_INLINE void fetch_pages(const wide_block<SIZE> &block, const uint32_t *pages) {
-    constexpr uint32_t RUN_BYTES = WIDE_RUN_KEYS * SIZE * sizeof(half);
-    uint32_t own = threadIdx.x % RUN_PAGES, chunk = threadIdx.x / RUN_PAGES;
+    constexpr uint32_t RUN_BYTES = RUN_KEYS<SIZE> * SIZE * sizeof(half);
+    uint32_t own = threadIdx.x % RUN_PAGES<SIZE>, chunk = threadIdx.x / RUN_PAGES<SIZE>;
     auto page_of = [&](uint32_t run) {
-        uint32_t page = min(block.first_page + run * RUN_PAGES + own, block.last_page);
+        uint32_t page = min(block.first_page + run * RUN_PAGES<SIZE> + own, block.last_page);
         return nb_page_keys(&block.op, pages[page], block.kv_head);
     };
     const uint16_t *page = page_of(0), *earlier = nullptr;
@@ -87,52 +97,95 @@ DEVICE_INLINE void fetch_pages(const wide_block<SIZE> &block, const uint32_t *pa
             barrier *landed = block.values.claim(run - 1, RUN_BYTES);
             if (chunk == 0)
                 copy_in_bulk(block.memory.values[(run - 1) % SLOTS<SIZE>][own],
-                             earlier + SIZE * NB_PAGE_TOKENS, RUN_BYTES / RUN_PAGES, landed);
+                             earlier + SIZE * NB_PAGE_TOKENS, RUN_BYTES / RUN_PAGES<SIZE>, landed);
         }
         earlier = page;
         page = later;
     }
 }
 
-/* For wgmma: a swizzle of 64-byte rows, the 16-byte units from eight rows to the next, and the address. */
-DEVICE_INLINE uint64_t rows_descriptor(const void *rows) {
-    constexpr uint64_t SWIZZLE = 2, STRIDE = 8 * ROW_UNITS, ADDRESS_MASK = 0x3ffff;
-    return SWIZZLE << 62 | STRIDE << 32 | (shared_address(rows) & ADDRESS_MASK) / 16;
+/* For wgmma: a swizzle of 64-byte rows, the bytes from eight rows to the next, and the address. */
+DEVICE_INLINE uint64_t rows_descriptor(const void *rows, uint64_t stride = 8 * PAGE_ROW * sizeof(half)) {
+    constexpr uint64_t SWIZZLE = 2, ADDRESS_MASK = 0x3ffff;
+    return SWIZZLE << 62 | stride / 16 << 32 | (shared_address(rows) & ADDRESS_MASK) / 16;
+}
+
+/* What a descriptor gains for the i-th 16 values, if the rows go on after `chunk_bytes`. */
+DEVICE_INLINE uint32_t step_offset(uint32_t i, uint32_t chunk_bytes) {
+    return (i / 2 * chunk_bytes + i % 2 * 16 * sizeof(half)) / 16;
 }
 
 /* A warp's 16 queries. A lane has row lane / 4 of each half, as in mma(). */
 template <uint32_t SIZE> struct wide_softmax {
-    uint32_t queries[SIZE / 16][4];
-    float scores[WIDE_RUN_KEYS / 8][4] = {};
-    uint32_t weights[WIDE_RUN_KEYS / 16][4];
+    uint32_t queries[SIZE / 16][4]; /* if HOLDS_QUERIES */
+    uint64_t team_queries;          /* or else their descriptor */
+    float scores[RUN_KEYS<SIZE> / 8][4] = {};
+    uint32_t weights[RUN_KEYS<SIZE> / 16][4];
     float output[SIZE / 8][4] = {};
     uint32_t first_key[2], seen_keys[2];
     float largest[2] = {NO_SCORE, NO_SCORE};
     float total[2] = {}; /* of this lane's keys */
     float keep[2];       /* of the output so far */
 
+    __device__ __forceinline__ void take_queries(uint32_t half, eight_queries<SIZE> &eight) {
+        uint32_t row = threadIdx.x % WARP / 4, own = threadIdx.x % 4;
+        if constexpr (HOLDS_QUERIES<SIZE>) {
+#pragma unroll
+            for (uint32_t i = 0; i < SIZE / 8; i++)
+                queries[i / 2][half + i % 2 * 2] = ((const uint32_t *)eight.heads[row].values)[i * 4 + own];
+        } else {
+            uint4 units[SIZE / PAGE_ROW];
+#pragma unroll
+            for (uint32_t i = 0; i < SIZE / PAGE_ROW; i++)
+                units[i] = ((const uint4 *)eight.heads[row].values)[i * ROW_UNITS + own];
+            __syncwarp();
+#pragma unroll
+            for (uint32_t i = 0; i < SIZE / PAGE_ROW; i++)
+                eight.units[i][unit_place(row, own)] = units[i];
+        }
+    }
+
+    template <bool ADDS> __device__ __forceinline__ void add_scores(uint32_t step, uint64_t keys) {
+        if constexpr (HOLDS_QUERIES<SIZE>)
+            wgmma<ADDS>(scores, queries[step], keys);
+        else
+            wgmma<ADDS>(scores, team_queries + step_offset(step, sizeof(eight_queries<SIZE>::units[0])),
+                        keys);
+    }
+
     __device__ __forceinline__ void start_scores(const wide_block<SIZE> &block, uint32_t run) {
         uint64_t keys = rows_descriptor(block.memory.keys[run % SLOTS<SIZE>]);
         start_products();
-        wgmma<false>(scores, queries[0], keys);
+        add_scores<false>(0, keys);
 #pragma unroll
         for (uint32_t i = 1; i < SIZE / 16; i++)
-            wgmma(scores, queries[i], keys + (i / 2 * sizeof block.memory.keys[0][0] + i % 2 * 32) / 16);
+            add_scores<true>(i, keys + step_offset(i, sizeof block.memory.keys[0][0]));
         commit_products();
     }
 
     __device__ __forceinline__ void start_values(const wide_block<SIZE> &block, uint32_t run) {
-        uint64_t values = rows_descriptor(block.memory.values[run % SLOTS<SIZE>]);
+        constexpr uint32_t WIDTH = COLUMNS<SIZE>;
         start_products();
 #pragma unroll
-        for (uint32_t i = 0; i < WIDE_RUN_KEYS / 16; i++)
-            wgmma(output, weights[i], values + (i / 2 * sizeof block.memory.values[0][0] + i % 2 * 32) / 16);
+        for (uint32_t column = 0; column < SIZE; column += WIDTH) {
+            uint64_t values = rows_descriptor(block.memory.values[run % SLOTS<SIZE>][0][column]);
+#pragma unroll
+            for (uint32_t i = 0; i < RUN_KEYS<SIZE> / 16; i++)
+                wgmma((float(&)[WIDTH / 8][4]) output[column / 8], weights[i],
+                      values + step_offset(i, sizeof block.memory.values[0][0]));
+        }
         commit_products();
+    }
+
+    __device__ __forceinline__ void cap(float limit) {
+#pragma unroll
+        for (uint32_t i = 0; i < RUN_KEYS<SIZE> / 2; i++)
+            scores[i / 4][i % 4] = capped(scores[i / 4][i % 4], limit);
     }
 
     __device__ __forceinline__ void mask(uint32_t start) {
 #pragma unroll
-        for (uint32_t i = 0; i < WIDE_RUN_KEYS / 2; i++) {
+        for (uint32_t i = 0; i < RUN_KEYS<SIZE> / 2; i++) {
             uint32_t half = i / 2 % 2, key = start + threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2;
             if (key - first_key[half] >= seen_keys[half])
                 scores[i / 4][i % 4] = -INFINITY;
@@ -145,13 +198,13 @@ template <uint32_t SIZE> struct wide_softmax {
         for (uint32_t half = 0; half < 2; half++) {
             float tops[2] = {-INFINITY, -INFINITY}, sums[2] = {};
 #pragma unroll
-            for (uint32_t i = 0; i < WIDE_RUN_KEYS / 4; i++)
+            for (uint32_t i = 0; i < RUN_KEYS<SIZE> / 4; i++)
                 tops[i % 2] = fmaxf(tops[i % 2], scores[i / 2][half * 2 + i % 2]);
             float new_largest = fmaxf(largest[half], max_lanes<4>(fmaxf(tops[0], tops[1])) * scale);
             keep[half] = two_to(largest[half] - new_largest);
             largest[half] = new_largest;
 #pragma unroll
-            for (uint32_t i = 0; i < WIDE_RUN_KEYS / 4; i++) {
+            for (uint32_t i = 0; i < RUN_KEYS<SIZE> / 4; i++) {
                 float &score = scores[i / 2][half * 2 + i % 2];
                 score = two_to(fmaf(score, scale, -new_largest));
                 sums[i % 2] += score;
@@ -163,7 +216,7 @@ template <uint32_t SIZE> struct wide_softmax {
     /* No product may be running. */
     __device__ __forceinline__ void take_weights() {
 #pragma unroll
-        for (uint32_t i = 0; i < WIDE_RUN_KEYS / 4; i++)
+        for (uint32_t i = 0; i < RUN_KEYS<SIZE> / 4; i++)
             weights[i / 4][i % 4] = pack_halves(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
         if (__any_sync(ALL_LANES, keep[0] != 1 || keep[1] != 1)) {
 #pragma unroll
@@ -178,6 +231,10 @@ DEVICE_INLINE void await_turn(uint32_t team) {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(TEAMS * TEAM_THREADS) : "memory");
 }
 
+DEVICE_INLINE void synchronise_team(uint32_t team) {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + TEAMS + team), "n"(TEAM_THREADS) : "memory");
+}
+
 DEVICE_INLINE void pass_turn(uint32_t team) {
     asm volatile("bar.arrive %0, %1;" ::"r"(2 - team), "n"(TEAMS * TEAM_THREADS) : "memory");
 }
@@ -188,8 +245,10 @@ DEVICE_INLINE void attend_runs(const wide_block<SIZE> &block, uint32_t team, wid
     uint32_t seen_by_all = nb_first_key(&block.op, first_position + block.span.tokens - 1);
     auto weigh = [&](uint32_t run) {
         block.keys.leave(run);
-        uint32_t start = block.first_page * NB_PAGE_TOKENS + run * WIDE_RUN_KEYS;
-        if (start < seen_by_all || start + WIDE_RUN_KEYS > first_position + 1)
+        uint32_t start = block.first_page * NB_PAGE_TOKENS + run * RUN_KEYS<SIZE>;
+        if (block.op.softcap > 0)
+            softmax.cap(__fdividef(block.op.softcap, block.op.scale));
+        if (start < seen_by_all || start + RUN_KEYS < SIZE >> first_position + 1)
             softmax.mask(start);
         softmax.raise(block.op.scale * LOG2_E);
     };
@@ -229,11 +288,11 @@ template <uint32_t SIZE> DEVICE_INLINE void attend_queries(const wide_block<SIZE
     auto token_of = [&](uint32_t query) { return min(query, end - 1) / sharing; }; /* the last one repeats */
     auto head_of = [&](uint32_t query) { return block.kv_head * sharing + query % sharing; };
     await_inputs();
-#pragma unroll
+#pragma unroll(SIZE <= 128 ? 4 : 2)
     for (uint32_t i = 0; i < WARP_QUERIES; i += WARP / HEAD_LANES) {
         uint32_t query = own + i + lane / HEAD_LANES, token = span.first_token + token_of(query);
         head_source source = query_head(op, token, span.first_position + token_of(query), head_of(query));
-        prepare_head<HEAD_LANES>(op, token, source, block.memory.queries[query]);
+        prepare_head<HEAD_LANES>(op, token, source, block.memory.queries[query / 8].heads[query % 8]);
     }
     __syncwarp();
     wide_softmax<SIZE> softmax;
@@ -242,13 +301,17 @@ template <uint32_t SIZE> DEVICE_INLINE void attend_queries(const wide_block<SIZE
         uint32_t query = own + lane / 4 + half * 8, position = span.first_position + token_of(query);
         softmax.first_key[half] = nb_first_key(&op, position);
         softmax.seen_keys[half] = position + 1 - softmax.first_key[half];
-#pragma unroll
-        for (uint32_t i = 0; i < SIZE / 8; i++)
-            softmax.queries[i / 2][half + i % 2 * 2] =
-                ((const uint32_t *)block.memory.queries[query].values)[i * 4 + lane % 4];
+        softmax.take_queries(half, block.memory.queries[own / 8 + half]);
+    }
+    uint32_t team = warp / 4;
+    if constexpr (!HOLDS_QUERIES<SIZE>) {
+        softmax.team_queries =
+            rows_descriptor(&block.memory.queries[team * 8], sizeof block.memory.queries[0]);
+        fence_before_fetch();
+        synchronise_team(team);
     }
 
-    attend_runs(block, warp / 4, softmax);
+    attend_runs(block, team, softmax);
 
 #pragma unroll
     for (uint32_t half = 0; half < 2; half++) {
@@ -288,7 +351,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
                               blockIdx.x,
                               first_page,
                               last_page,
-                              (last_page - first_page) / RUN_PAGES + 1};
+                              (last_page - first_page) / RUN_PAGES<SIZE> + 1};
     if (threadIdx.x < 2 * SLOTS<SIZE>) {
         barriers[threadIdx.x % 2].landed[threadIdx.x / 2].init(1);
         barriers[threadIdx.x % 2].left[threadIdx.x / 2].init(TEAMS * TEAM_THREADS / WARP);
@@ -319,8 +382,9 @@ template <uint32_t SIZE> static void launch_wide(const nb_cuda_job &job) {
 }
 
 void nb_cuda_wide_attention(const nb_cuda_job &job) {
-    if (nb_padded_head_size(job.op->attention.head_size) == 64)
-        launch_wide<64>(job);
-    else
-        launch_wide<128>(job);
+    switch (nb_padded_head_size(job.op->attention.head_size)) {
+    case 64: launch_wide<64>(job); break;
+    case 128: launch_wide<128>(job); break;
+    default: launch_wide<256>(job); break;
+    }
 }

@@ -14,8 +14,7 @@ constexpr uint32_t MIN_WINDOW = 512;
 
 static bool suits(const nb_attention_op &op) {
     uint32_t size = nb_padded_head_size(op.head_size);
-    bool has_kernel = (size == 64 || size == 128) && op.softcap == 0 && op.scale > 0 &&
-                      op.heads / op.kv_heads <= WIDE_QUERIES;
+    bool has_kernel = size >= 64 && size <= 256 && op.scale > 0 && op.heads / op.kv_heads <= WIDE_QUERIES;
     return has_kernel && (!op.window || op.window >= MIN_WINDOW);
 }
 

@@ -378,6 +378,7 @@ static const schedule long_prompts = {{{290, 1, 130}, {3, 270, 1}}};
 static const attention_case prompt_cases[] = {
     {"long prompts", 32, 8, 128, .history = 133, .head_norms = true, .split_halves = true},
     {"long prompts", 56, 8, 64, .history = 270, .sinks = true, .query_growth = 0.1F, .companions = 5},
+    {"long prompts", 8, 4, 256, .history = 170, .softcap = 2, .window = 1024},
     {"long prompts", 24, 24, 80, .history = 700, .window = 530, .shared_cache = true},
 };
 
