@@ -61,11 +61,10 @@ nb_status hub_refuse_files(const hub_repository *repository, const hub_names *fi
 /* ---- Weights ---- */
 
 static nb_status read_shards(hub_call *call, yyjson_val *weight_map, const char *what, hub_names *shards) {
-    yyjson_val *tensor, *shard;
-    size_t place, count;
-    yyjson_obj_foreach (weight_map, place, count, tensor, shard) {
-        hub_add_name(call, shards, nb_json_string(shard).data);
-    }
+    yyjson_obj_iter tensors = yyjson_obj_iter_with(weight_map);
+    yyjson_val *tensor;
+    while ((tensor = yyjson_obj_iter_next(&tensors)))
+        hub_add_name(call, shards, nb_json_string(yyjson_obj_iter_get_val(tensor)).data);
     hub_sort_names(shards);
     if (shards->count > HUB_MAX_SHARDS)
         return NB_FAIL(NB_ERROR_LIMIT, "%s names more than %d files", what, HUB_MAX_SHARDS);

@@ -97,9 +97,11 @@ static nb_status name_entry(entry *cached, nb_arena *arena) {
 }
 
 /* Removes the drafts of entries whose writers were killed. */
-static void sweep_drafts(const char *root) {
+static nb_status sweep_drafts(const char *root) {
     DIR *listing = opendir(root);
-    for (const struct dirent *file; listing && (file = readdir(listing));) {
+    if (!listing) /* a folder that cannot be listed may still take an entry */
+        return errno == ENOMEM ? NB_FAIL_MEMORY() : NB_OK;
+    for (const struct dirent *file; (file = readdir(listing));) {
         size_t digits = strspn(file->d_name, "0123456789abcdef");
         const char *ending = file->d_name + digits;
         bool is_draft = digits == 16 && (strcmp(ending, ".gguf" NB_DRAFT_ENDING) == 0 ||
@@ -108,8 +110,8 @@ static void sweep_drafts(const char *root) {
         if (is_draft && snprintf(path, sizeof path, "%s/%s", root, file->d_name) < PATH_MAX)
             nb_draft_remove_abandoned(path);
     }
-    if (listing)
-        closedir(listing);
+    closedir(listing);
+    return NB_OK;
 }
 
 static nb_status make_parents(char *path) {
@@ -159,7 +161,7 @@ static nb_status build_entry(const entry *cached, nb_store *source, nb_store *st
     nb_draft draft;
     NB_TRY(nb_in_file(cached->folder, nb_model_check(source)));
     NB_TRY(make_parents(cached->path));
-    sweep_drafts(cached->root);
+    NB_TRY(sweep_drafts(cached->root));
     nb_privacy privacy;
     nb_status status =
         nb_source_privacy(cached->folder, cached->options->lora, source, cached->path, &privacy);

@@ -68,15 +68,13 @@ def test_more_threads_than_cores_do_not_collapse(cli, smollm):
 
 
 GERMAN_HOST = """
-import ctypes, locale, sys, nibble
+import locale, sys, nibble
 locale.setlocale(locale.LC_ALL, sys.argv[2])
 assert locale.str(0.5) == sys.argv[3]
 with nibble.Model(sys.argv[1], "cpu") as model:
     print(model.detokenize(model.tokenize([{"role": "user", "content": "hi"}])))
     print(model.logits([1, 2, 3]).tobytes().hex())
-text = ctypes.c_char_p()
-assert nibble._native.library.nb_inspect(sys.argv[1].encode(), ctypes.byref(text)) == 0
-print(text.value.decode())
+print(nibble.inspect(sys.argv[1]))
 """
 
 

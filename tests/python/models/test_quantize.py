@@ -209,7 +209,7 @@ def test_a_signal_leaves_the_old_file(build_dir, smollm, out, number):
     out.write_text("old")
     part = out.with_name("model.gguf.part")
     command = [build_dir / "nibble", "quantize", smollm, out, "--type", "compact", "--force"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(["env", "--default-signal", *command], stderr=subprocess.PIPE) as process:
         while not (part.exists() and part.stat().st_size):
             assert process.poll() is None
             time.sleep(0.01)

@@ -49,7 +49,7 @@ def llama_cpp(program, *arguments):
 
 def llama_cpp_perplexity(model, text, *options):
     """The estimate and its standard error. On a busy machine it can exit before its log is written."""
-    for _ in range(5):
+    for _ in range(40):
         output = llama_cpp("llama-perplexity", "-m", model, "-f", text, "-t", 1, *options)
         if found := re.search(r"PPL = (\S+) \+/- (\S+)", output):
             return list(map(float, found.groups()))

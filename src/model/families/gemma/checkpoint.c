@@ -182,11 +182,9 @@ static nb_status read_per_layer_config(nb_checkpoint *checkpoint, const bool *sl
         each[layer] = common;
     yyjson_val *listed;
     NB_TRY(nb_config_object(checkpoint->config, "per_layer_config", &listed));
-    size_t index, count;
-    yyjson_val *key, *overrides;
-    yyjson_obj_foreach (listed, index, count, key, overrides) {
-        NB_TRY(read_overrides(yyjson_get_str(key), overrides, layers, each));
-    }
+    yyjson_obj_iter keys = yyjson_obj_iter_with(listed);
+    for (yyjson_val *key; (key = yyjson_obj_iter_next(&keys));)
+        NB_TRY(read_overrides(yyjson_get_str(key), yyjson_obj_iter_get_val(key), layers, each));
     *global = each[layers - 1];
     for (uint32_t layer = 0; layer < layers; layer++)
         if (memcmp(&each[layer], sliding[layer] ? &common : global, sizeof common) != 0)
