@@ -6,17 +6,6 @@
 
 constexpr uint32_t MAX_WARPS = 16, ROW_WARPS = 8;
 
-template <nb_layout LAYOUT> DEVICE_INLINE void load_weights(const uint8_t *from, float4 (&runs)[2]) {
-    uint4 first = load_once(from);
-    if constexpr (LAYOUT == NB_LAYOUT_F32) {
-        uint4 second = load_once(from + sizeof first);
-        runs[0] = (float4 &)first;
-        runs[1] = (float4 &)second;
-    } else {
-        widen<LAYOUT>(first, runs);
-    }
-}
-
 /* The grid is (rows, passes). */
 template <nb_layout LAYOUT>
 static __global__ void __launch_bounds__(MAX_WARPS *WARP)

@@ -411,6 +411,7 @@ void nb_cuda_multiply_many(nb_cuda *cuda, product_launch product, void *workspac
     work.staged.factors =
         (float *)((char *)work.staged.units + unit_bytes((uint64_t)work.passes * work.pass_inputs, columns));
     nb_cuda_stage(cuda, work, work.staged);
+    work.awaits_routes = false; /* that kernel has */
 
     auto blocks_with = [&](uint32_t warps) {
         return (uint64_t)divide_rows(work, warps * TILE_ROWS >> work.paired);

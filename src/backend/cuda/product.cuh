@@ -1,8 +1,9 @@
-/* What the three product kernels share: which rows and inputs a block takes, and how a sum becomes an output.
+/* What the product kernels share: which rows and inputs a block takes, and how a sum becomes an output.
  *
- *   multiply_one     weights in tiles and one input, which each block stages for itself
- *   multiply_many    weights in tiles and up to 128 inputs at a time, which a kernel before it stages
- *   multiply_floats  float weights, where nothing may be rounded to f16 */
+ *   multiply_one           weights in tiles and one input, which each block stages for itself
+ *   multiply_many          weights in tiles and up to 128 inputs at a time, which a kernel before it stages
+ *   multiply_floats        float weights, where nothing may be rounded to f16
+ *   multiply_split_floats  the same for many inputs */
 #ifndef NB_BACKEND_CUDA_PRODUCT_CUH
 #define NB_BACKEND_CUDA_PRODUCT_CUH
 
@@ -37,7 +38,8 @@ struct product_launch {
     uint32_t few_experts[FEW_ROUTES]; /* a copy of `experts`, if has_few_experts */
     bool has_few_experts;
     uint32_t routes_per_input;
-    bool awaits_routes; /* a kernel that may still be running writes them */
+    bool has_sorted_routes; /* the operation before has left them in the workspace */
+    bool awaits_routes;     /* a kernel that may still be running writes them */
 
     uint32_t block_rows;                     /* of one projection */
     uint32_t block_ends[NB_MAX_PROJECTIONS]; /* the first block past each projection's */
@@ -185,5 +187,7 @@ bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch work);
 uint64_t nb_cuda_multiply_many_workspace(uint64_t staged_rows, uint32_t pass_inputs, uint32_t columns);
 void nb_cuda_multiply_many(nb_cuda *cuda, product_launch work, void *workspace);
 void nb_cuda_multiply_floats(nb_cuda *cuda, product_launch work);
+/* For no routes and no selected rows. */
+void nb_cuda_multiply_split_floats(nb_cuda *cuda, product_launch work);
 
 #endif

@@ -114,6 +114,18 @@ template <nb_layout LAYOUT> DEVICE_INLINE void widen(uint4 words, float4 (&value
     values[1] = {c.x, c.y, d.x, d.y};
 }
 
+/* A run of any floats. */
+template <nb_layout LAYOUT> DEVICE_INLINE void load_weights(const uint8_t *from, float4 (&runs)[2]) {
+    uint4 first = load_once(from);
+    if constexpr (LAYOUT == NB_LAYOUT_F32) {
+        uint4 second = load_once(from + sizeof first);
+        runs[0] = (float4 &)first;
+        runs[1] = (float4 &)second;
+    } else {
+        widen<LAYOUT>(first, runs);
+    }
+}
+
 /* Where a tile keeps one of a row's byte scales. */
 NB_INLINE uint32_t byte_scale_place(nb_layout layout, uint32_t row, uint32_t index) {
     return nb_code_bits(layout) * PLANE_BYTES + row * nb_byte_scales(layout) + index;
