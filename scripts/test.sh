@@ -6,5 +6,5 @@ need_packages libcmocka-dev groff-base qemu-user locales libvulkan1 mesa-vulkan-
 need_python tests/requirements.txt
 scripts/get-llama-cpp.sh || echo "Going on without all of llama.cpp." >&2
 build build test "$@"
-ctest --test-dir build --output-on-failure
+ctest --test-dir build --parallel "$(nproc)" --output-on-failure
 run_pytest

@@ -34,7 +34,8 @@ yyjson_val *nb_json_get(yyjson_val *object, const char *key);
 
 /* Empty for anything but a string. A NUL follows the text, and may be inside it too. */
 static inline nb_text nb_json_string(yyjson_val *value) {
-    return yyjson_is_str(value) ? (nb_text){yyjson_get_str(value), yyjson_get_len(value)} : (nb_text){"", 0};
+    const char *text = yyjson_get_str(value);
+    return text ? (nb_text){text, yyjson_get_len(value)} : (nb_text){"", 0};
 }
 
 #endif

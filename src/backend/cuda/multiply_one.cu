@@ -19,7 +19,8 @@ constexpr uint32_t WARP_BITS = 3, WARPS = 1 << WARP_BITS, MAX_BLOCK_TILES = WARP
  * turns: one asks for over half of Hopper's shared memory, and the next for what fits just once beside that
  * and attention. */
 constexpr uint32_t LARGER_SHARE = 114 << 10, SMALLER_SHARE = 84 << 10;
-/* About how long the GPU takes to lay a launch out, once it may. */
+/* About how long the GPU takes to lay a launch out, once it may. Unless a kernel waits for its routes, the
+ * next launch has had a start on that. */
 constexpr uint32_t LAUNCH_NANOSECONDS = 2000;
 
 struct staged_group {
@@ -264,8 +265,7 @@ static __global__ void __launch_bounds__(WARPS *WARP, 4)
     input_pass pass = begin_pass(work, route);
     if (is_placeholder) { /* holds its processor until the next launch has been laid out */
         await_inputs();
-        if (work.awaits_routes)
-            __nanosleep(LAUNCH_NANOSECONDS);
+        __nanosleep(work.awaits_routes ? LAUNCH_NANOSECONDS : LAUNCH_NANOSECONDS / 2);
         return;
     }
     /* A selected row's whole tile is computed, so that it has the bits of the full result. */

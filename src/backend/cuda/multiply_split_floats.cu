@@ -6,7 +6,12 @@
 #include "backend/cuda/input_row.cuh"
 #include "backend/cuda/product.cuh"
 
-constexpr uint32_t WARPS = 8, STEP_COLUMNS = 4 * FLOAT_RUN, MMA_INPUTS = 8;
+constexpr uint32_t STEP_COLUMNS = 4 * FLOAT_RUN, MMA_INPUTS = 8;
+
+/* Small tiles are few, so more warps shorten their chain of loads. */
+NB_CONSTEXPR uint32_t warps_for(uint32_t inputs) {
+    return inputs == MMA_INPUTS ? 16 : 8;
+}
 
 /* A lane's run of one row. */
 struct split_run {
@@ -48,8 +53,9 @@ DEVICE_INLINE void add_step(float (&sums)[4], const split_run &upper, const spli
 
 /* The grid is (rows, passes). Past the ends, the last row and the last input repeat. */
 template <nb_layout LAYOUT, uint32_t ROWS, uint32_t INPUTS>
-static __global__ void __launch_bounds__(WARPS *WARP)
+static __global__ void __launch_bounds__(warps_for(INPUTS) * WARP)
     multiply_split(const __grid_constant__ product_launch work) {
+    constexpr uint32_t WARPS = warps_for(INPUTS);
     __shared__ float warp_sums[WARPS][INPUTS][ROWS + 4], warp_squares[WARPS][INPUTS];
     input_pass pass = begin_pass(work, blockIdx.y);
     uint32_t warp = warp_index(), own = threadIdx.x % WARP / 4, part = threadIdx.x % 4;
@@ -60,7 +66,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     await_inputs();
 
     float sums[ROWS / TILE_ROWS][INPUTS / MMA_INPUTS][4] = {}, squares[INPUTS / MMA_INPUTS] = {};
-#pragma unroll(INPUTS == MMA_INPUTS ? 4 : 1)
+#pragma unroll 1
     for (uint32_t first = warp * STEP_COLUMNS; first < matrix.columns; first += WARPS * STEP_COLUMNS) {
         uint32_t column = first + part * FLOAT_RUN;
         float4 w[ROWS / 8][2] = {}, x[INPUTS / MMA_INPUTS][2], scales[2];
@@ -128,7 +134,7 @@ template <uint32_t ROWS, uint32_t INPUTS> static void launch_tiles(nb_cuda *cuda
            layout == NB_LAYOUT_F32   ? multiply_split<NB_LAYOUT_F32, ROWS, INPUTS>
            : layout == NB_LAYOUT_F16 ? multiply_split<NB_LAYOUT_F16, ROWS, INPUTS>
                                      : multiply_split<NB_LAYOUT_BF16, ROWS, INPUTS>,
-           dim3(blocks, work.passes), WARPS * WARP, work);
+           dim3(blocks, work.passes), warps_for(INPUTS) * WARP, work);
 }
 
 /* Larger tiles read less, once there are enough of them for half the processors. */
