@@ -40,6 +40,7 @@ for part in "${parts[@]}"; do
     tests)
         kernel_tests env
         "$programs/test_kernel_edges"
+        "$programs/test_layouts"
         "$programs/test_session"
         python -m pytest -q -n auto --maxprocesses 8 --dist loadfile -k cuda
         ;;

@@ -64,6 +64,19 @@ static void a_layout_is_little_larger_than_its_type(void **state) {
     }
 }
 
+/* WebGPU keeps matrices in buffers of their own: see test_webgpu.c. */
+static void packed_weights_are_little_larger(void **state) {
+    nb_device *device = open_or_skip(state);
+    enum { SIDE = 1024 };
+    for (size_t i = 0; i < NB_COUNT(types); i++) {
+        nb_packed matrix = {nb_facts(types[i]).layout, SIDE, SIDE, .experts = 1};
+        double ratio =
+            (double)device->backend->packed_bytes(&matrix) / (double)(SIDE * nb_row_bytes(types[i], SIDE));
+        assert_true(ratio >= 1 && ratio <= (nb_has_grid(matrix.layout) ? 1.2 : 1.1));
+    }
+    nb_device_close(device);
+}
+
 static void supports_the_layouts_that_exist(void **state) {
     nb_device *device = open_or_skip(state);
     for (size_t i = 0; i < NB_COUNT(types); i++)
@@ -110,6 +123,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_type_reads_each_stored_bit_once),
         cmocka_unit_test(a_layout_is_little_larger_than_its_type),
+        ON_DEVICE(packed_weights_are_little_larger, "cpu"),
+        ON_DEVICE(packed_weights_are_little_larger, "cuda"),
         ON_EVERY_DEVICE(supports_the_layouts_that_exist),
         ON_DEVICE(a_missing_layout_is_refused_by_name, "cpu"),
     };

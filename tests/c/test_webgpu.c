@@ -1,6 +1,6 @@
 /* What is particular to WebGPU: missing features, the limits of bindings and dispatches, copies that are not
  * whole words, and failures inside wgpu. */
-#include "backend/device.h"
+#include "backend/matrix.h"
 #include "backend/webgpu/gpu.h"
 #include "devices.h"
 #include "harness.h"
@@ -25,6 +25,7 @@ static void assert_kernels_match(nb_device *device) {
         {PRODUCT, NB_Q4_K, 211, 576, .count = 3, .input_type = NB_F16, .output_type = NB_F16,
          .trimmed = true},
         {PRODUCT, NB_Q4_K, 211, 96, .count = 70, .unpacked = true, .row_slack = 7},
+        {PRODUCT, NB_IQ2_S, 411, 512, .count = 3}, /* each piece has its own grid */
         {ROUTED, NB_MXFP4, 77, 288, 5, 19, 3, .scales_apart = true, .weighted = true, .input_per_slot = true},
         {EXPAND, NB_MXFP4, 131, 288, 2, .output_type = NB_F16, .scales_apart = true},
         {GATHER, .rows = 901, 101, .count = 99, .output_type = NB_F16, .scale_block = 7, .first_column = 34},
@@ -356,6 +357,25 @@ static void memory_that_really_runs_out(void **state) {
     assert_stays_failed(device, memory, NB_ERROR_MEMORY, "ran out of memory");
 }
 
+static void packed_weights_are_little_larger(void **state) {
+#define TYPE(name, ...) NB_##name,
+    static const nb_type types[] = {NB_FOR_QUANTIZED_TYPES(TYPE)};
+#undef TYPE
+    enum { SIDE = 1024 };
+    static uint8_t zeros[SIDE * SIDE * 2];
+    nb_device *device = open_or_skip(state);
+    for (size_t i = 0; i < NB_COUNT(types); i++) {
+        uint64_t stored = SIDE * nb_row_bytes(types[i], SIDE);
+        nb_weights weights = {sizeof weights, types[i], SIDE, SIDE, .data = nb_host(zeros, stored)};
+        nb_matrix *matrix;
+        assert_ok(nb_matrix_create(device, &weights, &matrix));
+        uint64_t packed = nb_webgpu_next_piece(device->state, matrix->packed.data, NULL)->bytes;
+        assert_in_range(packed, stored, stored * (nb_has_grid(matrix->packed.layout) ? 12 : 11) / 10);
+        nb_matrix_free(matrix);
+    }
+    nb_device_close(device);
+}
+
 #define WITH_OTHER_FUNCTIONS(test)                                                                           \
     { #test, test, NULL, restore_functions, "webgpu" }
 
@@ -364,6 +384,7 @@ int main(void) {
         ON_DEVICE(each_kernel_matches, "webgpu:no-f16"),
         ON_DEVICE(each_kernel_matches, "webgpu:no-subgroups"),
         ON_DEVICE(each_kernel_matches, "webgpu:binding=16384,groups=37"),
+        ON_DEVICE(packed_weights_are_little_larger, "webgpu"),
         ON_DEVICE(every_half_survives, "webgpu"),
         ON_DEVICE(every_half_survives, "webgpu:slow-unpack"),
         WITH_OTHER_FUNCTIONS(an_adapter_that_flushes_subnormals),
