@@ -193,33 +193,37 @@ NB_INLINE void add_group(nb_layout layout, const group_weights *weights, const n
 
 /* With one input, a whole panel's words are used as they are unpacked. Its vectors then share each broadcast,
  * and there are registers left for the codebook. */
+NB_INLINE void add_nonlinear_group(nb_layout layout, const block_scales *scales, uint32_t group,
+                                   const uint8_t *lines, const nb_int8_group *input, float *restrict sums) {
+    prefetch(lines, (size_t)nb_code_bits(layout) * NB_LINE_BYTES);
+    ints dots[PANEL_VECTORS] = {0};
+    UNROLL for (size_t step = 0; step < (size_t)NB_GROUP_WORDS * PANEL_VECTORS; step++) {
+        size_t v = step % PANEL_VECTORS, i = step / PANEL_VECTORS;
+        size_t word = i / 2 + i % 2 * 4; /* both nibbles of a line in a row */
+        words codes = unpack_word(layout, lines + v * VECTOR_BYTES, word);
+        dots[v] = add_widened(dots[v], codes, input, word, (shorts){0} + 1);
+    }
+    UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
+        group_weights weights;
+        unpack_scales(layout, &scales[v], group, &weights);
+        float *sum = sums + v * LANES;
+        store_floats(sum, add_scaled(layout, &weights, input, dots[v], load_floats(sum)));
+    }
+}
+
 NB_INLINE void add_nonlinear_block(nb_layout layout, const uint8_t *block, uint32_t groups,
                                    const nb_int8_group *inputs, float *restrict sums) {
-    size_t header_bytes = (size_t)nb_header_bytes(layout) * NB_PANEL_ROWS,
-           group_bytes = (size_t)4 * NB_LINE_BYTES;
+    size_t header_bytes = (size_t)nb_header_bytes(layout) * NB_PANEL_ROWS;
+    size_t group_bytes = (size_t)nb_code_bits(layout) * NB_LINE_BYTES;
     prefetch(block, header_bytes);
     block_scales scales[PANEL_VECTORS] = {0};
     UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
         unpack_header(layout, block, v * LANES, &scales[v]);
     }
     UNROLL for (uint32_t group = 0; group < nb_block_values(layout) / NB_GROUP; group++) {
-        if (group >= groups)
-            break;
-        const uint8_t *lines = block + header_bytes + group * group_bytes;
-        prefetch(lines, group_bytes);
-        ints dots[PANEL_VECTORS] = {0};
-        UNROLL for (size_t step = 0; step < (size_t)NB_GROUP_WORDS * PANEL_VECTORS; step++) {
-            size_t v = step % PANEL_VECTORS, i = step / PANEL_VECTORS;
-            size_t word = i / 2 + i % 2 * 4; /* both nibbles of a line in a row */
-            dots[v] = add_widened(dots[v], unpack_word(layout, lines + v * VECTOR_BYTES, word),
-                                  &inputs[group], word, (shorts){0} + 1);
-        }
-        UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
-            group_weights weights;
-            unpack_scales(layout, &scales[v], group, &weights);
-            float *sum = sums + v * LANES;
-            store_floats(sum, add_scaled(layout, &weights, &inputs[group], dots[v], load_floats(sum)));
-        }
+        if (group < groups)
+            add_nonlinear_group(layout, scales, group, block + header_bytes + group * group_bytes,
+                                &inputs[group], sums);
     }
 }
 
@@ -249,7 +253,7 @@ NB_INLINE void multiply_block(nb_layout layout, bool alone, const uint8_t *const
                               uint32_t groups, const nb_int8_group *inputs, uint32_t count,
                               float *restrict sums) {
 #ifndef HAS_BYTE_DOT
-    if (alone && nb_needs_small_pairs(layout) && WIDE == 1) {
+    if (alone && nb_needs_small_pairs(layout) && PANEL_VECTORS == 2) { /* AVX2 */
         add_nonlinear_block(layout, panels[0] + offset, groups, inputs, sums);
         return;
     }
