@@ -432,9 +432,8 @@ void nb_cuda_multiply_many(nb_cuda *cuda, product_launch product, void *workspac
     dim3 grid(work.passes_first ? work.passes : blocks, work.passes_first ? blocks : work.passes,
               nb_ceil_div(tiles, work.split_tiles));
     uint32_t shared_bytes = divide_shared_memory(cuda, work, warps);
-    layout_set set = layouts_of(work.op);
-    auto kernel = set == FLOAT_LAYOUTS   ? kernel_for<FLOAT_LAYOUTS>(work.pass_inputs)
-                  : set == USUAL_LAYOUTS ? kernel_for<USUAL_LAYOUTS>(work.pass_inputs)
-                                         : kernel_for<QUANTIZED_LAYOUTS>(work.pass_inputs);
+    auto kernel = nb_holds_floats(matrix.layout)       ? kernel_for<FLOAT_LAYOUTS>(work.pass_inputs)
+                  : are_all_in(USUAL_LAYOUTS, work.op) ? kernel_for<USUAL_LAYOUTS>(work.pass_inputs)
+                                                       : kernel_for<QUANTIZED_LAYOUTS>(work.pass_inputs);
     launch(cuda, kernel, grid, {warps * WARP, shared_bytes}, work);
 }

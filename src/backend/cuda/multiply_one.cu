@@ -370,9 +370,10 @@ bool nb_cuda_multiply_one(nb_cuda *cuda, product_launch product) {
         work.tile_bytes[i] = tile_bytes(layout);
         work.ring_tiles[i] = NB_MIN(work.ring_bytes / work.tile_bytes[i], MAX_RING_TILES);
     }
-    auto kernel = floats                                 ? multiply_one<FLOAT_LAYOUTS>
-                  : layouts_of(work.op) == USUAL_LAYOUTS ? multiply_one<USUAL_LAYOUTS>
-                                                         : multiply_one<QUANTIZED_LAYOUTS>;
+    auto kernel = floats                               ? multiply_one<FLOAT_LAYOUTS>
+                  : are_all_in(USUAL_LAYOUTS, work.op) ? multiply_one<USUAL_LAYOUTS>
+                  : are_all_in(LEAN_LAYOUTS, work.op)  ? multiply_one<LEAN_LAYOUTS>
+                                                       : multiply_one<QUANTIZED_LAYOUTS>;
     launch(cuda, kernel, NB_MAX(blocks, cuda->processors), {WARPS * WARP, shared_bytes}, work);
     return true;
 }

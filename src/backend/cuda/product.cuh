@@ -63,11 +63,11 @@ static inline uint32_t largest_tile_bytes(const nb_product_op &op) {
     return bytes;
 }
 
-static inline layout_set layouts_of(const nb_product_op &op) {
-    layout_set set = USUAL_LAYOUTS;
+static inline bool are_all_in(layout_set set, const nb_product_op &op) {
     for (uint32_t i = 0; i < op.projection_count; i++)
-        set = NB_MAX(set, smallest_set(op.projections[i].matrix.layout));
-    return set;
+        if (!is_in(set, op.projections[i].matrix.layout))
+            return false;
+    return true;
 }
 
 static inline uint32_t largest_grid(const nb_product_op &op) {

@@ -38,15 +38,20 @@ NB_CONSTEXPR bool has_kernels(nb_layout layout) {
 
 /* A product kernel is compiled once for each of these. The size of its code shows in a small model's rate,
  * and its registers are those of its hungriest layout, so the layouts that most files are made of have a copy
- * to themselves. */
-enum layout_set { USUAL_LAYOUTS, QUANTIZED_LAYOUTS, FLOAT_LAYOUTS };
+ * to themselves. Decoding has another, for the mixes just under four bits. */
+enum layout_set { USUAL_LAYOUTS, LEAN_LAYOUTS, QUANTIZED_LAYOUTS, FLOAT_LAYOUTS };
 
-NB_CONSTEXPR layout_set smallest_set(nb_layout layout) {
-    if (nb_holds_floats(layout))
-        return FLOAT_LAYOUTS;
-    bool is_usual = layout == NB_LAYOUT_4_U6_MIN || layout == NB_LAYOUT_6_I8 || layout == NB_LAYOUT_8_F16 ||
-                    layout == NB_LAYOUT_E2M1_E8M0;
-    return is_usual ? USUAL_LAYOUTS : QUANTIZED_LAYOUTS;
+NB_CONSTEXPR bool is_in(layout_set set, nb_layout layout) {
+    bool is_common = layout == NB_LAYOUT_4_U6_MIN || layout == NB_LAYOUT_6_I8;
+    switch (set) {
+    case USUAL_LAYOUTS: return is_common || layout == NB_LAYOUT_8_F16 || layout == NB_LAYOUT_E2M1_E8M0;
+    case LEAN_LAYOUTS:
+        return is_common || layout == NB_LAYOUT_NONLINEAR_I8 || layout == NB_LAYOUT_3_I8 ||
+               layout == NB_LAYOUT_5_U6_MIN;
+    case QUANTIZED_LAYOUTS: return !nb_holds_floats(layout);
+    case FLOAT_LAYOUTS: break;
+    }
+    return nb_holds_floats(layout);
 }
 
 /* In a row of the matrix. Inputs are always padded to column_tiles. */

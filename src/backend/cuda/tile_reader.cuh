@@ -52,7 +52,9 @@ struct tile_ring {
     }
 };
 
-/* Calls `run` with the layout as a constant. The commonest is tested first, as a jump table costs a load. */
+/* Calls `run` with the layout as a constant. Each test lies far from the last, and so costs a fetch of
+ * instructions, as does a jump table. So a few layouts are tested in turn, the commonest first, and many are
+ * found by halving. */
 template <layout_set SET, typename Run> DEVICE_INLINE void with_tile_layout(nb_layout layout, Run run) {
     if constexpr (SET == FLOAT_LAYOUTS) {
         if (layout == NB_LAYOUT_BF16)
@@ -60,14 +62,19 @@ template <layout_set SET, typename Run> DEVICE_INLINE void with_tile_layout(nb_l
         return run(constant<NB_LAYOUT_F16>());
     } else {
         constexpr nb_layout COMMONEST = NB_LAYOUT_4_U6_MIN;
-        if (__builtin_expect(layout == COMMONEST, true))
+        if (SET == USUAL_LAYOUTS && __builtin_expect(layout == COMMONEST, true))
             return run(constant<COMMONEST>());
+        switch (layout) {
 #define RUN(other, ...)                                                                                      \
-    if constexpr (other != COMMONEST && has_kernels(other) && smallest_set(other) <= SET)                    \
-        if (layout == other)                                                                                 \
-            return run(constant<other>());
-        NB_FOR_QUANTIZED_LAYOUTS(RUN)
+    case other:                                                                                              \
+        if constexpr (has_kernels(other) && is_in(SET, other) &&                                             \
+                      (SET != USUAL_LAYOUTS || other != COMMONEST))                                          \
+            return run(constant<other>());                                                                   \
+        break;
+            NB_FOR_QUANTIZED_LAYOUTS(RUN)
 #undef RUN
+        default: break;
+        }
         __trap(); /* the back end has refused any other */
     }
 }
