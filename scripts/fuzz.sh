@@ -18,11 +18,16 @@ export NIBBLE_FUZZ_SCRATCH
 trap 'rm -rf "$NIBBLE_FUZZ_SCRATCH"' EXIT
 targets=("${@:2}")
 [ ${#targets[@]} -gt 0 ] || targets=(gguf safetensors lora settings litert tokenizer jinja requests table hub)
-for target in "${targets[@]}"; do
-    corpus=$NIBBLE_FUZZ_SCRATCH/$target length=(-seed=1 -runs=3000)
-    [ $# = 0 ] || corpus=corpus/$target length=(-max_total_time="$1" -entropic_scale_per_exec_time=1)
-    mkdir -p "$corpus" findings
-    "./$target" "${length[@]}" -timeout=60 -dict="seeds/$target.dict" -artifact_prefix="findings/$target-" \
-        "$corpus" "seeds/$target" 2>"$target.log" || { tail -n 60 "$target.log" >&2; exit 1; }
+
+# Takes the seconds, which are empty for the short run, and the target.
+fuzz() {
+    local target=$2 corpus=$NIBBLE_FUZZ_SCRATCH/corpus-$2 length=(-seed=1 -runs=3000)
+    [ -z "$1" ] || corpus=corpus/$target length=(-max_total_time="$1" -entropic_scale_per_exec_time=1)
+    mkdir -p "$corpus" findings "$NIBBLE_FUZZ_SCRATCH/$target"
+    NIBBLE_FUZZ_SCRATCH=$NIBBLE_FUZZ_SCRATCH/$target "./$target" "${length[@]}" -timeout=60 -dict="seeds/$target.dict" \
+        -artifact_prefix="findings/$target-" "$corpus" "seeds/$target" 2>"$target.log" ||
+        { tail -n 60 "$target.log" >&2; return 1; }
     echo "$target: $(grep DONE "$target.log")"
-done
+}
+export -f fuzz
+printf '%s\n' "${targets[@]}" | xargs -P "$(nproc)" -n 1 bash -c 'fuzz "$@"' fuzz "${1:-}"

@@ -46,12 +46,17 @@ NB_INLINE void stream_words(void *to, words values) {
     store_floats(to, (floats)values);
 }
 
-NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+/* Out of line, as hundreds of copies of this loop would take long to compile. */
+__attribute__((noinline)) static words look_up_each_byte(const uint8_t table[16], words indices) {
     uint8_t bytes[VECTOR_BYTES];
     memcpy(bytes, &indices, sizeof bytes);
     for (size_t i = 0; i < sizeof bytes; i++)
         bytes[i] = table[bytes[i]];
     return load_words(bytes);
+}
+
+NB_INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+    return look_up_each_byte(table, indices);
 }
 
 NB_INLINE void store_bytes(void *to, words values) {

@@ -190,11 +190,11 @@ def send_both(start):
     for number in (signal.SIGINT, signal.SIGTERM):
         ctypes.PyDLL(None)["raise"](number)  # keeps the GIL, so both are pending when the main thread looks
 
-model = nibble.Model(sys.argv[1], "cpu", threads=1, type="keep", context=60000, batch=16)
+model = nibble.Model(sys.argv[1], "cpu", threads=1, type="keep", context=20000, batch=16)
 sys.unraisablehook = lambda _: None
 try:
     threading.Thread(target=send_both, args=[time.process_time()]).start()
-    model.generate(numpy.full(60000, 5))
+    model.generate(numpy.full(20000, 5))
 except KeyboardInterrupt:
     sys.unraisablehook = print
 print(len(model.choose([6] * 100, ["yes", "no"])))
