@@ -15,8 +15,10 @@ enum {
     NB_MAX_HEAD_SIZE = 512,
     NB_MAX_SLOTS = 64,
     NB_MAX_ROUTED_EXPERTS = 1024,
-    NB_MAX_PROJECTIONS = 3,
+    NB_MAX_PROJECTIONS = 4,
     NB_MAX_CANDIDATES = 128,
+    NB_MAX_DELTA_HEAD_SIZE = 256,
+    NB_DELTA_TAPS = 4,
 };
 
 /* KV pages come from two pools: one for layers that see the whole context, and one for those with a window,
@@ -109,6 +111,7 @@ typedef struct nb_route_op {
     nb_gating gating;
     uint32_t *experts;
     float *weights;
+    const float *scales; /* if set, [count]: each multiplies its expert's weight */
 } nb_route_op;
 
 /* output = (output * kept + norm(input) * weight) * scale, with the RMS norm over each `width` values. If
@@ -186,7 +189,40 @@ typedef struct nb_attention_op {
     float epsilon;
     const float *sinks; /* if set, a logit for each head that joins the softmax and adds no value */
     uint32_t *overflow; /* set to 1 if a head that the back end narrows to f16 does not fit; never cleared */
+    const float *gates; /* if set, of the output's shape: that is multiplied by their sigmoids */
 } nb_attention_op;
+
+#define NB_DELTA_LENGTH_EPSILON 1e-6F /* added to the squared length of a query or a key */
+
+/* A gated delta net. A token's inputs pass through a causal convolution, each channel by itself, and a SiLU.
+ * Queries and keys are then scaled to length 1, and queries by key_size ^ -0.5 too. Value head h uses key
+ * head h % key_heads, and keeps a matrix S of [key_size][value_size]:
+ *
+ *     S *= exp(decay_rate * softplus(decay + decay_bias))
+ *     S += k (sigmoid(strength) * (v - k S))
+ *     output = rms_norm(q S) * norm * silu(gate)
+ *
+ * A layer's part of a state is f32: each value head's S, at the padded sizes, and then NB_DELTA_TAPS rows of
+ * past inputs. The order inside both is the back end's own. At position 0 a state counts as zeros, whatever
+ * it holds. */
+typedef struct nb_delta_op {
+    uint32_t key_heads;
+    uint32_t value_heads; /* a multiple of that */
+    uint32_t key_size;
+    uint32_t value_size;
+    const float *inputs;       /* [tokens][channels]: all queries, then all keys, then all values */
+    const float *gates;        /* [tokens][value_heads][value_size] */
+    const float *decays;       /* [tokens][value_heads] */
+    const float *strengths;    /* [tokens][value_heads] */
+    const float *taps;         /* [NB_DELTA_TAPS][channels]; the last row is for the token itself */
+    const float *decay_rates;  /* [value_heads], negative */
+    const float *decay_biases; /* [value_heads] */
+    const float *norm;         /* [value_size] */
+    float epsilon;
+    float *state;          /* this layer's part of state 0 */
+    uint64_t state_stride; /* in values */
+    float *output;         /* [tokens][value_heads][value_size] */
+} nb_delta_op;
 
 typedef enum nb_picked { NB_OUTPUT_ROWS, NB_ALL_ROWS } nb_picked;
 
@@ -273,6 +309,7 @@ typedef enum nb_op_kind {
     NB_OP_ANGLES,     /* angles */
     NB_OP_ROPE_STORE, /* attention: normalises and rotates the heads, and writes the cache */
     NB_OP_ATTENTION,  /* attention: always follows the ROPE_STORE, and may do that one's work instead */
+    NB_OP_DELTA,      /* delta */
     NB_OP_PICK_ROWS,  /* pick: copies rows */
     NB_OP_TOP_K,      /* top */
     NB_OP_LOGPROBS,   /* logprobs */
@@ -292,6 +329,7 @@ typedef struct nb_op {
         nb_embed_op embed;
         nb_angles_op angles;
         nb_attention_op attention;
+        nb_delta_op delta;
         nb_pick_op pick;
         nb_top_op top;
         nb_logprobs_op logprobs;
@@ -305,19 +343,25 @@ typedef struct nb_step_token {
     uint32_t pages[NB_POOLS];
 } nb_step_token;
 
-/* Up to NB_SPAN_TOKENS consecutive tokens of one sequence. */
+/* Up to NB_SPAN_TOKENS consecutive tokens of one sequence. A sequence's spans are together and in order, and
+ * any of them may be short. */
 typedef struct nb_span {
     uint32_t first_token;
     uint32_t tokens;
     uint32_t first_position;
     int32_t page_tables[NB_POOLS]; /* the sequence's page i is the step's pages[page_table + i] */
+    uint32_t state;                /* the sequence's own, which the step changes in place */
+    /* Gets a copy of that as it is after this span. It is `state` itself if none is wanted, as in a
+     * sequence's last span. */
+    uint32_t saved_state;
 } nb_span;
 
 typedef struct nb_step_shape {
     uint32_t tokens;
     uint32_t outputs;
     uint32_t spans;
-    uint32_t longest_span;
+    uint32_t sequences;
+    uint32_t longest_span; /* or more; 1 only if each sequence has one token */
     uint32_t selected;
     uint32_t candidates;
     uint32_t sample_candidates; /* the largest of the rows' nb_listed_candidates; 0 for no sampling */
@@ -337,7 +381,8 @@ typedef struct nb_step {
     const uint32_t *pages;
     const uint32_t *output_rows;
     const uint32_t *selected;
-    const nb_span *host_spans; /* a copy in host memory, for planning the work */
+    const nb_span *host_spans;   /* a copy in host memory, for planning the work */
+    const uint32_t *first_spans; /* of each sequence, and then the number of spans */
 } nb_step;
 
 NB_INLINE nb_packed nb_packed_shape(const nb_rows *rows) {
@@ -396,6 +441,30 @@ NB_INLINE nb_kv_pool nb_pool_of(const nb_attention_op *op) {
 NB_INLINE uint16_t *nb_page_keys(const nb_attention_op *op, uint64_t page, uint32_t kv_head) {
     return op->cache + page * op->page_stride +
            (uint64_t)kv_head * 2 * NB_PAGE_TOKENS * nb_padded_head_size(op->head_size);
+}
+
+NB_INLINE uint32_t nb_delta_channels(const nb_delta_op *op) {
+    return 2 * op->key_heads * op->key_size + op->value_heads * op->value_size;
+}
+
+/* The room for one value head's matrix. */
+NB_INLINE uint32_t nb_delta_matrix_values(const nb_delta_op *op) {
+    return nb_padded_head_size(op->key_size) * nb_padded_head_size(op->value_size);
+}
+
+/* A layer's part of a state. What follows it stays aligned. */
+NB_INLINE uint64_t nb_delta_state_values(const nb_delta_op *op) {
+    uint64_t matrices = (uint64_t)op->value_heads * nb_delta_matrix_values(op);
+    uint64_t past_inputs = (uint64_t)NB_DELTA_TAPS * nb_delta_channels(op);
+    return matrices + nb_round_up(past_inputs, NB_DEVICE_ALIGNMENT / sizeof(float));
+}
+
+NB_INLINE float *nb_delta_matrix(const nb_delta_op *op, uint64_t state, uint32_t head) {
+    return op->state + state * op->state_stride + (uint64_t)head * nb_delta_matrix_values(op);
+}
+
+NB_INLINE float *nb_delta_past_inputs(const nb_delta_op *op, uint64_t state) {
+    return nb_delta_matrix(op, state, op->value_heads);
 }
 
 /* What the queries at a position are multiplied by, which keeps attention sharp over a long context. */

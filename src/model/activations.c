@@ -6,11 +6,15 @@
 typedef struct widths {
     uint64_t queries;
     uint64_t keys; /* and values */
+    uint64_t mixer_gates;
+    uint64_t delta_inputs;
+    uint64_t delta_heads;
     uint64_t mixed;
     uint64_t hidden;  /* over all of a branch's slots */
     uint64_t experts; /* that a router chooses from */
     uint64_t slots;   /* that it fills */
     uint64_t aside;
+    uint64_t branch_result;
     uint64_t ordered; /* inputs of the matrices that have an input_order */
 } widths;
 
@@ -33,6 +37,17 @@ static void measure_mixer(const nb_mixer *mixer, widths *max) {
         measure_order(&mixer->attention.query, max);
         measure_order(&mixer->attention.key, max);
         measure_order(&mixer->attention.value, max);
+        widen(&max->mixer_gates, mixer->attention.gate.weight.rows);
+        measure_order(&mixer->attention.gate, max);
+        break;
+    case NB_MIXER_DELTA:
+        widen(&max->delta_inputs, mixer->delta.inputs.weight.rows);
+        widen(&max->mixer_gates, mixer->delta.gate.weight.rows);
+        widen(&max->delta_heads, mixer->delta.value_heads);
+        measure_order(&mixer->delta.inputs, max);
+        measure_order(&mixer->delta.gate, max);
+        measure_order(&mixer->delta.decay, max);
+        measure_order(&mixer->delta.strength, max);
         break;
     }
 }
@@ -43,6 +58,8 @@ static void measure_branch(const nb_ffn_branch *branch, widths *max) {
     measure_order(&branch->up, max);
     measure_order(&branch->down, max);
     measure_order(&branch->router.logits, max);
+    if (branch->post_norm)
+        widen(&max->branch_result, branch->down.weight.rows);
     switch (branch->kind) {
     case NB_BRANCH_DENSE: widen(&max->hidden, hidden); break;
     case NB_BRANCH_ROUTED:
@@ -86,6 +103,10 @@ uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void
         {&activations->queries, max.queries},
         {&activations->keys, max.keys},
         {&activations->values, max.keys},
+        {&activations->mixer_gates, max.mixer_gates},
+        {&activations->delta_inputs, max.delta_inputs},
+        {&activations->decays, max.delta_heads},
+        {&activations->strengths, max.delta_heads},
         {&activations->mixed, max.mixed},
         {&activations->gate, max.hidden},
         {&activations->up, max.hidden},
@@ -93,6 +114,7 @@ uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void
         {&activations->angles[NB_POOL_WINDOW], 2 * model->rotations[NB_POOL_WINDOW].pairs},
         {&activations->angles[NB_NO_ROTATION], 2 * model->rotations[NB_NO_ROTATION].pairs},
         {&activations->aside, max.aside},
+        {&activations->branch_result, max.branch_result},
         {&activations->normed, max.ordered ? model->width : 0},
         {&activations->ordered, max.ordered},
         {&activations->router_logits, max.experts},

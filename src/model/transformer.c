@@ -9,7 +9,7 @@ enum {
     MAX_LINEAR_OPS = 1 + 2 * NB_MAX_PROJECTIONS, /* a norm, then an ordered input and a launch for each */
     MAX_OUTPUT_OPS = MAX_LINEAR_OPS + 1,         /* with a post-norm */
     MAX_MIXER_OPS = MAX_LINEAR_OPS + 2 + MAX_OUTPUT_OPS,
-    MAX_BRANCH_OPS = 2 * MAX_LINEAR_OPS,
+    MAX_BRANCH_OPS = 2 * MAX_LINEAR_OPS + 1,                     /* with a post-norm */
     MAX_FEED_FORWARD_OPS = 1 + NB_MAX_BRANCHES * MAX_BRANCH_OPS, /* with a copy or a post-norm */
     MAX_LAYER_EMBEDDING_OPS = MAX_LINEAR_OPS + MAX_OUTPUT_OPS,
     MAX_OPS_PER_LAYER = MAX_MIXER_OPS + MAX_FEED_FORWARD_OPS + MAX_LAYER_EMBEDDING_OPS,
@@ -27,6 +27,7 @@ size_t nb_max_forward_ops(const nb_transformer *model) {
 static bool keeps_state(const nb_mixer *mixer) {
     switch (mixer->kind) {
     case NB_MIXER_ATTENTION: return nb_is_present(&mixer->attention.key);
+    case NB_MIXER_DELTA: break;
     }
     return true;
 }
@@ -49,6 +50,31 @@ static uint64_t page_values(const nb_transformer *model, nb_kv_pool pool, uint32
 
 uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool) {
     return page_values(model, pool, model->layer_count) * sizeof(uint16_t);
+}
+
+static nb_delta_op delta_sizes(const nb_delta_net *net) {
+    return (nb_delta_op){
+        .key_heads = net->key_heads,
+        .value_heads = net->value_heads,
+        .key_size = net->key_size,
+        .value_size = net->value_size,
+    };
+}
+
+/* The values of a sequence's state that belong to the layers before `end`. */
+static uint64_t state_values(const nb_transformer *model, uint32_t end) {
+    uint64_t values = 0;
+    for (const nb_layer *layer = model->layers; layer < model->layers + end; layer++) {
+        if (layer->mixer.kind != NB_MIXER_DELTA)
+            continue;
+        nb_delta_op sizes = delta_sizes(&layer->mixer.delta);
+        values += nb_delta_state_values(&sizes);
+    }
+    return values;
+}
+
+uint64_t nb_state_bytes(const nb_transformer *model) {
+    return state_values(model, model->layer_count) * sizeof(float);
 }
 
 /* ---- Writing operations ---- */
@@ -99,17 +125,24 @@ static product product_of(const writer *list, const float *input, const float *n
     return result;
 }
 
-/* The norm's weights are in the input's own order, so it must come before the columns move. */
-static void add_input_norm(writer *list, nb_operand *input) {
+/* output = (output * kept + norm(input)) * scale, over the model's width. */
+static void add_norm(writer *list, const float *input, const float *norm, float kept, float scale,
+                     float *output) {
     add(list, NB_OP_NORM)->norm = (nb_norm_op){
-        .input = input->data,
-        .weight = input->norm,
-        .epsilon = input->epsilon,
+        .input = input,
+        .weight = norm,
+        .epsilon = list->model->epsilon,
         .width = list->model->width,
         .parts = 1,
-        .scale = 1,
-        .output = list->state.normed,
+        .kept = kept,
+        .scale = scale,
+        .output = output,
     };
+}
+
+/* The norm's weights are in the input's own order, so it must come before the columns move. */
+static void add_input_norm(writer *list, nb_operand *input) {
+    add_norm(list, input->data, input->norm, 0, 1, list->state.normed);
     input->data = list->state.normed;
     input->norm = NULL;
 }
@@ -173,16 +206,7 @@ static float *add_pick(writer *list, const float *input, nb_picked picked, uint3
 
 /* residual = (residual + post_norm(aside)) * scale. */
 static void add_post_norm(writer *list, const float *post_norm, float scale) {
-    add(list, NB_OP_NORM)->norm = (nb_norm_op){
-        .input = list->state.aside,
-        .weight = post_norm,
-        .epsilon = list->model->epsilon,
-        .width = list->model->width,
-        .parts = 1,
-        .kept = 1,
-        .scale = scale,
-        .output = list->state.residual,
-    };
+    add_norm(list, list->state.aside, post_norm, 1, scale, list->state.residual);
 }
 
 /* residual += linear(input), through the post-norm if there is one. Only that can apply `scale`. */
@@ -254,6 +278,7 @@ static void add_attention(writer *list, const float *norm, const nb_attention *a
     product qkv = product_of(list, state->residual, norm, &attention->query, state->queries);
     add_projection(&qkv, &attention->key, state->keys);
     add_projection(&qkv, &attention->value, state->values);
+    add_projection(&qkv, &attention->gate, state->mixer_gates);
     add_linear(list, qkv);
 
     nb_kv_pool pool = attention->pool;
@@ -280,14 +305,42 @@ static void add_attention(writer *list, const float *norm, const nb_attention *a
         .epsilon = model->epsilon,
         .sinks = attention->sinks,
         .overflow = state->overflow,
+        .gates = nb_is_present(&attention->gate) ? state->mixer_gates : NULL,
     };
     add(list, NB_OP_ROPE_STORE)->attention = op;
     add(list, NB_OP_ATTENTION)->attention = op;
 }
 
-static void add_mixer(writer *list, const nb_mixer *mixer) {
+static void add_delta_net(writer *list, const float *norm, const nb_delta_net *net, uint32_t index) {
+    const nb_transformer *model = list->model;
+    const nb_activations *state = &list->state;
+    product inputs = product_of(list, state->residual, norm, &net->inputs, state->delta_inputs);
+    add_projection(&inputs, &net->gate, state->mixer_gates);
+    add_projection(&inputs, &net->decay, state->decays);
+    add_projection(&inputs, &net->strength, state->strengths);
+    add_linear(list, inputs);
+
+    nb_delta_op op = delta_sizes(net);
+    op.inputs = state->delta_inputs;
+    op.gates = state->mixer_gates;
+    op.decays = state->decays;
+    op.strengths = state->strengths;
+    op.taps = net->taps;
+    op.decay_rates = net->decay_rates;
+    op.decay_biases = net->decay_biases;
+    op.norm = net->head_norm;
+    op.epsilon = model->epsilon;
+    op.state = state->states + state_values(model, index);
+    op.state_stride = state_values(model, model->layer_count);
+    op.output = state->mixed;
+    add(list, NB_OP_DELTA)->delta = op;
+}
+
+static void add_mixer(writer *list, uint32_t index) {
+    const nb_mixer *mixer = &list->model->layers[index].mixer;
     switch (mixer->kind) {
     case NB_MIXER_ATTENTION: add_attention(list, mixer->norm, &mixer->attention); break;
+    case NB_MIXER_DELTA: add_delta_net(list, mixer->norm, &mixer->delta, index); break;
     }
 }
 
@@ -322,7 +375,8 @@ static void add_routed_branch(writer *list, const nb_ffn_branch *branch, branch_
     const nb_activations *state = &list->state;
     const nb_router *router = &branch->router;
     uint32_t *routes = (uint32_t *)state->routes;
-    product logits = product_of(list, ends.input, branch->norm, &router->logits, state->router_logits);
+    const float *router_norm = router->norm ? router->norm : branch->norm;
+    product logits = product_of(list, ends.input, router_norm, &router->logits, state->router_logits);
     logits.op.input.precision = NB_16_BIT; /* a small error here would choose another expert */
     add_linear(list, logits);
     add(list, NB_OP_ROUTE)->route = (nb_route_op){
@@ -332,6 +386,7 @@ static void add_routed_branch(writer *list, const nb_ffn_branch *branch, branch_
         .gating = router->gating,
         .experts = routes,
         .weights = state->route_weights,
+        .scales = router->scales,
     };
     add(list, NB_OP_EXPERTS)->experts = (nb_experts_op){
         .product = gate_and_up(list, branch, ends).op,
@@ -348,10 +403,15 @@ static void add_routed_branch(writer *list, const nb_ffn_branch *branch, branch_
 }
 
 static void add_branch(writer *list, const nb_ffn_branch *branch, branch_ends ends) {
+    branch_ends own = ends;
+    if (branch->post_norm)
+        own = (branch_ends){.input = ends.input, .output = list->state.branch_result};
     switch (branch->kind) {
-    case NB_BRANCH_DENSE: add_dense_branch(list, branch, ends); break;
-    case NB_BRANCH_ROUTED: add_routed_branch(list, branch, ends); break;
+    case NB_BRANCH_DENSE: add_dense_branch(list, branch, own); break;
+    case NB_BRANCH_ROUTED: add_routed_branch(list, branch, own); break;
     }
+    if (branch->post_norm)
+        add_norm(list, own.output, branch->post_norm, ends.accumulate ? 1 : 0, 1, ends.output);
 }
 
 /* With a post-norm, the branches are summed aside. Without one they add straight to the residual, so if there
@@ -407,7 +467,7 @@ static void pick_outputs(writer *list, const nb_mixer *mixer) {
 static void add_layer(writer *list, uint32_t index, bool is_last_with_state) {
     const nb_layer *layer = &list->model->layers[index];
     const nb_mixer *mixer = &layer->mixer;
-    add_mixer(list, mixer);
+    add_mixer(list, index);
     if (is_last_with_state)
         pick_outputs(list, mixer);
     add_to_residual(list, list->state.mixed, &mixer->output, mixer->post_norm, 1);

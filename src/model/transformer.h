@@ -25,7 +25,7 @@ static inline bool nb_is_present(const nb_linear *linear) {
 
 /* ---- Mixers ---- */
 
-typedef enum nb_mixer_kind { NB_MIXER_ATTENTION } nb_mixer_kind;
+typedef enum nb_mixer_kind { NB_MIXER_ATTENTION, NB_MIXER_DELTA } nb_mixer_kind;
 
 /* Causal attention with rotated heads, over a paged KV cache. */
 typedef struct nb_attention {
@@ -40,10 +40,27 @@ typedef struct nb_attention {
     nb_linear query;         /* always present */
     nb_linear key;           /* absent in a layer that reads another's cache */
     nb_linear value;         /* without it, the keys serve as values too */
+    nb_linear gate;          /* optional: the result is multiplied by its sigmoid */
     const float *query_norm; /* optional: [head_size] */
     const float *key_norm;   /* optional: [head_size] */
     const float *sinks;      /* optional: a logit for each head */
 } nb_attention;
+
+/* A gated delta net, which keeps a state of one size in place of a KV cache. See nb_delta_op. */
+typedef struct nb_delta_net {
+    uint32_t key_heads;        /* and query heads */
+    uint32_t value_heads;      /* a multiple of that */
+    uint32_t key_size;         /* of a head */
+    uint32_t value_size;       /* likewise */
+    nb_linear inputs;          /* to the queries, keys and values */
+    nb_linear gate;            /* has a row for each value */
+    nb_linear decay;           /* has a row for each value head */
+    nb_linear strength;        /* likewise */
+    const float *taps;         /* [NB_DELTA_TAPS][the rows of `inputs`] */
+    const float *decay_rates;  /* [value_heads] */
+    const float *decay_biases; /* [value_heads] */
+    const float *head_norm;    /* [value_size] */
+} nb_delta_net;
 
 /* residual += post_norm(output(mix(norm(residual)))), where `kind` says what mixes. */
 typedef struct nb_mixer {
@@ -51,6 +68,7 @@ typedef struct nb_mixer {
     const float *norm; /* of its input */
     union {
         nb_attention attention;
+        nb_delta_net delta;
     };
     nb_linear output;       /* back to the model's width */
     const float *post_norm; /* optional */
@@ -65,19 +83,22 @@ typedef enum nb_branch_kind {
 
 /* How a routed branch chooses its experts. */
 typedef struct nb_router {
-    nb_linear logits; /* has a row for each expert */
-    uint32_t slots;   /* experts that a token goes through */
-    nb_gating gating; /* turns their logits into weights */
+    nb_linear logits;    /* has a row for each expert */
+    uint32_t slots;      /* experts that a token goes through */
+    nb_gating gating;    /* turns their logits into weights */
+    const float *norm;   /* optional: of its input, in place of the branch's */
+    const float *scales; /* optional: each multiplies its expert's weight */
 } nb_router;
 
 /* down(activation(gate(x)) * up(x)), where x is norm(residual). If routed, each matrix holds all experts. */
 typedef struct nb_ffn_branch {
     nb_branch_kind kind;
-    const float *norm; /* of its input */
-    nb_linear gate;    /* to the hidden width */
-    nb_linear up;      /* to the hidden width */
-    nb_linear down;    /* back to the model's width */
-    nb_router router;  /* for NB_BRANCH_ROUTED */
+    const float *norm;      /* of its input */
+    nb_linear gate;         /* to the hidden width */
+    nb_linear up;           /* to the hidden width */
+    nb_linear down;         /* back to the model's width */
+    nb_router router;       /* for NB_BRANCH_ROUTED */
+    const float *post_norm; /* optional: of its own result, before the sum */
 } nb_ffn_branch;
 
 enum { NB_MAX_BRANCHES = 2 };
@@ -172,11 +193,16 @@ typedef struct nb_activations {
     float *queries;              /* attention's */
     float *keys;                 /* on their way to the cache */
     float *values;               /* likewise */
+    float *mixer_gates;          /* a mixer's, for each value of its result */
+    float *delta_inputs;         /* a delta net's queries, keys and values */
+    float *decays;               /* its inputs for each head */
+    float *strengths;            /* likewise */
     float *mixed;                /* a mixer's result, before its output matrix */
     float *gate;                 /* a branch's hidden values, for each of a token's slots */
     float *up;                   /* scratch of the same size */
     float *angles[NB_ROTATIONS]; /* the cosines and sines of each rotation */
     float *aside;                /* a result on its way to a norm, or the input of several branches */
+    float *branch_result;        /* on its way to the branch's own post-norm */
     float *normed;               /* the input of a matrix that has an input_order, after its norm */
     float *ordered;              /* that input, in that order */
     float *router_logits;        /* [experts] */
@@ -192,12 +218,15 @@ typedef struct nb_activations {
     nb_sample_op sample; /* but for its logits and width */
     uint32_t *overflow;
     uint16_t *caches[NB_POOLS];
+    float *states; /* the delta nets' */
 } nb_activations;
 
 /* Points all before `logits` into `memory`, and returns the bytes used. NULL only measures. */
 uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void *memory,
                               nb_activations *activations);
 uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool);
+/* What one sequence keeps in all the delta nets. */
+uint64_t nb_state_bytes(const nb_transformer *model);
 size_t nb_max_forward_ops(const nb_transformer *model);
 
 /* The list of operations that nb_write_forward_ops wrote. */

@@ -246,8 +246,9 @@ static double product_error(const known_matrix *known, const float *inputs, size
 static void mixed_products(void **state) {
     nb_device *device = start(state);
     static const nb_type mixes[][NB_MAX_PROJECTIONS] = {
-        {NB_Q3_K, NB_Q8_0, NB_IQ4_XS},   {NB_IQ4_NL, NB_Q5_1, NB_Q4_K},   {NB_MXFP4, NB_IQ4_XS, NB_Q6_K},
-        {NB_IQ2_S, NB_IQ3_XXS, NB_Q2_K}, {NB_IQ2_XXS, NB_Q4_K, NB_IQ3_S},
+        {NB_Q3_K, NB_Q8_0, NB_IQ4_XS, NB_Q4_K},   {NB_IQ4_NL, NB_Q5_1, NB_Q4_K, NB_Q8_0},
+        {NB_MXFP4, NB_IQ4_XS, NB_Q6_K, NB_Q5_K},  {NB_IQ2_S, NB_IQ3_XXS, NB_Q2_K, NB_IQ2_XS},
+        {NB_IQ2_XXS, NB_Q4_K, NB_IQ3_S, NB_Q3_K},
     };
     static const uint32_t counts[] = {1, MAX_INPUTS};
     static known_matrix known[NB_MAX_PROJECTIONS];

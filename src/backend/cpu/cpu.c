@@ -76,6 +76,7 @@ static void run_op(const nb_cpu_job *job) {
     case NB_OP_ANGLES: nb_cpu_angles(job); break;
     case NB_OP_ROPE_STORE: nb_cpu_rope_store(job); break;
     case NB_OP_ATTENTION: nb_cpu_attention(job); break;
+    case NB_OP_DELTA: break;
     case NB_OP_PICK_ROWS: nb_cpu_pick_rows(job); break;
     case NB_OP_TOP_K: nb_cpu_top_k(job); break;
     case NB_OP_LOGPROBS: nb_cpu_logprobs(job); break;

@@ -43,6 +43,7 @@ static void launch_op(const nb_cuda_job &job) {
             nb_cuda_rope_store(job);
         break;
     case NB_OP_ATTENTION: attend(job); break;
+    case NB_OP_DELTA: break;
     case NB_OP_NORM: nb_cuda_norm(job); break;
     case NB_OP_TOP_K: nb_cuda_top_k(job); break;
     case NB_OP_LOGPROBS: nb_cuda_logprobs(job); break;

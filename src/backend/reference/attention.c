@@ -102,7 +102,7 @@ void nb_reference_rope_store(const nb_attention_op *op, const nb_step *step, uin
 
 /* ---- ATTENTION ---- */
 
-static const nb_span *span_of(const nb_step *step, uint64_t row) {
+const nb_span *nb_reference_span(const nb_step *step, uint64_t row) {
     const nb_span *span = step->spans;
     while (row >= span->first_token + span->tokens)
         span++;
@@ -129,7 +129,7 @@ static void attend(const nb_attention_op *op, const nb_step *step, uint64_t row,
     const float *query = op->queries + (row * op->heads + head) * op->head_size;
     float *output = op->output + (row * op->heads + head) * op->head_size;
     uint32_t kv_head = head / (op->heads / op->kv_heads);
-    const nb_span *span = span_of(step, row);
+    const nb_span *span = nb_reference_span(step, row);
     uint32_t last = step->tokens[row].position;
     uint32_t first = nb_first_key(op, last);
     double sink = op->sinks ? op->sinks[head] : -INFINITY;
@@ -153,8 +153,9 @@ static void attend(const nb_attention_op *op, const nb_step *step, uint64_t row,
             sums[i] += weight * nb_half_to_float(value[i]);
     }
 
+    const float *gates = op->gates ? op->gates + (row * op->heads + head) * op->head_size : NULL;
     for (size_t i = 0; i < op->head_size; i++)
-        output[i] = (float)(sums[i] / total);
+        output[i] = (float)(sums[i] / total * (gates ? nb_reference_sigmoid(gates[i]) : 1));
 }
 
 void nb_reference_attention(const nb_attention_op *op, const nb_step *step, uint64_t row) {

@@ -30,10 +30,6 @@ static double project(const nb_product_op *op, const nb_projection *projection, 
     return value;
 }
 
-static double sigmoid(double x) {
-    return 1 / (1 + exp(-x));
-}
-
 static double gelu(double x) {
     return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
 }
@@ -47,12 +43,12 @@ static double clamp(double x, double min, double max) {
 
 static double gated_activation(const nb_glu *glu, double gate, double up) {
     switch (glu->activation) {
-    case NB_SILU: return gate * sigmoid(gate) * up;
+    case NB_SILU: return gate * nb_reference_sigmoid(gate) * up;
     case NB_GELU: return gelu(gate) * up;
     case NB_CLAMPED:
         gate = clamp(gate, -INFINITY, glu->limit);
         up = clamp(up, -glu->limit, glu->limit);
-        return gate * sigmoid(1.702 * gate) * (up + 1);
+        return gate * nb_reference_sigmoid(1.702 * gate) * (up + 1);
     case NB_NO_ACTIVATION: break;
     }
     return gate;

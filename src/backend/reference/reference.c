@@ -20,6 +20,7 @@ static void run_row(const nb_op *op, const nb_step *step, uint64_t row, double *
     case NB_OP_ANGLES: nb_reference_angles(&op->angles, step, row); break;
     case NB_OP_ROPE_STORE: nb_reference_rope_store(&op->attention, step, row); break;
     case NB_OP_ATTENTION: nb_reference_attention(&op->attention, step, row); break;
+    case NB_OP_DELTA: nb_reference_delta(&op->delta, step, row, workspace); break;
     case NB_OP_PICK_ROWS: nb_reference_pick_rows(&op->pick, step, row); break;
     case NB_OP_TOP_K: nb_reference_top_k(&op->top, step, row); break;
     case NB_OP_LOGPROBS: nb_reference_logprobs(&op->logprobs, step, row); break;
@@ -44,6 +45,7 @@ static uint64_t workspace_bytes(const nb_op *op, uint32_t rows) {
     case NB_OP_EXPERTS:
         return sizeof(double) * op->experts.slots * op->experts.product.projections[0].matrix.columns;
     case NB_OP_NORM: return sizeof(double) * op->norm.width;
+    case NB_OP_DELTA: return sizeof(double) * nb_delta_channels(&op->delta);
     case NB_OP_SAMPLE: return (sizeof(double) + sizeof(nb_candidate)) * op->sample.width;
     default: return 0;
     }

@@ -20,6 +20,7 @@ void nb_reference_gather(const nb_gather_op *op, uint64_t row);
 
 /* ---- rowwise.c ---- */
 
+double nb_reference_sigmoid(double x);
 /* What the RMS norm multiplies a vector by, before its weights do. */
 double nb_reference_inverse_rms(const double *values, size_t count, double epsilon);
 void nb_reference_embed(const nb_embed_op *op, const nb_step *step, uint64_t row);
@@ -35,9 +36,16 @@ void nb_reference_experts(const nb_experts_op *op, uint64_t row, double *workspa
 
 /* ---- attention.c ---- */
 
+/* The one that holds a row. */
+const nb_span *nb_reference_span(const nb_step *step, uint64_t row);
 void nb_reference_angles(const nb_angles_op *op, const nb_step *step, uint64_t row);
 void nb_reference_rope_store(const nb_attention_op *op, const nb_step *step, uint64_t row);
 void nb_reference_attention(const nb_attention_op *op, const nb_step *step, uint64_t row);
+
+/* ---- delta.c ---- */
+
+/* A sequence's rows must come in order. */
+void nb_reference_delta(const nb_delta_op *op, const nb_step *step, uint64_t row, double *workspace);
 
 /* ---- sample.c ---- */
 

@@ -8,6 +8,10 @@ void nb_reference_embed(const nb_embed_op *op, const nb_step *step, uint64_t row
         output[i] = embedding[i] * op->scale;
 }
 
+double nb_reference_sigmoid(double x) {
+    return 1 / (1 + exp(-x));
+}
+
 double nb_reference_inverse_rms(const double *values, size_t count, double epsilon) {
     double squares = 0;
     for (size_t i = 0; i < count; i++)
@@ -61,11 +65,9 @@ void nb_reference_route(const nb_route_op *op, uint64_t row) {
 
     for (size_t slot = 0; slot < op->slots; slot++) {
         double logit = logits[experts[slot]];
-        switch (op->gating) {
-        case NB_SOFTMAX_OF_CHOSEN:
-        case NB_SOFTMAX_OF_ALL: weights[slot] = (float)(exp(logit - max_logit) / total); break;
-        case NB_SIGMOID: weights[slot] = (float)(1 / (1 + exp(-logit))); break;
-        }
+        double weight =
+            op->gating == NB_SIGMOID ? nb_reference_sigmoid(logit) : exp(logit - max_logit) / total;
+        weights[slot] = (float)(weight * (op->scales ? op->scales[experts[slot]] : 1));
     }
 }
 

@@ -132,6 +132,7 @@ static handler handler_of(const nb_op *op, const nb_step_shape *shape) {
         return (handler){nb_webgpu_rope_store, nb_webgpu_attention_row_bytes(&op->attention)};
     case NB_OP_ATTENTION:
         return (handler){nb_webgpu_attention, nb_webgpu_attention_row_bytes(&op->attention)};
+    case NB_OP_DELTA: break;
     case NB_OP_PICK_ROWS: return (handler){nb_webgpu_pick_rows, word * op->pick.input_stride};
     case NB_OP_TOP_K: return (handler){nb_webgpu_top_k, word * NB_MAX(op->top.width, 2 * shape->candidates)};
     case NB_OP_LOGPROBS:

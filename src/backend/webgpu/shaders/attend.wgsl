@@ -45,7 +45,7 @@ fn run(workgroup: u32) {
     let head = workgroup % p.heads;
     let split = workgroup / p.heads % p.splits;
     let member = workgroup / p.heads / p.splits % p.longest_span;
-    let span = at.spans + workgroup / p.heads / p.splits / p.longest_span * 5u;
+    let span = at.spans + workgroup / p.heads / p.splits / p.longest_span * 7u;
     let token = spans[span] + member - p.first_token;
     if member >= spans[span + 1u] || token >= p.tokens {
         return;
