@@ -90,7 +90,7 @@ nb_status nb_webgpu_attention(const nb_webgpu_job *job) {
     NB_TRY(first_window(job->gpu, op, &window));
     for (; window.first < window.pool_pages; window.first += window.pages) {
         nb_webgpu_launch launch = {
-            {nb_wgsl_attend, nb_wgsl_page},
+            {nb_wgsl_attend, nb_wgsl_page, nb_wgsl_span},
             .constant = nb_wgsl_uint("PADDED_SIZE", nb_padded_head_size(op->head_size)),
             .workgroups = splits * op->heads * step->shape.spans * step->shape.longest_span,
             .arrays = {{"queries", NB_WGSL_F32, head_rows(job, op->queries, op->heads)},
@@ -110,6 +110,7 @@ nb_status nb_webgpu_attention(const nb_webgpu_job *job) {
                               .workgroups = heads,
                               .arrays = {{"parts", NB_WGSL_VEC4F, job->workspace},
                                          {"sinks", NB_WGSL_F32, op->sinks},
+                                         {"gates", NB_WGSL_F32, head_rows(job, op->gates, op->heads)},
                                          {"output", NB_WGSL_F32, head_rows(job, op->output, op->heads)}},
                               .values = {nb_wgsl_uint("heads", op->heads),
                                          nb_wgsl_uint("size", op->head_size), nb_wgsl_uint("splits", splits),

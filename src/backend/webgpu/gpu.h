@@ -103,6 +103,9 @@ const nb_webgpu_piece *nb_webgpu_next_piece(const nb_webgpu *gpu, const void *ma
                                             const nb_webgpu_piece *previous);
 /* How many items one binding holds, wherever they start. */
 nb_status nb_webgpu_window(const nb_webgpu *gpu, uint64_t item_bytes, uint32_t *items);
+/* The same for items that lie `stride` bytes apart, which may itself be past the limit. */
+nb_status nb_webgpu_strided_window(const nb_webgpu *gpu, uint64_t item_bytes, uint64_t stride,
+                                   uint32_t *items);
 
 /* ---- transfer.c ---- */
 
@@ -202,7 +205,7 @@ nb_status nb_webgpu_wait(void *state);
 nb_status nb_webgpu_lend(void *state, const void *from, uint64_t bytes, const void **address);
 void nb_webgpu_drop_bind_groups(nb_webgpu *gpu, WGPUBuffer buffer);
 
-/* ---- Operations: weights.c, attention.c and rowwise.c ---- */
+/* ---- Operations: weights.c, attention.c, delta.c and rowwise.c ---- */
 
 /* Some rows of an operation, few enough that each array of rows fits one binding. */
 typedef struct nb_webgpu_job {
@@ -231,6 +234,10 @@ nb_status nb_webgpu_rope_store(const nb_webgpu_job *job);
 nb_status nb_webgpu_attention(const nb_webgpu_job *job);
 uint64_t nb_webgpu_attention_row_bytes(const nb_attention_op *op);
 uint64_t nb_webgpu_attention_workspace(const nb_attention_op *op, uint32_t rows);
+
+nb_status nb_webgpu_delta(const nb_webgpu_job *job);
+uint64_t nb_webgpu_delta_row_bytes(const nb_delta_op *op);
+uint64_t nb_webgpu_delta_workspace(const nb_delta_op *op, uint32_t rows);
 
 /* With no op->weight it only converts. Output rows are `padded_width` long. */
 nb_status nb_webgpu_normalize(nb_webgpu *gpu, const nb_norm_op *op, nb_type input_type, uint64_t rows,

@@ -155,12 +155,18 @@ const nb_webgpu_piece *nb_webgpu_next_piece(const nb_webgpu *gpu, const void *ma
     return piece < end ? piece : NULL;
 }
 
-nb_status nb_webgpu_window(const nb_webgpu *gpu, uint64_t item_bytes, uint32_t *items) {
-    *items = (uint32_t)((gpu->binding_limit - NB_WEBGPU_SLOT_BYTES) / NB_MAX(item_bytes, 1));
-    if (!*items)
+nb_status nb_webgpu_strided_window(const nb_webgpu *gpu, uint64_t item_bytes, uint64_t stride,
+                                   uint32_t *items) {
+    uint64_t room = gpu->binding_limit - NB_WEBGPU_SLOT_BYTES;
+    if (item_bytes > room)
         return NB_FAIL(NB_ERROR_LIMIT,
-                       "a row, tile or page of %" PRIu64 " bytes is past the adapter's limit of %" PRIu64
-                       " for a binding",
+                       "a row, tile, page or layer's state of %" PRIu64
+                       " bytes is past the adapter's limit of %" PRIu64 " for a binding",
                        item_bytes, gpu->binding_limit);
+    *items = (uint32_t)(1 + (room - item_bytes) / NB_MAX(stride, 1));
     return NB_OK;
+}
+
+nb_status nb_webgpu_window(const nb_webgpu *gpu, uint64_t item_bytes, uint32_t *items) {
+    return nb_webgpu_strided_window(gpu, item_bytes, item_bytes, items);
 }

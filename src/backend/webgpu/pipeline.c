@@ -154,9 +154,21 @@ static void declare_stored(source *code, nb_type_facts facts) {
     declare_group_field(code, "GRID_SCALES", facts.grid.scales);
 }
 
+static void declare_span(source *code) {
+    const uint32_t word = sizeof(uint32_t);
+    declare_uint(code, "SPAN_WORDS", sizeof(nb_span) / word);
+    declare_uint(code, "SPAN_FIRST_TOKEN", offsetof(nb_span, first_token) / word);
+    declare_uint(code, "SPAN_TOKENS", offsetof(nb_span, tokens) / word);
+    declare_uint(code, "SPAN_FIRST_POSITION", offsetof(nb_span, first_position) / word);
+    declare_uint(code, "SPAN_PAGE_TABLES", offsetof(nb_span, page_tables) / word);
+    declare_uint(code, "SPAN_STATE", offsetof(nb_span, state) / word);
+}
+
 static void declare_constants(source *code, const nb_webgpu_launch *launch) {
     declare_uint(code, "F16", NB_F16);
     declare_uint(code, "BF16", NB_BF16);
+    declare_uint(code, "TAPS", NB_DELTA_TAPS);
+    declare_span(code);
     declare_layout(code, launch->layout);
     declare_grid(code, launch->layout);
     declare_nonlinear_codebook(code);

@@ -45,7 +45,8 @@ static nb_status find_top(const nb_webgpu_job *job, const nb_route_op *op) {
         .workgroups = job->rows,
         .arrays = {{"logits", NB_WGSL_U32, op->logits + job->first * op->count},
                    {"output", NB_WGSL_U32, op->experts + job->first * op->slots * (op->weights ? 1 : 2)},
-                   {"shares", NB_WGSL_F32, nb_webgpu_rows(job, op->weights, op->slots * sizeof(float))}},
+                   {"shares", NB_WGSL_F32, nb_webgpu_rows(job, op->weights, op->slots * sizeof(float))},
+                   {"scales", NB_WGSL_F32, op->scales}},
         .values = {nb_wgsl_uint("width", op->count), nb_wgsl_uint("count", op->slots),
                    nb_wgsl_uint("softmax_of_all", op->gating == NB_SOFTMAX_OF_ALL),
                    nb_wgsl_uint("sigmoid", op->gating == NB_SIGMOID)}};

@@ -10,10 +10,7 @@ static_assert(NB_PAGE_TOKENS == 32, "the slots of page.wgsl, rope.wgsl and atten
 static_assert(sizeof(nb_step_token) == 16 && offsetof(nb_step_token, id) == 0 &&
                   offsetof(nb_step_token, position) == 4 && offsetof(nb_step_token, pages) == 8,
               "a token is one vec4u");
-static_assert(sizeof(nb_span) == 20 && offsetof(nb_span, first_token) == 0 &&
-                  offsetof(nb_span, tokens) == 4 && offsetof(nb_span, first_position) == 8 &&
-                  offsetof(nb_span, page_tables) == 12,
-              "attend.wgsl reads a span as five words");
+static_assert(NB_POOLS == 2, "a span's page tables are a vec2u in span.wgsl");
 static_assert(sizeof(nb_candidate) == 8 && offsetof(nb_candidate, logit) == 4, "top.wgsl writes two words");
 static_assert(sizeof(nb_sampling) == 36 && sizeof(nb_logit_edit) == 16, "sampling.wgsl reads them as words");
 static_assert(NB_MAX_HEAD_SIZE <= 4 * NB_WEBGPU_THREADS,
@@ -101,6 +98,7 @@ static uint64_t workspace_bytes(const nb_op *op, uint32_t rows) {
     case NB_OP_LOGITS:
     case NB_OP_EXPERTS: return nb_webgpu_product_workspace(op, rows);
     case NB_OP_ATTENTION: return nb_webgpu_attention_workspace(&op->attention, rows);
+    case NB_OP_DELTA: return nb_webgpu_delta_workspace(&op->delta, rows);
     case NB_OP_SAMPLE: return (uint64_t)rows * NB_MAX_CANDIDATES * sizeof(nb_candidate);
     default: return 0;
     }
@@ -132,7 +130,7 @@ static handler handler_of(const nb_op *op, const nb_step_shape *shape) {
         return (handler){nb_webgpu_rope_store, nb_webgpu_attention_row_bytes(&op->attention)};
     case NB_OP_ATTENTION:
         return (handler){nb_webgpu_attention, nb_webgpu_attention_row_bytes(&op->attention)};
-    case NB_OP_DELTA: break;
+    case NB_OP_DELTA: return (handler){nb_webgpu_delta, nb_webgpu_delta_row_bytes(&op->delta)};
     case NB_OP_PICK_ROWS: return (handler){nb_webgpu_pick_rows, word * op->pick.input_stride};
     case NB_OP_TOP_K: return (handler){nb_webgpu_top_k, word * NB_MAX(op->top.width, 2 * shape->candidates)};
     case NB_OP_LOGPROBS:

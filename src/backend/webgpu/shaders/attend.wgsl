@@ -45,13 +45,13 @@ fn run(workgroup: u32) {
     let head = workgroup % p.heads;
     let split = workgroup / p.heads % p.splits;
     let member = workgroup / p.heads / p.splits % p.longest_span;
-    let span = at.spans + workgroup / p.heads / p.splits / p.longest_span * 7u;
-    let token = spans[span] + member - p.first_token;
-    if member >= spans[span + 1u] || token >= p.tokens {
+    let span = span_at(workgroup / p.heads / p.splits / p.longest_span);
+    let token = span.first_token + member - p.first_token;
+    if member >= span.tokens || token >= p.tokens {
         return;
     }
-    let position = spans[span + 2u] + member;
-    let table = at.pages + spans[span + 3u + p.pool];
+    let position = span.first_position + member;
+    let table = at.pages + span.page_tables[p.pool];
     let first_key = select(0u, position + 1u - p.window, p.window != 0u && position >= p.window);
     for (var i = thread; i < PADDED_SIZE / 4u; i += THREADS) {
         let columns = i * 4u + vec4u(0u, 1u, 2u, 3u);

@@ -30,6 +30,10 @@ fn add_product(sum: vec4f, matrix: mat4x4f, vector: vec4f) -> vec4f {
     return fma(matrix[3], vector.wwww, fma(matrix[2], vector.zzzz, half));
 }
 
+fn sigmoid(x: f32) -> f32 {
+    return 1.0 / (1.0 + exp(-x));
+}
+
 // A soft cap, if `cap` is above 0. The built-in tanh may be an approximation, or overflow.
 fn capped(value: f32, cap: f32) -> f32 {
     if cap <= 0.0 {

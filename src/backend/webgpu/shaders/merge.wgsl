@@ -1,4 +1,5 @@
 // One workgroup joins the parts that attend.wgsl left for one head of one token, and the head's sink.
+// It then applies the gates, if there are any.
 
 fn run(head: u32) {
     var largest = -3e38;
@@ -21,6 +22,11 @@ fn run(head: u32) {
         sum = sum * fades.x + parts[part + 1u + thread] * fades.y;
     }
     for (var i = 0u; i < min(4u, p.size - thread * 4u); i++) {
-        output[at.output + head * p.size + thread * 4u + i] = sum[i] / weight;
+        let index = head * p.size + thread * 4u + i;
+        var value = sum[i] / weight;
+        if at.gates != ABSENT {
+            value *= sigmoid(gates[at.gates + index]);
+        }
+        output[at.output + index] = value;
     }
 }

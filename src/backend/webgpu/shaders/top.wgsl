@@ -50,10 +50,14 @@ fn write_route(row: u32, start: u32, expert: u32, largest: f32) {
     for (var i = thread; i < p.width * p.softmax_of_all; i += THREADS) {
         sum += exp(logit(start, i) - largest);
     }
-    let share = exp(own - largest) / sum_across(vec4f(sum), 1u).x;
+    let softmax = exp(own - largest) / sum_across(vec4f(sum), 1u).x;
     if thread < p.count {
+        var share = select(softmax, sigmoid(own), p.sigmoid != 0u);
+        if at.scales != ABSENT {
+            share *= scales[at.scales + expert];
+        }
         output[at.output + row * p.count + thread] = expert;
-        shares[at.shares + row * p.count + thread] = select(share, 1.0 / (1.0 + exp(-own)), p.sigmoid != 0u);
+        shares[at.shares + row * p.count + thread] = share;
     }
 }
 
