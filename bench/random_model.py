@@ -1,145 +1,120 @@
-"""Writes a GGUF file with a published model's shapes and random weights, for timing. llama.cpp runs it too.
+"""Writes a GGUF file with a model's shapes and random weights, for timing. llama.cpp runs it too.
 
 Its vocabulary has a token for each byte, and what it generates means nothing.
 """
 
 import argparse
+import functools
+import json
 import math
-from dataclasses import dataclass
+from pathlib import Path
 
 import gguf
 import numpy as np
+from block_scales import SCALES
 from gguf import GGMLQuantizationType as Type
+from model_layout import ConfigError, layout_of
+from model_shapes import SHAPES
 
 DEVIATION = 0.02
+# Random layers pull all tokens towards one state, for which routers would choose the same few experts.
+# An embedding of this size outweighs them.
+ROUTED_EMBEDDING_DEVIATION = 8
 POOL_BYTES = 1 << 24
-# Where a block keeps its f16 scale, and the multiple of it that, as the next f16, centres the weights.
-SCALES = {
-    Type.Q2_K: (80, 1.5),
-    Type.Q3_K: (108, None),
-    Type.Q4_K: (0, 7.5),
-    Type.Q5_K: (0, 15.5),
-    Type.Q6_K: (208, None),
-    Type.Q4_1: (0, -7.5),
-    Type.Q5_1: (0, -15.5),
-}
-PLAIN = ["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
-SCALES |= {Type[name]: (0, None) for name in PLAIN}
-MIXES = ["q4_k_m", *(kind.name.lower() for kind in SCALES)]
-
-
-@dataclass
-class Shape:
-    architecture: str
-    layers: int
-    width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocabulary: int
-    tied: bool = False
-    experts: int = 0
-    experts_used: int = 0
-
-
-SHAPES = {
-    "qwen3-0.6b": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, tied=True),
-    "llama-3.2-1b": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tied=True),
-    "llama-3.1-8b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
-    "qwen3-30b-a3b": Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, 151936, experts=128, experts_used=8),
-    "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 2880, 64, 8, 64, 201088, experts=32, experts_used=4),
+MIXES = ["q4_k_m", *(name.lower() for name in SCALES)]
+BYTE_TOKENS = 256
+# What llama-quantize takes where a row is no whole number of blocks of 256. For the rest it is IQ4_NL.
+NARROW_TYPES = {
+    Type.Q2_K: Type.Q4_0,
+    Type.Q3_K: Type.Q4_0,
+    Type.Q4_K: Type.Q5_0,
+    Type.Q5_K: Type.Q5_1,
+    Type.Q6_K: Type.Q8_0,
 }
 
 
-def random_blocks(kind, rng):
-    """Blocks whose weights have a mean near 0 and a deviation near DEVIATION."""
-    if kind == Type.F32:
-        return rng.normal(0, DEVIATION, (POOL_BYTES // 4, 1)).astype(np.float32).view(np.uint8)
+def block_size(kind):
+    return gguf.GGML_QUANT_SIZES[kind][0]
+
+
+def random_blocks(kind, deviation, rng):
+    """Blocks whose weights have a mean near 0 and about that deviation."""
     block_bytes = gguf.GGML_QUANT_SIZES[kind][1]
+    if block_size(kind) == 1:
+        values = rng.standard_normal((POOL_BYTES // block_bytes, 1), np.float32) * np.float32(deviation)
+        return gguf.quantize(values, kind).view(np.uint8)
     blocks = rng.integers(0, 256, (POOL_BYTES // block_bytes, block_bytes), np.uint8)
     if kind == Type.MXFP4:
         blocks[:, 0] = 119 + blocks[:, 0] % 2
         return blocks
-    place, centring = SCALES[kind]
+    place, centring = SCALES[kind.name]
     factors = np.array([1.0] if centring is None else [1.0, centring])
     halves = blocks[:, place : place + 2 * len(factors)]
     halves[:] = factors.astype(np.float16).view(np.uint8)
-    scale = DEVIATION / gguf.dequantize(blocks[:256], kind).std()
+    scale = deviation / gguf.dequantize(blocks[:256], kind).std()
     halves[:] = (factors * scale).astype(np.float16).view(np.uint8)
     return blocks
 
 
-def matrix_type(shape, mix, name, layer=None):
-    """gpt-oss is as published. Otherwise the output layer is Q6_K, as in nearly all of llama.cpp's mixes."""
-    if name == "ffn_gate_inp":
-        return Type.F32
-    if shape.architecture == "gpt-oss":
-        return Type.MXFP4 if name.endswith("_exps") else Type.Q8_0
-    if name == ("token_embd" if shape.tied else "output"):
+def deviation_of(layout, name):
+    if name != "token_embd.weight" or not layout.experts:
+        return DEVIATION
+    is_scaled = layout.architecture == "gemma4"
+    return ROUTED_EMBEDDING_DEVIATION / (math.sqrt(layout.width) if is_scaled else 1)
+
+
+def is_favoured(index, count):
+    """The first and last eighth, and every third between."""
+    return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
+
+
+def q4_k_m_type(layout, name):
+    """llama-quantize's choice."""
+    values = [each for each in layout.tensors if each.endswith(("attn_v.weight", "attn_qkv.weight"))]
+    if layout.experts == 8 and (name in values or "attn_k." in name):
+        return Type.Q8_0
+    if layout.experts == 8 and "attn_output" in name:
+        return Type.Q5_K
+    if name in values and is_favoured(values.index(name), len(values)):
         return Type.Q6_K
-    if mix != "q4_k_m":
-        return Type[mix.upper()]
-    if not name.startswith(("attn_v", "ffn_down")):
-        return Type.Q4_K
-    eighth = shape.layers // 8
-    in_middle = eighth <= layer < shape.layers * 7 // 8
-    return Type.Q4_K if in_middle and (layer - eighth) % 3 != 2 else Type.Q6_K
+    if name in values and layout.layers == 80:
+        return Type.Q5_K
+    if "ffn_down" in name and is_favoured(int(name.split(".")[1]), layout.layers):
+        return Type.Q6_K
+    return Type.Q4_K
 
 
-def layer_shapes(shape):
-    """Those of a layer's vectors and matrices, with the row length last."""
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    shapes = {"attn_norm": (shape.width,), "attn_output": (shape.width, queries)}
-    shapes |= {"attn_q": (queries, shape.width), "attn_k": (keys, shape.width), "attn_v": (keys, shape.width)}
-    if shape.architecture.startswith("qwen3"):
-        shapes |= {"attn_q_norm": (shape.head_size,), "attn_k_norm": (shape.head_size,)}
-    if shape.architecture == "gpt-oss":
-        shapes |= {"post_attention_norm": (shape.width,), "attn_sinks": (shape.heads,)}
+def fit_width(kind, width):
+    if width % block_size(kind):
+        kind = NARROW_TYPES.get(kind, Type.IQ4_NL)
+    return Type.F16 if width % block_size(kind) else kind
+
+
+def tensor_type(layout, mix, name):
+    """gpt-oss is as published. Otherwise the output layer is Q6_K, as in nearly all of llama.cpp's mixes."""
+    shape = layout.tensors[name]
+    if len(shape) == 1 or name in layout.constants or name.endswith(("ffn_gate_inp.weight", ".bias")):
+        return Type.F32
+    if name == "per_layer_model_proj.weight":
+        return Type.BF16
+    if layout.architecture == "gpt-oss":
+        kind = Type.MXFP4 if "_exps" in name else Type.Q8_0
+    elif name == "output.weight" or (layout.tied and "token_embd" in name):
+        kind = Type.Q6_K
     else:
-        shapes["ffn_norm"] = (shape.width,)
-    wide = (shape.mlp_width, shape.width)
-    mlp = {"ffn_gate": wide, "ffn_up": wide, "ffn_down": wide[::-1]}
-    if not shape.experts:
-        return shapes | mlp
-    shapes["ffn_gate_inp"] = (shape.experts, shape.width)
-    return shapes | {f"{name}_exps": (shape.experts, *sizes) for name, sizes in mlp.items()}
+        kind = q4_k_m_type(layout, name) if mix == "q4_k_m" else Type[mix.upper()]
+    return fit_width(kind, shape[-1])
 
 
-def tensors(shape, mix):
-    """Each one's name, shape and type."""
-    for name in ["token_embd"] if shape.tied else ["token_embd", "output"]:
-        yield f"{name}.weight", (shape.vocabulary, shape.width), matrix_type(shape, mix, name)
-    yield "output_norm.weight", (shape.width,), Type.F32
-    for layer in range(shape.layers):
-        for name, sizes in layer_shapes(shape).items():
-            is_matrix = len(sizes) > 1
-            kind = matrix_type(shape, mix, name, layer) if is_matrix else Type.F32
-            yield f"blk.{layer}.{name}.weight", sizes, kind
-            if is_matrix and shape.architecture == "gpt-oss":
-                yield f"blk.{layer}.{name}.bias", sizes[:-1], Type.F32
-
-
-def add_settings(writer, shape):
-    writer.add_block_count(shape.layers)
-    writer.add_context_length(131072)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.mlp_width)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.head_size)
-    writer.add_value_length(shape.head_size)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_rope_freq_base(5e5)
-    if shape.experts:
-        writer.add_expert_count(shape.experts)
-        writer.add_expert_used_count(shape.experts_used)
-        writer.add_expert_feed_forward_length(shape.mlp_width)
-    if shape.architecture == "gpt-oss":
-        writer.add_sliding_window(128)
-        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
-        writer.add_rope_scaling_factor(32)
-        writer.add_rope_scaling_orig_ctx_len(4096)
+def add_settings(writer, layout):
+    adders = {
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+        list: writer.add_array,
+    }
+    for key, value in layout.keys.items():
+        adders[type(value)](f"{layout.architecture}.{key}", value)
 
 
 def add_vocabulary(writer, size):
@@ -158,36 +133,58 @@ def add_vocabulary(writer, size):
     writer.add_eos_token_id(end)
 
 
-def write(shape, mix, path):
-    rng = np.random.default_rng(0)
-    entries = list(tensors(shape, mix))
-    pools = {kind: random_blocks(kind, rng) for kind in sorted({kind for _, _, kind in entries})}
-    writer = gguf.GGUFWriter(path, shape.architecture)
-    add_settings(writer, shape)
-    add_vocabulary(writer, shape.vocabulary)
-    for name, sizes, kind in entries:
-        stored = gguf.quant_shape_to_byte_shape(sizes, kind)
-        writer.add_tensor_info(name, stored, np.dtype(np.uint8), math.prod(stored), kind)
+def write(config, mix, path):
+    layout = layout_of(config)
+    if layout.vocabulary < BYTE_TOKENS + 2:
+        raise ConfigError(f"vocab_size must be at least {BYTE_TOKENS + 2}")
+    types = {name: tensor_type(layout, mix, name) for name in layout.tensors}
+    writer = gguf.GGUFWriter(path, layout.architecture)
+    add_settings(writer, layout)
+    add_vocabulary(writer, layout.vocabulary)
+    for name, shape in layout.tensors.items():
+        stored = gguf.quant_shape_to_byte_shape(shape, types[name])
+        writer.add_tensor_info(name, stored, np.dtype(np.uint8), math.prod(stored), types[name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for name, sizes, kind in entries:
-        pool, blocks = pools[kind], math.prod(sizes) // gguf.GGML_QUANT_SIZES[kind][0]
-        if "norm" in name:
-            writer.write_tensor_data(np.ones(sizes, np.float32))
+    rng = np.random.default_rng(0)
+    pool_of = functools.cache(random_blocks)
+    for name, shape in layout.tensors.items():
+        if name in layout.constants:
+            writer.write_tensor_data(np.resize(np.float32(layout.constants[name]), shape))
             continue
+        pool = pool_of(types[name], deviation_of(layout, name), rng)
+        blocks = math.prod(shape) // block_size(types[name])
         run = pool[rng.integers(len(pool) // 2) :][:blocks]
         writer.write_tensor_data(np.resize(run, (blocks, pool.shape[1])))
     writer.close()
 
 
+def read_config(model):
+    if model in SHAPES:
+        return SHAPES[model]
+    path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
+    if not path.is_file():
+        raise ConfigError(f"{path} is neither a file nor one of {', '.join(SHAPES)}")
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ConfigError(f"{path} is not JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise ConfigError(f"{path} is not a JSON object")
+    return config
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("path")
+    parser.add_argument("model", help=f"a config.json, its folder, or one of {', '.join(SHAPES)}")
+    parser.add_argument("path", help="the file to write")
     parser.add_argument("--type", choices=MIXES, default="q4_k_m", help="a mix, or every layer's one type")
     arguments = parser.parse_args()
-    write(SHAPES[arguments.shape], arguments.type, arguments.path)
+    try:
+        write(read_config(arguments.model), arguments.type, arguments.path)
+    except (ConfigError, OSError) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":
