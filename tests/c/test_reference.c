@@ -8,7 +8,7 @@
 static void run(const nb_op *ops, size_t count, nb_step step) {
     nb_device *device;
     assert_ok(nb_device_open("reference", 1, &device));
-    double workspace[16];
+    double workspace[64];
     nb_program program = {.ops = ops, .count = count, .workspace = workspace};
     assert_true(nb_program_workspace_bytes(device, &program, step.shape.tokens) <= sizeof workspace);
     assert_ok(nb_device_run(device, &program, &step));
@@ -135,6 +135,22 @@ static void gatings_and_ties(void **state) {
     op.route.gating = NB_SIGMOID;
     run_one_row(op);
     assert_values(weights, 5.0 / 6, 2.0 / 3);
+    op.route.scales = (const float[]){1, 3, 6, 1};
+    run_one_row(op);
+    assert_values(weights, 5, 2);
+}
+
+static double sigmoid(double x) {
+    return (1 + tanh(x / 2)) / 2;
+}
+
+/* Makes a struct of floats uniform from -2 to 2. */
+static void fill_with_noise(void *floats, size_t bytes) {
+    unsigned short seed[3] = {1};
+    for (size_t at = 0; at < bytes; at += sizeof(float)) {
+        float noise = (float)(4 * erand48(seed) - 2);
+        memcpy((char *)floats + at, &noise, sizeof noise);
+    }
 }
 
 /* ---- Attention, by a formula with no cache and no rotated vector ---- */
@@ -148,6 +164,7 @@ typedef struct sequence {
     float values[TOKENS][KV_HEADS][HEAD_SIZE];
     float frequencies[HEAD_SIZE / 2];
     float sinks[HEADS];
+    float gates[TOKENS][HEADS][HEAD_SIZE];
 } sequence;
 
 /* Rotating both by their positions is rotating the query by the distance. */
@@ -174,17 +191,13 @@ static double attended(const sequence *given, const nb_attention_op *op, size_t 
         total += weight;
         sum += weight * given->values[key][head / (HEADS / KV_HEADS)][column];
     }
-    return sum / total;
+    return sum / total * (op->gates ? sigmoid(given->gates[token][head][column]) : 1);
 }
 
-static void check_attention(uint32_t window, bool has_sinks) {
+static void check_attention(uint32_t window, bool has_sinks, bool has_gates) {
     static const uint32_t pages[PAGES] = {1, 0};
     static sequence given, rotated;
-    float noise[sizeof given / sizeof(float)];
-    unsigned short seed[3] = {1};
-    for (size_t i = 0; i < NB_COUNT(noise); i++)
-        noise[i] = (float)(4 * erand48(seed) - 2);
-    memcpy(&given, noise, sizeof given);
+    fill_with_noise(&given, sizeof given);
     rotated = given;
 
     nb_step_token tokens[TOKENS];
@@ -218,7 +231,8 @@ static void check_attention(uint32_t window, bool has_sinks) {
                           .page_stride = NB_COUNT(cache[0]),
                           .output = (float *)output,
                           .sinks = has_sinks ? given.sinks : NULL,
-                          .overflow = &overflow};
+                          .overflow = &overflow,
+                          .gates = has_gates ? (float *)given.gates : NULL};
     nb_op ops[] = {{.kind = NB_OP_ANGLES, .angles = rotation},
                    {.kind = NB_OP_ROPE_STORE, .attention = op},
                    {.kind = NB_OP_ATTENTION, .attention = op}};
@@ -231,11 +245,126 @@ static void check_attention(uint32_t window, bool has_sinks) {
                 assert_near(output[token][head][i], attended(&given, &op, token, head, i), 2e-3);
 }
 
-static void attention_with_windows_and_sinks(void **state) {
+static void attention_with_windows_sinks_and_gates(void **state) {
     (void)state;
-    check_attention(0, false);
-    check_attention(4, false);
-    check_attention(35, true);
+    check_attention(0, false, false);
+    check_attention(4, false, true);
+    check_attention(35, true, false);
+}
+
+/* ---- The gated delta net, by a formula with no matrix and no state ---- */
+
+enum { DELTA_TOKENS = 12, KEY_HEADS = 2, VALUE_HEADS = 4, KEY_SIZE = 3, VALUE_SIZE = 5 };
+enum { KEY_WIDTH = KEY_HEADS * KEY_SIZE, CHANNELS = 2 * KEY_WIDTH + VALUE_HEADS * VALUE_SIZE };
+#define DELTA_EPSILON 0.01F
+
+/* A layer's weights, and one sequence's inputs to it. */
+typedef struct delta_net {
+    float taps[NB_DELTA_TAPS][CHANNELS];
+    float decay_rates[VALUE_HEADS];
+    float decay_biases[VALUE_HEADS];
+    float norm[VALUE_SIZE];
+    float inputs[DELTA_TOKENS][CHANNELS];
+    float gates[DELTA_TOKENS][VALUE_HEADS][VALUE_SIZE];
+    float decays[DELTA_TOKENS][VALUE_HEADS];
+    float strengths[DELTA_TOKENS][VALUE_HEADS];
+} delta_net;
+
+static double convolved(const delta_net *net, size_t token, size_t channel) {
+    double sum = 0;
+    for (size_t age = 0; age < NB_DELTA_TAPS && age <= token; age++)
+        sum += (double)net->taps[NB_DELTA_TAPS - 1 - age][channel] * net->inputs[token - age][channel];
+    return sum * sigmoid(sum);
+}
+
+/* What a token's query or key, which starts at `channel`, sees of the write of a token no later than it: the
+ * cosine with that one's key, times the decays since. */
+static double overlap(const delta_net *net, size_t head, size_t token, size_t channel, size_t writer) {
+    double product = 0, squares = NB_DELTA_LENGTH_EPSILON, key_squares = NB_DELTA_LENGTH_EPSILON;
+    for (size_t i = 0; i < KEY_SIZE; i++) {
+        double own = convolved(net, token, channel + i);
+        double key = convolved(net, writer, KEY_WIDTH + head % KEY_HEADS * KEY_SIZE + i);
+        product += own * key;
+        squares += own * own;
+        key_squares += key * key;
+    }
+    for (size_t since = writer + 1; since <= token; since++)
+        product *=
+            pow(1 + exp((double)net->decays[since][head] + net->decay_biases[head]), net->decay_rates[head]);
+    return product / sqrt(squares * key_squares);
+}
+
+/* Each token writes what its key does not yet recall of its value, and each query sums the writes. */
+static void check_delta_head(const delta_net *net, size_t head, const float *output) {
+    size_t query = head % KEY_HEADS * KEY_SIZE, key = KEY_WIDTH + query;
+    double writes[DELTA_TOKENS][VALUE_SIZE];
+    for (size_t token = 0; token < DELTA_TOKENS; token++) {
+        double found[VALUE_SIZE] = {0}, mean_square = 0;
+        for (size_t i = 0; i < VALUE_SIZE; i++) {
+            double missing = convolved(net, token, head * VALUE_SIZE + i + (size_t)2 * KEY_WIDTH);
+            for (size_t writer = 0; writer < token; writer++)
+                missing -= overlap(net, head, token, key, writer) * writes[writer][i];
+            writes[token][i] = missing * sigmoid(net->strengths[token][head]);
+            for (size_t writer = 0; writer <= token; writer++)
+                found[i] += overlap(net, head, token, query, writer) * writes[writer][i] / sqrt(KEY_SIZE);
+            mean_square += found[i] * found[i] / VALUE_SIZE;
+        }
+        for (size_t i = 0; i < VALUE_SIZE; i++) {
+            double gate = net->gates[token][head][i];
+            double wanted =
+                found[i] / sqrt(mean_square + DELTA_EPSILON) * net->norm[i] * gate * sigmoid(gate);
+            assert_near(output[(token * VALUE_HEADS + head) * VALUE_SIZE + i], wanted, 2e-6);
+        }
+    }
+}
+
+/* State 1 runs all tokens and is saved to state 0 on the way, which then runs the rest again. */
+static void a_delta_net_and_its_snapshot(void **state) {
+    (void)state;
+    enum { SAVED = 7, STATE_VALUES = 2 * VALUE_HEADS * PADDED_SIZE * PADDED_SIZE };
+    static delta_net net;
+    static float states[2][STATE_VALUES];
+    fill_with_noise(&net, sizeof net);
+    fill_with_noise(states, sizeof states);
+    for (size_t head = 0; head < VALUE_HEADS; head++)
+        net.decay_rates[head] = -fabsf(net.decay_rates[head]) / 4;
+    nb_step_token tokens[DELTA_TOKENS];
+    for (uint32_t i = 0; i < DELTA_TOKENS; i++)
+        tokens[i] = (nb_step_token){.position = i};
+
+    float output[DELTA_TOKENS][VALUE_HEADS][VALUE_SIZE];
+    nb_op op = {.kind = NB_OP_DELTA,
+                .delta = {.key_heads = KEY_HEADS,
+                          .value_heads = VALUE_HEADS,
+                          .key_size = KEY_SIZE,
+                          .value_size = VALUE_SIZE,
+                          .taps = (float *)net.taps,
+                          .decay_rates = net.decay_rates,
+                          .decay_biases = net.decay_biases,
+                          .norm = net.norm,
+                          .epsilon = DELTA_EPSILON,
+                          .state = (float *)states,
+                          .state_stride = STATE_VALUES}};
+    static const nb_span whole[] = {{.tokens = SAVED, .state = 1, .saved_state = 0},
+                                    {.first_token = SAVED,
+                                     .tokens = DELTA_TOKENS - SAVED,
+                                     .first_position = SAVED,
+                                     .state = 1,
+                                     .saved_state = 1}};
+    static const nb_span rest = {.tokens = DELTA_TOKENS - SAVED, .first_position = SAVED};
+    for (uint32_t first = 0; first <= SAVED; first += SAVED) {
+        op.delta.inputs = net.inputs[first];
+        op.delta.gates = (float *)net.gates[first];
+        op.delta.decays = net.decays[first];
+        op.delta.strengths = net.strengths[first];
+        op.delta.output = memset(output[first], 0, (DELTA_TOKENS - first) * sizeof *output);
+        run(&op, 1,
+            (nb_step){.shape.tokens = DELTA_TOKENS - first,
+                      .tokens = tokens + first,
+                      .spans = first ? &rest : whole});
+        for (size_t head = 0; head < VALUE_HEADS; head++)
+            check_delta_head(&net, head, (float *)output);
+    }
 }
 
 int main(void) {
@@ -244,6 +373,7 @@ int main(void) {
                                        cmocka_unit_test(weighted_experts),
                                        cmocka_unit_test(a_norm_and_its_residual),
                                        cmocka_unit_test(gatings_and_ties),
-                                       cmocka_unit_test(attention_with_windows_and_sinks)};
+                                       cmocka_unit_test(attention_with_windows_sinks_and_gates),
+                                       cmocka_unit_test(a_delta_net_and_its_snapshot)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -119,6 +119,9 @@ static void finish_block(void *context, size_t index) {
             merge(work->op, block.count, sums, part);
     } while (++stripe < stripes_up_to(block.positions[block.count - 1]));
     divide(work->op, &block, sums);
+    for (size_t q = 0; work->op->gates && q < block.count; q++)
+        work->job->cpu->tier->apply_gates(work->op->output + block.offsets[q],
+                                          work->op->gates + block.offsets[q], work->op->head_size);
 }
 
 uint64_t nb_cpu_attention_workspace(void) {

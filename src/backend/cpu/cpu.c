@@ -76,7 +76,7 @@ static void run_op(const nb_cpu_job *job) {
     case NB_OP_ANGLES: nb_cpu_angles(job); break;
     case NB_OP_ROPE_STORE: nb_cpu_rope_store(job); break;
     case NB_OP_ATTENTION: nb_cpu_attention(job); break;
-    case NB_OP_DELTA: break;
+    case NB_OP_DELTA: nb_cpu_delta(job); break;
     case NB_OP_PICK_ROWS: nb_cpu_pick_rows(job); break;
     case NB_OP_TOP_K: nb_cpu_top_k(job); break;
     case NB_OP_LOGPROBS: nb_cpu_logprobs(job); break;
@@ -99,6 +99,7 @@ static uint64_t workspace_bytes(const nb_op *op, uint32_t rows) {
     case NB_OP_LOGITS: return nb_cpu_product_workspace(&op->product, rows);
     case NB_OP_EXPERTS: return nb_cpu_experts_workspace(&op->experts, rows);
     case NB_OP_ATTENTION: return nb_cpu_attention_workspace();
+    case NB_OP_DELTA: return nb_cpu_delta_workspace(&op->delta, rows);
     default: return 0;
     }
 }

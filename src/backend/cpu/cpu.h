@@ -42,5 +42,7 @@ void nb_cpu_angles(const nb_cpu_job *job);
 void nb_cpu_rope_store(const nb_cpu_job *job);
 uint64_t nb_cpu_attention_workspace(void);
 void nb_cpu_attention(const nb_cpu_job *job);
+uint64_t nb_cpu_delta_workspace(const nb_delta_op *op, uint64_t rows);
+void nb_cpu_delta(const nb_cpu_job *job);
 
 #endif

@@ -58,23 +58,30 @@ void nb_cpu_norm(const nb_cpu_job *job) {
                  job);
 }
 
-/* Whatever the logits hold, even NaN, the experts are distinct and exist. */
-static void route_row(const nb_route_op *op, const float *logits, uint32_t *experts, float *weights) {
-    bool chosen[NB_MAX_ROUTED_EXPERTS] = {0};
-    for (size_t slot = 0; slot < op->slots; slot++) {
-        uint32_t best = UINT32_MAX;
-        for (uint32_t i = 0; i < op->count; i++)
-            if (!chosen[i] && (best == UINT32_MAX || logits[i] > logits[best]))
-                best = i;
-        chosen[best] = true;
-        experts[slot] = best;
+/* In one pass, which keeps the best so far in order. Whatever the logits hold, even NaN, the experts are
+ * distinct and exist. */
+static void choose_experts(const nb_route_op *op, const float *logits, uint32_t *restrict experts) {
+    for (uint32_t expert = 0; expert < op->count; expert++) {
+        uint32_t slot = NB_MIN(expert, op->slots);
+        for (; slot > 0 && logits[expert] > logits[experts[slot - 1]]; slot--)
+            if (slot < op->slots)
+                experts[slot] = experts[slot - 1];
+        if (slot < op->slots)
+            experts[slot] = expert;
     }
+}
+
+static void route_row(const nb_route_op *op, const float *logits, uint32_t *experts, float *weights) {
+    choose_experts(op, logits, experts);
+    bool sums_all = op->gating == NB_SOFTMAX_OF_ALL;
     float largest = logits[experts[0]], total = 0;
-    for (uint32_t i = 0; i < op->count; i++)
-        total += chosen[i] || op->gating == NB_SOFTMAX_OF_ALL ? expf(logits[i] - largest) : 0;
+    for (uint32_t i = 0; i < (sums_all ? op->count : op->slots); i++)
+        total += expf(logits[sums_all ? i : experts[i]] - largest);
     for (size_t slot = 0; slot < op->slots; slot++) {
         float logit = logits[experts[slot]];
         weights[slot] = op->gating == NB_SIGMOID ? 1 / (1 + expf(-logit)) : expf(logit - largest) / total;
+        if (op->scales)
+            weights[slot] *= op->scales[experts[slot]];
     }
 }
 
@@ -87,7 +94,7 @@ static void route_rows(const void *context, uint64_t first, uint64_t end) {
 
 void nb_cpu_route(const nb_cpu_job *job) {
     const nb_route_op *op = &job->op->route;
-    nb_cpu_split(job->cpu, job->rows, WORTHWHILE_VALUES / (op->count * op->slots), route_rows, job);
+    nb_cpu_split(job->cpu, job->rows, WORTHWHILE_VALUES / op->count, route_rows, job);
 }
 
 static void logprobs_of_rows(const void *context, uint64_t first, uint64_t end) {

@@ -66,6 +66,35 @@ typedef struct nb_softmax_sums {
     float values[NB_BLOCK_VALUES]; /* [query][padded head size] */
 } nb_softmax_sums;
 
+/* One head's channels of a span, before the convolution. */
+typedef struct nb_convolution {
+    const float *inputs[NB_DELTA_TAPS - 1 + NB_SPAN_TOKENS]; /* oldest first; NULL before position 0 */
+    const float *taps;
+    size_t tap_stride;
+    uint32_t size;
+    uint32_t tokens;
+    float length; /* that each result is scaled to; 0 leaves it as it is */
+} nb_convolution;
+
+/* What a token does to one value head's matrix. */
+typedef struct nb_delta_factors {
+    float decay;
+    float strength;
+} nb_delta_factors;
+
+/* Consecutive tokens for a strip: NB_GROUP columns of a head's matrix. See simd/delta.h. */
+typedef struct nb_strip_run {
+    float *strip;    /* [key_size][NB_GROUP] */
+    float *scale;    /* multiplies all of those */
+    size_t key_size; /* in whole groups */
+    size_t tokens;
+    const float *queries; /* [tokens][key_size] */
+    const float *keys;
+    const nb_delta_factors *factors;
+    float *values; /* each token's are replaced by what its query finds */
+    size_t value_stride;
+} nb_strip_run;
+
 typedef struct nb_cpu_tier {
     const char *name;
     bool streams_quickly; /* large outputs are written faster past the caches */
@@ -77,11 +106,16 @@ typedef struct nb_cpu_tier {
                      uint32_t groups, const void *inputs, uint32_t count, nb_pair_sums *sums);
     /* Leaves the result in `gates`. */
     void (*activate)(const nb_glu *glu, nb_pair_sums *gates, nb_pair_sums *ups, uint32_t count);
+    /* Multiplies each value by the sigmoid of its gate. */
+    void (*apply_gates)(float *values, const float *gates, uint32_t count);
     /* One token's KV head, with the query heads that share it. */
     void (*rotate_and_store)(const nb_attention_op *op, uint64_t row, nb_step_token token, uint32_t kv_head);
     /* Over the pages of one stripe: page p is in stripe p / NB_STRIPE_PAGES % NB_STRIPES. */
     void (*attend)(const nb_attention_op *op, const nb_query_block *block, uint32_t stripe,
                    nb_softmax_sums *sums);
+    /* Writes whole groups for each token, with zeros past the head's end. */
+    void (*convolve)(const nb_convolution *head, float *output);
+    void (*apply_delta_rule)(const nb_strip_run *run);
     /* The log of the sum of their exponentials. */
     double (*log_sum_exp)(const float *values, uint32_t count);
     void (*expand)(const nb_expand_op *op, uint64_t first_row, uint64_t end_row, bool streaming);

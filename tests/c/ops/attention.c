@@ -31,6 +31,7 @@ typedef struct attention_case {
     bool normalizes_values;
     bool keys_as_values;
     bool sinks;
+    bool gates;
     float softcap;
     float query_growth;
     bool shared_cache;     /* a second layer reads this one's */
@@ -40,6 +41,7 @@ typedef struct attention_case {
     const schedule *steps; /* NULL for `ragged` */
     uint32_t companions;   /* more sequences, with one token in each of the steps */
     uint32_t single_steps; /* the history's last tokens run one at a time */
+    bool short_spans;      /* a span may end anywhere, as it does where a snapshot is taken */
 } attention_case;
 
 /* A case while it runs. The arrays have a row for each token of all steps, in the order that they run. */
@@ -107,6 +109,8 @@ static void add_queries_and_output(scene *state, nb_attention_op *layer, const c
                                    uint64_t ignored_rows) {
     const attention_case *given = state->given;
     layer->queries = random_floats(state->run, rows * given->heads * given->head_size, -2, 2);
+    if (given->gates)
+        layer->gates = random_floats(state->run, rows * given->heads * given->head_size, -4, 4);
     layer->output =
         new_output(state->run, (output){.name = name,
                                         .rows = rows * given->heads,
@@ -194,6 +198,7 @@ typedef struct step_plan {
     nb_step_shape shape;
     nb_step_token *tokens;
     nb_span *spans;
+    uint32_t first_spans[MAX_SEQUENCES + 1];
     uint32_t *pages;     /* the sequences' tables; all that follows them is the page that has no owner */
     uint32_t pages_used; /* by those tables */
 } step_plan;
@@ -214,10 +219,12 @@ static void plan_tokens(scene *state, step_plan *plan, uint32_t sequence, uint32
         plan->pages[plan->pages_used++] = pages[page];
 
     for (uint32_t position = first; position < end; position++) {
-        if ((position - first) % NB_SPAN_TOKENS == 0) {
+        if (position == first || position == span.first_position + span.tokens) {
             span.first_token = plan->shape.tokens;
             span.first_position = position;
             span.tokens = NB_MIN(end - position, NB_SPAN_TOKENS);
+            if (state->given->short_spans && random_below(state->run, 3) == 0)
+                span.tokens = 1 + random_below(state->run, span.tokens);
             plan->spans[plan->shape.spans++] = span;
             plan->shape.longest_span = NB_MAX(plan->shape.longest_span, span.tokens);
         }
@@ -226,6 +233,7 @@ static void plan_tokens(scene *state, step_plan *plan, uint32_t sequence, uint32
         token->pages[pool] = pages[position / NB_PAGE_TOKENS];
         token->pages[other_pool] = state->page_count - 1;
     }
+    plan->first_spans[++plan->shape.sequences] = plan->shape.spans;
     state->lengths[sequence] = end;
 }
 
@@ -243,11 +251,14 @@ static nb_step make_step(scene *state, const uint32_t counts[MAX_SEQUENCES]) {
     for (uint32_t sequence = 0; sequence < MAX_SEQUENCES; sequence++)
         if (counts[sequence])
             plan_tokens(state, &plan, sequence, counts[sequence]);
+    if (plan.shape.tokens > plan.shape.sequences)
+        plan.shape.longest_span = NB_MAX(plan.shape.longest_span, 2);
     return (nb_step){.shape = plan.shape,
                      .tokens = upload(run, plan.tokens, tokens * sizeof *plan.tokens),
                      .spans = upload(run, plan.spans, plan.shape.spans * sizeof *plan.spans),
                      .pages = upload(run, plan.pages, table_length * sizeof *plan.pages),
-                     .host_spans = plan.spans};
+                     .host_spans = plan.spans,
+                     .first_spans = upload(run, plan.first_spans, sizeof plan.first_spans)};
 }
 
 static nb_attention_op from_row(nb_attention_op layer, uint64_t row) {
@@ -258,6 +269,8 @@ static nb_attention_op from_row(nb_attention_op layer, uint64_t row) {
     layer.values += key_values;
     if (layer.keys)
         layer.keys += key_values;
+    if (layer.gates)
+        layer.gates += query_values;
     return layer;
 }
 
@@ -301,6 +314,10 @@ static const attention_case option_cases[] = {
      .normalizes_values = true},
     {"keys as values", 2, 1, 16, .keys_as_values = true, .head_norms = true, .normalizes_values = true},
     {"sinks", 4, 2, 16, .sinks = true},
+    {"gates", 4, 2, 24, .gates = true, .head_norms = true, .split_halves = true},
+    {"gates, token by token", 4, 2, 24, .gates = true, .sinks = true, .steps = &decoding},
+    {"short spans", 4, 2, 16, .short_spans = true},
+    {"short spans and a window", 3, 1, 32, .short_spans = true, .window = 20, .history = 70},
     {"a soft cap", 4, 2, 16, .softcap = 0.7F},
     {"a soft cap, token by token", 4, 2, 16, .softcap = 0.7F, .steps = &decoding},
     {"a soft cap, sinks and a window", 2, 1, 256, .softcap = 1.5F, .sinks = true, .window = 70,
@@ -331,6 +348,8 @@ static const attention_case size_cases[] = {
     {"groups of nineteen", 38, 2, 24, .sinks = true},
     {"two stripes of keys", 4, 1, 128, .history = 680, .steps = &prefill_then_decoding, .sinks = true},
     {"wide heads", 1, 1, 256, .history = 230, .window = 150, .head_norms = true, .normalizes_values = true},
+    {"Qwen 3.5's heads", 6, 1, 256, .history = 540, .steps = &prefill_then_decoding, .gates = true,
+     .short_spans = true},
     {"the widest heads", 2, 1, 512, .history = 180, .steps = &prefill_then_decoding, .shared_cache = true,
      .head_norms = true, .split_halves = true},
     {"many equal keys", 1, 1, 8, .history = 4180, .steps = &prefill_then_decoding, .equal_keys = true},
@@ -349,6 +368,8 @@ static const attention_case long_cases[] = {
     {"a long context", 16, 2, 64, .history = 1280, .companions = 40, .sinks = true},
     {"a long context", 18, 2, 128, .history = 1110, .companions = 20, .softcap = 2},
     {"a long context", 4, 2, 256, .history = 680, .companions = 33, .shared_cache = true},
+    {"a long context with gates", 8, 1, 256, .history = 680, .companions = 20, .gates = true,
+     .short_spans = true},
     {"a long context", 2, 1, 512, .history = 580, .companions = 30},
     {"a long window", 4, 4, 24, .history = 880, .companions = 20, .window = 600},
 };
@@ -380,6 +401,8 @@ static const attention_case prompt_cases[] = {
     {"long prompts", 56, 8, 64, .history = 270, .sinks = true, .query_growth = 0.1F, .companions = 5},
     {"long prompts", 8, 4, 256, .history = 170, .softcap = 2, .window = 1024},
     {"long prompts", 24, 24, 80, .history = 700, .window = 530, .shared_cache = true},
+    {"long prompts with gates", 16, 2, 256, .history = 170, .gates = true},
+    {"long prompts in short spans", 32, 8, 128, .history = 170, .gates = true, .short_spans = true},
 };
 
 static void prompt_case(trial *run, size_t index) {
@@ -409,13 +432,5 @@ static void stripes_in_decoding(trial *run, size_t index) {
 }
 
 void decoding_has_the_bits_of_prefill(void **state) {
-    nb_device *device = open_or_skip(state);
-    nb_device *one_thread;
-    assert_ok(nb_device_open(*state, 1, &one_thread));
-    bool all_same = true;
-    for (size_t index = 0; index < NB_COUNT(stripe_cases); index++)
-        all_same &= have_same_bits(device, stripes_in_decoding, one_thread, stripes_in_prefill, index);
-    nb_device_close(one_thread);
-    nb_device_close(device);
-    assert_true(all_same);
+    compare_with_one_thread(state, stripes_in_decoding, stripes_in_prefill, NB_COUNT(stripe_cases));
 }

@@ -23,4 +23,10 @@ void long_prompts_on_a_gpu(void **state);
 void long_contexts_repeat_their_bits(void **state);
 void decoding_has_the_bits_of_prefill(void **state);
 
+/* delta.c */
+void delta_steps(void **state);
+void delta_sizes(void **state);
+void long_delta_sequences(void **state);
+void delta_has_the_same_bits_in_any_steps(void **state);
+
 #endif

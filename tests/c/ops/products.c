@@ -14,6 +14,8 @@ typedef struct product_case {
     uint32_t rows;              /* of the first matrix */
     uint32_t columns;           /* of all matrices */
     uint32_t extra_projections; /* after the first */
+    uint32_t last_rows;         /* if set, of the third and the fourth */
+    bool floats_last;           /* those two are F32 and BF16 */
     bool mixes_types;           /* each matrix has another */
     bool norm;                  /* of the input */
     bool bias;                  /* for each matrix */
@@ -67,8 +69,12 @@ static nb_operand make_input(trial *run, const product_case *given, nb_type type
 }
 
 static nb_type type_of_projection(const product_case *given, nb_type first, size_t projection) {
+    if (given->floats_last && projection >= 2)
+        return projection == 2 ? NB_F32 : NB_BF16;
     if (!given->mixes_types || projection == 0)
         return first;
+    if (projection == 3)
+        return first == NB_Q5_K ? NB_Q4_0 : NB_Q5_K;
     if (projection == 2)
         return first == NB_F16 ? NB_Q8_0 : NB_F16;
     return first == NB_Q6_K ? NB_Q4_K : NB_Q6_K;
@@ -88,6 +94,8 @@ static nb_product_op make_product(trial *run, const product_case *given, operand
         nb_packed shape = {.rows = given->activation ? given->rows : given->rows + 10 * i,
                            .columns = given->columns,
                            .experts = given->experts};
+        if (given->last_rows && i >= 2)
+            shape.rows = given->last_rows;
         op.projections[i].matrix = random_matrix(run, type_of_projection(given, on.type, i), shape);
         if (given->bias)
             op.projections[i].bias = random_floats(run, (uint64_t)shape.experts * shape.rows, -1, 1);
@@ -101,7 +109,8 @@ static nb_product_op make_product(trial *run, const product_case *given, operand
 
 /* With `selected` above 0, that is their width. */
 static void add_outputs(trial *run, nb_product_op *op, uint64_t rows, uint32_t selected) {
-    static const char *const names[] = {"the first output", "the second output", "the third output"};
+    static const char *const names[] = {"the first output", "the second output", "the third output",
+                                        "the fourth output"};
     for (size_t i = 0; i < NB_COUNT(names) && i < op->projection_count; i++) {
         bool is_scratch = op->glu.activation && i == 1;
         output wanted = {.name = names[i],
@@ -200,6 +209,9 @@ static const product_case linear_cases[] = {
     {"LINEAR with alpha, in a step that selects", .alpha = 0.3F, .selects = true},
     {"LINEAR to Q, K and V", .extra_projections = 2, .norm = true, .bias = true},
     {"LINEAR to three types", .extra_projections = 2, .mixes_types = true, .norm = true},
+    {"LINEAR to four", .extra_projections = 3, .last_rows = 16, .norm = true},
+    {"LINEAR to four types", .extra_projections = 3, .mixes_types = true, .norm = true, .bias = true},
+    {"LINEAR to a delta net", .extra_projections = 3, .last_rows = 48, .floats_last = true, .norm = true},
     {"LINEAR to the residual", .accumulate = true, .columns = 256},
     {"LINEAR with a bias, to the residual", .accumulate = true, .bias = true, .alpha = 1.5F},
     {"LINEAR as a router", .rows = 32, .norm = true, .bias = true, .exact_inputs = true},
@@ -270,6 +282,12 @@ static const struct {
     {{"LINEAR with many tiles to a block", .rows = 2200, .columns = 600, .extra_projections = 2,
       .mixes_types = true, .norm = true, .bias = true},
      {NB_OP_LINEAR, .inputs = 1, .type = NB_Q4_K}},
+    {{"LINEAR to a delta net", .rows = 2200, .columns = 512, .extra_projections = 3, .last_rows = 32,
+      .mixes_types = true, .floats_last = true, .norm = true},
+     {NB_OP_LINEAR, .inputs = 1, .type = NB_Q4_K}},
+    {{"LINEAR to a delta net", .rows = 700, .columns = 256, .extra_projections = 3, .last_rows = 48,
+      .mixes_types = true, .norm = true},
+     {NB_OP_LINEAR, .inputs = 150, .type = NB_Q4_K}},
     {{"LINEAR of F32 in large tiles", .rows = 210, .columns = 301, .extra_projections = 1, .norm = true,
       .bias = true},
      {NB_OP_LINEAR, .inputs = 333, .type = NB_F32}},

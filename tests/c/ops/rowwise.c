@@ -92,6 +92,7 @@ typedef struct router {
     uint32_t slots; /* experts that a row chooses */
     float centre;   /* of the logits */
     bool has_ties;  /* the logits are whole numbers */
+    bool has_scales;
 } router;
 
 static const router routers[] = {
@@ -100,6 +101,8 @@ static const router routers[] = {
     {.count = 5, .slots = 5, .centre = -8, .has_ties = true},
     {.count = 32, .slots = 4, .centre = 200}, /* whose exponential overflows f32 */
     {.count = 130, .slots = 8, .has_ties = true},
+    {.count = 7, .slots = 3, .has_scales = true},
+    {.count = 256, .slots = 8, .has_scales = true},
     {.count = NB_MAX_ROUTED_EXPERTS, .slots = NB_MAX_SLOTS},
 };
 static const nb_gating gatings[] = {NB_SOFTMAX_OF_CHOSEN, NB_SOFTMAX_OF_ALL, NB_SIGMOID};
@@ -115,6 +118,8 @@ static void route_case(trial *run, size_t index) {
         values[i] = floorf(values[i]);
     nb_op op = {.kind = NB_OP_ROUTE, .route = {.count = given.count, .slots = given.slots, .gating = gating}};
     op.route.logits = upload(run, values, count * sizeof *values);
+    if (given.has_scales)
+        op.route.scales = random_floats(run, given.count, 0.5, 2);
     op.route.experts = exact_output(run, "the experts", ROWS, given.slots);
     op.route.weights = float_output(run, "the weights", ROWS, given.slots);
     run_ops(run, &op, 1, &(nb_step){.shape.tokens = ROWS});

@@ -226,7 +226,7 @@ static bool trials_match(const trial *tested, const trial *expected, bool exactl
     assert_true(got && wanted); /* a case with no output could not fail */
     bool matches = true;
     while (got && wanted) {
-        output shape = wanted->judged;
+        output shape = got->judged; /* a tolerance may depend on the device */
         if (exactly)
             shape.tolerance = 0;
         matches &= output_matches(tested, &shape, got->values, wanted->values);
@@ -262,4 +262,17 @@ void compare_with_reference(void **state, case_function *run_case, size_t count)
     nb_device_close(device);
     if (failures)
         fail_msg("%zu of %zu cases differ from the reference", failures, count);
+}
+
+void compare_with_one_thread(void **state, case_function *threaded_case, case_function *single_case,
+                             size_t count) {
+    nb_device *device = open_or_skip(state);
+    nb_device *one_thread;
+    assert_ok(nb_device_open(*state, 1, &one_thread));
+    bool all_same = true;
+    for (size_t index = 0; index < count; index++)
+        all_same &= have_same_bits(device, threaded_case, one_thread, single_case, index);
+    nb_device_close(one_thread);
+    nb_device_close(device);
+    assert_true(all_same);
 }

@@ -35,6 +35,10 @@ typedef void case_function(trial *run, size_t index);
 
 /* A cmocka test's body: runs cases 0 to count - 1 on the device that `state` names, and on the reference. */
 void compare_with_reference(void **state, case_function *run_case, size_t count);
+/* Another: runs each case in one way on that device, and in another on one thread of it, for the same bits.
+ */
+void compare_with_one_thread(void **state, case_function *threaded_case, case_function *single_case,
+                             size_t count);
 /* Runs a case in two ways, whose outputs must have the same bits. False, after a report, if they have not. */
 bool have_same_bits(nb_device *first_device, case_function *first_case, nb_device *second_device,
                     case_function *second_case, size_t index);

@@ -21,3 +21,11 @@ static void activate(const nb_glu *glu, nb_pair_sums *gates, nb_pair_sums *ups, 
         }
     }
 }
+
+static void apply_gates(float *values, const float *gates, uint32_t count) {
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        store_floats(values + i, load_floats(values + i) * sigmoid(load_floats(gates + i)));
+    for (; i < count; i++)
+        values[i] *= sigmoid(splat(gates[i]))[0];
+}

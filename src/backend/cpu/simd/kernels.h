@@ -2,6 +2,7 @@
 #include "backend/cpu/simd/activate.h"
 #include "backend/cpu/simd/attend.h"
 #include "backend/cpu/simd/decode.h"
+#include "backend/cpu/simd/delta.h"
 #include "backend/cpu/simd/log_sum_exp.h"
 #include "backend/cpu/simd/multiply.h"
 #include "backend/cpu/simd/prepare.h"
@@ -22,4 +23,5 @@ static uint32_t scan(const uint8_t *memory, size_t bytes) {
 }
 
 #define TIER_KERNELS                                                                                         \
-    inverse_rms, prepare, multiply, activate, rotate_and_store, attend, log_sum_exp, expand, gather, scan
+    inverse_rms, prepare, multiply, activate, apply_gates, rotate_and_store, attend, convolve,               \
+        apply_delta_rule, log_sum_exp, expand, gather, scan
