@@ -155,6 +155,11 @@ typedef struct nb_model_info {
      */
     const char *type;
     uint32_t default_context; /* of a session that asks for none */
+    uint64_t state_bytes; /* that each sequence keeps beside its KV pages, in a model with recurrent layers */
+    /* Those of a session that asks for none, and those that suit a table's rows. They are 32 and 128, or as
+     * many as have their states in 1 GiB, but at least 4. */
+    uint32_t default_sequences;
+    uint32_t table_sequences;
 } nb_model_info;
 
 /* `path` is a GGUF file, its first shard, or a checkpoint folder. `options` may be NULL. */
@@ -178,10 +183,13 @@ enum { NB_MAX_DEFAULT_CONTEXT = 8192 };
 typedef struct nb_session_options {
     size_t size;
     uint32_t context;   /* tokens in one sequence; 0 for the model's own, up to the above. At most its own */
-    uint32_t sequences; /* 0 for 32 */
+    uint32_t sequences; /* 0 for the model's default_sequences */
     uint64_t cache_tokens; /* in all sequences, shared ones counted once; 0 for `context` */
     uint32_t batch;        /* tokens in one step; 0 for 512, or on a GPU 2048 */
     nb_progress progress;
+    /* For the snapshots that let a model with recurrent layers or sliding windows go back. 0 for 512 MiB and
+     * one snapshot for each sequence, up to 4 GiB. */
+    uint64_t snapshot_bytes;
 } nb_session_options;
 
 /* The model must outlive the session. `options` may be NULL. */
@@ -213,8 +221,8 @@ typedef struct nb_batch {
 
 /* Runs the model. After a failure every sequence is as it was. */
 NB_API nb_status nb_session_run(nb_session *session, const nb_batch *batch);
-/* Keeps at most the first `length` tokens of a sequence. In a model with sliding windows, cutting off more
- * than 64 may make the next run or fork read the rest again. */
+/* Keeps at most the first `length` tokens of a sequence. A model with recurrent layers or sliding windows may
+ * go back to a snapshot, and the next run or fork then reads the tokens after that again. */
 NB_API nb_status nb_session_truncate(nb_session *session, uint32_t sequence, size_t length);
 /* Makes `to` a copy of `from` that shares its KV pages. */
 NB_API nb_status nb_session_fork(nb_session *session, uint32_t from, uint32_t to);
@@ -294,9 +302,9 @@ NB_API nb_status nb_choose(nb_session *session, const nb_prompt *prompt, const n
                            nb_score **scores);
 
 /* ---- Many rows at once: classifying, reranking and embedding ----
- * These use all of the session's sequences, one or more for each row in flight, so short rows want about 128.
- * The shared prompt prefix stays cached in sequence 0 between calls: give a long job in chunks of some
- * thousand rows. The session's progress counts rows, as "scoring". */
+ * These use all of the session's sequences, one or more for each row in flight, so short rows want
+ * table_sequences. The shared prompt prefix stays cached in sequence 0 between calls: give a long job in
+ * chunks of some thousand rows. The session's progress counts rows, as "scoring". */
 
 typedef struct nb_table {
     size_t size;

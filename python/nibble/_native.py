@@ -92,9 +92,10 @@ ModelOptions = struct("nb_model_options", size=c_size_t, device=c_char_p, thread
                       progress=Progress, pooling=c_char_p, lora=c_char_p)
 ModelInfo = struct("nb_model_info", architecture=c_char_p, vocabulary=u32, width=u32, layers=u32,
                    trained_context=u32, parameters=u64, weight_bytes=u64, decode_bytes=u64,
-                   kv_bytes_per_token=u64, type=c_char_p, default_context=u32)
+                   kv_bytes_per_token=u64, type=c_char_p, default_context=u32, state_bytes=u64,
+                   default_sequences=u32, table_sequences=u32)
 SessionOptions = struct("nb_session_options", size=c_size_t, context=u32, sequences=u32, cache_tokens=u64,
-                        batch=u32, progress=Progress)
+                        batch=u32, progress=Progress, snapshot_bytes=u64)
 Input = struct("nb_input", sequence=u32, tokens=Ids, count=c_size_t, outputs=c_size_t)
 Batch = struct("nb_batch", size=c_size_t, inputs=POINTER(Input), input_count=c_size_t, select=Ids,
                select_count=c_size_t, logits=c_void_p, logits_capacity=c_size_t, top=u32, top_ids=Ids,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import secrets
 import warnings
@@ -35,8 +36,6 @@ from ._prompts import (
 from ._tables import OnMass, OnNote, Row, score_rows, split_prompt
 from .hub import download
 
-TABLE_SEQUENCES = 128  # so that short rows fill a step
-
 
 @dataclass(frozen=True)
 class Score:
@@ -54,7 +53,8 @@ class Model(Resource):
     "compact". "auto" chooses by the model's size, and the attribute `type` says which it took. With 0,
     `threads` is the usable cores, `context` the model's own up to 8192 tokens, and `batch` 512 tokens a step
     (2048 on a GPU). `pooling="last"` lets a model embed whose files give no pooling. `lora` is a PEFT
-    folder or a GGUF adapter, by path or hub name, to merge into the weights.
+    folder or a GGUF adapter, by path or hub name, to merge into the weights. `snapshot_memory` is the GB that
+    a model with recurrent layers or sliding windows may use for going back, and 0 is the default.
     """
 
     def __init__(
@@ -68,7 +68,10 @@ class Model(Resource):
         batch: int = 0,
         pooling: str | None = None,
         lora: str | os.PathLike[str] | None = None,
+        snapshot_memory: float = 0,
     ) -> None:
+        if not 0 <= snapshot_memory < 2**32:
+            raise Error(f"snapshot_memory is {snapshot_memory}; give a number of GB that is not negative")
         interrupts = Interrupts()
         options = native.ModelOptions(
             device=c_string(device, "device"),
@@ -77,7 +80,9 @@ class Model(Resource):
             progress=interrupts.progress,
             pooling=None if pooling is None else c_string(pooling, "pooling"),
         )
-        self._session_options = native.SessionOptions(context=context, batch=batch)
+        self._session_options = native.SessionOptions(
+            context=context, batch=batch, snapshot_bytes=math.ceil(snapshot_memory * 1e9)
+        )
         self._idle: dict[int, list[tuple[Handle, Interrupts]]] = {}  # by their sequences
         if lora is not None:  # first, so that a slip in its name does not cost a long download
             options.lora = c_path(download(lora, purpose="lora"))
@@ -86,6 +91,7 @@ class Model(Resource):
             handle = Handle.create(library.nb_model_open, library.nb_model_close, located, options)
         self._handle = handle
         info = library.nb_model_get_info(handle).contents
+        self._table_sequences: int = info.table_sequences
         self.vocabulary_size: int = info.vocabulary
         self.type: str | None = info.type.decode() if info.type else None
         self.device_description: str = library.nb_device_description(
@@ -301,7 +307,7 @@ class Model(Resource):
         columns: Sequence[str] = ("text",),
         on_mass: OnMass = None,
     ) -> NDArray[np.float32]:
-        with self._session(TABLE_SEQUENCES) as session:
+        with self._session(self._table_sequences) as session:
             return score_rows(
                 partial(call, session, *arguments), rows, columns, width, truncate, on_note, on_mass
             )

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 enum { SHOWN_NAME_BYTES = 64 };
+enum { MIN_SEQUENCES = 4, DEFAULT_SEQUENCES = 32, TABLE_SEQUENCES = 128, SEQUENCE_STATE_BYTES = 1 << 30 };
 
 static const nb_family *const families[] = {
     &nb_llama,        &nb_mistral3,  &nb_smollm3,  &nb_granite, &nb_granite_moe, &nb_phi3,
@@ -83,6 +84,11 @@ uint32_t nb_model_default_context(const nb_model *model) {
     return transformer->short_context ? NB_MIN(context, transformer->short_context) : context;
 }
 
+static uint32_t affordable_sequences(const nb_transformer *transformer, uint32_t wanted) {
+    uint64_t fitting = SEQUENCE_STATE_BYTES / NB_MAX(nb_state_bytes(transformer), 1);
+    return (uint32_t)NB_MIN(wanted, NB_MAX(fitting, MIN_SEQUENCES));
+}
+
 static nb_model_info summarize(const nb_model *model, const nb_loader *loader) {
     const nb_transformer *transformer = &model->transformer;
     nb_model_info info = {.architecture = loader->architecture,
@@ -91,6 +97,9 @@ static nb_model_info summarize(const nb_model *model, const nb_loader *loader) {
                           .layers = transformer->layer_count,
                           .trained_context = transformer->trained_context,
                           .default_context = nb_model_default_context(model),
+                          .state_bytes = nb_state_bytes(transformer),
+                          .default_sequences = affordable_sequences(transformer, DEFAULT_SEQUENCES),
+                          .table_sequences = affordable_sequences(transformer, TABLE_SEQUENCES),
                           .parameters = nb_store_parameters(loader->store),
                           .kv_bytes_per_token = nb_kv_page_bytes(transformer, NB_POOL_FULL) / NB_PAGE_TOKENS};
     for (size_t i = 0; i < nb_store_count(loader->store); i++)

@@ -74,7 +74,7 @@ static bool measure(const workload *work, bool (*run)(const workload *), double 
             nb_session_truncate(work->session, i, depth);
             work->inputs[i] = (nb_input){.sequence = i};
         }
-        /* After a long cut a model with sliding windows reads its context again, which is not to be timed. */
+        /* After a cut some models read a part of their context again, which is not to be timed. */
         if (!run_inputs(work, sequences))
             return false;
     }
@@ -86,7 +86,8 @@ static bool report(const nb_model *model, double read, rate prefilling, rate dec
     const nb_model_info *info = nb_model_get_info(model);
     const char *device = nb_device_description(nb_model_get_device(model));
 
-    double step_bytes = (double)info->decode_bytes +
+    double state_bytes = 2.0 * (double)info->state_bytes * sequences; /* read, and written back */
+    double step_bytes = (double)info->decode_bytes + state_bytes +
                         (double)info->kv_bytes_per_token * sequences * (depth + generated_tokens / 2.0);
     double share = decoding.mean / sequences * step_bytes / read;
     if (common.json) {

@@ -67,6 +67,7 @@ typedef struct common_flags {
     uint32_t threads;
     uint32_t context;
     uint32_t batch;
+    float snapshot_memory; /* in GB */
     bool json;
 } common_flags;
 

@@ -1,5 +1,7 @@
 #include "common.h"
 
+#include <math.h>
+
 static void print_note(void *user, const char *note) {
     (void)user;
     clear_progress();
@@ -78,7 +80,8 @@ nb_session_options session_options(void) {
     return (nb_session_options){.size = sizeof(nb_session_options),
                                 .context = common.context,
                                 .batch = common.batch,
-                                .progress = progress_bar};
+                                .progress = progress_bar,
+                                .snapshot_bytes = (uint64_t)ceil(common.snapshot_memory * 1e9)};
 }
 
 uint32_t context_length(const nb_model *model) {

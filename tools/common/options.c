@@ -38,6 +38,8 @@ static const option model_options[] = {
     {"-c, --ctx-size N", OPTION_COUNT, &common.context,
      "context in tokens (default: the model's, up to 8192)"},
     {"-b, --batch-size N", OPTION_COUNT, &common.batch, "prompt tokens in one step (default 512; GPU 2048)"},
+    {"--snapshot-memory GB", OPTION_REAL, &common.snapshot_memory,
+     "for going back in a recurrent or sliding-window model (default: 0.5 to 4.3)"},
     {"--type TYPE", OPTION_TEXT, &common.type,
      "for a checkpoint: auto (the default), keep, q8_0 or compact (4 bits)"},
     LORA_OPTION,

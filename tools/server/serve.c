@@ -20,7 +20,7 @@ enum {
 };
 
 static const char *address = "127.0.0.1";
-static uint32_t port = 8080, sequences = 32, cache_tokens;
+static uint32_t port = 8080, sequences, cache_tokens;
 static server host = {.engine = {.queue = 1024}, .clients = {.max_count = 256, .idle_seconds = 60}};
 static const char *alias;
 static text_list keys, key_files;
@@ -40,7 +40,8 @@ static const option options[] = {
     {"-a, --alias NAME", OPTION_TEXT, &alias,
      "the model's name in replies (default: MODEL, less its folders)"},
     POOLING_OPTION,
-    {"-np, --parallel N", OPTION_COUNT, &sequences, "answers that run together (default 32)"},
+    {"-np, --parallel N", OPTION_COUNT, &sequences,
+     "answers that run together (default 32; fewer if states are large)"},
     {"--cache-tokens N", OPTION_COUNT, &cache_tokens, "KV cache for all of them (default: four contexts)"},
     {"--queue N", OPTION_COUNT, &host.engine.queue, "answers that may wait beyond those (default 1024)"},
     {"--connections N", OPTION_COUNT, &host.clients.max_count, "most open connections (default 256)"},
@@ -166,7 +167,8 @@ static bool create_batcher(worker *engine) {
         status = nb_batcher_create(engine->model, settings, &engine->batcher);
     while (status == NB_ERROR_MEMORY && shrink(settings));
     if (status == NB_ERROR_MEMORY)
-        return fail("%s; lower %s-c or -np", nb_error_message(), cache_tokens ? "--cache-tokens, " : "");
+        return fail("%s; lower %s-c, -np or --snapshot-memory", nb_error_message(),
+                    cache_tokens ? "--cache-tokens, " : "");
     if (status == NB_OK && settings->cache_tokens < wanted)
         fprintf(stderr, "To fit the memory, the KV cache holds %llu tokens, and the context is %u\n",
                 (unsigned long long)settings->cache_tokens, settings->context);
@@ -176,6 +178,8 @@ static bool create_batcher(worker *engine) {
 static bool serve_model(const nb_model *model, int bound) {
     nb_session_options settings = session_options();
     settings.context = context_length(model);
+    if (!sequences)
+        sequences = nb_model_get_info(model)->default_sequences;
     uint64_t contexts = sequences < DEFAULT_CONTEXTS_CACHED ? sequences : DEFAULT_CONTEXTS_CACHED;
     settings.cache_tokens = cache_tokens ? cache_tokens : contexts * settings.context;
     settings.sequences = sequences;
@@ -216,7 +220,7 @@ static outcome check_options(void) {
         return wrong_usage("the model's name is not UTF-8; give another with --alias");
     if (port > UINT16_MAX || host.clients.max_count > MAX_CONNECTIONS)
         return wrong_usage("--port may be %d at most, and --connections %d", UINT16_MAX, MAX_CONNECTIONS);
-    if (!sequences || !host.clients.max_count || !host.clients.idle_seconds)
+    if ((was_given(&sequences) && !sequences) || !host.clients.max_count || !host.clients.idle_seconds)
         return wrong_usage("-np, --connections and --timeout must be above 0");
     return check_hosts_and_origin(&host.rules);
 }

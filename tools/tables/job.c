@@ -6,7 +6,7 @@
 
 /* A chunk is the most that a stop can lose. A GPU needs large ones to stay busy. */
 enum { CPU_CHUNK_ROWS = 32, GPU_CHUNK_ROWS = 2048, CHUNK_BYTES_PER_ROW = 1024 };
-enum { SEQUENCES = 128, ERRORS_SHOWN = 5 };
+enum { ERRORS_SHOWN = 5 };
 
 job_flags job_flag;
 
@@ -123,7 +123,7 @@ bool start_job(job *work) {
             if (!read_row(&work->input, &work->rows[0]))
                 return false;
         nb_session_options settings = session_options();
-        settings.sequences = SEQUENCES;
+        settings.sequences = nb_model_get_info(work->model)->table_sequences;
         settings.progress = (nb_progress){report, work};
         if (!check(nb_session_create(work->model, &settings, &work->session)))
             return false;

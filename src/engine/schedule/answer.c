@@ -161,7 +161,8 @@ static nb_status start(nb_answer *answer, const nb_session *session, const nb_pr
     NB_TRY(nb_buffer_reserve(&answer->ids, max_added * sizeof(int32_t)));
     answer->run = (nb_run){.job = &answer->job,
                            .prefix = nb_tokens_of(&answer->ids),
-                           .next_output = answer->request.prompt_logprobs ? 0 : length - 1};
+                           .next_output = answer->request.prompt_logprobs ? 0 : length - 1,
+                           .resume_point = nb_resume_point(model->tokenizer, nb_tokens_of(&answer->ids))};
     if (answer->request.on_event)
         NB_TRY(nb_origin_create(answer->request.cache_scope, length, prompt->messages != NULL,
                                 &answer->job.origin));

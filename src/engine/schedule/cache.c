@@ -51,7 +51,10 @@ static void append_from(nb_token_list *list, const nb_run *run, size_t start) {
 
 void nb_cache_refill(nb_cache *cache, const nb_run *run, size_t kept) {
     cut(cache, run->sequence, kept);
-    append_from(&nb_session_sequence(cache->session, run->sequence)->tokens, run, kept);
+    nb_sequence *sequence = nb_session_sequence(cache->session, run->sequence);
+    append_from(&sequence->tokens, run, kept);
+    sequence->resume_point = (uint32_t)run->resume_point;
+    sequence->skips_intervals = run->is_throwaway;
 }
 
 static void assign(nb_cache *cache, nb_run *run, uint32_t sequence, uint32_t source, size_t shared) {
@@ -74,20 +77,43 @@ static size_t reusable(const nb_cache *cache, const nb_run *run, uint32_t sequen
     return NB_MIN(allowed, run->next_output); /* a token whose output is wanted must run */
 }
 
+/* What a sequence offers a run. */
+typedef struct offer {
+    size_t kept;   /* the tokens that need not run */
+    size_t shared; /* more than that, if the sequence must go back to a snapshot */
+    size_t cached;
+} offer;
+
+static bool is_better(offer a, offer b) {
+    if (a.kept != b.kept)
+        return a.kept > b.kept;
+    if (a.shared != b.shared)
+        return a.shared > b.shared;
+    return a.shared > 0 && a.cached < b.cached;
+}
+
 /* The sequence that gives the run the most, and of equals the shortest; or `vacant` if none gives any. */
 static uint32_t find_source(const nb_cache *cache, const nb_run *run, uint32_t vacant) {
     uint32_t source = vacant;
-    size_t longest = 0;
+    offer best = {0};
     for (uint32_t i = 0; i < cache->first[NB_QUEUES]; i++) {
-        const nb_token_list *held = &nb_session_sequence(cache->session, i)->tokens;
-        size_t shared = reusable(cache, run, i, nb_hashed_prefix(held, &cache->wanted));
-        bool is_as_good = shared > 0 && shared == longest;
-        if (shared > longest || (is_as_good && cached(cache, i) < cached(cache, source))) {
+        const nb_sequence *sequence = nb_session_sequence(cache->session, i);
+        size_t shared = reusable(cache, run, i, nb_hashed_prefix(&sequence->tokens, &cache->wanted));
+        offer own = {.kept = nb_sequence_kept(nb_session_pages(cache->session), sequence, shared),
+                     .shared = shared,
+                     .cached = sequence->cached};
+        if (is_better(own, best)) {
             source = i;
-            longest = shared;
+            best = own;
         }
     }
     return source;
+}
+
+/* Whether a cut to `shared` loses no more than a page, or a chat's last answer. */
+static bool loses_little(const nb_sequence *sequence, size_t shared) {
+    bool keeps_resume_point = sequence->resume_point && shared >= sequence->resume_point;
+    return keeps_resume_point || sequence->cached - shared <= NB_PAGE_TOKENS;
 }
 
 bool nb_cache_acquire(nb_cache *cache, nb_run *run) {
@@ -104,8 +130,8 @@ bool nb_cache_acquire(nb_cache *cache, nb_run *run) {
     nb_queue queue = run->job->kind->queue;
     bool may_take =
         !cache->entries[source].run && source >= cache->first[queue] && source < cache->first[queue + 1];
-    bool loses_little = cached(cache, source) - shared <= NB_PAGE_TOKENS;
-    assign(cache, run, may_take && loses_little ? source : (uint32_t)vacant, source, shared);
+    bool takes_source = may_take && loses_little(nb_session_sequence(cache->session, source), shared);
+    assign(cache, run, takes_source ? source : (uint32_t)vacant, source, shared);
     return true;
 }
 
@@ -119,6 +145,7 @@ bool nb_cache_fork(nb_cache *cache, const nb_run *parent, nb_run *child) {
 void nb_cache_release(nb_cache *cache, const nb_run *run, size_t kept) {
     cut(cache, run->sequence, kept);
     cut(cache, run->sequence, cached(cache, run->sequence));
+    nb_session_sequence(cache->session, run->sequence)->skips_intervals = false;
     nb_cache_entry *entry = &cache->entries[run->sequence];
     entry->run = NULL;
     /* A chat is likelier to go on than a scoring call, so it is the last to be evicted. */

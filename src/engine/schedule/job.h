@@ -22,6 +22,8 @@ typedef struct nb_run {
     nb_job *job;
     nb_tokens prefix, suffix; /* its tokens, end to end; their ids are checked, and they fit the context */
     size_t next_output;       /* the first position whose output has not been taken */
+    size_t resume_point;      /* how many of its tokens a later run is expected to go on from; or 0 */
+    bool is_throwaway;        /* nothing of it outlasts its job, so it needs no other snapshots */
 
     /* The scheduler's. */
     TAILQ_ENTRY(nb_run) link;

@@ -5,6 +5,10 @@
 
 #include <stdlib.h>
 
+/* In a template whose messages end with no token of their own, the answer's opening is taken to be this long.
+ */
+enum { OPENING_TOKENS = 16, MAX_RESUME_DISTANCE = 128 };
+
 nb_status nb_origin_create(nb_text scope, size_t prompt_tokens, bool is_chat, nb_origin **origin) {
     NB_REQUIRE(scope.data || !scope.length, "cache_scope has a length but no data");
     nb_origin *made = *origin = malloc(nb_size_add(sizeof *made, scope.length));
@@ -54,4 +58,13 @@ size_t nb_reusable_tokens(const nb_origin *cached, const nb_origin *asker, const
     while (length % NB_PAGE_TOKENS && !ends_message(cached, tokenizer, wanted.ids, length))
         length--;
     return length;
+}
+
+size_t nb_resume_point(const nb_tokenizer *tokenizer, nb_tokens prompt) {
+    size_t earliest = prompt.count - NB_MIN(prompt.count, MAX_RESUME_DISTANCE);
+    for (size_t length = prompt.count - 1; length > earliest; length--) /* the last token must run again */
+        if (nb_token_ends_turn(tokenizer, prompt.ids[length - 1]))
+            return length;
+    size_t before_opening = prompt.count - NB_MIN(prompt.count, OPENING_TOKENS);
+    return before_opening - before_opening % NB_PAGE_TOKENS;
 }

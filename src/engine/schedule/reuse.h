@@ -29,4 +29,8 @@ void nb_origin_release(nb_origin *origin);
 size_t nb_reusable_tokens(const nb_origin *cached, const nb_origin *asker, const nb_tokenizer *tokenizer,
                           nb_tokens wanted, size_t common);
 
+/* How many of a prompt's tokens the next request of its chat will most likely reuse. A template may write the
+ * answer, and what opens it, in another way by then. */
+size_t nb_resume_point(const nb_tokenizer *tokenizer, nb_tokens prompt);
+
 #endif

@@ -50,6 +50,7 @@ static void set_tokens(scoring_run *own, nb_tokens prefix, nb_tokens suffix, siz
 
 static void set_shared_prefix(const scoring *work, scoring_run *own) {
     own->part = SHARED_PREFIX;
+    own->run.resume_point = work->shared_prefix.count;
     set_tokens(own, work->shared_prefix, (nb_tokens){0}, work->shared_prefix.count);
 }
 
@@ -58,6 +59,7 @@ static void set_prompt(const scoring *work, scoring_run *own, size_t prompt) {
     own->prompt = prompt;
     own->path = work->plan->lead_path;
     own->next_branch = 0;
+    own->run.resume_point = work->plan->branch_count ? trunk_of(work, prompt).count : 0;
     set_tokens(own, work->prompts->items[prompt], (nb_tokens){0}, trunk_of(work, prompt).count - 1);
 }
 
@@ -77,6 +79,7 @@ static void set_branch(const scoring *work, scoring_run *own, size_t prompt, siz
 static bool fork_unused(nb_scheduler *scheduler, scoring *work, const scoring_run *parent) {
     scoring_run *child = work->unused;
     child->run.job = &work->job;
+    child->run.is_throwaway = true;
     if (!nb_run_fork(scheduler, &parent->run, &child->run))
         return false;
     work->unused = child->next_unused;
@@ -114,9 +117,10 @@ static void hand_out_branches(nb_scheduler *scheduler, scoring *work, scoring_ru
     nb_tokens trunk = trunk_of(work, own->prompt);
     set_tokens(own, trunk, (nb_tokens){0}, trunk.count);
     if (nb_run_continue(scheduler, &own->run, trunk.count) > 0)
-        return; /* going back cost a sliding window its pages, so the trunk is read again first */
+        return; /* there was no snapshot to go back to, so the trunk is read again first */
     while (own->next_branch + 1 < work->plan->branch_count && work->unused) {
         work->unused->part = BRANCH;
+        work->unused->run.resume_point = 0;
         set_branch(work, work->unused, own->prompt, own->next_branch);
         if (!fork_unused(scheduler, work, own))
             break;

@@ -90,8 +90,15 @@ static nb_status run_step(nb_session *session, const nb_batch *batch, size_t *ne
         *tokens += taken;
         *next += taken == unread;
     }
-    NB_TRY(nb_session_submit(session, &plan));
-    return nb_session_collect(session);
+    nb_status status = nb_session_submit(session, &plan);
+    if (status == NB_OK)
+        status = nb_session_collect(session);
+    for (size_t i = 0; status != NB_OK && i < plan.input_count; i++) { /* what it wrote may be damaged */
+        nb_sequence *sequence = nb_session_sequence(session, inputs[i].sequence);
+        uint32_t written = NB_MIN(inputs[i].tokens, sequence->cached);
+        nb_sequence_rewind(nb_session_pages(session), sequence, sequence->cached - written);
+    }
+    return status;
 }
 
 static nb_status run_steps(nb_session *session, const nb_batch *batch, nb_readout readout, uint64_t total) {
@@ -126,6 +133,8 @@ nb_status nb_session_run(nb_session *session, const nb_batch *given) {
         const nb_input *input = &batch.inputs[i];
         nb_sequence *sequence = nb_session_sequence(session, input->sequence);
         nb_token_list_append(&sequence->tokens, (nb_tokens){input->tokens, input->count});
+        if (input->count > 1) /* a caller tends to come back to the end of a prompt */
+            sequence->resume_point = sequence->tokens.length;
         total += nb_unread_tokens(sequence);
     }
     nb_status status = run_steps(session, &batch, readout, total);

@@ -1,42 +1,21 @@
 #include "engine/session/pages.h"
 
-enum { SPARE_PAGES = 2 }; /* for each sequence: its last page is partly empty, and may be a copy */
-
-uint32_t nb_page_count(uint64_t tokens) {
-    return (uint32_t)nb_ceil_div(tokens, NB_PAGE_TOKENS);
-}
+#include "base/error.h"
 
 size_t nb_pages_for_branch(size_t length, size_t added) {
     return added ? nb_page_count(length + added) - length / NB_PAGE_TOKENS : 0;
 }
 
-static nb_status create_pool(nb_page_pool *pool, nb_arena *arena, uint32_t size) {
-    *pool = (nb_page_pool){size, nb_arena_array(arena, size, sizeof *pool->references),
-                           nb_arena_array(arena, size, sizeof *pool->free_pages), size};
-    if (!pool->references || !pool->free_pages)
-        return NB_ERROR_MEMORY;
-    for (uint32_t i = 0; i < size; i++)
-        pool->free_pages[i] = size - 1 - i;
-    return NB_OK;
+nb_status nb_pages_create(nb_pages *pages, nb_arena *arena, nb_capacity room) {
+    pages->window = room.window;
+    for (int pool = 0; pool < NB_POOLS; pool++)
+        NB_TRY(nb_page_pool_create(&pages->pools[pool], arena, room.pages[pool]));
+    NB_TRY(nb_page_pool_create(&pages->states, arena, room.states));
+    return nb_snapshots_create(&pages->snapshots, arena, room, &pages->pools[NB_POOL_WINDOW], &pages->states);
 }
 
-nb_status nb_pages_create(nb_pages *pages, nb_arena *arena, const nb_session_options *settings,
-                          uint32_t window, bool with_scoring) {
-    pages->window = window;
-    uint32_t full = nb_page_count(settings->cache_tokens) + SPARE_PAGES * settings->sequences;
-    uint64_t window_pages = nb_page_count(window + NB_REWIND_TOKENS) + SPARE_PAGES;
-    uint64_t step_pages = nb_page_count(settings->batch);
-    uint64_t sliding = settings->sequences * window_pages + step_pages;
-    if (with_scoring) /* short rows leave their pages part empty */
-        sliding += window_pages + 2 * step_pages;
-    nb_status status = create_pool(&pages->pools[NB_POOL_FULL], arena, full);
-    return status == NB_OK
-               ? create_pool(&pages->pools[NB_POOL_WINDOW], arena, (uint32_t)NB_MIN(sliding, full))
-               : status;
-}
-
-nb_status nb_sequence_create(nb_sequence *sequence, nb_arena *arena, uint32_t context) {
-    *sequence = (nb_sequence){0};
+nb_status nb_sequence_create(nb_sequence *sequence, nb_arena *arena, uint32_t index, uint32_t context) {
+    *sequence = (nb_sequence){.index = index};
     for (int pool = 0; pool < NB_POOLS; pool++)
         if (!(sequence->pages[pool] = nb_arena_array(arena, nb_page_count(context), sizeof(uint32_t))))
             return NB_ERROR_MEMORY;
@@ -47,21 +26,21 @@ static int pools_in_use(const nb_pages *pages) {
     return pages->window ? NB_POOLS : 1;
 }
 
-static uint32_t take_page(nb_page_pool *pool) {
-    uint32_t page = pool->free_pages[--pool->free_count];
-    pool->references[page] = 1;
-    return page;
+static bool has_states(const nb_pages *pages) {
+    return pages->states.size > 0;
 }
 
-static void drop_page(nb_page_pool *pool, uint32_t page) {
-    if (--pool->references[page] == 0)
-        pool->free_pages[pool->free_count++] = page;
+/* The first page that a token at `position` reads, if it sees `reach` tokens before itself. */
+static uint32_t first_page_within(uint32_t position, uint32_t reach) {
+    return (position - NB_MIN(position, reach)) / NB_PAGE_TOKENS;
 }
 
-static bool ends_in_shared_page(const nb_pages *pages, const nb_sequence *sequence, int pool) {
-    return sequence->cached % NB_PAGE_TOKENS &&
-           pages->pools[pool].references[sequence->pages[pool][sequence->cached / NB_PAGE_TOKENS]] > 1;
+static bool holds_window_at(const nb_pages *pages, const nb_sequence *sequence, uint32_t position) {
+    return !pages->window ||
+           first_page_within(position, pages->window - 1) >= sequence->first_page[NB_POOL_WINDOW];
 }
+
+/* ---- Counting what a step needs ---- */
 
 /* Of the page that an input's first new token goes to. NULL if it needs none, or starts a page. */
 static uint32_t *references_of_last_page(nb_pages *pages, const nb_sequence *sequence,
@@ -94,53 +73,179 @@ uint64_t nb_pages_to_run(nb_pages *pages, const nb_sequence *sequences, const nb
 
 /* A window gives pages back after each step, so its pool needs room for only the next one. */
 bool nb_pages_suffice(const nb_pages *pages, size_t needed, size_t sequences, uint32_t batch) {
-    size_t needed_by_a_step = NB_MIN(needed, nb_page_count(batch) + SPARE_PAGES * sequences);
+    size_t needed_by_a_step = NB_MIN(needed, nb_page_count(batch) + NB_SPARE_PAGES * sequences);
     bool window_suffices = !pages->window || needed_by_a_step <= pages->pools[NB_POOL_WINDOW].free_count;
     return window_suffices && needed <= pages->pools[NB_POOL_FULL].free_count;
 }
 
-void nb_sequence_extend(nb_pages *pages, nb_sequence *sequence, uint32_t count,
-                        nb_page_copy copies[NB_POOLS]) {
-    memset(copies, 0, NB_POOLS * sizeof *copies);
-    for (int i = 0; count && i < pools_in_use(pages); i++) {
-        nb_page_pool *pool = &pages->pools[i];
-        if (ends_in_shared_page(pages, sequence, i)) {
-            uint32_t *last = &sequence->pages[i][sequence->cached / NB_PAGE_TOKENS];
-            copies[i] = (nb_page_copy){*last, take_page(pool)};
-            drop_page(pool, *last);
-            *last = copies[i].to;
-        }
-        for (uint32_t page = nb_page_count(sequence->cached); page < nb_page_count(sequence->cached + count);
-             page++)
-            sequence->pages[i][page] = take_page(pool);
-    }
-    sequence->cached += count;
+/* ---- Taking snapshots ---- */
+
+/* A snapshot holds only whole pages of a window. Nobody writes to those, so sharing them costs no copy. */
+static uint32_t snapshot_position(const nb_pages *pages, uint32_t wanted) {
+    return pages->window ? wanted - wanted % NB_PAGE_TOKENS : wanted;
 }
 
-/* The first page that a token at `position` reads, if it sees `reach` tokens before itself. */
-static uint32_t first_page_within(uint32_t position, uint32_t reach) {
-    return (position - NB_MIN(position, reach)) / NB_PAGE_TOKENS;
+static void add_snapshot(nb_pages *pages, nb_sequence *sequence, uint32_t position, nb_snapshot_use use) {
+    nb_snapshots *snapshots = &pages->snapshots;
+    nb_snapshot *latest = snapshots->latest[sequence->index];
+    if (latest && latest->position == position && use > latest->use)
+        nb_snapshot_set_use(latest, use);
+    if (position <= (latest ? latest->position : 0) || !holds_window_at(pages, sequence, position))
+        return;
+
+    uint32_t tokens_since = sequence->cached - position;
+    nb_snapshot wanted = {.position = position, .use = use, .last_use = snapshots->clock - tokens_since};
+    if (snapshots->room.pages_per_snapshot) {
+        uint32_t first_page = first_page_within(position, pages->window - 1);
+        wanted.pages = sequence->pages[NB_POOL_WINDOW] + first_page;
+        wanted.page_count = nb_page_count(position) - first_page;
+    }
+    nb_snapshot *added = nb_snapshots_add(snapshots, sequence->index, wanted);
+    if (added && has_states(pages)) {
+        added->has_state = true;
+        added->state =
+            tokens_since ? nb_take_page(&pages->states) : nb_share_page(&pages->states, sequence->state);
+    }
+}
+
+/* Adds those that the sequence wants from `first` to the end of its cached tokens, in order. */
+static void add_snapshots(nb_pages *pages, nb_sequence *sequence, uint32_t first) {
+    if (!pages->snapshots.room.snapshots)
+        return;
+    uint32_t resume_point = snapshot_position(pages, sequence->resume_point);
+    uint32_t branch_point = snapshot_position(pages, sequence->branch_point);
+    for (uint32_t position = first; position <= sequence->cached; position++) {
+        if (position == resume_point)
+            add_snapshot(pages, sequence, position, NB_RESUME_POINT);
+        else if (position == branch_point)
+            add_snapshot(pages, sequence, position, NB_BRANCH_POINT);
+        else if (position % NB_SNAPSHOT_INTERVAL == 0 && !sequence->skips_intervals)
+            add_snapshot(pages, sequence, position, NB_ON_THE_WAY);
+    }
+}
+
+/* ---- Going on ---- */
+
+/* Gives the caller's reference a page that nothing else refers to. */
+static nb_page_copy unshare(nb_page_pool *pool, uint32_t *page) {
+    uint32_t from = *page;
+    if (pool->references[from] > 1) {
+        *page = nb_take_page(pool);
+        nb_drop_page(pool, from);
+    }
+    return (nb_page_copy){from, *page};
+}
+
+nb_copies nb_sequence_extend(nb_pages *pages, nb_sequence *sequence, uint32_t count) {
+    nb_copies copies = {0};
+    if (!count)
+        return copies;
+    uint32_t first = sequence->cached;
+    /* It may have come to want a snapshot where it already stands. */
+    add_snapshots(pages, sequence, has_states(pages) ? first : snapshot_position(pages, first));
+
+    for (int i = 0; i < pools_in_use(pages); i++) {
+        if (first % NB_PAGE_TOKENS)
+            copies.pages[i] = unshare(&pages->pools[i], &sequence->pages[i][first / NB_PAGE_TOKENS]);
+        for (uint32_t page = nb_page_count(first); page < nb_page_count(first + count); page++)
+            sequence->pages[i][page] = nb_take_page(&pages->pools[i]);
+    }
+    if (has_states(pages) && first)
+        copies.state = unshare(&pages->states, &sequence->state);
+    else if (has_states(pages))
+        sequence->state = nb_take_page(&pages->states);
+
+    sequence->cached += count;
+    pages->snapshots.clock += count;
+    add_snapshots(pages, sequence, first + 1);
+    return copies;
 }
 
 void nb_sequence_slide(nb_pages *pages, nb_sequence *sequence) {
     uint32_t *first = &sequence->first_page[NB_POOL_WINDOW];
     while (pages->window &&
            *first < first_page_within(sequence->cached, pages->window - 1 + NB_REWIND_TOKENS))
-        drop_page(&pages->pools[NB_POOL_WINDOW], sequence->pages[NB_POOL_WINDOW][(*first)++]);
+        nb_drop_page(&pages->pools[NB_POOL_WINDOW], sequence->pages[NB_POOL_WINDOW][(*first)++]);
+}
+
+/* ---- Going back ---- */
+
+/* Whether a cut to `length`, of the cached tokens, needs a snapshot. */
+static bool has_forgotten(const nb_pages *pages, const nb_sequence *sequence, uint32_t length) {
+    return length < sequence->cached && (has_states(pages) || !holds_window_at(pages, sequence, length));
+}
+
+uint32_t nb_sequence_kept(const nb_pages *pages, const nb_sequence *sequence, size_t length) {
+    uint32_t wanted = (uint32_t)NB_MIN(length, sequence->cached);
+    if (!has_forgotten(pages, sequence, wanted))
+        return wanted;
+    const nb_snapshot *snapshot = nb_snapshot_within(&pages->snapshots, sequence->index, wanted);
+    return snapshot ? snapshot->position : 0;
+}
+
+static void drop_pages_after(nb_pages *pages, nb_sequence *sequence, int pool, uint32_t kept) {
+    uint32_t end = NB_MAX(nb_page_count(kept), sequence->first_page[pool]);
+    for (uint32_t page = nb_page_count(sequence->cached); page > end; page--)
+        nb_drop_page(&pages->pools[pool], sequence->pages[pool][page - 1]);
+}
+
+/* With no snapshot, goes back to the start. */
+static void restore(nb_pages *pages, nb_sequence *sequence, const nb_snapshot *snapshot) {
+    uint32_t position = snapshot ? snapshot->position : 0;
+    drop_pages_after(pages, sequence, NB_POOL_FULL, position);
+    if (has_states(pages))
+        nb_drop_page(&pages->states, sequence->state);
+    if (has_states(pages) && snapshot)
+        sequence->state = nb_share_page(&pages->states, snapshot->state);
+
+    if (pages->snapshots.room.pages_per_snapshot) {
+        drop_pages_after(pages, sequence, NB_POOL_WINDOW, 0);
+        uint32_t first_page = first_page_within(position, pages->window - 1);
+        sequence->first_page[NB_POOL_WINDOW] = first_page;
+        for (uint32_t i = 0; snapshot && i < snapshot->page_count; i++)
+            sequence->pages[NB_POOL_WINDOW][first_page + i] =
+                nb_share_page(&pages->pools[NB_POOL_WINDOW], snapshot->pages[i]);
+    } else if (pages->window) { /* it is too wide ever to slide */
+        drop_pages_after(pages, sequence, NB_POOL_WINDOW, position);
+    }
+    sequence->cached = position;
+}
+
+/* Where one sequence has gone back, others are likely to: requests that start alike, or rows after a prefix.
+ */
+static void note_branch(nb_pages *pages, nb_sequence *sequence, nb_snapshot *snapshot, uint32_t wanted) {
+    bool is_close = wanted - sequence->cached < NB_PAGE_TOKENS;
+    sequence->branch_point = is_close ? 0 : wanted;
+    if (!snapshot)
+        return;
+    snapshot->last_use = pages->snapshots.clock;
+    if (is_close && snapshot->use == NB_ON_THE_WAY)
+        nb_snapshot_set_use(snapshot, NB_BRANCH_POINT);
+}
+
+void nb_sequence_rewind(nb_pages *pages, nb_sequence *sequence, size_t length) {
+    if (length >= sequence->cached)
+        return;
+    uint32_t wanted = (uint32_t)length;
+    nb_snapshot *snapshot = nb_snapshot_within(&pages->snapshots, sequence->index, wanted);
+    if (has_forgotten(pages, sequence, wanted)) {
+        restore(pages, sequence, snapshot);
+        note_branch(pages, sequence, snapshot, wanted);
+    } else {
+        for (int pool = 0; pool < pools_in_use(pages); pool++)
+            drop_pages_after(pages, sequence, pool, wanted);
+        sequence->cached = wanted;
+    }
+    nb_snapshots_set_latest(&pages->snapshots, sequence->index, snapshot);
 }
 
 void nb_sequence_truncate(nb_pages *pages, nb_sequence *sequence, size_t length) {
     sequence->tokens.length = (uint32_t)NB_MIN(length, sequence->tokens.length);
-    uint32_t kept = NB_MIN(sequence->tokens.length, sequence->cached);
-    if (pages->window && first_page_within(kept, pages->window - 1) < sequence->first_page[NB_POOL_WINDOW])
-        kept = 0;
-    for (int i = 0; i < pools_in_use(pages); i++) {
-        uint32_t end = NB_MAX(nb_page_count(kept), sequence->first_page[i]);
-        for (uint32_t page = nb_page_count(sequence->cached); page > end; page--)
-            drop_page(&pages->pools[i], sequence->pages[i][page - 1]);
-        sequence->first_page[i] = kept ? sequence->first_page[i] : 0;
-    }
-    sequence->cached = kept;
+    if (sequence->resume_point > length)
+        sequence->resume_point = 0;
+    if (sequence->branch_point > length)
+        sequence->branch_point = 0;
+    nb_sequence_rewind(pages, sequence, length);
 }
 
 void nb_sequence_fork(nb_pages *pages, const nb_sequence *from, nb_sequence *to) {
@@ -149,11 +254,12 @@ void nb_sequence_fork(nb_pages *pages, const nb_sequence *from, nb_sequence *to)
     nb_sequence_truncate(pages, to, 0);
     for (int i = 0; i < pools_in_use(pages); i++) {
         to->first_page[i] = from->first_page[i];
-        for (uint32_t page = from->first_page[i]; page < nb_page_count(from->cached); page++) {
-            to->pages[i][page] = from->pages[i][page];
-            pages->pools[i].references[to->pages[i][page]]++;
-        }
+        for (uint32_t page = from->first_page[i]; page < nb_page_count(from->cached); page++)
+            to->pages[i][page] = nb_share_page(&pages->pools[i], from->pages[i][page]);
     }
+    if (has_states(pages) && from->cached)
+        to->state = nb_share_page(&pages->states, from->state);
+    nb_snapshots_set_latest(&pages->snapshots, to->index, pages->snapshots.latest[from->index]);
     nb_token_list_copy(&to->tokens, &from->tokens);
     to->cached = from->cached;
 }

@@ -5,13 +5,16 @@
 static nb_status create_step_buffer(nb_runner *runner, nb_arena *arena, const nb_session_options *settings) {
     uint64_t batch = runner->batch;
     uint64_t pages = NB_POOLS * NB_MIN(batch, settings->sequences) * nb_page_count(settings->context);
-    uint64_t bytes = batch * (sizeof(nb_step_token) + sizeof(nb_span)) + (batch + pages) * sizeof(uint32_t);
+    uint64_t bytes =
+        batch * (sizeof(nb_step_token) + sizeof(nb_span)) + (2 * batch + 1 + pages) * sizeof(uint32_t);
     runner->tokens = nb_arena_array(arena, batch, sizeof *runner->tokens);
     runner->spans = nb_arena_array(arena, batch, sizeof *runner->spans);
     runner->output_rows = nb_arena_array(arena, batch, sizeof *runner->output_rows);
+    runner->first_spans = nb_arena_array(arena, batch + 1, sizeof *runner->first_spans);
     runner->pages = nb_arena_array(arena, pages, sizeof *runner->pages);
     runner->packed = nb_arena_array(arena, bytes, 1);
-    if (!runner->tokens || !runner->spans || !runner->output_rows || !runner->pages || !runner->packed)
+    if (!runner->tokens || !runner->spans || !runner->output_rows || !runner->first_spans || !runner->pages ||
+        !runner->packed)
         return NB_ERROR_MEMORY;
     return nb_device_allocate(runner->model->device, bytes, &runner->step_buffer);
 }
@@ -48,12 +51,10 @@ static nb_status create_head_program(nb_runner *runner, nb_arena *arena, const f
     return NB_OK;
 }
 
-nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *model,
-                           const nb_session_options *settings, const nb_pages *pages) {
-    const nb_transformer *transformer = &model->transformer;
-    nb_device *device = model->device;
-    *runner = (nb_runner){.model = model, .batch = settings->batch};
-    nb_activations activations;
+/* What sequences keep between steps. */
+static nb_status create_caches(nb_runner *runner, const nb_session_options *settings, const nb_pages *pages) {
+    const nb_transformer *transformer = &runner->model->transformer;
+    nb_device *device = runner->model->device;
     for (int pool = 0; pool < NB_POOLS; pool++) {
         uint64_t bytes =
             nb_size_mul(pages->pools[pool].size, nb_kv_page_bytes(transformer, (nb_kv_pool)pool));
@@ -62,8 +63,24 @@ nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *m
             nb_prefix_error("a KV cache of %llu tokens", (unsigned long long)settings->cache_tokens);
             return status;
         }
-        activations.caches[pool] = runner->caches[pool].data;
     }
+    uint64_t bytes = nb_size_mul(pages->states.size, nb_state_bytes(transformer));
+    nb_status status = nb_device_allocate(device, bytes, &runner->delta_states);
+    if (status != NB_OK)
+        nb_prefix_error("the states of %u sequences and %u snapshots", settings->sequences,
+                        pages->snapshots.room.snapshots);
+    return status;
+}
+
+nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *model,
+                           const nb_session_options *settings, const nb_pages *pages) {
+    const nb_transformer *transformer = &model->transformer;
+    nb_device *device = model->device;
+    *runner = (nb_runner){.model = model, .batch = settings->batch};
+    NB_TRY(create_caches(runner, settings, pages));
+    nb_activations activations = {.states = runner->delta_states.data};
+    for (int pool = 0; pool < NB_POOLS; pool++)
+        activations.caches[pool] = runner->caches[pool].data;
     NB_TRY(nb_device_allocate(device, nb_place_activations(transformer, runner->batch, NULL, &activations),
                               &runner->activations));
     nb_place_activations(transformer, runner->batch, runner->activations.data, &activations);
@@ -90,61 +107,89 @@ void nb_runner_free(nb_runner *runner) {
             nb_device_forget(runner->model->device, &runner->programs[headless][pass]);
     nb_device_forget(runner->model->device, &runner->head_program);
     nb_results_free(&runner->results);
-    nb_memory owned[] = {runner->caches[NB_POOL_FULL], runner->caches[NB_POOL_WINDOW], runner->activations,
-                         runner->workspace, runner->step_buffer};
+    nb_memory owned[] = {runner->caches[NB_POOL_FULL],
+                         runner->caches[NB_POOL_WINDOW],
+                         runner->delta_states,
+                         runner->activations,
+                         runner->workspace,
+                         runner->step_buffer};
     for (size_t i = 0; i < NB_COUNT(owned); i++)
         nb_device_deallocate(runner->model->device, owned[i]);
 }
 
 /* ---- Submitting ---- */
 
-static nb_status copy_page(nb_runner *runner, nb_kv_pool pool, nb_page_copy copy) {
+static nb_status copy_within(const nb_runner *runner, nb_memory pool, uint32_t pool_size, nb_page_copy copy) {
     if (copy.from == copy.to)
         return NB_OK;
-    uint64_t bytes = nb_kv_page_bytes(&runner->model->transformer, pool);
-    const char *cache = runner->caches[pool].data;
-    return nb_device_copy(runner->model->device, nb_on_device(cache + copy.to * bytes, bytes),
-                          nb_on_device(cache + copy.from * bytes, bytes));
+    uint64_t bytes = pool.bytes / pool_size;
+    const char *start = pool.data;
+    return nb_device_copy(runner->model->device, nb_on_device(start + copy.to * bytes, bytes),
+                          nb_on_device(start + copy.from * bytes, bytes));
 }
 
-static void add_tokens(nb_runner *runner, const nb_sequence *sequence, uint32_t first,
-                       uint32_t first_output) {
-    nb_step_shape *shape = &runner->shape;
-    nb_span span = {0};
-    for (int pool = 0; pool < NB_POOLS; pool++) { /* a table starts at page 0, but only held pages are sent */
+static nb_status extend(const nb_runner *runner, nb_pages *pages, nb_sequence *sequence, uint32_t tokens) {
+    nb_copies copies = nb_sequence_extend(pages, sequence, tokens);
+    for (int pool = 0; pool < NB_POOLS; pool++)
+        NB_TRY(copy_within(runner, runner->caches[pool], pages->pools[pool].size, copies.pages[pool]));
+    return copy_within(runner, runner->delta_states, pages->states.size, copies.state);
+}
+
+/* A table starts at page 0, but only the pages that are held are sent. */
+static void add_page_tables(nb_runner *runner, const nb_sequence *sequence, int32_t tables[NB_POOLS]) {
+    for (int pool = 0; pool < NB_POOLS; pool++) {
         uint32_t skipped = sequence->first_page[pool], held = nb_page_count(sequence->cached) - skipped;
-        span.page_tables[pool] = (int32_t)runner->page_count - (int32_t)skipped;
+        tables[pool] = (int32_t)runner->page_count - (int32_t)skipped;
         if (runner->caches[pool].bytes) {
             memcpy(runner->pages + runner->page_count, sequence->pages[pool] + skipped,
                    held * sizeof(uint32_t));
             runner->page_count += held;
         }
     }
-    for (uint32_t position = first; position < sequence->cached; position++) {
-        if (position >= first_output)
+}
+
+/* The first snapshot past `position` whose state the step must fill, or NULL. */
+static const nb_snapshot *next_to_fill(const nb_pages *pages, const nb_sequence *sequence,
+                                       uint32_t position) {
+    const nb_snapshot *found = NULL;
+    const nb_snapshot *each = nb_snapshot_within(&pages->snapshots, sequence->index, sequence->cached - 1);
+    for (; each && each->has_state && each->position > position; each = each->parent)
+        found = each;
+    return found;
+}
+
+/* A span ends early at such a snapshot. */
+static void add_spans(nb_runner *runner, const nb_pages *pages, const nb_sequence *sequence,
+                      uint32_t tokens) {
+    nb_step_shape *shape = &runner->shape;
+    nb_span span = {
+        .first_token = shape->tokens, .first_position = sequence->cached - tokens, .state = sequence->state};
+    add_page_tables(runner, sequence, span.page_tables);
+    runner->first_spans[shape->sequences++] = shape->spans;
+    shape->longest_span = NB_MAX(shape->longest_span, NB_MIN(tokens, NB_SPAN_TOKENS));
+    while (span.first_position < sequence->cached) {
+        const nb_snapshot *snapshot = next_to_fill(pages, sequence, span.first_position);
+        uint32_t left = (snapshot ? snapshot->position : sequence->cached) - span.first_position;
+        span.tokens = NB_MIN(left, NB_SPAN_TOKENS);
+        span.saved_state = snapshot && span.tokens == left ? snapshot->state : span.state;
+        runner->spans[shape->spans++] = span;
+        span.first_token += span.tokens;
+        span.first_position += span.tokens;
+    }
+    runner->first_spans[shape->sequences] = shape->spans;
+}
+
+static void add_tokens(nb_runner *runner, const nb_sequence *sequence, nb_step_input input) {
+    nb_step_shape *shape = &runner->shape;
+    for (uint32_t position = sequence->cached - input.tokens; position < sequence->cached; position++) {
+        if (position >= sequence->cached - input.outputs)
             runner->output_rows[shape->outputs++] = shape->tokens;
-        if ((position - first) % NB_SPAN_TOKENS == 0) {
-            span.first_token = shape->tokens;
-            span.tokens = NB_MIN(sequence->cached - position, NB_SPAN_TOKENS);
-            span.first_position = position;
-            runner->spans[shape->spans++] = span;
-            shape->longest_span = NB_MAX(shape->longest_span, span.tokens);
-        }
         uint32_t page = position / NB_PAGE_TOKENS;
         runner->tokens[shape->tokens++] =
             (nb_step_token){(uint32_t)sequence->tokens.ids[position],
                             position,
                             {sequence->pages[NB_POOL_FULL][page], sequence->pages[NB_POOL_WINDOW][page]}};
     }
-}
-
-static nb_status add_input(nb_runner *runner, nb_pages *pages, nb_sequence *sequence, nb_step_input input) {
-    uint32_t first = sequence->cached;
-    nb_page_copy copies[NB_POOLS];
-    nb_sequence_extend(pages, sequence, input.tokens, copies);
-    add_tokens(runner, sequence, first, sequence->cached - input.outputs);
-    NB_TRY(copy_page(runner, NB_POOL_FULL, copies[NB_POOL_FULL]));
-    return copy_page(runner, NB_POOL_WINDOW, copies[NB_POOL_WINDOW]);
 }
 
 static nb_status send_table_rows(nb_runner *runner) {
@@ -170,6 +215,9 @@ static nb_status run_pass(nb_runner *runner, nb_program *program) {
     step.tokens = pack(runner, &used, runner->tokens, step.shape.tokens * sizeof *step.tokens);
     step.spans = pack(runner, &used, runner->spans, step.shape.spans * sizeof *step.spans);
     step.output_rows = pack(runner, &used, runner->output_rows, step.shape.outputs * sizeof(uint32_t));
+    if (runner->delta_states.bytes)
+        step.first_spans =
+            pack(runner, &used, runner->first_spans, (step.shape.sequences + 1) * sizeof(uint32_t));
     step.pages = pack(runner, &used, runner->pages, runner->page_count * sizeof(uint32_t));
     NB_TRY(nb_device_copy(runner->model->device, runner->step_buffer, nb_host(runner->packed, used)));
     return nb_device_run(runner->model->device, program, &step);
@@ -219,15 +267,21 @@ nb_status nb_runner_submit(nb_runner *runner, nb_pages *pages, nb_sequence *sequ
     runner->only_turn = find_only_turn(runner, plan);
     runner->shape = runner->only_turn.shape;
     runner->page_count = 0;
-    for (size_t i = 0; i < plan->input_count; i++)
-        NB_TRY(add_input(runner, pages, &sequences[plan->inputs[i].sequence], plan->inputs[i]));
+    const nb_step_input *end = plan->inputs + plan->input_count;
+    for (const nb_step_input *input = plan->inputs; input < end; input++)
+        NB_TRY(extend(runner, pages, &sequences[input->sequence], input->tokens));
+    /* Only now is it known which of the new snapshots stay. */
+    for (const nb_step_input *input = plan->inputs; input < end; input++) {
+        add_spans(runner, pages, &sequences[input->sequence], input->tokens);
+        add_tokens(runner, &sequences[input->sequence], *input);
+    }
     NB_TRY(send_table_rows(runner));
     bool headless = runner->only_turn.rows == 0;
     NB_TRY(headless ? NB_OK : nb_results_prepare(&runner->results, &runner->only_turn));
     NB_TRY(run_forward(runner, headless));
     /* The device keeps its order, so these pages are read before a later step writes to them. */
-    for (size_t i = 0; i < plan->input_count; i++)
-        nb_sequence_slide(pages, &sequences[plan->inputs[i].sequence]);
+    for (const nb_step_input *input = plan->inputs; input < end; input++)
+        nb_sequence_slide(pages, &sequences[input->sequence]);
     return NB_OK;
 }
 

@@ -1,5 +1,5 @@
 /* Runs a model's forward pass a step at a time. It owns the device memory of a session: the KV pages, the
- * activations, and the step buffer, which it fills on the host and sends in one copy.
+ * states, the activations, and the step buffer, which it fills on the host and sends in one copy.
  *
  * A step whose outputs are all read in one turn runs as one program. In any other the head is left out, and
  * takes its turns when the step is collected. */
@@ -15,7 +15,7 @@ typedef enum nb_pass { NB_WHOLE_PASS, NB_FIRST_PART, NB_SECOND_PART, NB_PASSES }
 typedef struct nb_runner {
     const nb_model *model;
     uint32_t batch;
-    nb_memory caches[NB_POOLS], activations, workspace, step_buffer;
+    nb_memory caches[NB_POOLS], delta_states, activations, workspace, step_buffer;
     nb_results results;
 
     nb_program programs[2][NB_PASSES]; /* with the head, and without */
@@ -29,6 +29,7 @@ typedef struct nb_runner {
     nb_step_shape shape;
     nb_step_token *tokens;
     nb_span *spans;
+    uint32_t *first_spans;
     uint32_t *output_rows;
     uint32_t *pages; /* the spans' page tables, end to end */
     size_t page_count;

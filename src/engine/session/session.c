@@ -8,7 +8,6 @@
 #include <stdlib.h>
 
 enum {
-    DEFAULT_SEQUENCES = 32,
     DEFAULT_BATCH = 512,
     DEFAULT_GPU_BATCH = 2048,
     MAX_CONTEXT = 1 << 22,
@@ -29,7 +28,8 @@ struct nb_session {
 static nb_status settle(const nb_model *model, nb_session_options *settings) {
     if (!settings->context)
         settings->context = nb_model_default_context(model);
-    settings->sequences = settings->sequences ? settings->sequences : DEFAULT_SEQUENCES;
+    if (!settings->sequences)
+        settings->sequences = model->info.default_sequences;
     settings->cache_tokens = settings->cache_tokens ? settings->cache_tokens : settings->context;
     if (!settings->batch)
         settings->batch = nb_device_is_gpu(model->device)
@@ -57,16 +57,15 @@ static nb_status build(nb_session *session, const nb_model *model, uint32_t scor
     NB_TRY(settle(model, &session->settings));
     if (scorers)
         settings->batch = NB_MAX(settings->batch, 2 * settings->sequences);
-    const nb_transformer *transformer = &model->transformer;
-    uint32_t window = nb_kv_page_bytes(transformer, NB_POOL_WINDOW) ? transformer->window : 0;
-    NB_TRY(nb_pages_create(&session->pages, &session->arena, settings, window, scorers > 0));
+    NB_TRY(nb_pages_create(&session->pages, &session->arena,
+                           nb_capacity_for(&model->transformer, settings, scorers)));
     settings->sequences += scorers;
     session->sequences = nb_arena_array(&session->arena, settings->sequences, sizeof *session->sequences);
     session->spare_inputs = nb_arena_array(&session->arena, settings->sequences, sizeof(nb_step_input));
     if (!session->sequences || !session->spare_inputs)
         return NB_ERROR_MEMORY;
     for (uint32_t i = 0; i < settings->sequences; i++)
-        NB_TRY(nb_sequence_create(&session->sequences[i], &session->arena, settings->context));
+        NB_TRY(nb_sequence_create(&session->sequences[i], &session->arena, i, settings->context));
     return nb_runner_create(&session->runner, &session->arena, model, settings, &session->pages);
 }
 

@@ -44,7 +44,7 @@ nb_step_input *nb_session_spare_inputs(nb_session *session);
 /* Fails with NB_ERROR_CACHE_FULL if too few pages are free. */
 nb_status nb_session_check_pages(nb_session *session, const nb_step_input *inputs, size_t count);
 
-/* After a failure of either, the step's tokens may have pages that hold nothing: cut them off. */
+/* After a failure of either, the step's tokens may have pages that hold nothing: rewind them. */
 nb_status nb_session_submit(nb_session *session, const nb_step_plan *plan);
 nb_status nb_session_collect(nb_session *session);
 
