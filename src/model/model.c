@@ -11,9 +11,9 @@ enum { SHOWN_NAME_BYTES = 64 };
 enum { MIN_SEQUENCES = 4, DEFAULT_SEQUENCES = 32, TABLE_SEQUENCES = 128, SEQUENCE_STATE_BYTES = 1 << 30 };
 
 static const nb_family *const families[] = {
-    &nb_llama,        &nb_mistral3,  &nb_smollm3,  &nb_granite, &nb_granite_moe, &nb_phi3,
-    &nb_qwen2,        &nb_qwen2_moe, &nb_qwen2_vl, &nb_qwen3,   &nb_qwen3_moe,   &nb_qwen3_vl,
-    &nb_qwen3_vl_moe, &nb_gpt_oss,   &nb_gemma,    &nb_gemma2,  &nb_gemma3,      &nb_gemma4,
+    &nb_llama,      &nb_mistral3, &nb_smollm3, &nb_granite,   &nb_granite_moe, &nb_phi3,         &nb_qwen2,
+    &nb_qwen2_moe,  &nb_qwen2_vl, &nb_qwen3,   &nb_qwen3_moe, &nb_qwen3_vl,    &nb_qwen3_vl_moe, &nb_qwen35,
+    &nb_qwen35_moe, &nb_gpt_oss,  &nb_gemma,   &nb_gemma2,    &nb_gemma3,      &nb_gemma4,
 };
 
 static nb_status refuse_architecture(nb_text architecture) {

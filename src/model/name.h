@@ -2,7 +2,7 @@
 #ifndef NB_MODEL_NAME_H
 #define NB_MODEL_NAME_H
 
-enum { NB_NO_LAYER = -1, NB_MAX_LAYERS = 1024, NB_NAME_BYTES = 128 };
+enum { NB_NO_LAYER = -1, NB_MAX_LAYERS = 1024, NB_MAX_HEADS = 1024, NB_NAME_BYTES = 128 };
 
 typedef struct nb_name {
     char text[NB_NAME_BYTES];

@@ -4,6 +4,7 @@
 #include "format/json.h"
 #include "format/safetensors.h"
 #include "model/checkpoint/quantized/quantized.h"
+#include "model/name_parts.h"
 #include "text/checkpoint_tokenizer.h"
 
 #include <unistd.h>
@@ -47,6 +48,18 @@ nb_status nb_checkpoint_defer(nb_checkpoint *checkpoint, const char *key, nb_sta
     return nb_metadata_add_text(&checkpoint->store->metadata, key, nb_text_of(nb_error_message()));
 }
 
+/* MLX saves a convolution as [channels][taps][1], and PyTorch as [channels][1][taps]. Nothing else tells its
+ * unquantized checkpoints apart. */
+static bool is_saved_by_mlx(const nb_store *stored, const nb_quantization *quantization) {
+    for (size_t i = 0; i < nb_store_count(stored); i++) {
+        const nb_tensor *tensor = nb_store_at(stored, i);
+        if (nb_ends_with(tensor->name, "linear_attn.conv1d.weight") && tensor->rank == 3 &&
+            tensor->shape[1] > 1)
+            return true;
+    }
+    return quantization->method == NB_MLX;
+}
+
 static nb_status convert(const char *folder, yyjson_val *config, nb_checkpoint *checkpoint) {
     NB_TRY(refuse_other_weights(folder, config, &checkpoint->stored.metadata.arena));
     if (!config)
@@ -56,8 +69,11 @@ static nb_status convert(const char *folder, yyjson_val *config, nb_checkpoint *
     NB_TRY(nb_quantization_read(folder, config, checkpoint, &quantization));
     NB_TRY(nb_safetensors_read_folder(folder, &checkpoint->stored));
     NB_TRY(nb_in_file(folder, nb_quantization_join(&quantization, checkpoint)));
+    const nb_checkpoint_family *family = checkpoint->family;
+    bool norms_are_summed = family->mlx_sums_norms && is_saved_by_mlx(&checkpoint->stored, &quantization);
+    checkpoint->norms_from_zero = family->norms_from_zero && !norms_are_summed;
     NB_TRY(nb_in_file(folder, nb_checkpoint_take_ends(checkpoint)));
-    NB_TRY(nb_in_file(folder, checkpoint->family->convert(checkpoint)));
+    NB_TRY(nb_in_file(folder, family->convert(checkpoint)));
     NB_TRY(nb_in_file(folder, nb_checkpoint_check_all_taken(checkpoint)));
     NB_TRY(nb_store_index(checkpoint->store));
     uint32_t tokens = nb_store_find(checkpoint->store, "token_embd.weight")->rows.rows;

@@ -48,6 +48,7 @@ typedef struct nb_decoder_config {
     uint32_t head_size; /* as a default, 0 is `width / heads` */
     double epsilon;
     double rope_base;
+    double rotated_share; /* the default of partial_rotary_factor; 0 is 1 */
     bool tied;
     bool attention_bias;
 } nb_decoder_config;
@@ -69,6 +70,9 @@ typedef struct nb_checkpoint_family {
     bool longrope_only;         /* it has no other scaling, and older checkpoints call it su or yarn */
     bool partial_rotation;      /* partial_rotary_factor leaves the rest of each head unturned */
     bool norms_from_zero;       /* a norm multiplies by 1 + weight, and GGUF holds that sum */
+    bool mlx_sums_norms;        /* so do the checkpoints that MLX saves */
+    bool has_extras; /* even its text-only checkpoints may hold vision, and layers that predict further ahead
+                      */
     bool per_layer_config;      /* `add_settings` reads that setting */
     nb_decoder_config defaults; /* those of its configuration class in transformers */
     /* Adds all settings but the nb_decoder_config. It needs no stored tensor. */
@@ -81,9 +85,18 @@ extern const nb_checkpoint_family nb_llama_checkpoint, nb_mistral_checkpoint, nb
     nb_ministral3_checkpoint, nb_mixtral_checkpoint, nb_smollm3_checkpoint, nb_granite_checkpoint,
     nb_granite_moe_checkpoint, nb_granite4_checkpoint, nb_phi3_checkpoint, nb_qwen2_checkpoint,
     nb_qwen2_moe_checkpoint, nb_qwen2_vl_checkpoint, nb_qwen2_5_vl_checkpoint, nb_qwen3_checkpoint,
-    nb_qwen3_moe_checkpoint, nb_qwen3_vl_checkpoint, nb_qwen3_vl_moe_checkpoint, nb_gpt_oss_checkpoint,
-    nb_gemma_checkpoint, nb_gemma2_checkpoint, nb_gemma3_checkpoint, nb_gemma4_checkpoint,
-    nb_gemma4_unified_checkpoint;
+    nb_qwen3_moe_checkpoint, nb_qwen3_vl_checkpoint, nb_qwen3_vl_moe_checkpoint, nb_qwen3_5_checkpoint,
+    nb_qwen3_5_moe_checkpoint, nb_gpt_oss_checkpoint, nb_gemma_checkpoint, nb_gemma2_checkpoint,
+    nb_gemma3_checkpoint, nb_gemma4_checkpoint, nb_gemma4_unified_checkpoint;
+
+/* The sizes of a gated delta net. */
+typedef struct nb_delta_config {
+    uint32_t key_heads;
+    uint32_t value_heads;
+    uint32_t key_size;
+    uint32_t value_size;
+    uint32_t taps;
+} nb_delta_config;
 
 /* Which tensors the layers have, as far as the settings choose. Each family fills in what it needs. */
 typedef struct nb_layer_plan {
@@ -95,11 +108,14 @@ typedef struct nb_layer_plan {
     bool keys_as_values;       /* in the layers that do not slide */
     uint32_t shared_kv_layers; /* the last ones */
     bool layer_embeddings;
+    const bool *recurrent; /* for each layer: it has a delta net in place of attention */
+    nb_delta_config delta;
 } nb_layer_plan;
 
 struct nb_checkpoint {
     const nb_checkpoint_family *family;
     bool multimodal;
+    bool norms_from_zero; /* in these files */
     yyjson_val *whole_config;
     yyjson_val *config; /* of the text model */
     nb_decoder_config decoder;
@@ -144,13 +160,18 @@ nb_status nb_checkpoint_per_layer(nb_checkpoint *checkpoint, size_t item_bytes, 
 nb_status nb_checkpoint_decoder(nb_checkpoint *checkpoint);
 /* The number of experts, under either of its names, and how many of them a token uses. */
 nb_status nb_checkpoint_expert_counts(nb_checkpoint *checkpoint, uint32_t *count, uint32_t used);
-/* Lets layer_types, if it is there, say which layers slide. */
+/* Lets layer_types, if it is there, say which layers have that `type` rather than full attention. */
+nb_status nb_checkpoint_layers_of_type(const nb_checkpoint *checkpoint, const char *type, bool *has_type);
+/* The same for the layers that slide. */
 nb_status nb_checkpoint_layer_types(const nb_checkpoint *checkpoint, bool *sliding);
 /* `window` is the default of sliding_window. */
 nb_status nb_checkpoint_add_windows(nb_checkpoint *checkpoint, const bool *sliding, uint32_t window);
 /* For a family whose layers all slide if sliding_window is set. `window` is its default, or 0 for null. Only
  * with `by_layer` may layer_types say otherwise. Call it after the rotation is added. */
 nb_status nb_checkpoint_add_common_window(nb_checkpoint *checkpoint, uint32_t window, bool by_layer);
+
+/* Reads and adds `plan.delta`, for which `net` has the defaults. */
+nb_status nb_checkpoint_add_delta_net(nb_checkpoint *checkpoint, nb_delta_config net);
 
 /* Llama's tensors, for the families that have them too. With `plan.experts`, Mixtral's. */
 nb_status nb_checkpoint_take_llama(nb_checkpoint *checkpoint);
@@ -190,6 +211,7 @@ typedef struct nb_module {
     bool has_bias;
     bool bare;             /* a tensor of that very name, with no ".weight" */
     uint32_t rotary_heads; /* if set, each head's rows go from split halves to adjacent pairs */
+    bool norm_from_one;    /* whatever the family's other norms do */
 } nb_module;
 
 typedef struct nb_attention_parts {
@@ -207,6 +229,8 @@ nb_status nb_checkpoint_take_weight(nb_checkpoint *checkpoint, int layer, const 
                                     const char *name);
 /* With the norm before it. */
 nb_status nb_checkpoint_take_attention(nb_checkpoint *checkpoint, int layer, nb_attention_parts parts);
+/* Likewise. */
+nb_status nb_checkpoint_take_delta_net(nb_checkpoint *checkpoint, int layer);
 /* Gate, up and down of the module `stored_name`, as "ffn_gate<suffix>" and so on. */
 nb_status nb_checkpoint_take_mlp(nb_checkpoint *checkpoint, int layer, const char *stored_name,
                                  const char *suffix, bool has_bias);
@@ -214,6 +238,8 @@ nb_status nb_checkpoint_take_mlp(nb_checkpoint *checkpoint, int layer, const cha
 nb_status nb_checkpoint_take_ends(nb_checkpoint *checkpoint);
 /* Whether a tensor belongs to a part of a multimodal model that Nibble skips. */
 bool nb_is_vision_or_audio(const char *name);
+/* The same for the layers of multi-token prediction, which transformers skips too. */
+bool nb_predicts_ahead(const char *name);
 nb_status nb_checkpoint_check_all_taken(const nb_checkpoint *checkpoint);
 
 /* Experts in one tensor each, or in one tensor for all, with an expert's gate rows before its up rows. */
@@ -230,5 +256,7 @@ nb_status nb_checkpoint_add(nb_checkpoint *checkpoint, int layer, const char *na
 /* Adds a vector of floats in the store's arena, for the caller to fill. */
 nb_status nb_checkpoint_add_vector(nb_checkpoint *checkpoint, int layer, const char *name, uint32_t length,
                                    float **values);
+nb_status nb_checkpoint_add_matrix(nb_checkpoint *checkpoint, int layer, const char *name, uint32_t rows,
+                                   uint32_t columns, float **values);
 
 #endif

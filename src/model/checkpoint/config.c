@@ -183,21 +183,25 @@ nb_status nb_checkpoint_expert_counts(nb_checkpoint *checkpoint, uint32_t *count
     return used > *count ? refuse("num_experts_per_tok", "within the number of experts") : NB_OK;
 }
 
-nb_status nb_checkpoint_layer_types(const nb_checkpoint *checkpoint, bool *sliding) {
+nb_status nb_checkpoint_layers_of_type(const nb_checkpoint *checkpoint, const char *type, bool *has_type) {
     yyjson_val *types = nb_config_find(checkpoint->config, "layer_types");
     if (types && yyjson_arr_size(types) != checkpoint->decoder.layers)
         return refuse("layer_types", "a list with one item a layer");
     size_t layer, count;
     yyjson_val *item;
     yyjson_arr_foreach (types, layer, count, item) {
-        const char *type = yyjson_get_str(item);
-        if (!type)
+        const char *name = yyjson_get_str(item);
+        if (!name)
             return refuse("layer_types", "a list of strings");
-        sliding[layer] = strcmp(type, "sliding_attention") == 0;
-        if (!sliding[layer] && strcmp(type, "full_attention") != 0)
-            return NB_FAIL(NB_ERROR_UNSUPPORTED, "\"%s\" in layer_types is not supported", type);
+        has_type[layer] = strcmp(name, type) == 0;
+        if (!has_type[layer] && strcmp(name, "full_attention") != 0)
+            return NB_FAIL(NB_ERROR_UNSUPPORTED, "\"%s\" in layer_types is not supported", name);
     }
     return NB_OK;
+}
+
+nb_status nb_checkpoint_layer_types(const nb_checkpoint *checkpoint, bool *sliding) {
+    return nb_checkpoint_layers_of_type(checkpoint, "sliding_attention", sliding);
 }
 
 nb_status nb_checkpoint_add_windows(nb_checkpoint *checkpoint, const bool *sliding, uint32_t window) {

@@ -2,14 +2,15 @@
 #include "model/checkpoint/checkpoint.h"
 
 static const nb_checkpoint_family *const families[] = {
-    &nb_llama_checkpoint,      &nb_mistral_checkpoint,     &nb_ministral_checkpoint,
-    &nb_ministral3_checkpoint, &nb_mixtral_checkpoint,     &nb_smollm3_checkpoint,
-    &nb_granite_checkpoint,    &nb_granite_moe_checkpoint, &nb_granite4_checkpoint,
-    &nb_phi3_checkpoint,       &nb_qwen2_checkpoint,       &nb_qwen2_moe_checkpoint,
-    &nb_qwen2_vl_checkpoint,   &nb_qwen2_5_vl_checkpoint,  &nb_qwen3_checkpoint,
-    &nb_qwen3_moe_checkpoint,  &nb_qwen3_vl_checkpoint,    &nb_qwen3_vl_moe_checkpoint,
-    &nb_gpt_oss_checkpoint,    &nb_gemma_checkpoint,       &nb_gemma2_checkpoint,
-    &nb_gemma3_checkpoint,     &nb_gemma4_checkpoint,      &nb_gemma4_unified_checkpoint,
+    &nb_llama_checkpoint,      &nb_mistral_checkpoint,        &nb_ministral_checkpoint,
+    &nb_ministral3_checkpoint, &nb_mixtral_checkpoint,        &nb_smollm3_checkpoint,
+    &nb_granite_checkpoint,    &nb_granite_moe_checkpoint,    &nb_granite4_checkpoint,
+    &nb_phi3_checkpoint,       &nb_qwen2_checkpoint,          &nb_qwen2_moe_checkpoint,
+    &nb_qwen2_vl_checkpoint,   &nb_qwen2_5_vl_checkpoint,     &nb_qwen3_checkpoint,
+    &nb_qwen3_moe_checkpoint,  &nb_qwen3_vl_checkpoint,       &nb_qwen3_vl_moe_checkpoint,
+    &nb_qwen3_5_checkpoint,    &nb_qwen3_5_moe_checkpoint,    &nb_gpt_oss_checkpoint,
+    &nb_gemma_checkpoint,      &nb_gemma2_checkpoint,         &nb_gemma3_checkpoint,
+    &nb_gemma4_checkpoint,     &nb_gemma4_unified_checkpoint,
 };
 
 /* What config.json calls a model. All but `type` may be NULL. */

@@ -163,7 +163,7 @@ nb_status nb_config_rope_type(yyjson_val *rope, const char **type) {
 nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, yyjson_val *rope, double base,
                                  uint32_t head_size) {
     const char *type;
-    double share = 1;
+    double share = checkpoint->decoder.rotated_share > 0 ? checkpoint->decoder.rotated_share : 1;
     NB_TRY(read_type(checkpoint, rope, &type));
     NB_TRY(nb_config_real(rope, "rope_theta", &base));
     NB_TRY(nb_config_real(checkpoint->config, "partial_rotary_factor", &share));
@@ -182,7 +182,7 @@ nb_status nb_checkpoint_add_rope(nb_checkpoint *checkpoint, yyjson_val *rope, do
     if (strcmp(type, "linear") == 0)
         return add_scaling(checkpoint, rope, type, &(double){0});
     if (strcmp(type, "llama3") == 0)
-        return add_llama3_scaling(checkpoint, rope, base, head_size);
+        return add_llama3_scaling(checkpoint, rope, base, rotated_size);
     if (strcmp(type, "yarn") == 0)
         return add_yarn_scaling(checkpoint, rope);
     if (strcmp(type, "default") != 0)

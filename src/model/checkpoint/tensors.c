@@ -38,18 +38,27 @@ nb_status nb_checkpoint_add(nb_checkpoint *checkpoint, int layer, const char *na
     return tensor.name ? nb_store_add(checkpoint->store, tensor) : NB_ERROR_MEMORY;
 }
 
-nb_status nb_checkpoint_add_vector(nb_checkpoint *checkpoint, int layer, const char *name, uint32_t length,
-                                   float **values) {
-    *values = nb_arena_array(&checkpoint->store->metadata.arena, length, sizeof **values);
+/* The tensor has only its name and shape so far. */
+static nb_status add_floats(nb_checkpoint *checkpoint, int layer, nb_tensor tensor, float **values) {
+    uint64_t count = tensor.shape[0] * tensor.shape[1];
+    *values = nb_arena_array(&checkpoint->store->metadata.arena, count, sizeof **values);
     if (!*values)
         return NB_ERROR_MEMORY;
-    nb_tensor tensor = {.name = name,
-                        .rank = 1,
-                        .shape = {length},
-                        .data = (const uint8_t *)*values,
-                        .bytes = length * sizeof **values};
-    NB_TRY(nb_tensor_set_rows(&tensor, NB_F32, tensor.bytes));
-    return nb_checkpoint_add(checkpoint, layer, name, tensor);
+    tensor.data = (const uint8_t *)*values;
+    tensor.bytes = count * sizeof **values;
+    NB_TRY(nb_tensor_set_rows(&tensor, NB_F32, tensor.shape[0] * sizeof **values));
+    return nb_checkpoint_add(checkpoint, layer, tensor.name, tensor);
+}
+
+nb_status nb_checkpoint_add_vector(nb_checkpoint *checkpoint, int layer, const char *name, uint32_t length,
+                                   float **values) {
+    return add_floats(checkpoint, layer, (nb_tensor){.name = name, .rank = 1, .shape = {length, 1}}, values);
+}
+
+nb_status nb_checkpoint_add_matrix(nb_checkpoint *checkpoint, int layer, const char *name, uint32_t rows,
+                                   uint32_t columns, float **values) {
+    return add_floats(checkpoint, layer, (nb_tensor){.name = name, .rank = 2, .shape = {columns, rows}},
+                      values);
 }
 
 static nb_status pair_rotary_rows(nb_tensor *tensor, uint32_t heads, uint32_t size, nb_arena *arena) {
@@ -101,7 +110,8 @@ static nb_status take_part(nb_checkpoint *checkpoint, int layer, nb_module modul
     NB_TRY(nb_checkpoint_need(checkpoint, layer, stored_name.text, false, &stored));
     if (stored->rank < 1 || stored->rank > 2)
         return NB_FAIL(NB_ERROR_FORMAT, "tensor %s is neither a vector nor a matrix", stored->name);
-    if (checkpoint->family->norms_from_zero && stored->rank == 1 && strstr(name.text, "norm.weight"))
+    bool is_norm = stored->rank == 1 && strstr(name.text, "norm.weight");
+    if (is_norm && checkpoint->norms_from_zero && !module.norm_from_one)
         return add_plus_one(checkpoint, layer, name.text, stored);
     nb_tensor tensor = *stored;
     /* A router's small error picks another expert, and only a layer's products can reorder their inputs. */
@@ -228,13 +238,24 @@ bool nb_is_vision_or_audio(const char *name) {
     return false;
 }
 
+bool nb_predicts_ahead(const char *name) {
+    return strncmp(name, "mtp.", strlen("mtp.")) == 0 || strstr(name, ".mtp.");
+}
+
+static bool is_unneeded(const nb_checkpoint *checkpoint, const char *name) {
+    bool has_extras = checkpoint->family->has_extras;
+    if (nb_is_vision_or_audio(name))
+        return checkpoint->multimodal || has_extras;
+    if (nb_predicts_ahead(name))
+        return has_extras;
+    /* Older checkpoints saved the rotation's frequencies, which follow from the settings. */
+    return strstr(name, ".rotary_emb.") != NULL;
+}
+
 nb_status nb_checkpoint_check_all_taken(const nb_checkpoint *checkpoint) {
     for (size_t i = 0; i < nb_store_count(&checkpoint->stored); i++) {
         const char *name = nb_store_at(&checkpoint->stored, i)->name;
-        /* Older checkpoints saved the rotation's frequencies, which follow from the settings. */
-        bool unneeded =
-            strstr(name, ".rotary_emb.") || (checkpoint->multimodal && nb_is_vision_or_audio(name));
-        if (!checkpoint->taken[i] && !unneeded)
+        if (!checkpoint->taken[i] && !is_unneeded(checkpoint, name))
             return NB_FAIL(NB_ERROR_UNSUPPORTED, "tensor %s is no part of the model in config.json", name);
     }
     return NB_OK;

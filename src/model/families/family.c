@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { MAX_HEADS = 1024, MAX_VOCABULARY = 1 << 24 };
+enum { MAX_VOCABULARY = 1 << 24 };
 
 static void read_settings(nb_loader *loader, const nb_family *family, nb_transformer *model) {
     const nb_tensor *embedding = nb_find_weight(loader, NB_NO_LAYER, "token_embd");
@@ -14,7 +14,7 @@ static void read_settings(nb_loader *loader, const nb_family *family, nb_transfo
     model->vocabulary = nb_load_count(loader, NB_NO_LAYER, "vocab_size", embedding_rows, MAX_VOCABULARY);
     model->trained_context = nb_load_count(loader, NB_NO_LAYER, "context_length", 0, UINT32_MAX);
     model->width = nb_load_count(loader, NB_NO_LAYER, "embedding_length", 0, NB_MAX_WIDTH);
-    model->heads = nb_load_count(loader, NB_NO_LAYER, "attention.head_count", 0, MAX_HEADS);
+    model->heads = nb_load_count(loader, NB_NO_LAYER, "attention.head_count", 0, NB_MAX_HEADS);
     model->window =
         nb_load_number(loader, NB_NO_LAYER, "attention.sliding_window", family->window, INT32_MAX);
     model->epsilon = nb_load_positive(loader, "attention.layer_norm_rms_epsilon", family->epsilon);
@@ -76,7 +76,7 @@ static void size_attention(nb_loader *loader, const nb_family *family, nb_transf
                            nb_attention *attention) {
     attention->pool = slides(loader, family, model, index) ? NB_POOL_WINDOW : NB_POOL_FULL;
     attention->kv_layer = (uint32_t)index;
-    attention->kv_heads = nb_load_count(loader, index, "attention.head_count_kv", model->heads, MAX_HEADS);
+    attention->kv_heads = nb_load_count(loader, index, "attention.head_count_kv", model->heads, NB_MAX_HEADS);
     if (model->heads % attention->kv_heads)
         NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "%u heads cannot share %u KV heads", model->heads,
                                 attention->kv_heads));
@@ -134,6 +134,18 @@ static void want_no_rotation(nb_loader *loader, nb_transformer *model, uint32_t 
         NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "the layers with no rotation differ in their head size"));
 }
 
+static void describe_layer(nb_loader *loader, const nb_family *family, nb_transformer *model, int index,
+                           nb_layer *layer) {
+    bool attends = !(family->delta_nets && nb_has_delta_net(loader, index));
+    layer->output_scale = 1;
+    layer->mixer.kind = attends ? NB_MIXER_ATTENTION : NB_MIXER_DELTA;
+    if (attends)
+        size_attention(loader, family, model, index, &layer->mixer.attention);
+    family->describe_layer(loader, model, index, layer);
+    if (attends && layer->mixer.attention.unrotated)
+        want_no_rotation(loader, model, layer->mixer.attention.head_size);
+}
+
 void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *model) {
     loader->architecture = family->architecture;
     read_settings(loader, family, model);
@@ -146,15 +158,8 @@ void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *mod
         family->describe_model(loader, model);
     model->layers = calloc(model->layer_count, sizeof *model->layers);
     NB_STEP(loader, model->layers ? NB_OK : NB_FAIL_MEMORY());
-    for (int i = 0; loader->status == NB_OK && i < (int)model->layer_count; i++) {
-        nb_layer *layer = &model->layers[i];
-        layer->output_scale = 1;
-        layer->mixer.kind = NB_MIXER_ATTENTION;
-        size_attention(loader, family, model, i, &layer->mixer.attention);
-        family->describe_layer(loader, model, i, layer);
-        if (layer->mixer.attention.unrotated)
-            want_no_rotation(loader, model, layer->mixer.attention.head_size);
-    }
+    for (int i = 0; loader->status == NB_OK && i < (int)model->layer_count; i++)
+        describe_layer(loader, family, model, i, &model->layers[i]);
     /* It is unused if every layer slides. */
     if (!model->short_context)
         nb_leave_tensor(loader, nb_find_weight(loader, NB_NO_LAYER, "rope_freqs"));

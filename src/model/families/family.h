@@ -19,7 +19,7 @@ typedef struct nb_family {
     const char *architecture;
     /* Runs once the common settings are read, and may change them. */
     void (*describe_model)(nb_loader *loader, nb_transformer *model);
-    /* Runs once the layer's attention has its sizes. */
+    /* Runs once the layer's mixer has its kind and, if that is attention, its sizes. */
     void (*describe_layer)(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer);
     uint32_t window_period; /* unless the file says: the last of this many layers sees the whole context */
     float window_rope_base; /* the default for sliding layers, which then get no scaling; 0 if they are not
@@ -28,6 +28,7 @@ typedef struct nb_family {
     float epsilon;
     uint32_t window;          /* here 0 is no window */
     float attention_softcap;  /* here 0 is a family that has none */
+    bool delta_nets;          /* a layer that has the tensors of one mixes with it */
     bool partial_rotation;    /* rope.dimension_count may be less than the head size */
     bool exact_yarn_ramp;     /* the default: its limits are not rounded */
     bool yarn_log_multiplier; /* that key is read; its meaning differs between families */
@@ -37,8 +38,8 @@ typedef struct nb_family {
 } nb_family;
 
 extern const nb_family nb_llama, nb_mistral3, nb_smollm3, nb_granite, nb_granite_moe, nb_phi3, nb_qwen2,
-    nb_qwen2_moe, nb_qwen2_vl, nb_qwen3, nb_qwen3_moe, nb_qwen3_vl, nb_qwen3_vl_moe, nb_gpt_oss, nb_gemma,
-    nb_gemma2, nb_gemma3, nb_gemma4;
+    nb_qwen2_moe, nb_qwen2_vl, nb_qwen3, nb_qwen3_moe, nb_qwen3_vl, nb_qwen3_vl_moe, nb_qwen35, nb_qwen35_moe,
+    nb_gpt_oss, nb_gemma, nb_gemma2, nb_gemma3, nb_gemma4;
 
 /* Fills `model`, whose layers come from calloc. */
 void nb_describe(nb_loader *loader, const nb_family *family, nb_transformer *model);
@@ -62,7 +63,15 @@ void nb_want_keys(nb_loader *loader, const nb_transformer *model, int index, nb_
 void nb_want_values(nb_loader *loader, const nb_transformer *model, int index, nb_attention *attention);
 /* All of those. */
 void nb_want_attention(nb_loader *loader, const nb_transformer *model, int index, nb_mixer *mixer);
+/* The same, where each head's queries are followed by the gates of its result. */
+void nb_want_gated_attention(nb_loader *loader, const nb_transformer *model, int index, nb_mixer *mixer);
 void nb_want_head_norms(nb_loader *loader, int index, nb_attention *attention);
+
+/* ---- Gated delta nets ---- */
+
+bool nb_has_delta_net(const nb_loader *loader, int index);
+/* Its sizes, and all the mixer's tensors. */
+void nb_want_delta_net(nb_loader *loader, const nb_transformer *model, int index, nb_mixer *mixer);
 
 /* ---- Feed-forward branches. A layer takes up to NB_MAX_BRANCHES, and sums them in the order given. ---- */
 

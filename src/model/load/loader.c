@@ -95,6 +95,11 @@ float *nb_want_vector(nb_loader *loader, int layer, const char *name, uint32_t l
     return want_values(loader, name ? &full : NULL, nb_shape(1, length), vector);
 }
 
+float *nb_want_floats(nb_loader *loader, int layer, const char *name, nb_packed shape, const float **vector) {
+    nb_name full = nb_name_of("blk.%d.%s", layer, name);
+    return want_values(loader, &full, shape, vector);
+}
+
 static void want_input_order(nb_loader *loader, const nb_tensor *weight, nb_linear *linear) {
     if (weight && weight->input_order)
         add_request(loader, (request){.tensor = weight,
@@ -203,7 +208,7 @@ static nb_status place_matrix(const request *wanted, nb_device *device, nb_pool 
 
 /* Q, K and V are multiplied together only if their orders are one array, and so are gate and up. */
 static const uint32_t *find_equal_order(const request *wanted, size_t index) {
-    enum { NEARBY_REQUESTS = 16 }; /* each of attention's four matrices makes up to four */
+    enum { NEARBY_REQUESTS = 20 }; /* each of attention's five matrices makes up to four */
     const request *own = &wanted[index];
     for (size_t i = index - NB_MIN(index, NEARBY_REQUESTS); i < index; i++)
         if (wanted[i].input_order && wanted[i].length == own->length &&

@@ -52,6 +52,8 @@ void nb_want_rows(nb_loader *loader, int layer, const char *name, nb_packed whol
 /* With a NULL name the values start as zeros; with a NULL `vector` they stay on the host. Returns the host's
  * copy, which the caller may still change, or NULL after a failure. */
 float *nb_want_vector(nb_loader *loader, int layer, const char *name, uint32_t length, const float **vector);
+/* The same for a layer's small tensor of any shape. Here `name` has its ending, if the tensor has one. */
+float *nb_want_floats(nb_loader *loader, int layer, const char *name, nb_packed shape, const float **vector);
 /* Counts a tensor, which may be NULL, as known, though it goes to no device. */
 void nb_leave_tensor(nb_loader *loader, const nb_tensor *tensor);
 

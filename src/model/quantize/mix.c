@@ -16,6 +16,9 @@ typedef enum part {
     KEY,
     VALUE,
     QKV,
+    GATE,       /* of a delta net */
+    HEAD_INPUT, /* its decays and strengths */
+    DELTA_OUTPUT,
     MIXER,
     RAISE,
     DOWN
@@ -26,12 +29,15 @@ static const struct {
     const char *text;
     part kind;
 } parts[] = {
-    {"_norm.", EXACT},      {".ffn_gate_inp", EXACT}, /* a router's small error picks another expert */
-    {"cls.output.", EXACT}, {"per_layer_model_proj.", LAYER_PROJECTION},
-    {".attn_q.", QUERY},    {".attn_k.", KEY},
-    {".attn_v.", VALUE},    {".attn_output.", MIXER},
-    {".ffn_gate", RAISE},   {".ffn_up", RAISE},
-    {".ffn_down", DOWN},    {".attn_qkv.", QKV},
+    {"_norm.", EXACT},           {".ffn_gate_inp", EXACT}, /* a router's small error picks another expert */
+    {"cls.output.", EXACT},      {"per_layer_model_proj.", LAYER_PROJECTION},
+    {".attn_q.", QUERY},         {".attn_k.", KEY},
+    {".attn_v.", VALUE},         {".attn_output.", MIXER},
+    {".ffn_gate", RAISE},        {".ffn_up", RAISE},
+    {".ffn_down", DOWN},         {".attn_qkv.", QKV},
+    {".attn_gate.", GATE},       {".ssm_alpha.", HEAD_INPUT},
+    {".ssm_beta.", HEAD_INPUT},  {".ssm_conv1d.", EXACT},
+    {".ssm_out.", DELTA_OUTPUT},
 };
 
 static const struct {
@@ -146,6 +152,9 @@ static nb_type choose_type(nb_mix mix, const model_facts *model, const nb_tensor
         return NB_MXFP4;
     if (kind == EXACT)
         return NB_F32;
+    /* These have one row a head, so bits cost nothing, and a decay's error compounds from token to token. */
+    if (kind == HEAD_INPUT && mix != NB_MIX_F16)
+        return fit_width(NB_Q8_0, tensor->shape[0]);
     if (mix == NB_MIX_COMPACT)
         return compact_type(model, tensor, kind);
     if (mix == NB_MIX_F16)
@@ -164,8 +173,9 @@ nb_status nb_mix_plan(nb_mix mix, nb_store *source, nb_tensor_plan *plans) {
         part kind = part_of(&model, tensor);
         plans[i].type = choose_type(mix, &model, tensor, kind);
         plans[i].int4_table = plans[i].type == NB_Q4_0;
-        bool reads = kind == QUERY || kind == KEY || kind == VALUE || kind == QKV || kind == RAISE;
-        bool writes = kind == MIXER || kind == DOWN;
+        bool reads =
+            kind == QUERY || kind == KEY || kind == VALUE || kind == QKV || kind == GATE || kind == RAISE;
+        bool writes = kind == MIXER || kind == DELTA_OUTPUT || kind == DOWN;
         plans[i].use = reads ? NB_STREAM_READS : writes ? NB_STREAM_WRITES : NB_STREAM_UNKNOWN;
     }
     if (mix == NB_MIX_COMPACT)

@@ -157,8 +157,32 @@ UNUSUAL_RELATIVES = {
     "smollm3_window": ("smollm3", WINDOW | {"no_rope_layers": [0, 1], "pad_token_id": None}),
     "gemma2_scaled": ("gemma2", GEMMA2 | {"query_pre_attn_scalar": 7, "final_logit_softcapping": None}),
 }
-EVERY_VARIANT = VARIANTS | RELATIVES | UNUSUAL_RELATIVES
-NORMS_FROM_ZERO = ("gemma", "gemma2", "gemma3_text")
+LINEAR = "linear_attention"
+# Only with more value heads than key heads do checkpoints and GGUF files differ in their order.
+QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25},
+}
+# Gated delta nets beside attention. llama.cpp runs the first two.
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | SHARED),
+    "qwen3_5_uneven": (
+        "qwen3_5_text",
+        QWEN3_5
+        | {"layer_types": [FULL, LINEAR, FULL, LINEAR], "linear_conv_kernel_dim": 3, "rms_norm_eps": 0.01}
+        | {"linear_num_key_heads": 3, "linear_key_head_dim": 24, "linear_value_head_dim": 10}
+        | {"attention_bias": True, "tie_word_embeddings": True}
+        | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}},
+    ),
+}
+EVERY_VARIANT = VARIANTS | RELATIVES | UNUSUAL_RELATIVES | HYBRIDS
+NORMS_FROM_ZERO = ("gemma", "gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
 ARCHITECTURES = {
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen2_moe": gguf.MODEL_ARCH.QWEN2MOE,
@@ -182,12 +206,14 @@ def randomize(model):
     for name, weight in model.eval().requires_grad_(False).state_dict().items():
         if "norm" in name or "layer_scalar" in name:
             weight.uniform_(0.5, 1.5)
-            if family in NORMS_FROM_ZERO:
+            if family in NORMS_FROM_ZERO and "linear_attn" not in name:
                 weight -= 1
             if family.startswith("gemma4") and "q_norm" in name:  # its attention has no scale
                 weight *= 1.5 * len(weight) ** -0.5
             if "layer_scalar" in name:
                 weight.copy_(0.6 if weight < 1 else 1.3)
+        elif "A_log" in name:  # some heads forget within a few tokens, and some only after thousands
+            weight.copy_(torch.linspace(-9, 0, len(weight))[torch.randperm(len(weight))])
         elif "sinks" in name:
             weight.normal_(2, 1)
         elif "bias" in name or weight.ndim < 2:

@@ -291,7 +291,8 @@ static nb_status add_weight(module *self, const char *suffix, nb_buffer *weights
 
 static nb_status join_module(module *self, const nb_tensor *tensor, nb_buffer *weights) {
     size_t length = strlen(tensor->name);
-    if (length > NB_NAME_BYTES - sizeof ".weight_zero_point" || nb_is_vision_or_audio(tensor->name))
+    bool is_skipped = nb_is_vision_or_audio(tensor->name) || nb_predicts_ahead(tensor->name);
+    if (length > NB_NAME_BYTES - sizeof ".weight_zero_point" || is_skipped)
         return NB_OK;
     for (size_t i = 0; i < NB_COUNT(formats); i++) {
         if (formats[i].method != self->settings->method)

@@ -1,5 +1,5 @@
-/* Checkpoints of Qwen2 and Qwen3, dense and mixture-of-experts, alone or as the text part of a model that
- * sees. */
+/* Checkpoints of Qwen2, Qwen3 and Qwen 3.5, dense and mixture-of-experts, alone or as the text part of a
+ * model that sees. */
 #include "model/checkpoint/checkpoint.h"
 
 /* Which layers slide under use_sliding_window, unless layer_types says. */
@@ -123,6 +123,61 @@ static nb_status add_qwen3_vl_moe(nb_checkpoint *checkpoint) {
     return add_qwen3_vl(checkpoint);
 }
 
+/* The last of every `interval` layers attends. */
+static bool is_recurrent(uint32_t layer, uint32_t interval) {
+    return (layer + 1) % interval != 0;
+}
+
+/* Nibble goes by a layer's tensors, and these keys are for llama.cpp. */
+static nb_status add_recurrent_layers(nb_checkpoint *checkpoint, const bool *recurrent) {
+    uint32_t layers = checkpoint->decoder.layers;
+    uint32_t interval = 1;
+    while (interval <= layers && recurrent[interval - 1])
+        interval++;
+    for (uint32_t i = 0; i < layers; i++)
+        if (recurrent[i] != is_recurrent(i, interval))
+            return nb_checkpoint_add_per_layer(checkpoint, "attention.recurrent_layers", NB_VALUE_BOOL,
+                                               recurrent);
+    return nb_checkpoint_add_count(checkpoint, "full_attention_interval", interval);
+}
+
+/* llama.cpp needs to know which pairs turn with an image's time, rows and columns. Text turns them all alike,
+ * so the published sections serve every model. */
+static nb_status add_rope_sections(nb_checkpoint *checkpoint) {
+    static const int32_t sections[] = {11, 11, 10, 0};
+    nb_name key = nb_name_of("%s.rope.dimension_sections", checkpoint->family->architecture);
+    return nb_metadata_add(&checkpoint->store->metadata,
+                           (nb_value){key.text, NB_VALUE_I32, true, NB_COUNT(sections), sections});
+}
+
+static nb_status add_qwen3_5(nb_checkpoint *checkpoint) {
+    yyjson_val *config = checkpoint->config;
+    if (yyjson_is_false(nb_json_get(config, "attn_output_gate")))
+        return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                       "attn_output_gate is false; this model is supported only with it");
+    NB_TRY(nb_config_refuse(config, "use_sliding_window"));
+    uint32_t interval = 4;
+    bool *recurrent;
+    NB_TRY(nb_config_count(config, "full_attention_interval", &interval));
+    NB_TRY(nb_checkpoint_per_layer(checkpoint, sizeof *recurrent, (void **)&recurrent));
+    for (uint32_t i = 0; i < checkpoint->decoder.layers; i++)
+        recurrent[i] = is_recurrent(i, interval);
+    NB_TRY(nb_checkpoint_layers_of_type(checkpoint, "linear_attention", recurrent));
+    checkpoint->plan.recurrent = recurrent;
+    NB_TRY(add_recurrent_layers(checkpoint, recurrent));
+
+    nb_delta_config usual = {
+        .key_heads = 16, .value_heads = 32, .key_size = 128, .value_size = 128, .taps = 4};
+    NB_TRY(nb_checkpoint_add_delta_net(checkpoint, usual));
+    NB_TRY(add_rope_sections(checkpoint));
+    return nb_checkpoint_rope(checkpoint, NULL);
+}
+
+static nb_status add_qwen3_5_moe(nb_checkpoint *checkpoint) {
+    NB_TRY(add_mixture(checkpoint, (mixture){256, 8, 512, 512, true}));
+    return add_qwen3_5(checkpoint);
+}
+
 static nb_status take_mixture(nb_checkpoint *checkpoint, int layer) {
     NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "mlp.gate", "ffn_gate_inp"));
     NB_TRY(nb_checkpoint_take_experts(checkpoint, layer, checkpoint->plan.experts));
@@ -132,11 +187,14 @@ static nb_status take_mixture(nb_checkpoint *checkpoint, int layer) {
     return nb_checkpoint_take_mlp(checkpoint, layer, "mlp.shared_expert", "_shexp", false);
 }
 
-static nb_status take_layers(nb_checkpoint *checkpoint, nb_attention_parts attention) {
+/* `norm` is GGUF's name for the norm before the MLP. */
+static nb_status take_layers(nb_checkpoint *checkpoint, nb_attention_parts attention, const char *norm) {
+    const bool *recurrent = checkpoint->plan.recurrent;
     const bool *routed = checkpoint->plan.routed;
     for (int layer = 0; layer < (int)checkpoint->decoder.layers; layer++) {
-        NB_TRY(nb_checkpoint_take_attention(checkpoint, layer, attention));
-        NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "post_attention_layernorm", "ffn_norm"));
+        NB_TRY(recurrent && recurrent[layer] ? nb_checkpoint_take_delta_net(checkpoint, layer)
+                                             : nb_checkpoint_take_attention(checkpoint, layer, attention));
+        NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "post_attention_layernorm", norm));
         NB_TRY(routed && routed[layer] ? take_mixture(checkpoint, layer)
                                        : nb_checkpoint_take_mlp(checkpoint, layer, "mlp", "", false));
     }
@@ -144,13 +202,21 @@ static nb_status take_layers(nb_checkpoint *checkpoint, nb_attention_parts atten
 }
 
 static nb_status convert_qwen2(nb_checkpoint *checkpoint) {
-    return take_layers(checkpoint, (nb_attention_parts){.bias = checkpoint->decoder.attention_bias});
+    return take_layers(checkpoint, (nb_attention_parts){.bias = checkpoint->decoder.attention_bias},
+                       "ffn_norm");
+}
+
+static nb_attention_parts qwen3_attention(const nb_checkpoint *checkpoint) {
+    bool bias = checkpoint->decoder.attention_bias;
+    return (nb_attention_parts){.bias = bias, .output_bias = bias, .head_norms = true};
 }
 
 static nb_status convert_qwen3(nb_checkpoint *checkpoint) {
-    bool bias = checkpoint->decoder.attention_bias;
-    return take_layers(checkpoint,
-                       (nb_attention_parts){.bias = bias, .output_bias = bias, .head_norms = true});
+    return take_layers(checkpoint, qwen3_attention(checkpoint), "ffn_norm");
+}
+
+static nb_status convert_qwen3_5(nb_checkpoint *checkpoint) {
+    return take_layers(checkpoint, qwen3_attention(checkpoint), "post_attention_norm");
 }
 
 const nb_checkpoint_family nb_qwen2_checkpoint = {
@@ -221,6 +287,58 @@ const nb_checkpoint_family nb_qwen3_moe_checkpoint = {
                  .rope_base = 1e4},
     .add_settings = add_qwen3_moe,
     .convert = convert_qwen3,
+};
+
+const nb_checkpoint_family nb_qwen3_5_checkpoint = {
+    .model_type = "qwen3_5_text",
+    .model_class = "Qwen3_5ForCausalLM",
+    .other_class = "Qwen3_5TextModel",
+    .multimodal_type = "qwen3_5",
+    .multimodal_class = "Qwen3_5ForConditionalGeneration",
+    .architecture = "qwen35",
+    .partial_rotation = true,
+    .norms_from_zero = true,
+    .mlx_sums_norms = true,
+    .has_extras = true,
+    .defaults = {.layers = 32,
+                 .context = 32768,
+                 .width = 4096,
+                 .mlp_width = 12288,
+                 .vocabulary = 248320,
+                 .heads = 16,
+                 .kv_heads = 4,
+                 .head_size = 256,
+                 .epsilon = 1e-6,
+                 .rope_base = 1e4,
+                 .rotated_share = 0.25},
+    .add_settings = add_qwen3_5,
+    .convert = convert_qwen3_5,
+};
+
+const nb_checkpoint_family nb_qwen3_5_moe_checkpoint = {
+    .model_type = "qwen3_5_moe_text",
+    .model_class = "Qwen3_5MoeForCausalLM",
+    .other_class = "Qwen3_5MoeTextModel",
+    .multimodal_type = "qwen3_5_moe",
+    .multimodal_class = "Qwen3_5MoeForConditionalGeneration",
+    .architecture = "qwen35moe",
+    .partial_rotation = true,
+    .norms_from_zero = true,
+    .mlx_sums_norms = true,
+    .has_extras = true,
+    .defaults = {.layers = 40,
+                 .context = 32768,
+                 .width = 2048,
+                 .mlp_width = 512,
+                 .vocabulary = 248320,
+                 .heads = 16,
+                 .kv_heads = 2,
+                 .head_size = 256,
+                 .epsilon = 1e-6,
+                 .rope_base = 1e4,
+                 .rotated_share = 0.25},
+    .add_settings = add_qwen3_5_moe,
+    .convert = convert_qwen3_5,
 };
 
 /* ---- Text parts. Without its images, each is a model of the plain architecture. ---- */
