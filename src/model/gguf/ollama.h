@@ -10,10 +10,16 @@ nb_status nb_translate_ollama_keys(nb_metadata *metadata);
 /* Comes second, and adds the keys that only the tensors can tell. */
 nb_status nb_translate_ollama_tensors(nb_store *store);
 
+/* llama.cpp needs to know which pairs turn with an image's time, rows and columns. Text turns them all alike,
+ * so the published sections serve every Qwen 3.5 model, and checkpoints get them too. */
+nb_status nb_add_qwen35_rope_sections(nb_metadata *metadata);
+
 /* ---- For the files of this folder ---- */
 
 /* Empty if the file states none, or one too long to be a family's. */
 nb_name nb_architecture_of(const nb_metadata *metadata);
+/* Dense or routed. */
+bool nb_is_qwen35(const char *architecture);
 /* The setting's key, after the architecture's name. */
 nb_name nb_setting_key(const nb_metadata *metadata, const char *setting);
 /* NaN unless the setting is one number. */

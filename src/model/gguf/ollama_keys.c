@@ -20,6 +20,10 @@ nb_name nb_architecture_of(const nb_metadata *metadata) {
     return nb_name_of("%.*s", name.length <= MAX_ARCHITECTURE_BYTES ? (int)name.length : 0, name.data);
 }
 
+bool nb_is_qwen35(const char *architecture) {
+    return strcmp(architecture, "qwen35") == 0 || strcmp(architecture, "qwen35moe") == 0;
+}
+
 nb_name nb_setting_key(const nb_metadata *metadata, const char *setting) {
     nb_name architecture = nb_architecture_of(metadata);
     return nb_name_of("%s.%s", architecture.text, setting);
@@ -43,9 +47,9 @@ static bool is_architecture(const nb_metadata *metadata, const char *name) {
 static bool is_from_ollama(const nb_metadata *metadata) {
     static const char *const keys[] = {NB_KEY_EOS_LIST, "tokenizer.ggml.add_padding_token",
                                        "tokenizer.ggml.add_unknown_token"};
-    static const char *const settings[] = {"vision.block_count",   "mm.tokens_per_image",
-                                           "rope.local.freq_base", "rope.global.freq_base",
-                                           "rope.scaling_beta",    "rope.scaling.beta_fast"};
+    static const char *const settings[] = {
+        "vision.block_count", "mm.tokens_per_image",    "rope.local.freq_base", "rope.global.freq_base",
+        "rope.scaling_beta",  "rope.scaling.beta_fast", "ssm.v_head_reordered"};
     for (size_t i = 0; i < NB_COUNT(keys); i++)
         if (nb_metadata_find(metadata, keys[i]))
             return true;
@@ -156,6 +160,26 @@ static nb_status mend_gemma3(nb_metadata *metadata) {
     return nb_metadata_add_f32(metadata, "gemma3.rope.scaling.factor", 8);
 }
 
+nb_status nb_add_qwen35_rope_sections(nb_metadata *metadata) {
+    static const int32_t sections[] = {11, 11, 10, 0};
+    nb_name key = nb_setting_key(metadata, "rope.dimension_sections");
+    return nb_metadata_add(metadata, (nb_value){key.text, NB_VALUE_I32, true, NB_COUNT(sections), sections});
+}
+
+/* Nibble would run the file as it is, but llama.cpp would not run what `quantize` makes of it. Ollama lists 0
+ * KV heads for each delta net, and three sections of the rotation for llama.cpp's four. */
+static nb_status mend_qwen35(nb_metadata *metadata) {
+    nb_name heads_key = nb_setting_key(metadata, "attention.head_count_kv");
+    const nb_value *heads = nb_metadata_find(metadata, heads_key.text);
+    double most_heads = 0;
+    for (uint64_t i = 0; heads && heads->is_array && heads->type != NB_VALUE_STRING && i < heads->count; i++)
+        most_heads = fmax(most_heads, nb_value_number(heads, i));
+    if (most_heads > 0 && nb_is_u32(most_heads))
+        NB_TRY(nb_metadata_add_u32(metadata, heads_key.text, (uint32_t)most_heads));
+    const nb_value *sections = find_setting(metadata, "rope.dimension_sections");
+    return sections && sections->count == 4 ? NB_OK : nb_add_qwen35_rope_sections(metadata);
+}
+
 nb_status nb_translate_ollama_keys(nb_metadata *metadata) {
     bool from_ollama = is_from_ollama(metadata);
     NB_TRY(rename_architecture(metadata, "gptoss", "gpt-oss"));
@@ -167,6 +191,8 @@ nb_status nb_translate_ollama_keys(nb_metadata *metadata) {
     NB_TRY(mend_llama(metadata));
     if (from_ollama && is_architecture(metadata, "gemma3"))
         NB_TRY(mend_gemma3(metadata));
+    if (from_ollama && nb_is_qwen35(nb_architecture_of(metadata).text))
+        NB_TRY(mend_qwen35(metadata));
     return from_ollama && !nb_metadata_find(metadata, NB_KEY_CHAT_TEMPLATE) ? nb_add_family_template(metadata)
                                                                             : NB_OK;
 }

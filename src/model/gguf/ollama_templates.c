@@ -63,6 +63,16 @@ static const char mistral3[] =
         "{% elif turn.role == 'assistant' %}{{ turn.content }}{{ eos_token }}"
         "{% endif %}"
     "{% endfor %}";
+
+static const char qwen35[] =
+    "{% for turn in messages if turn.role in ['system', 'user', 'assistant'] %}"
+        "{% set text = turn.content | trim %}"
+        "<|im_start|>{{ turn.role }}\n"
+        "{{ text.split('</think>')[-1].lstrip('\\n') if turn.role == 'assistant' else text }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}"
+        "<|im_start|>assistant\n<think>\n{{ '\\n</think>\\n\\n' if enable_thinking is false }}"
+    "{% endif %}";
 /* clang-format on */
 
 static bool has_token(const nb_metadata *metadata, const char *name) {
@@ -81,10 +91,9 @@ nb_status nb_add_family_template(nb_metadata *metadata) {
         const char *token; /* a model that only borrows the architecture lacks it */
         const char *source;
     } formats[] = {
-        {"gemma3", "<start_of_turn>", gemma3},
-        {"gemma4", "<|turn>", is_small ? small_gemma4 : large_gemma4},
-        {"gpt-oss", "<|channel|>", gpt_oss},
-        {"mistral3", "[SYSTEM_PROMPT]", mistral3},
+        {"gemma3", "<start_of_turn>", gemma3}, {"gemma4", "<|turn>", is_small ? small_gemma4 : large_gemma4},
+        {"gpt-oss", "<|channel|>", gpt_oss},   {"mistral3", "[SYSTEM_PROMPT]", mistral3},
+        {"qwen35", "<|im_start|>", qwen35},    {"qwen35moe", "<|im_start|>", qwen35},
     };
     nb_name architecture = nb_architecture_of(metadata);
     for (size_t i = 0; i < NB_COUNT(formats); i++)

@@ -126,6 +126,13 @@ static nb_status add_phi3_tensor(nb_store *store, nb_tensor tensor) {
     return nb_store_add(store, tensor);
 }
 
+static nb_status add_qwen35_tensor(nb_store *store, nb_tensor tensor) {
+    const char *name = after_layer(tensor.name);
+    if (name && strcmp(name, "ssm_dt") == 0)
+        NB_TRY(rename_in_layer(store, &tensor, "ssm_dt.bias"));
+    return nb_store_add(store, tensor);
+}
+
 static nb_status add_all_again(nb_store *store, nb_status (*add)(nb_store *, nb_tensor)) {
     nb_buffer stored = store->tensors;
     store->tensors = (nb_buffer){0};
@@ -156,5 +163,7 @@ nb_status nb_translate_ollama_tensors(nb_store *store) {
         NB_TRY(add_all_again(store, add_gpt_oss_tensor));
     if (strcmp(architecture.text, "phi3") == 0)
         NB_TRY(add_all_again(store, add_phi3_tensor));
+    if (nb_is_qwen35(architecture.text))
+        NB_TRY(add_all_again(store, add_qwen35_tensor));
     return add_expert_width(store);
 }

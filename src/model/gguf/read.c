@@ -3,12 +3,14 @@
 #include "format/gguf.h"
 #include "format/identify.h"
 #include "model/gguf/ollama.h"
+#include "model/gguf/prediction_layers.h"
 #include "model/gguf/purpose.h"
 #include "text/keys.h"
 
-/* The encoders of images and sound, and what joins them to the text model. */
-static bool is_for_other_media(const char *name) {
-    static const char *const prefixes[] = {"v.", "a.", "mm.", "model.vision_tower."};
+/* The encoders of images and sound, and what joins them to the text model. "mtp." is Ollama's name for the
+ * layers of multi-token prediction. */
+static bool is_never_run(const char *name) {
+    static const char *const prefixes[] = {"v.", "a.", "mm.", "model.vision_tower.", "mtp."};
     for (size_t i = 0; i < NB_COUNT(prefixes); i++)
         if (strncmp(name, prefixes[i], strlen(prefixes[i])) == 0)
             return true;
@@ -35,13 +37,14 @@ static void drop_added_tokens_without_rows(nb_store *store) {
 }
 
 nb_status nb_gguf_model_read(const char *path, nb_store *store) {
-    nb_status status = nb_gguf_read_without(path, is_for_other_media, store);
+    nb_status status = nb_gguf_read_without(path, is_never_run, store);
     /* What the file is for says more than that its tensors are strange. */
     NB_TRY(nb_check_stated_purpose(path, &store->metadata));
     NB_TRY(status);
     NB_TRY(nb_check_contents(path, store));
     NB_TRY(nb_in_file(path, nb_translate_ollama_keys(&store->metadata)));
     NB_TRY(nb_in_file(path, nb_translate_ollama_tensors(store)));
+    NB_TRY(nb_in_file(path, nb_drop_prediction_layers(store)));
     drop_added_tokens_without_rows(store);
     return NB_OK;
 }

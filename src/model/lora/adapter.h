@@ -6,6 +6,7 @@
 #include "format/computed.h"
 #include "model/name.h"
 #include "model/name_parts.h"
+#include "model/value_heads.h"
 
 #define NB_OTHER_MODEL "; the adapter is for another model"
 
@@ -19,6 +20,7 @@ typedef struct nb_adapter {
     nb_text architecture;
     nb_type type;    /* as for nb_lora_merge */
     bool pairs_rows; /* the base has the rows of Q and K in adjacent pairs */
+    bool is_qwen35;  /* dense or routed */
     bool is_tied;    /* the base's embedding was its output layer too */
 } nb_adapter;
 
@@ -38,6 +40,9 @@ typedef struct nb_change {
     float weight_offset; /* added to a norm's `weight` */
     uint32_t pair_size;  /* if set, the base's Q and K have each head of this size as adjacent pairs */
     bool alternating;    /* the rows of fused parts take turns */
+    /* If set, the change has a delta net's value heads in a checkpoint's order along that side. */
+    nb_value_heads row_heads;
+    nb_value_heads column_heads;
 } nb_change;
 
 /* Where a change goes, by GGUF's name for the module. The base may have it fused with others, or split. */
@@ -68,7 +73,7 @@ nb_status nb_adapter_apply(nb_adapter *adapter, const char *source, nb_target ta
 /* ---- Arithmetic (merge.c) ---- */
 
 /* Row `first + i` of a matrix, for i below `count`, takes row `source_first + step * i` of a change, but for
- * that change's pair_size. */
+ * that change's pair_size and row_heads. */
 typedef struct nb_patch {
     nb_change change;
     int expert;

@@ -27,12 +27,22 @@ const nb_tensor *nb_adapter_find(const nb_adapter *adapter, int layer, const cha
     return nb_store_find(adapter->base, full_name(layer, name, suffix).text);
 }
 
+/* A delta net's "attn_qkv" is a single module. */
+static bool has_parts(const nb_adapter *adapter, int layer, const char *fused_name) {
+    return strcmp(fused_name, "attn_qkv") != 0 || !nb_adapter_find(adapter, layer, "ssm_out", "weight");
+}
+
+/* With a gate, each head of Q has twice the rows. */
+static uint32_t query_rows(const nb_adapter *adapter, int layer) {
+    uint32_t mixed = nb_adapter_find(adapter, layer, "attn_output", "weight")->rows.columns;
+    return adapter->is_qwen35 ? 2 * mixed : mixed;
+}
+
 /* The loader has checked the base. K is as large as V, and gate as up. */
 static void narrow_to_part(const nb_adapter *adapter, int layer, uint32_t part, nb_place *place) {
     uint32_t total = place->rows;
     bool is_attention = strcmp(place->stored_name, "attn_qkv") == 0;
-    uint32_t leading =
-        is_attention ? nb_adapter_find(adapter, layer, "attn_output", "weight")->rows.columns : total / 2;
+    uint32_t leading = is_attention ? query_rows(adapter, layer) : total / 2;
     uint32_t other_rows = is_attention ? (total - leading) / 2 : total - leading;
     place->rows = part == 0 ? leading : other_rows;
     place->first = part == 0 ? 0 : leading + (part - 1) * other_rows;
@@ -46,7 +56,7 @@ static nb_place whole_place(const nb_adapter *adapter, int layer, const char *na
 nb_place nb_adapter_place(const nb_adapter *adapter, int layer, const char *name) {
     for (size_t i = 0; i < NB_COUNT(fusions); i++) {
         for (uint32_t part = 0; part < MAX_PARTS && fusions[i].parts[part]; part++) {
-            if (strcmp(name, fusions[i].parts[part]) != 0 ||
+            if (strcmp(name, fusions[i].parts[part]) != 0 || !has_parts(adapter, layer, fusions[i].name) ||
                 nb_adapter_find(adapter, layer, fusions[i].parts[0], "weight"))
                 continue;
             nb_place place = whole_place(adapter, layer, name, fusions[i].stored_name);
@@ -61,7 +71,8 @@ nb_place nb_adapter_place(const nb_adapter *adapter, int layer, const char *name
 /* Returns how many places the module's rows go to, one after another, or 0. */
 static uint32_t find_places(const nb_adapter *adapter, const nb_target *target, nb_place places[MAX_PARTS]) {
     for (size_t i = 0; i < NB_COUNT(fusions); i++) {
-        if (strcmp(target->name.text, fusions[i].name) != 0)
+        if (strcmp(target->name.text, fusions[i].name) != 0 ||
+            !has_parts(adapter, target->layer, fusions[i].name))
             continue;
         uint32_t count = 0;
         for (; count < MAX_PARTS && fusions[i].parts[count]; count++) {
@@ -226,6 +237,8 @@ static nb_status merge(const char *path, nb_adapter *adapter) {
     nb_store *base = adapter->base;
     NB_TRY(nb_model_pairs_rows(base, &adapter->pairs_rows));
     NB_TRY(nb_metadata_get_text(&base->metadata, "general.architecture", &adapter->architecture));
+    adapter->is_qwen35 =
+        nb_text_is(adapter->architecture, "qwen35") || nb_text_is(adapter->architecture, "qwen35moe");
     nb_name key =
         nb_name_of("%.*s.has_output", (int)adapter->architecture.length, adapter->architecture.data);
     const nb_value *has_output = nb_metadata_find(&base->metadata, key.text);

@@ -30,16 +30,17 @@ uint32_t nb_patch_source_row(const nb_patch *patch, uint32_t index) {
         uint32_t head_start = index - index % size;
         index = head_start + index % 2 * (size / 2) + index % size / 2;
     }
-    return patch->source_first + patch->step * index;
+    return patch->source_first + patch->step * nb_checkpoint_place(patch->change.row_heads, index);
 }
 
-static void reorder(const tile *rows, float *values) {
+/* From the change's order of columns to the base's. */
+static void reorder(const tile *rows, const nb_change *change, float *values) {
     const uint32_t *order = rows->base->input_order;
-    if (!order)
+    if (!order && !change->column_heads.key_heads)
         return;
     memcpy(rows->spare, values, rows->stride * sizeof *values);
     for (uint32_t j = 0; j < rows->base->rows.columns; j++)
-        values[j] = rows->spare[order[j]];
+        values[j] = rows->spare[nb_checkpoint_place(change->column_heads, order ? order[j] : j)];
 }
 
 static void decode_a(const tile *rows, const nb_change *change, uint64_t expert, float *spare, float *a) {
@@ -51,7 +52,7 @@ static void decode_a(const tile *rows, const nb_change *change, uint64_t expert,
             a[k * rows->stride + i] = spare[k];
     }
     for (uint64_t k = 0; k < rank; k++)
-        reorder(rows, a + k * rows->stride);
+        reorder(rows, change, a + k * rows->stride);
 }
 
 static void add_product(const float *restrict b, const float *restrict a, uint32_t rank, uint64_t stride,
@@ -92,7 +93,7 @@ static nb_status apply_patch(const tile *rows, const nb_patch *patch) {
         uint32_t source = nb_patch_source_row(patch, row - patch->first);
         if (change->weight.data) {
             nb_decode_row(&change->weight, expert * change->weight.rows + source, values);
-            reorder(rows, values);
+            reorder(rows, change, values);
         }
         if (rank) {
             nb_decode_row(&change->b, expert * change->b.rows + source, b);

@@ -35,6 +35,12 @@ static const char *const names[][2] = {
     {"self_attn.o_proj", "attn_output"},
     {"self_attn.q_norm", "attn_q_norm"},
     {"self_attn.k_norm", "attn_k_norm"},
+    {"linear_attn.in_proj_qkv", "attn_qkv"},
+    {"linear_attn.in_proj_z", "attn_gate"},
+    {"linear_attn.in_proj_a", "ssm_alpha"},
+    {"linear_attn.in_proj_b", "ssm_beta"},
+    {"linear_attn.norm", "ssm_norm"},
+    {"linear_attn.out_proj", "ssm_out"},
     {"post_attention_layernorm", "post_attention_norm"},
     {"post_attention_layernorm", "ffn_norm"},
     {"pre_feedforward_layernorm", "ffn_norm"},
@@ -204,11 +210,30 @@ static uint32_t setting(const peft *self, const char *key) {
     return nb_is_u32(number) ? (uint32_t)number : 0;
 }
 
+/* Only for a layer with a delta net, whose settings the loader has checked. */
+static void find_value_heads(const peft *self, const nb_target *target, nb_change *change) {
+    uint32_t key_heads = setting(self, "ssm.group_count");
+    uint32_t value_heads = setting(self, "ssm.time_step_rank");
+    nb_value_heads heads = {key_heads, value_heads / key_heads,
+                            .size = setting(self, "ssm.inner_size") / value_heads};
+    if (is_named(target, "attn_qkv"))
+        heads.first = 2 * key_heads * setting(self, "ssm.state_size");
+    bool has_row_a_head = is_named(target, "ssm_alpha") || is_named(target, "ssm_beta");
+    if (has_row_a_head)
+        heads.size = 1;
+    if (is_named(target, "ssm_out"))
+        change->column_heads = heads;
+    else if (has_row_a_head || is_named(target, "attn_qkv") || is_named(target, "attn_gate"))
+        change->row_heads = heads;
+}
+
 static void fit_layout(const peft *self, const nb_target *target, nb_change *change) {
     nb_text architecture = self->adapter->architecture;
     if (nb_text_is(architecture, "gemma") || nb_text_is(architecture, "gemma2") ||
-        nb_text_is(architecture, "gemma3"))
+        nb_text_is(architecture, "gemma3") || (self->adapter->is_qwen35 && !is_named(target, "ssm_norm")))
         change->weight_offset = 1; /* their norms multiply by 1 + weight, and GGUF holds that sum */
+    if (nb_adapter_find(self->adapter, target->layer, "ssm_out", "weight"))
+        find_value_heads(self, target, change);
     uint32_t heads = setting(self, "attention.head_count");
     if (self->adapter->pairs_rows && heads)
         change->pair_size = nb_adapter_place(self->adapter, target->layer, "attn_q").rows / heads;
@@ -226,6 +251,11 @@ static nb_status apply_module(peft *self, const char *stem) {
     module found = {0};
     const char *name = after(stem, "base_model.model.");
     nb_target target = target_of(self, name);
+    if (nb_ends_with(name, "linear_attn.conv1d"))
+        return NB_FAIL(
+            NB_ERROR_UNSUPPORTED,
+            "a change to the convolution %s is not supported; merge the adapter with PEFT, and save that",
+            name);
     NB_TRY(take_parts(self, stem, &found));
     if (is_unused(self, &target))
         return NB_OK;
@@ -285,7 +315,8 @@ static nb_status apply_all(peft *self) {
     find_tied_weight(self);
     for (size_t i = 0; i < nb_store_count(tensors); i++) {
         const char *name = nb_store_at(tensors, i)->name;
-        if (self->taken[i] || nb_is_vision_or_audio(after(name, "base_model.model.")))
+        if (self->taken[i] || nb_is_vision_or_audio(after(name, "base_model.model.")) ||
+            nb_predicts_ahead(name))
             continue;
         size_t part = 0;
         while (part < NB_COUNT(parts) && !nb_ends_with(name, parts[part].suffix))

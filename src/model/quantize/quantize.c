@@ -3,11 +3,13 @@
 #include "base/error.h"
 #include "format/identify.h"
 #include "model/checkpoint/checkpoint.h"
+#include "model/gguf/ollama.h"
 #include "model/load/source.h"
 #include "model/model.h"
 #include "text/keys.h"
 #include "text/tokenizer.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <strings.h>
 #include <sys/stat.h>
@@ -133,6 +135,13 @@ static bool has_rare_setting(const nb_metadata *metadata) {
     return nb_metadata_find(metadata, "smollm3.rope.layers"); /* which is written only if it is unusual */
 }
 
+/* llama.cpp takes a delta net's value heads to be as large as its key heads. */
+static bool has_uneven_delta_heads(const nb_metadata *metadata) {
+    double value_size =
+        nb_setting_number(metadata, "ssm.inner_size") / nb_setting_number(metadata, "ssm.time_step_rank");
+    return isfinite(value_size) && value_size != nb_setting_number(metadata, "ssm.state_size");
+}
+
 static bool has_key_under(const nb_metadata *metadata, const char *prefix) {
     for (size_t i = 0; i < nb_metadata_count(metadata); i++)
         if (strncmp(nb_metadata_at(metadata, i)->key, prefix, strlen(prefix)) == 0)
@@ -145,6 +154,8 @@ static const char *find_caveat(nb_mix mix, const nb_metadata *metadata) {
         return "llama.cpp will not run a compact file; q4_k_m is the standard 4-bit type";
     if (!nb_metadata_find(metadata, NB_KEY_KIND))
         return "llama.cpp will not run this file: the model has no usable tokenizer";
+    if (has_uneven_delta_heads(metadata))
+        return "llama.cpp will not run this file: linear_key_head_dim and linear_value_head_dim differ";
     const nb_value *patterns = nb_metadata_find(metadata, NB_KEY_PATTERNS);
     if (patterns && patterns->count)
         return "llama.cpp may split text differently: GGUF has no name for this model's pre-tokenizer";

@@ -2,6 +2,8 @@
  * model that sees. */
 #include "model/checkpoint/checkpoint.h"
 
+#include "model/gguf/ollama.h"
+
 /* Which layers slide under use_sliding_window, unless layer_types says. */
 typedef enum sliding_rule { LATE_LAYERS, EVEN_EARLY_LAYERS, ALL_LAYERS } sliding_rule;
 
@@ -141,15 +143,6 @@ static nb_status add_recurrent_layers(nb_checkpoint *checkpoint, const bool *rec
     return nb_checkpoint_add_count(checkpoint, "full_attention_interval", interval);
 }
 
-/* llama.cpp needs to know which pairs turn with an image's time, rows and columns. Text turns them all alike,
- * so the published sections serve every model. */
-static nb_status add_rope_sections(nb_checkpoint *checkpoint) {
-    static const int32_t sections[] = {11, 11, 10, 0};
-    nb_name key = nb_name_of("%s.rope.dimension_sections", checkpoint->family->architecture);
-    return nb_metadata_add(&checkpoint->store->metadata,
-                           (nb_value){key.text, NB_VALUE_I32, true, NB_COUNT(sections), sections});
-}
-
 static nb_status add_qwen3_5(nb_checkpoint *checkpoint) {
     yyjson_val *config = checkpoint->config;
     if (yyjson_is_false(nb_json_get(config, "attn_output_gate")))
@@ -169,7 +162,7 @@ static nb_status add_qwen3_5(nb_checkpoint *checkpoint) {
     nb_delta_config usual = {
         .key_heads = 16, .value_heads = 32, .key_size = 128, .value_size = 128, .taps = 4};
     NB_TRY(nb_checkpoint_add_delta_net(checkpoint, usual));
-    NB_TRY(add_rope_sections(checkpoint));
+    NB_TRY(nb_add_qwen35_rope_sections(&checkpoint->store->metadata));
     return nb_checkpoint_rope(checkpoint, NULL);
 }
 
