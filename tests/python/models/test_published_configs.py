@@ -28,6 +28,8 @@ TYPES |= {
     "qwen2_5_vl",
     "qwen3_vl",
     "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
     "gemma3",
     "gemma4",
     "gemma4_unified",

@@ -246,7 +246,8 @@ class HalfCache(transformers.DynamicCache):
 
 
 def logits_with_half_cache(model, ids):
-    return model(torch.tensor([list(map(int, ids))]), cache=HalfCache()).logits[0].double().numpy()
+    cache = HalfCache(config=model.config)
+    return model(torch.tensor([list(map(int, ids))]), cache=cache).logits[0].double().numpy()
 
 
 def clear_ids(model, length=LENGTH):

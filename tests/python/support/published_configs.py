@@ -43,6 +43,7 @@ def shrink_layers(text, full):
     """Routed layers are kept few, since a token is of use only if no router is near a tie."""
     is_routed = text.get("num_experts") or text.get("num_local_experts")
     layers = min(full.num_hidden_layers, 2 if is_routed else MAX_LAYERS)
+    layers = max(layers, text.get("full_attention_interval", 0))  # or none would attend
     if text.get("num_kv_shared_layers"):  # each kind of layer needs one with keys of its own
         layers, text["num_kv_shared_layers"] = 2 * MAX_LAYERS, MAX_LAYERS
     text["num_hidden_layers"] = layers
@@ -77,6 +78,9 @@ def shrink_text(text, full):
         "num_experts_per_tok": 2,
         "mamba_n_heads": 2 * sizes["hidden_size"] // text.get("mamba_d_head", 1),
     }
+    if key_heads := stated.get("linear_num_key_heads"):
+        sizes["linear_num_key_heads"] = 2
+        sizes["linear_num_value_heads"] = 2 * stated["linear_num_value_heads"] // key_heads
     sizes |= {key: size for key, size in optional.items() if text.get(key) or stated.get(key)}
     sizes |= {key: 0 for key in ("pad_token_id", "bos_token_id", "eos_token_id") if stated.get(key)}
     shrink_layers(text, full)
