@@ -131,6 +131,10 @@ nb_status nb_cuda_plan_wide_spans(nb_cuda *cuda, const nb_program *program, cons
                                   context_plan *plan);
 bool nb_cuda_attends_wide(const nb_cuda_job &job);
 void nb_cuda_wide_attention(const nb_cuda_job &job);
+void nb_cuda_gate_attention(const nb_cuda_job &job);
+void nb_cuda_decode_delta(const nb_cuda_job &job);
+uint64_t nb_cuda_delta_workspace(const nb_delta_op &op, uint32_t rows);
+void nb_cuda_prefill_delta(const nb_cuda_job &job);
 
 /* Passes a constant to a generic lambda. */
 template <auto VALUE> struct constant { static constexpr auto value = VALUE; };
@@ -249,6 +253,10 @@ DEVICE_INLINE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint3
         "{%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE_INLINE float sigmoid(float x) {
+    return __fdividef(1, 1 + __expf(-x));
 }
 
 DEVICE_INLINE float max_or_nan(float a, float b) {

@@ -159,18 +159,11 @@ void nb_cuda_product(const nb_cuda_job &job) {
     multiply_all(job.cuda, work, {nullptr, (char *)job.workspace});
 }
 
-static bool has_float_weights(const nb_product_op &op) {
-    for (uint32_t i = 0; i < op.projection_count; i++)
-        if (nb_holds_floats(op.projections[i].matrix.layout))
-            return true;
-    return false;
-}
-
 /* Float weights may take passes of another width. */
 static bool sorts_alike(const nb_experts_op &a, const nb_experts_op &b) {
     return a.slots == b.slots &&
            a.product.projections[0].matrix.experts == b.product.projections[0].matrix.experts &&
-           !has_float_weights(a.product) && !has_float_weights(b.product);
+           are_all_in(QUANTIZED_LAYOUTS, a.product) && are_all_in(QUANTIZED_LAYOUTS, b.product);
 }
 
 /* The workspace holds the sorted routes, their results if those are to be summed, and the scratch. */

@@ -88,8 +88,10 @@ struct row_range {
 };
 
 DEVICE_INLINE row_range rows_of_block(const product_launch &work, uint32_t block) {
-    uint32_t projection = block < work.block_ends[0] ? 0 : block < work.block_ends[1] ? 1 : 2;
-    return {projection, (block - (projection ? work.block_ends[projection - 1] : 0)) * work.block_rows};
+    static_assert(NB_MAX_PROJECTIONS == 4);
+    const uint32_t *ends = work.block_ends;
+    uint32_t projection = block < ends[0] ? 0 : block < ends[1] ? 1 : block < ends[2] ? 2 : 3;
+    return {projection, (block - (projection ? ends[projection - 1] : 0)) * work.block_rows};
 }
 
 /* A kernel that has to wait for its routes does so before it lets the next one start, which can then read

@@ -26,6 +26,8 @@ static void attend(const nb_cuda_job &job) {
         nb_cuda_wide_attention(job);
     else
         nb_cuda_prefill_attention(job);
+    if (job.op->attention.gates)
+        nb_cuda_gate_attention(job);
 }
 
 static void launch_op(const nb_cuda_job &job) {
@@ -43,7 +45,7 @@ static void launch_op(const nb_cuda_job &job) {
             nb_cuda_rope_store(job);
         break;
     case NB_OP_ATTENTION: attend(job); break;
-    case NB_OP_DELTA: break;
+    case NB_OP_DELTA: (decodes ? nb_cuda_decode_delta : nb_cuda_prefill_delta)(job); break;
     case NB_OP_NORM: nb_cuda_norm(job); break;
     case NB_OP_TOP_K: nb_cuda_top_k(job); break;
     case NB_OP_LOGPROBS: nb_cuda_logprobs(job); break;
@@ -132,6 +134,7 @@ uint64_t nb_cuda_workspace_bytes(const nb_op *op, uint32_t rows) {
     case NB_OP_EXPERTS: return nb_cuda_product_workspace(op, rows);
     case NB_OP_ATTENTION:
         return NB_MAX(nb_cuda_decode_attention_workspace(), nb_cuda_prefill_attention_workspace());
+    case NB_OP_DELTA: return nb_cuda_delta_workspace(op->delta, rows);
     case NB_OP_TOP_K: return nb_cuda_top_k_workspace(rows);
     case NB_OP_SAMPLE: return nb_cuda_sample_workspace(rows);
     default: return 0;

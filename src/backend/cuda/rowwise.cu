@@ -40,12 +40,30 @@ void nb_cuda_norm(const nb_cuda_job &job) {
     launch(job.cuda, normalize, job.rows * job.op->norm.parts, ROW_THREADS, job.op->norm);
 }
 
+static __global__ void apply_gates(const float2 *gates, float2 *output, uint64_t pairs) {
+    let_next_kernel_start();
+    await_inputs();
+    uint64_t at = (uint64_t)blockIdx.x * ROW_THREADS + threadIdx.x;
+    if (at >= pairs)
+        return;
+    float2 gate = gates[at], value = output[at];
+    output[at] = {value.x * sigmoid(gate.x), value.y * sigmoid(gate.y)};
+}
+
+void nb_cuda_gate_attention(const nb_cuda_job &job) {
+    const nb_attention_op &op = job.op->attention;
+    uint64_t pairs = (uint64_t)job.rows * op.heads * op.head_size / 2;
+    launch(job.cuda, apply_gates, nb_ceil_div(pairs, ROW_THREADS), ROW_THREADS, (const float2 *)op.gates,
+           (float2 *)op.output, pairs);
+}
+
 /* A block for each row and a thread for each expert, which counts those that beat it to find its slot. */
 static __global__ void __launch_bounds__(NB_MAX_ROUTED_EXPERTS) route(nb_route_op op) {
     __shared__ float logits[NB_MAX_ROUTED_EXPERTS], ranked[NB_MAX_ROUTED_EXPERTS];
     let_next_kernel_start();
-    await_inputs();
     uint32_t expert = threadIdx.x, rank = 0;
+    float scale = op.scales ? op.scales[expert] : 1;
+    await_inputs();
     float logit = op.logits[(uint64_t)blockIdx.x * op.count + expert];
     float own = logits[expert] = fmaxf(logit, -INFINITY); /* NaN ranks last, so the ranks stay distinct */
     __syncthreads();
@@ -59,8 +77,8 @@ static __global__ void __launch_bounds__(NB_MAX_ROUTED_EXPERTS) route(nb_route_o
     for (uint32_t i = 0; i < (op.gating == NB_SOFTMAX_OF_ALL ? op.count : op.slots); i++)
         total += __expf(ranked[i] - ranked[0]);
     op.experts[blockIdx.x * op.slots + rank] = expert;
-    op.weights[blockIdx.x * op.slots + rank] =
-        op.gating == NB_SIGMOID ? 1 / (1 + __expf(-logit)) : __expf(logit - ranked[0]) / total;
+    float weight = op.gating == NB_SIGMOID ? 1 / (1 + __expf(-logit)) : __expf(logit - ranked[0]) / total;
+    op.weights[blockIdx.x * op.slots + rank] = weight * scale;
 }
 
 void nb_cuda_route(const nb_cuda_job &job) {
