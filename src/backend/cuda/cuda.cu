@@ -130,7 +130,7 @@ static void forget(void *state, nb_program *program) {
     nb_cuda_forget(program);
 }
 
-static void close_cuda(void *state) {
+static void stop(void *state) {
     current_device cuda(state);
     if (cuda->arrivals)
         cudaFreeAsync(cuda->arrivals, cuda->stream);
@@ -146,6 +146,11 @@ static void close_cuda(void *state) {
         cudaFreeHost(cuda->lent);
     if (cuda->pool)
         cudaMemPoolDestroy(cuda->pool);
+}
+
+/* A current_device reads the state as it ends, so none may be open here. */
+static void close_cuda(void *state) {
+    stop(state);
     free(state);
 }
 
