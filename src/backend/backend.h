@@ -45,6 +45,7 @@ typedef struct nb_backend {
     uint64_t (*workspace_bytes)(const nb_op *op, uint32_t rows);
     nb_status (*run)(void *state, nb_program *program, const nb_step *step);
     void (*forget)(void *state, nb_program *program); /* may be NULL */
+    bool quantizes_cache;                             /* it has every nb_cache_type, and not only f16 */
 } nb_backend;
 
 extern const nb_backend nb_reference_backend;

@@ -164,8 +164,10 @@ typedef struct nb_angles_op {
     float *output;   /* [tokens][pairs][2] */
 } nb_angles_op;
 
-/* A layer's part of a KV page is f16 [kv head][K, V][NB_PAGE_TOKENS * padded head size]. The order inside
- * the last of these is the back end's own. */
+typedef enum nb_cache_type { NB_CACHE_F16, NB_CACHE_Q8, NB_CACHE_Q4, NB_CACHE_TYPES } nb_cache_type;
+
+/* A layer's part of a KV page is nb_page_head_bytes for each KV head: keys, then values. The order inside
+ * those is the back end's own. */
 typedef struct nb_attention_op {
     uint32_t heads;
     uint32_t kv_heads;
@@ -179,8 +181,9 @@ typedef struct nb_attention_op {
     float *queries;
     const float *keys; /* NULL for a layer that reads another's cache */
     const float *values;
+    nb_cache_type cache_type;
     uint16_t *cache;      /* this layer's part of page 0 */
-    uint64_t page_stride; /* in values */
+    uint64_t page_stride; /* in uint16_t, whatever the type */
     float *output;
     bool split_halves;       /* pair i of a head is values i and i + size / 2, not 2i and 2i + 1 */
     const float *query_norm; /* these two may be NULL */
@@ -437,10 +440,18 @@ NB_INLINE nb_kv_pool nb_pool_of(const nb_attention_op *op) {
     return op->window ? NB_POOL_WINDOW : NB_POOL_FULL;
 }
 
+/* One KV head's part of a page: a multiple of 64 bytes. */
+NB_INLINE uint32_t nb_page_head_bytes(nb_cache_type type, uint32_t head_size) {
+    uint32_t padded = nb_padded_head_size(head_size);
+    if (type == NB_CACHE_F16)
+        return 2 * NB_PAGE_TOKENS * padded * (uint32_t)sizeof(uint16_t);
+    return 2 * NB_PAGE_TOKENS * ((type == NB_CACHE_Q8 ? padded : padded / 2) + (uint32_t)sizeof(float));
+}
+
 /* One head's keys in a page. Its values follow. */
 NB_INLINE uint16_t *nb_page_keys(const nb_attention_op *op, uint64_t page, uint32_t kv_head) {
     return op->cache + page * op->page_stride +
-           (uint64_t)kv_head * 2 * NB_PAGE_TOKENS * nb_padded_head_size(op->head_size);
+           (uint64_t)kv_head * (nb_page_head_bytes(op->cache_type, op->head_size) / sizeof(uint16_t));
 }
 
 NB_INLINE uint32_t nb_delta_channels(const nb_delta_op *op) {
