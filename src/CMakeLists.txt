@@ -1,6 +1,7 @@
 add_library(containers OBJECT base/arena.c base/buffer.c)
 target_include_directories(containers PUBLIC ${PROJECT_SOURCE_DIR}/include .)
-add_library(kernel-objects OBJECT base/cores.c base/error.c base/mapping.c base/pool.c quant/layouts.c quant/rows.c)
+add_library(kernel-objects OBJECT base/cgroup.c base/cores.c base/error.c base/mapping.c base/memory.c base/pool.c
+                                  quant/layouts.c quant/rows.c)
 target_include_directories(kernel-objects PUBLIC ${PROJECT_SOURCE_DIR}/include .)
 target_compile_definitions(kernel-objects PRIVATE NB_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kernel-objects PUBLIC Threads::Threads m)

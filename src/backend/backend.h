@@ -14,6 +14,11 @@ typedef struct nb_program {
     void *recording; /* the back end's own, freed by `forget` */
 } nb_program;
 
+typedef struct nb_free_memory {
+    uint64_t bytes; /* UINT64_MAX if it cannot be known */
+    bool is_hosts;  /* what the device takes, the host loses */
+} nb_free_memory;
+
 typedef struct nb_backend {
     const char *name;
     bool uses_host_memory;
@@ -26,6 +31,9 @@ typedef struct nb_backend {
 
     nb_status (*allocate)(void *state, uint64_t bytes, void **memory); /* zeroed */
     void (*free)(void *state, void *memory, uint64_t bytes);
+    /* These two may be NULL. The host's own limit is applied afterwards. */
+    nb_status (*free_memory)(void *state, nb_free_memory *memory);
+    uint64_t (*max_allocation)(const void *state);
     /* Host memory at either end is free for reuse on return. */
     nb_status (*copy)(void *state, void *to, const void *from, uint64_t bytes, bool to_host);
     /* May be NULL. Puts a copy of a few bytes where the device can read them until the call has run, which is
@@ -38,6 +46,8 @@ typedef struct nb_backend {
     /* The other functions only ever see matrices of a layout that this accepts. */
     bool (*supports)(nb_layout layout);
     uint64_t (*packed_bytes)(const nb_packed *matrix);
+    /* What `pack` allocates besides. May be NULL. */
+    uint64_t (*piece_bytes)(const void *state, const nb_packed *matrix);
     /* Fills matrix->data, which starts as zeros. */
     nb_status (*pack)(void *state, const nb_rows *source, const nb_packed *matrix);
 

@@ -2,8 +2,8 @@
 #include "backend/device.h"
 
 #include "backend/call.h"
-#include "base/clock.h"
 #include "base/error.h"
+#include "base/memory.h"
 
 #include <stdlib.h>
 
@@ -78,6 +78,32 @@ bool nb_device_is_gpu(const nb_device *device) {
     return device && !device->backend->uses_host_memory;
 }
 
+const char *nb_device_passed_over(const nb_device *device) {
+    return device ? device->passed_over : "";
+}
+
+nb_status nb_device_free_memory(nb_device *device, nb_free_memory *memory) {
+    NB_REQUIRE(device && memory, "device or memory is NULL");
+    *memory = (nb_free_memory){UINT64_MAX, device->backend->uses_host_memory};
+    if (device->backend->free_memory) {
+        nb_call call = nb_call_begin(device);
+        NB_TRY(nb_call_end(&call, device->backend->free_memory(device->state, memory)));
+    }
+    uint64_t usable = memory->is_hosts ? nb_usable_memory() : UINT64_MAX;
+    memory->bytes = NB_MIN(memory->bytes, usable);
+    return NB_OK;
+}
+
+uint64_t nb_device_max_allocation(const nb_device *device) {
+    return device->backend->max_allocation ? device->backend->max_allocation(device->state) : UINT64_MAX;
+}
+
+uint64_t nb_device_matrix_bytes(const nb_device *device, const nb_packed *matrix) {
+    const nb_backend *backend = device->backend;
+    return backend->packed_bytes(matrix) +
+           (backend->piece_bytes ? backend->piece_bytes(device->state, matrix) : 0);
+}
+
 nb_status nb_device_allocate(nb_device *device, uint64_t bytes, nb_memory *memory) {
     NB_REQUIRE(device && memory, "device or memory is NULL");
     *memory = (nb_memory){0};
@@ -146,49 +172,4 @@ void nb_device_forget(nb_device *device, nb_program *program) {
     if (program->recording)
         device->backend->forget(device->state, program);
     nb_call_end(&call, NB_OK);
-}
-
-enum { BANDWIDTH_BYTES = 1 << 30, BANDWIDTH_ROUNDS = 9 };
-
-/* The median, as for the times that it is compared with. */
-static nb_status measure(nb_device *device, char *memory, bool copy, double *rate) {
-    const nb_backend *backend = device->backend;
-    int passes = backend->uses_host_memory ? 1 : 16; /* enough that a launch costs nothing */
-    double sorted[BANDWIDTH_ROUNDS];
-    for (int round = 0; round < BANDWIDTH_ROUNDS; round++) {
-        double start = nb_seconds();
-        for (int pass = 0; pass < passes; pass++)
-            NB_TRY(copy ? backend->copy(device->state, memory + BANDWIDTH_BYTES / 2, memory,
-                                        BANDWIDTH_BYTES / 2, false)
-                        : backend->scan(device->state, memory, BANDWIDTH_BYTES));
-        NB_TRY(backend->wait(device->state));
-        double seconds = nb_seconds() - start;
-        int at = round;
-        for (; at > 0 && sorted[at - 1] > seconds; at--)
-            sorted[at] = sorted[at - 1];
-        sorted[at] = seconds;
-    }
-    *rate = (double)BANDWIDTH_BYTES * passes / sorted[BANDWIDTH_ROUNDS / 2];
-    return NB_OK;
-}
-
-static nb_status measure_both(nb_call *call, double *read, double *copy) {
-    nb_device *device = call->device;
-    char *memory;
-    NB_TRY(nb_call_scratch(call, BANDWIDTH_BYTES, (void **)&memory));
-    /* Untouched pages are all one page, and zeros may move faster than data. */
-    uint32_t noise[1024];
-    for (uint32_t i = 0; i < NB_COUNT(noise); i++)
-        noise[i] = (i + 1) * (i + 7) * 2654435761U;
-    NB_TRY(device->backend->copy(device->state, memory, noise, sizeof noise, false));
-    for (uint64_t filled = sizeof noise; filled < BANDWIDTH_BYTES; filled *= 2)
-        NB_TRY(device->backend->copy(device->state, memory + filled, memory, filled, false));
-    NB_TRY(measure(device, memory, false, read));
-    return measure(device, memory, true, copy);
-}
-
-nb_status nb_device_bandwidth(nb_device *device, double *read, double *copy) {
-    NB_REQUIRE(device && read && copy, "device, read or copy is NULL");
-    nb_call call = nb_call_begin(device);
-    return nb_call_end(&call, measure_both(&call, read, copy));
 }

@@ -11,11 +11,21 @@ struct nb_device {
     pthread_mutex_t lock;
     nb_memory workspace; /* kept between calls of the public kernels */
     char description[NB_DESCRIPTION_BYTES];
+    char passed_over[NB_DESCRIPTION_BYTES];
 };
 
 static inline nb_memory nb_on_device(const void *data, uint64_t bytes) {
     return (nb_memory){(void *)data, bytes, true};
 }
+
+/* Why "auto" took no better device, with the way out; or "". */
+const char *nb_device_passed_over(const nb_device *device);
+nb_status nb_device_free_memory(nb_device *device, nb_free_memory *memory);
+uint64_t nb_device_max_allocation(const nb_device *device);
+/* All the memory that the matrix takes once it is packed. */
+uint64_t nb_device_matrix_bytes(const nb_device *device, const nb_packed *matrix);
+/* The read of nb_device_bandwidth in about 0.2 s, over at most `max_bytes`, which must be 1 MiB or more. */
+nb_status nb_device_read_rate(nb_device *device, uint64_t max_bytes, double *bytes_per_second);
 
 /* Fails, with the names of both, if the back end lacks the type's layout. */
 nb_status nb_device_check_type(const nb_device *device, nb_type type);

@@ -1,13 +1,16 @@
+#include "base/cgroup.h"
 #include "base/cores.h"
 #include "base/error.h"
+#include "base/memory.h"
 #include "base/numbers.h"
 #include "base/pool.h"
 #include "devices.h"
+#include "tree.h"
 
 #include <math.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <sys/stat.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -86,35 +89,105 @@ static void idle_pool_sleeps_and_survives_a_fork(void **state) {
 
 static void cgroup_quotas(void **state) {
     (void)state;
-    /* A name, then a file's text, or NULL for a folder. */
-    static const char *const tree[][2] = {{"a", NULL},
-                                          {"a/b", NULL},
-                                          {"a/cpu.max", "350000 100000\n"},
-                                          {"a/b/cpu.max", "max 100000\n"},
-                                          {"cpu,cpuacct", NULL},
-                                          {"cpu,cpuacct/cpu.cfs_quota_us", "50000\n"},
-                                          {"cpu,cpuacct/cpu.cfs_period_us", "100000\n"},
-                                          {"version2", "0::/a/b\n"},
-                                          {"version1", "4:memory:/a\n1:cpu,cpuacct:/docker/1\n"},
-                                          {"unlimited", "0::/\n"}};
-    char root[] = "cgroup-XXXXXX";
-    assert_true(mkdtemp(root) && chdir(root) == 0);
-    for (size_t i = 0; i < NB_COUNT(tree); i++) {
-        FILE *file = tree[i][1] ? fopen(tree[i][0], "w") : NULL;
-        assert_true(file ? fputs(tree[i][1], file) >= 0 && fclose(file) == 0 : mkdir(tree[i][0], 0700) == 0);
-    }
+    static const tree_entry tree[] = {{"a", NULL},
+                                      {"a/b", NULL},
+                                      {"a/cpu.max", "350000 100000\n"},
+                                      {"a/b/cpu.max", "max 100000\n"},
+                                      {"cpu,cpuacct", NULL},
+                                      {"cpu,cpuacct/cpu.cfs_quota_us", "50000\n"},
+                                      {"cpu,cpuacct/cpu.cfs_period_us", "100000\n"},
+                                      {"version2", "0::/a/b\n"},
+                                      {"version1", "4:memory:/a\n1:cpu,cpuacct:/docker/1\n"},
+                                      {"unlimited", "0::/\n"}};
+    char *root = enter_tree(tree, NB_COUNT(tree));
     assert_int_equal(nb_cgroup_cores("version2", "."), 3);
     assert_int_equal(nb_cgroup_cores("version1", "."), 1);
     assert_int_equal(nb_cgroup_cores("unlimited", "."), UINT32_MAX);
-    for (size_t i = NB_COUNT(tree); i-- > 0;)
-        remove(tree[i][0]);
-    assert_true(chdir("..") == 0 && rmdir(root) == 0);
+    leave_tree(root, tree, NB_COUNT(tree));
+}
+
+static void usable_memory(void **state) {
+    (void)state;
+    static const tree_entry tree[] = {
+        {"meminfo", "MemTotal:  64 kB\nMemFree:  1 kB\nMemAvailable:  20 kB\n"},
+        {"a", NULL},
+        {"a/memory.max", "9000\n"},
+        {"a/memory.high", "max\n"},
+        {"a/memory.current", "8000\n"},
+        {"a/memory.stat", "anon 4000\nfile 4000\nshmem 800\ninactive_file 3000\nactive_file 200\n"},
+        {"a/open", NULL},
+        {"a/open/memory.max", "max\n"},
+        {"a/open/memory.current", "7000\n"},
+        {"a/high", NULL},
+        {"a/high/memory.max", "5000\n"},
+        {"a/high/memory.high", "3000\n"},
+        {"a/high/memory.current", "500\n"},
+        {"a/past", NULL},
+        {"a/past/memory.high", "100\n"},
+        {"a/past/memory.current", "150\n"},
+        {"memory", NULL}, /* as in a container, which sees its own group as the root */
+        {"memory/memory.limit_in_bytes", "7000\n"},
+        {"memory/memory.usage_in_bytes", "6000\n"},
+        {"memory/memory.stat",
+         "inactive_file 1\nactive_file 2\ntotal_inactive_file 40\ntotal_active_file 300\n"},
+        {"strict", NULL},
+        {"strict/meminfo", "MemAvailable:  20 kB\nCommitLimit:  30 kB\nCommitted_AS:  25 kB\n"},
+        {"strict/sys", NULL},
+        {"strict/sys/vm", NULL},
+        {"strict/sys/vm/overcommit_memory", "2\n"},
+        {"strict/sys/vm/admin_reserve_kbytes", "1\n"},
+        {"parent", "0::/a/open\n"},
+        {"high", "0::/a/high\n"},
+        {"past", "0::/a/past\n"},
+        {"version1", "4:memory:/docker/1\n1:cpu,cpuacct:/a\n0::/\n"},
+        {"unlimited", "0::/\n"}};
+    char *root = enter_tree(tree, NB_COUNT(tree));
+    assert_int_equal(nb_usable_memory_in(".", "unlimited", "."), 20480);
+    assert_int_equal(nb_usable_memory_in(".", "parent", "."), 4200);
+    assert_int_equal(nb_usable_memory_in(".", "high", "."), 2500);
+    assert_int_equal(nb_usable_memory_in(".", "past", "."), 0);
+    assert_int_equal(nb_usable_memory_in(".", "version1", "."), 1340);
+    assert_int_equal(nb_usable_memory_in("strict", "unlimited", "."), 4096);
+    assert_int_equal(nb_usable_memory_in("absent", "absent", "."), UINT64_MAX);
+    leave_tree(root, tree, NB_COUNT(tree));
+    assert_in_range(nb_usable_memory(), 1,
+                    (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE));
+}
+
+/* The kernel itself says whether the figure is right: a little less can be mapped, and a little more not. */
+static void usable_memory_under_rlimits(void **state) {
+    (void)state;
+    enum { ROOM = 16 << 20, SLACK = 1 << 20 };
+    static const struct {
+        int resource;
+        const char *mapped;
+    } limits[] = {{RLIMIT_AS, "VmSize:"}, {RLIMIT_DATA, "VmData:"}};
+    for (size_t i = 0; i < NB_COUNT(limits); i++) {
+        struct rlimit before;
+        int64_t kibibytes[2] = {0};
+        nb_read_numbers("/proc/self", "status", limits[i].mapped, kibibytes);
+        assert_int_equal(getrlimit(limits[i].resource, &before), 0);
+        struct rlimit lower = {(rlim_t)kibibytes[0] * 1024 + ROOM, before.rlim_max};
+        assert_int_equal(setrlimit(limits[i].resource, &lower), 0);
+        struct rlimit now;
+        if (getrlimit(limits[i].resource, &now) != 0 || now.rlim_cur != lower.rlim_cur)
+            skip(); /* an emulator ignores these limits */
+        uint64_t usable = nb_usable_memory();
+        void *more = mmap(NULL, usable + SLACK, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        void *less = mmap(NULL, usable - SLACK, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        assert_int_equal(setrlimit(limits[i].resource, &before), 0);
+        assert_true(more == MAP_FAILED && less != MAP_FAILED);
+        munmap(less, usable - SLACK);
+    }
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(halves_round_to_nearest_even), cmocka_unit_test(a_struct_has_the_librarys_size),
-        cmocka_unit_test(pool_with_more_threads_than_cores),
-        cmocka_unit_test(idle_pool_sleeps_and_survives_a_fork), cmocka_unit_test(cgroup_quotas)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(halves_round_to_nearest_even),
+                                       cmocka_unit_test(a_struct_has_the_librarys_size),
+                                       cmocka_unit_test(pool_with_more_threads_than_cores),
+                                       cmocka_unit_test(idle_pool_sleeps_and_survives_a_fork),
+                                       cmocka_unit_test(cgroup_quotas),
+                                       cmocka_unit_test(usable_memory),
+                                       cmocka_unit_test(usable_memory_under_rlimits)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

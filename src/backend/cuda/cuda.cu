@@ -67,6 +67,23 @@ static void release(void *state, void *memory, uint64_t bytes) {
         cudaFreeAsync(memory, cuda->stream);
 }
 
+static nb_status free_memory(void *state, nb_free_memory *memory) {
+    current_device cuda(state);
+    int is_integrated = 0;
+    NB_TRY(nb_cuda_check(cudaDeviceGetAttribute(&is_integrated, cudaDevAttrIntegrated, cuda->ordinal)));
+    memory->is_hosts = is_integrated;
+    if (is_integrated) /* the driver would count the host's cached files as taken */
+        return NB_OK;
+    size_t free_bytes = 0, total_bytes = 0;
+    uint64_t held = 0, used = 0;
+    NB_TRY(nb_cuda_check(cudaStreamSynchronize(cuda->stream))); /* frees take effect in the stream's order */
+    NB_TRY(nb_cuda_check(cudaMemGetInfo(&free_bytes, &total_bytes)));
+    NB_TRY(nb_cuda_check(cudaMemPoolGetAttribute(cuda->pool, cudaMemPoolAttrReservedMemCurrent, &held)));
+    NB_TRY(nb_cuda_check(cudaMemPoolGetAttribute(cuda->pool, cudaMemPoolAttrUsedMemCurrent, &used)));
+    memory->bytes = free_bytes + held - used;
+    return NB_OK;
+}
+
 static nb_status wait(void *state) {
     current_device cuda(state);
     return nb_cuda_check(cudaStreamSynchronize(cuda->stream));
@@ -239,6 +256,7 @@ const nb_backend nb_cuda_backend = {
     .close = close_cuda,
     .allocate = allocate,
     .free = release,
+    .free_memory = free_memory,
     .copy = copy,
     .lend = lend,
     .wait = wait,

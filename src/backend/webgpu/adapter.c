@@ -97,6 +97,7 @@ static nb_status open_adapter(nb_webgpu *gpu, const WGPUAdapter *adapters, size_
         nb_wgpu.AdapterGetInfo(adapters[i % count], &info);
         gpu->number = found;
         gpu->is_software = info.adapterType == WGPUAdapterType_CPU;
+        gpu->is_integrated = info.adapterType == WGPUAdapterType_IntegratedGPU;
         snprintf(gpu->name, sizeof gpu->name, "%.*s", (int)info.device.length, info.device.data);
         bool counts = info.adapterType == kinds[i / count] && !(gpu->is_software && wanted->hardware);
         nb_wgpu.AdapterInfoFreeMembers(info);
@@ -136,4 +137,14 @@ nb_status nb_webgpu_connect(nb_webgpu *gpu, const char *options) {
     for (size_t i = 0; i < count; i++)
         nb_wgpu.AdapterRelease(adapters[i]);
     return status;
+}
+
+nb_status nb_webgpu_free_memory(void *state, nb_free_memory *memory) {
+    const nb_webgpu *gpu = state;
+    memory->is_hosts = gpu->is_software || gpu->is_integrated;
+    return NB_OK;
+}
+
+uint64_t nb_webgpu_max_allocation(const void *state) {
+    return ((const nb_webgpu *)state)->buffer_limit - NB_WEBGPU_SLOT_BYTES;
 }

@@ -29,7 +29,7 @@ typedef struct nb_webgpu {
     WGPUQueue queue;
     uint32_t number;
     char name[256];
-    bool is_software, has_f16, has_subgroups;
+    bool is_software, is_integrated, has_f16, has_subgroups;
     bool slow_unpack; /* unpack2x16float is not trusted with subnormals */
     uint64_t buffer_limit, binding_limit;
     uint32_t group_limit;
@@ -58,6 +58,8 @@ typedef struct nb_webgpu {
 /* ---- adapter.c ---- */
 
 nb_status nb_webgpu_connect(nb_webgpu *gpu, const char *options);
+nb_status nb_webgpu_free_memory(void *state, nb_free_memory *memory);
+uint64_t nb_webgpu_max_allocation(const void *state);
 
 /* ---- failure.c ---- */
 
@@ -224,6 +226,7 @@ static inline void *nb_webgpu_rows(const nb_webgpu_job *job, const void *array, 
 
 bool nb_webgpu_supports(nb_layout layout);
 nb_status nb_webgpu_pack(void *state, const nb_rows *source, const nb_packed *matrix);
+uint64_t nb_webgpu_piece_bytes(const void *state, const nb_packed *matrix);
 nb_status nb_webgpu_embed(const nb_webgpu_job *job);
 nb_status nb_webgpu_product(const nb_webgpu_job *job);
 uint64_t nb_webgpu_product_row_bytes(const nb_op *op, uint32_t selected);

@@ -90,23 +90,44 @@ static nb_status pack_piece(nb_webgpu *gpu, const nb_rows *source, tile_plan pla
     return NB_OK;
 }
 
+/* How a matrix is cut into pieces, each of `window` tiles but the last, and each with a copy of the grid. */
+typedef struct piece_plan {
+    uint64_t tiles, tile_bytes, grid_bytes;
+    uint32_t window;
+} piece_plan;
+
+static nb_status plan_pieces(const nb_webgpu *gpu, const nb_packed *matrix, piece_plan *cut) {
+    cut->tiles = matrix->experts * nb_ceil_div(matrix->rows, TILE_ROWS);
+    cut->tile_bytes = (uint64_t)plan_of(matrix).planes * PLANE_BYTES;
+    cut->grid_bytes = nb_grid_size(matrix->layout) * sizeof *nb_grid_points;
+    return nb_webgpu_strided_window(gpu, cut->tile_bytes + cut->grid_bytes, cut->tile_bytes, &cut->window);
+}
+
+uint64_t nb_webgpu_piece_bytes(const void *state, const nb_packed *matrix) {
+    piece_plan cut;
+    if (plan_pieces(state, matrix, &cut) != NB_OK) /* packing will say why */
+        return cut.tiles * cut.tile_bytes;
+    uint64_t bytes = 0;
+    for (uint64_t first = 0; first < cut.tiles; first += cut.window)
+        bytes += nb_round_up(NB_MIN(cut.window, cut.tiles - first) * cut.tile_bytes + cut.grid_bytes,
+                             NB_WEBGPU_SLOT_BYTES);
+    return bytes;
+}
+
 nb_status nb_webgpu_pack(void *state, const nb_rows *source, const nb_packed *matrix) {
     uint32_t window;
     NB_TRY(nb_webgpu_window(state, TILE_ROWS * nb_trimmed_row_bytes(source->type, matrix->columns), &window));
     tile_plan plan = plan_of(matrix); /* which cannot overflow, now that a tile is known to be small */
-    uint64_t tile_bytes = (uint64_t)plan.planes * PLANE_BYTES;
-    uint64_t tiles = matrix->experts * nb_ceil_div(matrix->rows, TILE_ROWS);
-    uint64_t grid_bytes = nb_grid_size(matrix->layout) * sizeof *nb_grid_points;
-    NB_TRY(nb_webgpu_window(state, tile_bytes + grid_bytes, &window));
-    window += (uint32_t)((window - 1) * grid_bytes / tile_bytes); /* a piece holds the grid only once */
-    for (uint64_t first = 0; first < tiles; first += window) {
+    piece_plan cut;
+    NB_TRY(plan_pieces(state, matrix, &cut));
+    for (uint64_t first = 0; first < cut.tiles; first += cut.window) {
         nb_webgpu_piece piece = {matrix->data, (uint32_t)first,
-                                 .tiles = (uint32_t)NB_MIN(window, tiles - first)};
-        piece.bytes = piece.tiles * tile_bytes + grid_bytes;
+                                 .tiles = (uint32_t)NB_MIN(cut.window, cut.tiles - first)};
+        piece.bytes = piece.tiles * cut.tile_bytes + cut.grid_bytes;
         NB_TRY(nb_webgpu_add_piece(state, &piece));
-        if (grid_bytes)
-            NB_TRY(nb_webgpu_copy(state, (char *)piece.data + piece.tiles * tile_bytes,
-                                  nb_grid_points + nb_first_point(matrix->layout), grid_bytes, false));
+        if (cut.grid_bytes)
+            NB_TRY(nb_webgpu_copy(state, (char *)piece.data + piece.tiles * cut.tile_bytes,
+                                  nb_grid_points + nb_first_point(matrix->layout), cut.grid_bytes, false));
         NB_TRY(pack_piece(state, source, plan, &piece));
     }
     return NB_OK;
