@@ -1,118 +1,11 @@
 /* Seeded histories of batches, forks, cuts and failures on tiny models. Whatever a sequence has been
  * through, it must give the logits of its tokens run alone from scratch. */
-#include "devices.h"
 #include "engine/session/session.h"
-#include "format/gguf_writer.h"
+#include "tiny_model.h"
 
-#include <math.h>
 #include <pthread.h>
-#include <stdio.h>
-#include <unistd.h>
 
-enum { WIDTH = 48, HEADS = 2, HEAD_SIZE = 64, HIDDEN = 72, VOCABULARY = 53, MAX_LAYERS = 6 };
-enum { SEQUENCES = 4, CONTEXT = 260, MAX_SELECTED = 9, MOVES = 120 };
-
-typedef struct family {
-    const char *architecture;
-    uint32_t layers;
-    uint32_t window;
-} family;
-
-/* Gemma's sixth layer is its first global one. */
-static const family families[] = {{"llama", 2, 0}, {"gemma3", MAX_LAYERS, 20}};
-
-static uint32_t below(unsigned *seed, size_t limit) {
-    return (uint32_t)((size_t)rand_r(seed) % limit);
-}
-
-/* ---- The model ---- */
-
-static nb_metadata describe(const family *kind) {
-    const struct {
-        const char *key;
-        uint32_t value;
-    } numbers[] = {{"block_count", kind->layers},
-                   {"context_length", CONTEXT},
-                   {"embedding_length", WIDTH},
-                   {"feed_forward_length", HIDDEN},
-                   {"attention.head_count", HEADS},
-                   {"attention.head_count_kv", 1},
-                   {"attention.key_length", HEAD_SIZE},
-                   {"attention.value_length", HEAD_SIZE},
-                   {"attention.sliding_window", kind->window}};
-    nb_metadata metadata = {0};
-    char key[80];
-    assert_ok(nb_metadata_add_text(&metadata, "general.architecture", nb_text_of(kind->architecture)));
-    for (size_t i = 0; i < NB_COUNT(numbers) && numbers[i].value; i++) {
-        snprintf(key, sizeof key, "%s.%s", kind->architecture, numbers[i].key);
-        assert_ok(nb_metadata_add_u32(&metadata, key, numbers[i].value));
-    }
-    snprintf(key, sizeof key, "%s.attention.layer_norm_rms_epsilon", kind->architecture);
-    assert_ok(nb_metadata_add_f32(&metadata, key, 1e-5F));
-    return metadata;
-}
-
-static void write_model(const family *kind, FILE *file) {
-    static const struct {
-        const char *name;
-        uint64_t columns, rows;
-        bool gemma_only;
-    } parts[] = {{"attn_norm", WIDTH, 1, false},
-                 {"attn_q", WIDTH, HEADS * HEAD_SIZE, false},
-                 {"attn_k", WIDTH, HEAD_SIZE, false},
-                 {"attn_v", WIDTH, HEAD_SIZE, false},
-                 {"attn_output", HEADS * HEAD_SIZE, WIDTH, false},
-                 {"ffn_norm", WIDTH, 1, false},
-                 {"ffn_gate", WIDTH, HIDDEN, false},
-                 {"ffn_up", WIDTH, HIDDEN, false},
-                 {"ffn_down", HIDDEN, WIDTH, false},
-                 {"attn_q_norm", HEAD_SIZE, 1, true},
-                 {"attn_k_norm", HEAD_SIZE, 1, true},
-                 {"post_attention_norm", WIDTH, 1, true},
-                 {"post_ffw_norm", WIDTH, 1, true}};
-    nb_metadata metadata = describe(kind);
-    nb_gguf_entry entries[2 + MAX_LAYERS * NB_COUNT(parts)] = {
-        {.name = "token_embd.weight", .rank = 2, .shape = {WIDTH, VOCABULARY}},
-        {.name = "output_norm.weight", .rank = 1, .shape = {WIDTH}}};
-    size_t count = 2;
-    for (uint32_t layer = 0; layer < kind->layers; layer++)
-        for (size_t i = 0; i < NB_COUNT(parts) && (kind->window || !parts[i].gemma_only); i++)
-            entries[count++] = (nb_gguf_entry){
-                .name = nb_arena_format(&metadata.arena, "blk.%u.%s.weight", layer, parts[i].name),
-                .rank = parts[i].rows > 1 ? 2 : 1,
-                .shape = {parts[i].columns, parts[i].rows}};
-    nb_buffer header = {0};
-    uint64_t bytes;
-    assert_ok(nb_gguf_header(&metadata, entries, count, &header, &bytes));
-    assert_int_equal(ftruncate(fileno(file), (off_t)bytes), 0);
-    fwrite(header.data, 1, header.length, file);
-    unsigned seed = 7;
-    for (const nb_gguf_entry *entry = entries; entry < entries + count; entry++) {
-        assert_int_equal(fseek(file, (long)entry->offset, SEEK_SET), 0);
-        for (uint64_t i = 0; i < entry->bytes / sizeof(float); i++) {
-            float noise = (float)below(&seed, 2001) / 1000 - 1;
-            float value = entry->rank == 1 ? 1 + noise / 4 : noise * sqrtf(3 / (float)entry->shape[0]);
-            fwrite(&value, sizeof value, 1, file);
-        }
-    }
-    assert_int_equal(fclose(file), 0);
-    nb_buffer_free(&header);
-    nb_metadata_free(&metadata);
-}
-
-static nb_model *open_model(const family *kind, void **state) {
-    nb_device_close(open_or_skip(state));
-    char path[] = "/tmp/nibble-test-XXXXXX";
-    FILE *file = fdopen(mkstemp(path), "wb");
-    assert_non_null(file);
-    write_model(kind, file);
-    nb_model *model;
-    nb_model_options options = {.size = sizeof options, .device = *state, .threads = 2};
-    nb_status status = nb_model_open(path, &options, &model);
-    unlink(path);
-    assert_ok(status);
-    return model;
-}
+enum { SEQUENCES = 4, MAX_SELECTED = 9, MOVES = 120 };
 
 /* ---- A history. cmocka's assertions belong to one thread, so it notes its first fault instead. ---- */
 
@@ -122,6 +15,7 @@ typedef struct history {
     unsigned seed;
     uint32_t batch;
     uint32_t cache_tokens;
+    uint64_t snapshot_bytes;
 
     nb_session *session;
     nb_session *alone;
@@ -242,7 +136,7 @@ static void fork_sequence(history *story) {
     uint32_t from = below(&story->seed, SEQUENCES), to = below(&story->seed, SEQUENCES);
     EXPECT(nb_session_fork(story->session, from, SEQUENCES) == NB_ERROR_ARGUMENT);
     nb_status status = nb_session_fork(story->session, from, to);
-    /* A sequence that was cut to before its window needs its pages again. */
+    /* A sequence that was cut to before its window or its state needs its pages again. */
     EXPECT(status == NB_OK || (status == NB_ERROR_CACHE_FULL && story->cache_tokens < SEQUENCES * CONTEXT));
     if (status != NB_OK)
         return;
@@ -273,14 +167,16 @@ static void check_tokens(history *story) {
 static void make_moves(history *story) {
     static void (*const moves[])(history *) = {run_batch,     run_batch,    run_batch,
                                                fork_sequence, cut_sequence, cut_sequence};
-    const nb_page_pool *pool = &nb_session_pages(story->session)->pools[NB_POOL_FULL];
     for (int move = 0; move < MOVES && !*story->fault; move++) {
         moves[below(&story->seed, NB_COUNT(moves))](story);
         check_tokens(story);
     }
     for (uint32_t i = 0; i < SEQUENCES; i++)
         EXPECT(nb_session_truncate(story->session, i, 0) == NB_OK);
-    EXPECT(pool->free_count == pool->size);
+    const nb_pages *pages = nb_session_pages(story->session);
+    for (int pool = 0; pool < NB_POOLS; pool++)
+        EXPECT(pages->pools[pool].free_count == pages->pools[pool].size);
+    EXPECT(pages->states.free_count == pages->states.size);
 }
 
 static void *play(void *argument) {
@@ -291,7 +187,8 @@ static void *play(void *argument) {
                                   .sequences = SEQUENCES,
                                   .cache_tokens = story->cache_tokens,
                                   .batch = story->batch,
-                                  .progress = {count_down, story}};
+                                  .progress = {count_down, story},
+                                  .snapshot_bytes = story->snapshot_bytes};
     if (EXPECT(nb_session_create(story->model, &options, &story->session) == NB_OK) &&
         EXPECT(nb_session_create(story->model, &lone, &story->alone) == NB_OK))
         make_moves(story);
@@ -325,11 +222,13 @@ static uint64_t finish(history *story) {
 
 static void test_histories_match_lone_runs(void **state) {
     static const uint32_t batches[] = {1, 7, 64, 512}, caches[] = {SEQUENCES * CONTEXT, 32};
+    static const uint64_t snapshot_bytes[] = {0, 1, 100000}; /* the default, none, and a few */
     for (size_t kind = 0; kind < NB_COUNT(families); kind++) {
         nb_model *model = open_model(&families[kind], state);
         unsigned seen[NB_ERROR_CACHE_FULL + 1] = {0};
         for (unsigned i = 0; i < NB_COUNT(batches) * NB_COUNT(caches); i++) {
             history *story = begin(model, state, i + 1, batches[i / 2], caches[i % 2]);
+            story->snapshot_bytes = snapshot_bytes[i % 3];
             play(story);
             for (size_t status = 0; status < NB_COUNT(seen); status++)
                 seen[status] += story->outcomes[status];
@@ -489,7 +388,7 @@ static void test_a_step_reads_each_output_in_its_own_way(void **state) {
 }
 
 static void test_a_cache_that_does_not_fit_is_refused_with_sizes(void **state) {
-    nb_model *model = open_model(&(family){"llama", MAX_LAYERS, 0}, state);
+    nb_model *model = open_model(&(family){"llama", {LLAMA, LLAMA, LLAMA, LLAMA, LLAMA, LLAMA}, 0}, state);
     nb_session *session;
     nb_session_options vast = {.size = sizeof vast, .cache_tokens = 1 << 28}; /* over 200 GB */
     assert_int_equal(nb_session_create(model, &vast, &session), NB_ERROR_MEMORY);

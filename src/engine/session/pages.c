@@ -214,7 +214,7 @@ static void restore(nb_pages *pages, nb_sequence *sequence, const nb_snapshot *s
 /* Where one sequence has gone back, others are likely to: requests that start alike, or rows after a prefix.
  */
 static void note_branch(nb_pages *pages, nb_sequence *sequence, nb_snapshot *snapshot, uint32_t wanted) {
-    bool is_close = wanted - sequence->cached < NB_PAGE_TOKENS;
+    bool is_close = wanted - sequence->cached <= NB_PAGE_TOKENS;
     sequence->branch_point = is_close ? 0 : wanted;
     if (!snapshot)
         return;

@@ -103,12 +103,13 @@ def test_how_far_neighbours_move_a_row(smollm, device, type):
 
 
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4", "qwen3_5"])
 def test_the_same_bits_whatever_the_neighbours_order_batch_and_threads(tiny, tmp_path, family, exact):
     folder = (
         tiny if family == "llama" else llamas.save(tmp_path, families.build(family), llamas.small_tokenizer())
     )
-    labels = [*LABELS, "b" + "a" * 70 + "x", "b" + "a" * 70 + "y"] if family == "gemma3" else LABELS
+    goes_back = family in ("gemma3", "qwen3_5")  # to a snapshot, after a long label
+    labels = [*LABELS, "b" + "a" * 70 + "x", "b" + "a" * 70 + "y"] if goes_back else LABELS
     labels = all_spellings(labels)
     rows, prompt = texts(24), LONG_START + "{text}"
     with Model(folder, "cpu", 1, "keep") as model:

@@ -187,7 +187,7 @@ def test_a_text_to_score_that_does_not_fit_has_the_same_code(server):
         assert error["code"] == "context_length_exceeded" and place in error["message"]
 
 
-@pytest.mark.parametrize("variant", ["qwen2", "gemma3"])
+@pytest.mark.parametrize("variant", ["qwen2", "gemma3", "qwen3_5"])
 @pytest.mark.parametrize("room", [(), ("-np", 6, "-c", 400, "--cache-tokens", 400, "-b", 48)])
 def test_replies_under_32_clients_are_those_given_alone(sample, tmp_path, variant, room):
     """With little room, requests wait for pages, and lose them. Gemma has a sliding window."""
@@ -208,7 +208,7 @@ def test_replies_under_32_clients_are_those_given_alone(sample, tmp_path, varian
         assert server.metrics()["steps_total"] < steps
 
 
-@pytest.mark.parametrize("variant", ["qwen2", "gemma3"])
+@pytest.mark.parametrize("variant", ["qwen2", "gemma3", "qwen3_5"])
 @pytest.mark.parametrize("batch", [3, 48])
 def test_scores_and_answers_in_one_cramped_cache_are_those_given_alone(sample, tmp_path, variant, batch):
     """Each kind takes the other's pages. Long choices cost Gemma's sliding window its own."""
