@@ -175,6 +175,8 @@ def converted(sample, tmp_path_factory):
 
     root = tmp_path_factory.mktemp("converted")
     folders = {name: shutil.copytree(sample(name).folder, root / name) for name in families.STANDARD}
+    tails = families.Sample("gemma4_moe", root / "gemma4_tails", **families.GEMMA4_TAILS)
+    folders["gemma4_tails"] = tails.folder
     for name in ("gemma3", "gemma4"):
         folders[f"{name}_multimodal"] = root / f"{name}_multimodal"
         families.multimodal(name).save_pretrained(root / f"{name}_multimodal")

@@ -242,8 +242,9 @@ bool nb_is_vision_or_audio(const char *name);
 bool nb_predicts_ahead(const char *name);
 nb_status nb_checkpoint_check_all_taken(const nb_checkpoint *checkpoint);
 
-/* Experts in one tensor each, or in one tensor for all, with an expert's gate rows before its up rows. */
-nb_status nb_checkpoint_take_experts(nb_checkpoint *checkpoint, int layer, uint32_t count);
+/* `plan.experts` experts in one tensor each, or in one tensor for all, with an expert's gate rows before its
+ * up rows. `module` is what transformers calls them today. */
+nb_status nb_checkpoint_take_experts(nb_checkpoint *checkpoint, int layer, const char *module);
 /* Experts with biases and alternating gate and up rows: packed MXFP4, or transposed floats. */
 nb_status nb_checkpoint_take_interleaved_experts(nb_checkpoint *checkpoint, int layer);
 

@@ -7,7 +7,7 @@
 /* Of `count` parts that share a stored tensor, which one this is. */
 typedef struct part {
     const char *name;
-    const char *fused_name;
+    const char *fused_name; /* inside the experts' module */
     uint32_t index;
     uint32_t count;
     const char *mixtral_name;
@@ -15,9 +15,9 @@ typedef struct part {
 } part;
 
 static const part parts[] = {
-    {"gate", "mlp.experts.gate_up_proj", 0, 2, "w1", "block_sparse_moe.input_linear.weight"},
-    {"up", "mlp.experts.gate_up_proj", 1, 2, "w3", "block_sparse_moe.input_linear.weight"},
-    {"down", "mlp.experts.down_proj", 0, 1, "w2", "block_sparse_moe.output_linear.weight"},
+    {"gate", "gate_up_proj", 0, 2, "w1", "block_sparse_moe.input_linear.weight"},
+    {"up", "gate_up_proj", 1, 2, "w3", "block_sparse_moe.input_linear.weight"},
+    {"down", "down_proj", 0, 1, "w2", "block_sparse_moe.output_linear.weight"},
 };
 
 /* How a tensor holds the parts of all experts. */
@@ -74,7 +74,8 @@ static nb_status view_experts(nb_checkpoint *checkpoint, const nb_tensor *expert
     return NB_OK;
 }
 
-static nb_status take_separate(nb_checkpoint *checkpoint, int layer, part which, uint32_t count) {
+static nb_status take_separate(nb_checkpoint *checkpoint, int layer, part which, const char *module) {
+    uint32_t count = checkpoint->plan.experts;
     if (count > nb_store_count(&checkpoint->stored))
         return NB_FAIL(NB_ERROR_FORMAT, "num_experts is %u, more than there are tensors", count);
     nb_arena *arena = &checkpoint->store->metadata.arena;
@@ -86,7 +87,7 @@ static nb_status take_separate(nb_checkpoint *checkpoint, int layer, part which,
     for (uint32_t i = 0; i < count; i++) {
         const nb_tensor *stored;
         nb_name name = is_mixtral ? nb_name_of("block_sparse_moe.experts.%u.%s.weight", i, which.mixtral_name)
-                                  : nb_name_of("mlp.experts.%u.%s_proj.weight", i, which.name);
+                                  : nb_name_of("%s.%u.%s_proj.weight", module, i, which.name);
         NB_TRY(nb_checkpoint_need(checkpoint, layer, name.text, false, &stored));
         experts[i] = *stored;
         if (stored->rank != 2 || memcmp(stored->shape, experts[0].shape, sizeof stored->shape) != 0)
@@ -151,35 +152,43 @@ static nb_status take_stacked(nb_checkpoint *checkpoint, int layer, part which, 
     return add_view(checkpoint, layer, which, suffix, *stored);
 }
 
-static nb_status take_part(nb_checkpoint *checkpoint, int layer, part which, uint32_t count) {
-    const nb_tensor *fused = nb_checkpoint_claim(checkpoint, layer, which.fused_name);
+static nb_status take_part(nb_checkpoint *checkpoint, int layer, part which, const char *module) {
+    nb_name fused_name = nb_name_of("%s.%s", module, which.fused_name);
+    const nb_tensor *fused = nb_checkpoint_claim(checkpoint, layer, fused_name.text);
     if (fused) { /* Qwen3-VL's are published transposed, and transformers too goes by the shape */
         uint64_t usual_width = fused->shape[which.count > 1 ? 0 : 1];
         fusion kind = usual_width == checkpoint->decoder.width ? BY_OUTPUTS : BY_INPUTS;
-        return take_fused(checkpoint, layer, which, which.fused_name, kind);
+        return take_fused(checkpoint, layer, which, fused_name.text, kind);
     }
+    const nb_tensor *packed =
+        nb_checkpoint_claim(checkpoint, layer, nb_name_of("%s_packed", fused_name.text).text);
+    if (packed)
+        return NB_FAIL(
+            NB_ERROR_UNSUPPORTED,
+            "tensor %s packs all experts together, which is not supported; use a checkpoint that packs "
+            "each expert by itself, or a GGUF file",
+            packed->name);
     if (nb_checkpoint_claim(checkpoint, layer, which.granite_name))
         return take_fused(checkpoint, layer, which, which.granite_name, BY_OUTPUTS);
-    static const char *const stacks[] = {"mlp.switch_mlp", "block_sparse_moe.switch_mlp"};
+    static const char *const stacks[] = {"mlp.switch_mlp", "block_sparse_moe.switch_mlp",
+                                         "experts.switch_glu"};
     for (size_t i = 0; i < NB_COUNT(stacks); i++)
         if (nb_checkpoint_claim(checkpoint, layer, nb_name_of("%s.gate_proj.weight", stacks[i]).text))
             return take_stacked(checkpoint, layer, which, stacks[i], "weight");
-    return take_separate(checkpoint, layer, which, count);
+    return take_separate(checkpoint, layer, which, module);
 }
 
-nb_status nb_checkpoint_take_experts(nb_checkpoint *checkpoint, int layer, uint32_t count) {
+nb_status nb_checkpoint_take_experts(nb_checkpoint *checkpoint, int layer, const char *module) {
     for (size_t i = 0; i < NB_COUNT(parts); i++)
-        NB_TRY(take_part(checkpoint, layer, parts[i], count));
+        NB_TRY(take_part(checkpoint, layer, parts[i], module));
     return NB_OK;
 }
 
 /* Codes are [expert][output][group][16 bytes], and scales [expert][output][group]. */
-static nb_status take_packed(nb_checkpoint *checkpoint, int layer, part which) {
+static nb_status take_packed(nb_checkpoint *checkpoint, int layer, part which, const char *name) {
     const nb_tensor *codes, *scales;
-    NB_TRY(
-        nb_checkpoint_need(checkpoint, layer, nb_name_of("%s_blocks", which.fused_name).text, true, &codes));
-    NB_TRY(
-        nb_checkpoint_need(checkpoint, layer, nb_name_of("%s_scales", which.fused_name).text, true, &scales));
+    NB_TRY(nb_checkpoint_need(checkpoint, layer, nb_name_of("%s_blocks", name).text, true, &codes));
+    NB_TRY(nb_checkpoint_need(checkpoint, layer, nb_name_of("%s_scales", name).text, true, &scales));
     if (codes->rank != 4 || codes->shape[0] != NB_GROUP / 2 || codes->shape[2] % which.count)
         return refuse_shape(codes, "the shape of MXFP4 blocks, [experts, rows, groups, 16]");
     if (scales->rank != 3 || memcmp(scales->shape, codes->shape + 1, 3 * sizeof *codes->shape) != 0)
@@ -209,10 +218,9 @@ static nb_status take_packed(nb_checkpoint *checkpoint, int layer, part which) {
     return add_view(checkpoint, layer, which, "weight", view);
 }
 
-static nb_status take_bias(nb_checkpoint *checkpoint, int layer, part which) {
+static nb_status take_bias(nb_checkpoint *checkpoint, int layer, part which, const char *name) {
     const nb_tensor *stored;
-    NB_TRY(
-        nb_checkpoint_need(checkpoint, layer, nb_name_of("%s_bias", which.fused_name).text, false, &stored));
+    NB_TRY(nb_checkpoint_need(checkpoint, layer, nb_name_of("%s_bias", name).text, false, &stored));
     if (stored->rank != 2 || stored->shape[0] % which.count)
         return refuse_shape(stored, "two dimensions, with as many outputs for gate as for up");
     nb_tensor view = *stored;
@@ -233,11 +241,11 @@ nb_status nb_checkpoint_take_interleaved_experts(nb_checkpoint *checkpoint, int 
             NB_TRY(take_stacked(checkpoint, layer, parts[i], "mlp.experts", "bias"));
             continue;
         }
-        bool packed =
-            nb_checkpoint_claim(checkpoint, layer, nb_name_of("%s_blocks", parts[i].fused_name).text);
-        NB_TRY(packed ? take_packed(checkpoint, layer, parts[i])
-                      : take_fused(checkpoint, layer, parts[i], parts[i].fused_name, ALTERNATING));
-        NB_TRY(take_bias(checkpoint, layer, parts[i]));
+        nb_name name = nb_name_of("mlp.experts.%s", parts[i].fused_name);
+        bool packed = nb_checkpoint_claim(checkpoint, layer, nb_name_of("%s_blocks", name.text).text);
+        NB_TRY(packed ? take_packed(checkpoint, layer, parts[i], name.text)
+                      : take_fused(checkpoint, layer, parts[i], name.text, ALTERNATING));
+        NB_TRY(take_bias(checkpoint, layer, parts[i], name.text));
     }
     return NB_OK;
 }

@@ -113,6 +113,13 @@ static nb_status add_gpt_oss_tensor(nb_store *store, nb_tensor tensor) {
     return nb_store_add(store, tensor);
 }
 
+static nb_status add_gemma4_tensor(nb_store *store, nb_tensor tensor) {
+    const char *name = after_layer(tensor.name);
+    if (name && strcmp(name, "ffn_gate_inp.per_expert_scale") == 0)
+        NB_TRY(rename_in_layer(store, &tensor, "ffn_down_exps.scale"));
+    return nb_store_add(store, tensor);
+}
+
 /* The converter writes the factors even where there are none. It also takes every pair of a head to turn,
  * though Phi-4-mini has factors only for those that do. */
 static nb_status add_phi3_tensor(nb_store *store, nb_tensor tensor) {
@@ -161,6 +168,8 @@ nb_status nb_translate_ollama_tensors(nb_store *store) {
                              nb_store_find(store, "blk.0.ffn_norm.weight");
     if (strcmp(architecture.text, "gpt-oss") == 0 && has_ollamas_names)
         NB_TRY(add_all_again(store, add_gpt_oss_tensor));
+    if (strcmp(architecture.text, "gemma4") == 0)
+        NB_TRY(add_all_again(store, add_gemma4_tensor));
     if (strcmp(architecture.text, "phi3") == 0)
         NB_TRY(add_all_again(store, add_phi3_tensor));
     if (nb_is_qwen35(architecture.text))

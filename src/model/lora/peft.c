@@ -45,6 +45,9 @@ static const char *const names[][2] = {
     {"post_attention_layernorm", "ffn_norm"},
     {"pre_feedforward_layernorm", "ffn_norm"},
     {"post_feedforward_layernorm", "post_ffw_norm"},
+    {"post_feedforward_layernorm_1", "post_ffw_norm_1"},
+    {"pre_feedforward_layernorm_2", "pre_ffw_norm_2"},
+    {"post_feedforward_layernorm_2", "post_ffw_norm_2"},
     {"mlp.gate_proj", "ffn_gate"},
     {"mlp.up_proj", "ffn_up"},
     {"mlp.gate_up_proj", "ffn_gate_up"},
@@ -53,6 +56,7 @@ static const char *const names[][2] = {
     {"shared_mlp.output_linear", "ffn_down"},
     {"mlp.gate", "ffn_gate_inp"},
     {"mlp.router", "ffn_gate_inp"},
+    {"router.proj", "ffn_gate_inp"},
     {"block_sparse_moe.gate", "ffn_gate_inp"},
     {"block_sparse_moe.router.layer", "ffn_gate_inp"},
     {"mlp.shared_expert_gate", "ffn_gate_inp_shexp"},
@@ -79,9 +83,10 @@ static const char *after(const char *name, const char *prefix) {
 static nb_target target_of(const peft *self, const char *module) {
     const char *name = after(after(after(module, "model."), "language_model."), "model.");
     nb_target target = {.layer = nb_take_index(&name, "layers.")};
-    target.expert = nb_take_index(&name, "mlp.experts.");
-    if (target.expert < 0)
-        target.expert = nb_take_index(&name, "block_sparse_moe.experts.");
+    static const char *const experts[] = {"mlp.experts.", "block_sparse_moe.experts.", "experts."};
+    target.expert = NB_ALL_EXPERTS;
+    for (size_t i = 0; i < NB_COUNT(experts) && target.expert == NB_ALL_EXPERTS; i++)
+        target.expert = nb_take_index(&name, experts[i]);
     target.name = nb_name_of("?%s", name);
     for (size_t i = 0; i < NB_COUNT(names); i++) {
         if (strcmp(name, names[i][0]) != 0)
@@ -192,7 +197,8 @@ static nb_status complete_product(const peft *self, const char *name, nb_target 
         return NB_FAIL(NB_ERROR_FORMAT, "the tensors of %s disagree with use_dora", name);
     const char *parameter = "";
     size_t length = strlen(name);
-    if (is_named(target, "?mlp.experts") || is_named(target, "?mlp.experts.base_layer")) {
+    const char *in_layer = after(after(target->name.text, "?"), "mlp.");
+    if (strcmp(in_layer, "experts") == 0 || strcmp(in_layer, "experts.base_layer") == 0) {
         length -= nb_ends_with(name, ".base_layer") ? strlen(".base_layer") : 0;
         NB_TRY(view_experts(self, target, change, &parameter));
     }

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "format/gguf.h"
+#include "model/name.h"
 
 #include <stdlib.h>
 #include <strings.h>
@@ -51,6 +52,7 @@ static const struct {
 };
 
 typedef struct model_facts {
+    const nb_store *store;
     const nb_tensor *output;
     bool tied;
     uint64_t layers;
@@ -93,7 +95,8 @@ static uint64_t layer_of(const nb_tensor *tensor) {
 
 static model_facts study(const nb_store *source) {
     const nb_tensor *output = nb_store_find(source, "output.weight");
-    model_facts model = {.output = output ? output : nb_store_find(source, "token_embd.weight"),
+    model_facts model = {.store = source,
+                         .output = output ? output : nb_store_find(source, "token_embd.weight"),
                          .tied = !output};
     for (size_t i = 0; i < nb_store_count(source); i++) {
         const nb_tensor *tensor = nb_store_at(source, i);
@@ -126,6 +129,15 @@ static bool is_favoured(uint64_t layer, uint64_t layers) {
     return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
 }
 
+/* llama-quantize counts only the layers that have a V. Gemma 4's global layers may lack one. */
+static uint64_t earlier_value_layers(const model_facts *model, const nb_tensor *tensor) {
+    uint64_t count = 0;
+    for (uint32_t layer = 0; layer < layer_of(tensor); layer++)
+        count += nb_store_find(model->store, nb_name_of("blk.%u.attn_v.weight", layer).text) ||
+                 nb_store_find(model->store, nb_name_of("blk.%u.attn_qkv.weight", layer).text);
+    return count;
+}
+
 /* llama-quantize's choices. It favours the attention of models with 8 experts, and V in those of 80 layers.
  */
 static nb_type q4_k_m_type(const model_facts *model, const nb_tensor *tensor, part kind) {
@@ -134,7 +146,7 @@ static nb_type q4_k_m_type(const model_facts *model, const nb_tensor *tensor, pa
     if (model->experts == 8 && (kind == KEY || kind == VALUE || kind == MIXER))
         return kind == MIXER ? NB_Q5_K : NB_Q8_0;
     if (kind == OUTPUT || (kind == LAYER_TABLE && model->tied) ||
-        (kind == VALUE && is_favoured(layer_of(tensor), model->value_layers)) ||
+        (kind == VALUE && is_favoured(earlier_value_layers(model, tensor), model->value_layers)) ||
         (kind == DOWN && is_favoured(layer_of(tensor), model->layers)))
         return NB_Q6_K;
     return kind == VALUE && model->layers == 80 ? NB_Q5_K : NB_Q4_K;

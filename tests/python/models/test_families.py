@@ -39,7 +39,7 @@ def test_checkpoints(sample, device_or_reference, variant):
     assert_close(made.folder, made.ids, made.logits, device_or_reference)
 
 
-@pytest.mark.parametrize("variant", ["qwen3_moe", "gpt_oss", "gemma3", "gemma4"])
+@pytest.mark.parametrize("variant", ["qwen3_moe", "gpt_oss", "gemma3", "gemma4", "gemma4_moe"])
 def test_bf16_checkpoints_with_fused_experts(sample, tmp_path, device, variant):
     model = copy.deepcopy(sample(variant).model)
     tensors = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
@@ -148,7 +148,7 @@ def test_each_kind_of_vector_matters(sample, variant):
         if tensor.ndim == 1 or "bias" in name:
             kinds.setdefault(re.sub(r"\d+\.", "", name), []).append(tensor)
     for kind, tensors in kinds.items():
-        is_factor = "scalar" in kind or ("norm" in kind and "gemma3" not in variant)
+        is_factor = "scal" in kind or ("norm" in kind and "gemma3" not in variant)
         for tensor in tensors:
             tensor.fill_(-100 if "sinks" in kind else int(is_factor))
         assert relative_error(logits_of(model, made.ids), made.logits) > 2 * BOUND, kind
@@ -181,6 +181,7 @@ def test_each_kind_of_vector_matters(sample, variant):
         ("gemma3_scaled", {"final_logit_softcapping": None}),
         ("gemma4", {"sliding_window": 12}),
         ("gemma4", {"final_logit_softcapping": None}),
+        ("gemma4_moe", {"top_k_experts": 3}),
         ("gemma4_biases", gemma_rope(50.0, rope_type="proportional", rope_theta=2e3, factor=2.0)),
     ],
 )

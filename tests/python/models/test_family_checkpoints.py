@@ -35,7 +35,13 @@ def test_names_and_layouts(probe, sample, tmp_path, variant):
 @pytest.mark.unsanitized
 def test_stores_equal_the_files_of_llama_cpp(probe, converted):
     for folder in converted.values():
-        assert_shows_as(probe.open(folder), probe.open(folder / "model.gguf"))
+        file = probe.open(folder / "model.gguf")
+        for fused in [name for name in file.values if "gate_up_exps" in name]:  # as Gemma 4's are
+            kind, halves = file.types.pop(fused), np.split(file.values.pop(fused), 2, axis=1)
+            for part, half in zip(("gate", "up"), halves, strict=True):
+                name = fused.replace("gate_up", part)
+                file.types[name], file.values[name] = kind, half
+        assert_shows_as(probe.open(folder), file)
 
 
 @pytest.mark.parametrize("variant", ["qwen2_moe", "qwen3_moe"])
@@ -91,7 +97,11 @@ def test_defaults_are_those_of_transformers(probe, copy_of, variant):
     """The store is the same whether config.json spells out a default or leaves it out."""
     folder, (family, settings) = copy_of(variant), STANDARD[variant]
     needed = {"num_hidden_layers", "layer_types", "num_kv_shared_layers", "attention_k_eq_v", "num_experts"}
-    needed |= {"tie_word_embeddings"} | ({"hidden_size_per_layer_input"} if "k_eq_v" in variant else set())
+    needed |= {"tie_word_embeddings"}
+    if settings.get("hidden_size_per_layer_input") == 0:
+        needed |= {"hidden_size_per_layer_input"}
+    if settings.get("enable_moe_block"):
+        needed |= {"enable_moe_block", "top_k_experts", "moe_intermediate_size"}
     kept = {key: value for key, value in (families.COMMON | settings).items() if key in needed}
     if family == "qwen3_moe":  # its default is more than the sample has
         kept["num_experts_per_tok"] = 2
@@ -131,7 +141,9 @@ def test_defaults_are_those_of_transformers(probe, copy_of, variant):
         ("gemma3", gemma_rope(1e4, **families.YARN), '"yarn"'),
         ("gemma3", {"rope_parameters": {SLIDING: {"rope_type": "linear", "factor": 2.0}}}, SLIDING),
         ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "each kind of layer"),
-        ("gemma4", {"enable_moe_block": True}, "enable_moe_block"),
+        ("gemma4", {"enable_moe_block": True}, "has no num_experts"),
+        ("gemma4_moe", {"top_k_experts": None}, "has no top_k_experts"),
+        ("gemma4_moe", {"top_k_experts": 6}, "more than num_experts"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 6}, "num_kv_shared_layers"),
         ("gemma4", {"vocab_size_per_layer_input": 300}, "vocab_size_per_layer_input"),

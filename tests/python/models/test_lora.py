@@ -139,6 +139,11 @@ FAMILIES = {
         "modules_to_save": ["post_attention_layernorm", "q_norm"],
     },
     "gemma4": {"target_modules": [*LINEAR, "per_layer_input_gate", "embed_tokens_per_layer"]},
+    "gemma4_moe": EXPERTS
+    | {
+        "target_modules": [*LINEAR, "router.proj"],
+        "modules_to_save": [f"feedforward_layernorm_{branch}" for branch in (1, 2)],
+    },
 }
 
 

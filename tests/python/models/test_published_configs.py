@@ -41,8 +41,6 @@ def reason_to_refuse(config):
     text, model_class = config.get("text_config", config), config.get("architectures", ["ForCausalLM"])[0]
     if config["model_type"] not in TYPES:
         return config["model_type"]
-    if text.get("enable_moe_block"):
-        return "enable_moe_block"
     if config["model_type"] == "mistral3" and text["model_type"] not in TYPES:
         return text["model_type"]
     if "mamba" in (text.get("layer_types") or []):

@@ -47,6 +47,24 @@ GEMMA4 = {
     "final_logit_softcapping": 5.0,
 }
 
+# As in 26B-A4B, each layer has a dense and a routed branch, and the global ones have no V.
+GEMMA4_MOE = GEMMA4 | {
+    "num_hidden_layers": 2,
+    "layer_types": [SLIDING, FULL],
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "use_double_wide_mlp": False,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 45,
+}
+
+# As with its 2112 and 704, a down matrix's rows end one or three quarters into a block of 256.
+GEMMA4_TAILS = {"hidden_size": 256, "intermediate_size": 320, "moe_intermediate_size": 192}
+
 
 def gemma_rope(sliding_base, **full):
     return {"rope_parameters": {SLIDING: {"rope_type": "default", "rope_theta": sliding_base}, FULL: full}}
@@ -62,6 +80,7 @@ STANDARD = {
     "gpt_oss_packed": ("gpt_oss", GPT_OSS | {"hidden_size": 96, "intermediate_size": 160, "head_dim": 64}),
     "gemma3": ("gemma3_text", GEMMA3 | gemma_rope(1e4, rope_type="linear", rope_theta=1e6, factor=8.0)),
     "gemma4": ("gemma4_text", GEMMA4),
+    "gemma4_moe": ("gemma4_text", GEMMA4_MOE),
     "gemma4_k_eq_v": (
         "gemma4_text",
         GEMMA4
@@ -204,7 +223,7 @@ def randomize(model):
     torch.manual_seed(0)
     family = model.config.get_text_config().model_type
     for name, weight in model.eval().requires_grad_(False).state_dict().items():
-        if "norm" in name or "layer_scalar" in name:
+        if "norm" in name or name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
             weight.uniform_(0.5, 1.5)
             if family in NORMS_FROM_ZERO and "linear_attn" not in name:
                 weight -= 1
@@ -212,6 +231,8 @@ def randomize(model):
                 weight *= 1.5 * len(weight) ** -0.5
             if "layer_scalar" in name:
                 weight.copy_(0.6 if weight < 1 else 1.3)
+            if name.endswith("router.scale"):  # which the router divides by this again
+                weight *= len(weight) ** 0.5
         elif "A_log" in name:  # some heads forget within a few tokens, and some only after thousands
             weight.copy_(torch.linspace(-9, 0, len(weight))[torch.randperm(len(weight))])
         elif "sinks" in name:
@@ -250,27 +271,35 @@ def logits_with_half_cache(model, ids):
     return model(torch.tensor([list(map(int, ids))]), cache=cache).logits[0].double().numpy()
 
 
-def clear_ids(model, length=LENGTH):
-    """Random ids for which no router is near a tie, where rounding alone would pick another expert."""
-    rng, margins = np.random.default_rng(0), []
-    ids = rng.integers(0, VOCABULARY, length)
+def logits_and_near_ties(model, ids):
+    """With the positions where a router is so near a tie that rounding alone would pick another expert."""
+    config, near_ties = model.config.get_text_config(), np.zeros(len(ids), bool)
+    used = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", None)
 
     def note(router, inputs):
         scores = torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
-        best = scores.reshape(length, -1).topk(model.config.get_text_config().num_experts_per_tok + 1).values
-        margins.append((best[:, -2] - best[:, -1]).numpy())
+        best = scores.reshape(len(ids), -1).topk(used + 1).values
+        near_ties[(best[:, -2] - best[:, -1] < 0.04).numpy()] = True
 
-    routers = [module for name, module in model.named_modules() if name.endswith((".gate", ".router"))]
-    hooks = [router.register_forward_pre_hook(note) for router in routers]
-    while routers:
-        margins.clear()
-        logits_of(model, ids)
-        close = np.min(margins, axis=0) < 0.04
-        if not close.any():
-            break
-        ids[close] = rng.integers(0, VOCABULARY, close.sum())
+    hooks = [router.register_forward_pre_hook(note) for router in routers_of(model)]
+    logits = logits_of(model, ids)
     for hook in hooks:
         hook.remove()
+    return logits, near_ties
+
+
+def routers_of(model):
+    """Their matrices. Gemma 4's is a part of its router."""
+    routers = [module for name, module in model.named_modules() if name.endswith((".gate", ".router"))]
+    return [getattr(router, "proj", router) for router in routers]
+
+
+def clear_ids(model, length=LENGTH):
+    """Random ids for which no router is near a tie."""
+    rng = np.random.default_rng(0)
+    ids = rng.integers(0, VOCABULARY, length)
+    while routers_of(model) and (close := logits_and_near_ties(model, ids)[1]).any():
+        ids[close] = rng.integers(0, VOCABULARY, close.sum())
     return ids
 
 
@@ -346,6 +375,12 @@ def gguf_parts(sample):
             tensor = tensor + 1
         if family == "gpt_oss" and tensor.ndim == 3:
             tensor = tensor.mT
+        if name.endswith("router.scale"):
+            stem, suffix = name.replace("router.scale", "router.proj"), ".scale"
+        if name.endswith("per_expert_scale"):
+            stem, suffix = name.replace("router.per_expert_scale", "experts.down_proj"), ".scale"
+        if family == "gemma4_text":  # the gguf package has names only for its fused experts
+            stem = stem.replace(".experts.", ".mlp.experts.")
         parts = {stem: ...}
         if stem.endswith("gate_up_proj"):
             half = tensor.shape[1] // 2
@@ -376,7 +411,7 @@ def add_keys(writer, family, given, rope, changes=()):
         "attention.layer_norm_rms_epsilon": 1e-5 if family == "gpt_oss" else 1e-6,
         "attention.sliding_window": given.get("sliding_window"),
         "expert_count": given.get("num_experts", given.get("num_local_experts")),
-        "expert_used_count": given.get("num_experts_per_tok"),
+        "expert_used_count": given.get("num_experts_per_tok", given.get("top_k_experts")),
         "expert_feed_forward_length": given.get("moe_intermediate_size"),
         "expert_shared_feed_forward_length": given.get("shared_expert_intermediate_size"),
         "final_logit_softcapping": given.get("final_logit_softcapping"),
@@ -419,8 +454,12 @@ def write_gguf(path, sample, extra=(), changes=()):
     """A standard variant in F32, or MXFP4 where it is packed, with the gguf package's names."""
     family, given, rope = sample.model.config.model_type, sample.settings, sample.model.config.rope_parameters
     rope = rope.get(FULL, rope)
-    names = gguf.get_tensor_name_map(ARCHITECTURES[family], given["num_hidden_layers"])
-    tensors = {names.get_name(name, try_suffixes=(".weight", ".bias")): v for name, v in gguf_parts(sample)}
+    count = given["num_hidden_layers"]
+    names = gguf.get_tensor_name_map(ARCHITECTURES[family], count)
+    if given.get("enable_moe_block"):
+        names.mapping = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3MOE, count).mapping | names.mapping
+    suffixes = ".weight", ".bias", ".scale"
+    tensors = {names.get_name(name, try_suffixes=suffixes): values for name, values in gguf_parts(sample)}
     if family == "gemma4_text":
         pairs = np.arange(given["global_head_dim"] // 2)
         turning = pairs < len(pairs) * rope["partial_rotary_factor"]

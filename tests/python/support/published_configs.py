@@ -76,6 +76,7 @@ def shrink_text(text, full):
         "num_experts": 3,
         "num_local_experts": 3,
         "num_experts_per_tok": 2,
+        "top_k_experts": 2,
         "mamba_n_heads": 2 * sizes["hidden_size"] // text.get("mamba_d_head", 1),
     }
     if key_heads := stated.get("linear_num_key_heads"):

@@ -72,7 +72,6 @@ static void describe_gemma4(nb_loader *loader, nb_transformer *model) {
         NB_STEP(loader, NB_FAIL(NB_ERROR_FORMAT, "tensor rope_freqs.weight is missing"));
     nb_load_only(loader, "rope.partial_rotary_factor", 1);
     model->normalizes_values = true;
-    nb_load_only(loader, "expert_count", 0);
     uint32_t width =
         nb_load_number(loader, NB_NO_LAYER, "embedding_length_per_layer_input", 0, MAX_LAYER_EMBEDDING_WIDTH);
     model->layer_embedding_width = width;
@@ -99,6 +98,23 @@ static void share_kv(nb_loader *loader, const nb_transformer *model, int index, 
         nb_leave_tensor(loader, nb_find_weight(loader, index, unused[i]));
 }
 
+/* Beside the dense branch. Each of the two then has a post-norm of its own, before that of their sum. */
+static void describe_routed_branch(nb_loader *loader, const nb_transformer *model, int index,
+                                   nb_feed_forward *feed_forward) {
+    nb_want_routed_branch(loader, model, index, "pre_ffw_norm_2", NB_SOFTMAX_OF_CHOSEN, feed_forward);
+    nb_ffn_branch *dense = &feed_forward->branches[0], *routed = &feed_forward->branches[1];
+    nb_want_vector(loader, index, "post_ffw_norm_1", model->width, &dense->post_norm);
+    nb_want_vector(loader, index, "post_ffw_norm_2", model->width, &routed->post_norm);
+    nb_router *router = &routed->router;
+    nb_want_floats(loader, index, "ffn_down_exps.scale", nb_shape(1, router->logits.weight.rows),
+                   &router->scales);
+    /* The router divides its input by the root of the width, which its norm's weights can do as well. */
+    float *norm =
+        nb_want_floats(loader, index, "ffn_gate_inp.scale", nb_shape(1, model->width), &router->norm);
+    for (uint32_t i = 0; norm && i < model->width; i++)
+        norm[i] /= sqrtf((float)model->width);
+}
+
 static void describe_gemma4_layer(nb_loader *loader, const nb_transformer *model, int index,
                                   nb_layer *layer) {
     nb_attention *attention = &layer->mixer.attention;
@@ -115,6 +131,8 @@ static void describe_gemma4_layer(nb_loader *loader, const nb_transformer *model
     }
     nb_want_head_norms(loader, index, attention);
     describe_rest(loader, model, index, layer);
+    if (nb_find_weight(loader, index, "ffn_gate_inp"))
+        describe_routed_branch(loader, model, index, &layer->feed_forward);
     if (nb_find_weight(loader, index, "layer_output_scale")) {
         const float *scale = nb_want_vector(loader, index, "layer_output_scale", 1, NULL);
         layer->output_scale = scale ? *scale : 1;

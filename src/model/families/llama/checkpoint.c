@@ -15,7 +15,7 @@ static nb_status take_mixture(nb_checkpoint *checkpoint, int layer) {
         if (nb_checkpoint_claim(checkpoint, layer, nb_name_of("%s.weight", routers[i]).text))
             router = routers[i];
     NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, router, "ffn_gate_inp"));
-    return nb_checkpoint_take_experts(checkpoint, layer, checkpoint->plan.experts);
+    return nb_checkpoint_take_experts(checkpoint, layer, "mlp.experts");
 }
 
 nb_status nb_checkpoint_take_llama(nb_checkpoint *checkpoint) {

@@ -173,7 +173,7 @@ static nb_status add_qwen3_5_moe(nb_checkpoint *checkpoint) {
 
 static nb_status take_mixture(nb_checkpoint *checkpoint, int layer) {
     NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "mlp.gate", "ffn_gate_inp"));
-    NB_TRY(nb_checkpoint_take_experts(checkpoint, layer, checkpoint->plan.experts));
+    NB_TRY(nb_checkpoint_take_experts(checkpoint, layer, "mlp.experts"));
     if (!checkpoint->plan.shared_expert)
         return NB_OK;
     NB_TRY(nb_checkpoint_take_weight(checkpoint, layer, "mlp.shared_expert_gate", "ffn_gate_inp_shexp"));
