@@ -78,6 +78,16 @@ NB_API void nb_device_close(nb_device *device);
 NB_API const char *nb_device_description(const nb_device *device);
 /* Whether it has memory of its own, as CUDA and WebGPU devices do. */
 NB_API bool nb_device_is_gpu(const nb_device *device);
+/* Why "auto" took no better device, with the way out. "" if it passed over none, or the device was named. */
+NB_API const char *nb_device_passed_over(const nb_device *device);
+
+typedef struct nb_free_memory {
+    uint64_t bytes; /* UINT64_MAX if it cannot be known */
+    bool is_hosts;  /* what the device takes, the host loses */
+} nb_free_memory;
+
+/* What the device can still allocate now. Of the host's memory, that is without swapping or being killed. */
+NB_API nb_status nb_device_free_memory(nb_device *device, nb_free_memory *memory);
 
 /* A range of bytes. Host memory works on every device; a GPU copies it on each call. Device memory
  * comes from nb_device_allocate or, on CUDA, from any allocator, and is used where it lies. */

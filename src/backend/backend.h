@@ -14,11 +14,6 @@ typedef struct nb_program {
     void *recording; /* the back end's own, freed by `forget` */
 } nb_program;
 
-typedef struct nb_free_memory {
-    uint64_t bytes; /* UINT64_MAX if it cannot be known */
-    bool is_hosts;  /* what the device takes, the host loses */
-} nb_free_memory;
-
 typedef struct nb_backend {
     const char *name;
     bool uses_host_memory;

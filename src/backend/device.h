@@ -18,9 +18,6 @@ static inline nb_memory nb_on_device(const void *data, uint64_t bytes) {
     return (nb_memory){(void *)data, bytes, true};
 }
 
-/* Why "auto" took no better device, with the way out; or "". */
-const char *nb_device_passed_over(const nb_device *device);
-nb_status nb_device_free_memory(nb_device *device, nb_free_memory *memory);
 uint64_t nb_device_max_allocation(const nb_device *device);
 /* All the memory that the matrix takes once it is packed. */
 uint64_t nb_device_matrix_bytes(const nb_device *device, const nb_packed *matrix);
