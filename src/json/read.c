@@ -1,49 +1,73 @@
 #include "json/read.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-/* yyjson keeps all keys and values in one array, and reallocates only that. Refusing to grow it past what the
- * bounds allow stops a vast text early. */
-typedef struct budget {
-    size_t max_bytes;
-    bool exceeded;
-} budget;
+/* ---- Limits ----
+ *
+ * yyjson copies the whole text, and takes 16 bytes for each key and value. So values are counted beforehand,
+ * which needs no memory and stops at the limit. Each but the first follows a comma or an opening bracket. */
 
-static void *allocate(void *context, size_t bytes) {
-    (void)context;
-    return malloc(bytes);
+static bool precedes_value(char byte) {
+    return (byte == ',') | (byte == '[') | (byte == '{');
 }
 
-static void *grow(void *context, void *array, size_t old_bytes, size_t bytes) {
-    budget *allowed = context;
-    allowed->exceeded = old_bytes > allowed->max_bytes;
-    return allowed->exceeded ? NULL : realloc(array, bytes);
+/* A quick count that takes in the insides of strings too. It clears all usual texts. */
+static bool may_have_more_values(nb_text text, size_t max_values) {
+    enum { RUN = 128 }; /* so that a byte holds its count, which vectorises well */
+    size_t values = 1 + text.length % RUN;
+    for (size_t first = 0; first + RUN <= text.length && values <= max_values; first += RUN) {
+        uint8_t in_run = 0;
+        for (size_t i = 0; i < RUN; i++)
+            in_run += precedes_value(text.data[first + i]);
+        values += in_run;
+    }
+    return values > max_values;
 }
 
-static void release(void *context, void *memory) {
-    (void)context;
-    free(memory);
+/* Where the string that opens at `at` closes, or past the end of the text. */
+static size_t closing_quote(nb_text text, size_t at) {
+    for (at++; at < text.length && text.data[at] != '"'; at++)
+        at += text.data[at] == '\\';
+    return at;
 }
 
-static bool is_within(yyjson_val *value, size_t depth_left, size_t *values_left) {
-    if (*values_left == 0)
-        return false;
-    --*values_left;
+/* Exact for as much of the text as is valid. */
+static bool has_more_values(nb_text text, size_t max_values) {
+    size_t values = 0;
+    bool expects_value = true;
+    for (size_t at = 0; at < text.length && values <= max_values; at++) {
+        char byte = text.data[at];
+        if ((uint8_t)byte <= ' ')
+            continue;
+        values += expects_value && byte != ']' && byte != '}';
+        expects_value = precedes_value(byte);
+        if (byte == '"')
+            at = closing_quote(text, at);
+    }
+    return values > max_values;
+}
+
+static bool has_deeper_item(yyjson_val *value, size_t max_depth);
+
+static bool is_deeper(yyjson_val *value, size_t max_depth) {
     if (!yyjson_is_ctn(value))
-        return true;
-    if (depth_left == 0)
         return false;
+    return max_depth == 0 || (yyjson_get_len(value) && has_deeper_item(value, max_depth - 1));
+}
+
+static bool has_deeper_item(yyjson_val *value, size_t max_depth) {
     yyjson_arr_iter items = yyjson_arr_iter_with(value);
     for (yyjson_val *item; (item = yyjson_arr_iter_next(&items));)
-        if (!is_within(item, depth_left - 1, values_left))
-            return false;
+        if (is_deeper(item, max_depth))
+            return true;
     yyjson_obj_iter keys = yyjson_obj_iter_with(value);
     for (yyjson_val *key; (key = yyjson_obj_iter_next(&keys));)
-        if (!is_within(yyjson_obj_iter_get_val(key), depth_left - 1, values_left))
-            return false;
-    return true;
+        if (is_deeper(yyjson_obj_iter_get_val(key), max_depth))
+            return true;
+    return false;
 }
+
+/* ---- Reading ---- */
 
 static nb_status explain(nb_text text, yyjson_read_err error, nb_json_fault *fault) {
     if (error.code == YYJSON_READ_ERROR_MEMORY_ALLOCATION)
@@ -59,14 +83,14 @@ nb_status nb_json_read_text(nb_text text, yyjson_read_flag flags, nb_json_bounds
                             yyjson_doc **document, nb_json_fault *fault) {
     if (text.length >= 3 && memcmp(text.data, "\xef\xbb\xbf", 3) == 0)
         text = (nb_text){text.data + 3, text.length - 3};
-    size_t keys_and_values = 2 * bounds.max_values;
-    budget allowed = {.max_bytes = sizeof(yyjson_doc) + (keys_and_values + 4) * sizeof(yyjson_val)};
-    yyjson_alc allocator = {allocate, grow, release, &allowed};
+    *document = NULL;
+    if (may_have_more_values(text, bounds.max_values) && has_more_values(text, bounds.max_values))
+        return NB_ERROR_LIMIT;
     yyjson_read_err error;
-    *document = yyjson_read_opts((char *)text.data, text.length, flags, &allocator, &error);
+    *document = yyjson_read_opts((char *)text.data, text.length, flags, NULL, &error);
     if (!*document)
-        return allowed.exceeded ? NB_ERROR_LIMIT : explain(text, error, fault);
-    if (is_within(yyjson_doc_get_root(*document), bounds.max_depth, &bounds.max_values))
+        return explain(text, error, fault);
+    if (!is_deeper(yyjson_doc_get_root(*document), bounds.max_depth))
         return NB_OK;
     yyjson_doc_free(*document);
     *document = NULL;
