@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 enum { MAX_GROWTH = 4 }; /* bytes of UTF-8 for one byte of another encoding */
@@ -132,6 +133,32 @@ static size_t valid_bytes(const unsigned char *bytes, size_t length) {
     return at;
 }
 
+static bool is_ascii(nb_text text) {
+    unsigned char bits = 0;
+    for (size_t i = 0; i < text.length; i++)
+        bits |= (unsigned char)text.data[i];
+    return bits < 0x80;
+}
+
+/* Moves what it can of the raw bytes to `start`. Returns how many bytes that makes. */
+static size_t decode(text_file *text, char *start, size_t room) {
+    size_t raw_length = text->raw_length;
+    /* A file is read several times, and iconv is many times slower than a copy. */
+    if (strcasecmp(text->encoding, "UTF-8") == 0 && is_ascii((nb_text){text->raw, raw_length})) {
+        memcpy(start, text->raw, raw_length);
+        text->raw_length = 0;
+        return raw_length;
+    }
+    char *from = text->raw, *to = start;
+    /* With nothing left to read, this gives up a letter that the decoder holds for a possible accent. */
+    if (iconv(text->decoder, raw_length ? &from : NULL, &text->raw_length, &to, &room) == (size_t)-1)
+        text->undecodable = errno == EILSEQ || (errno == EINVAL && text->at_end);
+    memmove(text->raw, from, text->raw_length);
+    size_t added = valid_bytes((unsigned char *)start, (size_t)(to - start));
+    text->undecodable |= start + added < to;
+    return added;
+}
+
 /* Adds to the window. False if no more will come. */
 static bool decode_more(text_file *text) {
     if (text->undecodable || text->failed)
@@ -141,13 +168,7 @@ static bool decode_more(text_file *text) {
         return false;
     size_t room = MAX_GROWTH * sizeof text->raw;
     make_room(text, room);
-    char *from = text->raw, *start = text->window + text->length, *to = start;
-    /* With nothing left to read, this gives up a letter that the decoder holds for a possible accent. */
-    if (iconv(text->decoder, text->raw_length ? &from : NULL, &text->raw_length, &to, &room) == (size_t)-1)
-        text->undecodable = errno == EILSEQ || (errno == EINVAL && text->at_end);
-    memmove(text->raw, from, text->raw_length);
-    size_t added = valid_bytes((unsigned char *)start, (size_t)(to - start));
-    text->undecodable |= start + added < to;
+    size_t added = decode(text, text->window + text->length, room);
     text->length += added;
     return wants_block || added;
 }
@@ -162,12 +183,25 @@ static const char *unread(const text_file *text) {
     return text->window + (text->place.offset - text->window_offset);
 }
 
+/* The first LF or CR from `at` on, or `end`. It looks a stretch at a time, as a file may lack either kind. */
+static size_t find_break(const text_file *text, size_t at, size_t end) {
+    enum { STRETCH_BYTES = 512 };
+    for (; at < end; at += STRETCH_BYTES) {
+        size_t bytes = end - at < STRETCH_BYTES ? end - at : STRETCH_BYTES;
+        const char *stretch = unread(text) + at;
+        const char *feed = memchr(stretch, '\n', bytes);
+        const char *carriage_return = memchr(stretch, '\r', feed ? (size_t)(feed - stretch) : bytes);
+        if (carriage_return || feed)
+            return at + (size_t)((carriage_return ? carriage_return : feed) - stretch);
+    }
+    return end;
+}
+
 /* The length of the next line, all of which is then in the window. */
 static size_t find_line_end(text_file *text) {
     for (size_t length = 0;;) {
         size_t available = unread_bytes(text);
-        while (length < available && unread(text)[length] != '\n' && unread(text)[length] != '\r')
-            length++;
+        length = find_break(text, length, available);
         if (length < available)
             return length;
         if (length > MAX_ROW_BYTES + BOM_ROOM) {

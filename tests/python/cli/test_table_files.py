@@ -410,6 +410,16 @@ def test_no_cell_runs_as_a_formula(classify):
     assert records(classify(content, "--json").stdout)[0]["=id"] == "=1+1"
 
 
+def test_a_character_between_two_blocks_of_ascii(classify):
+    """Such blocks bypass the decoder."""
+    head, padding = "review text,padding\na,", "x" * 2**16
+    cell = padding[len(head) + 1 :] + "é" + 2 * padding
+    content = (head + cell + "\n").encode()
+    assert content[2**16 - 1 : 2**16 + 1] == "é".encode()
+    assert records(classify(content, "--json").stdout)[0]["padding"] == cell
+    assert "line 2: the text is not UTF-8" in complaint(classify(content.replace(b"\xa9", b"")))
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_tables_come_back_whole(classify, seed):
     """The padding carries rows, line ends and characters across the reader's blocks."""
