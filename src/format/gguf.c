@@ -9,7 +9,7 @@
 
 /* Keys are searched in turn, for each setting of each layer. */
 enum { MAX_KEYS = 4096, MAX_NAME_BYTES = 65535, MAX_RANK = 4 };
-enum { MAX_METADATA_BYTES = 512 << 20 };
+enum { MAX_METADATA_BYTES = 512 << 20, MAX_STRING_MIB = 256 };
 enum { OLLAMA_MXFP4 = 4 }; /* a number that GGUF never used */
 
 typedef struct stored_type {
@@ -110,6 +110,9 @@ static nb_status take_strings(reader *in, nb_arena *arena, nb_value *value) {
         texts[i] = take_text(in);
     if (in->cut)
         return NB_OK;
+    if (in->position - start - 8 * value->count > MAX_STRING_MIB << 20)
+        return NB_FAIL(NB_ERROR_LIMIT, "the text of key %s is larger than %d MiB", value->key,
+                       MAX_STRING_MIB);
     const char *stored = (const char *)in->file.data + start, *copy;
     NB_TRY(copy_since(in, start, arena, &copy));
     for (uint64_t i = 0; i < value->count; i++)

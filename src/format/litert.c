@@ -97,10 +97,17 @@ static nb_text text_in(nb_flat_table table, uint32_t slot) {
 
 /* "label/text", or the text alone. It ends at a NUL. */
 static nb_status join(nb_litert *file, const char *label, nb_text text, const char **result) {
-    NB_TRY(spend_on_text(file, (label ? strlen(label) : 0) + text.length));
-    *result = nb_arena_format(&file->metadata.arena, "%s%s%.*s", label ? label : "", label ? "/" : "",
-                              (int)text.length, text.data);
-    return *result ? NB_OK : NB_ERROR_MEMORY;
+    size_t start = label ? strlen(label) + 1 : 0;
+    NB_TRY(spend_on_text(file, start + text.length));
+    char *joined = nb_arena_array(&file->metadata.arena, start + text.length + 1, 1);
+    if (!joined)
+        return NB_ERROR_MEMORY;
+    if (label)
+        *stpcpy(joined, label) = '/';
+    if (text.length)
+        memcpy(joined + start, text.data, text.length);
+    *result = joined;
+    return NB_OK;
 }
 
 static nb_status cut_out(nb_mapping whole, uint64_t offset, uint64_t bytes, nb_mapping *part) {

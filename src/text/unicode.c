@@ -20,10 +20,18 @@ size_t nb_utf8_read(nb_text text, size_t offset, uint32_t *code) {
     return bytes > 0 ? (size_t)bytes : 0;
 }
 
+static bool has_ascii_word(nb_text text, size_t offset) {
+    uint64_t word;
+    if (text.length - offset < sizeof word)
+        return false;
+    memcpy(&word, text.data + offset, sizeof word);
+    return !(word & 0x8080808080808080U);
+}
+
 nb_status nb_utf8_check(nb_text text) {
     uint32_t code;
     for (size_t at = 0, bytes; at < text.length; at += bytes) {
-        bytes = nb_utf8_read(text, at, &code);
+        bytes = has_ascii_word(text, at) ? sizeof(uint64_t) : nb_utf8_read(text, at, &code);
         NB_REQUIRE(bytes, "the text is not valid UTF-8: byte 0x%02X at offset %zu", (uint8_t)text.data[at],
                    at);
     }

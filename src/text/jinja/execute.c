@@ -40,6 +40,7 @@ static void assign(jinja_run *run, jinja_scope *scope, const jinja_node *target,
 
 static bool has_item(jinja_run *run, jinja_loop *loop, size_t index) {
     while (loop->items.count <= index && loop->waiting.count) {
+        jinja_spend(run, 1);
         jinja_value item = loop->waiting.items[0];
         loop->waiting = jinja_part(loop->waiting, 1, loop->waiting.count);
         assign(run, loop->filter_scope, loop->node->left, item);

@@ -226,8 +226,10 @@ static const jinja_builtin dict_methods[] = {
 
 jinja_value jinja_method(jinja_run *run, jinja_value self, jinja_value name) {
     const jinja_builtin *method = NULL;
-    if (self.kind == JINJA_STRING || self.kind == JINJA_DICT)
+    if (self.kind == JINJA_STRING || self.kind == JINJA_DICT) {
+        jinja_spend(run, 2); /* for the search */
         method = jinja_find_builtin(self.kind == JINJA_STRING ? string_methods : dict_methods, name);
+    }
     return method ? JINJA_VALUE(JINJA_FUNCTION, .function = method, .self = jinja_tuple(run, &self, 1).items)
                   : jinja_undefined(name);
 }

@@ -11,8 +11,9 @@ jinja_value jinja_from_utf8(jinja_run *run, nb_text text, bool is_literal) {
     jinja_char *chars = jinja_allocate(run, text.length, sizeof *chars);
     size_t count = 0;
     for (size_t at = 0; at < text.length; count++) {
-        at += nb_utf8_read(text, at, &chars[count]);
-        chars[count] |= is_literal ? JINJA_LITERAL : 0;
+        uint32_t code = (uint8_t)text.data[at];
+        at += code < 0x80 ? 1 : nb_utf8_read(text, at, &code);
+        chars[count] = code | (is_literal ? JINJA_LITERAL : 0);
     }
     return JINJA_VALUE(JINJA_STRING, .count = count, .chars = chars);
 }
@@ -20,8 +21,11 @@ jinja_value jinja_from_utf8(jinja_run *run, nb_text text, bool is_literal) {
 nb_text jinja_utf8(jinja_run *run, jinja_value string) {
     uint8_t *bytes = jinja_allocate(run, string.count + 1, 4);
     size_t length = 0;
-    for (size_t i = 0; i < string.count; i++)
-        length += (size_t)utf8proc_encode_char((int32_t)jinja_code(string, i), bytes + length);
+    for (size_t i = 0; i < string.count; i++) {
+        uint32_t code = jinja_code(string, i);
+        bytes[length] = (uint8_t)code;
+        length += code < 0x80 ? 1 : (size_t)utf8proc_encode_char((int32_t)code, bytes + length);
+    }
     return (nb_text){(const char *)bytes, length};
 }
 
