@@ -14,9 +14,10 @@ import pytest
 import bare_files as bare
 import nibble
 from conftest import BUILD
-from mock_hub import CHECKPOINT, REPOSITORY, WEIGHTS, contents, wait_until
+from mock_hub import CHECKPOINT, REPOSITORY, WEIGHTS, contents
 from mock_hub import hub as plain_hub
 from nibble._bar import Bar
+from running import wait_until
 
 __all__ = ["plain_hub"]
 

@@ -14,7 +14,8 @@ from contextlib import suppress
 import pytest
 from huggingface_hub import scan_cache_dir
 
-from mock_hub import AT_ONCE, CHECKPOINT, REPOSITORY, WEIGHTS, contents, hub, url, wait_until
+from mock_hub import AT_ONCE, CHECKPOINT, REPOSITORY, WEIGHTS, contents, hub, url
+from running import wait_until
 
 __all__ = ["hub"]
 NAME = f"{REPOSITORY}:a.gguf"
@@ -42,13 +43,15 @@ def test_the_waits_grow(hub):
 
 @pytest.mark.parametrize("form", ["seconds", "date", "RateLimit"])
 def test_the_hub_says_how_long_to_wait(hub, form):
-    headers = {
-        "seconds": {"Retry-After": 1},
-        "date": {"Retry-After": email.utils.formatdate(time.time() + 2.5, usegmt=True)},
-        "RateLimit": {"RateLimit": '"api";r=0;t=1'},
-    }
-    hub.refusals = [(429, headers[form])]
-    assert timed(hub.get)[1] > 1
+    soon = int(time.time()) + 2
+    headers, earliest = {
+        "seconds": ({"Retry-After": 1}, time.time() + 1),
+        "date": ({"Retry-After": email.utils.formatdate(soon, usegmt=True)}, soon),
+        "RateLimit": ({"RateLimit": '"api";r=0;t=1'}, time.time() + 1),
+    }[form]
+    hub.refusals = [(429, headers)]
+    hub.get()
+    assert time.time() > earliest
 
 
 def test_progress_resets_the_count(hub):

@@ -13,6 +13,7 @@ import families
 import llamas
 from likelihoods import CHAT, VERY, defined, defined_labels, spellings
 from nibble import Error, Model, Note, _native
+from running import wait_until
 
 LONG_START = "Read this very good review, and say yes or no. " * 5
 LABELS = [*VERY, "no", "yes"]
@@ -368,11 +369,15 @@ def test_mistakes_are_named(model, rows, labels, prompt, message):
 
 
 def test_another_thread_runs_meanwhile_and_ctrl_c_ends_the_call(model):
-    """The rows would take half a minute, in one call. The timer's thread needs the GIL to send the signal."""
+    """The rows would take half a minute, in one call. The other thread needs the GIL to send the signal."""
     before = model.classify(["hi"], VERY)
-    timer = threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
     start = time.process_time()
-    timer.start()
+
+    def interrupt():
+        wait_until(lambda: time.process_time() > start + 0.5)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         model.classify([f"{i} " + "1" * 950 for i in range(4000)], VERY)
     assert time.process_time() - start < 5

@@ -133,20 +133,21 @@ def test_a_closed_model_refuses_and_a_dropped_one_lasts(tiny):
 
 @pytest.fixture
 def ctrl_c():
-    """Calls a function with what Ctrl-C does due in some seconds. Returns how long that took to arrive."""
+    """Calls a function with what Ctrl-C does due in some seconds. Returns how long that took to arrive.
+    Both are processor time, so that the call is as far along on a busy machine."""
 
     def interrupt(call, seconds):
-        start = time.monotonic()
+        start = time.process_time()
         with pytest.raises(KeyboardInterrupt) as raised:
-            signal.setitimer(signal.ITIMER_REAL, seconds)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
             call()
         assert "cancelled" in str(raised.value.__context__)  # by the library, not after it had finished
-        return time.monotonic() - start
+        return time.process_time() - start
 
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    before = signal.signal(signal.SIGPROF, signal.default_int_handler)
     yield interrupt
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    signal.signal(signal.SIGALRM, before)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    signal.signal(signal.SIGPROF, before)
 
 
 def test_ctrl_c_cancels_a_long_prompt(endless, ctrl_c):

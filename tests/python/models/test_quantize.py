@@ -17,6 +17,7 @@ import llamas
 from llama_cpp_files import llama_cpp
 from model_files import llama_tensors, write_checkpoint, write_gguf
 from quantized import BOUNDS, decode_with_gguf, peak_megabytes, relative_error, types_in
+from running import open_files, wait_until
 
 UP, DOWN = (f"model.layers.1.mlp.{part}_proj.weight" for part in ("up", "down"))
 # For each type that is written: the mix, the model's width, and a tensor that gets it.
@@ -103,10 +104,10 @@ def test_an_existing_file_needs_force(cli, tiny, out):
 
 
 def test_a_file_that_appears_meanwhile_is_kept(build_dir, tiny, out):
-    with out.with_name("model.gguf.part").open("w") as part:
+    with open(out.with_name("model.gguf.part").resolve(), "w") as part:
         fcntl.flock(part, fcntl.LOCK_EX)
         process = subprocess.Popen([build_dir / "nibble", "quantize", tiny, out], stderr=subprocess.PIPE)
-        time.sleep(0.3)
+        wait_until(lambda: part.name in open_files(process))
         out.write_text("theirs")
     assert b"exists" in process.communicate(timeout=60)[1] and out.read_text() == "theirs"
 

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 
 import llamas
 from conftest import present
+from running import open_files, wait_until
 from serving import CHAT, LOOPBACK, TEXT, encoded, events_of, read_reply, serving, strict_json
 
 LONG = 400_000  # tokens: minutes of work, even for the tiny model
@@ -256,7 +257,7 @@ def test_connections_are_limited_and_idle_ones_closed_but_not_those_that_wait(en
         with contextlib.ExitStack() as stack:
             running = stack.enter_context(server.connect(encoded(TEXT, ENDLESS)))
             server.wait_for(lambda now: now["running"] == 1)
-            time.sleep(0.1)  # for that connection to be let go
+            server.wait_for_connections(1)
             sent = [
                 encoded(TEXT, SHORT),
                 encoded(TEXT, SHORT | {"stream": True}),
@@ -280,9 +281,11 @@ def test_sigterm_lets_running_requests_finish(endless):
         server.wait_for(lambda now: now["running"] == 1)
         with server.connect(encoded(TEXT, ENDLESS | {"max_tokens": 500})) as waiting:
             server.wait_for(lambda now: now["in_flight"] == 2)
+            began = time.monotonic()
             server.process.terminate()
             time.sleep(0.01)
-            server.process.terminate()  # as timeout(1) does, at once
+            if time.monotonic() - began < 0.03:  # after a stall it would rightly count as a second request
+                server.process.terminate()  # as timeout(1) does, at once
             while server.send("/health")[0] == 200:
                 time.sleep(0.005)
             assert "stopping" in server.refusal(TEXT, SHORT, 503)["message"]
@@ -365,11 +368,12 @@ def test_mixed_traffic_loses_no_request_and_no_memory(tiny, build_dir):
         def run(seeds):
             list(pool.map(lambda seed: act(server, expected, seed), seeds))
             server.wait_for(lambda now: now["in_flight"] == 0)
+            server.wait_for_connections(0)
             time.sleep(1.3)  # a quiet server gives freed memory back
-            return server.held_kibibytes(), len(os.listdir(f"/proc/{server.process.pid}/fd"))
+            return server.held_kibibytes(), len(open_files(server.process))
 
         began, ended = run(range(count, count + 300)), run(range(count))
         print(f"KiB and descriptors: {began} after warming up, {ended} after {count} more requests")
         assert ended[1] == began[1]
         if "-fsanitize" not in (build_dir / "compile_commands.json").read_text():
-            assert ended[0] - began[0] < 2048
+            wait_until(lambda: server.held_kibibytes() - began[0] < 2048)

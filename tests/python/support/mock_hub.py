@@ -35,13 +35,6 @@ def url(server):
     return "http://{}:{}".format(*server.server_address)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 class Handler(BaseHTTPRequestHandler):
     """As on the real hub, large files redirect to storage, which is a second server, and small ones to
     another path."""

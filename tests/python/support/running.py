@@ -9,6 +9,8 @@ import select
 import subprocess
 import termios
 import time
+from contextlib import suppress
+from pathlib import Path
 
 
 def complaint(result, status=1):
@@ -23,6 +25,23 @@ def within_limits(cli, *words, env=None, prefix=()):
     result = cli(*words, env=env, prefix=[*prefix, "prlimit", "--as=2000000000"])
     assert sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before < 1
     return result
+
+
+def wait_until(condition):
+    """In place of a sleep, which a busy machine would outlast."""
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def open_files(process):
+    """What its descriptors refer to."""
+    targets = []
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # it was closed meanwhile
+            targets.append(os.readlink(link))
+    return targets
 
 
 def chat_on_a_terminal(build_dir, arguments, *lines):

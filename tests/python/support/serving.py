@@ -11,6 +11,7 @@ import tempfile
 import time
 
 from conftest import BUILD
+from running import open_files, wait_until
 
 LOOPBACK, EVERY_ADDRESS = "127.0.0.1", "0.0.0.0"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -52,6 +53,7 @@ class Server:
         host, port = self.url.removeprefix("http://").split(":")
         assert host in (LOOPBACK, EVERY_ADDRESS)  # either way, it is reached through loopback
         self.port = int(port)
+        self.own_sockets = self.count_sockets()
 
     def output(self):
         self.log.seek(0)
@@ -94,6 +96,13 @@ class Server:
             assert time.monotonic() < deadline, metrics
             time.sleep(0.005)
         return metrics
+
+    def count_sockets(self):
+        return sum(target.startswith("socket:") for target in open_files(self.process))
+
+    def wait_for_connections(self, count):
+        """The server lets a connection go some time after its client has."""
+        wait_until(lambda: self.count_sockets() == self.own_sockets + count)
 
     def kibibytes(self, field):
         with open(f"/proc/{self.process.pid}/status") as status:

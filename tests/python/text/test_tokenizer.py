@@ -4,7 +4,6 @@ import json
 import re
 import runpy
 import struct
-import time
 
 import gguf
 import pytest
@@ -345,6 +344,7 @@ def test_a_megabyte_without_a_break(probe, tmp_path, kind, unit):
     probe.open(tmp_path)
     assert_same_ids(probe, reference, [unit * 5001])
     text = unit * (2**20 // len(unit))
-    start = time.monotonic()
-    assert probe.decode(probe.encode(text)) == text
-    assert time.monotonic() - start < 30  # quadratic work would take hours
+    ids = probe.encode(text)
+    seconds = probe.seconds
+    assert probe.decode(ids) == text
+    assert seconds + probe.seconds < 30  # quadratic work would take hours
