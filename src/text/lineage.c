@@ -11,11 +11,11 @@ typedef struct clue {
     nb_lineage lineage;
 } clue;
 
-/* Each is the start of a name. */
+/* Each is the start of a name, and the first that fits counts. */
 static const clue architectures[] = {
-    {"gemma2", NB_LINEAGE_GEMMA},     {"gemma3", NB_LINEAGE_GEMMA}, {"gemma4", NB_LINEAGE_GEMMA4},
-    {"gpt-oss", NB_LINEAGE_GPT_OSS},  {"qwen2", NB_LINEAGE_QWEN},   {"qwen3", NB_LINEAGE_QWEN},
-    {"mistral3", NB_LINEAGE_MISTRAL},
+    {"gemma2", NB_LINEAGE_GEMMA},    {"gemma3", NB_LINEAGE_GEMMA},     {"gemma4", NB_LINEAGE_GEMMA4},
+    {"gpt-oss", NB_LINEAGE_GPT_OSS}, {"qwen2", NB_LINEAGE_QWEN},       {"qwen35", NB_LINEAGE_QWEN35},
+    {"qwen3", NB_LINEAGE_QWEN},      {"mistral3", NB_LINEAGE_MISTRAL},
 };
 
 /* Many families share an architecture, but each has a token of its own. */

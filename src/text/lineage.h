@@ -11,6 +11,7 @@ typedef enum nb_lineage {
     NB_LINEAGE_GEMMA4,
     NB_LINEAGE_GPT_OSS,
     NB_LINEAGE_QWEN,
+    NB_LINEAGE_QWEN35,
     NB_LINEAGE_LLAMA3,
     NB_LINEAGE_SMOLLM,
     NB_LINEAGE_MISTRAL, /* Tekken, or the SentencePiece vocabularies before it */

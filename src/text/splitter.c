@@ -90,6 +90,7 @@ static const char *preset_of(nb_lineage lineage) {
     case NB_LINEAGE_GPT_OSS:
     case NB_LINEAGE_PHI4_MINI: return "gpt-4o";
     case NB_LINEAGE_QWEN: return "qwen2";
+    case NB_LINEAGE_QWEN35: return "qwen35";
     case NB_LINEAGE_LLAMA3: return "llama-bpe";
     case NB_LINEAGE_SMOLLM: return "smollm";
     case NB_LINEAGE_MISTRAL: return "tekken";

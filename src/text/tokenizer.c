@@ -70,6 +70,7 @@ static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metad
     bool gemma4 = tokenizer->vocabulary.gemma4;
     nb_lineage lineage = tokenizer->vocabulary.lineage;
     bool gemma = gemma4 || lineage == NB_LINEAGE_GEMMA || lineage == NB_LINEAGE_GEMMA4;
+    bool qwen = lineage == NB_LINEAGE_QWEN || lineage == NB_LINEAGE_QWEN35;
     bool sentencepiece = !byte_level && !tokenizer->vocabulary.like_gemma4;
     bool drop_unknown = byte_level;
     const struct {
@@ -81,7 +82,7 @@ static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metad
         {NB_KEY_ADD_SPACE, &tokenizer->adds_space, sentencepiece && !gemma},
         {NB_KEY_SPACE_IF_MISSING, &tokenizer->space_if_missing, byte_level},
         {NB_KEY_SPACE_AT_START, &tokenizer->space_at_start, false},
-        {NB_KEY_NFC, &tokenizer->nfc, byte_level && lineage == NB_LINEAGE_QWEN},
+        {NB_KEY_NFC, &tokenizer->nfc, byte_level && qwen},
         {NB_KEY_WHOLE_WORDS, &tokenizer->rules.whole_words, tokenizer->splitter.whole_words},
         {NB_KEY_FUSE_UNKNOWN, &tokenizer->rules.fuse_unknown, true},
         {NB_KEY_DROP_UNKNOWN, &drop_unknown, byte_level},

@@ -48,14 +48,14 @@ nb_status nb_checkpoint_defer(nb_checkpoint *checkpoint, const char *key, nb_sta
     return nb_metadata_add_text(&checkpoint->store->metadata, key, nb_text_of(nb_error_message()));
 }
 
-/* MLX saves a convolution as [channels][taps][1], and PyTorch as [channels][1][taps]. Nothing else tells its
- * unquantized checkpoints apart. */
+/* MLX saves a convolution as [channels][taps][1], and PyTorch as [channels][1][taps]. mlx-lm goes by that
+ * too, and nothing else tells its unquantized checkpoints apart. */
 static bool is_saved_by_mlx(const nb_store *stored, const nb_quantization *quantization) {
     for (size_t i = 0; i < nb_store_count(stored); i++) {
         const nb_tensor *tensor = nb_store_at(stored, i);
         if (nb_ends_with(tensor->name, "linear_attn.conv1d.weight") && tensor->rank == 3 &&
-            tensor->shape[1] > 1)
-            return true;
+            tensor->shape[0] != tensor->shape[1])
+            return tensor->shape[0] == 1;
     }
     return quantization->method == NB_MLX;
 }

@@ -71,8 +71,7 @@ typedef struct nb_checkpoint_family {
     bool partial_rotation;      /* partial_rotary_factor leaves the rest of each head unturned */
     bool norms_from_zero;       /* a norm multiplies by 1 + weight, and GGUF holds that sum */
     bool mlx_sums_norms;        /* so do the checkpoints that MLX saves */
-    bool has_extras; /* even its text-only checkpoints may hold vision, and layers that predict further ahead
-                      */
+    bool has_extras;            /* any checkpoint may hold vision, and layers that predict further ahead */
     bool per_layer_config;      /* `add_settings` reads that setting */
     nb_decoder_config defaults; /* those of its configuration class in transformers */
     /* Adds all settings but the nb_decoder_config. It needs no stored tensor. */

@@ -118,8 +118,7 @@ static nb_status reorder_inputs(nb_tensor *matrix, nb_value_heads heads, nb_aren
     return NB_OK;
 }
 
-/* Only whole blocks can move without a second rounding. Where a block spans heads, its inputs move instead.
- */
+/* Only whole blocks can move without a second rounding. Where one spans heads, the inputs move instead. */
 static nb_status reorder_columns(nb_tensor *matrix, nb_value_heads heads, nb_arena *arena) {
     if (matrix->input_order || heads.size % nb_facts(matrix->rows.type).block_values)
         return reorder_inputs(matrix, heads, arena);

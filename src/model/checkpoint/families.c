@@ -36,7 +36,8 @@ static bool is_whole_model(const nb_checkpoint_family *family, model_names names
 static bool is_text_part(const nb_checkpoint_family *family, model_names names) {
     if (!is_named(names.type, family->multimodal_type))
         return false;
-    if (names.model_class && !is_named(names.model_class, family->multimodal_class))
+    bool has_text_class = family->flat_text && is_named(names.model_class, family->model_class);
+    if (names.model_class && !is_named(names.model_class, family->multimodal_class) && !has_text_class)
         return false;
     return !names.text_type || is_named(names.text_type, family->model_type) ||
            is_named(names.text_type, names.type);

@@ -46,11 +46,9 @@ static bool slides(nb_loader *loader, const nb_family *family, const nb_transfor
     return sliding && model->window;
 }
 
+/* The matrix of queries may hold more: keys and values, or gates. */
 static uint32_t stored_query_width(const nb_loader *loader, const nb_transformer *model, int index) {
-    const nb_tensor *queries = nb_find_weight(loader, index, "attn_q");
     const nb_tensor *output = nb_find_weight(loader, index, "attn_output");
-    if (queries && queries->supported)
-        return queries->rows.rows;
     return output && output->supported ? output->rows.columns : model->width;
 }
 

@@ -166,9 +166,11 @@ nb_status nb_add_qwen35_rope_sections(nb_metadata *metadata) {
     return nb_metadata_add(metadata, (nb_value){key.text, NB_VALUE_I32, true, NB_COUNT(sections), sections});
 }
 
-/* Nibble would run the file as it is, but llama.cpp would not run what `quantize` makes of it. Ollama lists 0
- * KV heads for each delta net, and three sections of the rotation for llama.cpp's four. */
+/* Ollama lists 0 KV heads for each delta net, and three sections of the rotation for llama.cpp's four. Nibble
+ * would not mind, but llama.cpp would not run what `quantize` makes of the file. */
 static nb_status mend_qwen35(nb_metadata *metadata) {
+    /* transformers and llama.cpp normalize this family's routes, whatever the setting says. */
+    nb_metadata_remove(metadata, "qwen35moe.expert_weights_norm");
     nb_name heads_key = nb_setting_key(metadata, "attention.head_count_kv");
     const nb_value *heads = nb_metadata_find(metadata, heads_key.text);
     double most_heads = 0;

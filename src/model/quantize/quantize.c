@@ -156,6 +156,8 @@ static const char *find_caveat(nb_mix mix, const nb_metadata *metadata) {
         return "llama.cpp will not run this file: the model has no usable tokenizer";
     if (has_uneven_delta_heads(metadata))
         return "llama.cpp will not run this file: linear_key_head_dim and linear_value_head_dim differ";
+    if (nb_metadata_find(metadata, nb_setting_key(metadata, "attention.recurrent_layers").text))
+        return "older versions of llama.cpp will not run this file: its layer_types are irregular";
     const nb_value *patterns = nb_metadata_find(metadata, NB_KEY_PATTERNS);
     if (patterns && patterns->count)
         return "llama.cpp may split text differently: GGUF has no name for this model's pre-tokenizer";
