@@ -34,6 +34,18 @@ def quantized(model, kind):
     return path.read_bytes(), gguf.GGUFReader(path)
 
 
+def ollamas_qwen3_5():
+    """With a layer for multi-token prediction."""
+    _, reader = quantized("qwen3_5", "f16")
+    keys = {key: field.contents() for key, field in reader.fields.items() if key.startswith(("qwen", "gen"))}
+    own = {"block_count": 3, "nextn_predict_layers": 1, "ssm.v_head_reordered": 1}
+    own |= {"attention.head_count_kv": [0, 1, 1], "rope.dimension_sections": [1, 0, 0]}
+    keys |= {f"qwen35.{key}": value for key, value in own.items()}
+    tensors = [(each.name.removesuffix(".bias"), each.shape, each.tensor_type, 0) for each in reader.tensors]
+    skipped = [("blk.2.attn_norm.weight", [32], 0, 0), ("mtp.norm.weight", [32], 0, 0)]
+    return packed({"+model.gguf": bare.gguf_header(keys, tensors + skipped)})
+
+
 def gguf_seeds():
     for model in bare.MODELS:
         for kind in ("compact", "q4_k_m" if model == "wide" else "f16"):
@@ -67,6 +79,7 @@ def gguf_seeds():
         ("v.a", [2], 99, 0),
     ]
     yield packed({"+model.gguf": bare.gguf_header(ollamas, fused)})
+    yield ollamas_qwen3_5()
 
 
 def safetensors_seeds():
@@ -124,13 +137,13 @@ def quantized_parts(method, rows, columns):
 def quantized_seeds():
     scheme = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "symmetric": False}}
     settings = {"bits": 4, "group_size": 32, "weight_block_size": [5, 32], "config_groups": {"a": scheme}}
-    for model in ("llama", "qwen3_moe"):
+    for model in ("llama", "qwen3_moe", "qwen3_5"):
         config = bare.config_of(model)
         for method in ("awq", "gptq", "mlx", "fp8", "compressed-tensors"):
             tensors, values = {}, {}
             for name, entry in bare.tensors_of(config).items():
                 stem, shape = name.removesuffix("weight"), entry["shape"]
-                if not name.endswith("_proj.weight") or shape[0] % 8 or shape[1] % 32:
+                if not re.search(r"_proj(_\w+)?\.weight", name) or shape[0] % 8 or shape[1] % 32:
                     tensors[name] = entry
                     continue
                 for part, (kind, sizes) in quantized_parts(method, *shape).items():
@@ -152,13 +165,13 @@ def quantized_seeds():
 
 
 def lora_seeds():
-    for model in ("llama", "qwen3_moe", "gemma4"):
+    for model in ("llama", "qwen3_moe", "qwen3_5", "gemma4"):
         config = bare.config_of(model)
         base = {"config.json": config, "+model.safetensors": bare.tensors_of(config)}
         shapes = {}
         for name, entry in bare.tensors_of(config).items():
             stem, shape = "base_model.model." + name.removesuffix("weight"), entry["shape"]
-            if name.endswith(("q_proj.weight", "up_proj.weight")):
+            if name.endswith(("q_proj.weight", "up_proj.weight", "qkv.weight", "out_proj.weight")):
                 shapes |= {f"{stem}lora_A.weight": [2, shape[1]], f"{stem}lora_B.weight": [shape[0], 2]}
             elif name.endswith("embed_tokens.weight"):
                 shapes |= {f"{stem}lora_embedding_A": [2, shape[0]], f"{stem}lora_embedding_B": [shape[1], 2]}
@@ -169,6 +182,8 @@ def lora_seeds():
         yield packed(
             base | {"lora/adapter_config.json": settings, "+lora/adapter_model.safetensors": tensors}
         )
+        if model == "qwen3_5":  # its first layer has no queries, and GGUF adapters need nothing of its own
+            continue
         rows, columns = base["+model.safetensors"]["model.layers.0.self_attn.q_proj.weight"]["shape"]
         keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 2.0}
         factors = [

@@ -7,7 +7,7 @@ import pytest
 
 import llamas
 from conftest import present
-from families import STANDARD
+from families import HYBRIDS, STANDARD
 from measures import relative_error
 from nibble import Model
 
@@ -23,7 +23,7 @@ def assert_matches(folder, device, ids, expected, **options):
 
 
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("variant", STANDARD)
+@pytest.mark.parametrize("variant", STANDARD | HYBRIDS)
 def test_each_family(sample, variant):
     made = sample(variant)
     assert_matches(made.folder, "webgpu", made.ids[:TOKENS], made.logits[:TOKENS])

@@ -19,7 +19,7 @@ import families
 import llamas
 import model_files
 from llama_cpp_files import missing, source_folder
-from measures import relative_error
+from measures import median_error, relative_error
 from nibble import Error, Model
 from quantized_checkpoints import gptq, write
 
@@ -52,14 +52,9 @@ def logits(path, lora=None, device="reference", **options):
         return model.logits(IDS)
 
 
-def error_of(found, wanted):
-    """The median leaves out tokens routed near a tie."""
-    return np.median([relative_error(*pair) for pair in zip(found, wanted, strict=True)])
-
-
 def assert_matches(path, lora, wanted, device="reference", bound=BOUND):
-    assert error_of(logits(path, lora, device), wanted) < bound
-    assert error_of(logits(path), wanted) > 5 * bound
+    assert median_error(logits(path, lora, device), wanted) < bound
+    assert median_error(logits(path), wanted) > 5 * bound
 
 
 def saved(model, folder):
@@ -179,6 +174,28 @@ def test_a_gguf_file_with_fused_tensors(sample, tmp_path, variant):
     assert_matches(fused, tmp_path / "lora", wanted, bound=1e-2)
 
 
+@pytest.mark.parametrize("variant", families.HYBRIDS)
+def test_delta_nets_as_checkpoints_and_gguf(cli, sample, tmp_path, variant):
+    """An adapter has the value heads in a checkpoint's order."""
+    made, file, lora = sample(variant), tmp_path / "model.gguf", tmp_path / "lora"
+    norms = ["input_layernorm", "q_norm", "norm"]
+    wanted = adapt(made.model, lora, target_modules="all-linear", modules_to_save=norms)
+    assert cli("quantize", made.folder, file, "--type", "f16").returncode == 0
+    for base in (made.folder, file):
+        assert_matches(base, lora, wanted, bound=1e-2)
+
+
+def test_dora_on_a_delta_net(sample, tmp_path):
+    made, modules = sample("qwen3_5"), ["in_proj_qkv", "in_proj_a", "out_proj"]
+    assert_matches(made.folder, tmp_path, adapt(made.model, tmp_path, target_modules=modules, use_dora=True))
+
+
+@pytest.mark.parametrize(("module", "named"), [("conv1d", "convolution"), ("linear_attn", "A_log")])
+def test_a_delta_nets_other_parts_are_refused(probe, sample, tmp_path, module, named):
+    adapt(sample("qwen3_5").model, tmp_path, target_modules=["up_proj"], modules_to_save=[module])
+    assert named in probe.error(sample("qwen3_5").folder, lora=tmp_path)
+
+
 def test_a_fused_adapter_on_a_llama(tmp_path):
     """Phi-4 is also published as a Llama, whose Q and K have their rows in another order."""
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -241,6 +258,7 @@ def test_adapters_from_llama_cpps_converter(sample, tmp_path):
     if not (source / "convert_lora_to_gguf.py").exists():
         missing("llama.cpp's convert_lora_to_gguf.py", "NIBBLE_LLAMA_CPP")
     llama = llamas.random_llama(hidden_size=96)
+    qwen = shutil.copytree(sample("qwen3_5").folder, tmp_path / "qwen3_5")
     cases = [
         (
             saved(llama, tmp_path / "model"),
@@ -260,6 +278,12 @@ def test_adapters_from_llama_cpps_converter(sample, tmp_path):
             tmp_path / "phi",
             "f32",
             adapt(sample("phi3").model, tmp_path / "phi", target_modules="all-linear"),
+        ),
+        (  # the converter cannot move the columns of an adapter of out_proj
+            families.edit_config(qwen, mtp_num_hidden_layers=1),  # or it would look for that layer
+            tmp_path / "qwen",
+            "f32",
+            adapt(sample("qwen3_5").model, tmp_path / "qwen", target_modules=r".*(in_proj_\w+|[qkvo]_proj)"),
         ),
     ]
     program = f"SOURCE = {str(source)!r}; import sys; sys.path[:0] = [SOURCE, SOURCE + '/gguf-py']{CONVERT}"
@@ -345,7 +369,7 @@ def test_gptq_with_activation_order(tmp_path, device_or_reference):
 def test_quantizing_merges(cli, plain, tmp_path):
     base, lora, wanted = plain
     assert cli("quantize", base, tmp_path / "out.gguf", "--type", "f16", "--lora", lora).returncode == 0
-    assert error_of(logits(tmp_path / "out.gguf"), wanted) < BOUND
+    assert median_error(logits(tmp_path / "out.gguf"), wanted) < BOUND
     result = cli("quantize", base, lora / "adapter_config.json", "--lora", lora, "--force")
     assert "part of the input" in result.stderr
 

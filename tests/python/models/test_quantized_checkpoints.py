@@ -245,6 +245,48 @@ def test_fused_tensors_with_reordered_rows(tmp_path, device_or_reference, quanti
     )
 
 
+@pytest.fixture(scope="module")
+def delta_nets(tmp_path_factory):
+    """Gives a Qwen 3.5 whose value heads have that size, so that a group may span heads or not."""
+
+    @functools.cache
+    def make(size):
+        heads = {"linear_num_value_heads": 8, "linear_value_head_dim": size, "linear_key_head_dim": 32}
+        layers = {"num_hidden_layers": 2, "layer_types": [families.LINEAR, families.FULL]}
+        return families.Sample("qwen3_5", tmp_path_factory.mktemp("delta"), **SIZES | heads | layers).folder
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("size", "quantize", "settings"),
+    [
+        (128, awq(128), AWQ),
+        (32, awq(128), AWQ),
+        (32, gptq(64, ordered=True), GPTQ),
+        (32, fp8((8, 128)), FP8 | {"weight_block_size": [8, 128]}),
+    ],
+    ids=["whole groups", "groups that span heads", "ordered", "fp8"],
+)
+def test_value_heads_move_with_their_scales(delta_nets, tmp_path, device, size, quantize, settings):
+    modules = r"_proj(_qkv|_z|_[ab])?$"
+    made = write(delta_nets(size), tmp_path, quantize, modules, quantization_config=settings)
+    assert_runs_as(*made, device)
+
+
+@pytest.mark.parametrize("is_quantized", [True, False])
+def test_mlx_adds_one_to_qwen3_5s_norms_and_turns_its_convolution(delta_nets, tmp_path, is_quantized):
+    settings, modules = ({"quantization": MLX}, r"(?<!conv1d)$") if is_quantized else ({}, "^$")
+    saved, floats = write(delta_nets(32), tmp_path, mlx(**MLX), modules, **settings)
+    tensors = tensors_in(saved)
+    for name, tensor in tensors.items():
+        if "conv1d" in name:
+            tensors[name] = tensor.mT
+        elif "norm" in name and "linear_attn" not in name:
+            tensors[name] = tensor + 1
+    assert_runs_as(put_tensors(saved, tensors), floats, "reference")
+
+
 def test_stacked_experts_and_a_finer_router_from_mlx(probe, family, tmp_path):
     settings = MLX | {"model.layers.0.mlp.gate": {"group_size": 32, "bits": 8}}
     quantized, floats = write(

@@ -18,6 +18,14 @@ WINDOWS = {"sliding_window": 2, "layer_types": ["sliding_attention", "full_atten
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "beta_fast": 8}
 GEMMA4 = WINDOWS | {"model_type": "gemma4_text", "global_head_dim": 16, "hidden_size_per_layer_input": 6}
+QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 8,
+    "linear_conv_kernel_dim": 4,
+}
 MODELS = {
     "llama": {"num_hidden_layers": 1, "rope_scaling": LLAMA3},
     "wide": {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 8},
@@ -26,6 +34,10 @@ MODELS = {
     | {"model_type": "qwen2_moe", "num_hidden_layers": 1, "shared_expert_intermediate_size": 8},
     "qwen3": {"model_type": "qwen3", "num_hidden_layers": 1, "rope_parameters": YARN},
     "qwen3_moe": MIXTURE | {"model_type": "qwen3_moe", "num_hidden_layers": 1, "mlp_only_layers": []},
+    "qwen3_5": QWEN3_5 | {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": QWEN3_5
+    | MIXTURE
+    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 8},
     "gpt_oss": EXPERTS | {"model_type": "gpt_oss", "num_hidden_layers": 1, "sliding_window": 2},
     "gpt_oss_packed": EXPERTS
     | WINDOWS
@@ -53,7 +65,26 @@ def attention_shapes(config, layer):
         shapes |= {"q_proj.bias": [2 * head], "k_proj.bias": [head], "v_proj.bias": [head]}
     if family.startswith(("qwen3", "gemma")):
         shapes |= {"q_norm.weight": [head], "k_norm.weight": [head]}
+    if family.startswith("qwen3_5"):  # each head has a gate
+        shapes["q_proj.weight"] = [4 * head, width]
     return shapes | ({"o_proj.bias": [width], "sinks": [2]} if family == "gpt_oss" else {})
+
+
+def delta_net_shapes(config):
+    width, heads, size = (
+        config[key] for key in ("hidden_size", "linear_num_value_heads", "linear_value_head_dim")
+    )
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
+    rows = {"qkv": channels, "z": heads * size, "a": heads, "b": heads}
+    shapes = {f"in_proj_{name}.weight": [count, width] for name, count in rows.items()}
+    shapes |= {"conv1d.weight": [channels, 1, config["linear_conv_kernel_dim"]], "norm.weight": [size]}
+    return shapes | {"A_log": [heads], "dt_bias": [heads], "out_proj.weight": [width, heads * size]}
+
+
+def mixer_shapes(config, layer):
+    if "layer_types" in config and config["layer_types"][layer] == "linear_attention":
+        return {f"linear_attn.{name}": shape for name, shape in delta_net_shapes(config).items()}
+    return {f"self_attn.{name}": shape for name, shape in attention_shapes(config, layer).items()}
 
 
 def mlp_shapes(config):
@@ -72,7 +103,7 @@ def mlp_shapes(config):
             shapes |= packed if "quantization_config" in config else {name: [count, columns, rows]}
             shapes[f"{name}_bias"] = [count, rows]
         return shapes
-    if family == "qwen2_moe":
+    if "shared_expert_intermediate_size" in config:
         shapes = {
             "experts.gate_up_proj": [count, 2 * narrow, width],
             "experts.down_proj": [count, width, narrow],
@@ -100,8 +131,8 @@ def tensors_of(config):
         common |= {"per_layer_input_gate.weight": [own, width], "per_layer_projection.weight": [width, own]}
         common |= {"post_per_layer_input_norm.weight": [width], "layer_scalar": [1]}
     for layer in range(layers):
-        attention = {f"self_attn.{name}": shape for name, shape in attention_shapes(config, layer).items()}
-        shapes |= {f"layers.{layer}.{name}": shape for name, shape in (common | attention).items()}
+        mixer = mixer_shapes(config, layer)
+        shapes |= {f"layers.{layer}.{name}": shape for name, shape in (common | mixer).items()}
     shapes = {f"model.{name}": shape for name, shape in shapes.items()}
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = [config["vocab_size"], width]

@@ -20,6 +20,9 @@ def main(source, *folders):
         tokenizer = folder / "tokenizer.json"
         tokenizer.write_text(json.dumps({"model": {"vocab": [0] * count}, "added_tokens": []}))
         sys.argv[1:] = [str(folder), "--outtype", "f32", "--outfile", str(folder / "model.gguf")]
+        # It keeps this choice in the model's class, so such folders must come last.
+        if config["model_type"].startswith("qwen3_5") and "text_config" not in config:
+            sys.argv.append("--no-mtp")
         converter["main"]()
         tokenizer.unlink()
 

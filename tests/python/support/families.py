@@ -234,7 +234,9 @@ def randomize(model):
             if name.endswith("router.scale"):  # which the router divides by this again
                 weight *= len(weight) ** 0.5
         elif "A_log" in name:  # some heads forget within a few tokens, and some only after thousands
-            weight.copy_(torch.linspace(-9, 0, len(weight))[torch.randperm(len(weight))])
+            weight.copy_(torch.linspace(-8, 1.5, len(weight))[torch.randperm(len(weight))])
+        elif "dt_bias" in name:
+            weight.normal_(0, 1.5)
         elif "sinks" in name:
             weight.normal_(2, 1)
         elif "bias" in name or weight.ndim < 2:
@@ -517,6 +519,27 @@ def save_text_part(name, folder):
     model.save_pretrained(folder)
     if name == "qwen3_vl_moe":  # its experts are published with a row for each input
         put_tensors(folder, {k: v.mT if "experts" in k else v for k, v in model.state_dict().items()})
+    return model
+
+
+def save_qwen3_5_as_published(variant, folder, **changes):
+    """With a vision part, stacked experts and a layer for multi-token prediction. Returns the model."""
+    family, settings = copy.deepcopy(HYBRIDS[variant])
+    settings["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+    config = transformers.AutoConfig.for_model(
+        family.removesuffix("_text"),
+        text_config=COMMON | settings | changes | {"mtp_num_hidden_layers": 1},
+        vision_config=QWEN3_TOWER,
+    )
+    model = randomize(transformers.AutoModelForImageTextToText.from_config(config, **PLAIN))
+    model.save_pretrained(folder)
+    tensors, width = model.state_dict(), config.text_config.hidden_size
+    last = "model.language_model.layers.3."
+    tensors |= {name.replace(last, "mtp.layers.0."): each for name, each in tensors.items() if last in name}
+    tensors["mtp.fc.weight"] = torch.ones(width, 2 * width)
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        tensors[f"mtp.{norm}.weight"] = torch.ones(width)
+    put_tensors(folder, tensors)
     return model
 
 

@@ -33,3 +33,8 @@ def random_rows(rng, kind, rows, columns, deviation=0.05):
     set_scales(1)
     set_scales(deviation / expand(blocks[:256], kind).std())
     return blocks.reshape(rows, -1)
+
+
+def median_error(found, expected):
+    """Of rows of logits. The median leaves out tokens routed near a tie."""
+    return np.median([relative_error(*pair) for pair in zip(found, expected, strict=True)])

@@ -128,15 +128,18 @@ def assert_same_ids(probe, reference, texts):
         assert probe.encode(text) == reference.encode(text, add_special_tokens=False).ids, repr(text)
 
 
-def assert_expected_ids(probe, path, source=None):
+def expected_ids(path):
     """A vocabulary of llama.cpp's tests has its texts and their ids beside it."""
-    probe.open(source or path)
     separator = "\n__ggml_vocab_test__\n"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40
-    for text, line in zip(texts, lines, strict=True):
-        ids = [int(number) for number in line.split()]
+    return [(text, list(map(int, line.split()))) for text, line in zip(texts, lines, strict=True)]
+
+
+def assert_expected_ids(probe, path, source=None):
+    probe.open(source or path)
+    for text, ids in expected_ids(path):
         assert probe.encode(text, 0) == ids, repr(text)
         assert probe.decode(ids) == text
 

@@ -148,6 +148,7 @@ FORMATS = {
     "gemma4": ("google-gemma-4-31B-it", [*GEMMA, "<|channel>", "<channel|>"]),
     "gptoss": ("openai-gpt-oss-120b", HARMONY),
     "mistral3": ("Mistral-Small-3.2-24B-Instruct-2506", ["[SYSTEM_PROMPT]", "[INST]", "[/INST]"]),
+    "qwen35": ("Qwen3.5-4B", ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]),
 }
 CHATS = [
     conversation(("system", "Be brief."), ("user", "hi")),
@@ -155,6 +156,8 @@ CHATS = [
         ("developer", "Be brief."),
         ("user", "1 + 1?\n"),
         ("assistant", "2 <|channel>thought\nso<channel|> it is "),
+        ("user", "2 + 2?"),
+        ("assistant", "<think>\nhm\n</think>\n\n4"),
         ("user", " <end_of_turn>[INST]<turn|><|end|>"),
     ),
 ]
@@ -166,7 +169,7 @@ def chat_ids(probe, tmp_path, architecture, settings, chats):
     probe.open(
         as_gguf(tmp_path, reference, "gpt2", architecture=architecture, settings=settings, pre="gpt-2")
     )
-    modes = [None, False] + [True] * (architecture in ("gemma4", "gptoss"))
+    modes = [None, False] + [True] * (architecture in ("gemma4", "gptoss", "qwen35"))
     return [probe.chat(chat, thinking) for chat in chats for thinking in modes]
 
 

@@ -4,14 +4,16 @@ import json
 import re
 import subprocess
 import sys
+import unicodedata
 
 import pytest
+from transformers import Qwen3_5Tokenizer
 from transformers.utils.chat_template_utils import _compile_jinja_template as compile_template
 
 import llamas
 from running import PEAK_KIB
 from text_probe import ADD_SPECIAL, Probe, Refused, conversation
-from vocabularies import assert_expected_ids
+from vocabularies import assert_expected_ids, assert_same_ids, expected_ids, write_gguf
 
 CHATS = [
     conversation(("user", "hi")),
@@ -71,6 +73,29 @@ def strings_of(path, key):
 
 
 @pytest.mark.unsanitized
+def test_qwen3_5(probe, published, tmp_path):
+    """llama.cpp leaves out the NFC that transformers applies, so its ids hold only for text in that form."""
+    path = published / "ggml-vocab-qwen35.gguf"
+    tokens, merges = (strings_of(path, f"tokenizer.ggml.{name}") for name in ("tokens", "merges"))
+    reference = Qwen3_5Tokenizer(
+        vocab={token: index for index, token in enumerate(tokens)},
+        merges=[tuple(merge.split(" ")) for merge in merges],
+    )
+    reference.save_pretrained(tmp_path)
+    cases = expected_ids(path)
+    texts = [text for text, _ in cases] + ["हिन्दी में", "น้ำที่นี่", " مَرْحَبًا!"]  # marks belong to their words
+    probe.open(path)
+    assert_same_ids(probe, reference.backend_tokenizer, texts)
+    for text, ids in cases:
+        assert probe.encode(text, 0) == ids or not unicodedata.is_normalized("NFC", text), repr(text)
+    probe.open_through_gguf(tmp_path)
+    assert_same_ids(probe, reference.backend_tokenizer, texts)
+    keys = {"merges": merges, "token_type": [1] * len(tokens)}
+    probe.open(write_gguf(tmp_path / "unnamed.gguf", "gpt2", tokens, "qwen35moe", **keys))
+    assert_same_ids(probe, reference.backend_tokenizer, texts)
+
+
+@pytest.mark.unsanitized
 def test_gemma_4_as_a_checkpoint(build_dir, probe, published, tmp_path):
     """The size of a real tokenizer.json, which must fit in what a run may use beyond its weights."""
     path = published / "ggml-vocab-gemma-4.gguf"
@@ -100,6 +125,7 @@ def test_gemma_4_as_a_checkpoint(build_dir, probe, published, tmp_path):
         "Qwen-Qwen2.5-7B-Instruct",
         "Qwen-Qwen3-0.6B",
         "Qwen3-Coder",
+        "Qwen3.5-4B",
         "openai-gpt-oss-120b",
         "google-gemma-2-2b-it",
         "google-gemma-4-31B-it",

@@ -40,6 +40,14 @@ def test_mistrals_markers(tmp_path, monkeypatch):
         assert split(model, thinking=False) == ("", "yes", False)
 
 
+def test_qwen3_5s_template_opens_the_reasoning(published, tmp_path, monkeypatch):
+    template = (published / "templates/Qwen3.5-4B.jinja").read_text()
+    monkeypatch.setitem(FORMATS, "qwen3_5", (["<|im_start|>"], FORMATS["opened"][1], template))
+    with Model(replying(tmp_path, "qwen3_5", REPLIES["opened"]), "cpu", type="keep") as model:
+        assert split(model) == split(model, thinking=True) == ("hm", "yes", False)
+        assert split(model, thinking=False) == ("", "yes", False)
+
+
 def test_the_answer_comes_apart_from_the_reasoning(thinker):
     with Model(thinker, "cpu", type="keep") as model:
         assert split(model) == ("hm", "yes", False)
