@@ -39,6 +39,7 @@ for part in "${parts[@]}"; do
     case $part in
     tests)
         kernel_tests env
+        "$programs/test_device"
         "$programs/test_kernel_edges"
         "$programs/test_layouts"
         "$programs/test_session"

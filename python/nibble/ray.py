@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,17 +11,19 @@ import numpy as np
 import pyarrow
 import ray
 
-from ._native import Error
+from ._native import Error, library
 from ._tables import Note, split_prompt
 from .model import Model
+
+_log = logging.getLogger(__name__)
 
 
 class Classifier:
     """For `Dataset.map_batches`, which makes one in each actor. It adds the columns `label`, `p_<label>` for
     each label, `error`, with `exact` `mass`, and with `truncate` `cut_bytes`; `prefix` goes before these.
 
-    The arguments are those of `Model` and `Model.classify`. By default the model runs on the GPU or on as
-    many threads as Ray gave the actor.
+    The arguments are those of `Model` and `Model.classify`. By default an actor with a GPU takes the best
+    device that works, and the CPU uses as many threads as Ray gave the actor.
     """
 
     def __init__(
@@ -56,10 +59,12 @@ class Classifier:
         if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
             resources = ray.get_runtime_context().get_assigned_resources()
             given = {
-                "device": "cuda" if resources.get("GPU") else "cpu",
+                "device": "auto" if resources.get("GPU") else "cpu",
                 "threads": max(int(resources.get("CPU", 1)), 1),
             }
         self._model = Model(model, **given | model_options)
+        if reason := library.nb_device_passed_over(library.nb_model_get_device(self._model._open_handle())):
+            _log.warning("running on %s: %s", self._model.device_description, reason.decode())
         self._model.classify(
             [], self._labels, **self._task
         )  # a bad prompt or label fails here, not in each batch

@@ -1,49 +1,12 @@
-/* Opens a back end by name, and makes its callers take turns. */
+/* A device: a back end whose callers take turns. */
 #include "backend/device.h"
 
 #include "backend/call.h"
+#include "backend/choice.h"
 #include "base/error.h"
 #include "base/memory.h"
 
 #include <stdlib.h>
-
-static const nb_backend *const backends[] = {
-#ifdef NB_WITH_CUDA
-    &nb_cuda_backend,
-#endif
-#ifdef NB_WITH_WEBGPU
-    &nb_webgpu_backend,
-#endif
-    &nb_cpu_backend,
-    &nb_reference_backend,
-};
-
-static bool names(const char *name, const char *backend) {
-    size_t length = strcspn(name, ":");
-    return length == strlen(backend) && strncmp(name, backend, length) == 0;
-}
-
-static nb_status open_backend(nb_device *device, const char *name, uint32_t threads) {
-    bool automatic = !name || strcmp(name, "auto") == 0;
-    const char *colon = automatic ? NULL : strchr(name, ':');
-    for (size_t i = 0; i < NB_COUNT(backends); i++) {
-        if (!automatic && !names(name, backends[i]->name))
-            continue;
-        device->backend = backends[i];
-        const char *variant = automatic ? backends[i]->automatic_variant : colon ? colon + 1 : NULL;
-        nb_status status = backends[i]->open(variant, threads, &device->state, device->description);
-        if (!automatic || status == NB_OK || backends[i] == &nb_cpu_backend)
-            return status;
-    }
-    if (name && names(name, "cuda"))
-        return NB_FAIL(NB_ERROR_DEVICE, "device cuda is not available: this build was made without nvcc");
-    if (name && names(name, "webgpu"))
-        return NB_FAIL(NB_ERROR_DEVICE,
-                       "device webgpu is not available: this build was made without wgpu-native; run "
-                       "scripts/get-wgpu.sh and build again");
-    return NB_FAIL(NB_ERROR_ARGUMENT, "unknown device \"%s\": use auto, cpu, cuda, webgpu or reference",
-                   name ? name : "auto");
-}
 
 nb_status nb_device_open(const char *name, uint32_t threads, nb_device **result) {
     NB_REQUIRE(result, "device is NULL");
@@ -51,7 +14,7 @@ nb_status nb_device_open(const char *name, uint32_t threads, nb_device **result)
     nb_device *device = calloc(1, sizeof *device);
     if (!device)
         return NB_FAIL_MEMORY();
-    nb_status status = open_backend(device, name, threads);
+    nb_status status = nb_open_backend(device, name, threads, "");
     if (status != NB_OK) {
         free(device);
         return status;

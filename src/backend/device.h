@@ -11,7 +11,7 @@ struct nb_device {
     pthread_mutex_t lock;
     nb_memory workspace; /* kept between calls of the public kernels */
     char description[NB_DESCRIPTION_BYTES];
-    char passed_over[NB_DESCRIPTION_BYTES];
+    char passed_over[2 * NB_DESCRIPTION_BYTES];
 };
 
 static inline nb_memory nb_on_device(const void *data, uint64_t bytes) {

@@ -1,5 +1,6 @@
 file(GLOB backend_sources CONFIGURE_DEPENDS backend/*.c backend/cpu/*.c backend/reference/*.c)
 target_sources(kernel-objects PRIVATE ${backend_sources})
+target_link_libraries(kernel-objects PUBLIC ${CMAKE_DL_LIBS})
 
 # Only a tier's own file is compiled for its instruction set, so one binary runs on any processor of its family.
 function(nibble_cpu_tier source)

@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-void nb_read_numbers(const char *folder, const char *name, const char *key, int64_t numbers[2]) {
+void nb_read_file_numbers(const char *folder, const char *name, const char *key, int64_t numbers[2]) {
     char path[PATH_MAX], line[256];
     FILE *file = snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX ? fopen(path, "re") : NULL;
     if (!file)
@@ -18,7 +18,7 @@ void nb_read_numbers(const char *folder, const char *name, const char *key, int6
     fclose(file);
     char *start = line + strlen(key), *end;
     for (int i = 0; found && i < 2; i++, start = end) {
-        int64_t number = strtoll(start, &end, 10);
+        int64_t number = strtoll(start, &end, 0);
         if (end != start)
             numbers[i] = number;
     }

@@ -8,11 +8,11 @@
 
 static uint64_t folder_quota(const char *folder) {
     int64_t quota[2] = {0}, period[2] = {0};
-    nb_read_numbers(folder, "cpu.max", "", quota);
+    nb_read_file_numbers(folder, "cpu.max", "", quota);
     period[0] = quota[1];
     if (quota[0] <= 0) {
-        nb_read_numbers(folder, "cpu.cfs_quota_us", "", quota);
-        nb_read_numbers(folder, "cpu.cfs_period_us", "", period);
+        nb_read_file_numbers(folder, "cpu.cfs_quota_us", "", quota);
+        nb_read_file_numbers(folder, "cpu.cfs_period_us", "", period);
     }
     if (quota[0] <= 0 || period[0] <= 0)
         return UINT64_MAX;
@@ -35,7 +35,7 @@ static uint32_t physical_cores(void) {
         char folder[64];
         snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%d/topology", cpu);
         int64_t first_sibling[2] = {cpu};
-        nb_read_numbers(folder, "thread_siblings_list", "", first_sibling);
+        nb_read_file_numbers(folder, "thread_siblings_list", "", first_sibling);
         CPU_SET(first_sibling[0], &cores);
     }
     return (uint32_t)CPU_COUNT(&cores);

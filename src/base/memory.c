@@ -7,7 +7,7 @@ enum { KIB = 1024, NEVER_OVERCOMMIT = 2 };
 
 static int64_t read_number(const char *folder, const char *name, const char *key, int64_t absent) {
     int64_t numbers[2] = {absent};
-    nb_read_numbers(folder, name, key, numbers);
+    nb_read_file_numbers(folder, name, key, numbers);
     return numbers[0];
 }
 

@@ -89,11 +89,8 @@ static void idle_pool_sleeps_and_survives_a_fork(void **state) {
 
 static void cgroup_quotas(void **state) {
     (void)state;
-    static const tree_entry tree[] = {{"a", NULL},
-                                      {"a/b", NULL},
-                                      {"a/cpu.max", "350000 100000\n"},
+    static const tree_entry tree[] = {{"a/cpu.max", "350000 100000\n"},
                                       {"a/b/cpu.max", "max 100000\n"},
-                                      {"cpu,cpuacct", NULL},
                                       {"cpu,cpuacct/cpu.cfs_quota_us", "50000\n"},
                                       {"cpu,cpuacct/cpu.cfs_period_us", "100000\n"},
                                       {"version2", "0::/a/b\n"},
@@ -103,37 +100,30 @@ static void cgroup_quotas(void **state) {
     assert_int_equal(nb_cgroup_cores("version2", "."), 3);
     assert_int_equal(nb_cgroup_cores("version1", "."), 1);
     assert_int_equal(nb_cgroup_cores("unlimited", "."), UINT32_MAX);
-    leave_tree(root, tree, NB_COUNT(tree));
+    leave_tree(root);
 }
 
 static void usable_memory(void **state) {
     (void)state;
     static const tree_entry tree[] = {
         {"meminfo", "MemTotal:  64 kB\nMemFree:  1 kB\nMemAvailable:  20 kB\n"},
-        {"a", NULL},
         {"a/memory.max", "9000\n"},
         {"a/memory.high", "max\n"},
         {"a/memory.current", "8000\n"},
         {"a/memory.stat", "anon 4000\nfile 4000\nshmem 800\ninactive_file 3000\nactive_file 200\n"},
-        {"a/open", NULL},
         {"a/open/memory.max", "max\n"},
         {"a/open/memory.current", "7000\n"},
-        {"a/high", NULL},
         {"a/high/memory.max", "5000\n"},
         {"a/high/memory.high", "3000\n"},
         {"a/high/memory.current", "500\n"},
-        {"a/past", NULL},
         {"a/past/memory.high", "100\n"},
         {"a/past/memory.current", "150\n"},
-        {"memory", NULL}, /* as in a container, which sees its own group as the root */
+        /* as in a container, which sees its own group as the root */
         {"memory/memory.limit_in_bytes", "7000\n"},
         {"memory/memory.usage_in_bytes", "6000\n"},
         {"memory/memory.stat",
          "inactive_file 1\nactive_file 2\ntotal_inactive_file 40\ntotal_active_file 300\n"},
-        {"strict", NULL},
         {"strict/meminfo", "MemAvailable:  20 kB\nCommitLimit:  30 kB\nCommitted_AS:  25 kB\n"},
-        {"strict/sys", NULL},
-        {"strict/sys/vm", NULL},
         {"strict/sys/vm/overcommit_memory", "2\n"},
         {"strict/sys/vm/admin_reserve_kbytes", "1\n"},
         {"parent", "0::/a/open\n"},
@@ -149,7 +139,7 @@ static void usable_memory(void **state) {
     assert_int_equal(nb_usable_memory_in(".", "version1", "."), 1340);
     assert_int_equal(nb_usable_memory_in("strict", "unlimited", "."), 4096);
     assert_int_equal(nb_usable_memory_in("absent", "absent", "."), UINT64_MAX);
-    leave_tree(root, tree, NB_COUNT(tree));
+    leave_tree(root);
     assert_in_range(nb_usable_memory(), 1,
                     (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE));
 }
@@ -165,7 +155,7 @@ static void usable_memory_under_rlimits(void **state) {
     for (size_t i = 0; i < NB_COUNT(limits); i++) {
         struct rlimit before;
         int64_t kibibytes[2] = {0};
-        nb_read_numbers("/proc/self", "status", limits[i].mapped, kibibytes);
+        nb_read_file_numbers("/proc/self", "status", limits[i].mapped, kibibytes);
         assert_int_equal(getrlimit(limits[i].resource, &before), 0);
         struct rlimit lower = {(rlim_t)kibibytes[0] * 1024 + ROOM, before.rlim_max};
         assert_int_equal(setrlimit(limits[i].resource, &lower), 0);

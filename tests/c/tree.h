@@ -4,30 +4,38 @@
 
 #include "devices.h"
 
+#include <ftw.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 typedef struct tree_entry {
-    const char *name, *text; /* no text for a folder */
+    const char *path, *text;
 } tree_entry;
 
-/* Makes the tree in a new folder, which becomes the working one. */
+/* Makes the files and their folders in a new folder, which becomes the working one. */
 static inline char *enter_tree(const tree_entry *tree, size_t count) {
     char *root = strdup("tree-XXXXXX");
     assert_true(root && mkdtemp(root) && chdir(root) == 0);
     for (const tree_entry *entry = tree; entry < tree + count; entry++) {
-        FILE *file = entry->text ? fopen(entry->name, "w") : NULL;
-        assert_true(file ? fputs(entry->text, file) >= 0 && fclose(file) == 0
-                         : mkdir(entry->name, 0700) == 0);
+        for (const char *end = entry->path; (end = strchr(end, '/')); end++) {
+            char *folder = strndup(entry->path, (size_t)(end - entry->path));
+            mkdir(folder, 0700);
+            free(folder);
+        }
+        FILE *file = fopen(entry->path, "w");
+        assert_true(file && fputs(entry->text, file) >= 0 && fclose(file) == 0);
     }
     return root;
 }
 
-static inline void leave_tree(char *root, const tree_entry *tree, size_t count) {
-    while (count > 0)
-        remove(tree[--count].name);
-    assert_true(chdir("..") == 0 && rmdir(root) == 0);
+static inline int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *place) {
+    (void)facts, (void)kind, (void)place;
+    return remove(path);
+}
+
+static inline void leave_tree(char *root) {
+    assert_true(chdir("..") == 0 && nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS) == 0);
     free(root);
 }
 

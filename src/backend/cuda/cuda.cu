@@ -1,6 +1,6 @@
 /* The CUDA back end's table: the device, its stream and its memory. The runtime is linked statically and
  * loads the driver itself, so a build with this file starts on a machine that has none. */
-#include "backend/cuda/cuda.cuh"
+#include "backend/cuda/cards.cuh"
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -178,6 +178,7 @@ static nb_status start(void *state) {
     properties.location.type = cudaMemLocationTypeDevice;
     properties.location.id = cuda->ordinal;
     uint64_t kept = KEPT_POOL_BYTES;
+    NB_TRY(nb_cuda_check_start(cudaSetDevice(cuda->ordinal))); /* which makes the context, or cannot */
     NB_TRY(nb_cuda_check(cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking)));
     NB_TRY(nb_cuda_check(cudaMemPoolCreate(&cuda->pool, &properties)));
     NB_TRY(nb_cuda_check(cudaMemPoolSetAttribute(cuda->pool, cudaMemPoolAttrReleaseThreshold, &kept)));
@@ -188,32 +189,7 @@ static nb_status start(void *state) {
     return allocate(state, MAX_CONTEXT_PARTS * sizeof *cuda->arrivals, (void **)&cuda->arrivals);
 }
 
-static nb_status find_gpu(const char *variant, int *ordinal, cudaDeviceProp *properties) {
-    char *end = nullptr;
-    unsigned long wanted = variant ? strtoul(variant, &end, 10) : 0;
-    NB_REQUIRE(!variant || (end != variant && !*end), "unknown device \"cuda:%s\": give a number", variant);
-    int count = 0;
-    cudaError_t error = cudaGetDeviceCount(&count);
-    if (error != cudaSuccess)
-        return NB_FAIL(NB_ERROR_DEVICE, "device cuda is not available: %s",
-                       error == cudaErrorInsufficientDriver ? "the NVIDIA driver is missing or too old"
-                                                            : cudaGetErrorString(error));
-    if (wanted >= (unsigned long)count)
-        return NB_FAIL(NB_ERROR_DEVICE, "device cuda:%lu is not available: this machine has %d", wanted,
-                       count);
-    *ordinal = (int)wanted;
-    NB_TRY(nb_cuda_check(cudaGetDeviceProperties(properties, *ordinal)));
-    if (properties->major < 8)
-        return NB_FAIL(NB_ERROR_DEVICE,
-                       "device cuda is not available: %s has compute capability %d.%d, below 8.0",
-                       properties->name, properties->major, properties->minor);
-    return NB_OK;
-}
-
-static nb_status open_cuda(const char *variant, uint32_t, void **state, char *description) {
-    int ordinal = 0;
-    cudaDeviceProp properties;
-    NB_TRY(find_gpu(variant, &ordinal, &properties));
+static nb_status open_card(int ordinal, const cudaDeviceProp *card, void **state, char *description) {
     nb_cuda *cuda = (nb_cuda *)calloc(1, sizeof *cuda);
     if (!cuda)
         return NB_FAIL_MEMORY();
@@ -224,34 +200,37 @@ static nb_status open_cuda(const char *variant, uint32_t, void **state, char *de
     cuda->set_context = (int (*)(void *))dlsym(driver, "cuCtxSetCurrent");
     if (!cuda->get_context || !cuda->set_context) {
         free(cuda);
-        return NB_FAIL(NB_ERROR_DEVICE,
-                       "device cuda is not available: the NVIDIA driver is not libcuda.so.1");
+        return NB_FAIL(NB_ERROR_DEVICE, "the NVIDIA driver is not libcuda.so.1");
     }
-    cuda->processors = properties.multiProcessorCount;
+    cuda->processors = card->multiProcessorCount;
     nb_status status = start(cuda);
     /* The code that was loaded decides, not the card: an older target's has no wait in it. */
     cudaFuncAttributes loaded = {};
     if (status == NB_OK) {
         current_device current(cuda);
-        status = nb_cuda_check(cudaFuncGetAttributes(&loaded, read_all));
+        status = nb_cuda_check_start(cudaFuncGetAttributes(&loaded, read_all));
     }
     if (status != NB_OK) {
         close_cuda(cuda);
         return status;
     }
     cuda->can_overlap = loaded.ptxVersion >= 90;
-    bool stands_in = properties.major == 9 && !cuda->can_overlap;
-    cuda->shared_bytes =
-        (stands_in ? MIN_SHARED_BYTES : properties.sharedMemPerBlockOptin) - STATIC_SHARED_BYTES;
-    snprintf(description, NB_DESCRIPTION_BYTES, "cuda:%d (%s%s)", ordinal, properties.name,
+    bool stands_in = card->major == 9 && !cuda->can_overlap;
+    cuda->shared_bytes = (stands_in ? MIN_SHARED_BYTES : card->sharedMemPerBlockOptin) - STATIC_SHARED_BYTES;
+    snprintf(description, NB_DESCRIPTION_BYTES, "cuda:%d (%s%s)", ordinal, card->name,
              stands_in ? ", sm_80 code" : "");
     *state = cuda;
     return NB_OK;
 }
 
+static nb_status open_cuda(const char *variant, uint32_t, void **state, char *description) {
+    return nb_cuda_open_card(variant, open_card, state, description);
+}
+
 const nb_backend nb_cuda_backend = {
     .name = "cuda",
     .uses_host_memory = false,
+    .automatic_variant = NB_CUDA_BEST,
     .open = open_cuda,
     .close = close_cuda,
     .allocate = allocate,

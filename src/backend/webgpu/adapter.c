@@ -10,7 +10,7 @@ static const uint64_t MAX_BINDING_BYTES = (uint64_t)1 << 30, MAX_BUFFER_BYTES = 
 
 typedef struct settings {
     uint64_t index, binding, groups;
-    bool hardware, no_f16, no_subgroups, slow_unpack;
+    bool hardware, visible, no_f16, no_subgroups, slow_unpack;
 } settings;
 
 static bool is_word(const char *text, size_t length, const char *word) {
@@ -32,6 +32,8 @@ static nb_status read_settings(const char *text, settings *wanted) {
         size_t length = strcspn(text, ",");
         if (is_word(text, length, "hardware"))
             wanted->hardware = true;
+        else if (is_word(text, length, "visible"))
+            wanted->visible = true;
         else if (is_word(text, length, "no-f16"))
             wanted->no_f16 = true;
         else if (is_word(text, length, "no-subgroups"))
@@ -42,8 +44,8 @@ static nb_status read_settings(const char *text, settings *wanted) {
             NB_REQUIRE(read_number(text, length, "", &wanted->index) ||
                            read_number(text, length, "binding=", &wanted->binding) ||
                            read_number(text, length, "groups=", &wanted->groups),
-                       "\"%.*s\" is not an adapter's number, hardware, no-f16, no-subgroups, slow-unpack, "
-                       "binding=N or groups=N",
+                       "\"%.*s\" is not an adapter's number, hardware, visible, no-f16, no-subgroups, "
+                       "slow-unpack, binding=N or groups=N",
                        (int)length, text);
         text = text[length] ? text + length + 1 : NULL;
     }
@@ -86,6 +88,34 @@ static nb_status request_device(nb_webgpu *gpu, WGPUAdapter adapter, const setti
     return NB_OK;
 }
 
+static WGPUAdapterType identify(WGPUAdapter adapter, nb_vulkan_name *identity) {
+    WGPUAdapterInfo info = {0};
+    nb_wgpu.AdapterGetInfo(adapter, &info);
+    *identity = (nb_vulkan_name){.vendor_id = info.vendorID, .device_id = info.deviceID};
+    snprintf(identity->name, sizeof identity->name, "%.*s", (int)info.device.length, info.device.data);
+    nb_wgpu.AdapterInfoFreeMembers(info);
+    return info.adapterType;
+}
+
+static uint32_t count_twins(const WGPUAdapter *adapters, size_t count, const nb_vulkan_name *identity) {
+    uint32_t twins = 0;
+    for (size_t i = 0; i < count; i++) {
+        nb_vulkan_name other;
+        identify(adapters[i], &other);
+        twins += nb_vulkan_are_twins(&other, identity);
+    }
+    return twins;
+}
+
+/* Vulkan takes no notice of CUDA_VISIBLE_DEVICES, by which users, Ray and Slurm share out a machine's cards.
+ */
+static bool is_hidden(const nb_vulkan_name *identity) {
+    if (identity->vendor_id != NB_NVIDIA_VENDOR || !nb_nvidia_may_hide())
+        return false;
+    uint8_t uuid[NB_UUID_BYTES];
+    return nb_nvidia_hides_all() || (nb_vulkan_uuid(identity, uuid) && nb_nvidia_hides(uuid));
+}
+
 /* Adapters are numbered from the best kind to the worst. */
 static nb_status open_adapter(nb_webgpu *gpu, const WGPUAdapter *adapters, size_t count,
                               const settings *wanted) {
@@ -93,17 +123,18 @@ static nb_status open_adapter(nb_webgpu *gpu, const WGPUAdapter *adapters, size_
                                             WGPUAdapterType_Unknown, WGPUAdapterType_CPU};
     uint32_t found = 0;
     for (size_t i = 0; i < NB_COUNT(kinds) * count; i++) {
-        WGPUAdapterInfo info = {0};
-        nb_wgpu.AdapterGetInfo(adapters[i % count], &info);
+        WGPUAdapterType kind = identify(adapters[i % count], &gpu->card);
         gpu->number = found;
-        gpu->is_software = info.adapterType == WGPUAdapterType_CPU;
-        gpu->is_integrated = info.adapterType == WGPUAdapterType_IntegratedGPU;
-        snprintf(gpu->name, sizeof gpu->name, "%.*s", (int)info.device.length, info.device.data);
-        bool counts = info.adapterType == kinds[i / count] && !(gpu->is_software && wanted->hardware);
-        nb_wgpu.AdapterInfoFreeMembers(info);
-        if (counts && found++ == wanted->index)
+        gpu->is_software = kind == WGPUAdapterType_CPU;
+        gpu->is_integrated = kind == WGPUAdapterType_IntegratedGPU;
+        if (kind != kinds[i / count] || (gpu->is_software && wanted->hardware) || found++ < wanted->index)
+            continue;
+        gpu->card.earlier_twins = count_twins(adapters, i % count, &gpu->card);
+        if (!wanted->visible || !is_hidden(&gpu->card))
             return request_device(gpu, adapters[i % count], wanted);
     }
+    if (found > wanted->index)
+        return NB_FAIL(NB_ERROR_DEVICE, "CUDA_VISIBLE_DEVICES hides the adapters that were found");
     if (found)
         return NB_FAIL(NB_ERROR_DEVICE, "the last adapter is number %u", found - 1);
     return NB_FAIL(
@@ -142,6 +173,8 @@ nb_status nb_webgpu_connect(nb_webgpu *gpu, const char *options) {
 nb_status nb_webgpu_free_memory(void *state, nb_free_memory *memory) {
     const nb_webgpu *gpu = state;
     memory->is_hosts = gpu->is_software || gpu->is_integrated;
+    if (!gpu->is_software) /* whose heap has a made-up size */
+        memory->bytes = nb_vulkan_free_bytes(&gpu->card, nb_webgpu_allocated_bytes(gpu));
     return NB_OK;
 }
 

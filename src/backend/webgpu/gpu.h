@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "backend/webgpu/library.h"
+#include "backend/webgpu/vulkan.h"
 #include "base/buffer.h"
 #include "base/error.h"
 #include "wgsl.h"
@@ -28,7 +29,7 @@ typedef struct nb_webgpu {
     WGPUDevice device;
     WGPUQueue queue;
     uint32_t number;
-    char name[256];
+    nb_vulkan_name card;
     bool is_software, is_integrated, has_f16, has_subgroups;
     bool slow_unpack; /* unpack2x16float is not trusted with subnormals */
     uint64_t buffer_limit, binding_limit;
@@ -93,6 +94,9 @@ nb_status nb_webgpu_create_buffer(nb_webgpu *gpu, WGPUBufferUsage usage, uint64_
 nb_status nb_webgpu_allocate(void *state, uint64_t bytes, void **memory);
 void nb_webgpu_free(void *state, void *memory, uint64_t bytes);
 void nb_webgpu_free_all(nb_webgpu *gpu);
+/* What a buffer of this size takes of the GPU's memory. */
+uint64_t nb_webgpu_buffer_cost(uint64_t bytes);
+uint64_t nb_webgpu_allocated_bytes(const nb_webgpu *gpu);
 /* Fails unless `bytes` from the address on are this device's. */
 nb_status nb_webgpu_locate(nb_webgpu *gpu, const void *address, uint64_t bytes, nb_webgpu_place *place);
 bool nb_webgpu_is_address(const void *pointer);

@@ -111,6 +111,23 @@ void nb_webgpu_free_all(nb_webgpu *gpu) {
     nb_buffer_free(&gpu->allocations);
 }
 
+/* wgpu 27 gives a large buffer memory of its own, and takes the others from a buddy allocator. */
+uint64_t nb_webgpu_buffer_cost(uint64_t bytes) {
+    enum { DEDICATED_BYTES = 32 << 20 };
+    uint64_t cost = NB_WEBGPU_SLOT_BYTES;
+    while (cost < NB_MIN(bytes, DEDICATED_BYTES))
+        cost *= 2;
+    return NB_MAX(cost, nb_round_up(bytes, NB_WEBGPU_SLOT_BYTES));
+}
+
+uint64_t nb_webgpu_allocated_bytes(const nb_webgpu *gpu) {
+    const allocation *all = (const allocation *)gpu->allocations.data;
+    uint64_t bytes = 0;
+    for (size_t number = 0; number < allocation_count(gpu); number++)
+        bytes += all[number].buffer ? nb_webgpu_buffer_cost(all[number].bytes) : 0;
+    return bytes;
+}
+
 nb_status nb_webgpu_locate(nb_webgpu *gpu, const void *address, uint64_t bytes, nb_webgpu_place *place) {
     allocation *owner = allocation_at(gpu, address);
     uint64_t offset = offset_of(address);

@@ -23,11 +23,10 @@ file(CONFIGURE OUTPUT ${generated}/wgsl.c CONTENT "${definitions}")
 
 file(GLOB webgpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
 target_sources(kernel-objects PRIVATE ${webgpu_sources} ${generated}/wgsl.c)
-target_link_libraries(kernel-objects PUBLIC ${CMAKE_DL_LIBS})
 add_library(webgpu-headers INTERFACE)
 target_include_directories(webgpu-headers SYSTEM INTERFACE ${WGPU_INCLUDE_DIR} ${generated})
 set_source_files_properties(${webgpu_sources} PROPERTIES COMPILE_OPTIONS "-idirafter${WGPU_INCLUDE_DIR};-I${generated}")
-set_property(SOURCE backend/device.c APPEND PROPERTY COMPILE_DEFINITIONS NB_WITH_WEBGPU)
+set_property(SOURCE backend/choice.c APPEND PROPERTY COMPILE_DEFINITIONS NB_WITH_WEBGPU)
 
 if(WGPU_LIBRARY)
   file(REAL_PATH ${WGPU_LIBRARY} wgpu_file)

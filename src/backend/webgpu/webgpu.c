@@ -76,7 +76,7 @@ static nb_status open_webgpu(const char *variant, uint32_t threads, void **state
         return NB_FAIL_MEMORY();
     nb_status status = start(gpu, variant);
     if (status == NB_OK) {
-        snprintf(description, NB_DESCRIPTION_BYTES, "webgpu:%u (%s%s%s%s%s)", gpu->number, gpu->name,
+        snprintf(description, NB_DESCRIPTION_BYTES, "webgpu:%u (%s%s%s%s%s)", gpu->number, gpu->card.name,
                  gpu->is_software ? ", software" : "", gpu->has_f16 ? ", f16" : "",
                  gpu->has_subgroups ? ", subgroups" : "", gpu->slow_unpack ? ", slow-unpack" : "");
         *state = gpu;
@@ -168,7 +168,7 @@ static nb_status run(void *state, nb_program *program, const nb_step *step) {
 const nb_backend nb_webgpu_backend = {
     .name = "webgpu",
     .selects_in_place = true,
-    .automatic_variant = "hardware",
+    .automatic_variant = "hardware,visible",
     .open = open_webgpu,
     .close = close_webgpu,
     .allocate = nb_webgpu_allocate,

@@ -109,8 +109,8 @@ uint64_t nb_webgpu_piece_bytes(const void *state, const nb_packed *matrix) {
         return cut.tiles * cut.tile_bytes;
     uint64_t bytes = 0;
     for (uint64_t first = 0; first < cut.tiles; first += cut.window)
-        bytes += nb_round_up(NB_MIN(cut.window, cut.tiles - first) * cut.tile_bytes + cut.grid_bytes,
-                             NB_WEBGPU_SLOT_BYTES);
+        bytes +=
+            nb_webgpu_buffer_cost(NB_MIN(cut.window, cut.tiles - first) * cut.tile_bytes + cut.grid_bytes);
     return bytes;
 }
 

@@ -4,13 +4,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow
 import pytest
 from pyarrow import parquet
 
-from nibble import Error, Model
+from nibble import Device, Error, Model
 from nibble.ray import Classifier
 
 pytestmark = pytest.mark.unsanitized
@@ -94,3 +95,15 @@ def test_exact_adds_the_mass(tiny):
         model.classify(["good"], LABELS, on_mass=masses.append)
     got = Classifier(tiny, LABELS, "{text}", exact=True, device="cpu")(pyarrow.table({"text": ["good", ""]}))
     assert got["mass"].to_pylist() == [*masses, None]
+
+
+def test_an_actor_with_a_gpu_takes_a_device_that_works_and_says_why(tiny, caplog):
+    with Device("auto", 2) as best:
+        expected = best.description
+    with (
+        mock.patch("nibble.ray.ray") as actor,
+        mock.patch("nibble.ray.library.nb_device_passed_over", return_value=b"the card is too old"),
+    ):
+        actor.get_runtime_context().get_assigned_resources.return_value = {"GPU": 1, "CPU": 2}
+        Classifier(tiny, LABELS, "{text}")
+    assert caplog.messages == [f"running on {expected}: the card is too old"]

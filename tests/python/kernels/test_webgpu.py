@@ -1,6 +1,7 @@
 """The engine on WebGPU, in runs short enough for a software adapter, and the choice of a device."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -60,7 +61,13 @@ def test_auto_takes_the_first_device_that_is_not_software(cli):
     assert kinds == sorted(kinds, key=["cuda", "webgpu", "cpu", "reference"].index)
     assert {"webgpu", "cpu", "reference"} <= set(kinds)
     assert found["auto"] == next(line for line in found["devices"] if ", software" not in line)
-    assert f"{found['auto']}  <- auto\n" in cli("devices").stdout
+    (marked,) = (line for line in cli("devices").stdout.splitlines() if line.endswith("  <- auto"))
+    assert marked.startswith(found["auto"] + "  ")
+    assert "B free" in marked
+    assert not any("the last" in reason for reason in found["missing"])
+    host = dict(zip(found["devices"], found["memory"], strict=True))["reference"]
+    assert host["is_hosts"]
+    assert 0 < host["free_bytes"] <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_it_scores_choices_as_the_cpu_does(tiny):
 
 
 def test_the_command_lists_it_and_runs_it(cli, tiny):
-    assert "reference" in cli("devices").stdout.splitlines()
+    assert "reference" in cli("devices").stdout.split()
     options = ["--raw", "Hello", "-n", 8, "--temp", 0, "--type", "keep"]
     done = cli("run", tiny, *options, "--device", "reference")
     assert done.returncode == 0, done.stderr
