@@ -1,7 +1,7 @@
 /* What the CUDA back end's files share. Kernels are chained by programmatic dependent launch on Hopper:
  * each starts while the one before it runs, and must call await_inputs() before it reads or writes
  * anything that an earlier kernel touches. Before that it may read weights, the step buffer, the KV
- * pages of earlier steps, and routes that the kernel before it has waited for. */
+ * pages and states of earlier steps, and routes that the kernel before it has waited for. */
 #ifndef NB_BACKEND_CUDA_CUDA_CUH
 #define NB_BACKEND_CUDA_CUDA_CUH
 

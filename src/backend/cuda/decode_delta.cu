@@ -2,7 +2,7 @@
  *
  * A block takes one value head of one sequence. Its threads convolve a channel each, and then its warps take
  * a strip of the matrix each (see delta.cuh). The matrix is read once and written once, in whole lines, and
- * is on its way to L2 while the kernel before still runs. */
+ * is in registers before the kernel that computes the inputs has ended. */
 #include "backend/cuda/delta.cuh"
 
 constexpr uint32_t WARPS = NB_MAX_DELTA_HEAD_SIZE / WARP, PARTS = VALUE + 1;
@@ -16,30 +16,33 @@ struct token_memory {
 struct own_channels {
     uint32_t channels[PARTS];
     channel_taps taps[PARTS];
+    float windows[PARTS][NB_DELTA_TAPS];
 
-    __device__ __forceinline__ own_channels(const nb_delta_op &op, uint32_t head) {
+    /* Reads nothing that this step computes. */
+    __device__ __forceinline__ own_channels(const delta_layer &op, const nb_span &span, uint32_t head) {
 #pragma unroll
         for (uint32_t i = 0; i < PARTS; i++) {
             head_part part = (head_part)i;
             uint32_t index = min(threadIdx.x, part_size(op, part) - 1);
             channels[i] = channel_of(op, part, part == VALUE ? head : head % op.key_heads, index);
             taps[i].load(op, channels[i]);
-        }
-    }
-
-    /* Of the value heads that share a key head, the first keeps that one's inputs. */
-    __device__ __forceinline__ void convolve(const nb_delta_op &op, const nb_span &span, uint32_t head,
-                                             token_memory &memory) const {
-        float windows[PARTS][NB_DELTA_TAPS];
-#pragma unroll
-        for (uint32_t i = 0; i < PARTS; i++) {
 #pragma unroll
             for (uint32_t back = 1; back <= PAST_TAPS; back++) {
                 const float *past = past_input(op, span.state, span.first_position - back, channels[i]);
                 windows[i][PAST_TAPS - back] = back <= span.first_position ? *past : 0;
             }
-            windows[i][PAST_TAPS] = *step_input(op, span.first_token, channels[i]);
         }
+    }
+
+    __device__ __forceinline__ void load_inputs(const delta_layer &op, const nb_span &span) {
+#pragma unroll
+        for (uint32_t i = 0; i < PARTS; i++)
+            windows[i][PAST_TAPS] = *step_input(op, span.first_token, channels[i]);
+    }
+
+    /* Of the value heads that share a key head, the first keeps that one's inputs. */
+    __device__ __forceinline__ void convolve(const delta_layer &op, const nb_span &span, uint32_t head,
+                                             token_memory &memory) const {
 #pragma unroll
         for (uint32_t i = 0; i < PARTS; i++) {
             bool exists = threadIdx.x < part_size(op, (head_part)i);
@@ -52,7 +55,7 @@ struct own_channels {
 
 /* Scales the query or the key to its length. A whole warp calls this. */
 template <uint32_t SIZE>
-DEVICE_INLINE float length_factor(const nb_delta_op &op, head_part part, const token_memory &memory) {
+DEVICE_INLINE float length_factor(const delta_layer &op, head_part part, const token_memory &memory) {
     float squares = 0;
 #pragma unroll
     for (uint32_t first = 0; first < SIZE; first += WARP) {
@@ -77,7 +80,7 @@ DEVICE_INLINE void dot_columns(const state_strip<SIZE> &state, const float *vect
 
 /* Updates a strip, and notes what the query then finds in it. */
 template <uint32_t SIZE>
-DEVICE_INLINE void apply_rule(const nb_delta_op &op, state_strip<SIZE> &state, uint32_t strip,
+DEVICE_INLINE void apply_rule(const delta_layer &op, state_strip<SIZE> &state, uint32_t strip,
                               token_effect effect, token_memory &memory) {
     float query_factor = length_factor<SIZE>(op, QUERY, memory);
     float key_factor = length_factor<SIZE>(op, KEY, memory);
@@ -107,21 +110,20 @@ DEVICE_INLINE void apply_rule(const nb_delta_op &op, state_strip<SIZE> &state, u
 /* The grid is (value heads, sequences). */
 template <uint32_t SIZE>
 static __global__ void __launch_bounds__(WARPS *WARP, SIZE <= 128 ? 2 : 1)
-    step_delta(const __grid_constant__ nb_delta_op op, const nb_span *spans) {
+    step_delta(const __grid_constant__ delta_layer op, const nb_span *spans) {
     extern __shared__ uint4 shared[];
     auto &memory = *(token_memory *)shared;
     let_next_kernel_start();
     nb_span span = spans[blockIdx.y];
-    uint32_t head = blockIdx.x, strip = warp_index(), strips = strip_count(op);
-    float *matrix = nb_delta_matrix(&op, span.state, head);
+    uint32_t head = blockIdx.x, strip = warp_index();
+    float *matrix = matrix_of(op, span.state, head);
     state_strip<SIZE> state;
-    if (strip < strips) /* no further than L2, as an earlier step may still be writing it */
-        prefetch_to_l2(matrix + strip * state.VALUES, state.VALUES * sizeof(float));
-    own_channels own(op, head);
+    if (strip < op.strips)
+        state.load(matrix, strip, span.first_position);
+    own_channels own(op, span, head);
     await_inputs();
 
-    if (strip < strips)
-        state.load(matrix, strip, span.first_position);
+    own.load_inputs(op, span);
     uint64_t head_start = ((uint64_t)span.first_token * op.value_heads + head) * op.value_size;
     uint32_t own_column = min(threadIdx.x, op.value_size - 1);
     float own_factor = column_factor(op, own_column, op.gates[head_start + own_column]);
@@ -129,10 +131,10 @@ static __global__ void __launch_bounds__(WARPS *WARP, SIZE <= 128 ? 2 : 1)
     own.convolve(op, span, head, memory);
     __syncthreads();
 
-    while (strip < strips) {
+    while (strip < op.strips) {
         apply_rule(op, state, strip, effect, memory);
         state.store(matrix, strip);
-        if ((strip += WARPS) < strips)
+        if ((strip += WARPS) < op.strips)
             state.load(matrix, strip, span.first_position);
     }
     __syncthreads();
@@ -146,8 +148,8 @@ static __global__ void __launch_bounds__(WARPS *WARP, SIZE <= 128 ? 2 : 1)
 }
 
 void nb_cuda_decode_delta(const nb_cuda_job &job) {
-    const nb_delta_op &op = job.op->delta;
-    with_key_size(op, [&](auto size) {
+    delta_layer op(job.op->delta);
+    with_padded_size(op.key_size, [&](auto size) {
         launch(job.cuda, step_delta<size.value>, dim3(op.value_heads, job.step->shape.spans),
                {WARPS * WARP, sizeof(token_memory)}, op, job.step->spans);
     });

@@ -17,9 +17,21 @@ constexpr uint32_t PAST_TAPS = NB_DELTA_TAPS - 1;
 /* These are also the order of a token's channels. */
 enum head_part { QUERY, KEY, VALUE };
 
-/* Calls `run` with the padded key size as a constant. Kernels call that SIZE. */
-template <typename Run> static void with_key_size(const nb_delta_op &op, Run run) {
-    switch (nb_padded_head_size(op.key_size)) {
+/* The operation, with what the host has worked out for it: padding a size takes a loop. */
+struct delta_layer : nb_delta_op {
+    uint32_t channels;
+    uint32_t strips;        /* of a head's matrix */
+    uint32_t matrix_values; /* likewise */
+
+    explicit delta_layer(const nb_delta_op &op)
+        : nb_delta_op(op), channels(nb_delta_channels(&op)),
+          strips(nb_padded_head_size(op.value_size) / TILE_SIDE), matrix_values(nb_delta_matrix_values(&op)) {
+    }
+};
+
+/* Calls `run` with the padded size as a constant. Kernels call that of the keys SIZE. */
+template <typename Run> static void with_padded_size(uint32_t size, Run run) {
+    switch (nb_padded_head_size(size)) {
     case 32: run(constant<32U>()); break;
     case 64: run(constant<64U>()); break;
     case 128: run(constant<128U>()); break;
@@ -27,8 +39,9 @@ template <typename Run> static void with_key_size(const nb_delta_op &op, Run run
     }
 }
 
-NB_INLINE uint32_t strip_count(const nb_delta_op &op) {
-    return nb_padded_head_size(op.value_size) / TILE_SIDE;
+/* As nb_delta_matrix. */
+DEVICE_INLINE float *matrix_of(const delta_layer &op, uint32_t state, uint32_t head) {
+    return op.state + state * op.state_stride + (uint64_t)head * op.matrix_values;
 }
 
 template <uint32_t SIZE> struct state_strip {
@@ -56,31 +69,31 @@ template <uint32_t SIZE> struct state_strip {
     }
 };
 
-DEVICE_INLINE uint32_t part_size(const nb_delta_op &op, head_part part) {
+DEVICE_INLINE uint32_t part_size(const delta_layer &op, head_part part) {
     return part == VALUE ? op.value_size : op.key_size;
 }
 
 /* `head` is a value head for VALUE, and otherwise a key head. */
-DEVICE_INLINE uint32_t channel_of(const nb_delta_op &op, head_part part, uint32_t head, uint32_t index) {
+DEVICE_INLINE uint32_t channel_of(const delta_layer &op, head_part part, uint32_t head, uint32_t index) {
     return part * op.key_heads * op.key_size + head * part_size(op, part) + index;
 }
 
-DEVICE_INLINE const float *step_input(const nb_delta_op &op, uint64_t token, uint32_t channel) {
-    return op.inputs + token * nb_delta_channels(&op) + channel;
+DEVICE_INLINE const float *step_input(const delta_layer &op, uint64_t token, uint32_t channel) {
+    return op.inputs + token * op.channels + channel;
 }
 
 /* A position that has wrapped round below 0 gives a place too, which holds anything. */
-DEVICE_INLINE float *past_input(const nb_delta_op &op, uint32_t state, uint32_t position, uint32_t channel) {
-    return nb_delta_past_inputs(&op, state) + position % NB_DELTA_TAPS * nb_delta_channels(&op) + channel;
+DEVICE_INLINE float *past_input(const delta_layer &op, uint32_t state, uint32_t position, uint32_t channel) {
+    return matrix_of(op, state, op.value_heads) + position % NB_DELTA_TAPS * op.channels + channel;
 }
 
 struct channel_taps {
     float weights[NB_DELTA_TAPS];
 
-    __device__ __forceinline__ void load(const nb_delta_op &op, uint32_t channel) {
+    __device__ __forceinline__ void load(const delta_layer &op, uint32_t channel) {
 #pragma unroll
         for (uint32_t tap = 0; tap < NB_DELTA_TAPS; tap++)
-            weights[tap] = op.taps[tap * nb_delta_channels(&op) + channel];
+            weights[tap] = op.taps[tap * op.channels + channel];
     }
 
     /* With the activation. The window's inputs are the oldest first. */
@@ -99,7 +112,7 @@ DEVICE_INLINE float inverse_root(float squares) {
 }
 
 /* What scales a query or a key to its length. */
-DEVICE_INLINE float length_factor(const nb_delta_op &op, head_part part, float squares) {
+DEVICE_INLINE float length_factor(const delta_layer &op, head_part part, float squares) {
     return inverse_root(squares + NB_DELTA_LENGTH_EPSILON) * (part == QUERY ? rsqrtf((float)op.key_size) : 1);
 }
 
@@ -109,18 +122,18 @@ struct token_effect {
 };
 
 /* A decay's error adds up over the tokens, so it has the exact functions. */
-DEVICE_INLINE token_effect effect_of(const nb_delta_op &op, uint64_t token, uint32_t head) {
+DEVICE_INLINE token_effect effect_of(const delta_layer &op, uint64_t token, uint32_t head) {
     float x = op.decays[token * op.value_heads + head] + op.decay_biases[head];
     float softplus = fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
     return {expf(op.decay_rates[head] * softplus), sigmoid(op.strengths[token * op.value_heads + head])};
 }
 
 /* An output is what the query found, times these two. */
-DEVICE_INLINE float head_factor(const nb_delta_op &op, float squares) {
+DEVICE_INLINE float head_factor(const delta_layer &op, float squares) {
     return inverse_root(squares / op.value_size + op.epsilon);
 }
 
-DEVICE_INLINE float column_factor(const nb_delta_op &op, uint32_t column, float gate) {
+DEVICE_INLINE float column_factor(const delta_layer &op, uint32_t column, float gate) {
     return op.norm[column] * gate * sigmoid(gate);
 }
 

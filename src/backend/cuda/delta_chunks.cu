@@ -24,17 +24,22 @@ DEVICE_INLINE own_span find_span(const nb_span *spans, uint32_t index) {
     return span;
 }
 
+/* Of the token that is `back` before the span's first. */
+DEVICE_INLINE float earlier_input(const delta_layer &op, const own_span &span, uint32_t back,
+                                  uint32_t channel) {
+    const float *from = back <= span.earlier_tokens
+                            ? step_input(op, span.first_token - back, channel)
+                            : past_input(op, span.state, span.first_position - back, channel);
+    return back <= span.first_position ? *from : 0;
+}
+
 /* Past the span's end the results mean nothing. */
-DEVICE_INLINE void convolve_span(const nb_delta_op &op, const own_span &span, uint32_t channel,
+DEVICE_INLINE void convolve_span(const delta_layer &op, const own_span &span, uint32_t channel,
                                  float (&convolved)[NB_SPAN_TOKENS]) {
     float window[PAST_TAPS + NB_SPAN_TOKENS];
 #pragma unroll
-    for (uint32_t back = 1; back <= PAST_TAPS; back++) {
-        const float *from = back <= span.earlier_tokens
-                                ? step_input(op, span.first_token - back, channel)
-                                : past_input(op, span.state, span.first_position - back, channel);
-        window[PAST_TAPS - back] = back <= span.first_position ? *from : 0;
-    }
+    for (uint32_t back = 1; back <= PAST_TAPS; back++)
+        window[PAST_TAPS - back] = earlier_input(op, span, back, channel);
 #pragma unroll
     for (uint32_t token = 0; token < NB_SPAN_TOKENS; token++)
         window[PAST_TAPS + token] =
@@ -46,14 +51,15 @@ DEVICE_INLINE void convolve_span(const nb_delta_op &op, const own_span &span, ui
         convolved[token] = taps.convolve(window + token);
     if (span.saved_state == span.state)
         return;
-#pragma unroll
-    for (uint32_t i = 1; i < PAST_TAPS + NB_SPAN_TOKENS; i++)
-        if (i >= span.tokens && i < span.tokens + PAST_TAPS)
-            *past_input(op, span.saved_state, span.first_position + i - PAST_TAPS, channel) = window[i];
+#pragma unroll 1
+    for (uint32_t back = 1; back <= PAST_TAPS; back++)
+        *past_input(op, span.saved_state, span.first_position + span.tokens - back, channel) =
+            back <= span.tokens ? *step_input(op, span.first_token + span.tokens - back, channel)
+                                : earlier_input(op, span, back - span.tokens, channel);
 }
 
 /* `index` counts through all heads' ranges. */
-DEVICE_INLINE void prepare_range(const nb_delta_op &op, const own_span &span, uint32_t index,
+DEVICE_INLINE void prepare_range(const delta_layer &op, const own_span &span, uint32_t index,
                                  range_row *rows) {
     uint32_t place = threadIdx.x % RANGE_COLUMNS;
     uint32_t head = index / range_count(op), column = index % range_count(op) * RANGE_COLUMNS + place;
@@ -67,7 +73,7 @@ DEVICE_INLINE void prepare_range(const nb_delta_op &op, const own_span &span, ui
 }
 
 template <uint32_t SIZE>
-DEVICE_INLINE void convolve_heads(const nb_delta_op &op, const own_span &span, uint32_t key_head,
+DEVICE_INLINE void convolve_heads(const delta_layer &op, const own_span &span, uint32_t key_head,
                                   key_row<SIZE> *rows) {
 #pragma unroll 1
     for (uint32_t at = threadIdx.x; at < 2 * SIZE; at += THREADS) {
@@ -83,7 +89,7 @@ DEVICE_INLINE void convolve_heads(const nb_delta_op &op, const own_span &span, u
 
 /* TOKEN_LANES lanes call this for each token. */
 template <uint32_t SIZE>
-DEVICE_INLINE void scale_and_split(const nb_delta_op &op, head_part part, key_row<SIZE> &row) {
+DEVICE_INLINE void scale_and_split(const delta_layer &op, head_part part, key_row<SIZE> &row) {
     constexpr uint32_t PAIRS = SIZE / 2 / TOKEN_LANES;
     uint32_t *words = row.parts[part], lane = threadIdx.x % TOKEN_LANES;
     float2 pairs[PAIRS];
@@ -122,7 +128,7 @@ DEVICE_INLINE void dot_with_keys(head_part part, uint32_t tokens, key_memory<SIZ
 DEVICE_INLINE void write_rules(const float (&dots)[2][NB_SPAN_TOKENS][NB_SPAN_TOKENS], token_effect effect,
                                uint32_t tokens, rule_row *rows) {
     uint32_t s = threadIdx.x % TOKEN_LANES;
-    float inverse[NB_SPAN_TOKENS], kept_so_far = 1, kept_since_s = 0;
+    float inverse[NB_SPAN_TOKENS], kept = 1, kept_since_s = 0;
 #pragma unroll
     for (uint32_t t = 0; t < NB_SPAN_TOKENS; t++) {
         float decay = __shfl_sync(ALL_LANES, effect.decay, t, TOKEN_LANES);
@@ -133,19 +139,19 @@ DEVICE_INLINE void write_rules(const float (&dots)[2][NB_SPAN_TOKENS][NB_SPAN_TO
         inverse[t] = sum * __shfl_sync(ALL_LANES, effect.strength, t, TOKEN_LANES);
         if (t >= tokens)
             continue;
-        kept_so_far *= t <= s ? decay : 1;
+        kept *= decay;
         kept_since_s = t == s ? 1 : kept_since_s * decay;
         rows[t].solver[s] = kept_since_s * inverse[t];
         rows[t].scores[s] = kept_since_s * dots[QUERY][t][s];
+        if (s == 0)
+            rows[t].kept_so_far = kept;
     }
-    if (s < tokens) {
-        rows[s].kept_so_far = kept_so_far;
+    if (s < tokens)
         rows[s].kept_to_end = kept_since_s;
-    }
 }
 
 template <uint32_t SIZE>
-DEVICE_INLINE void prepare_key_head(const nb_delta_op &op, const own_span &span, uint32_t key_head,
+DEVICE_INLINE void prepare_key_head(const delta_layer &op, const own_span &span, uint32_t key_head,
                                     const chunk_rows<SIZE> &chunks, key_memory<SIZE> &memory) {
     uint32_t warp = warp_index(), team = threadIdx.x / TOKEN_LANES;
     convolve_heads(op, span, key_head, memory.rows);
@@ -174,7 +180,7 @@ DEVICE_INLINE void prepare_key_head(const nb_delta_op &op, const own_span &span,
  * blocks would crowd on to the first processors to have room. */
 template <uint32_t SIZE>
 static __global__ void __launch_bounds__(THREADS, 4)
-    prepare_chunks(const __grid_constant__ nb_delta_op op, const nb_span *spans, chunk_rows<SIZE> chunks) {
+    prepare_chunks(const __grid_constant__ delta_layer op, const nb_span *spans, chunk_rows<SIZE> chunks) {
     extern __shared__ uint4 shared[];
     own_span span = find_span(spans, blockIdx.y);
     await_inputs();
@@ -188,9 +194,9 @@ static __global__ void __launch_bounds__(THREADS, 4)
 }
 
 void nb_cuda_prepare_chunks(const nb_cuda_job &job) {
-    const nb_delta_op &op = job.op->delta;
+    delta_layer op(job.op->delta);
     uint32_t blocks = op.key_heads + nb_ceil_div(op.value_heads * range_count(op), BLOCK_RANGES);
-    with_key_size(op, [&](auto size) {
+    with_padded_size(op.key_size, [&](auto size) {
         constexpr uint32_t SIZE = size.value;
         launch(job.cuda, prepare_chunks<SIZE>, dim3(blocks, job.step->shape.spans),
                {THREADS, sizeof(key_memory<SIZE>)}, op, job.step->spans,
@@ -198,8 +204,9 @@ void nb_cuda_prepare_chunks(const nb_cuda_job &job) {
     });
 }
 
-uint64_t nb_cuda_delta_workspace(const nb_delta_op &op, uint32_t rows) {
+uint64_t nb_cuda_delta_workspace(const nb_delta_op &given, uint32_t rows) {
+    delta_layer op(given);
     uint64_t token_bytes = 0;
-    with_key_size(op, [&](auto size) { token_bytes = chunk_rows<size.value>::token_bytes(op); });
+    with_padded_size(op.key_size, [&](auto size) { token_bytes = chunk_rows<size.value>::token_bytes(op); });
     return rows * token_bytes;
 }

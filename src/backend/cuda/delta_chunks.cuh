@@ -16,7 +16,7 @@
 static_assert(NB_SPAN_TOKENS == TILE_SIDE, "a tile has a span's tokens");
 
 /* The value columns that a block of prefill_delta.cu takes. */
-constexpr uint32_t RANGE_COLUMNS = 64;
+constexpr uint32_t RANGE_COLUMNS = 64, RANGE_STRIPS = RANGE_COLUMNS / TILE_SIDE;
 
 /* The query and the key at their lengths, as split_pair leaves them: all high parts, and then all low. */
 template <uint32_t SIZE> struct alignas(16) key_row {
@@ -32,13 +32,14 @@ struct alignas(16) rule_row {
     float padding[6];
 };
 
+/* A token's values, until prefill_delta.cu replaces them with what its query has found. */
 struct alignas(16) range_row {
     float values[RANGE_COLUMNS];
     float padding[4];
 };
 
-NB_INLINE uint32_t range_count(const nb_delta_op &op) {
-    return (nb_padded_head_size(op.value_size) + RANGE_COLUMNS - 1) / RANGE_COLUMNS;
+NB_INLINE uint32_t range_count(const delta_layer &op) {
+    return (op.strips + RANGE_STRIPS - 1) / RANGE_STRIPS;
 }
 
 template <uint32_t SIZE> struct chunk_rows {
@@ -47,13 +48,13 @@ template <uint32_t SIZE> struct chunk_rows {
     range_row *ranges;   /* [value head][range][token] */
     uint64_t tokens;
 
-    chunk_rows(const nb_delta_op &op, uint64_t tokens, void *workspace) : tokens(tokens) {
+    chunk_rows(const delta_layer &op, uint64_t tokens, void *workspace) : tokens(tokens) {
         keys = (key_row<SIZE> *)workspace;
         rules = (rule_row *)(keys + op.key_heads * tokens);
         ranges = (range_row *)(rules + op.value_heads * tokens);
     }
 
-    static uint64_t token_bytes(const nb_delta_op &op) {
+    static uint64_t token_bytes(const delta_layer &op) {
         return op.key_heads * sizeof *keys +
                op.value_heads * (sizeof *rules + range_count(op) * sizeof *ranges);
     }

@@ -3,10 +3,11 @@
  * A block takes a range of one head's value columns through all of one sequence's spans. Each warp keeps its
  * strip of the matrix in registers, as f32. All its tiles have a row for each value column, so each product's
  * result is the next one's left operand, and warps exchange nothing. They only share the prepared rows, which
- * come through a ring in shared memory. A head's norm needs all its ranges, so it has a launch of its own. */
+ * one more warp fetches into a ring in shared memory. A head's norm needs all its ranges, so it has a launch
+ * of its own. */
 #include "backend/cuda/delta_chunks.cuh"
 
-constexpr uint32_t RANGE_STRIPS = RANGE_COLUMNS / TILE_SIDE, NORM_WARPS = 8;
+constexpr uint32_t NORM_WARPS = 8;
 
 template <uint32_t SIZE> constexpr uint32_t CHUNK_SLOTS = SIZE <= 128 ? 3 : 2;
 
@@ -14,6 +15,21 @@ template <uint32_t SIZE> struct shared_chunk {
     key_row<SIZE> keys[NB_SPAN_TOKENS];
     rule_row rules[NB_SPAN_TOKENS];
     range_row ranges[NB_SPAN_TOKENS];
+};
+
+template <uint32_t SIZE> struct chunk_barriers {
+    barrier landed[CHUNK_SLOTS<SIZE>], left[CHUNK_SLOTS<SIZE>];
+};
+
+/* What a block's warps share. */
+template <uint32_t SIZE> struct scan_block {
+    const delta_layer &op;
+    shared_chunk<SIZE> *slots;
+    chunk_barriers<SIZE> &barriers;
+    const nb_span *spans; /* of its sequence */
+    uint32_t span_count;
+    uint32_t head;
+    range_row *ranges; /* its own, for each token of the step */
 };
 
 /* Updates a strip, and returns what the queries find in it: [value column][token]. Past the span's end its
@@ -62,120 +78,153 @@ DEVICE_INLINE float_tile apply_chunk(state_strip<SIZE> &state, const shared_chun
     return found;
 }
 
-DEVICE_INLINE void write_found(const nb_delta_op &op, const nb_span &span, uint32_t head, uint32_t strip,
-                               const float_tile &found) {
-    float *output = op.output + ((uint64_t)span.first_token * op.value_heads + head) * op.value_size;
+/* `rows` are the span's. */
+DEVICE_INLINE void write_found(range_row *rows, uint32_t tokens, const float_tile &found) {
+    uint32_t first_column = threadIdx.x / WARP * TILE_SIDE;
 #pragma unroll
-    for (uint32_t i = 0; i < LANE_VALUES; i++) {
-        uint32_t token = column_in_tile(i), column = strip * TILE_SIDE + row_in_tile(i);
-        if (token < span.tokens && column < op.value_size)
-            output[token * op.value_heads * op.value_size + column] = found[i];
-    }
+    for (uint32_t i = 0; i < LANE_VALUES; i++)
+        if (column_in_tile(i) < tokens)
+            rows[column_in_tile(i)].values[first_column + row_in_tile(i)] = found[i];
 }
 
-/* A sequence's blocks share this. The launch before had to finish reading the old ones. */
-DEVICE_INLINE void keep_last_inputs(const nb_delta_op &op, const nb_span &first, const nb_span &last) {
-    uint32_t end_token = last.first_token + last.tokens, end_position = last.first_position + last.tokens;
-    uint32_t channels = nb_delta_channels(&op),
-             count = min(end_token - first.first_token, PAST_TAPS) * channels;
-    for (uint32_t at = blockIdx.x * blockDim.x + threadIdx.x; at < count; at += gridDim.x * blockDim.x) {
-        uint32_t back = 1 + at / channels, channel = at % channels;
-        *past_input(op, last.state, end_position - back, channel) =
-            *step_input(op, end_token - back, channel);
-    }
-}
-
-/* The grid is (each value head's ranges, sequences). */
-template <uint32_t SIZE>
-static __global__ void __launch_bounds__(RANGE_STRIPS *WARP, SIZE <= 128 ? 3 : 1)
-    scan_chunks(const __grid_constant__ nb_delta_op op, nb_step step, chunk_rows<SIZE> chunks) {
-    constexpr uint32_t SLOTS = CHUNK_SLOTS<SIZE>, COPIES = 3;
-    extern __shared__ uint4 shared[];
-    __shared__ barrier landed[SLOTS];
-    auto slots = (shared_chunk<SIZE> *)shared;
-    let_next_kernel_start();
-    uint32_t sequence = gridDim.y - 1 - blockIdx.y; /* prompts follow the answers, and take longest */
-    const nb_span *spans = step.spans + step.first_spans[sequence];
-    uint32_t count = step.first_spans[sequence + 1] - step.first_spans[sequence];
-    uint32_t warp = warp_index(), head = blockIdx.x / range_count(op);
-    uint32_t strip = blockIdx.x % range_count(op) * RANGE_STRIPS + warp;
-    float *matrix = nb_delta_matrix(&op, spans->state, head);
-    if (threadIdx.x < SLOTS)
-        landed[threadIdx.x].init(COPIES * FETCH_ARRIVALS);
-    __syncthreads();
-    await_inputs();
-
-    const key_row<SIZE> *keys = chunks.keys + head % op.key_heads * chunks.tokens;
-    const rule_row *rules = chunks.rules + head * chunks.tokens;
-    const range_row *ranges = chunks.ranges + blockIdx.x * chunks.tokens;
-    auto fill = [&](uint32_t slot, const nb_span &span) {
-        auto fetch_rows = [&](auto *to, const auto *from) {
-            fetch(to, from + span.first_token, span.tokens * sizeof *to, &landed[slot], cache_policy(false));
-        };
-        fetch_rows(slots[slot].keys, keys);
-        fetch_rows(slots[slot].rules, rules);
-        fetch_rows(slots[slot].ranges, ranges);
-    };
-    for (uint32_t slot = 0; warp == 0 && slot < min(SLOTS, count); slot++)
-        fill(slot, spans[slot]);
+template <uint32_t SIZE> DEVICE_INLINE void scan_strip(const scan_block<SIZE> &block, uint32_t strip) {
+    const delta_layer &op = block.op;
+    nb_span next = block.spans[0];
     state_strip<SIZE> state;
-    state.load(matrix, strip, spans->first_position);
-    keep_last_inputs(op, spans[0], spans[count - 1]);
-
+    state.load(matrix_of(op, next.state, block.head), strip, next.first_position);
+    await_inputs();
     ring_place front;
 #pragma unroll 1
-    for (uint32_t i = 0; i < count; i++, front.advance(SLOTS)) {
-        nb_span span = spans[i], later = spans[min(i + SLOTS, count - 1)];
-        landed[front.slot].wait(front.parity);
-        write_found(op, span, head, strip, apply_chunk(state, slots[front.slot], span.tokens));
-        if (span.saved_state != span.state)
-            state.store(nb_delta_matrix(&op, span.saved_state, head), strip);
-        if (i + SLOTS >= count)
-            continue;
-        __syncthreads();
-        if (warp == 0)
-            fill(front.slot, later);
+    for (uint32_t i = 1; i <= block.span_count; i++, front.advance(CHUNK_SLOTS<SIZE>)) {
+        nb_span span = next;
+        next = block.spans[min(i, block.span_count - 1)];
+        block.barriers.landed[front.slot].wait(front.parity);
+        float_tile found = apply_chunk(state, block.slots[front.slot], span.tokens);
+        __syncwarp();
+        if (threadIdx.x % WARP == 0)
+            block.barriers.left[front.slot].arrive();
+        write_found(block.ranges + span.first_token, span.tokens, found);
+        if (span.saved_state != span.state || i == block.span_count)
+            state.store(matrix_of(op, span.saved_state, block.head), strip);
     }
-    state.store(matrix, strip);
 }
 
-/* A warp takes one head of one token, and changes what was found into the output. */
-static __global__ void __launch_bounds__(NORM_WARPS *WARP)
-    normalize_heads(const __grid_constant__ nb_delta_op op, uint32_t heads) {
-    constexpr uint32_t RUNS = NB_MAX_DELTA_HEAD_SIZE / WARP;
-    let_next_kernel_start();
+/* A sequence's fetching warps share this. The launch before had to finish reading the old ones. */
+DEVICE_INLINE void keep_last_inputs(const delta_layer &op, nb_span first, nb_span last) {
+    uint32_t end_token = last.first_token + last.tokens, end_position = last.first_position + last.tokens;
+    uint32_t count = min(end_token - first.first_token, PAST_TAPS);
+#pragma unroll 1
+    for (uint32_t channel = blockIdx.x * WARP + threadIdx.x % WARP; channel < op.channels;
+         channel += gridDim.x * WARP) {
+        float inputs[PAST_TAPS];
+#pragma unroll
+        for (uint32_t i = 0; i < PAST_TAPS; i++)
+            inputs[i] = i < count ? *step_input(op, end_token - 1 - i, channel) : 0;
+#pragma unroll
+        for (uint32_t i = 0; i < PAST_TAPS; i++)
+            if (i < count)
+                *past_input(op, last.state, end_position - 1 - i, channel) = inputs[i];
+    }
+}
+
+constexpr uint32_t CHUNK_COPIES = 3;
+
+template <uint32_t SIZE>
+DEVICE_INLINE void fetch_chunks(const scan_block<SIZE> &block, const chunk_rows<SIZE> &chunks) {
+    const key_row<SIZE> *keys = chunks.keys + block.head % block.op.key_heads * chunks.tokens;
+    const rule_row *rules = chunks.rules + block.head * chunks.tokens;
     await_inputs();
+    ring_place back;
+#pragma unroll 1
+    for (uint32_t i = 0; i < block.span_count; i++, back.advance(CHUNK_SLOTS<SIZE>)) {
+        nb_span span = block.spans[i];
+        if (i >= CHUNK_SLOTS<SIZE>)
+            block.barriers.left[back.slot].wait(back.parity ^ 1);
+        auto fetch_rows = [&](auto *to, const auto *from) {
+            fetch(to, from + span.first_token, span.tokens * sizeof *to, &block.barriers.landed[back.slot],
+                  cache_policy(false));
+        };
+        fetch_rows(block.slots[back.slot].keys, keys);
+        fetch_rows(block.slots[back.slot].rules, rules);
+        fetch_rows(block.slots[back.slot].ranges, block.ranges);
+    }
+    keep_last_inputs(block.op, block.spans[0], block.spans[block.span_count - 1]);
+    /* On older cards the copies are this warp's own, so it stays until the last has landed. */
+    uint32_t last = block.span_count - 1;
+    block.barriers.landed[last % CHUNK_SLOTS<SIZE>].wait(last / CHUNK_SLOTS<SIZE> % 2);
+}
+
+/* The grid is (each value head's ranges, sequences). The last warp fetches. */
+template <uint32_t SIZE>
+static __global__ void __launch_bounds__((RANGE_STRIPS + 1) * WARP, SIZE <= 128 ? 2 : 1)
+    scan_chunks(const __grid_constant__ delta_layer op, nb_step step, chunk_rows<SIZE> chunks) {
+    extern __shared__ uint4 shared[];
+    __shared__ chunk_barriers<SIZE> barriers;
+    let_next_kernel_start();
+    uint32_t sequence = gridDim.y - 1 - blockIdx.y; /* prompts follow the answers, and take longest */
+    uint32_t first_span = step.first_spans[sequence];
+    scan_block<SIZE> block = {op,
+                              (shared_chunk<SIZE> *)shared,
+                              barriers,
+                              step.spans + first_span,
+                              step.first_spans[sequence + 1] - first_span,
+                              blockIdx.x / range_count(op),
+                              chunks.ranges + blockIdx.x * chunks.tokens};
+    uint32_t warp = warp_index(), strips = blockDim.x / WARP - 1;
+    if (threadIdx.x < CHUNK_SLOTS<SIZE>) {
+        barriers.landed[threadIdx.x].init(CHUNK_COPIES * FETCH_ARRIVALS);
+        barriers.left[threadIdx.x].init(strips);
+    }
+    __syncthreads();
+    if (warp < strips)
+        scan_strip(block, blockIdx.x % range_count(op) * RANGE_STRIPS + warp);
+    else
+        fetch_chunks(block, chunks);
+}
+
+/* A warp takes one head of one token, and makes the output of what was found. The grid is (blocks of heads,
+ * tokens). The last tokens go first: they are still in L2, and the next kernel starts with the first. */
+template <uint32_t COLUMNS>
+static __global__ void __launch_bounds__(NORM_WARPS *WARP)
+    normalize_heads(const __grid_constant__ delta_layer op, const range_row *ranges) {
+    constexpr uint32_t RUNS = COLUMNS / WARP, RANGE_RUNS = RANGE_COLUMNS / WARP;
+    let_next_kernel_start();
     uint32_t head = blockIdx.x * NORM_WARPS + warp_index(), lane = threadIdx.x % WARP;
-    if (head >= heads)
+    uint64_t tokens = gridDim.y, token = tokens - 1 - blockIdx.y;
+    await_inputs();
+    if (head >= op.value_heads)
         return;
-    uint64_t head_start = (uint64_t)head * op.value_size;
-    float found[RUNS], gates[RUNS], squares = 0;
+    const range_row *rows = ranges + head * range_count(op) * tokens + token;
+    uint64_t head_start = (token * op.value_heads + head) * op.value_size;
+    float found[RUNS], factors[RUNS], squares = 0;
 #pragma unroll
     for (uint32_t i = 0; i < RUNS; i++) {
-        uint32_t column = i * WARP + lane;
-        found[i] = column < op.value_size ? op.output[head_start + column] : 0;
-        gates[i] = column < op.value_size ? op.gates[head_start + column] : 0;
-        squares = fmaf(found[i], found[i], squares);
+        uint32_t column = min(i * WARP + lane, op.value_size - 1);
+        found[i] = rows[i / RANGE_RUNS * tokens].values[i % RANGE_RUNS * WARP + lane];
+        factors[i] = column_factor(op, column, op.gates[head_start + column]);
+        squares += i * WARP + lane < op.value_size ? found[i] * found[i] : 0;
     }
     float factor = head_factor(op, sum_lanes<WARP>(squares));
 #pragma unroll
-    for (uint32_t i = 0; i < RUNS; i++) {
-        uint32_t column = i * WARP + lane;
-        if (column < op.value_size)
-            op.output[head_start + column] = found[i] * factor * column_factor(op, column, gates[i]);
-    }
+    for (uint32_t i = 0; i < RUNS; i++)
+        if (i * WARP + lane < op.value_size)
+            op.output[head_start + i * WARP + lane] = found[i] * factor * factors[i];
 }
 
 void nb_cuda_prefill_delta(const nb_cuda_job &job) {
-    const nb_delta_op &op = job.op->delta;
+    delta_layer op(job.op->delta);
+    const range_row *found = nullptr;
     nb_cuda_prepare_chunks(job);
-    with_key_size(op, [&](auto size) {
+    with_padded_size(op.key_size, [&](auto size) {
         constexpr uint32_t SIZE = size.value;
-        uint32_t warps = NB_MIN(strip_count(op), RANGE_STRIPS);
+        chunk_rows<SIZE> chunks(op, job.rows, job.workspace);
+        uint32_t warps = NB_MIN(op.strips, RANGE_STRIPS) + 1;
         launch(job.cuda, scan_chunks<SIZE>, dim3(op.value_heads * range_count(op), job.step->shape.sequences),
-               {warps * WARP, CHUNK_SLOTS<SIZE> * sizeof(shared_chunk<SIZE>)}, op, *job.step,
-               chunk_rows<SIZE>(op, job.rows, job.workspace));
+               {warps * WARP, CHUNK_SLOTS<SIZE> * sizeof(shared_chunk<SIZE>)}, op, *job.step, chunks);
+        found = chunks.ranges;
     });
-    uint32_t heads = job.rows * op.value_heads;
-    launch(job.cuda, normalize_heads, nb_ceil_div(heads, NORM_WARPS), NORM_WARPS * WARP, op, heads);
+    with_padded_size(op.value_size, [&](auto columns) {
+        launch(job.cuda, normalize_heads<columns.value>,
+               dim3(nb_ceil_div(op.value_heads, NORM_WARPS), job.rows), NORM_WARPS * WARP, op, found);
+    });
 }
