@@ -84,8 +84,10 @@ uint32_t nb_model_default_context(const nb_model *model) {
     return transformer->short_context ? NB_MIN(context, transformer->short_context) : context;
 }
 
-static uint32_t affordable_sequences(const nb_transformer *transformer, uint32_t wanted) {
-    uint64_t fitting = SEQUENCE_STATE_BYTES / NB_MAX(nb_state_bytes(transformer), 1);
+/* A server has the states of its answers, its scorers and their snapshots in one allocation. */
+static uint32_t affordable_sequences(const nb_model *model, uint32_t wanted) {
+    uint64_t bytes = NB_MIN(SEQUENCE_STATE_BYTES, nb_device_max_allocation(model->device) / 4);
+    uint64_t fitting = bytes / NB_MAX(nb_state_bytes(&model->transformer), 1);
     return (uint32_t)NB_MIN(wanted, NB_MAX(fitting, MIN_SEQUENCES));
 }
 
@@ -98,8 +100,8 @@ static nb_model_info summarize(const nb_model *model, const nb_loader *loader) {
                           .trained_context = transformer->trained_context,
                           .default_context = nb_model_default_context(model),
                           .state_bytes = nb_state_bytes(transformer),
-                          .default_sequences = affordable_sequences(transformer, DEFAULT_SEQUENCES),
-                          .table_sequences = affordable_sequences(transformer, TABLE_SEQUENCES),
+                          .default_sequences = affordable_sequences(model, DEFAULT_SEQUENCES),
+                          .table_sequences = affordable_sequences(model, TABLE_SEQUENCES),
                           .parameters = nb_store_parameters(loader->store),
                           .kv_bytes_per_token = nb_kv_page_bytes(transformer, NB_POOL_FULL) / NB_PAGE_TOKENS};
     for (size_t i = 0; i < nb_store_count(loader->store); i++)

@@ -27,6 +27,7 @@ int main(void) {
         ON_DEVICE(long_contexts_repeat_their_bits, "cuda"),
         ON_EVERY_TIER(decoding_has_the_bits_of_prefill),
         ON_EVERY_DEVICE(delta_steps),
+        ON_DEVICE(delta_steps, "webgpu:binding=49152,groups=61,no-subgroups"), /* a few states to a binding */
         ON_EVERY_DEVICE(delta_sizes),
         ON_GPUS_AND_ONE_TIER(long_delta_sequences),
         ON_EVERY_TIER(delta_has_the_same_bits_in_any_steps),

@@ -36,7 +36,7 @@ static world *create(uint32_t window, bool has_states, uint32_t snapshots, uint6
                                    .batch = BATCH,
                                    .snapshot_bytes = snapshots * (nb_state_bytes(&model) + window_bytes) + 1};
     world *all = test_calloc(1, sizeof *all);
-    all->room = nb_capacity_for(&model, &settings, 0);
+    all->room = nb_capacity_for(&model, &settings, 0, UINT64_MAX);
     assert_true(all->room.pages[NB_POOL_FULL] <= MAX_PLACES && all->room.states <= MAX_PLACES);
     assert_ok(nb_pages_create(&all->pages, &all->arena, all->room));
     for (uint32_t i = 0; i < SEQUENCES; i++)

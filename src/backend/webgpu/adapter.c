@@ -9,7 +9,7 @@
 static const uint64_t MAX_BINDING_BYTES = (uint64_t)1 << 30, MAX_BUFFER_BYTES = (uint64_t)1 << 39;
 
 typedef struct settings {
-    uint64_t index, binding, groups;
+    uint64_t index, buffer, binding, groups;
     bool hardware, visible, no_f16, no_subgroups, slow_unpack;
 } settings;
 
@@ -27,7 +27,7 @@ static bool read_number(const char *text, size_t length, const char *prefix, uin
 }
 
 static nb_status read_settings(const char *text, settings *wanted) {
-    *wanted = (settings){.binding = MAX_BINDING_BYTES, .groups = UINT32_MAX};
+    *wanted = (settings){.buffer = MAX_BUFFER_BYTES, .binding = MAX_BINDING_BYTES, .groups = UINT32_MAX};
     while (text) {
         size_t length = strcspn(text, ",");
         if (is_word(text, length, "hardware"))
@@ -42,15 +42,16 @@ static nb_status read_settings(const char *text, settings *wanted) {
             wanted->slow_unpack = true;
         else
             NB_REQUIRE(read_number(text, length, "", &wanted->index) ||
+                           read_number(text, length, "buffer=", &wanted->buffer) ||
                            read_number(text, length, "binding=", &wanted->binding) ||
                            read_number(text, length, "groups=", &wanted->groups),
                        "\"%.*s\" is not an adapter's number, hardware, visible, no-f16, no-subgroups, "
-                       "slow-unpack, binding=N or groups=N",
+                       "slow-unpack, buffer=N, binding=N or groups=N",
                        (int)length, text);
         text = text[length] ? text + length + 1 : NULL;
     }
-    NB_REQUIRE(wanted->binding >= 4096 && wanted->groups,
-               "binding must be at least 4096, and groups at least 1");
+    NB_REQUIRE(wanted->buffer >= 4096 && wanted->binding >= 4096 && wanted->groups,
+               "buffer and binding must be at least 4096, and groups at least 1");
     return NB_OK;
 }
 
@@ -65,8 +66,9 @@ static void on_device(WGPURequestDeviceStatus status, WGPUDevice device, WGPUStr
 static nb_status request_device(nb_webgpu *gpu, WGPUAdapter adapter, const settings *wanted) {
     WGPULimits limits = {0};
     nb_wgpu.AdapterGetLimits(adapter, &limits);
-    gpu->buffer_limit = NB_MIN(limits.maxBufferSize, MAX_BUFFER_BYTES);
+    gpu->buffer_limit = NB_MIN(limits.maxBufferSize, NB_MIN(wanted->buffer, MAX_BUFFER_BYTES));
     uint64_t binding = NB_MIN(limits.maxStorageBufferBindingSize, NB_MIN(wanted->binding, MAX_BINDING_BYTES));
+    binding = NB_MIN(binding, nb_webgpu_max_allocation(gpu));
     gpu->binding_limit = binding / NB_WEBGPU_SLOT_BYTES * NB_WEBGPU_SLOT_BYTES;
     gpu->group_limit = (uint32_t)NB_MIN(limits.maxComputeWorkgroupsPerDimension, wanted->groups);
     limits.maxStorageBufferBindingSize = gpu->binding_limit;

@@ -125,6 +125,7 @@ static nb_status bind_array(nb_webgpu *gpu, const nb_wgsl_array *array, binding 
     uint64_t size = nb_round_up(place.buffer_bytes, NB_WEBGPU_SLOT_BYTES);
     uint64_t offset =
         size <= gpu->binding_limit ? 0 : place.offset / NB_WEBGPU_SLOT_BYTES * NB_WEBGPU_SLOT_BYTES;
+    offset = NB_MIN(offset, size - NB_WEBGPU_SLOT_BYTES); /* wgpu-native aborts on an empty binding */
     *bound = (binding){place.buffer, offset, NB_MIN(size - offset, gpu->binding_limit)};
     *start =
         array->address ? (uint32_t)(place.offset - offset) / nb_wgsl_unit(array->element) : (uint32_t)ABSENT;

@@ -11,8 +11,8 @@ static uint64_t default_budget(uint32_t sequences, uint64_t snapshot_bytes) {
     return NB_MAX(NB_MIN(wanted, MAX_DEFAULT_SNAPSHOT_BYTES), MIN_DEFAULT_SNAPSHOTS * snapshot_bytes);
 }
 
-static void plan_snapshots(nb_capacity *room, const nb_transformer *model,
-                           const nb_session_options *settings) {
+static void plan_snapshots(nb_capacity *room, const nb_transformer *model, const nb_session_options *settings,
+                           uint64_t max_allocation) {
     bool slides = room->window && room->window < settings->context;
     room->pages_per_snapshot = slides ? nb_page_count(room->window) : 0;
     uint64_t state_bytes = nb_state_bytes(model);
@@ -25,6 +25,8 @@ static void plan_snapshots(nb_capacity *room, const nb_transformer *model,
         budget = default_budget(room->sequences, snapshot_bytes);
 
     uint64_t max_snapshots = NB_MIN(room->pages[NB_POOL_FULL], MAX_SNAPSHOTS);
+    uint64_t max_states = max_allocation / NB_MAX(state_bytes, 1);
+    max_snapshots = NB_MIN(max_snapshots, max_states - NB_MIN(max_states, room->sequences));
     uint64_t whole_snapshots = NB_MIN(budget / snapshot_bytes, max_snapshots);
     room->snapshot_pages =
         (uint32_t)NB_MIN(whole_snapshots * room->pages_per_snapshot, room->pages[NB_POOL_FULL]);
@@ -32,13 +34,13 @@ static void plan_snapshots(nb_capacity *room, const nb_transformer *model,
     room->snapshots = (uint32_t)(state_bytes || !whole_snapshots ? whole_snapshots : max_snapshots);
 }
 
-nb_capacity nb_capacity_for(const nb_transformer *model, const nb_session_options *settings,
-                            uint32_t scorers) {
+nb_capacity nb_capacity_for(const nb_transformer *model, const nb_session_options *settings, uint32_t scorers,
+                            uint64_t max_allocation) {
     uint32_t full = nb_page_count(settings->cache_tokens) + NB_SPARE_PAGES * settings->sequences;
     nb_capacity room = {.sequences = settings->sequences + scorers,
                         .window = nb_kv_page_bytes(model, NB_POOL_WINDOW) ? model->window : 0,
                         .pages[NB_POOL_FULL] = full};
-    plan_snapshots(&room, model, settings);
+    plan_snapshots(&room, model, settings, max_allocation);
     room.states = nb_state_bytes(model) ? room.sequences + room.snapshots : 0;
 
     uint64_t window_pages = nb_page_count(room.window + NB_REWIND_TOKENS) + NB_SPARE_PAGES;

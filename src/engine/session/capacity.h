@@ -27,9 +27,9 @@ static inline uint32_t nb_page_count(uint64_t tokens) {
 }
 
 /* `settings` has its defaults filled in. `scorers` are further sequences, which share the KV cache of its
- * own.
+ * own. All states lie in one allocation, so the device's limit for that may leave room for fewer snapshots.
  */
-nb_capacity nb_capacity_for(const nb_transformer *model, const nb_session_options *settings,
-                            uint32_t scorers);
+nb_capacity nb_capacity_for(const nb_transformer *model, const nb_session_options *settings, uint32_t scorers,
+                            uint64_t max_allocation);
 
 #endif

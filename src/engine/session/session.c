@@ -57,8 +57,9 @@ static nb_status build(nb_session *session, const nb_model *model, uint32_t scor
     NB_TRY(settle(model, &session->settings));
     if (scorers)
         settings->batch = NB_MAX(settings->batch, 2 * settings->sequences);
-    NB_TRY(nb_pages_create(&session->pages, &session->arena,
-                           nb_capacity_for(&model->transformer, settings, scorers)));
+    nb_capacity room =
+        nb_capacity_for(&model->transformer, settings, scorers, nb_device_max_allocation(model->device));
+    NB_TRY(nb_pages_create(&session->pages, &session->arena, room));
     settings->sequences += scorers;
     session->sequences = nb_arena_array(&session->arena, settings->sequences, sizeof *session->sequences);
     session->spare_inputs = nb_arena_array(&session->arena, settings->sequences, sizeof(nb_step_input));

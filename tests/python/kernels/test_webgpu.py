@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 
+import numpy as np
 import pytest
 
 import llamas
@@ -11,6 +12,7 @@ from conftest import present
 from families import HYBRIDS, STANDARD
 from measures import relative_error
 from nibble import Model
+from serving import serving
 
 TOKENS = 27  # enough for the product of many inputs, and for two windows
 
@@ -37,6 +39,23 @@ def test_without_features_and_past_the_limits(tmp_path, options):
     ids = list(range(5, 40))
     folder = llamas.save(tmp_path, reference)
     assert_matches(folder, f"webgpu:{options}", ids, llamas.logits_of(reference, ids), context=64)
+
+
+@pytest.mark.unsanitized
+def test_a_servers_default_states_and_snapshots_fit_one_buffer(sample, tmp_path):
+    """These limits leave 51 states to a buffer, and two to a binding."""
+    folder = llamas.save(tmp_path, sample("qwen3_5").model, llamas.small_tokenizer())
+    start = list(range(5, 55))
+
+    def run(device):
+        with serving(folder, "-c", 128, "-b", 64, "--pooling", "last", device=device) as server:
+            replies = [server.complete(start + [end] * 9, max_tokens=3, logprobs=0) for end in (6, 7, 8)]
+            vectors = server.ask("/v1/embeddings", input=[f"shared start {end}" for end in "abcde"])["data"]
+        assert replies[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] >= 32  # from a snapshot
+        logprobs = [reply["choices"][0]["logprobs"]["token_logprobs"] for reply in replies]
+        return np.concatenate(logprobs + [each["embedding"] for each in vectors])
+
+    np.testing.assert_allclose(run(present("webgpu:buffer=4194304,binding=131072")), run("cpu"), atol=1e-2)
 
 
 def test_a_step_is_one_submission_that_builds_nothing_and_reads_only_its_tokens(build_dir, tiny):
