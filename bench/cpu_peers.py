@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from commands import NIBBLE, run
+from commands import NIBBLE, model_file, run
 
 SMALL, LARGE = "llama-3.2-1b", "llama-3.1-8b"
 MODELS = ["qwen3-0.6b", SMALL, LARGE, "gpt-oss-20b"]
@@ -89,7 +89,7 @@ def time_start(arguments, case, path):
 
 
 def time_case(arguments, case):
-    path = arguments.models / f"{case.model}.gguf"
+    path = model_file(arguments.models / f"{case.model}.gguf")
     if not case.prompt and not case.decode:
         yield from time_start(arguments, case, path)
         return
@@ -127,7 +127,9 @@ def print_table(samples):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", type=Path, help=f"a folder with NAME.gguf for {', '.join(MODELS)}")
+    parser.add_argument(
+        "models", type=Path, help="a folder for the random models, which are written if missing"
+    )
     parser.add_argument("llama", help="llama.cpp's llama-bench, built for this machine")
     parser.add_argument("ik", help="ik_llama.cpp's")
     parser.add_argument("--llama-avx2", help="the same, built for AVX2")

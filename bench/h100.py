@@ -1,8 +1,7 @@
 """Runs the H100 tables of docs/performance.md, prints them, and draws the chart.
 
-MODELS is a folder with llama-3.1-8b.gguf, llama-3.2-1b.gguf, qwen3-0.6b.gguf and gpt-oss-20b.gguf: the
-first three as Q4_K_M, and the last as published. Weights may be random; the scoring rows need a vocabulary of
-one token a byte. The peer's figures and the limits were measured apart on the same card; that page says how.
+MODELS is a folder for the models' files, NAME.gguf. random_model.py writes those that are missing. The
+peer's figures and the limits were measured apart on the same card; that page says how.
 """
 
 import argparse
@@ -13,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from commands import NIBBLE, run
+from commands import NIBBLE, model_file, run
 
 # The name in `bench --kernels`, the name here, llama.cpp's microseconds, and the limit's.
 KERNELS = [
@@ -29,8 +28,11 @@ NAMES = {
     "llama-3.2-1b": "Llama 3.2 1B",
     "qwen3-0.6b": "Qwen3 0.6B",
     "gpt-oss-20b": "gpt-oss-20b",
+    "qwen3.5-27b": "Qwen3.5-27B",
+    "qwen3.5-35b-a3b": "Qwen3.5-35B-A3B",
+    "gemma-4-26b-a4b": "Gemma 4 26B-A4B",
 }
-# The model, the work, its options for `bench` (none for scoring), llama.cpp's rate, and the limit.
+# The model, the work, its options for `bench` (none for scoring), llama.cpp's rate if timed, and the limit.
 WORK = [
     ("llama-3.1-8b", "decode", "-p 0", 262, 690),
     ("llama-3.1-8b", "decode after 4,096 tokens", "-p 0 -d 4096", 243, 617),
@@ -42,6 +44,12 @@ WORK = [
     ("qwen3-0.6b", "decode", "-p 0", 739, 8150),
     ("gpt-oss-20b", "decode", "-p 0", 344, 1240),
     ("gpt-oss-20b", "prefill 2048", "-n 0 -p 2048 -r 10", 12672, 130000),
+    ("qwen3.5-27b", "decode", "-p 0", None, 201),
+    ("qwen3.5-27b", "prefill 2048", "-n 0 -p 2048 -r 10", None, 16400),
+    ("qwen3.5-35b-a3b", "decode", "-p 0", None, 1610),
+    ("qwen3.5-35b-a3b", "prefill 2048", "-n 0 -p 2048 -r 10", None, 164000),
+    ("gemma-4-26b-a4b", "decode", "-p 0", None, 1230),
+    ("gemma-4-26b-a4b", "prefill 2048", "-n 0 -p 2048 -r 10", None, 129000),
     ("qwen3-0.6b", "scoring, rows", None, 885, 14000),
     ("llama-3.1-8b", "scoring, rows", None, 162, 890),
 ]
@@ -124,22 +132,24 @@ def draw(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, metavar="MODELS")
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=list(NAMES), help="the models to time")
     parser.add_argument("--chart", type=Path, help="the SVG file to write")
     parser.add_argument("--nibble", default=NIBBLE)
     arguments = parser.parse_args()
-    paths = {model: arguments.models / f"{model}.gguf" for model in NAMES}
-    if missing := [str(path) for path in paths.values() if not path.is_file()]:
-        parser.error(f"missing: {', '.join(missing)}")
+    paths = {model: model_file(arguments.models / f"{model}.gguf") for model in arguments.only}
     os.sync()  # files that were just made would otherwise hold up the scoring runs' writes
     time_kernels(arguments.nibble)
 
     rows, results = [], []
     for model, work, options, peer, limit in WORK:
+        if model not in paths:
+            continue
         own = time_work(arguments.nibble, paths[model], options)
-        rows.append([NAMES[model], work, f"{own:,.0f}", f"{peer:,}", f"{own / limit:.0%}"])
-        results.append((f"{NAMES[model]}, {work}", own, peer))
+        rows.append([NAMES[model], work, f"{own:,.0f}", f"{peer:,}" if peer else "", f"{own / limit:.0%}"])
+        if peer:
+            results.append((f"{NAMES[model]}, {work}", own, peer))
     print_table(["Model", "Work", "Per second", "llama.cpp", "Share of the limit"], rows)
-    if arguments.chart:
+    if arguments.chart and results:
         draw(results, arguments.chart)
 
     rows = []

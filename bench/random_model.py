@@ -20,7 +20,7 @@ DEVIATION = 0.02
 # Random layers pull all tokens towards one state, for which routers would choose the same few experts.
 # An embedding of this size outweighs them.
 ROUTED_EMBEDDING_DEVIATION = 8
-POOL_BYTES = 1 << 24
+POOL_BYTES = 1 << 20
 MIXES = ["q4_k_m", *(name.lower() for name in SCALES)]
 BYTE_TOKENS = 256
 # What llama-quantize takes where a row is no whole number of blocks of 256. For the rest it is IQ4_NL.
@@ -138,7 +138,9 @@ def write(config, mix, path):
     if layout.vocabulary < BYTE_TOKENS + 2:
         raise ConfigError(f"vocab_size must be at least {BYTE_TOKENS + 2}")
     types = {name: tensor_type(layout, mix, name) for name in layout.tensors}
-    writer = gguf.GGUFWriter(path, layout.architecture)
+    draft = Path(f"{path}.part")  # or the other scripts would take an unfinished file for a model
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(draft, layout.architecture)
     add_settings(writer, layout)
     add_vocabulary(writer, layout.vocabulary)
     for name, shape in layout.tensors.items():
@@ -155,9 +157,10 @@ def write(config, mix, path):
             continue
         pool = pool_of(types[name], deviation_of(layout, name), rng)
         blocks = math.prod(shape) // block_size(types[name])
-        run = pool[rng.integers(len(pool) // 2) :][:blocks]
-        writer.write_tensor_data(np.resize(run, (blocks, pool.shape[1])))
+        # Drawn one by one, so that no two rows are equal: ties among logits would make sequences merge.
+        writer.write_tensor_data(pool.take(rng.integers(len(pool), size=blocks), axis=0))
     writer.close()
+    draft.replace(path)
 
 
 def read_config(model):

@@ -16,7 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from commands import NIBBLE, run
+from commands import NIBBLE, model_file, run
 from servers import llama_server, request
 
 PREFIX_TOKENS, ROW_TOKENS = 256, 64
@@ -91,7 +91,7 @@ def measure(arguments, extra, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("model", help="a GGUF file")
+    parser.add_argument("model", type=model_file, help="a GGUF file; a missing SHAPE.gguf is written")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--labels", default="Y,N", help="a letter is a token")
     parser.add_argument("--rows", type=int, default=256)

@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from commands import NIBBLE, run
+from commands import NIBBLE, model_file, run
 from servers import llama_server, request, serving
 
 
@@ -64,7 +64,7 @@ def measure(arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("model", help="a GGUF file")
+    parser.add_argument("model", type=model_file, help="a GGUF file; a missing SHAPE.gguf is written")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("-p", "--prompt-tokens", type=int, default=16)
