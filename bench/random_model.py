@@ -19,7 +19,7 @@ from model_shapes import SHAPES
 DEVIATION = 0.02
 # Random layers pull all tokens towards one state, for which routers would choose the same few experts.
 # An embedding of this size outweighs them.
-ROUTED_EMBEDDING_DEVIATION = 8
+ROUTED_EMBEDDING_DEVIATION = 128
 POOL_BYTES = 1 << 20
 MIXES = ["q4_k_m", *(name.lower() for name in SCALES)]
 BYTE_TOKENS = 256
@@ -61,6 +61,14 @@ def deviation_of(layout, name):
         return DEVIATION
     is_scaled = layout.architecture == "gemma4"
     return ROUTED_EMBEDDING_DEVIATION / (math.sqrt(layout.width) if is_scaled else 1)
+
+
+def constant_of(layout, name):
+    """Where a large embedding is the output layer too, the last norm brings the logits back to size."""
+    values = np.resize(np.float32(layout.constants[name]), layout.tensors[name])
+    if name == "output_norm.weight" and layout.tied:
+        values *= DEVIATION / deviation_of(layout, "token_embd.weight")
+    return values
 
 
 def is_favoured(index, count):
@@ -153,7 +161,7 @@ def write(config, mix, path):
     pool_of = functools.cache(random_blocks)
     for name, shape in layout.tensors.items():
         if name in layout.constants:
-            writer.write_tensor_data(np.resize(np.float32(layout.constants[name]), shape))
+            writer.write_tensor_data(constant_of(layout, name))
             continue
         pool = pool_of(types[name], deviation_of(layout, name), rng)
         blocks = math.prod(shape) // block_size(types[name])

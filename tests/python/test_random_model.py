@@ -81,8 +81,8 @@ def test_llama_cpp_has_the_same_mix_and_perplexity(cli, tmp_path, shape):
 def test_tokens_are_spread_over_the_experts(tmp_path, shape):
     """llama-imatrix counts the tokens that each expert gets."""
     path, text, counts = tmp_path / "model.gguf", tmp_path / "text", tmp_path / "counts.gguf"
-    routes = {"num_hidden_layers": 12, "num_experts_per_tok": 2, "top_k_experts": 2}
-    random_model.write(SHAPES[shape] | SHRUNK[shape] | routes, "q4_k_m", path)
+    sizes = {"num_hidden_layers": 12, "hidden_size": 1024, "num_experts_per_tok": 2, "top_k_experts": 2}
+    random_model.write(SHAPES[shape] | SHRUNK[shape] | sizes | {"linear_num_value_heads": 8}, "q4_k_m", path)
     text.write_text(TEXT)
     llama_cpp("llama-imatrix", "-m", path, "-f", text, "-c", 64, "-t", 1, "-o", counts)
     layers = [t.data for t in gguf.GGUFReader(counts).tensors if t.name.endswith("down_exps.weight.counts")]
