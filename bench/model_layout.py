@@ -36,6 +36,8 @@ class Llama:
         self.tied = config.get("tie_word_embeddings", self.tied)
         rope = config.get("rope_scaling") or config.get("rope_parameters", {})
         self.rope = without_nulls(config | rope.get("full_attention", rope))
+        if 0 < len(config.get("layer_types", [])) < self.layers:
+            raise ConfigError("layer_types has fewer items than num_hidden_layers")
         self.keys, self.tensors, self.constants = {}, {}, {}
         self.add_model()
         for layer in range(self.layers):
@@ -91,6 +93,7 @@ class Llama:
         if kind == "llama3":
             self.add_norm("rope_freqs", self.head_size // 2)
         if kind == "longrope":
+            self.keys["rope.scaling.attn_factor"] = 1.0
             for name in ("rope_factors_long", "rope_factors_short"):
                 self.add_norm(name, len(rope["long_factor"]))
         if sections := rope.get("mrope_section"):
@@ -132,6 +135,11 @@ class Llama:
             self.add_matrix(f"{block}.ffn_gate_inp_shexp", self.width)
             self.add_glu(block, "_shexp", shared_width)
 
+    def drop(self, block, *names):
+        for name in names:
+            del self.tensors[f"{block}.{name}.weight"]
+            self.tensors.pop(f"{block}.{name}.bias", None)
+
     def fuse(self, block, whole, *parts):
         """The parts' rows, one after the other, become one tensor."""
         shapes = [self.tensors.pop(f"{block}.{part}.weight") for part in parts]
@@ -151,6 +159,15 @@ class Granite(Llama):
             "residual_scale": float(self.config["residual_multiplier"]),
             "logit_scale": float(self.config["logits_scaling"]),
         }
+
+
+class Granite4(Granite):
+    def __init__(self, architecture, config):
+        kinds = set(config["layer_types"])
+        if config.get("num_local_experts") or not kinds <= {"attention", "full_attention"}:
+            raise ConfigError("of Granite 4, only dense models whose layers all attend are supported")
+        config["intermediate_size"] = config["shared_intermediate_size"]
+        super().__init__(architecture, config)
 
 
 class Phi3(Llama):
@@ -260,7 +277,8 @@ class Gemma4(Gemma3):
         super().add_model()
         config = self.config
         usual = ["full_attention" if (i + 1) % 6 == 0 else "sliding_attention" for i in range(self.layers)]
-        self.sliding = [kind == "sliding_attention" for kind in config.get("layer_types", usual)]
+        kinds = config.get("layer_types", usual)[: self.layers]
+        self.sliding = [kind == "sliding_attention" for kind in kinds]
         self.sliding[-1] = False  # as transformers forces it
         listed = next(iter(config.get("per_layer_config", {}).values()), {})  # the newer spelling
         self.global_head_size = listed.get("head_dim", config.get("global_head_dim", 512))
@@ -294,10 +312,9 @@ class Gemma4(Gemma3):
         self.add_attention(block, head_size, self.keys["attention.head_count_kv"][layer])
         self.add_norm(f"{block}.attn_k_norm", head_size, head_size**-0.5)  # scores have no other scale
         if layer >= self.own_kv_layers:
-            for name in ("attn_k", "attn_v", "attn_k_norm"):
-                del self.tensors[f"{block}.{name}.weight"]
+            self.drop(block, "attn_k", "attn_v", "attn_k_norm")
         elif self.config.get("attention_k_eq_v") and not self.sliding[layer]:
-            del self.tensors[f"{block}.attn_v.weight"]
+            self.drop(block, "attn_v")
         for name in ("post_attention_norm", "ffn_norm", "post_ffw_norm"):
             self.add_norm(f"{block}.{name}")
         self.add_norm(f"{block}.layer_output_scale", 1)
@@ -328,6 +345,7 @@ FAMILIES = {
     "smollm3": ("smollm3", SmolLM3),
     "granite": ("granite", Granite),
     "granitemoe": ("granitemoe", Granite),
+    "granitemoehybrid": ("granite", Granite4),
     "phi3": ("phi3", Phi3),
     "qwen2": ("qwen2", Qwen2),
     "qwen2_moe": ("qwen2moe", Qwen2),

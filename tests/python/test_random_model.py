@@ -12,6 +12,7 @@ from commands import model_file
 from model_layout import layout_of
 from model_shapes import SHAPES
 
+import families
 from llama_cpp_files import llama_cpp, llama_cpp_perplexity
 from nibble import Model
 from quantized import types_in
@@ -64,6 +65,15 @@ def test_tensors_are_those_of_llama_cpps_converter(converted):
         theirs = {tensor.name: np.squeeze(tensor.data).shape for tensor in tensors}
         ours = {key: tuple(size for size in sizes if size > 1) for key, sizes in layout.tensors.items()}
         assert ours == theirs, name
+
+
+@pytest.mark.parametrize("variant", [name for name in families.EVERY_VARIANT if name != "qwen3_5_uneven"])
+def test_every_family_runs(tmp_path, variant):
+    """But for an order of layers that GGUF's keys cannot state."""
+    config = json.loads(families.config_of(variant).to_json_string(use_diff=False))
+    random_model.write(config, "q4_k_m", tmp_path / "model.gguf")
+    with Model(tmp_path / "model.gguf", "cpu", 1) as model:
+        assert np.isfinite(model.logits([1, 2, 3])).all()
 
 
 @pytest.mark.parametrize("shape", SHRUNK)
