@@ -29,7 +29,9 @@ int main(void) {
         ON_EVERY_DEVICE(delta_steps),
         ON_DEVICE(delta_steps, "webgpu:binding=49152,groups=61,no-subgroups"), /* a few states to a binding */
         ON_EVERY_DEVICE(delta_sizes),
-        ON_GPUS_AND_ONE_TIER(long_delta_sequences),
+        ON_DEVICE(long_delta_sequences, "cpu"),
+        ON_DEVICE(long_delta_sequences, "cuda"),
+        ON_DEVICE(long_delta_sequences, "webgpu"),
         ON_EVERY_TIER(delta_has_the_same_bits_in_any_steps),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

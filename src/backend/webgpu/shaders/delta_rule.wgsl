@@ -85,10 +85,16 @@ fn softplus(x: f32) -> f32 {
     return max(x, 0.0) + select(log(1.0 + small), series, small < 0.3);
 }
 
+// exp(x), for x <= 0. Near 1 the built-in may err the same way at every token, which a slow decay adds up.
+fn decay_factor(x: f32) -> f32 {
+    let change = x * (1.0 + x / 2.0 * (1.0 + x / 3.0 * (1.0 + x / 4.0 * (1.0 + x / 5.0))));
+    return select(exp(x), 1.0 + change, x > -0.0625);
+}
+
 fn decay_and_strength(row: u32, head: u32) -> vec2f {
     let index = row * p.value_heads + head;
     let interval = softplus(decays[at.decays + index] + decay_biases[at.decay_biases + head]);
-    let decay = exp(decay_rates[at.decay_rates + head] * interval);
+    let decay = decay_factor(decay_rates[at.decay_rates + head] * interval);
     return vec2f(decay, sigmoid(strengths[at.strengths + index]));
 }
 
