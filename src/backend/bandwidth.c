@@ -18,18 +18,25 @@ typedef struct trial {
     bool copies;
 } trial;
 
-static nb_status prepare(nb_call *call, uint64_t bytes, trial *made) {
+/* Fills the memory by doubling. The trial keeps to what is filled once a doubling takes `patience` seconds.
+ */
+static nb_status prepare(nb_call *call, uint64_t bytes, double patience, trial *made) {
     nb_device *device = call->device;
     char *memory;
     NB_TRY(nb_call_scratch(call, bytes, (void **)&memory));
-    *made = (trial){device, memory, bytes, device->backend->uses_host_memory ? 1 : GPU_PASSES, false};
+    *made = (trial){device, memory, 0, device->backend->uses_host_memory ? 1 : GPU_PASSES, false};
     /* Untouched pages are all one page, and zeros may move faster than data. */
     uint32_t noise[1024];
     for (uint32_t i = 0; i < NB_COUNT(noise); i++)
         noise[i] = (i + 1) * (i + 7) * 2654435761U;
     NB_TRY(device->backend->copy(device->state, memory, noise, sizeof noise, false));
-    for (uint64_t filled = sizeof noise; filled < bytes; filled *= 2)
-        NB_TRY(device->backend->copy(device->state, memory + filled, memory, filled, false));
+    bool is_slow = false;
+    for (made->bytes = sizeof noise; made->bytes < bytes && !is_slow; made->bytes *= 2) {
+        double start = nb_seconds();
+        NB_TRY(device->backend->copy(device->state, memory + made->bytes, memory, made->bytes, false));
+        NB_TRY(device->backend->wait(device->state));
+        is_slow = made->bytes >= LEAST_BYTES && nb_seconds() - start > patience;
+    }
     return NB_OK;
 }
 
@@ -64,7 +71,7 @@ static nb_status measure(const trial *test, double deadline, double *rate) {
 
 static nb_status measure_both(nb_call *call, double *read, double *copy) {
     trial test;
-    NB_TRY(prepare(call, FULL_BYTES, &test));
+    NB_TRY(prepare(call, FULL_BYTES, INFINITY, &test));
     NB_TRY(measure(&test, INFINITY, read));
     test.copies = true;
     return measure(&test, INFINITY, copy);
@@ -79,8 +86,11 @@ nb_status nb_device_bandwidth(nb_device *device, double *read, double *copy) {
 static nb_status measure_quickly(nb_call *call, uint64_t bytes, double *rate) {
     trial test;
     double seconds;
-    NB_TRY(prepare(call, bytes, &test));
-    NB_TRY(time_round(&test, 1, &seconds)); /* which waits for the filling, and may compile a shader */
+    /* A software adapter would take seconds. The CPU is slow only for its page faults, and must pass its
+     * cache. */
+    double patience = call->device->backend->uses_host_memory ? INFINITY : QUICK_SECONDS / 2;
+    NB_TRY(prepare(call, bytes, patience, &test));
+    NB_TRY(time_round(&test, 1, &seconds)); /* which may compile a shader */
     double deadline = nb_seconds() + QUICK_SECONDS;
     NB_TRY(time_round(&test, 1, &seconds));
     while (test.passes > 1 && test.passes * seconds > QUICK_SECONDS / 3)
