@@ -141,8 +141,8 @@ def add_vocabulary(writer, size):
     writer.add_eos_token_id(end)
 
 
-def write(config, mix, path):
-    layout = layout_of(config)
+def write_header(layout, mix, path):
+    """Returns the writer, and each tensor's type."""
     if layout.vocabulary < BYTE_TOKENS + 2:
         raise ConfigError(f"vocab_size must be at least {BYTE_TOKENS + 2}")
     types = {name: tensor_type(layout, mix, name) for name in layout.tensors}
@@ -157,6 +157,12 @@ def write(config, mix, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
+    return writer, types
+
+
+def write(config, mix, path):
+    layout = layout_of(config)
+    writer, types = write_header(layout, mix, path)
     rng = np.random.default_rng(0)
     pool_of = functools.cache(random_blocks)
     for name, shape in layout.tensors.items():

@@ -128,6 +128,32 @@ NB_API nb_text nb_token_text(const nb_tokenizer *tokenizer, int32_t id);
 
 typedef struct nb_model nb_model;
 
+enum { NB_MAX_DEFAULT_CONTEXT = 8192 };
+
+/* A field that is 0 or NULL takes its value from the model's plan. Where memory allows, that is as given
+ * here. */
+typedef struct nb_session_options {
+    size_t size;
+    uint32_t context;      /* tokens in one sequence: the model's own, up to the above. At most its own */
+    uint32_t sequences;    /* the model's default_sequences */
+    uint64_t cache_tokens; /* in all sequences, shared ones counted once: `context` */
+    uint32_t batch;        /* tokens in one step: 512, or on a GPU 2048 */
+    nb_progress progress;
+    /* For the snapshots that let a model with recurrent layers or sliding windows go back: 512 MiB and
+     * one snapshot for each sequence, up to 4 GiB. */
+    uint64_t snapshot_bytes;
+    const char *cache_type; /* "f16"; or "q8" or "q4", which are smaller and less exact */
+} nb_session_options;
+
+/* What the session is for, which a model's plan leaves room for. */
+typedef enum nb_use {
+    NB_USE_SESSION,
+    NB_USE_TABLE,   /* it has table_sequences */
+    NB_USE_BATCHER, /* with a cache of up to four contexts, and sequences for scoring */
+} nb_use;
+
+enum { NB_NO_GPU_LAYERS = -1 };
+
 typedef struct nb_model_options {
     size_t size;
     const char *device; /* this and `threads` as for nb_device_open */
@@ -138,7 +164,43 @@ typedef struct nb_model_options {
     nb_progress progress;
     const char *pooling; /* for nb_embed: "last", or NULL for the one that the model's files give */
     const char *lora;    /* a PEFT folder or a GGUF adapter to merge into the weights, or NULL */
+
+    /* The rest is for the plan, which divides the model between a GPU and the host. */
+    const nb_session_options *session; /* to leave room for; may be NULL */
+    nb_use use;
+    bool longest_context; /* the default context is the longest that costs no speed, from 4096 up */
+    uint64_t gpu_bytes;   /* the most that the plan may give to a GPU; 0 for what is free */
+    uint64_t host_bytes;  /* what it takes to be free on the host; 0 to ask the system */
+    /* Either of these two fixes the split. 0 leaves it to the plan. */
+    int32_t gpu_layers;      /* the last layers, which go to the GPU; or NB_NO_GPU_LAYERS */
+    uint32_t cpu_moe_layers; /* the first layers, whose experts stay on the host */
 } nb_model_options;
+
+/* What one device holds, in bytes. */
+typedef struct nb_plan_part {
+    char device[320];    /* its description; empty if the plan does not use it */
+    uint64_t free_bytes; /* that the plan could use; UINT64_MAX if that is not known */
+    uint64_t weight_bytes;
+    uint64_t cache_bytes;  /* of KV pages */
+    uint64_t state_bytes;  /* of the sequences and their snapshots */
+    uint64_t work_bytes;   /* for a step */
+    uint64_t decode_bytes; /* of the weights, what one decoding step reads */
+} nb_plan_part;
+
+/* Where a model and one session go. */
+typedef struct nb_plan {
+    size_t size;
+    nb_plan_part gpu, host;
+    uint32_t layers;
+    /* What the host has. Counts are from the first layer. */
+    bool host_embedding;
+    uint32_t host_layers;        /* whole, with their KV pages */
+    uint32_t host_feed_forwards; /* those, and further layers of which it has only the experts or the MLP */
+    uint32_t stream_tokens;      /* a step of this many sends those weights to the GPU; 0 if none does */
+    nb_session_options session;  /* with all but `progress` filled in */
+    double decode_rate;          /* the expected tokens/s of one short sequence; from nb_plan_model only */
+    char summary[1024]; /* one line: the device, the split, and why a better device was passed over */
+} nb_plan;
 
 /* Owned by the model. Later versions may add fields at the end. */
 typedef struct nb_model_info {
@@ -157,7 +219,7 @@ typedef struct nb_model_info {
     uint32_t default_context; /* of a session that asks for none */
     uint64_t state_bytes; /* that each sequence keeps beside its KV pages, in a model with recurrent layers */
     /* Those of a session that asks for none, and those that suit a table's rows. They are 32 and 128, or as
-     * many as have their states in 1 GiB, but at least 4. */
+     * many as have their states in 1 GiB, but at least 4. The plan lowers them where memory is short. */
     uint32_t default_sequences;
     uint32_t table_sequences;
 } nb_model_info;
@@ -167,8 +229,11 @@ NB_API nb_status nb_model_open(const char *path, const nb_model_options *options
 /* Fails as nb_model_open would for the model's settings and its tensors' names, shapes and types, but loads
  * nothing. With `with_tokenizer`, a model that has no usable tokenizer gives NB_ERROR_UNSUPPORTED. */
 NB_API nb_status nb_check_model(const char *path, bool with_tokenizer);
+/* Gives the plan that nb_model_open would now make, without loading or quantizing. Set the plan's `size`. */
+NB_API nb_status nb_plan_model(const char *path, const nb_model_options *options, nb_plan *plan);
 NB_API void nb_model_close(nb_model *model);
 NB_API const nb_model_info *nb_model_get_info(const nb_model *model);
+NB_API const nb_plan *nb_model_get_plan(const nb_model *model);
 /* The model owns its device and its tokenizer: do not close them. */
 NB_API nb_device *nb_model_get_device(const nb_model *model);
 /* Fails, with the reason, for a model that has no usable tokenizer. Such a model still takes ids. */
@@ -177,20 +242,6 @@ NB_API nb_status nb_model_get_tokenizer(const nb_model *model, const nb_tokenize
 /* ---- Sessions: numbered sequences of tokens over one paged KV cache ---- */
 
 typedef struct nb_session nb_session;
-
-enum { NB_MAX_DEFAULT_CONTEXT = 8192 };
-
-typedef struct nb_session_options {
-    size_t size;
-    uint32_t context;   /* tokens in one sequence; 0 for the model's own, up to the above. At most its own */
-    uint32_t sequences; /* 0 for the model's default_sequences */
-    uint64_t cache_tokens; /* in all sequences, shared ones counted once; 0 for `context` */
-    uint32_t batch;        /* tokens in one step; 0 for 512, or on a GPU 2048 */
-    nb_progress progress;
-    /* For the snapshots that let a model with recurrent layers or sliding windows go back. 0 for 512 MiB and
-     * one snapshot for each sequence, up to 4 GiB. */
-    uint64_t snapshot_bytes;
-} nb_session_options;
 
 /* The model must outlive the session. `options` may be NULL. */
 NB_API nb_status nb_session_create(const nb_model *model, const nb_session_options *options,

@@ -9,6 +9,7 @@ from .files import inspect as inspect  # not in __all__, where it would hide the
 from .hub import CachedModel, download, remove
 from .hub import list as list  # not in __all__, where it would hide the built-in from `import *`
 from .model import Model, Score
+from .planning import Plan, PlanPart, plan
 
 __version__: str = library.nb_version().decode()
 __all__ = [
@@ -19,11 +20,14 @@ __all__ = [
     "Error",
     "Model",
     "Note",
+    "Plan",
+    "PlanPart",
     "Quantized",
     "Score",
     "download",
     "kernels",
     "litert",
+    "plan",
     "quantize",
     "remove",
     "to_device",

@@ -34,6 +34,8 @@ class ContextError(Error):
 
 
 ERROR_CONTEXT = 9  # an nb_status
+USE_TABLE = 1  # an nb_use
+NO_GPU_LAYERS = -1
 FINISH_CONTEXT = 4  # an nb_finish
 
 
@@ -88,14 +90,21 @@ Ids = POINTER(c_int32)
 Progress = struct("nb_progress", report=c_void_p, user=c_void_p)
 Text = struct("nb_text", data=POINTER(ctypes.c_char), length=c_size_t)
 Message = struct("nb_message", role=c_char_p, content=Text)
+SessionOptions = struct("nb_session_options", size=c_size_t, context=u32, sequences=u32, cache_tokens=u64,
+                        batch=u32, progress=Progress, snapshot_bytes=u64, cache_type=c_char_p)
 ModelOptions = struct("nb_model_options", size=c_size_t, device=c_char_p, threads=u32, type=c_char_p,
-                      progress=Progress, pooling=c_char_p, lora=c_char_p)
+                      progress=Progress, pooling=c_char_p, lora=c_char_p, session=POINTER(SessionOptions),
+                      use=c_int, longest_context=c_bool, gpu_bytes=u64, host_bytes=u64, gpu_layers=c_int32,
+                      cpu_moe_layers=u32)
+PlanPart = struct("nb_plan_part", device=ctypes.c_char * 320, free_bytes=u64, weight_bytes=u64,
+                  cache_bytes=u64, state_bytes=u64, work_bytes=u64, decode_bytes=u64)
+Plan = struct("nb_plan", size=c_size_t, gpu=PlanPart, host=PlanPart, layers=u32, host_embedding=c_bool,
+              host_layers=u32, host_feed_forwards=u32, stream_tokens=u32, session=SessionOptions,
+              decode_rate=c_double, summary=ctypes.c_char * 1024)
 ModelInfo = struct("nb_model_info", architecture=c_char_p, vocabulary=u32, width=u32, layers=u32,
                    trained_context=u32, parameters=u64, weight_bytes=u64, decode_bytes=u64,
                    kv_bytes_per_token=u64, type=c_char_p, default_context=u32, state_bytes=u64,
                    default_sequences=u32, table_sequences=u32)
-SessionOptions = struct("nb_session_options", size=c_size_t, context=u32, sequences=u32, cache_tokens=u64,
-                        batch=u32, progress=Progress, snapshot_bytes=u64)
 Input = struct("nb_input", sequence=u32, tokens=Ids, count=c_size_t, outputs=c_size_t)
 Batch = struct("nb_batch", size=c_size_t, inputs=POINTER(Input), input_count=c_size_t, select=Ids,
                select_count=c_size_t, logits=c_void_p, logits_capacity=c_size_t, top=u32, top_ids=Ids,
@@ -174,6 +183,8 @@ _declare("nb_detokenize", _handle, Ids, c_size_t, POINTER(POINTER(ctypes.c_char)
 _declare("nb_model_open", c_char_p, POINTER(ModelOptions), _made)
 _declare("nb_model_close", _handle, returns=None)
 _declare("nb_model_get_info", _handle, returns=POINTER(ModelInfo))
+_declare("nb_plan_model", c_char_p, POINTER(ModelOptions), POINTER(Plan))
+_declare("nb_model_get_plan", _handle, returns=POINTER(Plan))
 _declare("nb_model_get_device", _handle, returns=c_void_p)
 _declare("nb_model_get_tokenizer", _handle, _made)
 _declare("nb_given_top_p", c_float, returns=c_float)

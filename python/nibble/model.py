@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 import secrets
 import warnings
@@ -35,6 +34,7 @@ from ._prompts import (
 )
 from ._tables import OnMass, OnNote, Row, score_rows, split_prompt
 from .hub import download
+from .planning import Plan, c_model_options, from_c_plan
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Model(Resource):
     (2048 on a GPU). `pooling="last"` lets a model embed whose files give no pooling. `lora` is a PEFT
     folder or a GGUF adapter, by path or hub name, to merge into the weights. `snapshot_memory` is the GB that
     a model with recurrent layers or sliding windows may use for going back, and 0 is the default.
+    The other settings are the command's flags of those names. The attribute `plan` says what went where.
     """
 
     def __init__(
@@ -69,29 +70,38 @@ class Model(Resource):
         pooling: str | None = None,
         lora: str | os.PathLike[str] | None = None,
         snapshot_memory: float = 0,
+        cache_type: str = "f16",
+        gpu_memory: float | None = None,
+        host_memory: float | None = None,
+        gpu_layers: int | None = None,
+        n_cpu_moe: int = 0,
     ) -> None:
-        if not 0 <= snapshot_memory < 2**32:
-            raise Error(f"snapshot_memory is {snapshot_memory}; give a number of GB that is not negative")
         interrupts = Interrupts()
-        options = native.ModelOptions(
-            device=c_string(device, "device"),
-            threads=threads,
-            type=c_string(type, "type"),
-            progress=interrupts.progress,
-            pooling=None if pooling is None else c_string(pooling, "pooling"),
+        options = c_model_options(  # first, so that a slip in a setting does not cost a long download
+            device,
+            threads,
+            type,
+            context=context,
+            batch=batch,
+            pooling=pooling,
+            lora=lora,
+            snapshot_memory=snapshot_memory,
+            cache_type=cache_type,
+            gpu_memory=gpu_memory,
+            host_memory=host_memory,
+            gpu_layers=gpu_layers,
+            n_cpu_moe=n_cpu_moe,
         )
-        self._session_options = native.SessionOptions(
-            context=context, batch=batch, snapshot_bytes=math.ceil(snapshot_memory * 1e9)
-        )
+        options.progress = interrupts.progress
+        self._session_options = native.SessionOptions()  # the plan fills them in
         self._idle: dict[int, list[tuple[Handle, Interrupts]]] = {}  # by their sequences
-        if lora is not None:  # first, so that a slip in its name does not cost a long download
-            options.lora = c_path(download(lora, purpose="lora"))
         located = c_path(download(path))
         with interrupts:
             handle = Handle.create(library.nb_model_open, library.nb_model_close, located, options)
         self._handle = handle
         info = library.nb_model_get_info(handle).contents
         self._table_sequences: int = info.table_sequences
+        self.plan: Plan = from_c_plan(library.nb_model_get_plan(handle).contents)
         self.vocabulary_size: int = info.vocabulary
         self.type: str | None = info.type.decode() if info.type else None
         self.device_description: str = library.nb_device_description(
@@ -102,18 +112,29 @@ class Model(Resource):
         super().close()
         self._idle = {}
 
+    def _create_session(self, options: Any) -> Handle:
+        create = partial(
+            Handle.create, library.nb_session_create, library.nb_session_free, self._open_handle(), options
+        )
+        with suppress(Error):
+            return create()
+        for idle in list(self._idle.values()):  # the plan has room for one session, of either size
+            idle.clear()
+        return create()
+
     @contextmanager
     def _session(self, sequences: int = 0) -> Iterator[Handle]:
         """Each call under way has a session to itself. The last one used is first to be used again, since it
         is the likeliest to hold the start of the next prompt."""
-        idle, model = self._idle.setdefault(sequences, []), self._open_handle()
+        self._open_handle()
+        idle = self._idle.setdefault(sequences, [])
         session = None
         with suppress(IndexError):  # another thread may take the last one at any moment
             session, interrupts = idle.pop()
         if session is None:
             interrupts, options = Interrupts(), native.SessionOptions.from_buffer_copy(self._session_options)
             options.progress, options.sequences = interrupts.progress, options.sequences or sequences
-            session = Handle.create(library.nb_session_create, library.nb_session_free, model, options)
+            session = self._create_session(options)
         try:
             with interrupts:
                 yield session

@@ -1,7 +1,9 @@
 #include "model/model.h"
 
 #include "base/error.h"
+#include "format/identify.h"
 #include "model/families/family.h"
+#include "model/forward/caches.h"
 #include "model/load/source.h"
 #include "text/tokenizer.h"
 
@@ -24,13 +26,13 @@ static nb_status refuse_architecture(nb_text architecture) {
                    (int)NB_MIN(architecture.length, SHOWN_NAME_BYTES), architecture.data, known.text);
 }
 
-static nb_status describe(nb_loader *loader, nb_model *model) {
+static nb_status describe(nb_loader *loader, nb_transformer *transformer, nb_layer_table *table) {
     nb_text architecture = nb_text_of("");
     NB_TRY(nb_metadata_get_text(&loader->store->metadata, "general.architecture", &architecture));
     for (size_t i = 0; i < NB_COUNT(families); i++) {
         if (nb_text_is(architecture, families[i]->architecture)) {
-            nb_describe(loader, families[i], &model->transformer);
-            NB_TRY(nb_layer_table_open(loader, &model->transformer, &model->layer_table));
+            nb_describe(loader, families[i], transformer);
+            NB_TRY(nb_layer_table_open(loader, transformer, table));
             return nb_loader_check(loader);
         }
     }
@@ -38,13 +40,14 @@ static nb_status describe(nb_loader *loader, nb_model *model) {
 }
 
 nb_status nb_model_pairs_rows(nb_store *store, bool *adjacent) {
-    nb_model model = {0};
+    nb_transformer transformer = {0};
+    nb_layer_table table = {0};
     nb_loader loader = {.store = store};
-    nb_status status = describe(&loader, &model);
+    nb_status status = describe(&loader, &transformer, &table);
     nb_loader_free(&loader);
-    nb_layer_table_close(&model.layer_table);
-    free(model.transformer.layers);
-    *adjacent = !model.transformer.split_halves;
+    nb_layer_table_close(&table);
+    free(transformer.layers);
+    *adjacent = !transformer.split_halves;
     return status;
 }
 
@@ -78,8 +81,7 @@ static uint64_t unread_bytes(const nb_model *model, const nb_loader *loader) {
 }
 
 /* Within its original context a model with LongRoPE runs on the short factors, as it does in transformers. */
-uint32_t nb_model_default_context(const nb_model *model) {
-    const nb_transformer *transformer = &model->transformer;
+static uint32_t default_context(const nb_transformer *transformer) {
     uint32_t context = NB_MIN(transformer->trained_context, NB_MAX_DEFAULT_CONTEXT);
     return transformer->short_context ? NB_MIN(context, transformer->short_context) : context;
 }
@@ -87,23 +89,26 @@ uint32_t nb_model_default_context(const nb_model *model) {
 /* A server has the states of its answers, its scorers and their snapshots in one allocation. */
 static uint32_t affordable_sequences(const nb_model *model, uint32_t wanted) {
     uint64_t bytes = NB_MIN(SEQUENCE_STATE_BYTES, nb_device_max_allocation(model->device) / 4);
-    uint64_t fitting = bytes / NB_MAX(nb_state_bytes(&model->transformer), 1);
+    uint64_t fitting =
+        bytes / NB_MAX(nb_state_bytes(&model->transformer, nb_all_layers(&model->transformer)), 1);
     return (uint32_t)NB_MIN(wanted, NB_MAX(fitting, MIN_SEQUENCES));
 }
 
 static nb_model_info summarize(const nb_model *model, const nb_loader *loader) {
     const nb_transformer *transformer = &model->transformer;
+    uint64_t page_bytes =
+        nb_kv_page_bytes(transformer, nb_all_layers(transformer), NB_POOL_FULL, NB_CACHE_F16);
     nb_model_info info = {.architecture = loader->architecture,
                           .vocabulary = transformer->vocabulary,
                           .width = transformer->width,
                           .layers = transformer->layer_count,
                           .trained_context = transformer->trained_context,
-                          .default_context = nb_model_default_context(model),
-                          .state_bytes = nb_state_bytes(transformer),
+                          .default_context = default_context(transformer),
+                          .state_bytes = nb_state_bytes(transformer, nb_all_layers(transformer)),
                           .default_sequences = affordable_sequences(model, DEFAULT_SEQUENCES),
                           .table_sequences = affordable_sequences(model, TABLE_SEQUENCES),
                           .parameters = nb_store_parameters(loader->store),
-                          .kv_bytes_per_token = nb_kv_page_bytes(transformer, NB_POOL_FULL) / NB_PAGE_TOKENS};
+                          .kv_bytes_per_token = page_bytes / NB_PAGE_TOKENS};
     for (size_t i = 0; i < nb_store_count(loader->store); i++)
         info.weight_bytes += nb_store_at(loader->store, i)->bytes;
     const nb_int4_table *int4 = &model->layer_table.int4; /* above, only its scales were counted */
@@ -121,45 +126,53 @@ static nb_status open_tokenizer(nb_model *model, const nb_metadata *metadata) {
     return model->tokenizer_error ? NB_OK : NB_ERROR_MEMORY;
 }
 
-static nb_status load(nb_model *model, const char *path, const nb_model_options *options, nb_loader *loader) {
+nb_status nb_model_read(nb_model *model, const char *path, const nb_model_options *options, bool sizes_only) {
     nb_store *store = &model->store;
+    nb_loader *loader = &model->loader;
     NB_TRY(nb_pooling_check_name(options->pooling));
     NB_TRY(nb_device_open(options->device, options->threads, &model->device));
     const char *type;
-    NB_TRY(nb_source_open(path, options, store, &type));
-    nb_status status = describe(loader, model);
-    if (status != NB_OK) {
-        nb_prefix_error("%s", path);
-        return status;
-    }
+    NB_TRY(nb_source_open(path, options, sizes_only, store, &type));
+    *loader = (nb_loader){.store = store};
+    NB_TRY(nb_in_file(path, describe(loader, &model->transformer, &model->layer_table)));
+    NB_TRY(nb_check_layouts(loader, model->device));
     model->info = summarize(model, loader);
     model->info.type = type;
+    if (sizes_only)
+        return NB_OK;
     NB_TRY(nb_generation_config_read(&store->metadata, model->info.vocabulary, &model->arena,
                                      &model->generation));
     NB_TRY(nb_pooling_read(loader, options->pooling != NULL, &model->arena, &model->pooling));
-    NB_TRY(open_tokenizer(model, &store->metadata));
-    return nb_loader_place(loader, model->device, options->progress, &model->weights);
+    return open_tokenizer(model, &store->metadata);
 }
 
-nb_status nb_model_open(const char *path, const nb_model_options *given, nb_model **result) {
-    NB_REQUIRE(path && result, "path or model is NULL");
-    *result = NULL;
-    nb_model_options options = {.size = sizeof options};
-    if (given)
-        NB_TRY(NB_READ_SIZED(options, given));
-    nb_model *model = calloc(1, sizeof *model);
-    if (!model)
-        return NB_FAIL_MEMORY();
+/* The host gets a description of its own, to point into its own memory. */
+static nb_status load_host_side(nb_model *model, nb_progress progress, uint64_t *done) {
     nb_loader loader = {.store = &model->store};
-    nb_status status = nb_store_check(&model->store, load(model, path, &options, &loader));
+    nb_layer_table table = {0};
+    nb_share share = {&loader, &model->host.transformer, model->placement.split, NB_HOST, model->host.device};
+    nb_status status = describe(&loader, &model->host.transformer, &table);
+    if (status == NB_OK)
+        status = nb_place_share(share, progress, done, &model->host.weights);
+    nb_layer_table_close(&table);
     nb_loader_free(&loader);
+    return status;
+}
+
+nb_status nb_model_load(nb_model *model, nb_progress progress) {
+    nb_split split = model->placement.split;
+    nb_share share = {&model->loader, &model->transformer, split, NB_MAIN, model->device};
+    uint64_t done = 0;
+    NB_TRY(nb_place_share(share, progress, &done, &model->weights));
+    return nb_is_split(split) ? load_host_side(model, progress, &done) : NB_OK;
+}
+
+void nb_model_drop_files(nb_model *model) {
+    if (model->placement.stream_tokens)
+        return;
+    nb_loader_free(&model->loader);
     if (!model->layer_table.width)
         nb_store_close(&model->store);
-    if (status == NB_OK)
-        *result = model;
-    else
-        nb_model_close(model);
-    return status;
 }
 
 void nb_model_close(nb_model *model) {
@@ -167,7 +180,11 @@ void nb_model_close(nb_model *model) {
         return;
     nb_tokenizer_close(model->tokenizer);
     nb_layer_table_close(&model->layer_table);
+    nb_loader_free(&model->loader);
     nb_store_close(&model->store);
+    nb_device_deallocate(model->host.device, model->host.weights);
+    nb_device_close(model->host.device);
+    free(model->host.transformer.layers);
     nb_device_deallocate(model->device, model->weights);
     nb_device_close(model->device);
     free(model->transformer.layers);
@@ -177,6 +194,10 @@ void nb_model_close(nb_model *model) {
 
 const nb_model_info *nb_model_get_info(const nb_model *model) {
     return model ? &model->info : NULL;
+}
+
+const nb_plan *nb_model_get_plan(const nb_model *model) {
+    return model ? &model->plan : NULL;
 }
 
 nb_status nb_model_get_sampling(const nb_model *model, nb_generate_options *options) {

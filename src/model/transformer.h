@@ -1,4 +1,4 @@
-/* A decoder-only transformer: its settings and weights, and the one forward pass that runs it.
+/* A decoder-only transformer: its settings and weights. The one forward pass that runs it is in forward/.
  *
  * A layer is a mixer, which moves information between tokens, and then feed-forward branches, which treat
  * each token by itself. Enums name the kind of each. A family is which kinds and optional parts its layers
@@ -110,6 +110,10 @@ typedef struct nb_feed_forward {
     const float *post_norm;                  /* optional */
 } nb_feed_forward;
 
+static inline const nb_ffn_branch *nb_last_branch(const nb_feed_forward *feed_forward) {
+    return &feed_forward->branches[feed_forward->branch_count - 1];
+}
+
 /* ---- Layers ---- */
 
 /* residual += post_norm(output(activation(gate(residual)) * the layer's slice of the token's embeddings)). */
@@ -176,6 +180,16 @@ typedef struct nb_transformer {
     nb_head head;                         /* what `output` gives */
 } nb_transformer;
 
+/* Some consecutive layers. */
+typedef struct nb_layers {
+    uint32_t first;
+    uint32_t end;
+} nb_layers;
+
+static inline nb_layers nb_all_layers(const nb_transformer *model) {
+    return (nb_layers){0, model->layer_count};
+}
+
 static inline uint32_t nb_head_width(const nb_transformer *model, nb_head head) {
     switch (head) {
     case NB_HEAD_VOCABULARY: return model->vocabulary;
@@ -186,59 +200,5 @@ static inline uint32_t nb_head_width(const nb_transformer *model, nb_head head) 
 
 /* GGUF's numbers for "pooling_type". */
 enum { NB_POOLING_NONE, NB_POOLING_MEAN, NB_POOLING_CLS, NB_POOLING_LAST, NB_POOLING_RANK };
-
-/* Device memory for one step. Each array before `logits` has a row for each token. */
-typedef struct nb_activations {
-    float *residual;             /* the stream that every part of a layer adds to */
-    float *queries;              /* attention's */
-    float *keys;                 /* on their way to the cache */
-    float *values;               /* likewise */
-    float *mixer_gates;          /* a mixer's, for each value of its result */
-    float *delta_inputs;         /* a delta net's queries, keys and values */
-    float *decays;               /* its inputs for each head */
-    float *strengths;            /* likewise */
-    float *mixed;                /* a mixer's result, before its output matrix */
-    float *gate;                 /* a branch's hidden values, for each of a token's slots */
-    float *up;                   /* scratch of the same size */
-    float *angles[NB_ROTATIONS]; /* the cosines and sines of each rotation */
-    float *aside;                /* a result on its way to a norm, or the input of several branches */
-    float *branch_result;        /* on its way to the branch's own post-norm */
-    float *normed;               /* the input of a matrix that has an input_order, after its norm */
-    float *ordered;              /* that input, in that order */
-    float *router_logits;        /* [experts] */
-    float *route_weights;        /* [slots] */
-    float *routes;               /* [slots] experts, as uint32_t */
-    float *layer_embeddings;     /* each token's row of the table, put there by the caller */
-    float *picked_residual;      /* `residual`, with only the outputs' rows */
-    float *picked_mixed;         /* `mixed`, likewise */
-    float *picked_embeddings;    /* `layer_embeddings`, likewise */
-    float *logits;
-    nb_candidate *candidates;
-    float *logprobs;
-    nb_sample_op sample; /* but for its logits and width */
-    uint32_t *overflow;
-    uint16_t *caches[NB_POOLS];
-    float *states; /* the delta nets' */
-} nb_activations;
-
-/* Points all before `logits` into `memory`, and returns the bytes used. NULL only measures. */
-uint64_t nb_place_activations(const nb_transformer *model, uint32_t tokens, void *memory,
-                              nb_activations *activations);
-uint64_t nb_kv_page_bytes(const nb_transformer *model, nb_kv_pool pool);
-/* What one sequence keeps in all the delta nets. */
-uint64_t nb_state_bytes(const nb_transformer *model);
-size_t nb_max_forward_ops(const nb_transformer *model);
-
-/* The list of operations that nb_write_forward_ops wrote. */
-typedef struct nb_forward {
-    size_t count; /* of operations */
-    /* Where the layers start that only read earlier layers' caches, or 0. The operations from there on need a
-     * step whose tokens are all outputs. */
-    size_t split;
-} nb_forward;
-
-/* `context` is the session's. */
-nb_forward nb_write_forward_ops(const nb_transformer *model, uint32_t context,
-                                const nb_activations *activations, nb_op *ops);
 
 #endif

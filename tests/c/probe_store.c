@@ -49,8 +49,8 @@ int main(int argc, char **argv) {
         return 2;
     nb_store store = {0};
     const char *type;
-    bool ok = nb_source_open(argv[1], &(nb_model_options){.type = argv[2], .lora = argv[4]}, &store, &type) ==
-              NB_OK;
+    bool ok = nb_source_open(argv[1], &(nb_model_options){.type = argv[2], .lora = argv[4]}, false, &store,
+                             &type) == NB_OK;
     if (!ok)
         fprintf(stderr, "%s\n", nb_error_message());
     for (size_t i = 0; ok && i < nb_metadata_count(&store.metadata); i++)

@@ -180,8 +180,8 @@ static void test_cancelled_and_damaged_compact_files(void **state) {
         seen = (watcher){.calls_left = calls};
         nb_store store = {0};
         nb_status status = nb_source_open(
-            ".", &(nb_model_options){.threads = 2, .type = "compact", .progress = {watch, &seen}}, &store,
-            &(const char *){NULL});
+            ".", &(nb_model_options){.threads = 2, .type = "compact", .progress = {watch, &seen}}, false,
+            &store, &(const char *){NULL});
         nb_store_close(&store);
         if (status == NB_OK)
             break;

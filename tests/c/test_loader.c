@@ -1,6 +1,6 @@
 /* What the loader makes of a tensor's stored type. */
 #include "devices.h"
-#include "model/load/loader.h"
+#include "model/load/place.h"
 
 enum { ROWS = 2, COLUMNS = 512, Q3_K_ROW_BYTES = 220 };
 
@@ -36,19 +36,17 @@ static void sizes_are_those_of_the_file(void **state) {
     free_model(&model);
 }
 
-static void a_missing_layout_is_refused_before_anything_is_allocated(void **state) {
+static void a_missing_layout_is_refused_by_name(void **state) {
     nb_device *device = open_or_skip(state);
     nb_backend floats_only = *device->backend;
     floats_only.supports = nb_holds_floats;
     device->backend = &floats_only;
     one_matrix model;
     want_q3_k(&model);
-    nb_memory memory = {0};
-    assert_int_equal(nb_loader_place(&model.loader, device, (nb_progress){0}, &memory), NB_ERROR_UNSUPPORTED);
+    assert_int_equal(nb_check_layouts(&model.loader, device), NB_ERROR_UNSUPPORTED);
     assert_string_equal(
         nb_error_message(),
         "tensor blk.0.ffn_up.weight: the cpu device lacks the layout 3_I8, which Q3_K weights need");
-    assert_null(memory.data);
     free_model(&model);
     nb_device_close(device);
 }
@@ -56,7 +54,7 @@ static void a_missing_layout_is_refused_before_anything_is_allocated(void **stat
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sizes_are_those_of_the_file),
-        ON_DEVICE(a_missing_layout_is_refused_before_anything_is_allocated, "cpu"),
+        ON_DEVICE(a_missing_layout_is_refused_by_name, "cpu"),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

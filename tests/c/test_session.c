@@ -7,12 +7,28 @@
 
 enum { SEQUENCES = 4, MAX_SELECTED = 9, MOVES = 120 };
 
+static nb_model *open_with(const family *kind, nb_model_options options) {
+    model_file saved = save_model(kind);
+    nb_model *model;
+    nb_status status = nb_model_open(saved.path, &options, &model);
+    unlink(saved.path);
+    assert_ok(status);
+    return model;
+}
+
+static nb_model *open_model(const family *kind, void **state) {
+    nb_device_close(open_or_skip(state));
+    return open_with(kind,
+                     (nb_model_options){.size = sizeof(nb_model_options), .device = *state, .threads = 2});
+}
+
 /* ---- A history. cmocka's assertions belong to one thread, so it notes its first fault instead. ---- */
 
 typedef struct history {
     const nb_model *model;
     float tolerance; /* 0 for the same bits */
     unsigned seed;
+    int moves;
     uint32_t batch;
     uint32_t cache_tokens;
     uint64_t snapshot_bytes;
@@ -167,7 +183,7 @@ static void check_tokens(history *story) {
 static void make_moves(history *story) {
     static void (*const moves[])(history *) = {run_batch,     run_batch,    run_batch,
                                                fork_sequence, cut_sequence, cut_sequence};
-    for (int move = 0; move < MOVES && !*story->fault; move++) {
+    for (int move = 0; move < story->moves && !*story->fault; move++) {
         moves[below(&story->seed, NB_COUNT(moves))](story);
         check_tokens(story);
     }
@@ -203,6 +219,7 @@ static history *begin(const nb_model *model, void **state, unsigned seed, uint32
     story->model = model;
     story->tolerance = strncmp(*state, "cpu", 3) == 0 ? 0 : 1e-2F;
     story->seed = seed;
+    story->moves = MOVES;
     story->batch = batch;
     story->cache_tokens = cache_tokens;
     story->reports_left = -1;
@@ -236,6 +253,21 @@ static void test_histories_match_lone_runs(void **state) {
         }
         assert_true(seen[NB_ERROR_ARGUMENT] && seen[NB_ERROR_CACHE_FULL]);
         assert_true(seen[NB_ERROR_CONTEXT] && seen[NB_ERROR_CANCELLED]);
+        nb_model_close(model);
+    }
+}
+
+/* Forks and cuts must reach the pages and states of both sides. Steps of 8 tokens or more are streamed. */
+static void test_histories_on_two_devices(void **state) {
+    nb_device_close(open_or_skip(state));
+    for (size_t kind = 0; kind < NB_COUNT(families); kind++) {
+        nb_model_options options = {.size = sizeof options, .device = *state, .threads = 2, .gpu_layers = 1};
+        nb_model *model = open_with(&families[kind], options);
+        assert_int_equal(nb_model_get_plan(model)->host_layers, layer_count(&families[kind]) - 1);
+        history *story = begin(model, state, 30, 20, SEQUENCES * CONTEXT);
+        story->moves = MOVES / 3;
+        play(story);
+        finish(story);
         nb_model_close(model);
     }
 }
@@ -424,6 +456,9 @@ int main(void) {
         ON_DEVICE(test_histories_match_lone_runs, "cpu"),
         ON_DEVICE(test_histories_match_lone_runs, "cuda"),
         ON_DEVICE(test_histories_match_lone_runs, WEBGPU_HARDWARE),
+        ON_DEVICE(test_histories_on_two_devices, "reference"),
+        ON_DEVICE(test_histories_on_two_devices, "cuda"),
+        ON_DEVICE(test_histories_on_two_devices, WEBGPU_HARDWARE),
         ON_DEVICE(test_threads_repeat_the_same_bits, "cpu"),
         ON_DEVICE(test_threads_repeat_the_same_bits, "cuda"),
         ON_DEVICE(test_threads_repeat_the_same_bits, WEBGPU_HARDWARE),

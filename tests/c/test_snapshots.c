@@ -28,15 +28,19 @@ static world *create(uint32_t window, bool has_states, uint32_t snapshots, uint6
         {.mixer = {.kind = NB_MIXER_DELTA, .delta = {.key_heads = 1, .value_heads = 1}}},
     };
     nb_transformer model = {.layers = layers, .layer_count = 1 + has_states, .window = window};
+    nb_layers all_layers = nb_all_layers(&model);
     uint64_t window_bytes =
-        window < CONTEXT ? nb_page_count(window) * nb_kv_page_bytes(&model, NB_POOL_WINDOW) : 0;
+        window < CONTEXT
+            ? nb_page_count(window) * nb_kv_page_bytes(&model, all_layers, NB_POOL_WINDOW, NB_CACHE_F16)
+            : 0;
     nb_session_options settings = {.context = CONTEXT,
                                    .sequences = SEQUENCES,
                                    .cache_tokens = cache_tokens,
                                    .batch = BATCH,
-                                   .snapshot_bytes = snapshots * (nb_state_bytes(&model) + window_bytes) + 1};
+                                   .snapshot_bytes =
+                                       snapshots * (nb_state_bytes(&model, all_layers) + window_bytes) + 1};
     world *all = test_calloc(1, sizeof *all);
-    all->room = nb_capacity_for(&model, &settings, 0, UINT64_MAX);
+    all->room = nb_capacity_for(&model, &settings, 0, NB_CACHE_F16, UINT64_MAX);
     assert_true(all->room.pages[NB_POOL_FULL] <= MAX_PLACES && all->room.states <= MAX_PLACES);
     assert_ok(nb_pages_create(&all->pages, &all->arena, all->room));
     for (uint32_t i = 0; i < SEQUENCES; i++)

@@ -143,18 +143,17 @@ static void write_model(const family *kind, FILE *file) {
     nb_metadata_free(&metadata);
 }
 
-static nb_model *open_model(const family *kind, void **state) {
-    nb_device_close(open_or_skip(state));
-    char path[] = "/tmp/nibble-test-XXXXXX";
-    FILE *file = fdopen(mkstemp(path), "wb");
+typedef struct model_file {
+    char path[32];
+} model_file;
+
+/* The caller unlinks it. */
+static model_file save_model(const family *kind) {
+    model_file saved = {"/tmp/nibble-test-XXXXXX"};
+    FILE *file = fdopen(mkstemp(saved.path), "wb");
     assert_non_null(file);
     write_model(kind, file);
-    nb_model *model;
-    nb_model_options options = {.size = sizeof options, .device = *state, .threads = 2};
-    nb_status status = nb_model_open(path, &options, &model);
-    unlink(path);
-    assert_ok(status);
-    return model;
+    return saved;
 }
 
 #endif

@@ -21,6 +21,8 @@ sys.path.insert(0, str(BUILD / "python"))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
 pytest.register_assert_rewrite("likelihoods", "running", "vocabularies")  # a failed check shows its values
 
+DEVICE_NOTE = r"(?m)^device: .*\n"
+
 
 def pytest_configure(config):
     """The sanitizer's runtime is preloaded for pytest's workers, not for the programs that tests start."""
@@ -39,7 +41,7 @@ def build_dir():
 @pytest.fixture(scope="session")
 def cli():
     """Runs the command. `env` adds to the environment, and `prefix` is a program to run it under.
-    The line that tells a checkpoint's type is taken out of `stderr`, and becomes `type_note`."""
+    The lines that tell the type and the device are taken out of `stderr`: `type_note` and `device_note`."""
 
     def run(*args, input=None, env=None, prefix=()):
         result = subprocess.run(
@@ -53,7 +55,8 @@ def cli():
         )
         note = re.search(r"(?m)^type: .*\n", result.stderr)
         result.type_note = note[0] if note else ""
-        result.stderr = result.stderr.replace(result.type_note, "", 1)
+        result.device_note = "".join(re.findall(DEVICE_NOTE, result.stderr))
+        result.stderr = re.sub(DEVICE_NOTE, "", result.stderr.replace(result.type_note, "", 1))
         return result
 
     return run

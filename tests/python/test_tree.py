@@ -60,7 +60,7 @@ def test_includes_point_down():
 
 
 def test_the_engines_folders_include_downwards():
-    layers = ["session", "generate", "schedule", "score"]
+    layers = ["session", "plan", "generate", "schedule", "score"]
     for file, header in INCLUDES:
         own, other = (re.match(r"src/engine/(\w+)/", path) for path in (file, header))
         if own and other:

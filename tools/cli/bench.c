@@ -117,14 +117,22 @@ static bool report(const nb_model *model, double read, rate prefilling, rate dec
     return true;
 }
 
-static bool bench_workload(const nb_model *model, double read, workload *work) {
+static uint64_t longest_sequence(void) {
+    return (uint64_t)depth + (prompt_tokens > generated_tokens ? prompt_tokens : generated_tokens);
+}
+
+static nb_session_options workload_settings(void) {
     nb_session_options settings = session_options();
-    uint64_t longest =
-        (uint64_t)depth + (prompt_tokens > generated_tokens ? prompt_tokens : generated_tokens);
     if (!settings.context)
-        settings.context = longest < UINT32_MAX ? (uint32_t)longest : UINT32_MAX;
+        settings.context = longest_sequence() < UINT32_MAX ? (uint32_t)longest_sequence() : UINT32_MAX;
     settings.sequences = sequences;
     settings.cache_tokens = sequences * ((uint64_t)depth + generated_tokens) + prompt_tokens;
+    return settings;
+}
+
+static bool bench_workload(const nb_model *model, double read, workload *work) {
+    nb_session_options settings = workload_settings();
+    uint64_t longest = longest_sequence();
     if (!check(nb_session_create(model, &settings, &work->session)))
         return false;
     if (longest > settings.context)
@@ -165,9 +173,10 @@ static outcome bench(char **arguments, size_t count) {
         return wrong_usage("-np, -r and one of -p and -n must be above 0");
     char *path;
     nb_model *model = NULL;
+    nb_session_options settings = workload_settings();
     double read = 0;
     bool loaded = resolve_model(arguments[0], NB_FOR_MODEL, false, &path) && measure_read_bandwidth(&read) &&
-                  load_model(path, &model);
+                  load_model(path, model_options(&settings, NB_USE_SESSION), &model);
     nb_free(path);
     if (!loaded)
         return FAILED;

@@ -45,7 +45,8 @@ static outcome choose(char **arguments, size_t count) {
     nb_model *model = NULL;
     nb_session *session = NULL;
     nb_score *scores = NULL;
-    bool done = open_model(arguments[0], &model) && check(nb_session_create(model, &settings, &session)) &&
+    bool done = open_model(arguments[0], model_options(&settings, NB_USE_SESSION), &model) &&
+                check(nb_session_create(model, &settings, &session)) &&
                 check(nb_choose(session, &prompt, &choices, &scores)) && print_scores(&choices, scores);
     nb_free(scores);
     nb_session_free(session);

@@ -6,13 +6,26 @@
 
 extern const command run_command, choose_command, tokenize_command, bench_command, download_command,
     inspect_command, quantize_command, perplexity_command, classify_command, rerank_command, embed_command,
-    serve_command, devices_command, list_command, remove_command;
+    serve_command, devices_command, list_command, remove_command, plan_command;
 
 static const command *const commands[] = {
-    &run_command,        &choose_command,   &classify_command, &rerank_command,
-    &embed_command,      &tokenize_command, &inspect_command,  &bench_command,
-    &download_command,   &list_command,     &remove_command,   &quantize_command,
-    &perplexity_command, &serve_command,    &devices_command,  NULL,
+    &run_command,
+    &choose_command,
+    &classify_command,
+    &rerank_command,
+    &embed_command,
+    &tokenize_command,
+    &inspect_command,
+    &bench_command,
+    &download_command,
+    &list_command,
+    &remove_command,
+    &quantize_command,
+    &perplexity_command,
+    &serve_command,
+    &plan_command,
+    &devices_command,
+    NULL,
 };
 
 static void print_overview(FILE *to) {

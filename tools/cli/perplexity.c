@@ -128,10 +128,14 @@ static bool score_chunk(study *job, uint64_t index) {
 static bool open_models(study *job) {
     uint32_t chunk = DEFAULT_CHUNK;
     for (reader *one = job->readers; one < job->readers + job->reader_count; one++) {
-        if (!open_model(one->name, &one->model))
+        nb_session_options settings = session_options();
+        settings.sequences = 1;
+        nb_model_options wanted = model_options(&settings, NB_USE_SESSION);
+        wanted.longest_context = false; /* the context is a chunk */
+        if (!open_model(one->name, wanted, &one->model))
             return false;
-        common.type = "keep"; /* these two are for the reference */
-        common.lora = NULL;
+        common.type = "keep"; /* these are for the reference */
+        common.lora = common.cache_type = NULL;
         const nb_model_info *info = nb_model_get_info(one->model);
         if (job->vocabulary && job->vocabulary != info->vocabulary)
             return fail("the two models have different vocabularies: %u and %u tokens", job->vocabulary,

@@ -110,8 +110,7 @@ static outcome rerank(char **arguments, size_t count) {
         return WRONG_USAGE;
     job work = {.score = score, .write = write_score, .names_all_errors = !common.json || top};
     ranking list = {0};
-    bool fine = open_job(&work, arguments[0], arguments[2]) && load_model(work.model_path, &work.model) &&
-                start_job(&work);
+    bool fine = open_job(&work, arguments[0], arguments[2]) && load_job_model(&work) && start_job(&work);
     while (fine && has_more_rows(&work) && (fine = score_chunk(&work)))
         add_chunk(&list, &work);
     if (fine) {

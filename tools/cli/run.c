@@ -271,8 +271,8 @@ static bool converse(const char *path, nb_text prompt) {
     nb_model *model = NULL;
     nb_session *session = NULL;
     choose_seed(!prompt.data);
-    bool done = open_model(path, &model) && settle_sampling(model) &&
-                check(nb_session_create(model, &settings, &session)) &&
+    bool done = open_model(path, model_options(&settings, NB_USE_SESSION), &model) &&
+                settle_sampling(model) && check(nb_session_create(model, &settings, &session)) &&
                 (prompt.data ? respond_once(session, prompt) : chat(session));
     nb_session_free(session);
     nb_model_close(model);

@@ -55,7 +55,7 @@ typedef struct command {
     const char *summary;
     const char *example;
     const option *options; /* ends with a zeroed entry; may be NULL */
-    bool runs_model;       /* takes --device, -t, -c, -b, --type and --lora; every command takes --json */
+    bool runs_model;       /* takes --device and the other model options; every command takes --json */
     outcome (*run)(char **arguments, size_t count);
 } command;
 
@@ -67,7 +67,12 @@ typedef struct common_flags {
     uint32_t threads;
     uint32_t context;
     uint32_t batch;
-    float snapshot_memory; /* in GB */
+    const char *cache_type;
+    float snapshot_memory; /* in GB, like the next two */
+    float gpu_memory;
+    float host_memory;
+    int64_t gpu_layers; /* -1 leaves it to the plan */
+    uint32_t cpu_moe_layers;
     bool json;
 } common_flags;
 
@@ -163,13 +168,13 @@ extern const nb_progress progress_bar;
 /* Turns a path or a hub name into a local path, and --lora too. `force` is that of nb_download. Free `*path`
  * with nb_free. */
 bool resolve_model(const char *name, nb_purpose purpose, bool force, char **path);
-/* Opens a path or a hub name, as the common flags say. */
-bool open_model(const char *name, nb_model **model);
-/* The same for a path that resolve_model gave. */
-bool load_model(const char *path, nb_model **model);
 /* Session options as the common flags say. */
 nb_session_options session_options(void);
-/* That of a session with those options. */
-uint32_t context_length(const nb_model *model);
+/* Model options likewise, with a plan for such a session, which they point to. */
+nb_model_options model_options(const nb_session_options *session, nb_use use);
+/* Opens a path or a hub name, and says what runs it. */
+bool open_model(const char *name, nb_model_options options, nb_model **model);
+/* The same for a path that resolve_model gave. */
+bool load_model(const char *path, nb_model_options options, nb_model **model);
 
 #endif

@@ -50,30 +50,16 @@ static void tell_type(const nb_model_info *info) {
               stderr);
 }
 
-bool load_model(const char *path, nb_model **model) {
-    nb_model_options options = {.size = sizeof options,
-                                .device = common.device,
-                                .threads = common.threads,
-                                .type = common.type,
-                                .progress = progress_bar,
-                                .pooling = common.pooling,
-                                .lora = common.lora};
-    catch_interrupt(true); /* so that an interrupted quantizer removes its file */
-    bool opened = check(nb_model_open(path, &options, model));
-    catch_interrupt(false);
-    clear_progress();
-    if (opened)
-        tell_type(nb_model_get_info(*model));
-    return opened;
+static void tell_plan(const nb_plan *plan, bool with_context) {
+    fprintf(stderr, "device: %s", plan->summary);
+    if (with_context)
+        fprintf(stderr, "; context %u", plan->session.context);
+    fputc('\n', stderr);
 }
 
-bool open_model(const char *name, nb_model **model) {
-    char *path;
-    if (!resolve_model(name, NB_FOR_TEXT, false, &path))
-        return false;
-    bool opened = load_model(path, model);
-    nb_free(path);
-    return opened;
+/* A size too large to count in bytes is as good as no limit. */
+static uint64_t in_bytes(float gigabytes) {
+    return (uint64_t)fmin(ceil(gigabytes * 1e9), 0x1p62);
 }
 
 nb_session_options session_options(void) {
@@ -81,9 +67,50 @@ nb_session_options session_options(void) {
                                 .context = common.context,
                                 .batch = common.batch,
                                 .progress = progress_bar,
-                                .snapshot_bytes = (uint64_t)ceil(common.snapshot_memory * 1e9)};
+                                .snapshot_bytes = in_bytes(common.snapshot_memory),
+                                .cache_type = common.cache_type};
 }
 
-uint32_t context_length(const nb_model *model) {
-    return common.context ? common.context : nb_model_get_info(model)->default_context;
+static int32_t gpu_layers(void) {
+    if (common.gpu_layers == 0 || (was_given(&common.gpu_memory) && common.gpu_memory == 0))
+        return NB_NO_GPU_LAYERS;
+    return common.gpu_layers < 0 ? 0 : (int32_t)fmin((double)common.gpu_layers, INT32_MAX);
+}
+
+nb_model_options model_options(const nb_session_options *session, nb_use use) {
+    return (nb_model_options){.size = sizeof(nb_model_options),
+                              .device = common.device,
+                              .threads = common.threads,
+                              .type = common.type,
+                              .progress = progress_bar,
+                              .pooling = common.pooling,
+                              .session = session,
+                              .use = use,
+                              .longest_context = true,
+                              .gpu_bytes = in_bytes(common.gpu_memory),
+                              .host_bytes = in_bytes(common.host_memory),
+                              .gpu_layers = gpu_layers(),
+                              .cpu_moe_layers = common.cpu_moe_layers};
+}
+
+bool load_model(const char *path, nb_model_options options, nb_model **model) {
+    options.lora = common.lora; /* which is a path by now */
+    catch_interrupt(true);      /* so that an interrupted quantizer removes its file */
+    bool opened = check(nb_model_open(path, &options, model));
+    catch_interrupt(false);
+    clear_progress();
+    if (!opened)
+        return false;
+    tell_type(nb_model_get_info(*model));
+    tell_plan(nb_model_get_plan(*model), options.longest_context);
+    return true;
+}
+
+bool open_model(const char *name, nb_model_options options, nb_model **model) {
+    char *path;
+    if (!resolve_model(name, NB_FOR_TEXT, false, &path))
+        return false;
+    bool opened = load_model(path, options, model);
+    nb_free(path);
+    return opened;
 }

@@ -8,7 +8,7 @@
 
 enum { TABLES = 4 };
 
-common_flags common;
+common_flags common = {.gpu_layers = -1};
 static bool wants_help;
 static const char *hub_repository;
 static const char *hub_file;
@@ -31,13 +31,19 @@ static void note_given(const option *entry) {
     given[given_count++] = entry->value;
 }
 
-static const option model_options[] = {
+static const option running_options[] = {
     {"--device NAME", OPTION_TEXT, &common.device,
      "auto (the default), cpu, cuda, webgpu or reference; see 'nibble devices'"},
     THREADS_OPTION,
-    {"-c, --ctx-size N", OPTION_COUNT, &common.context,
-     "context in tokens (default: the model's, up to 8192)"},
+    {"-c, --ctx-size N", OPTION_COUNT, &common.context, "context in tokens (default: the longest that fits)"},
     {"-b, --batch-size N", OPTION_COUNT, &common.batch, "prompt tokens in one step (default 512; GPU 2048)"},
+    {"--cache-type TYPE", OPTION_TEXT, &common.cache_type, "of the KV cache: f16 (the default), q8 or q4"},
+    {"--gpu-memory GB", OPTION_REAL, &common.gpu_memory, "the most to take on a GPU (default: what is free)"},
+    {"--host-memory GB", OPTION_REAL, &common.host_memory,
+     "the most to take on the host (default: what is free)"},
+    {"-ngl, --gpu-layers N", OPTION_LIMIT, &common.gpu_layers, "layers on the GPU (default: what fits)"},
+    {"-ncmoe, --n-cpu-moe N", OPTION_COUNT, &common.cpu_moe_layers,
+     "layers whose experts stay on the host (default: as need be)"},
     {"--snapshot-memory GB", OPTION_REAL, &common.snapshot_memory,
      "for going back in a recurrent or sliding-window model (default: 0.5 to 4.3)"},
     {"--type TYPE", OPTION_TEXT, &common.type,
@@ -88,6 +94,16 @@ static outcome refuse_option(const command *chosen, const option *const *tables,
     static const synonym synonyms[] = {{"--adapter", "--lora"},
                                        {"--adapter-path", "--lora"},
                                        {"--context", "--ctx-size"},
+                                       {"--n-gpu-layers", "--gpu-layers"},
+                                       {"--num-gpu", "--gpu-layers"},
+                                       {"--cpu-moe", "--n-cpu-moe"},
+                                       {"-cmoe", "--n-cpu-moe"},
+                                       {"--gpu-memory-utilization", "--gpu-memory"},
+                                       {"-ctk", "--cache-type"},
+                                       {"-ctv", "--cache-type"},
+                                       {"--cache-type-k", "--cache-type"},
+                                       {"--cache-type-v", "--cache-type"},
+                                       {"--kv-cache-dtype", "--cache-type"},
                                        {"--num-ctx", "--ctx-size"},
                                        {"--max-model-len", "--ctx-size"},
                                        {"--max-tokens", "--predict"},
@@ -203,7 +219,7 @@ static outcome check_device(void) {
 }
 
 outcome execute(const command *chosen, char **words, size_t count) {
-    const option *tables[TABLES] = {chosen->options, chosen->runs_model ? model_options : NULL,
+    const option *tables[TABLES] = {chosen->options, chosen->runs_model ? running_options : NULL,
                                     strstr(chosen->arguments, "MODEL") ? naming_options : NULL,
                                     general_options};
     size_t arguments = 0;

@@ -12,8 +12,6 @@
 #include <unistd.h>
 
 enum {
-    MIN_DEFAULT_CONTEXT = 512,
-    DEFAULT_CONTEXTS_CACHED = 4,
     MAX_CONNECTIONS = 1 << 16,
     /* timeout(1) signals its child and then the whole group, which is one request to stop. */
     ECHO_NANOSECONDS = 100000000,
@@ -42,7 +40,8 @@ static const option options[] = {
     POOLING_OPTION,
     {"-np, --parallel N", OPTION_COUNT, &sequences,
      "answers that run together (default 32; fewer if states are large)"},
-    {"--cache-tokens N", OPTION_COUNT, &cache_tokens, "KV cache for all of them (default: four contexts)"},
+    {"--cache-tokens N", OPTION_COUNT, &cache_tokens,
+     "KV cache for all of them (default: up to four contexts)"},
     {"--queue N", OPTION_COUNT, &host.engine.queue, "answers that may wait beyond those (default 1024)"},
     {"--connections N", OPTION_COUNT, &host.clients.max_count, "most open connections (default 256)"},
     {"-to, --timeout N", OPTION_COUNT, &host.clients.idle_seconds,
@@ -102,8 +101,7 @@ static bool announce(int bound) {
                     NI_NUMERICHOST | NI_NUMERICSERV) != 0)
         return fail("cannot tell the server's address");
     char *url = format_text(own.ss_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", name, service);
-    fprintf(stderr, "Serving %s on %s at %s%s\n", host.model_name,
-            nb_device_description(nb_model_get_device(host.engine.model)), url,
+    fprintf(stderr, "Serving %s at %s%s\n", host.model_name, url,
             host.rules.key_count ? "" : ", with no API key");
     if (*made_key)
         fprintf(stderr, "Other machines can reach it, so clients must send this API key: %s\n", made_key);
@@ -147,46 +145,13 @@ static bool serve_until_signal(int bound) {
     return announced;
 }
 
-/* Halves the cache, and once that is a single context, the context too; but no size that the user gave. */
-static bool shrink(nb_session_options *settings) {
-    bool is_smallest = settings->cache_tokens == settings->context;
-    if (cache_tokens || (is_smallest && (common.context || settings->context / 2 < MIN_DEFAULT_CONTEXT)))
-        return false;
-    if (is_smallest)
-        settings->context /= 2;
-    uint64_t half = settings->cache_tokens / 2;
-    settings->cache_tokens = half > settings->context ? half : settings->context;
-    return true;
-}
-
-static bool create_batcher(worker *engine) {
-    nb_session_options *settings = &engine->settings;
-    uint64_t wanted = settings->cache_tokens;
-    nb_status status;
-    do
-        status = nb_batcher_create(engine->model, settings, &engine->batcher);
-    while (status == NB_ERROR_MEMORY && shrink(settings));
-    if (status == NB_ERROR_MEMORY)
-        return fail("%s; lower %s-c, -np or --snapshot-memory", nb_error_message(),
-                    cache_tokens ? "--cache-tokens, " : "");
-    if (status == NB_OK && settings->cache_tokens < wanted)
-        fprintf(stderr, "To fit the memory, the KV cache holds %llu tokens, and the context is %u\n",
-                (unsigned long long)settings->cache_tokens, settings->context);
-    return check(status);
-}
-
 static bool serve_model(const nb_model *model, int bound) {
-    nb_session_options settings = session_options();
-    settings.context = context_length(model);
-    if (!sequences)
-        sequences = nb_model_get_info(model)->default_sequences;
-    uint64_t contexts = sequences < DEFAULT_CONTEXTS_CACHED ? sequences : DEFAULT_CONTEXTS_CACHED;
-    settings.cache_tokens = cache_tokens ? cache_tokens : contexts * settings.context;
-    settings.sequences = sequences;
-    settings.progress = (nb_progress){on_scoring_step, &host.engine};
-    host.engine.model = model;
-    host.engine.settings = settings;
-    bool started = create_batcher(&host.engine) && start_worker(&host.engine);
+    worker *engine = &host.engine;
+    engine->model = model;
+    engine->settings = nb_model_get_plan(model)->session;
+    engine->settings.progress = (nb_progress){on_scoring_step, engine};
+    bool started =
+        check(nb_batcher_create(model, &engine->settings, &engine->batcher)) && start_worker(engine);
     bool served = started && serve_until_signal(bound);
     if (started)
         stop_worker(&host.engine);
@@ -229,8 +194,13 @@ static bool bind_and_serve(const char *name) {
     if (!allow_descriptors(host.clients.max_count))
         return false;
     int bound = bind_address(); /* first, so that a port in use does not cost a load */
+    nb_session_options settings = session_options();
+    settings.sequences = sequences;
+    settings.cache_tokens = cache_tokens;
     nb_model *model = NULL;
-    bool served = bound >= 0 && guard_address(bound) && open_model(name, &model) && serve_model(model, bound);
+    bool served = bound >= 0 && guard_address(bound) &&
+                  open_model(name, model_options(&settings, NB_USE_BATCHER), &model) &&
+                  serve_model(model, bound);
     nb_model_close(model);
     return served;
 }

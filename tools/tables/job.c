@@ -116,6 +116,11 @@ bool open_job(job *work, const char *model, const char *path) {
     return readable && resolve_model(model, NB_FOR_TEXT, false, &work->model_path);
 }
 
+bool load_job_model(job *work) {
+    nb_session_options settings = session_options();
+    return load_model(work->model_path, model_options(&settings, NB_USE_TABLE), &work->model);
+}
+
 bool start_job(job *work) {
     work->resumed_rows = work->tallies[ROWS_DONE];
     if (has_more_rows(work)) {

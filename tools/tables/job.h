@@ -64,6 +64,7 @@ struct job {
 outcome check_input_flags(void);
 /* Checks the input and finds the model. Close the job after a failure too. */
 bool open_job(job *work, const char *model, const char *path);
+bool load_job_model(job *work);
 /* Once `model` is loaded. Skips the rows that the tallies say are done. */
 bool start_job(job *work);
 bool has_more_rows(const job *work);

@@ -61,11 +61,14 @@ static void describe_job(const job *work, job_output *output) {
 /* The stamp shows that the bytes which are hashed are the ones that were loaded. */
 static bool load_and_fingerprint(job *work, uint64_t *fingerprint) {
     uint64_t stamp = stamp_model(work->model_path);
-    if (!load_model(work->model_path, &work->model))
+    if (!load_job_model(work))
         return false;
     const nb_model_info *info = nb_model_get_info(work->model);
-    fingerprint[OF_TYPE] = hash_text(info->weight_bytes, text_of(info->type ? info->type : ""));
-    fingerprint[OF_CONTEXT] = context_length(work->model);
+    uint64_t of_cache =
+        hash_text(info->weight_bytes, text_of(nb_model_get_plan(work->model)->session.cache_type));
+    fingerprint[OF_TYPE] = hash_text(of_cache, text_of(info->type ? info->type : ""));
+    /* The default depends on free memory, and only cutting rows to it can change a result. */
+    fingerprint[OF_CONTEXT] = job_flag.truncate ? info->default_context : common.context;
     catch_interrupt(true);
     return hash_model(work->model_path, &fingerprint[OF_MODEL]) &&
            (stamp_model(work->model_path) == stamp ||
@@ -78,7 +81,7 @@ static bool start_with_output(job *work, job_output *output) {
         return false;
     work->can_go_on = output->stream < 0;
     if (!work->can_go_on)
-        return load_model(work->model_path, &work->model) && start_job(work);
+        return load_job_model(work) && start_job(work);
     return check_output(output) && load_and_fingerprint(work, output->fingerprint) && choose_output(output) &&
            start_job(work);
 }

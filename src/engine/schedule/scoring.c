@@ -20,7 +20,7 @@ typedef struct scoring_run {
 typedef struct scoring {
     nb_job job; /* first, as above */
     const nb_prompts *prompts;
-    const nb_plan *plan;
+    const nb_scoring_plan *plan;
     nb_output_visitor *visit;
     void *user;
 
@@ -193,7 +193,7 @@ static nb_status find_shared_prefix(scoring *work, const nb_session *session) {
 }
 
 static nb_status prepare(scoring *work, nb_session *session, nb_arena *arena) {
-    const nb_plan *plan = work->plan;
+    const nb_scoring_plan *plan = work->plan;
     const nb_session_options *settings = nb_session_settings(session);
     NB_TRY(nb_session_check_head(session, plan->head));
     NB_TRY(find_shared_prefix(work, session));
@@ -264,7 +264,7 @@ static nb_status run_alone(scoring *work, nb_session *session) {
     return status;
 }
 
-nb_status nb_run_prompts(nb_session *session, const nb_prompts *prompts, const nb_plan *plan,
+nb_status nb_run_prompts(nb_session *session, const nb_prompts *prompts, const nb_scoring_plan *plan,
                          nb_output_visitor *visit, void *user) {
     if (!prompts->count)
         return NB_OK;
@@ -299,7 +299,7 @@ static nb_status find_likeliest(void *user, size_t prompt, size_t path, size_t d
 nb_status nb_likeliest_after(nb_session *session, nb_tokens prompt, int32_t *token) {
     NB_TRY(nb_check_fit(session, prompt.count, 0));
     search found = {.width = nb_session_vocabulary(session)};
-    nb_plan plan = {.head = NB_HEAD_VOCABULARY, .width = found.width};
+    nb_scoring_plan plan = {.head = NB_HEAD_VOCABULARY, .width = found.width};
     NB_TRY(
         nb_run_prompts(session, &(nb_prompts){.items = &prompt, .count = 1}, &plan, find_likeliest, &found));
     *token = found.likeliest;

@@ -22,7 +22,7 @@ typedef struct nb_branch {
  *
  * The shared tokens start every branch. The trunk's last token gives path 0's output at that depth, and each
  * lead token gives one too. */
-typedef struct nb_plan {
+typedef struct nb_scoring_plan {
     nb_head head;
     const int32_t *select; /* NULL for all of the head's values */
     bool logprobs;         /* as in nb_batch */
@@ -32,7 +32,7 @@ typedef struct nb_plan {
     size_t reach;              /* the most that any branch runs beyond the trunk */
     const nb_branch *branches; /* but for the first */
     size_t branch_count;
-} nb_plan;
+} nb_scoring_plan;
 
 /* None is empty, and each fits the context with the plan's reach. */
 typedef struct nb_prompts {
@@ -45,7 +45,7 @@ typedef nb_status nb_output_visitor(void *user, size_t prompt, size_t path, size
 
 /* In a caller's own session, sequence 0 then holds the prefix that the prompts share, and the others nothing.
  */
-nb_status nb_run_prompts(nb_session *session, const nb_prompts *prompts, const nb_plan *plan,
+nb_status nb_run_prompts(nb_session *session, const nb_prompts *prompts, const nb_scoring_plan *plan,
                          nb_output_visitor *visit, void *user);
 /* The same for one prompt, and its likeliest next token. */
 nb_status nb_likeliest_after(nb_session *session, nb_tokens prompt, int32_t *token);

@@ -14,7 +14,7 @@ typedef struct nb_table_job {
     const nb_choices *labels;
     bool respell; /* as for nb_tokenize_choices */
     /* ...or what `convert` makes of the output at the prompt's end. */
-    nb_plan plan;
+    nb_scoring_plan plan;
     nb_status (*convert)(const void *user, const float *output, float *values);
     const void *user;
     nb_tokens ending;    /* ids after the text */

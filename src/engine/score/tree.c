@@ -43,7 +43,7 @@ static nb_status select_tokens(nb_tree *tree, uint32_t vocabulary, int32_t *sele
 }
 
 static void plan_branches(nb_tree *tree, nb_branch *branches) {
-    nb_plan *plan = &tree->plan;
+    nb_scoring_plan *plan = &tree->plan;
     size_t count = 0;
     for (size_t i = 0; i < tree->count; i++) {
         /* The path before has run the node where the two part, unless it ends there. */
@@ -89,7 +89,7 @@ nb_status nb_tree_create(nb_tree *tree, nb_paths paths, bool exact, uint32_t voc
 }
 
 nb_status nb_tree_end_prompt(const nb_tree *tree, nb_buffer *ids) {
-    const nb_plan *plan = &tree->plan;
+    const nb_scoring_plan *plan = &tree->plan;
     return nb_buffer_append(ids, tree->paths[plan->lead_path].tokens,
                             (plan->shared + plan->lead) * sizeof(int32_t));
 }

@@ -20,7 +20,7 @@ typedef struct nb_tree {
     size_t *shared;   /* tokens that a path has in common with the one before; 0 for the first */
     size_t *parent;   /* the longest path that a path extends, or NB_NO_PATH */
     uint32_t *column; /* by token: 1 + its place among those selected */
-    nb_plan plan;
+    nb_scoring_plan plan;
 } nb_tree;
 
 #define NB_NO_PATH SIZE_MAX

@@ -15,14 +15,16 @@ static void plan_snapshots(nb_capacity *room, const nb_transformer *model, const
                            uint64_t max_allocation) {
     bool slides = room->window && room->window < settings->context;
     room->pages_per_snapshot = slides ? nb_page_count(room->window) : 0;
-    uint64_t state_bytes = nb_state_bytes(model);
-    uint64_t snapshot_bytes =
-        state_bytes + room->pages_per_snapshot * nb_kv_page_bytes(model, NB_POOL_WINDOW);
+    uint64_t state_bytes = nb_state_bytes(model, nb_all_layers(model));
+    uint64_t page_bytes = nb_kv_page_bytes(model, nb_all_layers(model), NB_POOL_WINDOW, room->cache_type);
+    uint64_t snapshot_bytes = state_bytes + room->pages_per_snapshot * page_bytes;
     if (!snapshot_bytes)
         return;
     uint64_t budget = settings->snapshot_bytes;
     if (!budget)
         budget = default_budget(room->sequences, snapshot_bytes);
+    room->snapshot_bytes = budget;
+    room->bytes_per_snapshot = snapshot_bytes;
 
     uint64_t max_snapshots = NB_MIN(room->pages[NB_POOL_FULL], MAX_SNAPSHOTS);
     uint64_t max_states = max_allocation / NB_MAX(state_bytes, 1);
@@ -35,13 +37,16 @@ static void plan_snapshots(nb_capacity *room, const nb_transformer *model, const
 }
 
 nb_capacity nb_capacity_for(const nb_transformer *model, const nb_session_options *settings, uint32_t scorers,
-                            uint64_t max_allocation) {
+                            nb_cache_type cache_type, uint64_t max_allocation) {
+    nb_layers layers = nb_all_layers(model);
     uint32_t full = nb_page_count(settings->cache_tokens) + NB_SPARE_PAGES * settings->sequences;
     nb_capacity room = {.sequences = settings->sequences + scorers,
-                        .window = nb_kv_page_bytes(model, NB_POOL_WINDOW) ? model->window : 0,
+                        .window =
+                            nb_kv_page_bytes(model, layers, NB_POOL_WINDOW, cache_type) ? model->window : 0,
+                        .cache_type = cache_type,
                         .pages[NB_POOL_FULL] = full};
     plan_snapshots(&room, model, settings, max_allocation);
-    room.states = nb_state_bytes(model) ? room.sequences + room.snapshots : 0;
+    room.states = nb_state_bytes(model, layers) ? room.sequences + room.snapshots : 0;
 
     uint64_t window_pages = nb_page_count(room.window + NB_REWIND_TOKENS) + NB_SPARE_PAGES;
     uint64_t step_pages = nb_page_count(settings->batch);

@@ -2,7 +2,7 @@
 #ifndef NB_ENGINE_SESSION_CAPACITY_H
 #define NB_ENGINE_SESSION_CAPACITY_H
 
-#include "model/transformer.h"
+#include "model/forward/caches.h"
 #include "nibble/engine.h"
 
 enum {
@@ -15,9 +15,12 @@ enum {
 typedef struct nb_capacity {
     uint32_t sequences; /* with the scorers */
     uint32_t window;    /* 0 for a model without sliding layers */
+    nb_cache_type cache_type;
     uint32_t pages[NB_POOLS];
     uint32_t states; /* 0 for a model without them */
     uint32_t snapshots;
+    uint64_t snapshot_bytes; /* that they were allowed */
+    uint64_t bytes_per_snapshot;
     uint32_t pages_per_snapshot; /* of the window's pool */
     uint32_t snapshot_pages;     /* that all of them may hold together */
 } nb_capacity;
@@ -30,6 +33,6 @@ static inline uint32_t nb_page_count(uint64_t tokens) {
  * own. All states lie in one allocation, so the device's limit for that may leave room for fewer snapshots.
  */
 nb_capacity nb_capacity_for(const nb_transformer *model, const nb_session_options *settings, uint32_t scorers,
-                            uint64_t max_allocation);
+                            nb_cache_type cache_type, uint64_t max_allocation);
 
 #endif

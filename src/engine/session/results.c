@@ -23,21 +23,33 @@ typedef struct nb_step_report {
     _Alignas(8) char values[]; /* candidates or logprobs */
 } nb_step_report;
 
-nb_status nb_results_create(nb_results *results, nb_arena *arena, const nb_model *model, uint32_t batch,
-                            nb_activations *activations) {
-    nb_device *device = model->device;
+/* Results with their sizes, and no memory yet. */
+static nb_results sizes_of(const nb_model *model, uint32_t batch) {
     uint64_t vocabulary = model->transformer.vocabulary;
-    uint64_t rows = NB_MIN(batch, nb_device_is_gpu(device) ? MAX_LOGIT_ROWS : HOST_LOGIT_ROWS);
-    *results = (nb_results){.model = model,
-                            .logit_rows = (uint32_t)rows,
-                            .edit_capacity = vocabulary + rows * USUAL_EDITS_PER_ROW};
-    uint64_t order_bytes = sizeof(nb_sample_orders) + results->edit_capacity * sizeof(nb_logit_edit);
+    uint64_t rows = NB_MIN(batch, nb_device_is_gpu(model->device) ? MAX_LOGIT_ROWS : HOST_LOGIT_ROWS);
+    uint64_t edits = vocabulary + rows * USUAL_EDITS_PER_ROW;
     uint64_t value_bytes =
         NB_MAX(rows * NB_MAX_CANDIDATES * sizeof(nb_candidate), vocabulary * sizeof(float));
-    NB_TRY(nb_device_allocate(device, rows * NB_MAX(vocabulary, 2) * sizeof(float), &results->logits));
-    NB_TRY(nb_device_allocate(device, vocabulary * sizeof(uint32_t), &results->selected));
-    NB_TRY(nb_device_allocate(device, order_bytes, &results->orders));
-    NB_TRY(nb_device_allocate(device, sizeof(nb_step_report) + value_bytes, &results->report));
+    return (nb_results){.model = model,
+                        .logit_rows = (uint32_t)rows,
+                        .edit_capacity = edits,
+                        .logits.bytes = rows * NB_MAX(vocabulary, 2) * sizeof(float),
+                        .selected.bytes = vocabulary * sizeof(uint32_t),
+                        .orders.bytes = sizeof(nb_sample_orders) + edits * sizeof(nb_logit_edit),
+                        .report.bytes = sizeof(nb_step_report) + value_bytes};
+}
+
+uint64_t nb_results_bytes(const nb_model *model, uint32_t batch) {
+    nb_results sizes = sizes_of(model, batch);
+    return sizes.logits.bytes + sizes.selected.bytes + sizes.orders.bytes + sizes.report.bytes;
+}
+
+nb_status nb_results_create(nb_results *results, nb_arena *arena, const nb_model *model, uint32_t batch,
+                            nb_activations *activations) {
+    *results = sizes_of(model, batch);
+    nb_memory *owned[] = {&results->logits, &results->selected, &results->orders, &results->report};
+    for (size_t i = 0; i < NB_COUNT(owned); i++)
+        NB_TRY(nb_device_allocate(model->device, owned[i]->bytes, owned[i]));
 
     nb_sample_orders *orders = results->orders.data;
     nb_step_report *report = results->report.data;
@@ -131,9 +143,9 @@ static nb_status read_report(nb_results *results, bool with_picks, uint64_t valu
     uint64_t bytes = sizeof *report + value_bytes - start;
     NB_TRY(nb_device_copy(device, nb_host((char *)report + start, bytes),
                           nb_on_device((char *)on_device + start, bytes)));
-    if (!report->overflow)
+    if (!report->overflow && !results->host_overflow)
         return NB_OK;
-    report->overflow = 0;
+    report->overflow = results->host_overflow = 0;
     NB_TRY(nb_device_copy(device, nb_on_device(&on_device->overflow, sizeof report->overflow),
                           nb_host(&report->overflow, sizeof report->overflow)));
     return NB_FAIL(NB_ERROR_LIMIT,

@@ -4,6 +4,7 @@
 #define NB_ENGINE_SESSION_RESULTS_H
 
 #include "engine/session/step.h"
+#include "model/forward/forward.h"
 #include "model/model.h"
 
 typedef struct nb_results {
@@ -17,6 +18,7 @@ typedef struct nb_results {
     nb_memory orders, report;
     struct nb_sample_orders *host_orders;
     struct nb_step_report *host_report;
+    uint32_t host_overflow; /* the report's flag, for attention that runs on the host */
 } nb_results;
 
 /* The rows of a readout that the head takes at once. */
@@ -27,6 +29,8 @@ typedef struct nb_turn {
     nb_step_shape shape; /* its fields for the head */
 } nb_turn;
 
+/* On the main device. */
+uint64_t nb_results_bytes(const nb_model *model, uint32_t batch);
 /* Points the head's activations at the memory. Free the results whether or not this succeeds. */
 nb_status nb_results_create(nb_results *results, nb_arena *arena, const nb_model *model, uint32_t batch,
                             nb_activations *activations);

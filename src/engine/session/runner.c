@@ -2,11 +2,19 @@
 
 #include "base/error.h"
 
+static uint64_t max_step_pages(const nb_session_options *settings) {
+    return (uint64_t)NB_POOLS * NB_MIN(settings->batch, settings->sequences) *
+           nb_page_count(settings->context);
+}
+
+uint64_t nb_step_buffer_bytes(const nb_session_options *settings) {
+    uint64_t batch = settings->batch;
+    uint64_t numbers = 2 * batch + 1 + max_step_pages(settings);
+    return batch * (sizeof(nb_step_token) + sizeof(nb_span)) + numbers * sizeof(uint32_t);
+}
+
 static nb_status create_step_buffer(nb_runner *runner, nb_arena *arena, const nb_session_options *settings) {
-    uint64_t batch = runner->batch;
-    uint64_t pages = NB_POOLS * NB_MIN(batch, settings->sequences) * nb_page_count(settings->context);
-    uint64_t bytes =
-        batch * (sizeof(nb_step_token) + sizeof(nb_span)) + (2 * batch + 1 + pages) * sizeof(uint32_t);
+    uint64_t batch = runner->batch, pages = max_step_pages(settings), bytes = nb_step_buffer_bytes(settings);
     runner->tokens = nb_arena_array(arena, batch, sizeof *runner->tokens);
     runner->spans = nb_arena_array(arena, batch, sizeof *runner->spans);
     runner->output_rows = nb_arena_array(arena, batch, sizeof *runner->output_rows);
@@ -19,19 +27,17 @@ static nb_status create_step_buffer(nb_runner *runner, nb_arena *arena, const nb
     return nb_device_allocate(runner->model->device, bytes, &runner->step_buffer);
 }
 
-static nb_status create_programs(nb_runner *runner, const nb_op *ops, nb_forward forward) {
-    nb_device *device = runner->model->device;
-    uint64_t bytes =
-        nb_program_workspace_bytes(device, &(nb_program){.ops = ops, .count = forward.count}, runner->batch);
-    NB_TRY(nb_device_allocate(device, bytes, &runner->workspace));
+static nb_status create_passes(nb_runner *runner, nb_arena *arena, const nb_forward *forward,
+                               nb_pass passes[2][NB_PARTS]) {
+    void *workspaces[NB_SIDES] = {runner->sides[NB_MAIN].workspace.data,
+                                  runner->sides[NB_HOST].workspace.data};
     for (size_t headless = 0; headless < 2; headless++) {
-        for (nb_pass pass = 0; pass < NB_PASSES; pass++) {
-            size_t first = pass == NB_SECOND_PART ? forward.split : 0;
-            size_t end = pass == NB_FIRST_PART ? forward.split : forward.count - headless * NB_HEAD_OPS;
-            runner->programs[headless][pass] = (nb_program){.ops = ops + first,
-                                                            .count = end - first,
-                                                            .workspace = runner->workspace.data,
-                                                            .repeats = true};
+        for (nb_part part = 0; part < (runner->has_second_part ? NB_PARTS : 1); part++) {
+            size_t first = part == NB_SECOND_PART ? forward->second_part : 0;
+            size_t end =
+                part == NB_FIRST_PART ? forward->second_part : forward->count - headless * NB_HEAD_OPS;
+            NB_TRY(nb_pass_create(&passes[headless][part], arena, runner->model, forward, first, end,
+                                  workspaces));
         }
     }
     return NB_OK;
@@ -39,100 +45,86 @@ static nb_status create_programs(nb_runner *runner, const nb_op *ops, nb_forward
 
 /* A turn's states are copied to where it reads them. That is apart from all the states, lest the two overlap.
  */
-static nb_status create_head_program(nb_runner *runner, nb_arena *arena, const float *input) {
-    const nb_program *whole = &runner->programs[0][NB_WHOLE_PASS];
+static nb_status create_head_program(nb_runner *runner, nb_arena *arena, const nb_forward *forward,
+                                     const float *input) {
     nb_op *ops = nb_arena_array(arena, NB_HEAD_OPS, sizeof *ops);
     if (!ops)
         return NB_ERROR_MEMORY;
-    memcpy(ops, whole->ops + whole->count - NB_HEAD_OPS, NB_HEAD_OPS * sizeof *ops);
+    memcpy(ops, forward->ops + forward->count - NB_HEAD_OPS, NB_HEAD_OPS * sizeof *ops);
     ops[0].product.input.data = runner->head_states = input;
-    runner->head_program =
-        (nb_program){.ops = ops, .count = NB_HEAD_OPS, .workspace = runner->workspace.data, .repeats = true};
+    runner->head_program = (nb_program){.ops = ops,
+                                        .count = NB_HEAD_OPS,
+                                        .workspace = runner->sides[NB_MAIN].workspace.data,
+                                        .repeats = true};
     return NB_OK;
 }
 
-/* What sequences keep between steps. */
-static nb_status create_caches(nb_runner *runner, const nb_session_options *settings, const nb_pages *pages) {
-    const nb_transformer *transformer = &runner->model->transformer;
-    nb_device *device = runner->model->device;
-    for (int pool = 0; pool < NB_POOLS; pool++) {
-        uint64_t bytes =
-            nb_size_mul(pages->pools[pool].size, nb_kv_page_bytes(transformer, (nb_kv_pool)pool));
-        nb_status status = nb_device_allocate(device, bytes, &runner->caches[pool]);
-        if (status != NB_OK) {
-            nb_prefix_error("a KV cache of %llu tokens", (unsigned long long)settings->cache_tokens);
-            return status;
-        }
+static nb_status create_programs(nb_runner *runner, nb_arena *arena, nb_forward_setup *setup) {
+    const nb_model *model = runner->model;
+    nb_forward forwards[NB_STEP_LENGTHS] = {0};
+    nb_step_length lengths = model->placement.stream_tokens ? NB_STEP_LENGTHS : 1;
+    for (nb_step_length length = 0; length < lengths; length++) {
+        NB_TRY(nb_forward_create(&forwards[length], arena, &model->transformer));
+        setup->streams = length == NB_STREAMED_STEP;
+        nb_forward_write(&forwards[length], setup);
     }
-    uint64_t bytes = nb_size_mul(pages->states.size, nb_state_bytes(transformer));
-    nb_status status = nb_device_allocate(device, bytes, &runner->delta_states);
-    if (status != NB_OK)
-        nb_prefix_error("the states of %u sequences and %u snapshots", settings->sequences,
-                        pages->snapshots.room.snapshots);
-    return status;
+    for (nb_side side = 0; side < nb_side_count(model); side++) {
+        uint64_t usual = nb_workspace_bytes(model, &forwards[NB_ANY_STEP], side, runner->batch);
+        uint64_t streamed = nb_workspace_bytes(model, &forwards[NB_STREAMED_STEP], side, runner->batch);
+        NB_TRY(nb_device_allocate(nb_side_device(model, side), NB_MAX(usual, streamed),
+                                  &runner->sides[side].workspace));
+    }
+    runner->has_second_part = forwards[NB_ANY_STEP].second_part != 0;
+    for (nb_step_length length = 0; length < lengths; length++)
+        NB_TRY(create_passes(runner, arena, &forwards[length], runner->passes[length]));
+    return create_head_program(runner, arena, &forwards[NB_ANY_STEP], setup->activations[NB_MAIN].residual);
 }
 
 nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *model,
-                           const nb_session_options *settings, const nb_pages *pages) {
-    const nb_transformer *transformer = &model->transformer;
-    nb_device *device = model->device;
-    *runner = (nb_runner){.model = model, .batch = settings->batch};
-    NB_TRY(create_caches(runner, settings, pages));
-    nb_activations activations = {.states = runner->delta_states.data};
-    for (int pool = 0; pool < NB_POOLS; pool++)
-        activations.caches[pool] = runner->caches[pool].data;
-    NB_TRY(nb_device_allocate(device, nb_place_activations(transformer, runner->batch, NULL, &activations),
-                              &runner->activations));
-    nb_place_activations(transformer, runner->batch, runner->activations.data, &activations);
-    NB_TRY(nb_results_create(&runner->results, arena, model, runner->batch, &activations));
-    uint64_t table_values = (uint64_t)runner->batch * model->layer_table.width;
-    runner->layer_embeddings = nb_on_device(activations.layer_embeddings, table_values * sizeof(float));
-    runner->table_rows = nb_arena_array(arena, table_values, sizeof(float));
+                           const nb_session_options *settings, nb_capacity room) {
+    *runner = (nb_runner){.model = model, .batch = settings->batch, .room = room};
+    nb_forward_setup setup = {.models = {&model->transformer, &model->host.transformer},
+                              .split = model->placement.split,
+                              .context = settings->context,
+                              .cache_type = room.cache_type};
+    for (nb_side side = 0; side < nb_side_count(model); side++)
+        NB_TRY(nb_side_allocate(&runner->sides[side], model, side, room, settings, &setup.activations[side]));
+    nb_activations *activations = &setup.activations[NB_MAIN];
+    NB_TRY(nb_results_create(&runner->results, arena, model, runner->batch, activations));
+    setup.activations[NB_HOST].overflow = &runner->results.host_overflow;
+    runner->states = activations->picked_residual;
 
-    nb_op *ops = nb_arena_array(arena, nb_max_forward_ops(transformer), sizeof *ops);
-    if (!ops || !runner->table_rows)
+    uint64_t table_values = (uint64_t)runner->batch * model->layer_table.width;
+    runner->layer_embeddings = nb_on_device(activations->layer_embeddings, table_values * sizeof(float));
+    runner->table_rows = nb_arena_array(arena, table_values, sizeof(float));
+    if (!runner->table_rows)
         return NB_ERROR_MEMORY;
-    NB_TRY(create_programs(runner, ops,
-                           nb_write_forward_ops(transformer, settings->context, &activations, ops)));
-    runner->states = activations.picked_residual;
-    NB_TRY(create_head_program(runner, arena, activations.residual));
+    NB_TRY(create_programs(runner, arena, &setup));
     return create_step_buffer(runner, arena, settings);
 }
 
 void nb_runner_free(nb_runner *runner) {
-    if (!runner->model)
+    const nb_model *model = runner->model;
+    if (!model)
         return;
-    for (size_t headless = 0; headless < 2; headless++)
-        for (nb_pass pass = 0; pass < NB_PASSES; pass++)
-            nb_device_forget(runner->model->device, &runner->programs[headless][pass]);
-    nb_device_forget(runner->model->device, &runner->head_program);
+    for (nb_step_length length = 0; length < NB_STEP_LENGTHS; length++)
+        for (size_t headless = 0; headless < 2; headless++)
+            for (nb_part part = 0; part < NB_PARTS; part++)
+                nb_pass_free(&runner->passes[length][headless][part], model);
+    nb_device_forget(model->device, &runner->head_program);
     nb_results_free(&runner->results);
-    nb_memory owned[] = {runner->caches[NB_POOL_FULL],
-                         runner->caches[NB_POOL_WINDOW],
-                         runner->delta_states,
-                         runner->activations,
-                         runner->workspace,
-                         runner->step_buffer};
-    for (size_t i = 0; i < NB_COUNT(owned); i++)
-        nb_device_deallocate(runner->model->device, owned[i]);
+    nb_device_deallocate(model->device, runner->step_buffer);
+    for (nb_side side = 0; side < NB_SIDES; side++)
+        nb_side_free(&runner->sides[side], nb_side_device(model, side));
 }
 
 /* ---- Submitting ---- */
 
-static nb_status copy_within(const nb_runner *runner, nb_memory pool, uint32_t pool_size, nb_page_copy copy) {
-    if (copy.from == copy.to)
-        return NB_OK;
-    uint64_t bytes = pool.bytes / pool_size;
-    const char *start = pool.data;
-    return nb_device_copy(runner->model->device, nb_on_device(start + copy.to * bytes, bytes),
-                          nb_on_device(start + copy.from * bytes, bytes));
-}
-
 static nb_status extend(const nb_runner *runner, nb_pages *pages, nb_sequence *sequence, uint32_t tokens) {
     nb_copies copies = nb_sequence_extend(pages, sequence, tokens);
-    for (int pool = 0; pool < NB_POOLS; pool++)
-        NB_TRY(copy_within(runner, runner->caches[pool], pages->pools[pool].size, copies.pages[pool]));
-    return copy_within(runner, runner->delta_states, pages->states.size, copies.state);
+    for (nb_side side = 0; side < nb_side_count(runner->model); side++)
+        NB_TRY(nb_side_copy(&runner->sides[side], nb_side_device(runner->model, side), pages, copies));
+    return NB_OK;
 }
 
 /* A table starts at page 0, but only the pages that are held are sent. */
@@ -140,7 +132,7 @@ static void add_page_tables(nb_runner *runner, const nb_sequence *sequence, int3
     for (int pool = 0; pool < NB_POOLS; pool++) {
         uint32_t skipped = sequence->first_page[pool], held = nb_page_count(sequence->cached) - skipped;
         tables[pool] = (int32_t)runner->page_count - (int32_t)skipped;
-        if (runner->caches[pool].bytes) {
+        if (runner->sides[NB_MAIN].caches[pool].bytes || runner->sides[NB_HOST].caches[pool].bytes) {
             memcpy(runner->pages + runner->page_count, sequence->pages[pool] + skipped,
                    held * sizeof(uint32_t));
             runner->page_count += held;
@@ -201,26 +193,37 @@ static nb_status send_table_rows(nb_runner *runner) {
                           nb_host(runner->table_rows, tokens * table->width * sizeof(float)));
 }
 
-static const void *pack(nb_runner *runner, size_t *used, const void *items, size_t bytes) {
+/* Returns where they start. */
+static size_t pack(nb_runner *runner, size_t *used, const void *items, size_t bytes) {
     memcpy(runner->packed + *used, items, bytes);
     *used += bytes;
-    return (const char *)runner->step_buffer.data + *used - bytes;
+    return *used - bytes;
 }
 
 /* The arrays go end to end, so a small step is a small copy, and their places depend on the shape alone. */
-static nb_status run_pass(nb_runner *runner, nb_program *program) {
-    nb_step step = {
-        .shape = runner->shape, .selected = runner->results.selected.data, .host_spans = runner->spans};
-    size_t used = 0;
-    step.tokens = pack(runner, &used, runner->tokens, step.shape.tokens * sizeof *step.tokens);
-    step.spans = pack(runner, &used, runner->spans, step.shape.spans * sizeof *step.spans);
-    step.output_rows = pack(runner, &used, runner->output_rows, step.shape.outputs * sizeof(uint32_t));
-    if (runner->delta_states.bytes)
-        step.first_spans =
-            pack(runner, &used, runner->first_spans, (step.shape.sequences + 1) * sizeof(uint32_t));
-    step.pages = pack(runner, &used, runner->pages, runner->page_count * sizeof(uint32_t));
+static nb_status run_pass(nb_runner *runner, nb_pass *pass) {
+    nb_step_shape shape = runner->shape;
+    size_t used = 0, first_span_count = runner->room.states ? shape.sequences + 1 : 0;
+    size_t tokens = pack(runner, &used, runner->tokens, shape.tokens * sizeof(nb_step_token));
+    size_t spans = pack(runner, &used, runner->spans, shape.spans * sizeof(nb_span));
+    size_t output_rows = pack(runner, &used, runner->output_rows, shape.outputs * sizeof(uint32_t));
+    size_t first_spans = pack(runner, &used, runner->first_spans, first_span_count * sizeof(uint32_t));
+    size_t pages = pack(runner, &used, runner->pages, runner->page_count * sizeof(uint32_t));
     NB_TRY(nb_device_copy(runner->model->device, runner->step_buffer, nb_host(runner->packed, used)));
-    return nb_device_run(runner->model->device, program, &step);
+
+    nb_step steps[NB_SIDES];
+    for (nb_side side = 0; side < NB_SIDES; side++) {
+        const char *start = side == NB_HOST ? runner->packed : runner->step_buffer.data;
+        steps[side] = (nb_step){.shape = shape,
+                                .tokens = (const void *)(start + tokens),
+                                .spans = (const void *)(start + spans),
+                                .pages = (const void *)(start + pages),
+                                .output_rows = (const void *)(start + output_rows),
+                                .selected = runner->results.selected.data,
+                                .host_spans = runner->spans,
+                                .first_spans = first_span_count ? (const void *)(start + first_spans) : NULL};
+    }
+    return nb_pass_run(pass, runner->model, steps);
 }
 
 /* Leaves the step with only its outputs' tokens. In each span those are the last. */
@@ -244,13 +247,20 @@ static void keep_outputs(nb_runner *runner) {
     }
 }
 
+/* Once the model's file has changed, the host runs its part from its own copy. */
+static bool pays_to_stream(const nb_runner *runner) {
+    const nb_model *model = runner->model;
+    uint32_t min_tokens = model->placement.stream_tokens;
+    return min_tokens && runner->shape.tokens >= min_tokens && nb_store_check(&model->store, NB_OK) == NB_OK;
+}
+
 static nb_status run_forward(nb_runner *runner, bool headless) {
-    nb_program *programs = runner->programs[headless];
-    if (!programs[NB_FIRST_PART].count || runner->shape.outputs == runner->shape.tokens)
-        return run_pass(runner, &programs[NB_WHOLE_PASS]);
-    NB_TRY(run_pass(runner, &programs[NB_FIRST_PART]));
+    nb_pass *parts = runner->passes[pays_to_stream(runner) ? NB_STREAMED_STEP : NB_ANY_STEP][headless];
+    if (!runner->has_second_part || runner->shape.outputs == runner->shape.tokens)
+        return run_pass(runner, &parts[NB_WHOLE_PASS]);
+    NB_TRY(run_pass(runner, &parts[NB_FIRST_PART]));
     keep_outputs(runner);
-    return runner->shape.tokens ? run_pass(runner, &programs[NB_SECOND_PART]) : NB_OK;
+    return runner->shape.tokens ? run_pass(runner, &parts[NB_SECOND_PART]) : NB_OK;
 }
 
 /* Has no rows unless it takes all the step's outputs. */

@@ -6,22 +6,27 @@
 #ifndef NB_ENGINE_SESSION_RUNNER_H
 #define NB_ENGINE_SESSION_RUNNER_H
 
-#include "engine/session/pages.h"
+#include "engine/session/memory.h"
+#include "engine/session/passes.h"
 #include "engine/session/results.h"
 
-/* The forward pass, and its parts before and from its split. */
-typedef enum nb_pass { NB_WHOLE_PASS, NB_FIRST_PART, NB_SECOND_PART, NB_PASSES } nb_pass;
+/* The forward pass, and its parts before and from nb_forward's second_part. */
+typedef enum nb_part { NB_WHOLE_PASS, NB_FIRST_PART, NB_SECOND_PART, NB_PARTS } nb_part;
+typedef enum nb_step_length { NB_ANY_STEP, NB_STREAMED_STEP, NB_STEP_LENGTHS } nb_step_length;
 
 typedef struct nb_runner {
     const nb_model *model;
     uint32_t batch;
-    nb_memory caches[NB_POOLS], delta_states, activations, workspace, step_buffer;
+    nb_capacity room;
+    nb_side_memory sides[NB_SIDES];
+    nb_memory step_buffer;
     nb_results results;
 
-    nb_program programs[2][NB_PASSES]; /* with the head, and without */
-    const float *states;               /* what the latter leave: a row for each output */
-    nb_program head_program;           /* the head alone */
-    const float *head_states;          /* what that reads */
+    nb_pass passes[NB_STEP_LENGTHS][2][NB_PARTS]; /* with the head, and without */
+    bool has_second_part;
+    const float *states;      /* what a pass without the head leaves: a row for each output */
+    nb_program head_program;  /* the head alone */
+    const float *head_states; /* what that reads */
 
     /* The step being filled, or in flight. */
     nb_step_plan plan;
@@ -33,15 +38,17 @@ typedef struct nb_runner {
     uint32_t *output_rows;
     uint32_t *pages; /* the spans' page tables, end to end */
     size_t page_count;
-    char *packed; /* the host's copy of step_buffer */
+    char *packed; /* the host's copy of step_buffer, which its own operations read */
 
-    nb_memory layer_embeddings; /* a part of `activations` */
+    nb_memory layer_embeddings; /* a part of the main side's activations */
     float *table_rows;          /* its host copy */
 } nb_runner;
 
+/* `settings` counts the scorers among its sequences. */
+uint64_t nb_step_buffer_bytes(const nb_session_options *settings);
 /* Free the runner whether or not this succeeds. */
 nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *model,
-                           const nb_session_options *settings, const nb_pages *pages);
+                           const nb_session_options *settings, nb_capacity room);
 void nb_runner_free(nb_runner *runner);
 
 /* Gives the inputs' tokens their pages, which must be free, and starts the step. */

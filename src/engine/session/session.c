@@ -7,14 +7,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum {
-    DEFAULT_BATCH = 512,
-    DEFAULT_GPU_BATCH = 2048,
-    MAX_CONTEXT = 1 << 22,
-    MAX_BATCH = 8192,
-    MAX_CACHE_TOKENS = 1 << 28,
-};
-
 struct nb_session {
     nb_session_options settings;
     nb_arena arena;
@@ -25,40 +17,10 @@ struct nb_session {
     nb_session_notes notes;
 };
 
-static nb_status settle(const nb_model *model, nb_session_options *settings) {
-    if (!settings->context)
-        settings->context = nb_model_default_context(model);
-    if (!settings->sequences)
-        settings->sequences = model->info.default_sequences;
-    settings->cache_tokens = settings->cache_tokens ? settings->cache_tokens : settings->context;
-    if (!settings->batch)
-        settings->batch = nb_device_is_gpu(model->device)
-                              ? (uint32_t)NB_MIN(settings->cache_tokens, DEFAULT_GPU_BATCH)
-                              : DEFAULT_BATCH;
-    const struct {
-        const char *name;
-        uint64_t value, max;
-    } limits[] = {{"context", settings->context, MAX_CONTEXT},
-                  {"number of sequences", settings->sequences, NB_MAX_SEQUENCES},
-                  {"batch", settings->batch, MAX_BATCH},
-                  {"number of cached tokens", settings->cache_tokens, MAX_CACHE_TOKENS}};
-    for (size_t i = 0; i < NB_COUNT(limits); i++)
-        if (limits[i].value > limits[i].max)
-            return NB_FAIL(NB_ERROR_LIMIT, "the %s, %" PRIu64 ", is past the limit of %" PRIu64,
-                           limits[i].name, limits[i].value, limits[i].max);
-    if (settings->context > model->info.trained_context)
-        return NB_FAIL(NB_ERROR_LIMIT, "a context of %u is past the %u tokens that the model was trained for",
-                       settings->context, model->info.trained_context);
-    return NB_OK;
-}
-
 static nb_status build(nb_session *session, const nb_model *model, uint32_t scorers) {
     nb_session_options *settings = &session->settings;
-    NB_TRY(settle(model, &session->settings));
-    if (scorers)
-        settings->batch = NB_MAX(settings->batch, 2 * settings->sequences);
-    nb_capacity room =
-        nb_capacity_for(&model->transformer, settings, scorers, nb_device_max_allocation(model->device));
+    nb_capacity room;
+    NB_TRY(nb_settle_session(model, settings, scorers, &room));
     NB_TRY(nb_pages_create(&session->pages, &session->arena, room));
     settings->sequences += scorers;
     session->sequences = nb_arena_array(&session->arena, settings->sequences, sizeof *session->sequences);
@@ -67,7 +29,7 @@ static nb_status build(nb_session *session, const nb_model *model, uint32_t scor
         return NB_ERROR_MEMORY;
     for (uint32_t i = 0; i < settings->sequences; i++)
         NB_TRY(nb_sequence_create(&session->sequences[i], &session->arena, i, settings->context));
-    return nb_runner_create(&session->runner, &session->arena, model, settings, &session->pages);
+    return nb_runner_create(&session->runner, &session->arena, model, settings, room);
 }
 
 static void destroy(nb_session *session) {

@@ -6,9 +6,7 @@
 #define NB_ENGINE_SESSION_SESSION_H
 
 #include "engine/session/pages.h"
-#include "model/model.h"
-
-enum { NB_MAX_SEQUENCES = 4096 };
+#include "engine/session/settings.h"
 
 /* As nb_session_create, with `scorers` further sequences, which share the cache that the others need. Unless
  * that is 0, a step is made long enough for a token of each answer to leave half of it. */

@@ -1,24 +1,36 @@
-/* A family file says which settings and tensors it wants; the loader checks them against the store, and
- * then places them all in one block of device memory. The first failure sticks, so that a family file
- * reads as a list. */
+/* A family file says which settings and tensors it wants; the loader checks them against the store, and lists
+ * them for place.h. Until they are placed, a vector's pointer is to host memory. The first failure sticks, so
+ * that a family file reads as a list. */
 #ifndef NB_MODEL_LOAD_LOADER_H
 #define NB_MODEL_LOAD_LOADER_H
 
-#include "backend/device.h"
 #include "base/error.h"
-#include "base/pool.h"
 #include "format/store.h"
 #include "model/name.h"
 #include "model/transformer.h"
+
+typedef struct nb_wanted {
+    const nb_tensor *tensor; /* NULL for values that were computed */
+    const nb_tensor *part;   /* what `matrix` gets of it */
+    nb_packed *matrix;       /* one of these three is where it goes, if it goes to the device */
+    const float **vector;
+    const uint32_t **input_order;
+    const void *values; /* of a vector or an order, 4 bytes each */
+    uint64_t length;
+} nb_wanted;
 
 typedef struct nb_loader {
     const nb_store *store;
     const char *architecture;
     nb_arena arena;
-    nb_buffer requests;
+    nb_buffer requests; /* of nb_wanted */
     nb_status status;
-    nb_pool *pool; /* only if there are tensors to compute */
 } nb_loader;
+
+static inline nb_wanted *nb_wanted_list(const nb_loader *loader, size_t *count) {
+    *count = loader->requests.length / sizeof(nb_wanted);
+    return (nb_wanted *)loader->requests.data;
+}
 
 /* Runs `call` unless something has failed already. */
 #define NB_STEP(loader, call) ((loader)->status = (loader)->status == NB_OK ? (call) : (loader)->status)
@@ -65,7 +77,6 @@ static inline nb_packed nb_shape(uint32_t rows, uint32_t columns) {
 nb_status nb_loader_check(nb_loader *loader);
 /* What a row of a wanted matrix takes in its file; 0 for a matrix that was not wanted. */
 uint64_t nb_stored_row_bytes(const nb_loader *loader, const nb_packed *matrix);
-nb_status nb_loader_place(nb_loader *loader, nb_device *device, nb_progress progress, nb_memory *memory);
 void nb_loader_free(nb_loader *loader);
 
 #endif

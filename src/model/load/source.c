@@ -6,6 +6,7 @@
 #include "model/load/cache.h"
 #include "model/load/fold_orders.h"
 #include "model/lora/lora.h"
+#include "model/model.h"
 #include "text/checkpoint_tokenizer.h"
 
 static nb_status read_checkpoint(const char *folder, nb_store *store, nb_fingerprint *fingerprint) {
@@ -55,7 +56,22 @@ static nb_status open_quantized(const char *path, const char *lora, run_type cho
     return nb_fold_orders(store);
 }
 
-nb_status nb_source_open(const char *path, const nb_model_options *options, nb_store *store,
+/* Gives the matrices the types that the mix would. They can then be measured, but not read. */
+static nb_status pretend_to_quantize(nb_mix mix, nb_store *store) {
+    size_t count = nb_store_count(store);
+    nb_tensor_plan *plans = nb_arena_array(&store->metadata.arena, count, sizeof *plans);
+    NB_TRY(plans ? nb_mix_plan(mix, store, plans) : NB_ERROR_MEMORY);
+    for (size_t i = 0; i < count; i++) {
+        nb_tensor *tensor = nb_store_change(store, nb_store_at(store, i));
+        if (nb_is_float(plans[i].type))
+            continue;
+        tensor->rows.type = plans[i].type;
+        tensor->recipe = NULL;
+    }
+    return NB_OK;
+}
+
+nb_status nb_source_open(const char *path, const nb_model_options *options, bool sizes_only, nb_store *store,
                          const char **type) {
     run_type chosen;
     *type = NULL;
@@ -76,7 +92,11 @@ nb_status nb_source_open(const char *path, const nb_model_options *options, nb_s
         NB_TRY(merge_adapter(options->lora, chosen == KEEP ? NB_F16 : NB_F32, store, &fingerprint));
     if (chosen == KEEP)
         return nb_fold_orders(store);
-    return nb_cache_use(path, fingerprint, chosen == Q8_0 ? NB_MIX_Q8_0 : NB_MIX_COMPACT, options, store);
+    nb_mix mix = chosen == Q8_0 ? NB_MIX_Q8_0 : NB_MIX_COMPACT;
+    if (!sizes_only)
+        return nb_cache_use(path, fingerprint, mix, options, store);
+    NB_TRY(nb_in_file(path, nb_model_check(store))); /* the mix's rules hold only for a known family */
+    return pretend_to_quantize(mix, store);
 }
 
 nb_status nb_source_open_tokenizer(const char *path, nb_store *store) {

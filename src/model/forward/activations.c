@@ -1,6 +1,6 @@
 /* Lays out the memory that a step works in. Each array suits the widest layer. */
 #include "backend/backend.h"
-#include "model/transformer.h"
+#include "model/forward/forward.h"
 
 /* The most values that a token needs in each array. */
 typedef struct widths {
