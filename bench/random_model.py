@@ -146,9 +146,7 @@ def write_header(layout, mix, path):
     if layout.vocabulary < BYTE_TOKENS + 2:
         raise ConfigError(f"vocab_size must be at least {BYTE_TOKENS + 2}")
     types = {name: tensor_type(layout, mix, name) for name in layout.tensors}
-    draft = Path(f"{path}.part")  # or the other scripts would take an unfinished file for a model
-    draft.parent.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(draft, layout.architecture)
+    writer = gguf.GGUFWriter(path, layout.architecture)
     add_settings(writer, layout)
     add_vocabulary(writer, layout.vocabulary)
     for name, shape in layout.tensors.items():
@@ -162,7 +160,9 @@ def write_header(layout, mix, path):
 
 def write(config, mix, path):
     layout = layout_of(config)
-    writer, types = write_header(layout, mix, path)
+    draft = Path(f"{path}.part")  # or the other scripts would take an unfinished file for a model
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    writer, types = write_header(layout, mix, draft)
     rng = np.random.default_rng(0)
     pool_of = functools.cache(random_blocks)
     for name, shape in layout.tensors.items():
