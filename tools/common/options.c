@@ -40,7 +40,7 @@ static const option running_options[] = {
     {"--cache-type TYPE", OPTION_TEXT, &common.cache_type, "of the KV cache: f16 (the default), q8 or q4"},
     {"--gpu-memory GB", OPTION_REAL, &common.gpu_memory, "the most to take on a GPU (default: what is free)"},
     {"--host-memory GB", OPTION_REAL, &common.host_memory,
-     "the most to take on the host (default: what is free)"},
+     "what to count on having on the host (default: what is free)"},
     {"-ngl, --gpu-layers N", OPTION_LIMIT, &common.gpu_layers, "layers on the GPU (default: what fits)"},
     {"-ncmoe, --n-cpu-moe N", OPTION_COUNT, &common.cpu_moe_layers,
      "layers whose experts stay on the host (default: as need be)"},
