@@ -28,6 +28,10 @@ typedef struct nb_download_options {
     /* Hears what a user should know, such as which of several files was taken. It gets the progress's `user`.
      */
     void (*on_note)(void *user, const char *note);
+    /* Called before a model's weights are fetched, with the path of a stand-in that has only their headers,
+     * as for nb_plan_model. Returning false ends the call with NB_ERROR_CANCELLED. It gets that `user` too.
+     */
+    bool (*on_preview)(void *user, const char *path);
 } nb_download_options;
 
 /* Gives the local path of a hub name such as "owner/name:Q4_K_M", after downloading what the cache lacks. A

@@ -25,6 +25,7 @@ class Error(Exception):
     """Any failure of Nibble. The message is one line that names the cause."""
 
     __module__ = "nibble"
+    _status = 0  # the library's, if it came from there
 
 
 class ContextError(Error):
@@ -33,7 +34,7 @@ class ContextError(Error):
     __module__ = "nibble"
 
 
-ERROR_CONTEXT = 9  # an nb_status
+ERROR_MEMORY, ERROR_FORMAT, ERROR_CONTEXT = 2, 4, 9  # of nb_status
 USE_TABLE = 1  # an nb_use
 NO_GPU_LAYERS = -1
 FINISH_CONTEXT = 4  # an nb_finish
@@ -129,7 +130,7 @@ QuantizeOptions = struct("nb_quantize_options", size=c_size_t, type=c_char_p, th
 QuantizeResult = struct("nb_quantize_result", file_bytes=u64, weight_bytes=u64, parameters=u64,
                         relative_error=c_double, caveat=c_char_p, type=c_char_p)
 DownloadOptions = struct("nb_download_options", size=c_size_t, purpose=c_int, force=c_bool, progress=Progress,
-                         on_note=c_void_p)
+                         on_note=c_void_p, on_preview=c_void_p)
 CachedModel = struct("nb_cached_model", name=c_char_p, kind=c_char_p, path=c_char_p, bytes=u64,
                      source_gone=c_bool)
 # fmt: on
@@ -138,7 +139,9 @@ CachedModel = struct("nb_cached_model", name=c_char_p, kind=c_char_p, path=c_cha
 def _raise_on_failure(status: int, *_: Any) -> None:
     if status != 0:
         kind = ContextError if status == ERROR_CONTEXT else Error
-        raise kind(library.nb_error_message().decode(errors="replace"))
+        error = kind(library.nb_error_message().decode(errors="replace"))
+        error._status = status
+        raise error
 
 
 def _declare(name: str, *arguments: Any, returns: Any = c_int, of: ctypes.CDLL = library) -> None:

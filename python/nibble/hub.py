@@ -18,6 +18,7 @@ from ._native import Error, c_path, hub_library, result
 _PURPOSES = ("model", "text", "tokenizer", "lora")  # in the order of nb_purpose
 _Report = CFUNCTYPE(c_bool, c_void_p, c_char_p, c_uint64, c_uint64)
 _OnNote = CFUNCTYPE(None, c_void_p, c_char_p)
+_OnPreview = CFUNCTYPE(c_bool, c_void_p, c_char_p)
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,11 @@ class _Download(threading.Thread):
         force: bool,
         on_progress: Callable[[str, int, int], object],
         on_note: Callable[[str], object],
+        on_preview: Callable[[str], object] | None,
     ) -> None:
         super().__init__()
         self._arguments = name, purpose, force
-        self._on_progress, self._on_note = on_progress, on_note
+        self._on_progress, self._on_note, self._on_preview = on_progress, on_note, on_preview
         self._errors: builtins.list[BaseException] = []
         self._ended = threading.Event()
         self._path = b""
@@ -63,14 +65,18 @@ class _Download(threading.Thread):
     def _note(self, _: object, note: bytes) -> None:
         self._guarded(self._on_note, note.decode(errors="replace"))
 
+    def _preview(self, _: object, path: bytes) -> bool:
+        return self._on_preview is None or self._guarded(self._on_preview, os.fsdecode(path))
+
     def _call(self) -> None:
         name, purpose, force = self._arguments
-        report, note = _Report(self._report), _OnNote(self._note)
+        report, note, preview = _Report(self._report), _OnNote(self._note), _OnPreview(self._preview)
         options = native.DownloadOptions(
             purpose=purpose,
             force=force,
             progress=native.Progress(report=ctypes.cast(report, c_void_p)),
             on_note=ctypes.cast(note, c_void_p),
+            on_preview=ctypes.cast(preview, c_void_p),
         )
         with result(c_char_p) as path:
             hub_library().nb_download(name, options, path)
@@ -101,6 +107,7 @@ def download(
     force: bool = False,
     on_progress: Callable[[str, int, int], object] | None = None,
     on_note: Callable[[str], object] | None = None,
+    on_preview: Callable[[str], object] | None = None,
 ) -> str:
     """The local path of a hub name such as "owner/name:Q4_K_M", after downloading what the cache lacks. A
     path that exists comes back as it is.
@@ -110,6 +117,7 @@ def download(
 
     Another thread calls `on_progress(stage, done_bytes, total_bytes)` and `on_note(text)`, and what they
     raise ends the download. By default a terminal shows a bar, and notes go to the logger "nibble".
+    Before the weights are fetched, `on_preview(path)` likewise gets a stand-in that has only their headers.
     """
     encoded = c_path(name)
     if purpose not in _PURPOSES:
@@ -122,7 +130,9 @@ def download(
         bar.clear()
         logging.getLogger("nibble").warning("%s", note)
 
-    call = _Download(encoded, _PURPOSES.index(purpose), force, on_progress or bar.show, on_note or log)
+    call = _Download(
+        encoded, _PURPOSES.index(purpose), force, on_progress or bar.show, on_note or log, on_preview
+    )
     try:
         return os.fsdecode(call.finish())
     finally:

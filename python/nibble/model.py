@@ -116,8 +116,11 @@ class Model(Resource):
         create = partial(
             Handle.create, library.nb_session_create, library.nb_session_free, self._open_handle(), options
         )
-        with suppress(Error):
+        try:
             return create()
+        except Error as error:
+            if error._status != native.ERROR_MEMORY:
+                raise
         for idle in list(self._idle.values()):  # the plan has room for one session, of either size
             idle.clear()
         return create()

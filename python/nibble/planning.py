@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,8 +126,24 @@ def c_model_options(
     )
 
 
+class _Planned(Exception):
+    """Ends a download whose headers were enough."""
+
+
 def plan(path: str | os.PathLike[str], *arguments: Any, **settings: Any) -> Plan:
-    """The plan that `Model` would now make for the same arguments. Nothing is loaded or quantized."""
+    """The plan that `Model` would now make for the same arguments. Nothing is loaded or quantized, and of a
+    hub name's weights only the headers are fetched."""
     options, made = c_model_options(*arguments, **settings), native.Plan()
-    library.nb_plan_model(c_path(download(path)), options, made)
+
+    def from_headers(preview: str) -> None:
+        try:
+            library.nb_plan_model(c_path(preview), options, made)
+        except Error as error:
+            if error._status == native.ERROR_FORMAT:  # as when GPTQ's orders read as zeros
+                return
+            raise
+        raise _Planned
+
+    with suppress(_Planned):
+        library.nb_plan_model(c_path(download(path, on_preview=from_headers)), options, made)
     return from_c_plan(made)

@@ -19,10 +19,14 @@ static nb_status verdict(nb_status status) {
     return counts ? status : NB_OK;
 }
 
+static const char *path_in(hub_call *call, const char *folder, const char *entry) {
+    return hub_text(call, "%s%s%s", folder, *entry ? "/" : "", entry);
+}
+
 /* The message names the repository, since the folder means nothing to a user. */
 static nb_status check_folder(const hub_repository *repository, const char *folder, const char *entry) {
     hub_call *call = repository->call;
-    const char *path = hub_text(call, "%s%s%s", folder, *entry ? "/" : "", entry);
+    const char *path = path_in(call, folder, entry);
     if (call->out_of_memory)
         return NB_ERROR_MEMORY;
     bool for_text = call->options.purpose == NB_FOR_TEXT;
@@ -96,7 +100,12 @@ static nb_status check_in(const char *folder, hub_remote *remote, const hub_file
     for (size_t i = 0; i < count; i++)
         NB_TRY(add_header(remote, &files[i], folder));
     NB_TRY(add_links(&remote->repository, folder));
-    return check_folder(&remote->repository, folder, entry);
+    NB_TRY(check_folder(&remote->repository, folder, entry));
+    hub_call *call = remote->link.call;
+    const nb_download_options *options = &call->options;
+    if (options->on_preview && !options->on_preview(options->progress.user, path_in(call, folder, entry)))
+        return NB_FAIL(NB_ERROR_CANCELLED, "the download was cancelled");
+    return NB_OK;
 }
 
 nb_status hub_check_preview(hub_remote *remote, const hub_file *files, size_t count, const char *entry) {

@@ -82,6 +82,38 @@ static bool print_plan_as_json(const nb_plan *plan) {
     return print_json(json);
 }
 
+static struct {
+    nb_model_options options;
+    nb_plan plan;
+    bool is_made, was_refused; /* from a preview */
+} planning = {.plan.size = sizeof(nb_plan)};
+
+static nb_status make_plan(const char *path) {
+    planning.options.lora = common.lora; /* which is a path by now */
+    return nb_plan_model(path, &planning.options, &planning.plan);
+}
+
+/* Goes on to the download only if the missing values made the files look damaged, as GPTQ's orders do. */
+static bool plan_from_headers(void *user, const char *path) {
+    (void)user;
+    nb_status status = make_plan(path);
+    planning.is_made = status == NB_OK;
+    if (status != NB_OK && status != NB_ERROR_FORMAT)
+        planning.was_refused = !check(status);
+    return !planning.is_made && !planning.was_refused;
+}
+
+static bool plan_for(const char *name) {
+    char *path;
+    nb_status status = fetch_model(
+        name, (nb_download_options){.purpose = NB_FOR_MODEL, .on_preview = plan_from_headers}, &path);
+    if (planning.is_made || planning.was_refused)
+        return planning.is_made;
+    bool done = check(status) && check(make_plan(path));
+    nb_free(path);
+    return done;
+}
+
 static outcome show_plan(char **arguments, size_t count) {
     (void)count;
     static const char *const commands[] = {"run", "serve", "classify", NULL};
@@ -96,18 +128,12 @@ static outcome show_plan(char **arguments, size_t count) {
     settings.sequences = uses[found] == NB_USE_SESSION ? 1 : sequences;
     settings.cache_tokens = cache_tokens;
 
-    char *path;
-    if (!resolve_model(arguments[0], NB_FOR_MODEL, false, &path))
-        return FAILED;
-    nb_model_options wanted = model_options(&settings, uses[found]);
-    wanted.lora = common.lora;
-    nb_plan plan = {.size = sizeof plan};
-    bool done = check(nb_plan_model(path, &wanted, &plan));
-    nb_free(path);
+    planning.options = model_options(&settings, uses[found]);
+    bool done = plan_for(arguments[0]);
     if (done && common.json)
-        done = print_plan_as_json(&plan);
+        done = print_plan_as_json(&planning.plan);
     else if (done)
-        print_plan(&plan);
+        print_plan(&planning.plan);
     return done ? DONE : FAILED;
 }
 

@@ -168,6 +168,9 @@ extern const nb_progress progress_bar;
 /* Turns a path or a hub name into a local path, and --lora too. `force` is that of nb_download. Free `*path`
  * with nb_free. */
 bool resolve_model(const char *name, nb_purpose purpose, bool force, char **path);
+/* The same with any options, whose size, progress and notes it sets. This one leaves failures to the caller.
+ */
+nb_status fetch_model(const char *name, nb_download_options options, char **path);
 /* Session options as the common flags say. */
 nb_session_options session_options(void);
 /* Model options likewise, with a plan for such a session, which they point to. */

@@ -8,30 +8,38 @@ static void print_note(void *user, const char *note) {
     fprintf(stderr, "%s\n", note);
 }
 
-static bool download(const char *name, nb_purpose purpose, bool force, char **path) {
-    nb_download_options options = {sizeof options, purpose, force, progress_bar, print_note};
+static nb_status download(const char *name, nb_download_options options, char **path) {
+    options.size = sizeof options;
+    options.progress = progress_bar;
+    options.on_note = print_note;
     catch_interrupt(true); /* so that temporary files are removed */
     catch_termination(true);
     nb_status status = nb_download(name, &options, path);
     catch_termination(false);
     catch_interrupt(false);
     clear_progress();
-    return check(interrupted() ? NB_ERROR_CANCELLED : status);
+    return interrupted() ? NB_ERROR_CANCELLED : status;
 }
 
-bool resolve_model(const char *name, nb_purpose purpose, bool force, char **path) {
+nb_status fetch_model(const char *name, nb_download_options options, char **path) {
     static char *lora_path;
     *path = NULL;
     if (common.lora && !lora_path) { /* first, so that a slip in its name does not cost a long download */
-        if (!download(common.lora, NB_FOR_LORA, false, &lora_path))
-            return false;
+        nb_status status = download(common.lora, (nb_download_options){.purpose = NB_FOR_LORA}, &lora_path);
+        if (status != NB_OK)
+            return status;
         common.lora = lora_path;
     }
-    if (download(name, purpose, force, path))
-        return true;
-    nb_free(*path);
-    *path = NULL;
-    return false;
+    nb_status status = download(name, options, path);
+    if (status != NB_OK) {
+        nb_free(*path);
+        *path = NULL;
+    }
+    return status;
+}
+
+bool resolve_model(const char *name, nb_purpose purpose, bool force, char **path) {
+    return check(fetch_model(name, (nb_download_options){.purpose = purpose, .force = force}, path));
 }
 
 static void tell_type(const nb_model_info *info) {

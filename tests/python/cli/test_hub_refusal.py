@@ -8,6 +8,7 @@ import pytest
 
 import bare_files as bare
 import model_files
+import nibble
 from mock_hub import REPOSITORY, WEIGHTS, contents, hub
 
 __all__ = ["hub"]
@@ -181,3 +182,16 @@ def test_adapters(hub):
         paths = json.loads(hub.run(REPOSITORY, "--lora=owner/peft", "--json", HF_HUB_OFFLINE=offline).stdout)
         assert contents(hub.home / paths["lora"]) == peft and "owner--model" in paths["path"]
     assert hub.run(REPOSITORY, "--lora=owner/gguf").stdout.endswith("/a-f16.gguf\n")
+
+
+def test_a_plan_needs_only_the_headers(hub, monkeypatch):
+    hub.files = checkpoint(shard_count=2)
+    early = hub.run(REPOSITORY, "--device=cpu", "--json", command="plan")
+    assert "does not fit" in hub.run(REPOSITORY, "--device=cpu", "--host-memory=1e-6", command="plan").stderr
+    for name, value in hub.env().items():
+        monkeypatch.setenv(name, str(value))
+    in_python = nibble.plan(REPOSITORY, "cpu")
+    assert None not in hub.downloads() and not hub.unfinished()
+    late = nibble.plan(hub.get(), "cpu")
+    assert json.loads(early.stdout)["host"]["weight_bytes"] == in_python.host.weight_bytes
+    assert in_python.host.weight_bytes == late.host.weight_bytes
