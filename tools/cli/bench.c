@@ -152,14 +152,33 @@ static bool bench_workload(const nb_model *model, double read, workload *work) {
            report(model, read, prefilling, decoding);
 }
 
-/* Before the model loads, so that the memory which this takes does not add to the model's. */
-static bool measure_read_bandwidth(double *read) {
+static bool measure_read_bandwidth(const char *name, double *read, bool *is_gpu) {
     nb_device *device = NULL;
     double copy;
-    bool done = check(nb_device_open(common.device, common.threads, &device)) &&
+    bool done = check(nb_device_open(name, common.threads, &device)) &&
                 check(nb_device_bandwidth(device, read, &copy));
+    *is_gpu = nb_device_is_gpu(device);
     nb_device_close(device);
     return done;
+}
+
+/* The device's bandwidth is measured first, so that the memory which that takes does not add to the model's.
+ * If the host has a part, `read` is the rate at which the two, one after the other, could read a step's
+ * weights. */
+static bool load_and_measure(const char *path, nb_model **model, double *read) {
+    nb_session_options settings = workload_settings();
+    bool is_gpu;
+    if (!measure_read_bandwidth(common.device, read, &is_gpu) ||
+        !load_model(path, model_options(&settings, NB_USE_SESSION), model))
+        return false;
+    const nb_plan *plan = nb_model_get_plan(*model);
+    double on_gpu = (double)plan->gpu.decode_bytes, on_host = (double)plan->host.decode_bytes, host_read;
+    if (!is_gpu || on_host == 0)
+        return true;
+    if (!measure_read_bandwidth("cpu", &host_read, &is_gpu))
+        return false;
+    *read = (on_gpu + on_host) / (on_gpu / *read + on_host / host_read);
+    return true;
 }
 
 static outcome bench(char **arguments, size_t count) {
@@ -173,13 +192,14 @@ static outcome bench(char **arguments, size_t count) {
         return wrong_usage("-np, -r and one of -p and -n must be above 0");
     char *path;
     nb_model *model = NULL;
-    nb_session_options settings = workload_settings();
     double read = 0;
-    bool loaded = resolve_model(arguments[0], NB_FOR_MODEL, false, &path) && measure_read_bandwidth(&read) &&
-                  load_model(path, model_options(&settings, NB_USE_SESSION), &model);
+    bool loaded =
+        resolve_model(arguments[0], NB_FOR_MODEL, false, &path) && load_and_measure(path, &model, &read);
     nb_free(path);
-    if (!loaded)
+    if (!loaded) {
+        nb_model_close(model);
         return FAILED;
+    }
     workload work = {.vocabulary = nb_model_get_info(model)->vocabulary};
     bool done = bench_workload(model, read, &work);
     free(work.tokens);

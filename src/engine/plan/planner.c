@@ -101,7 +101,7 @@ static bool find_placement(nb_trial *plan) {
         return true;
     if (!plan->may_split || nb_is_fixed_split(plan))
         return try_short_contexts(plan);
-    /* A GPU in the host's own memory is only split on request, as for checking. */
+    /* The rates that are assumed for a card say nothing of a GPU in the host's own memory. */
     if (try_splits(plan, !plan->decision->budget.is_one_memory))
         return true;
     bool could_split = try_splits(plan, false);
@@ -127,7 +127,9 @@ static nb_status find_budget(nb_trial *plan) {
     nb_free_memory available;
     NB_TRY(nb_device_free_memory(model->device, &available));
     budget->is_one_memory = available.is_hosts;
-    budget->main = available.is_hosts ? budget->host : less_reserve(available.bytes, GPU_RESERVE_BYTES);
+    budget->main = less_reserve(available.bytes, GPU_RESERVE_BYTES);
+    if (available.is_hosts) /* of which a GPU may reach only a part */
+        budget->main = options->host_bytes ? budget->host : NB_MIN(budget->host, available.bytes);
     bool is_asked = options->gpu_bytes || options->gpu_layers || options->cpu_moe_layers;
     plan->may_split =
         model->device->backend != &nb_cpu_backend && (is_asked || nb_device_is_gpu(model->device));
