@@ -65,7 +65,7 @@ static void same_bits_for_any_threads_and_batch(void **state) {
                                     NB_Q4_0,   NB_Q4_1, NB_F16,    NB_Q3_K,    NB_IQ4_XS, NB_Q5_1,
                                     NB_IQ4_NL, NB_Q2_K, NB_IQ2_XS, NB_IQ3_XXS, NB_IQ3_S,  NB_Q4_Z128};
     static const nb_precision precisions[] = {NB_8_BIT, NB_8_BIT_IF_CLOSE, NB_8_BIT, NB_16_BIT};
-    static const uint32_t batches[] = {1, 7};
+    static const uint32_t batches[] = {1, 6}; /* with the whole, these leave every remainder by 4 */
     static float whole[OUTPUTS], pieces[OUTPUTS];
     nb_arena arena = {0};
     float *inputs = random_inputs(&arena);

@@ -32,6 +32,12 @@ NB_INLINE void three_bit_codes_to_lines(four_words first, four_words second, uin
     store_line_word(lane, 2, second[0] | second[1] << 3 | top_bits << 6);
 }
 
+NB_INLINE void six_bit_codes_to_lines(four_words codes, size_t first_line, uint8_t *lane) {
+    UNROLL for (size_t i = 0; i < 3; i++) {
+        store_line_word(lane, first_line + i, codes[i] | (codes[3] >> 2 * i & 3 * EACH_BYTE) << 6);
+    }
+}
+
 /* Writes a lane's word in each line of a group, from the two halves of its codes. */
 NB_INLINE void codes_to_lines(uint32_t bits, four_words first, four_words second, uint8_t *lane) {
     if (bits == 2) {
@@ -43,14 +49,18 @@ NB_INLINE void codes_to_lines(uint32_t bits, four_words first, four_words second
         three_bit_codes_to_lines(first, second, lane);
         return;
     }
+    if (bits == 6) {
+        six_bit_codes_to_lines(first, 0, lane);
+        six_bit_codes_to_lines(second, 3, lane);
+        return;
+    }
     four_words low = bits == 8 ? first : (first & 15 * EACH_BYTE) | (second & 15 * EACH_BYTE) << 4;
-    uint32_t extra = bits - 4, lines[NB_GROUP_WORDS] = {low[0], low[1], low[2], low[3]};
+    uint32_t lines[NB_GROUP_WORDS] = {low[0], low[1], low[2], low[3]};
     UNROLL for (uint32_t i = 0; i < NB_GROUP_WORDS; i++) {
         if (bits == 8 && i >= 4)
             lines[i] = second[i % 4];
-        if (bits == 5 || bits == 6)
-            lines[4 + i * extra / 8] |= ((i < 4 ? first : second) >> 4 & 3 * EACH_BYTE)[i % 4]
-                                        << i * extra % 8;
+        if (bits == 5)
+            lines[4] |= ((i < 4 ? first : second) >> 4 & EACH_BYTE)[i % 4] << i;
     }
     UNROLL for (size_t i = 0; i < bits; i++) {
         store_line_word(lane, i, lines[i]);
@@ -67,12 +77,13 @@ static uint32_t codes_in_lines(uint32_t bits, const uint32_t *lines, uint32_t i)
         return lines[i / 2] >> i % 2 * 3 & 7 * EACH_BYTE;
     if (bits == 3)
         return (lines[i - 6] >> 6 & 3 * EACH_BYTE) | (lines[2] >> i & EACH_BYTE) << 2;
+    if (bits == 6) {
+        const uint32_t *three = lines + (size_t)i / 4 * 3, top = 0xc0 * EACH_BYTE;
+        return i % 4 < 3 ? three[i % 4] & ~top
+                         : (three[0] & top) >> 6 | (three[1] & top) >> 4 | (three[2] & top) >> 2;
+    }
     uint32_t low = lines[i % 4] >> i / 4 * 4 & 15 * EACH_BYTE;
-    if (bits <= 4)
-        return low;
-    uint32_t extra = bits - 4;
-    uint32_t high = lines[4 + i * extra / 8] >> i * extra % 8 & (2 * extra - 1) * EACH_BYTE;
-    return low | high << 4;
+    return bits == 5 ? low | (lines[4] >> i & EACH_BYTE) << 4 : low;
 }
 
 NB_INLINE void pack_header(nb_layout layout, const uint8_t *header, size_t lane, uint8_t *restrict to) {

@@ -2,7 +2,7 @@
  *
  *   panel   | block 0                               | block 1 ...
  *   block   | header fields, each for all 16 rows   | group 0 | group 1 | ...   (1, 4 or 8 groups)
- *   group   | line 0 | line 1 | line 2 | line 3     | a line for each bit past the fourth
+ *   group   | line 0 | line 1 | line 2 | line 3     | a line for a fifth bit
  *   lane of line i: 4 bytes; byte j has code 4i + j in its low nibble and code 16 + 4i + j in its high one
  *
  * A mask turns a line into four codes for each of 16 rows, which is what a byte dot product takes
@@ -13,7 +13,8 @@
  *
  *   line 0: ggbbbaaa    line 1: hhdddccc    line 2: hgfffeee   (g and h have their top bits in line 2)
  *
- * Two-bit codes take two: ddccbbaa and hhggffee. With a grid, a line has one of the words of grids.h. */
+ * Two-bit codes take two: ddccbbaa and hhggffee. Six-bit codes take ddaaaaaa, ddbbbbbb and ddcccccc, with d's
+ * lowest bits first, and three more for e to h. With a grid, a line has one of the words of grids.h. */
 #ifndef NB_BACKEND_CPU_PANEL_H
 #define NB_BACKEND_CPU_PANEL_H
 

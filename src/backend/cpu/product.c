@@ -165,19 +165,19 @@ static void prepare_inputs(product_job *work) {
     }
 }
 
-/* Leaves alpha * product + bias in the first tile.rows of `sums`. */
+/* Leaves alpha * product + bias in the first tile->rows of `sums`. */
 static void project(const product_job *work, const nb_projection *projection, const panel_place *places,
-                    input_tile tile, nb_pair_sums *sums) {
+                    const input_tile *tile, nb_pair_sums *sums) {
     const nb_packed *matrix = &projection->matrix;
     bool as_floats = nb_holds_floats(matrix->layout);
     uint32_t parts = as_floats ? 1 : work->parts;
-    uint64_t at = (uint64_t)tile.first_row * work->groups * parts;
-    uint64_t first_panel = (uint64_t)tile.expert * nb_panel_count(matrix->rows);
+    uint64_t at = (uint64_t)tile->first_row * work->groups * parts;
+    uint64_t first_panel = (uint64_t)tile->expert * nb_panel_count(matrix->rows);
     const void *inputs = as_floats ? (const void *)(work->floats + at) : (const void *)(work->int8s + at);
     work->job->cpu->tier->multiply(matrix->layout, nb_panel(matrix, first_panel + places[0].panel),
                                    nb_panel(matrix, first_panel + places[1].panel), work->groups, inputs,
-                                   tile.rows * parts, sums);
-    for (size_t row = 0; parts == 2 && row < tile.rows; row++)
+                                   tile->rows * parts, sums);
+    for (size_t row = 0; parts == 2 && row < tile->rows; row++)
         for (size_t i = 0; i < NB_PAIR_ROWS; i++)
             sums[row][i] = sums[2 * row][i] + sums[2 * row + 1][i];
     float alpha = work->op->alpha;
@@ -186,21 +186,22 @@ static void project(const product_job *work, const nb_projection *projection, co
     nb_pair_sums bias = {0};
     for (size_t side = 0; projection->bias && side < 2; side++) {
         uint64_t first = places[side].panel * NB_PANEL_ROWS;
-        memcpy(bias + side * NB_PANEL_ROWS, projection->bias + (uint64_t)tile.expert * matrix->rows + first,
+        memcpy(bias + side * NB_PANEL_ROWS, projection->bias + (uint64_t)tile->expert * matrix->rows + first,
                NB_MIN(matrix->rows - first, NB_PANEL_ROWS) * sizeof(float));
     }
-    for (size_t row = 0; row < tile.rows; row++)
+    for (size_t row = 0; row < tile->rows; row++)
         for (size_t i = 0; i < NB_PAIR_ROWS; i++)
             sums[row][i] = sums[row][i] * alpha + bias[i];
 }
 
-NB_INLINE uint64_t output_row(const product_job *work, input_tile tile, size_t row) {
-    return work->routes ? work->routes[tile.first_row + row] : tile.first_row + row;
+NB_INLINE uint64_t output_row(const product_job *work, const input_tile *tile, size_t row) {
+    return work->routes ? work->routes[tile->first_row + row] : tile->first_row + row;
 }
 
 /* Each row's results go to another page, where no hardware prefetcher would look. */
-static void request_outputs(const product_job *work, input_tile tile, const float *first, uint64_t width) {
-    for (size_t i = 0; i < tile.rows; i++)
+static void request_outputs(const product_job *work, const input_tile *tile, const float *first,
+                            uint64_t width) {
+    for (size_t i = 0; i < tile->rows; i++)
         __builtin_prefetch(first + output_row(work, tile, i) * width, 1, 2);
 }
 
@@ -214,13 +215,13 @@ NB_INLINE void store_panel(float *to, const float *values, bool accumulate) {
     memcpy(to, results, sizeof results);
 }
 
-static void store(const product_job *work, input_tile tile, void *output, uint64_t width, panel_place place,
-                  const float *values) {
+static void store(const product_job *work, const input_tile *tile, void *output, uint64_t width,
+                  panel_place place, const float *values) {
     const nb_product_op *op = work->op;
     bool plain = place.lanes == NB_PANEL_ROWS && op->output_type == NB_F32 && op->softcap <= 0;
     if (plain)
         request_outputs(work, tile, (float *)output + place.column, width);
-    for (size_t row = 0; row < tile.rows; row++, values += NB_PAIR_ROWS) {
+    for (size_t row = 0; row < tile->rows; row++, values += NB_PAIR_ROWS) {
         uint64_t index = output_row(work, tile, row) * width + place.column;
         if (plain)
             store_panel((float *)output + index, values, op->accumulate);
@@ -232,12 +233,13 @@ static void store(const product_job *work, input_tile tile, void *output, uint64
     }
 }
 
-static void read_ups(const nb_glu *glu, const panel_place *places, input_tile tile, nb_pair_sums *ups) {
-    memset(ups, 0, tile.rows * sizeof *ups);
-    for (size_t i = 0; i < tile.rows; i++)
+static void read_ups(const nb_glu *glu, const panel_place *places, const input_tile *tile,
+                     nb_pair_sums *ups) {
+    memset(ups, 0, tile->rows * sizeof *ups);
+    for (size_t i = 0; i < tile->rows; i++)
         for (size_t side = 0; side < 2; side++)
             memcpy(ups[i] + side * NB_PANEL_ROWS,
-                   glu->ups + (tile.first_row + i) * glu->up_stride + places[side].column,
+                   glu->ups + (tile->first_row + i) * glu->up_stride + places[side].column,
                    places[side].lanes * sizeof(float));
 }
 
@@ -276,7 +278,7 @@ static void multiply_pairs(const void *context, uint64_t first, uint64_t end) {
     const nb_product_op *op = work->op;
     _Alignas(NB_LINE_BYTES) nb_pair_sums sums[MAX_TILE_INPUTS], ups[MAX_TILE_INPUTS];
     for (uint64_t item = first; item < end; item++) {
-        input_tile tile = work->tiles[item / work->pairs];
+        const input_tile *tile = &work->tiles[item / work->pairs];
         panel_place places[2];
         const nb_projection *projection = find_pair(work, item % work->pairs, places);
         project(work, projection, places, tile, sums);
@@ -285,7 +287,7 @@ static void multiply_pairs(const void *context, uint64_t first, uint64_t end) {
                 project(work, projection + 1, places, tile, ups);
             else
                 read_ups(&op->glu, places, tile, ups);
-            work->job->cpu->tier->activate(&op->glu, sums, ups, tile.rows);
+            work->job->cpu->tier->activate(&op->glu, sums, ups, tile->rows);
         }
         uint64_t width = selected_count(work->job) ? selected_count(work->job) : projection->matrix.rows;
         for (size_t side = 0; side < 2; side++)

@@ -1,17 +1,16 @@
-/* Turns a panel's bytes (see panel.h) into what multiply.h keeps in registers, for LANES rows at a time. */
+/* Turns a panel's bytes (see panel.h) into codes and scales for multiply.h, for LANES rows at a time. */
 #include "quant/grid_points.h"
 
 /* The nonlinear codebook's values unpack to bytes from 0 to 240. */
 enum { NONLINEAR_ZERO = 127 };
 
-/* A group's 32 columns. A weight is scale * code + second, except in the centred layouts. */
-typedef struct group_weights {
-    words codes[NB_GROUP_WORDS];
+/* Of a group's 32 columns. A weight is scale * code + second, except in the centred layouts. */
+typedef struct group_scales {
     floats scale;
     floats second;
     words half_scales[2];   /* as factors for add_short_pairs, or as floats where there is a byte dot */
     words half_minimums[2]; /* the same, for a layout with half scales and minimums */
-} group_weights;
+} group_scales;
 
 /* A block's scales. `bytes` holds the group scales, then the minimums, four to a word. */
 typedef struct block_scales {
@@ -49,6 +48,17 @@ NB_INLINE words three_bit_codes(const uint8_t *lines, size_t i) {
     return low | high;
 }
 
+NB_INLINE words six_bit_codes(const uint8_t *lines, size_t i) {
+    lines += i / 4 * 3 * NB_LINE_BYTES;
+    if (i % 4 < 3)
+        return load_words(lines + i % 4 * NB_LINE_BYTES) & 0x3f3f3f3f;
+    words codes = {0};
+    UNROLL for (size_t line = 0; line < 3; line++) {
+        codes |= (load_words(lines + line * NB_LINE_BYTES) & 0xc0c0c0c0) >> (6 - 2 * line);
+    }
+    return codes;
+}
+
 NB_INLINE words nonlinear_bytes(words codes) {
 #define BYTE(value) (uint8_t)((value) + (SIGNED_CODES ? 0 : NONLINEAR_ZERO))
     static const uint8_t bytes[16] = {NB_NONLINEAR_VALUES(BYTE)};
@@ -59,18 +69,19 @@ NB_INLINE words nonlinear_bytes(words codes) {
 /* Word i of a group's codes, for a layout with no grid. */
 NB_INLINE words unpack_word(nb_layout layout, const uint8_t *lines, size_t i) {
     static const uint8_t e2m1_doubled[16] = {32, 33, 34, 35, 36, 38, 40, 44, 32, 31, 30, 29, 28, 26, 24, 20};
-    uint32_t bits = nb_code_bits(layout), extra = bits - 4;
+    uint32_t bits = nb_code_bits(layout);
     if (bits == 8)
         return load_words(lines + i * NB_LINE_BYTES) ^ (SIGNED_CODES ? 0x80808080 : 0);
     if (bits == 2)
         return load_words(lines + i / 4 * NB_LINE_BYTES) >> i % 4 * 2 & 0x03030303;
     if (bits == 3)
         return three_bit_codes(lines, i);
+    if (bits == 6)
+        return six_bit_codes(lines, i);
     words codes = load_words(lines + i % 4 * NB_LINE_BYTES) >> i / 4 * 4 & 0x0f0f0f0f;
-    if (extra) {
-        words high = load_words(lines + (4 + i * extra / 8) * NB_LINE_BYTES);
-        size_t at = i * extra % 8;
-        codes |= (at < 4 ? high << (4 - at) : high >> (at - 4)) & (2 * extra - 1) * 0x10101010;
+    if (bits == 5) {
+        words high = load_words(lines + 4 * (size_t)NB_LINE_BYTES);
+        codes |= (i < 4 ? high << (4 - i) : high >> (i - 4)) & 0x10101010;
     }
     if (nb_codebook_of(layout) == NB_CODEBOOK_E2M1)
         return look_up_bytes(e2m1_doubled, codes);
@@ -134,20 +145,26 @@ NB_INLINE words half_factor(ints factor, floats block_factor) {
 #endif
 }
 
+/* Sets only those that the layout has. */
 NB_INLINE void unpack_scales(nb_layout layout, const block_scales *block, uint32_t group,
-                             group_weights *weights) {
-    weights->scale = block->scale;
-    weights->second = block->second;
+                             group_scales *scales) {
+    floats scale = block->scale, second = block->second;
     if (nb_has_super_blocks(layout) && !sums_halves(layout)) {
         uint32_t second_byte = nb_has_minimums(layout) ? NB_GROUPS_PER_SUPER_BLOCK + group : group;
-        weights->scale *= to_floats(header_byte(block, group));
-        weights->second *= to_floats(header_byte(block, second_byte));
+        scale *= to_floats(header_byte(block, group));
+        second *= to_floats(header_byte(block, second_byte));
     }
+    scales->scale = scale;
+    if (!is_centred(layout))
+        scales->second = second;
+    if (!sums_halves(layout))
+        return;
     UNROLL for (uint32_t half = 0; half < 2; half++) {
-        ints byte = sums_halves(layout) ? half_byte(layout, block, group, half) : (ints){0};
-        ints scale = nb_scale_format_of(layout) == NB_SCALE_I8 ? byte : byte & 15;
-        weights->half_scales[half] = half_factor(nb_has_grid(layout) ? 2 * scale + 1 : scale, block->scale);
-        weights->half_minimums[half] = half_factor(byte >> 4 & 15, block->second);
+        ints byte = half_byte(layout, block, group, half);
+        ints factor = nb_scale_format_of(layout) == NB_SCALE_I8 ? byte : byte & 15;
+        scales->half_scales[half] = half_factor(nb_has_grid(layout) ? 2 * factor + 1 : factor, block->scale);
+        if (nb_has_minimums(layout))
+            scales->half_minimums[half] = half_factor(byte >> 4 & 15, block->second);
     }
 }
 
@@ -163,33 +180,29 @@ NB_INLINE words grid_point(nb_layout layout, const block_scales *block, uint32_t
     return look_up_words(nb_grid_points + nb_first_point(layout), indices);
 }
 
-NB_INLINE void unpack_grid(nb_layout layout, const block_scales *block, uint32_t group, const uint8_t *lines,
-                           group_weights *weights) {
+/* Writes words 2i and 2i + 1 of a group's codes. */
+NB_INLINE void unpack_octet(nb_layout layout, const block_scales *block, uint32_t group, const uint8_t *lines,
+                            uint32_t i, words *codes) {
 #define CENTRED(code) (uint8_t)(nb_grid_value(layout, code) + (NB_CENTRE << has_wide_values(layout)))
 #define FOUR(code) CENTRED(code), CENTRED((code) + 1), CENTRED((code) + 2), CENTRED((code) + 3)
     const uint8_t centred[16] = {FOUR(0), FOUR(4), FOUR(8), FOUR(12)};
 #undef FOUR
 #undef CENTRED
-    UNROLL for (uint32_t i = 0; i < NB_GROUP_OCTETS; i++) {
-        words octet = load_words(lines) << (3 - i) & 0x88888888;
-        if (nb_point_weights(layout) == 8)
-            octet |= grid_point(layout, block, group, lines, i);
-        else
-            octet |= grid_point(layout, block, group, lines, 2 * i) |
-                     grid_point(layout, block, group, lines, 2 * i + 1) << 4;
-        weights->codes[(size_t)2 * i] = look_up_bytes(centred, octet & 0x0f0f0f0f);
-        weights->codes[(size_t)2 * i + 1] = look_up_bytes(centred, octet >> 4 & 0x0f0f0f0f);
-    }
+    words octet = load_words(lines) << (3 - i) & 0x88888888;
+    if (nb_point_weights(layout) == 8)
+        octet |= grid_point(layout, block, group, lines, i);
+    else
+        octet |= grid_point(layout, block, group, lines, 2 * i) |
+                 grid_point(layout, block, group, lines, 2 * i + 1) << 4;
+    codes[(size_t)2 * i] = look_up_bytes(centred, octet & 0x0f0f0f0f);
+    codes[(size_t)2 * i + 1] = look_up_bytes(centred, octet >> 4 & 0x0f0f0f0f);
 }
 
-NB_INLINE void unpack_group(nb_layout layout, const block_scales *block, uint32_t group, const uint8_t *lines,
-                            group_weights *weights) {
-    if (nb_has_grid(layout)) {
-        unpack_grid(layout, block, group, lines, weights);
-    } else {
-        UNROLL for (size_t i = 0; i < NB_GROUP_WORDS; i++) {
-            weights->codes[i] = unpack_word(layout, lines, i);
-        }
-    }
-    unpack_scales(layout, block, group, weights);
+/* Call it for each word in order: a grid's words come in pairs. */
+NB_INLINE void unpack_next(nb_layout layout, const block_scales *block, uint32_t group, const uint8_t *lines,
+                           uint32_t word, words *codes) {
+    if (!nb_has_grid(layout))
+        codes[word] = unpack_word(layout, lines, word);
+    else if (word % 2 == 0)
+        unpack_octet(layout, block, group, lines, word / 2, codes);
 }

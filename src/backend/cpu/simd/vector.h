@@ -12,6 +12,9 @@
 #define KEEP_ORDER(value) (void)(value)
 #endif
 
+/* Stops the compiler from hoisting loads out of a loop or a branch, to where it has no registers for them. */
+#define FORGET_MEMORY() __asm__ volatile("" ::: "memory")
+
 enum { VECTOR_BYTES = LANES * 4, GROUP_VECTORS = NB_GROUP / LANES, STREAM_ALIGNMENT = 16 };
 
 /* Set by a tier whose byte dot product takes signed codes. */
