@@ -49,23 +49,25 @@ ADDING = (
 
 @pytest.mark.parametrize("template", [CHATML, ADDING], ids=["chatml", "adding"])
 @pytest.mark.parametrize("many", [True, False], ids=["many messages", "long messages"])
-def test_templating(probe, template, many):
+def test_templating(build_dir, template, many):
     def seconds(size):
         count, words = (size, 20) if many else (20, size)
         messages = conversation(("user", "some words, a " * words)) * count
-        assert len(probe.render(template, messages=messages)) > 250 * size
+        with Probe(build_dir) as probe:  # a used one has memory mapped, which speeds only the smaller input
+            assert len(probe.render(template, messages=messages)) > 250 * size
         return probe.seconds
 
     assert_linear(seconds, 300)
 
 
-def test_loading_a_tokenizer(probe, tmp_path):
+def test_loading_a_tokenizer(build_dir, tmp_path):
     def seconds(count):
         names = [str(index) for index in range(count)]
         merges = [f"{name[:-1]} {name[-1]}" for name in names[10:]]
         model = tokenizer_of()["model"] | {"vocab": {name: int(name) for name in names}, "merges": merges}
         added = [{"id": count + i, "content": f"<|{i}|>", "special": True} for i in range(count // 50)]
-        probe.open(write_files(tmp_path, tokenizer_files(model=model, added_tokens=added)))
+        with Probe(build_dir) as probe:
+            probe.open(write_files(tmp_path, tokenizer_files(model=model, added_tokens=added)))
         return probe.seconds
 
     assert_linear(seconds, 50_000)
