@@ -371,7 +371,7 @@ TARGETS = {
     "gguf": (gguf_seeds, ["src/format/gguf.*", "src/model/**/*.c", "src/text/keys.h"]),
     "safetensors": (
         safetensors_seeds,
-        ["src/format/safetensors.c", "src/model/checkpoint/**/*.c", "src/model/families/*/checkpoint.c"],
+        ["src/format/safetensors.c", "src/model/checkpoint/**/*.c", "src/model/families/*/*checkpoint.c"],
     ),
     "lora": (lora_seeds, ["src/model/lora/*.c"]),
     "settings": (settings_seeds, ["src/model/checkpoint/generation.c", "src/model/checkpoint/pooling.c"]),

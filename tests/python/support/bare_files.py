@@ -46,6 +46,9 @@ MODELS = {
     "gemma4": GEMMA4
     | {"num_hidden_layers": 3, "layer_types": ["full_attention", *WINDOWS["layer_types"]]}
     | {"num_kv_shared_layers": 1, "attention_k_eq_v": True, "vocab_size_per_layer_input": VOCABULARY},
+    "gemma4_moe": GEMMA4
+    | {"attention_k_eq_v": True, "vocab_size_per_layer_input": VOCABULARY, "enable_moe_block": True}
+    | {"num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 8},
 }
 
 
@@ -116,6 +119,19 @@ def mlp_shapes(config):
     return dense("", hidden)
 
 
+def routed_branch_shapes(config):
+    """Gemma 4's, which is no part of its MLP."""
+    count, width, hidden = config["num_experts"], config["hidden_size"], config["moe_intermediate_size"]
+    norms = ["post_feedforward_layernorm_1", "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2"]
+    return {f"{name}.weight": [width] for name in norms} | {
+        "router.proj.weight": [count, width],
+        "router.scale": [width],
+        "router.per_expert_scale": [count],
+        "experts.gate_up_proj": [count, 2 * hidden, width],
+        "experts.down_proj": [count, width, hidden],
+    }
+
+
 def tensors_of(config):
     """The entries of a safetensors header, less their offsets."""
     family, width, layers = config["model_type"], config["hidden_size"], config["num_hidden_layers"]
@@ -124,6 +140,8 @@ def tensors_of(config):
     norms = ["input", "post_attention"] + ["pre_feedforward", "post_feedforward"] * family.startswith("gemma")
     common = {f"{name}_layernorm.weight": [width] for name in norms}
     common |= {f"mlp.{name}": shape for name, shape in mlp_shapes(config).items()}
+    if config.get("enable_moe_block"):
+        common |= routed_branch_shapes(config)
     if own:
         shapes["embed_tokens_per_layer.weight"] = [config["vocab_size"], layers * own]
         shapes["per_layer_model_projection.weight"] = [layers * own, width]
