@@ -79,7 +79,7 @@ def time_start(arguments, case, path):
         while file.read(1 << 24):
             pass
     commands = {
-        OURS: [arguments.nibble, "run", path, "--raw", "a", "-n", 1, "--device", "cpu"],
+        OURS: [arguments.nibble, "run", path, "--raw", "a", "-n", 1, "-c", 8192, "--device", "cpu"],
         LLAMA: [arguments.llama, "-m", path, "-p", 1, "-n", 0, "-r", 1, "--no-warmup"],
     }
     for engine, command in commands.items():
