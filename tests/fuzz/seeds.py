@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(sys.argv[1])
 WORK = BUILD / "work"
 WEIGHTS = b"\x31\x2c\x25\xac\x2f\x29"  # small numbers of every float type
+NEGATIVE = bytes(byte | 0x80 for byte in WEIGHTS)  # as a delta net's decay rates must be
 TEXT = "ab a<|im_end|>  b\n\n12 é▁e\u0301 Yes<0x0A>\0 🙂"
 
 
@@ -43,14 +44,16 @@ def ollamas_qwen3_5():
     keys |= {f"qwen35.{key}": value for key, value in own.items()}
     tensors = [(each.name.removesuffix(".bias"), each.shape, each.tensor_type, 0) for each in reader.tensors]
     skipped = [("blk.2.attn_norm.weight", [32], 0, 0), ("mtp.norm.weight", [32], 0, 0)]
-    return packed({"+model.gguf": bare.gguf_header(keys, tensors + skipped)})
+    return packed({"+model.gguf": bare.gguf_header(keys, tensors + skipped)}, NEGATIVE)
 
 
 def gguf_seeds():
     for model in bare.MODELS:
         for kind in ("compact", "q4_k_m" if model == "wide" else "f16"):
             data, reader = quantized(model, kind)
-            yield packed({"+model.gguf": data[: reader.data_offset]})
+            yield packed(
+                {"+model.gguf": data[: reader.data_offset]}, NEGATIVE if "qwen3_5" in model else WEIGHTS
+            )
     data, reader = quantized("llama", "q8_0")
     yield packed({"model.gguf": data})
     keys = {

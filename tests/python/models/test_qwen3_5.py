@@ -8,6 +8,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from test_families import assert_close
+from test_relatives import run
 
 import families
 from families import FULL, HYBRIDS, LINEAR, QWEN3_5, YARN, edit_config, logits_of, put_tensors, tensors_in
@@ -18,18 +20,10 @@ BOUND = 1e-2
 ROPE = QWEN3_5["rope_parameters"]
 
 
-def run(path, ids, device="cpu", **options):
-    with Model(path, device, type="keep", **options) as model:
-        return model.logits(ids)
-
-
 @pytest.mark.parametrize("variant", HYBRIDS)
 def test_checkpoints(sample, device_or_reference, variant):
     made = sample(variant)
-    for batch in (512, 1):
-        error = relative_error(run(made.folder, made.ids, device_or_reference, batch=batch), made.logits)
-        print(f"batch {batch}: relative error {error:.2g}")
-        assert error <= BOUND
+    assert_close(made.folder, made.ids, made.logits, device_or_reference)
 
 
 @pytest.mark.unsanitized
