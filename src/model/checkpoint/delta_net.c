@@ -169,7 +169,7 @@ static nb_status take_decays(nb_checkpoint *checkpoint, int layer, nb_value_head
     NB_TRY(take_floats(checkpoint, layer, "linear_attn.dt_bias", "ssm_dt.bias", heads, 1, &biases));
     NB_TRY(take_floats(checkpoint, layer, "linear_attn.A_log", "ssm_a", heads, 1, &rates));
     for (uint32_t head = 0; head < place_count(heads); head++)
-        rates[head] = (float)-exp(rates[head]);
+        rates[head] = -expf(rates[head]);
     return NB_OK;
 }
 
