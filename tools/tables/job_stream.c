@@ -67,8 +67,9 @@ static bool load_and_fingerprint(job *work, uint64_t *fingerprint) {
     uint64_t of_cache =
         hash_text(info->weight_bytes, text_of(nb_model_get_plan(work->model)->session.cache_type));
     fingerprint[OF_TYPE] = hash_text(of_cache, text_of(info->type ? info->type : ""));
-    /* The default depends on free memory, and only cutting rows to it can change a result. */
-    fingerprint[OF_CONTEXT] = job_flag.truncate ? info->default_context : common.context;
+    /* The default depends on free memory, so it counts only if rows are cut to it. */
+    bool is_open = !common.context && !job_flag.truncate;
+    fingerprint[OF_CONTEXT] = is_open ? info->trained_context : info->default_context;
     catch_interrupt(true);
     return hash_model(work->model_path, &fingerprint[OF_MODEL]) &&
            (stamp_model(work->model_path) == stamp ||

@@ -46,9 +46,14 @@ char *compare_journal(const journal *rows, const uint64_t *fingerprint, fingerpr
         return format_text(
             "was written by another version of Nibble, whose scores cannot be mixed with these; "
             "only that version can finish it");
-    for (size_t i = OF_INPUT; i < parts; i++)
-        if (saved->fingerprint[i] != fingerprint[i])
-            return format_text("is another job's: the %s changed since it was begun", names[i]);
+    for (size_t i = OF_INPUT; i < parts; i++) {
+        if (saved->fingerprint[i] == fingerprint[i])
+            continue;
+        if (i == OF_CONTEXT) /* which the user may never have chosen */
+            return format_text("is another job's: the %s changed since it was begun, from %llu", names[i],
+                               (unsigned long long)saved->fingerprint[i]);
+        return format_text("is another job's: the %s changed since it was begun", names[i]);
+    }
     return NULL;
 }
 

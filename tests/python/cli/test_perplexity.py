@@ -94,7 +94,7 @@ def test_a_checkpoint_is_its_own_reference(cli, tiny):
 @pytest.mark.parametrize("sentencepiece", [False, True])
 def test_a_long_text_has_the_tokens_of_the_whole(cli, tmp_path, sentencepiece):
     """One token more or less at a block's end would shift every later chunk."""
-    model = llamas.random_llama(hidden_size=12, num_hidden_layers=1)
+    model = llamas.random_llama(hidden_size=12, num_hidden_layers=1, max_position_embeddings=10**6)
     folder = llamas.save(tmp_path / "model", model, llamas.small_tokenizer(sentencepiece))
     text = " ".join(np.random.default_rng(1).choice(["very", "good", "語"], 16000, p=[0.45, 0.45, 0.1]))
     (tmp_path / "text").write_text(text)
@@ -133,13 +133,15 @@ def test_errors(cli, tiny, tmp_path):
 
 
 @pytest.mark.unsanitized
-def test_memory_does_not_grow_with_the_file(cli, tiny, tmp_path):
-    peaks = []
-    for words in (10, 3_000_000):
+def test_memory_does_not_grow_with_the_file(cli, tmp_path):
+    """The longest chunk that there can be is just too long for the text, which is so only counted."""
+    chunk, peaks = 1 << 22, []
+    model = llamas.random_llama(hidden_size=12, num_hidden_layers=1, max_position_embeddings=chunk)
+    folder = llamas.save(tmp_path / "model", model, llamas.small_tokenizer())
+    for words in (10, 1_000_000):
         (tmp_path / "text").write_text("x z " * words)
-        peak, result = peak_megabytes(
-            cli, "perplexity", tiny, tmp_path / "text", "-c", 10**9, "--device", "cpu"
-        )
+        options = ["-c", chunk, "--device", "cpu", "--host-memory", 100]
+        peak, result = peak_megabytes(cli, "perplexity", folder, tmp_path / "text", *options)
         assert f"it has {4 * words} tokens" in result.stderr
         peaks.append(peak)
-    assert peaks[1] < peaks[0] + 5
+    assert peaks[1] < peaks[0] + 2

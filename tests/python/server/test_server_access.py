@@ -32,7 +32,7 @@ def test_the_key_guards_all_but_health_and_nothing_is_logged(tiny, options, env)
                 assert error["code"] == "invalid_api_key"
         assert server.send(TEXT, {"prompt": "private"}, {"Authorization": "Bearer sesame"})[0] == 200
         assert server.send("/health")[0] == 200
-        assert len(server.output().splitlines()) == 1 and "sesame" not in server.output()
+        assert len(server.output().splitlines()) == 2 and "sesame" not in server.output()
 
 
 def test_web_pages_get_in_only_when_asked_for(server, tiny):

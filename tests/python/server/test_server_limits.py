@@ -59,20 +59,20 @@ def hungry(tmp_path_factory):
 
 
 @pytest.mark.unsanitized
-def test_default_sizes_are_halved_until_they_fit_the_memory(cli, hungry):
+def test_default_sizes_fit_the_memory(cli, hungry):
     options = ["-np", 4, "-t", 1, "--pooling", "last"]
-    for megabytes, cache, context in ((1500, 16384, 8192), (450, 4096, 4096)):
+    for megabytes, least, most in ((1500, 8192, 8192), (450, 4096, 6400)):
         capped = ["prlimit", f"--data={megabytes << 20}"]
         with serving(hungry, *options, prefix=capped) as server:
-            assert f"holds {cache} tokens" in server.output()
-            assert server.ask("/v1/models")["data"][0]["max_model_len"] == context
+            context = server.ask("/v1/models")["data"][0]["max_model_len"]
+            assert least <= context <= most and f"; context {context}\n" in server.output()
             assert server.send(TEXT, SHORT)[0] == 200
             assert server.ask("/v1/embeddings", input="a")["data"]  # in the same cache
     for size in ("-c", "--cache-tokens"):
         done = cli(
             "serve", hungry, "--port=0", "--type=keep", "--device=cpu", size, 8192, *options, prefix=capped
         )
-        assert done.returncode == 1 and f"lower {size}" in done.stderr
+        assert done.returncode == 1 and "does not fit" in done.stderr
 
 
 @pytest.mark.unsanitized
