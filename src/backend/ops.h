@@ -164,6 +164,7 @@ typedef struct nb_angles_op {
     float *output;   /* [tokens][pairs][2] */
 } nb_angles_op;
 
+/* cache_codes.h defines the last two. */
 typedef enum nb_cache_type { NB_CACHE_F16, NB_CACHE_Q8, NB_CACHE_Q4, NB_CACHE_TYPES } nb_cache_type;
 
 /* A layer's part of a KV page is nb_page_head_bytes for each KV head: keys, then values. The order inside
@@ -191,7 +192,7 @@ typedef struct nb_attention_op {
     bool normalizes_values;
     float epsilon;
     const float *sinks; /* if set, a logit for each head that joins the softmax and adds no value */
-    uint32_t *overflow; /* set to 1 if a head that the back end narrows to f16 does not fit; never cleared */
+    uint32_t *overflow; /* set to 1 if a head that the back end narrows is past f16's range; never cleared */
     const float *gates; /* if set, of the output's shape: that is multiplied by their sigmoids */
 } nb_attention_op;
 
@@ -440,12 +441,20 @@ NB_INLINE nb_kv_pool nb_pool_of(const nb_attention_op *op) {
     return op->window ? NB_POOL_WINDOW : NB_POOL_FULL;
 }
 
+/* Errors in keys cost far more than errors in values, so q4 gives them a fifth bit. */
+NB_INLINE uint32_t nb_key_bits(nb_cache_type type) {
+    return type == NB_CACHE_Q4 ? 5 : type == NB_CACHE_Q8 ? 8 : 16;
+}
+
+NB_INLINE uint32_t nb_value_bits(nb_cache_type type) {
+    return type == NB_CACHE_Q4 ? 4 : nb_key_bits(type);
+}
+
 /* One KV head's part of a page: a multiple of 64 bytes. */
 NB_INLINE uint32_t nb_page_head_bytes(nb_cache_type type, uint32_t head_size) {
-    uint32_t padded = nb_padded_head_size(head_size);
-    if (type == NB_CACHE_F16)
-        return 2 * NB_PAGE_TOKENS * padded * (uint32_t)sizeof(uint16_t);
-    return 2 * NB_PAGE_TOKENS * ((type == NB_CACHE_Q8 ? padded : padded / 2) + (uint32_t)sizeof(float));
+    uint32_t code_bytes = nb_padded_head_size(head_size) * (nb_key_bits(type) + nb_value_bits(type)) / 8;
+    uint32_t factor_bytes = type == NB_CACHE_F16 ? 0 : 3 * sizeof(uint16_t); /* two scales and a share */
+    return NB_PAGE_TOKENS * (code_bytes + factor_bytes);
 }
 
 /* One head's keys in a page. Its values follow. */

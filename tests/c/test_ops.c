@@ -26,6 +26,12 @@ int main(void) {
         ON_DEVICE(long_contexts_repeat_their_bits, "cpu"),
         ON_DEVICE(long_contexts_repeat_their_bits, "cuda"),
         ON_EVERY_TIER(decoding_has_the_bits_of_prefill),
+        ON_EVERY_TIER(coded_cache_options),
+        ON_DEVICE(coded_cache_options, "webgpu:binding=36864"), /* which takes the pages in turns */
+        ON_DEVICE(coded_cache_options, WEBGPU_HARDWARE),
+        ON_EVERY_TIER(coded_cache_sizes),
+        ON_DEVICE(coded_cache_sizes, WEBGPU_HARDWARE),
+        ON_EVERY_TIER(coded_decoding_has_the_bits_of_prefill),
         ON_EVERY_DEVICE(delta_steps),
         ON_DEVICE(delta_steps, "webgpu:binding=49152,groups=61,no-subgroups"), /* a few states to a binding */
         ON_EVERY_DEVICE(delta_sizes),

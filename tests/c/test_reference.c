@@ -1,5 +1,6 @@
 /* The reference back end, which all others are held to, against values that are worked out in another way.
  * The Python tests also compare its whole models with transformers. Its memory is the host's. */
+#include "backend/cache_codes.h"
 #include "backend/device.h"
 #include "devices.h"
 
@@ -194,7 +195,85 @@ static double attended(const sequence *given, const nb_attention_op *op, size_t 
     return sum / total * (op->gates ? sigmoid(given->gates[token][head][column]) : 1);
 }
 
-static void check_attention(uint32_t window, bool has_sinks, bool has_gates) {
+static double as_half(double value) {
+    return nb_half_to_float(nb_float_to_half((float)value));
+}
+
+/* One entry of the transform of a q8 or q4 cache, from the closed form of Sylvester's matrix. */
+static double transform(uint32_t row, uint32_t column) {
+    return __builtin_parity(row & column) ? -nb_cache_sign(column) : nb_cache_sign(column);
+}
+
+static double dot(const double *a, const double *b) {
+    double sum = 0;
+    for (size_t i = 0; i < PADDED_SIZE; i++)
+        sum += a[i] * b[i];
+    return sum;
+}
+
+/* Replaces a padded head by what such a cache keeps of it: the nearest of 2^bits levels in each direction of
+ * the transform, at the length that leaves the product with the head itself unchanged. */
+static void keep_codes(double *head, uint32_t bits) {
+    double spread[PADDED_SIZE] = {0}, largest = 0;
+    for (uint32_t row = 0; row < PADDED_SIZE; row++) {
+        for (uint32_t i = 0; i < PADDED_SIZE; i++)
+            spread[row] += transform(row, i) * head[i];
+        largest = fmax(largest, fabs(spread[row]));
+    }
+    double kept[PADDED_SIZE] = {0}, count = 1U << bits;
+    for (uint32_t row = 0; row < PADDED_SIZE; row++) {
+        double nearest = INFINITY;
+        for (uint32_t code = 0; code < 1U << bits; code++) {
+            double level = (2 * code + 1 - count) / count;
+            double wanted = spread[row] / largest;
+            nearest = fabs(level - wanted) < fabs(nearest - wanted) ? level : nearest;
+        }
+        for (uint32_t i = 0; i < PADDED_SIZE; i++)
+            kept[i] += transform(row, i) * 2 * nearest;
+    }
+    double scale = as_half(dot(head, head) / dot(kept, head));
+    for (size_t i = 0; i < PADDED_SIZE; i++)
+        head[i] = kept[i] * scale;
+}
+
+/* The same for a head's difference from its projection on `anchor`, which may be zeros. */
+static void keep_head(float *head, uint32_t bits, const double *anchor, double *kept) {
+    for (size_t i = 0; i < PADDED_SIZE; i++)
+        kept[i] = i < HEAD_SIZE ? head[i] : 0;
+    double length = dot(anchor, anchor);
+    double share = length > 0 ? as_half(fmax(-2, fmin(dot(kept, anchor) / length, 2))) : 0;
+    for (size_t i = 0; i < PADDED_SIZE; i++)
+        kept[i] -= share * anchor[i];
+    keep_codes(kept, bits);
+    for (size_t i = 0; i < HEAD_SIZE; i++)
+        head[i] = (float)(kept[i] + share * anchor[i]);
+}
+
+static void turn(const sequence *given, float *key, double position) {
+    for (size_t i = 0; i < HEAD_SIZE; i += 2) {
+        double angle = position * given->frequencies[i / 2], x = key[i], y = key[i + 1];
+        key[i] = (float)(x * cos(angle) - y * sin(angle));
+        key[i + 1] = (float)(x * sin(angle) + y * cos(angle));
+    }
+}
+
+static void keep_codes_of_sequence(sequence *given, nb_cache_type type) {
+    static const double zeros[PADDED_SIZE] = {0};
+    for (size_t head = 0; head < KV_HEADS; head++) {
+        double anchor[PADDED_SIZE] = {0}, other[PADDED_SIZE];
+        for (size_t token = 0; token < TOKENS; token++) {
+            float *key = given->keys[token][head];
+            bool is_anchor = token % NB_PAGE_TOKENS == 0;
+            turn(given, key, (double)token);
+            keep_head(key, type == NB_CACHE_Q8 ? 8 : 5, is_anchor ? zeros : anchor,
+                      is_anchor ? anchor : other);
+            turn(given, key, -(double)token);
+            keep_head(given->values[token][head], type == NB_CACHE_Q8 ? 8 : 4, zeros, other);
+        }
+    }
+}
+
+static void check_attention(nb_cache_type type, uint32_t window, bool has_sinks, bool has_gates) {
     static const uint32_t pages[PAGES] = {1, 0};
     static sequence given, rotated;
     fill_with_noise(&given, sizeof given);
@@ -227,8 +306,9 @@ static void check_attention(uint32_t window, bool has_sinks, bool has_gates) {
                           .queries = (float *)rotated.queries,
                           .keys = (float *)given.keys,
                           .values = (float *)given.values,
+                          .cache_type = type,
                           .cache = (uint16_t *)cache,
-                          .page_stride = NB_COUNT(cache[0]),
+                          .page_stride = KV_HEADS * nb_page_head_bytes(type, HEAD_SIZE) / sizeof(uint16_t),
                           .output = (float *)output,
                           .sinks = has_sinks ? given.sinks : NULL,
                           .overflow = &overflow,
@@ -239,17 +319,22 @@ static void check_attention(uint32_t window, bool has_sinks, bool has_gates) {
     run(ops, NB_COUNT(ops), step);
 
     assert_int_equal(overflow, 0);
+    if (type != NB_CACHE_F16)
+        keep_codes_of_sequence(&given, type);
+    double tolerance = type == NB_CACHE_F16 ? 2e-3 : 1e-5; /* only f16's rounding is not in the formula */
     for (size_t token = 0; token < TOKENS; token++)
         for (size_t head = 0; head < HEADS; head++)
-            for (size_t i = 0; i < HEAD_SIZE; i++) /* the cache is f16 */
-                assert_near(output[token][head][i], attended(&given, &op, token, head, i), 2e-3);
+            for (size_t i = 0; i < HEAD_SIZE; i++)
+                assert_near(output[token][head][i], attended(&given, &op, token, head, i), tolerance);
 }
 
 static void attention_with_windows_sinks_and_gates(void **state) {
     (void)state;
-    check_attention(0, false, false);
-    check_attention(4, false, true);
-    check_attention(35, true, false);
+    for (nb_cache_type type = 0; type < NB_CACHE_TYPES; type++) {
+        check_attention(type, 0, false, false);
+        check_attention(type, 4, false, true);
+        check_attention(type, 35, true, false);
+    }
 }
 
 /* ---- The gated delta net, by a formula with no matrix and no state ---- */

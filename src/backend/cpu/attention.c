@@ -1,6 +1,7 @@
 /* Shares rotation and attention between threads. Keys are summed in stripes at absolute positions, and the
  * stripes are merged in order. That gives the same bits whether one thread does all of a block, as in
  * prefill, or each stripe goes to another, as when a few heads decode from a long context. */
+#include "backend/cache_codes.h"
 #include "backend/cpu/cpu.h"
 
 #include <math.h>
@@ -23,17 +24,36 @@ void nb_cpu_angles(const nb_cpu_job *job) {
     nb_cpu_split(job->cpu, job->rows, WORTHWHILE_TOKENS, compute_angles, job);
 }
 
+typedef struct rotation_job {
+    const nb_cpu_job *job;
+    uint32_t first_slot; /* only tokens at these places in their pages */
+    uint32_t end_slot;
+} rotation_job;
+
 /* One head after another: neighbouring tokens write to the same lines of keys. */
 static void rotate_heads(const void *context, uint64_t first, uint64_t end) {
-    const nb_cpu_job *job = context;
-    for (uint64_t item = first; item < end; item++)
-        job->cpu->tier->rotate_and_store(&job->op->attention, item % job->rows,
-                                         job->step->tokens[item % job->rows], (uint32_t)(item / job->rows));
+    const rotation_job *work = context;
+    const nb_cpu_job *job = work->job;
+    for (uint64_t item = first; item < end; item++) {
+        nb_step_token token = job->step->tokens[item % job->rows];
+        uint32_t slot = token.position % NB_PAGE_TOKENS;
+        if (slot >= work->first_slot && slot < work->end_slot)
+            job->cpu->tier->rotate_and_store(&job->op->attention, item % job->rows, token,
+                                             (uint32_t)(item / job->rows));
+    }
+}
+
+static void rotate_slots(const nb_cpu_job *job, uint32_t first_slot, uint32_t end_slot) {
+    rotation_job work = {job, first_slot, end_slot};
+    nb_cpu_split(job->cpu, (uint64_t)job->rows * job->op->attention.kv_heads,
+                 NB_MIN(job->rows, NB_PAGE_TOKENS), rotate_heads, &work);
 }
 
 void nb_cpu_rope_store(const nb_cpu_job *job) {
-    nb_cpu_split(job->cpu, (uint64_t)job->rows * job->op->attention.kv_heads,
-                 NB_MIN(job->rows, NB_PAGE_TOKENS), rotate_heads, job);
+    bool anchors_first = nb_writes_anchors_first(&job->op->attention, &job->step->shape);
+    if (anchors_first)
+        rotate_slots(job, 0, 1);
+    rotate_slots(job, anchors_first, NB_PAGE_TOKENS);
 }
 
 typedef struct attention_job {

@@ -183,6 +183,7 @@ static void close_cpu(void *state) {
 const nb_backend nb_cpu_backend = {
     .name = "cpu",
     .uses_host_memory = true,
+    .quantizes_cache = true,
     .open = open_cpu,
     .close = close_cpu,
     .allocate = nb_host_allocate,

@@ -83,6 +83,13 @@ NB_INLINE bool any_set(ints mask) {
 
 typedef int16_t signed_shorts __attribute__((vector_size(VECTOR_BYTES)));
 
+/* Floats hold these products and their sum exactly, and multiply quickly on any processor. */
+NB_INLINE ints add_short_dots(ints sums, shorts codes, words factors) {
+    floats even = to_floats((ints)codes & 0xffff) * to_floats((ints)(factors << 16) >> 16);
+    floats odd = to_floats((ints)codes >> 16) * to_floats((ints)factors >> 16);
+    return sums + __builtin_convertvector(even + odd, ints);
+}
+
 NB_INLINE shorts multiply_byte_pairs(words codes, words inputs) {
     signed_shorts even = (signed_shorts)(inputs << 8) >> 8, odd = (signed_shorts)inputs >> 8;
     return ((shorts)codes & 255) * (shorts)even + ((shorts)codes >> 8) * (shorts)odd;

@@ -1,5 +1,4 @@
-/* ANGLES, ROPE_STORE and ATTENTION. In a page, a KV head's keys are f16 [token][padded head size], and its
- * values follow in the same form. */
+/* ANGLES, ROPE_STORE and ATTENTION. */
 #include "backend/reference/reference.h"
 
 void nb_reference_angles(const nb_angles_op *op, const nb_step *step, uint64_t row) {
@@ -9,26 +8,6 @@ void nb_reference_angles(const nb_angles_op *op, const nb_step *step, uint64_t r
         double angle = (float)step->tokens[row].position * op->frequencies[pair];
         output[2 * pair] = (float)(cos(angle) * nb_pair_magnitude(op, pair));
         output[2 * pair + 1] = (float)(sin(angle) * nb_pair_magnitude(op, pair));
-    }
-}
-
-/* ---- The KV cache ---- */
-
-static uint16_t *cached_key(const nb_attention_op *op, uint32_t page, uint32_t kv_head, uint32_t position) {
-    size_t slot = position % NB_PAGE_TOKENS;
-    return nb_page_keys(op, page, kv_head) + slot * nb_padded_head_size(op->head_size);
-}
-
-static uint16_t *cached_value(const nb_attention_op *op, uint32_t page, uint32_t kv_head, uint32_t position) {
-    size_t key_values = (size_t)NB_PAGE_TOKENS * nb_padded_head_size(op->head_size);
-    return cached_key(op, page, kv_head, position) + key_values;
-}
-
-static void write_cache(const nb_attention_op *op, const double *head, uint16_t *cached) {
-    for (size_t i = 0; i < op->head_size; i++) {
-        if (fabs(head[i]) > NB_HALF_MAX)
-            *op->overflow = 1;
-        cached[i] = nb_float_to_half((float)head[i]);
     }
 }
 
@@ -82,13 +61,13 @@ static void store_key_and_value(const nb_attention_op *op, nb_step_token token, 
     if (op->key_norm)
         normalize(op, op->key_norm, key);
     rotate(op, row, key);
-    write_cache(op, key, cached_key(op, page, kv_head, token.position));
+    nb_reference_write_head(op, (nb_cached_head){page, kv_head, token.position, false}, key);
 
     double value[NB_MAX_HEAD_SIZE] = {0};
     read_head(op, op->values + first, value);
     if (op->normalizes_values)
         normalize(op, NULL, value);
-    write_cache(op, value, cached_value(op, page, kv_head, token.position));
+    nb_reference_write_head(op, (nb_cached_head){page, kv_head, token.position, true}, value);
 }
 
 void nb_reference_rope_store(const nb_attention_op *op, const nb_step *step, uint64_t row) {
@@ -116,17 +95,21 @@ static uint32_t page_of(const nb_attention_op *op, const nb_step *step, const nb
     return step->pages[page_table + position / NB_PAGE_TOKENS];
 }
 
-static double score(const nb_attention_op *op, const float *query, const uint16_t *key) {
+static double score(const nb_attention_op *op, const double *query, nb_cached_head cached) {
+    double key[NB_MAX_HEAD_SIZE];
+    nb_reference_read_head(op, cached, key);
     double sum = 0;
-    for (size_t i = 0; i < op->head_size; i++)
-        sum += (double)query[i] * nb_half_to_float(key[i]);
+    for (size_t i = 0, size = nb_reference_cached_size(op); i < size; i++)
+        sum += query[i] * key[i];
     double score = sum * op->scale;
     return op->softcap > 0 ? op->softcap * tanh(score / op->softcap) : score;
 }
 
 /* The output is the mean of the values that the token sees, weighted by the softmax of their keys' scores. */
 static void attend(const nb_attention_op *op, const nb_step *step, uint64_t row, uint32_t head) {
-    const float *query = op->queries + (row * op->heads + head) * op->head_size;
+    double query[NB_MAX_HEAD_SIZE] = {0};
+    read_head(op, op->queries + (row * op->heads + head) * op->head_size, query);
+    nb_reference_to_cache_basis(op, query);
     float *output = op->output + (row * op->heads + head) * op->head_size;
     uint32_t kv_head = head / (op->heads / op->kv_heads);
     const nb_span *span = nb_reference_span(step, row);
@@ -136,8 +119,7 @@ static void attend(const nb_attention_op *op, const nb_step *step, uint64_t row,
 
     double max_score = sink;
     for (uint32_t position = first; position <= last; position++) {
-        uint32_t page = page_of(op, step, span, position);
-        const uint16_t *key = cached_key(op, page, kv_head, position);
+        nb_cached_head key = {page_of(op, step, span, position), kv_head, position, false};
         max_score = fmax(max_score, score(op, query, key));
     }
 
@@ -145,13 +127,14 @@ static void attend(const nb_attention_op *op, const nb_step *step, uint64_t row,
     double sums[NB_MAX_HEAD_SIZE] = {0};
     for (uint32_t position = first; position <= last; position++) {
         uint32_t page = page_of(op, step, span, position);
-        const uint16_t *key = cached_key(op, page, kv_head, position);
-        const uint16_t *value = cached_value(op, page, kv_head, position);
-        double weight = exp(score(op, query, key) - max_score);
+        double weight = exp(score(op, query, (nb_cached_head){page, kv_head, position, false}) - max_score);
         total += weight;
-        for (size_t i = 0; i < op->head_size; i++)
-            sums[i] += weight * nb_half_to_float(value[i]);
+        double value[NB_MAX_HEAD_SIZE];
+        nb_reference_read_head(op, (nb_cached_head){page, kv_head, position, true}, value);
+        for (size_t i = 0, size = nb_reference_cached_size(op); i < size; i++)
+            sums[i] += weight * value[i];
     }
+    nb_reference_from_cache_basis(op, sums);
 
     const float *gates = op->gates ? op->gates + (row * op->heads + head) * op->head_size : NULL;
     for (size_t i = 0; i < op->head_size; i++)

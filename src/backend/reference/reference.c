@@ -77,6 +77,7 @@ static nb_status scan(void *state, const void *memory, uint64_t bytes) {
 const nb_backend nb_reference_backend = {
     .name = "reference",
     .uses_host_memory = true,
+    .quantizes_cache = true,
     .open = open_reference,
     .close = close_reference,
     .allocate = nb_host_allocate,

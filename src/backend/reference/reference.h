@@ -34,11 +34,31 @@ void nb_reference_pick_rows(const nb_pick_op *op, const nb_step *step, uint64_t 
 void nb_reference_product(const nb_op *op, const nb_step *step, uint64_t row, double *workspace);
 void nb_reference_experts(const nb_experts_op *op, uint64_t row, double *workspace);
 
+/* ---- cache.c. A head has room for its padded size, and zeros past its end. ---- */
+
+typedef struct nb_cached_head {
+    uint32_t page;
+    uint32_t kv_head;
+    uint32_t position;
+    bool is_value;
+} nb_cached_head;
+
+/* How many values a head has in the cache's basis, which for f16 is the head's own. */
+uint32_t nb_reference_cached_size(const nb_attention_op *op);
+/* For a query, so that its product with a key that was read is the plain one. */
+void nb_reference_to_cache_basis(const nb_attention_op *op, double *head);
+/* For a sum of values that were read. */
+void nb_reference_from_cache_basis(const nb_attention_op *op, double *head);
+/* Spoils `values`. */
+void nb_reference_write_head(const nb_attention_op *op, nb_cached_head head, double *values);
+void nb_reference_read_head(const nb_attention_op *op, nb_cached_head head, double *values);
+
 /* ---- attention.c ---- */
 
 /* The one that holds a row. */
 const nb_span *nb_reference_span(const nb_step *step, uint64_t row);
 void nb_reference_angles(const nb_angles_op *op, const nb_step *step, uint64_t row);
+/* A sequence's rows must come in order. */
 void nb_reference_rope_store(const nb_attention_op *op, const nb_step *step, uint64_t row);
 void nb_reference_attention(const nb_attention_op *op, const nb_step *step, uint64_t row);
 

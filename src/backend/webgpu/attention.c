@@ -1,5 +1,6 @@
 /* The rotation, the KV cache and attention. A cache past the binding limit takes a dispatch for each window
  * of its pages. */
+#include "backend/cache_codes.h"
 #include "backend/webgpu/gpu.h"
 
 /* A small step splits each head's keys until there are about this many workgroups. */
@@ -10,11 +11,24 @@ typedef struct page_window {
     uint32_t pages;
 } page_window;
 
+static bool has_codes(const nb_attention_op *op) {
+    return op->cache_type != NB_CACHE_F16;
+}
+
+static nb_wgsl_element cache_element(const nb_attention_op *op) {
+    return has_codes(op) ? NB_WGSL_U32 : NB_WGSL_VEC4U;
+}
+
+static uint64_t cache_items(const nb_attention_op *op, uint64_t bytes) {
+    return bytes / nb_wgsl_unit(cache_element(op));
+}
+
 #define HEAD_VALUES(op, window)                                                                              \
     nb_wgsl_uint("heads", (op)->heads), nb_wgsl_uint("kv_heads", (op)->kv_heads),                            \
         nb_wgsl_uint("size", (op)->head_size), nb_wgsl_uint("pool", nb_pool_of(op)),                         \
-        nb_wgsl_uint("page_stride", (op)->page_stride / 8), nb_wgsl_uint("first_page", (window).first),      \
-        nb_wgsl_uint("window_pages", (window).pages)
+        nb_wgsl_uint("page_stride", cache_items(op, (op)->page_stride * sizeof *(op)->cache)),               \
+        nb_wgsl_uint("head_stride", cache_items(op, nb_page_head_bytes((op)->cache_type, (op)->head_size))), \
+        nb_wgsl_uint("first_page", (window).first), nb_wgsl_uint("window_pages", (window).pages)
 
 static nb_status first_window(nb_webgpu *gpu, const nb_attention_op *op, page_window *window) {
     uint64_t page_bytes = op->page_stride * sizeof *op->cache;
@@ -38,7 +52,8 @@ nb_status nb_webgpu_angles(const nb_webgpu_job *job) {
     return nb_webgpu_dispatch(job->gpu, &launch);
 }
 
-nb_status nb_webgpu_rope_store(const nb_webgpu_job *job) {
+/* For the tokens at these places in their pages. */
+static nb_status rotate_slots(const nb_webgpu_job *job, uint32_t first_slot, uint32_t end_slot) {
     const nb_attention_op *op = &job->op->attention;
     page_window window;
     NB_TRY(first_window(job->gpu, op, &window));
@@ -46,7 +61,8 @@ nb_status nb_webgpu_rope_store(const nb_webgpu_job *job) {
         uint64_t first_job = window.first ? op->heads : 0; /* the queries turn only once */
         uint64_t jobs = op->heads + (op->keys ? 2 * op->kv_heads : 0) - first_job;
         nb_webgpu_launch launch = {
-            {nb_wgsl_rope, nb_wgsl_page},
+            {nb_wgsl_rope, nb_wgsl_page, has_codes(op) ? nb_wgsl_write_codes : nb_wgsl_write_halves},
+            .cache_type = op->cache_type,
             .constant = nb_wgsl_uint("PADDED_SIZE", nb_padded_head_size(op->head_size)),
             .workgroups = job->rows * jobs,
             .arrays = {{"queries", NB_WGSL_F32, head_rows(job, op->queries, op->heads)},
@@ -56,15 +72,25 @@ nb_status nb_webgpu_rope_store(const nb_webgpu_job *job) {
                        {"query_norm", NB_WGSL_F32, op->query_norm},
                        {"key_norm", NB_WGSL_F32, op->key_norm},
                        {"tokens", NB_WGSL_VEC4U, job->step->tokens + job->first},
-                       {"cache", NB_WGSL_VEC4U, nb_page_keys(op, window.first, 0)}},
+                       {"cache", has_codes(op) ? NB_WGSL_ATOMIC_U32 : NB_WGSL_VEC4U,
+                        nb_page_keys(op, window.first, 0)}},
             .values = {HEAD_VALUES(op, window), nb_wgsl_uint("first_job", first_job),
                        nb_wgsl_uint("jobs", jobs), nb_wgsl_uint("split_halves", op->split_halves),
                        nb_wgsl_uint("normalizes_values", op->normalizes_values),
                        nb_wgsl_float("epsilon", op->epsilon), nb_wgsl_float("query_growth", op->query_growth),
-                       nb_wgsl_uint("growth_period", op->growth_period)}};
+                       nb_wgsl_uint("growth_period", op->growth_period),
+                       nb_wgsl_uint("first_slot", first_slot), nb_wgsl_uint("end_slot", end_slot),
+                       nb_wgsl_float("max_share", NB_MAX_SHARE)}};
         NB_TRY(nb_webgpu_dispatch(job->gpu, &launch));
     }
     return NB_OK;
+}
+
+nb_status nb_webgpu_rope_store(const nb_webgpu_job *job) {
+    bool anchors_first = nb_writes_anchors_first(&job->op->attention, &job->step->shape);
+    if (anchors_first)
+        NB_TRY(rotate_slots(job, 0, 1));
+    return rotate_slots(job, anchors_first, NB_PAGE_TOKENS);
 }
 
 static uint64_t part_bytes(const nb_attention_op *op) {
@@ -90,16 +116,19 @@ nb_status nb_webgpu_attention(const nb_webgpu_job *job) {
     NB_TRY(first_window(job->gpu, op, &window));
     for (; window.first < window.pool_pages; window.first += window.pages) {
         nb_webgpu_launch launch = {
-            {nb_wgsl_attend, nb_wgsl_page, nb_wgsl_span},
+            {nb_wgsl_attend, nb_wgsl_page, nb_wgsl_span,
+             has_codes(op) ? nb_wgsl_read_codes : nb_wgsl_read_halves},
+            .cache_type = op->cache_type,
             .constant = nb_wgsl_uint("PADDED_SIZE", nb_padded_head_size(op->head_size)),
             .workgroups = splits * op->heads * step->shape.spans * step->shape.longest_span,
             .arrays = {{"queries", NB_WGSL_F32, head_rows(job, op->queries, op->heads)},
                        {"spans", NB_WGSL_U32, step->spans},
                        {"pages", NB_WGSL_U32, step->pages},
-                       {"cache", NB_WGSL_VEC4U, nb_page_keys(op, window.first, 0)},
+                       {"cache", cache_element(op), nb_page_keys(op, window.first, 0)},
                        {"parts", NB_WGSL_VEC4F, job->workspace},
                        {"overflow", NB_WGSL_U32, op->overflow}},
             .values = {HEAD_VALUES(op, window), nb_wgsl_uint("splits", splits),
+                       nb_wgsl_uint("is_last_window", window.first + window.pages >= window.pool_pages),
                        nb_wgsl_uint("longest_span", step->shape.longest_span),
                        nb_wgsl_uint("first_token", job->first), nb_wgsl_uint("tokens", job->rows),
                        nb_wgsl_uint("window", op->window), nb_wgsl_float("scale", op->scale),

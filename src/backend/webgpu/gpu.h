@@ -127,6 +127,7 @@ nb_status nb_webgpu_copy_rows(nb_webgpu *gpu, const nb_pick_op *op, uint32_t row
 typedef enum nb_wgsl_element {
     NB_WGSL_F32,
     NB_WGSL_U32,
+    NB_WGSL_ATOMIC_U32,
     NB_WGSL_VEC4F,
     NB_WGSL_VEC4U,
     NB_WGSL_WEIGHTS, /* vec4u, read only */
@@ -149,11 +150,12 @@ typedef struct nb_wgsl_value {
 } nb_wgsl_value;
 
 /* One dispatch. The shader's declarations are written from these names, so the two sides cannot disagree. The
- * first five fields choose the pipeline, and lists end at the first NULL. */
+ * first six fields choose the pipeline, and lists end at the first NULL. */
 typedef struct nb_webgpu_launch {
     const char *sources[4];
     nb_layout layout; /* of the weights or the floats that it reads */
     nb_type stored;   /* whose row of the table of types stored.wgsl reads blocks by */
+    nb_cache_type cache_type;
     nb_wgsl_value constant;
     uint32_t threads;
     uint64_t workgroups;

@@ -8,6 +8,7 @@ typedef struct known_pipeline {
     const char *sources[4];
     nb_layout layout;
     nb_type stored;
+    nb_cache_type cache_type;
     uint32_t constant, threads;
     nb_webgpu_pipeline made;
 } known_pipeline;
@@ -18,6 +19,7 @@ static const struct {
 } elements[] = {
     [NB_WGSL_F32] = {"f32", 4},
     [NB_WGSL_U32] = {"u32", 4},
+    [NB_WGSL_ATOMIC_U32] = {"atomic<u32>", 4},
     [NB_WGSL_VEC4F] = {"vec4f", 16},
     [NB_WGSL_VEC4U] = {"vec4u", 16},
     [NB_WGSL_WEIGHTS] = {"vec4u", 16},
@@ -169,6 +171,9 @@ static void declare_constants(source *code, const nb_webgpu_launch *launch) {
     declare_uint(code, "BF16", NB_BF16);
     declare_uint(code, "TAPS", NB_DELTA_TAPS);
     declare_span(code);
+    declare_bool(code, "HAS_CODES", launch->cache_type != NB_CACHE_F16);
+    declare_uint(code, "KEY_BITS", nb_key_bits(launch->cache_type));
+    declare_uint(code, "VALUE_BITS", nb_value_bits(launch->cache_type));
     declare_layout(code, launch->layout);
     declare_grid(code, launch->layout);
     declare_nonlinear_codebook(code);
@@ -251,7 +256,8 @@ nb_status nb_webgpu_find_pipeline(nb_webgpu *gpu, const nb_webgpu_launch *launch
     for (size_t at = 0; at < gpu->pipelines.length; at += sizeof(known_pipeline)) {
         const known_pipeline *known = (const known_pipeline *)(gpu->pipelines.data + at);
         if (known->layout == launch->layout && known->stored == launch->stored &&
-            known->constant == launch->constant.bits && known->threads == launch->threads &&
+            known->cache_type == launch->cache_type && known->constant == launch->constant.bits &&
+            known->threads == launch->threads &&
             memcmp(known->sources, launch->sources, sizeof known->sources) == 0) {
             *pipeline = known->made;
             return NB_OK;
@@ -259,6 +265,7 @@ nb_status nb_webgpu_find_pipeline(nb_webgpu *gpu, const nb_webgpu_launch *launch
     }
     known_pipeline added = {.layout = launch->layout,
                             .stored = launch->stored,
+                            .cache_type = launch->cache_type,
                             .constant = launch->constant.bits,
                             .threads = launch->threads};
     memcpy(added.sources, launch->sources, sizeof added.sources);

@@ -167,6 +167,7 @@ static nb_status run(void *state, nb_program *program, const nb_step *step) {
 
 const nb_backend nb_webgpu_backend = {
     .name = "webgpu",
+    .quantizes_cache = true,
     .selects_in_place = true,
     .automatic_variant = "hardware,visible",
     .open = open_webgpu,

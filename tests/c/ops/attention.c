@@ -42,6 +42,9 @@ typedef struct attention_case {
     uint32_t companions;   /* more sequences, with one token in each of the steps */
     uint32_t single_steps; /* the history's last tokens run one at a time */
     bool short_spans;      /* a span may end anywhere, as it does where a snapshot is taken */
+    float value_size;      /* multiplies the values, if it is not 0 */
+    float key_mean;        /* is added to the keys */
+    nb_cache_type cache_type;
 } attention_case;
 
 /* A case while it runs. The arrays have a row for each token of all steps, in the order that they run. */
@@ -128,23 +131,37 @@ static void add_keys_and_values(scene *state, nb_attention_op *layer, uint64_t r
         keys[i] = 0;
         values[i] = 100;
     }
+    for (uint64_t i = 0; i < count; i++) {
+        keys[i] += given->key_mean;
+        values[i] *= given->value_size ? given->value_size : 1;
+    }
     if (given->overflows)
         values[count - 1] = -7e4F;
     layer->keys = upload(state->run, keys, count * sizeof *keys);
     layer->values = given->keys_as_values ? layer->keys : upload(state->run, values, count * sizeof *values);
 }
 
+/* A sequence that failed may have left any scale behind. A third of these are NaN. */
+static uint16_t *stale_codes(trial *run, uint64_t count) {
+    uint16_t *stale = host_array(run, count, sizeof *stale);
+    for (uint64_t i = 0; i < count; i++)
+        stale[i] = (uint16_t)(random_below(run, 3) ? random_below(run, UINT16_MAX) : UINT16_MAX);
+    return upload(run, stale, count * sizeof *stale);
+}
+
 /* The layer's part of a page follows another layer's. Earlier sequences have left their values behind. */
 static void add_cache(scene *state, nb_attention_op *layer) {
-    uint64_t head_values = (uint64_t)2 * NB_PAGE_TOKENS * nb_padded_head_size(layer->head_size);
+    layer->cache_type = state->given->cache_type;
+    uint64_t head_values = nb_page_head_bytes(layer->cache_type, layer->head_size) / sizeof *layer->cache;
     layer->page_stride = (1 + layer->kv_heads) * head_values;
-    uint16_t *cache = random_halves(state->run, state->page_count * layer->page_stride);
+    uint64_t count = state->page_count * layer->page_stride;
+    uint16_t *cache = (layer->cache_type == NB_CACHE_F16 ? random_halves : stale_codes)(state->run, count);
     layer->cache = cache ? cache + head_values : NULL;
 }
 
 static scene make_scene(trial *run, const attention_case *given, bool compares_history) {
-    describe(run, "ATTENTION with %s, %u heads of %u on %u", given->name, given->heads, given->head_size,
-             given->kv_heads);
+    describe(run, "ATTENTION with %s, %u heads of %u on %u, and keys of %u bits", given->name, given->heads,
+             given->head_size, given->kv_heads, nb_key_bits(given->cache_type));
     scene state = {.run = run, .given = given};
     deal_pages(&state);
     uint64_t rows = 0;
@@ -433,4 +450,62 @@ static void stripes_in_decoding(trial *run, size_t index) {
 
 void decoding_has_the_bits_of_prefill(void **state) {
     compare_with_one_thread(state, stripes_in_decoding, stripes_in_prefill, NB_COUNT(stripe_cases));
+}
+
+/* ---- The q8 and q4 caches ---- */
+
+enum { CODED_TYPES = NB_CACHE_TYPES - NB_CACHE_Q8 };
+
+/* Each of a list's cases with each type. */
+static attention_case coded(const attention_case *cases, size_t count, size_t index) {
+    attention_case given = cases[index / CODED_TYPES % count];
+    given.cache_type = (nb_cache_type)(NB_CACHE_Q8 + index % CODED_TYPES);
+    return given;
+}
+
+static void coded_option_case(trial *run, size_t index) {
+    attention_case given = coded(option_cases, NB_COUNT(option_cases), index);
+    run_scene(run, &given, false);
+}
+
+void coded_cache_options(void **state) {
+    compare_draws_with_reference(state, coded_option_case, CODED_TYPES * NB_COUNT(option_cases));
+}
+
+static const attention_case coded_size_cases[] = {
+    {"groups of fifteen", 15, 1, 64, .history = 20, .sinks = true, .split_halves = true},
+    {"padded heads", 2, 2, 80, .history = 50, .head_norms = true, .split_halves = true},
+    {"two stripes of keys", 1, 1, 128, .history = 520, .gates = true},
+    {"wide heads", 2, 1, 256, .history = 60, .window = 40, .head_norms = true, .normalizes_values = true},
+    {"the widest heads", 9, 1, 512, .history = 20, .shared_cache = true},
+    {"values at the end of f16's range", 2, 1, 32, .value_size = 32750},
+    {"keys that are alike", 3, 1, 32, .history = 100, .window = 45, .key_mean = 2},
+    {"small values", 2, 1, 32, .value_size = 1e-3F},
+    {"equal keys", 1, 1, 64, .history = 70, .equal_keys = true},
+};
+
+static void coded_size_case(trial *run, size_t index) {
+    attention_case given = coded(coded_size_cases, NB_COUNT(coded_size_cases), index);
+    given.steps = &prefill_then_decoding;
+    run_scene(run, &given, false);
+}
+
+void coded_cache_sizes(void **state) {
+    compare_draws_with_reference(state, coded_size_case, CODED_TYPES * NB_COUNT(coded_size_cases));
+}
+
+static void coded_stripes_in_prefill(trial *run, size_t index) {
+    attention_case given = coded(stripe_cases, NB_COUNT(stripe_cases), index);
+    run_scene(run, &given, true);
+}
+
+static void coded_stripes_in_decoding(trial *run, size_t index) {
+    attention_case given = coded(stripe_cases, NB_COUNT(stripe_cases), index);
+    given.single_steps = 70;
+    run_scene(run, &given, true);
+}
+
+void coded_decoding_has_the_bits_of_prefill(void **state) {
+    compare_with_one_thread(state, coded_stripes_in_decoding, coded_stripes_in_prefill,
+                            CODED_TYPES * NB_COUNT(stripe_cases));
 }

@@ -22,6 +22,9 @@ void long_contexts(void **state);
 void long_prompts_on_a_gpu(void **state);
 void long_contexts_repeat_their_bits(void **state);
 void decoding_has_the_bits_of_prefill(void **state);
+void coded_cache_options(void **state);
+void coded_cache_sizes(void **state);
+void coded_decoding_has_the_bits_of_prefill(void **state);
 
 /* delta.c */
 void delta_steps(void **state);

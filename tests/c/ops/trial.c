@@ -246,22 +246,39 @@ bool have_same_bits(nb_device *first_device, case_function *first_case, nb_devic
     return same;
 }
 
-void compare_with_reference(void **state, case_function *run_case, size_t count) {
+static bool matches_reference(nb_device *device, nb_device *reference, case_function *run_case,
+                              size_t index) {
+    trial expected = run_trial(reference, run_case, index);
+    trial tested = run_trial(device, run_case, index);
+    bool matches = trials_match(&tested, &expected, false);
+    nb_arena_free(&expected.arena);
+    nb_arena_free(&tested.arena);
+    return matches;
+}
+
+static void compare_cases(void **state, case_function *run_case, size_t count, bool draws_again) {
     nb_device *device = open_or_skip(state);
     nb_device *reference;
     assert_ok(nb_device_open("reference", 1, &reference));
     size_t failures = 0;
     for (size_t index = 0; index < count; index++) {
-        trial expected = run_trial(reference, run_case, index);
-        trial tested = run_trial(device, run_case, index);
-        failures += !trials_match(&tested, &expected, false);
-        nb_arena_free(&expected.arena);
-        nb_arena_free(&tested.arena);
+        if (matches_reference(device, reference, run_case, index))
+            continue;
+        failures += !draws_again || !matches_reference(device, reference, run_case, index + count) ||
+                    !matches_reference(device, reference, run_case, index + 2 * count);
     }
     nb_device_close(reference);
     nb_device_close(device);
     if (failures)
         fail_msg("%zu of %zu cases differ from the reference", failures, count);
+}
+
+void compare_with_reference(void **state, case_function *run_case, size_t count) {
+    compare_cases(state, run_case, count, false);
+}
+
+void compare_draws_with_reference(void **state, case_function *run_case, size_t count) {
+    compare_cases(state, run_case, count, true);
 }
 
 void compare_with_one_thread(void **state, case_function *threaded_case, case_function *single_case,

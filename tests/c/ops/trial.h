@@ -35,6 +35,10 @@ typedef void case_function(trial *run, size_t index);
 
 /* A cmocka test's body: runs cases 0 to count - 1 on the device that `state` names, and on the reference. */
 void compare_with_reference(void **state, case_function *run_case, size_t count);
+/* The same for cases that round to a few bits, where a value on a boundary may go either way, and move the
+ * output far more than a fault would. That is rare, so a case that differs passes if two more draws of it,
+ * with `count` and twice that added to its index, both match. */
+void compare_draws_with_reference(void **state, case_function *run_case, size_t count);
 /* Another: runs each case in one way on that device, and in another on one thread of it, for the same bits.
  */
 void compare_with_one_thread(void **state, case_function *threaded_case, case_function *single_case,

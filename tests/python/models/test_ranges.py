@@ -52,3 +52,14 @@ def test_values_just_within_f16(tmp_path, device, batch):
     attention.o_proj.weight /= 65000
     with Model(llamas.save(tmp_path, reference), device, type="keep", batch=batch) as model:
         assert relative_error(model.logits(QUIET), llamas.logits_of(reference, QUIET)) <= 1e-2
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
+def test_a_quantized_cache_has_the_same_range_and_keeps_no_trace(tmp_path, device, projection):
+    folder = llamas.save(tmp_path, with_a_loud_token(projection))
+    with Model(folder, device, type="keep", context=32, cache_type="q4") as model:
+        before = model.logits(QUIET[:2])
+        with pytest.raises(Error, match="range of f16, -65504 to 65504"):
+            model.logits([LOUD, *QUIET])
+        assert (model.logits(QUIET[:2]) == before).all()

@@ -71,6 +71,12 @@ NB_INLINE bool any_set(ints mask) {
     return vmaxvq_u32((words)mask);
 }
 
+NB_INLINE ints add_short_dots(ints sums, shorts codes, words factors) {
+    int16x4_t pair = vget_low_s16((int16x8_t)factors);
+    sums = vmlal_lane_s16(sums, vmovn_s32((ints)codes), pair, 0);
+    return vmlal_lane_s16(sums, vshrn_n_s32((ints)codes, 16), pair, 1);
+}
+
 /* The instruction picks its word from a register, so two loads serve a whole group. */
 NB_INLINE ints add_byte_dots(ints sums, words codes, const int8_t *inputs, size_t word) {
     int8x16_t half = vld1q_s8(inputs + word / 4 * VECTOR_BYTES);

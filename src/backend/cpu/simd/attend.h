@@ -5,7 +5,9 @@
  *
  * A page stays in the L1 cache for the whole block, and each converted vector serves a team of up to eight
  * queries. Pages start at absolute positions and a masked key adds an exact zero, so a query's result does
- * not depend on its companions. */
+ * not depend on its companions. Pages of codes take the same course, with cache_codes.h's products. */
+#include "backend/cpu/simd/cache_codes.h"
+
 #include <float.h>
 #include <math.h>
 
@@ -24,7 +26,14 @@ typedef struct page_job {
     const uint16_t *next_keys; /* to be fetched meanwhile */
     nb_softmax_sums *sums;
     floats totals[NB_BLOCK_QUERIES];
-    factor_run queries[NB_BLOCK_VALUES / NB_GROUP]; /* [group][query] */
+    union { /* [group][query] */
+        factor_run queries[NB_BLOCK_VALUES / NB_GROUP];
+        pair_run rounded_queries[NB_BLOCK_VALUES / NB_GROUP];
+    };
+    /* Codes are multiplied as they are stored, and their centre is taken away afterwards. */
+    float query_steps[NB_BLOCK_QUERIES];
+    float score_starts[NB_BLOCK_QUERIES];
+    floats weight_sums[NB_BLOCK_QUERIES]; /* of weights times their values' scales */
 } page_job;
 
 /* sums[q][c] += sum over k of factors[q][k] * rows[k][c], for 2 * LANES columns. */
@@ -128,12 +137,147 @@ NB_INLINE void attend_team(page_job *job, size_t first, size_t team) {
     }
 }
 
-__attribute__((noinline)) static void attend_page(page_job *job) {
+NB_INLINE void score_codes(page_job *job, nb_cache_type type, size_t first, size_t team, factor_run *scores) {
+    coded_page page = coded_page_at(type, job->padded, job->keys);
+    ptrdiff_t ahead = (job->next_keys - job->keys) / 2;
+    uint32_t bits = nb_key_bits(type);
+    NO_UNROLL for (size_t j = 0; j < NB_PAGE_TOKENS; j += (size_t)2 * LANES) {
+        ints sums[TEAM][2];
+        clear_sums(team, sums);
+        NO_UNROLL for (size_t group = 0; group < job->padded / NB_GROUP; group++) {
+            pair_run *queries = job->rounded_queries + group * job->block->count + first;
+            const uint32_t *codes = page.keys + group * bits * NB_PAGE_TOKENS + j;
+            if (bits == 8)
+                add_byte_products(team, sums, queries, codes, NB_PAGE_TOKENS, ahead);
+            else
+                add_five_bit_products(team, sums, queries, codes, ahead);
+        }
+        floats left = load_halves(page.key_scales + j), right = load_halves(page.key_scales + j + LANES);
+        UNROLL for (size_t q = 0; q < team; q++) {
+            floats step = splat(job->query_steps[first + q]), start = splat(job->score_starts[first + q]);
+            store_floats(scores[q] + j, multiply_add(to_floats(sums[q][0]), step, start) * left);
+            store_floats(scores[q] + j + LANES, multiply_add(to_floats(sums[q][1]), step, start) * right);
+        }
+    }
+    UNROLL for (size_t q = 0; q < team; q++) {
+        floats anchor = splat(scores[q][0]);
+        UNROLL for (size_t j = 0; j < NB_PAGE_TOKENS; j += LANES) {
+            store_floats(scores[q] + j,
+                         multiply_add(load_halves(page.shares + j), anchor, load_floats(scores[q] + j)));
+        }
+    }
+}
+
+/* Multiplies weights by their values' scales, and rounds them. Returns their step. */
+NB_INLINE float round_weights(page_job *job, size_t query, const uint16_t *scales, float keep, float *weights,
+                              pair_run rounded) {
+    UNROLL for (size_t j = 0; j < NB_PAGE_TOKENS; j += LANES) {
+        floats weight = load_floats(weights + j); /* a masked key's scale may be anything */
+        store_floats(weights + j, choose(weight == 0, weight, weight * load_halves(scales + j)));
+    }
+    float step = short_step(weights, NB_PAGE_TOKENS);
+    job->weight_sums[query] = job->weight_sums[query] * keep + round_to_shorts(weights, step, rounded) * step;
+    return step;
+}
+
+NB_INLINE void attend_team_to_codes(page_job *job, nb_cache_type type, size_t first, size_t team) {
+    if (job->block->positions[first + team - 1] < job->first_key)
+        return;
+    size_t padded = job->padded;
+    coded_page page = coded_page_at(type, padded, job->keys);
+    ptrdiff_t ahead = (job->next_keys - job->keys) / 2;
+    __builtin_prefetch(page.key_scales + 2 * ahead, 0, 2);
+    __builtin_prefetch(page.shares + 2 * ahead, 0, 2);
+    __builtin_prefetch(page.value_scales + 2 * ahead, 0, 2);
+    _Alignas(NB_LINE_BYTES) factor_run scores[TEAM];
+    score_codes(job, type, first, team, scores);
+
+    _Alignas(NB_LINE_BYTES) pair_run weights[TEAM];
+    float keep[TEAM], steps[TEAM];
+    NO_UNROLL for (size_t q = 0; q < team; q++) {
+        keep[q] = weigh_page(job, first + q, scores[q]);
+    }
+    NO_UNROLL for (size_t q = 0; q < team; q++) {
+        steps[q] = round_weights(job, first + q, page.value_scales, keep[q], scores[q], weights[q]);
+    }
+
+    float *outputs = job->sums->values + first * padded;
+    for (size_t column = 0; column < padded; column += (size_t)2 * LANES) {
+        ints sums[TEAM][2];
+        clear_sums(team, sums);
+        const uint32_t *codes = page.values + column * nb_value_bits(type);
+        if (nb_value_bits(type) == 8)
+            add_byte_products(team, sums, weights, codes, (size_t)2 * LANES, ahead);
+        else
+            add_nibble_products(team, sums, weights, codes, ahead);
+        UNROLL for (size_t q = 0; q < team; q++) {
+            float *left = outputs + q * padded + column, *right = left + LANES;
+            floats step = splat(steps[q]), kept = splat(keep[q]);
+            store_floats(left, multiply_add(load_floats(left), kept, to_floats(sums[q][0]) * step));
+            store_floats(right, multiply_add(load_floats(right), kept, to_floats(sums[q][1]) * step));
+        }
+    }
+}
+
+NB_INLINE void attend_page(page_job *job, nb_cache_type type) {
     size_t first = 0;
     UNROLL for (size_t halvings = 0; TEAM >> halvings; halvings++) {
-        for (size_t team = TEAM >> halvings; first + team <= job->block->count; first += team)
-            attend_team(job, first, team);
+        for (size_t team = TEAM >> halvings; first + team <= job->block->count; first += team) {
+            if (type == NB_CACHE_F16)
+                attend_team(job, first, team);
+            else
+                attend_team_to_codes(job, type, first, team);
+        }
     }
+}
+
+static void attend_f16_page(page_job *job) {
+    attend_page(job, NB_CACHE_F16);
+}
+
+static void attend_q8_page(page_job *job) {
+    attend_page(job, NB_CACHE_Q8);
+}
+
+static void attend_q4_page(page_job *job) {
+    attend_page(job, NB_CACHE_Q4);
+}
+
+static void (*const page_kernels[NB_CACHE_TYPES])(page_job *) = {attend_f16_page, attend_q8_page,
+                                                                 attend_q4_page};
+
+static void copy_query(page_job *job, size_t q) {
+    const nb_attention_op *op = job->op;
+    for (size_t group = 0; group < nb_group_count(op->head_size); group++) {
+        floats values[GROUP_VECTORS];
+        load_group(NB_F32, op->queries + job->block->offsets[q], op->head_size, group * NB_GROUP, values);
+        memcpy(job->queries[group * job->block->count + q], values, sizeof values);
+    }
+}
+
+static void round_query(page_job *job, size_t q) {
+    const nb_attention_op *op = job->op;
+    float query[NB_MAX_HEAD_SIZE];
+    to_cache_basis(op->queries + job->block->offsets[q], op->head_size, 1, query);
+    float step = short_step(query, job->padded);
+    floats sum = splat(0);
+    for (size_t group = 0; group < job->padded / NB_GROUP; group++)
+        sum += round_to_shorts(query + group * NB_GROUP, step,
+                               job->rounded_queries[group * job->block->count + q]);
+    job->query_steps[q] = step * nb_cache_unit(nb_key_bits(op->cache_type));
+    job->score_starts[q] =
+        -sum_lanes(sum) * nb_cache_centre(nb_key_bits(op->cache_type)) * job->query_steps[q];
+    job->weight_sums[q] = splat(0);
+}
+
+/* Turns a weighted sum of codes into one of values. */
+static void finish_codes(page_job *job, size_t q) {
+    uint32_t bits = nb_value_bits(job->op->cache_type);
+    float *sums = job->sums->values + q * job->padded;
+    float centre = sum_lanes(job->weight_sums[q]) * nb_cache_centre(bits), unit = nb_cache_unit(bits);
+    for (size_t i = 0; i < job->padded; i += LANES)
+        store_floats(sums + i, (load_floats(sums + i) - centre) * unit);
+    from_cache_basis(sums, (uint32_t)job->padded);
 }
 
 static void attend(const nb_attention_op *op, const nb_query_block *block, uint32_t stripe,
@@ -147,11 +291,10 @@ static void attend(const nb_attention_op *op, const nb_query_block *block, uint3
     for (size_t q = 0; q < block->count; q++) {
         sums->largest[q] = -FLT_MAX / 2;
         job.totals[q] = splat(0);
-        for (size_t group = 0; group < nb_group_count(op->head_size); group++) {
-            floats values[GROUP_VECTORS];
-            load_group(NB_F32, op->queries + block->offsets[q], op->head_size, group * NB_GROUP, values);
-            memcpy(job.queries[group * block->count + q], values, sizeof values);
-        }
+        if (op->cache_type == NB_CACHE_F16)
+            copy_query(&job, q);
+        else
+            round_query(&job, q);
     }
     uint32_t first = nb_first_key(op, block->positions[0]) / NB_PAGE_TOKENS;
     uint32_t last = block->positions[block->count - 1] / NB_PAGE_TOKENS;
@@ -161,9 +304,12 @@ static void attend(const nb_attention_op *op, const nb_query_block *block, uint3
             job.keys = nb_page_keys(op, block->pages[block->page_table + page], block->kv_head);
             job.next_keys =
                 nb_page_keys(op, block->pages[block->page_table + NB_MIN(page + 1, last)], block->kv_head);
-            attend_page(&job);
+            page_kernels[op->cache_type](&job);
         }
     }
-    for (size_t q = 0; q < block->count; q++)
+    for (size_t q = 0; q < block->count; q++) {
         sums->totals[q] = sum_lanes(job.totals[q]);
+        if (op->cache_type != NB_CACHE_F16)
+            finish_codes(&job, q);
+    }
 }

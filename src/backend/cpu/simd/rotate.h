@@ -1,5 +1,5 @@
-/* Rotation and the KV cache's writes, in loops that the compiler vectorises. The page layout is drawn in
- * attend.h. */
+/* Rotation and the KV cache's writes, in loops that the compiler vectorises. The page layouts are drawn
+ * in attend.h and cache_codes.h. */
 
 NB_INLINE void rotate_pairs(const float *restrict from, const float *restrict angles, size_t pairs,
                             size_t step, size_t gap, float *restrict firsts, float *restrict seconds) {
@@ -63,10 +63,14 @@ static void rotate_and_store(const nb_attention_op *op, uint64_t row, nb_step_to
     uint16_t *keys = nb_page_keys(op, token.pages[nb_pool_of(op)], kv_head), halves[NB_MAX_HEAD_SIZE];
     float key[NB_MAX_HEAD_SIZE];
     rotate(op, op->keys + at, op->key_norm, angles, key);
+    float factor =
+        op->normalizes_values ? inverse_rms(NB_F32, op->values + at, op->head_size, op->epsilon) : 1;
+    if (op->cache_type != NB_CACHE_F16) {
+        store_codes(op, keys, slot, key, op->values + at, factor);
+        return;
+    }
     narrow_head(op, key, 1, halves);
     for (size_t i = 0; i < size; i++)
         keys[i * NB_PAGE_TOKENS + slot] = halves[i];
-    float factor =
-        op->normalizes_values ? inverse_rms(NB_F32, op->values + at, op->head_size, op->epsilon) : 1;
     narrow_head(op, op->values + at, factor, keys + (NB_PAGE_TOKENS + slot) * padded);
 }

@@ -47,6 +47,9 @@ NB_INLINE ints larger_ints(ints a, ints b);
 NB_INLINE int32_t largest_lane(ints values);
 /* Of a comparison's result. */
 NB_INLINE bool any_set(ints mask);
+/* Adds to each lane the products of its two codes, which are under 256, and its two signed shorts. All lanes
+ * of `factors` are the same. */
+NB_INLINE ints add_short_dots(ints sums, shorts codes, words factors);
 #ifdef HAS_BYTE_DOT
 /* Adds to each lane the products of its four codes and the four bytes of one word of a group's inputs. */
 NB_INLINE ints add_byte_dots(ints sums, words codes, const int8_t *inputs, size_t word);

@@ -68,6 +68,10 @@ NB_INLINE bool any_set(ints mask) {
     return _mm256_movemask_ps((__m256)mask);
 }
 
+NB_INLINE ints add_short_dots(ints sums, shorts codes, words factors) {
+    return sums + (ints)_mm256_madd_epi16((__m256i)codes, (__m256i)factors);
+}
+
 NB_INLINE shorts multiply_byte_pairs(words codes, words inputs) {
     return (shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 }

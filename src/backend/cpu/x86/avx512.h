@@ -72,3 +72,7 @@ NB_INLINE int32_t largest_lane(ints values) {
 NB_INLINE bool any_set(ints mask) {
     return _mm512_movepi32_mask((__m512i)mask);
 }
+
+NB_INLINE ints add_short_dots(ints sums, shorts codes, words factors) {
+    return sums + (ints)_mm512_madd_epi16((__m512i)codes, (__m512i)factors);
+}

@@ -1,42 +1,18 @@
 // One workgroup attends for one head of one token, over its share of the runs of THREADS keys. First each
 // thread scores a key; then each takes an octet of the values of some of the keys, with a running softmax. It
 // leaves (largest score, total weight) and the weighted sum in `parts`, for merge.wgsl. The dispatch for a
-// later window of pages carries on from there.
+// later window of pages carries on from there. read_halves.wgsl or read_codes.wgsl reads the cache.
 
 var<workgroup> query: array<vec4f, PADDED_SIZE / 4u>;
 var<workgroup> scores: array<f32, THREADS>;
 var<workgroup> value_starts: array<u32, THREADS>; // ABSENT for a key that is not seen
+var<workgroup> value_scales: array<f32, THREADS>;
+var<workgroup> anchor_scores: array<f32, THREADS / 32u>;
 var<workgroup> maxima: array<f32, THREADS>;
-
-fn octet_score(key: u32, octet: u32) -> vec4f {
-    let halves = unpack_halves(cache[key + key_place(0u, octet)]);
-    return halves[0] * query[octet * 2u] + halves[1] * query[octet * 2u + 1u];
-}
-
-fn score(key: u32) -> f32 {
-    var sum = vec4f();
-    for (var i = 0u; i < OCTETS; i += 4u) {
-        sum += octet_score(key, i) + octet_score(key, i + 1u) + octet_score(key, i + 2u) +
-               octet_score(key, i + 3u);
-    }
-    return capped(total(sum), p.softcap);
-}
-
-// What an unseen key's place holds may be another sequence's NaN, so a weight of 0 is not enough.
-fn value_octet(start: u32) -> mat2x4f {
-    let seen = start != ABSENT;
-    return unpack_halves(select(vec4u(), cache[select(0u, start + thread % OCTETS, seen)], seen));
-}
-
-fn has_infinity(halves: vec4u) -> bool {
-    return any((halves & vec4u(0x7fffu)) == vec4u(0x7c00u)) ||
-           any((halves & vec4u(0x7fff0000u)) == vec4u(0x7c000000u));
-}
 
 // Looks at what rope.wgsl stored for this token, since that shader has no binding to spare.
 fn report_overflow(page: u32, slot: u32) {
-    if page != ABSENT && (has_infinity(cache[page + key_place(slot, thread)]) ||
-                          has_infinity(cache[page + value_place(slot, thread)])) {
+    if page != ABSENT && has_overflowed(page, slot) {
         overflow[at.overflow] = 1u;
     }
 }
@@ -53,12 +29,7 @@ fn run(workgroup: u32) {
     let position = span.first_position + member;
     let table = at.pages + span.page_tables[p.pool];
     let first_key = select(0u, position + 1u - p.window, p.window != 0u && position >= p.window);
-    for (var i = thread; i < PADDED_SIZE / 4u; i += THREADS) {
-        let columns = i * 4u + vec4u(0u, 1u, 2u, 3u);
-        let places = at.queries + (token * p.heads + head) * p.size + min(columns, vec4u(p.size - 1u));
-        let four = vec4f(queries[places.x], queries[places.y], queries[places.z], queries[places.w]);
-        query[i] = select(vec4f(), four * p.scale, columns < vec4u(p.size));
-    }
+    load_query(at.queries + (token * p.heads + head) * p.size);
 
     let part = at.parts + ((token * p.heads + head) * p.splits + split) * (2u * OCTETS + 1u);
     let own_part = part + 1u + thread * 2u;
@@ -70,16 +41,31 @@ fn run(workgroup: u32) {
         weight = parts[part].y;
         sum = mat2x4f(parts[own_part], parts[own_part + 1u]);
     }
-    for (var first = first_key + split * THREADS; first <= position; first += p.splits * THREADS) {
+    // With codes, runs start where pages do, so that each key's anchor is scored beside it.
+    let start = select(first_key, first_key / 32u * 32u, HAS_CODES);
+    for (var first = start + split * THREADS; first <= position; first += p.splits * THREADS) {
         let key = min(first + thread, position);
+        let slot = key % 32u;
         let page = head_start(pages[table + key / 32u], head / (p.heads / p.kv_heads));
+        let is_stored = first + thread <= position && page != ABSENT;
         workgroupBarrier();
-        scores[thread] = LOWEST;
-        value_starts[thread] = ABSENT;
-        if first + thread <= position && page != ABSENT {
-            scores[thread] = score(page + key_place(key % 32u, 0u));
-            value_starts[thread] = page + value_place(key % 32u, 0u);
+        var own_score = 0.0;
+        if is_stored {
+            own_score = score(page, slot);
         }
+        if HAS_CODES {
+            if thread % 32u == 0u {
+                anchor_scores[thread / 32u] = own_score;
+            }
+            workgroupBarrier();
+            if is_stored {
+                own_score += key_share(page, slot) * anchor_scores[thread / 32u];
+                value_scales[thread] = value_scale(page, slot);
+            }
+        }
+        let is_seen = is_stored && key >= first_key;
+        scores[thread] = select(LOWEST, capped(own_score, p.softcap), is_seen);
+        value_starts[thread] = select(ABSENT, page + value_place(slot, 0u), is_seen);
         workgroupBarrier();
         let end = min(THREADS, position + 1u - first);
         for (var i = thread / OCTETS * 4u; i < end; i += THREADS / OCTETS * 4u) {
@@ -88,9 +74,14 @@ fn run(workgroup: u32) {
                                3u]);
             let raised = max(largest, max(max(four.x, four.y), max(four.z, four.w)));
             let fade = exp(largest - raised);
-            let shares = select(exp(four - raised), vec4f(), starts == vec4u(ABSENT));
+            var shares = select(exp(four - raised), vec4f(), starts == vec4u(ABSENT));
             largest = raised;
             weight = weight * fade + total(shares);
+            if HAS_CODES {
+                let scales = vec4f(value_scales[i], value_scales[i + 1u], value_scales[i + 2u],
+                                   value_scales[i + 3u]);
+                shares = select(shares * scales, vec4f(), starts == vec4u(ABSENT));
+            }
             sum = sum * fade + value_octet(starts.x) * shares.x + value_octet(starts.y) * shares.y +
                   value_octet(starts.z) * shares.z + value_octet(starts.w) * shares.w;
         }
@@ -105,6 +96,9 @@ fn run(workgroup: u32) {
     let fade = exp(largest - overall);
     weight = sum_across(vec4f(weight * fade), OCTETS).x;
     sum = mat2x4f(sum_across(sum[0] * fade, OCTETS), sum_across(sum[1] * fade, OCTETS));
+    if p.is_last_window != 0u {
+        sum = from_cache_basis(sum);
+    }
     storageBarrier();
     if thread == 0u {
         parts[part] = vec4f(overall, weight, 0.0, 0.0);

@@ -1,7 +1,5 @@
 // One workgroup normalises and rotates one head of one token: a query in place, a key or a value into the
-// cache.
-
-var<workgroup> head: array<f32, PADDED_SIZE>;
+// cache, through write_halves.wgsl or write_codes.wgsl.
 
 const QUERY = 0u;
 const KEY = 1u;
@@ -25,17 +23,13 @@ fn norm_weight(role: u32, column: u32) -> f32 {
     return 1.0;
 }
 
-// What does not fit becomes an infinity, which attend.wgsl reports.
-fn cached_half(column: u32) -> u32 {
-    return select(0u, half_bits(bitcast<u32>(head[column])), column < p.size);
-}
-
-fn cached_word(column: u32) -> u32 {
-    return cached_half(column) | (cached_half(column + 4u) << 16u);
-}
-
 fn run(workgroup: u32) {
     let token = workgroup / p.jobs;
+    let own = tokens[at.tokens + token];
+    let slot = own.y % 32u;
+    if slot < p.first_slot || slot >= p.end_slot {
+        return;
+    }
     let job = p.first_job + workgroup % p.jobs;
     let role = select(KEY + (job - p.heads) / p.kv_heads, QUERY, job < p.heads);
     let index = select((job - p.heads) % p.kv_heads, job, role == QUERY);
@@ -50,7 +44,6 @@ fn run(workgroup: u32) {
         }
         factor = inverseSqrt(sum_across(vec4f(squares), 1u).x / f32(p.size) + p.epsilon);
     }
-    let own = tokens[at.tokens + token];
     if role == QUERY && p.query_growth != 0.0 {
         factor *= 1.0 + p.query_growth * log(f32(own.y / p.growth_period) + 1.0);
     }
@@ -68,17 +61,13 @@ fn run(workgroup: u32) {
             queries[at.queries + start + columns.x] = x.x;
             queries[at.queries + start + columns.y] = x.y;
         }
-        head[columns.x] = x.x;
-        head[columns.y] = x.y;
+        head_values[columns.x] = x.x;
+        head_values[columns.y] = x.y;
     }
     workgroupBarrier();
 
     let page = head_start(own[2u + p.pool], index);
-    if role != QUERY && page != ABSENT && thread < OCTETS {
-        let slot = own.y % 32u;
-        let first = thread * 8u;
-        cache[page + select(value_place(slot, thread), key_place(slot, thread), role == KEY)] =
-            vec4u(cached_word(first), cached_word(first + 1u), cached_word(first + 2u),
-                  cached_word(first + 3u));
+    if role != QUERY && page != ABSENT {
+        write_head(role == KEY, page, slot);
     }
 }
