@@ -190,7 +190,8 @@ typedef struct nb_plan_part {
 /* Where a model and one session go. */
 typedef struct nb_plan {
     size_t size;
-    nb_plan_part gpu, host;
+    nb_plan_part gpu;
+    nb_plan_part host;
     uint32_t layers;
     /* What the host has. Counts are from the first layer. */
     bool host_embedding;
