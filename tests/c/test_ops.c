@@ -27,7 +27,7 @@ int main(void) {
         ON_DEVICE(long_contexts_repeat_their_bits, "cuda"),
         ON_EVERY_TIER(decoding_has_the_bits_of_prefill),
         ON_EVERY_TIER(coded_cache_options),
-        ON_DEVICE(coded_cache_options, "webgpu:binding=36864"), /* which takes the pages in turns */
+        ON_DEVICE(coded_caches_in_brief, "webgpu:binding=8192"), /* which takes the pages in turns */
         ON_DEVICE(coded_cache_options, WEBGPU_HARDWARE),
         ON_EVERY_TIER(coded_cache_sizes),
         ON_DEVICE(coded_cache_sizes, WEBGPU_HARDWARE),

@@ -494,6 +494,24 @@ void coded_cache_sizes(void **state) {
     compare_draws_with_reference(state, coded_size_case, CODED_TYPES * NB_COUNT(coded_size_cases));
 }
 
+/* All the options in a few short cases, for a software adapter. */
+static const attention_case brief_coded_cases[] = {
+    {"keys that are alike, a window, sinks, gates and a soft cap", 2, 1, 32, .history = 90, .window = 75,
+     .key_mean = 2, .sinks = true, .gates = true, .softcap = 4, .steps = &prefill_then_decoding},
+    {"a shared cache, norms and keys as values", 2, 2, 24, .shared_cache = true, .head_norms = true,
+     .keys_as_values = true, .normalizes_values = true, .split_halves = true, .steps = &decoding},
+    {"an overflow", 1, 1, 16, .overflows = true, .steps = &(const schedule){{{5}}}},
+};
+
+static void brief_coded_case(trial *run, size_t index) {
+    attention_case given = coded(brief_coded_cases, NB_COUNT(brief_coded_cases), index);
+    run_scene(run, &given, false);
+}
+
+void coded_caches_in_brief(void **state) {
+    compare_draws_with_reference(state, brief_coded_case, CODED_TYPES * NB_COUNT(brief_coded_cases));
+}
+
 static void coded_stripes_in_prefill(trial *run, size_t index) {
     attention_case given = coded(stripe_cases, NB_COUNT(stripe_cases), index);
     run_scene(run, &given, true);

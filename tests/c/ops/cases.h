@@ -24,6 +24,7 @@ void long_contexts_repeat_their_bits(void **state);
 void decoding_has_the_bits_of_prefill(void **state);
 void coded_cache_options(void **state);
 void coded_cache_sizes(void **state);
+void coded_caches_in_brief(void **state);
 void coded_decoding_has_the_bits_of_prefill(void **state);
 
 /* delta.c */

@@ -41,7 +41,9 @@ def test_forked_and_truncated_pages_give_the_bits_of_new_ones(tiny, cache_type):
     def scores(model, prompt):
         return model.choose(prompt, ["a cat", "a dog", "no"], raw=True, exact=True)
 
-    prompts = ["The quick brown fox jumps over the lazy dog. "[:length] + "Then" for length in (44, 31, 32, 9)]
+    prompts = [
+        "The quick brown fox jumps over the lazy dog. "[:length] + "Then" for length in (44, 31, 32, 9)
+    ]
     with Model(tiny, "cpu", type="keep", cache_type=cache_type) as used:
         for prompt in prompts:
             with Model(tiny, "cpu", type="keep", cache_type=cache_type) as new:
