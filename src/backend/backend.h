@@ -41,8 +41,13 @@ typedef struct nb_backend {
     /* The other functions only ever see matrices of a layout that this accepts. */
     bool (*supports)(nb_layout layout);
     uint64_t (*packed_bytes)(const nb_packed *matrix);
-    /* What `pack` allocates besides. May be NULL. */
+    /* A back end that keeps weights in pieces apart from matrix->data has these three, and others none.
+     * `pieces_cost` is the memory taken by the pieces of all the matrices in one allocation, from their sum.
+     * To share that memory, each matrix is reserved before any is packed; `left` is the piece_bytes of this
+     * one and those after it. A matrix that is alone in its allocation need not be reserved. */
     uint64_t (*piece_bytes)(const void *state, const nb_packed *matrix);
+    uint64_t (*pieces_cost)(uint64_t bytes);
+    nb_status (*reserve)(void *state, const nb_packed *matrix, uint64_t left);
     /* Fills matrix->data, which starts as zeros. */
     nb_status (*pack)(void *state, const nb_rows *source, const nb_packed *matrix);
 

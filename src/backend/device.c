@@ -61,10 +61,24 @@ uint64_t nb_device_max_allocation(const nb_device *device) {
     return device->backend->max_allocation ? device->backend->max_allocation(device->state) : UINT64_MAX;
 }
 
+uint64_t nb_device_piece_bytes(const nb_device *device, const nb_packed *matrix) {
+    return device->backend->piece_bytes ? device->backend->piece_bytes(device->state, matrix) : 0;
+}
+
+uint64_t nb_device_pieces_cost(const nb_device *device, uint64_t bytes) {
+    return bytes ? device->backend->pieces_cost(bytes) : 0;
+}
+
 uint64_t nb_device_matrix_bytes(const nb_device *device, const nb_packed *matrix) {
-    const nb_backend *backend = device->backend;
-    return backend->packed_bytes(matrix) +
-           (backend->piece_bytes ? backend->piece_bytes(device->state, matrix) : 0);
+    return device->backend->packed_bytes(matrix) +
+           nb_device_pieces_cost(device, nb_device_piece_bytes(device, matrix));
+}
+
+nb_status nb_device_reserve(nb_device *device, const nb_packed *matrix, uint64_t left) {
+    if (!device->backend->reserve)
+        return NB_OK;
+    nb_call call = nb_call_begin(device);
+    return nb_call_end(&call, device->backend->reserve(device->state, matrix, left));
 }
 
 nb_status nb_device_allocate(nb_device *device, uint64_t bytes, nb_memory *memory) {

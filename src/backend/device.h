@@ -19,8 +19,12 @@ static inline nb_memory nb_on_device(const void *data, uint64_t bytes) {
 }
 
 uint64_t nb_device_max_allocation(const nb_device *device);
-/* All the memory that the matrix takes once it is packed. */
+/* All the memory that the matrix takes once it is packed, if it has an allocation to itself. */
 uint64_t nb_device_matrix_bytes(const nb_device *device, const nb_packed *matrix);
+/* For matrices that share one, as backend.h describes. They do nothing on a device without pieces. */
+uint64_t nb_device_piece_bytes(const nb_device *device, const nb_packed *matrix);
+uint64_t nb_device_pieces_cost(const nb_device *device, uint64_t bytes);
+nb_status nb_device_reserve(nb_device *device, const nb_packed *matrix, uint64_t left);
 /* The read of nb_device_bandwidth in about 0.2 s, over at most `max_bytes`, which must be 1 MiB or more. */
 nb_status nb_device_read_rate(nb_device *device, uint64_t max_bytes, double *bytes_per_second);
 

@@ -78,6 +78,54 @@ static void a_matrix_takes_what_is_said(void **state) {
     nb_device_close(device);
 }
 
+/* The layers of a 1B at 4 bits, none of whose matrices is near a power of two. Returns their pieces' bytes.
+ */
+static uint64_t reserve_layers(nb_device *device, size_t count, nb_memory *block) {
+    static const uint32_t rows[] = {2048, 512, 512, 2048, 8192, 8192, 8192};
+    nb_packed matrix = {.layout = nb_facts(NB_Q4_K).layout, .experts = 1, .columns = 2048};
+    count *= NB_COUNT(rows);
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        matrix.rows = rows[i % NB_COUNT(rows)];
+        bytes += nb_device_piece_bytes(device, &matrix);
+    }
+    assert_ok(nb_device_allocate(device, count * NB_WEBGPU_MATRIX_BYTES, block));
+    for (uint64_t i = 0, left = bytes; i < count; i++) {
+        matrix.rows = rows[i % NB_COUNT(rows)];
+        matrix.data = (char *)block->data + i * NB_WEBGPU_MATRIX_BYTES;
+        assert_ok(nb_device_reserve(device, &matrix, left));
+        left -= nb_device_piece_bytes(device, &matrix);
+    }
+    for (size_t i = 0; i < count; i++) { /* which makes the buffers, as packing would */
+        const char *data = (char *)block->data + i * NB_WEBGPU_MATRIX_BYTES;
+        const nb_webgpu_piece *piece = nb_webgpu_next_piece(device->state, data, NULL);
+        assert_null(nb_webgpu_next_piece(device->state, data, piece));
+        assert_ok(nb_webgpu_locate(device->state, piece->data, piece->bytes, &(nb_webgpu_place){0}));
+    }
+    return bytes;
+}
+
+/* The counts give one slab, one that takes in a small remainder, and two. */
+static void a_models_matrices_waste_nothing(void **state) {
+    static const size_t layer_counts[] = {2, 16, 20};
+    nb_device *device = open_or_skip(state);
+    nb_webgpu *gpu = device->state;
+    for (size_t i = 0; i < NB_COUNT(layer_counts); i++) {
+        uint64_t counted = nb_webgpu_allocated_bytes(gpu), mapped = mapped_bytes();
+        nb_memory block;
+        uint64_t bytes = reserve_layers(device, layer_counts[i], &block);
+        assert_int_equal(nb_device_pieces_cost(device, bytes), bytes);
+        assert_int_equal(nb_webgpu_allocated_bytes(gpu) - counted,
+                         bytes + nb_webgpu_buffer_cost(block.bytes));
+        if (gpu->is_software)
+            assert_in_range(mapped_bytes() - mapped, bytes * 99 / 100, bytes * 101 / 100);
+        nb_device_deallocate(device, block);
+        assert_ok(nb_device_wait(device));
+        assert_int_equal(nb_webgpu_allocated_bytes(gpu), counted);
+    }
+    nb_device_close(device);
+}
+
 static nb_wgpu_functions real;
 
 static WGPUStatus get_info_as_nvidias(WGPUAdapter adapter, WGPUAdapterInfo *info) {
@@ -112,6 +160,8 @@ int main(void) {
         ON_DEVICE(buffers_cost_what_is_said, "webgpu"),
         ON_DEVICE(a_matrix_takes_what_is_said, "webgpu"),
         ON_DEVICE(a_matrix_takes_what_is_said, "webgpu:binding=16384"),
+        ON_DEVICE(a_models_matrices_waste_nothing, "webgpu"),
+        ON_DEVICE(a_models_matrices_waste_nothing, "webgpu:buffer=134217728"),
         ON_DEVICE(a_hidden_card_is_left_alone, "webgpu"),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

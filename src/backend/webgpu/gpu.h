@@ -43,8 +43,7 @@ typedef struct nb_webgpu {
     nb_buffer bind_groups[256]; /* a hash table */
     void *placeholder;          /* bound in place of an array that is absent */
     void *lent_memory;
-    void *spare_piece;
-    uint64_t spare_bytes;
+    void *spare_slab;
     WGPUBuffer readback;
     uint64_t readback_bytes;
     bool unsent_writes;
@@ -77,7 +76,7 @@ typedef struct nb_webgpu_piece {
     const void *matrix;
     uint32_t first_tile, tiles;
     void *data;
-    uint64_t bytes;
+    uint64_t bytes; /* whole slots */
 } nb_webgpu_piece;
 
 typedef struct nb_webgpu_place {
@@ -86,8 +85,8 @@ typedef struct nb_webgpu_place {
     uint64_t buffer_bytes; /* as asked for; the buffer is rounded up to whole slots */
 } nb_webgpu_place;
 
-/* A packed matrix takes this much of its owner's memory, for an address to be known by. Its pieces have
- * buffers of their own, so a model may be larger than any one buffer. */
+/* A packed matrix takes this much of its owner's memory, for an address to be known by. Its pieces lie in
+ * slabs: buffers that hold only the pieces of that owner. So a model may be larger than any one buffer. */
 enum { NB_WEBGPU_MATRIX_BYTES = 1 };
 
 nb_status nb_webgpu_create_buffer(nb_webgpu *gpu, WGPUBufferUsage usage, uint64_t bytes, WGPUBuffer *buffer);
@@ -102,8 +101,9 @@ nb_status nb_webgpu_locate(nb_webgpu *gpu, const void *address, uint64_t bytes, 
 bool nb_webgpu_is_address(const void *pointer);
 /* How many items start between the address and the end of its allocation. */
 uint64_t nb_webgpu_items_from(const nb_webgpu *gpu, const void *address, uint64_t item_bytes);
-/* Sets piece->data to memory, not zeroed, that is freed with the matrix. */
-nb_status nb_webgpu_add_piece(nb_webgpu *gpu, nb_webgpu_piece *piece);
+/* Gives the piece memory, not zeroed, that is freed with the matrix. `left` is the bytes of this piece and of
+ * those that its owner is still to get. */
+nb_status nb_webgpu_add_piece(nb_webgpu *gpu, nb_webgpu_piece piece, uint64_t left);
 /* The piece after `previous`, or the first; NULL at the end. */
 const nb_webgpu_piece *nb_webgpu_next_piece(const nb_webgpu *gpu, const void *matrix,
                                             const nb_webgpu_piece *previous);
@@ -233,6 +233,7 @@ static inline void *nb_webgpu_rows(const nb_webgpu_job *job, const void *array, 
 bool nb_webgpu_supports(nb_layout layout);
 nb_status nb_webgpu_pack(void *state, const nb_rows *source, const nb_packed *matrix);
 uint64_t nb_webgpu_piece_bytes(const void *state, const nb_packed *matrix);
+nb_status nb_webgpu_reserve(void *state, const nb_packed *matrix, uint64_t left);
 nb_status nb_webgpu_embed(const nb_webgpu_job *job);
 nb_status nb_webgpu_product(const nb_webgpu_job *job);
 uint64_t nb_webgpu_product_row_bytes(const nb_op *op, uint32_t selected);

@@ -5,6 +5,10 @@
 #include <inttypes.h>
 
 enum { OFFSET_BITS = 40, NUMBER_BITS = 21, MAX_SPARE_BYTES = 1 << 20 };
+enum {
+    DEDICATED_BYTES = 32 << 20, /* from here on, wgpu 27 gives a buffer memory of its own */
+    MAX_SLAB_BYTES = 1 << 30,   /* the largest allocation that Vulkan promises */
+};
 static const uint64_t TAG = (uint64_t)1 << (OFFSET_BITS + NUMBER_BITS);
 
 typedef struct allocation {
@@ -60,8 +64,8 @@ static nb_status create_storage(nb_webgpu *gpu, allocation *owner) {
         &owner->buffer);
 }
 
-nb_status nb_webgpu_allocate(void *state, uint64_t bytes, void **memory) {
-    nb_webgpu *gpu = state;
+/* Its buffer is made when it is first located. */
+static nb_status add_allocation(nb_webgpu *gpu, uint64_t bytes, void **memory) {
     size_t number = 0;
     while (allocation_at(gpu, address_of(number)))
         number++;
@@ -69,11 +73,23 @@ nb_status nb_webgpu_allocate(void *state, uint64_t bytes, void **memory) {
         return NB_FAIL(NB_ERROR_MEMORY, "a WebGPU device holds at most %zu allocations", number);
     if (number == allocation_count(gpu))
         NB_TRY(nb_buffer_append(&gpu->allocations, &(allocation){0}, sizeof(allocation)));
-    allocation made = {.bytes = bytes};
-    if (bytes > NB_WEBGPU_MATRIX_BYTES) /* a lone matrix never needs the buffer */
-        NB_TRY(create_storage(gpu, &made));
-    ((allocation *)gpu->allocations.data)[number] = made;
+    ((allocation *)gpu->allocations.data)[number].bytes = bytes;
     *memory = address_of(number);
+    return NB_OK;
+}
+
+nb_status nb_webgpu_allocate(void *state, uint64_t bytes, void **memory) {
+    nb_webgpu *gpu = state;
+    void *address;
+    NB_TRY(add_allocation(gpu, bytes, &address));
+    if (bytes > NB_WEBGPU_MATRIX_BYTES) { /* a lone matrix never needs the buffer */
+        nb_status status = create_storage(gpu, allocation_at(gpu, address));
+        if (status != NB_OK) {
+            *allocation_at(gpu, address) = (allocation){0};
+            return status;
+        }
+    }
+    *memory = address;
     return NB_OK;
 }
 
@@ -88,19 +104,20 @@ static void release(nb_webgpu *gpu, allocation *owner) {
     *owner = (allocation){0};
 }
 
-/* The last small piece is kept, with its bind groups: kernels that pack on every call ask for it again. */
+/* The last small slab is kept, with its bind groups: kernels that pack on every call ask for it again. */
 void nb_webgpu_free(void *state, void *memory, uint64_t bytes) {
     (void)bytes;
     nb_webgpu *gpu = state;
     allocation *owner = allocation_at(gpu, memory);
     for (size_t at = 0; owner && at < owner->pieces.length; at += sizeof(nb_webgpu_piece)) {
         const nb_webgpu_piece *piece = (const nb_webgpu_piece *)(owner->pieces.data + at);
-        bool kept = piece->bytes <= MAX_SPARE_BYTES;
-        release(gpu, allocation_at(gpu, kept ? gpu->spare_piece : piece->data));
-        if (kept) {
-            gpu->spare_piece = piece->data;
-            gpu->spare_bytes = piece->bytes;
-        }
+        if (offset_of(piece->data)) /* a slab goes with its first piece */
+            continue;
+        allocation *slab = allocation_at(gpu, piece->data);
+        bool kept = slab->buffer && slab->bytes <= MAX_SPARE_BYTES;
+        release(gpu, kept ? allocation_at(gpu, gpu->spare_slab) : slab);
+        if (kept)
+            gpu->spare_slab = piece->data;
     }
     release(gpu, owner);
 }
@@ -111,9 +128,8 @@ void nb_webgpu_free_all(nb_webgpu *gpu) {
     nb_buffer_free(&gpu->allocations);
 }
 
-/* wgpu 27 gives a large buffer memory of its own, and takes the others from a buddy allocator. */
+/* Small buffers come from a buddy allocator. */
 uint64_t nb_webgpu_buffer_cost(uint64_t bytes) {
-    enum { DEDICATED_BYTES = 32 << 20 };
     uint64_t cost = NB_WEBGPU_SLOT_BYTES;
     while (cost < NB_MIN(bytes, DEDICATED_BYTES))
         cost *= 2;
@@ -146,15 +162,33 @@ uint64_t nb_webgpu_items_from(const nb_webgpu *gpu, const void *address, uint64_
                : 0;
 }
 
-nb_status nb_webgpu_add_piece(nb_webgpu *gpu, nb_webgpu_piece *piece) {
-    NB_TRY(nb_buffer_reserve(&allocation_at(gpu, piece->matrix)->pieces, sizeof *piece));
-    if (gpu->spare_piece && gpu->spare_bytes == piece->bytes) {
-        piece->data = gpu->spare_piece;
-        gpu->spare_piece = NULL;
-    } else {
-        NB_TRY(nb_webgpu_allocate(gpu, piece->bytes, &piece->data));
+/* Where a piece can follow the last one of its owner, or NULL. A slab grows until its buffer is made. It is
+ * ended at half of its limit, unless what is left would make one so small that wgpu rounds it up. */
+static void *extend_slab(nb_webgpu *gpu, const nb_buffer *pieces, uint64_t bytes, uint64_t left) {
+    if (!pieces->length)
+        return NULL;
+    const nb_webgpu_piece *last = (const nb_webgpu_piece *)(pieces->data + pieces->length) - 1;
+    allocation *slab = allocation_at(gpu, last->data);
+    uint64_t used = offset_of(last->data) + last->bytes;
+    uint64_t limit = slab->buffer ? slab->bytes : NB_MIN(MAX_SLAB_BYTES, nb_webgpu_max_allocation(gpu));
+    if (used + bytes > limit || (used >= limit / 2 && left >= DEDICATED_BYTES))
+        return NULL;
+    slab->bytes = NB_MAX(slab->bytes, used + bytes);
+    return (char *)last->data + last->bytes;
+}
+
+nb_status nb_webgpu_add_piece(nb_webgpu *gpu, nb_webgpu_piece piece, uint64_t left) {
+    nb_buffer *pieces = &allocation_at(gpu, piece.matrix)->pieces;
+    NB_TRY(nb_buffer_reserve(pieces, sizeof piece));
+    piece.data = extend_slab(gpu, pieces, piece.bytes, left);
+    const allocation *spare = allocation_at(gpu, gpu->spare_slab);
+    if (!piece.data && spare && spare->bytes == left) {
+        piece.data = gpu->spare_slab;
+        gpu->spare_slab = NULL;
     }
-    return nb_buffer_append(&allocation_at(gpu, piece->matrix)->pieces, piece, sizeof *piece);
+    if (!piece.data)
+        NB_TRY(add_allocation(gpu, piece.bytes, &piece.data)); /* which may move the owner */
+    return nb_buffer_append(&allocation_at(gpu, piece.matrix)->pieces, &piece, sizeof piece);
 }
 
 const nb_webgpu_piece *nb_webgpu_next_piece(const nb_webgpu *gpu, const void *matrix,

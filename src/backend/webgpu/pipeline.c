@@ -200,7 +200,7 @@ static void declare_bindings(source *code, const nb_webgpu_launch *launch, size_
 }
 
 /* WebGPU will not have one buffer both read-only and writable in a dispatch, and any two arrays may share
- * one. So all are writable but packed weights, whose buffers are their own. */
+ * one. So all are writable but packed weights, whose buffers hold nothing else. */
 static WGPUBindGroupLayout create_layout(nb_webgpu *gpu, const nb_webgpu_launch *launch, size_t arrays) {
     WGPUBindGroupLayoutEntry entries[2 + NB_WEBGPU_ARRAYS];
     for (uint32_t i = 0; i < 2 + arrays; i++) {

@@ -103,15 +103,32 @@ static nb_status plan_pieces(const nb_webgpu *gpu, const nb_packed *matrix, piec
     return nb_webgpu_strided_window(gpu, cut->tile_bytes + cut->grid_bytes, cut->tile_bytes, &cut->window);
 }
 
+static nb_webgpu_piece piece_from(const nb_packed *matrix, piece_plan cut, uint64_t first_tile) {
+    uint32_t tiles = (uint32_t)NB_MIN(cut.window, cut.tiles - first_tile);
+    return (nb_webgpu_piece){matrix->data, (uint32_t)first_tile, tiles,
+                             .bytes =
+                                 nb_round_up(tiles * cut.tile_bytes + cut.grid_bytes, NB_WEBGPU_SLOT_BYTES)};
+}
+
 uint64_t nb_webgpu_piece_bytes(const void *state, const nb_packed *matrix) {
     piece_plan cut;
     if (plan_pieces(state, matrix, &cut) != NB_OK) /* packing will say why */
         return cut.tiles * cut.tile_bytes;
     uint64_t bytes = 0;
     for (uint64_t first = 0; first < cut.tiles; first += cut.window)
-        bytes +=
-            nb_webgpu_buffer_cost(NB_MIN(cut.window, cut.tiles - first) * cut.tile_bytes + cut.grid_bytes);
+        bytes += piece_from(matrix, cut, first).bytes;
     return bytes;
+}
+
+nb_status nb_webgpu_reserve(void *state, const nb_packed *matrix, uint64_t left) {
+    piece_plan cut;
+    NB_TRY(plan_pieces(state, matrix, &cut));
+    for (uint64_t first = 0; first < cut.tiles; first += cut.window) {
+        nb_webgpu_piece piece = piece_from(matrix, cut, first);
+        NB_TRY(nb_webgpu_add_piece(state, piece, left));
+        left -= piece.bytes;
+    }
+    return NB_OK;
 }
 
 nb_status nb_webgpu_pack(void *state, const nb_rows *source, const nb_packed *matrix) {
@@ -120,15 +137,13 @@ nb_status nb_webgpu_pack(void *state, const nb_rows *source, const nb_packed *ma
     tile_plan plan = plan_of(matrix); /* which cannot overflow, now that a tile is known to be small */
     piece_plan cut;
     NB_TRY(plan_pieces(state, matrix, &cut));
-    for (uint64_t first = 0; first < cut.tiles; first += cut.window) {
-        nb_webgpu_piece piece = {matrix->data, (uint32_t)first,
-                                 .tiles = (uint32_t)NB_MIN(cut.window, cut.tiles - first)};
-        piece.bytes = piece.tiles * cut.tile_bytes + cut.grid_bytes;
-        NB_TRY(nb_webgpu_add_piece(state, &piece));
+    if (!nb_webgpu_next_piece(state, matrix->data, NULL))
+        NB_TRY(nb_webgpu_reserve(state, matrix, nb_webgpu_piece_bytes(state, matrix)));
+    for (const nb_webgpu_piece *piece = NULL; (piece = nb_webgpu_next_piece(state, matrix->data, piece));) {
         if (cut.grid_bytes)
-            NB_TRY(nb_webgpu_copy(state, (char *)piece.data + piece.tiles * cut.tile_bytes,
+            NB_TRY(nb_webgpu_copy(state, (char *)piece->data + piece->tiles * cut.tile_bytes,
                                   nb_grid_points + nb_first_point(matrix->layout), cut.grid_bytes, false));
-        NB_TRY(pack_piece(state, source, plan, &piece));
+        NB_TRY(pack_piece(state, source, plan, piece));
     }
     return NB_OK;
 }

@@ -22,6 +22,10 @@ static bool is_absent(nb_share share, const nb_wanted *wanted) {
     return wanted->matrix && nb_matrix_side(share.model, share.split, wanted->matrix) != share.side;
 }
 
+static bool is_placed(nb_share share, const nb_wanted *wanted) {
+    return wanted->matrix ? !is_absent(share, wanted) : wanted->vector || wanted->input_order;
+}
+
 static uint64_t stored_bytes(const nb_wanted *wanted) {
     const nb_packed *matrix = wanted->matrix;
     if (!matrix)
@@ -37,11 +41,21 @@ static uint64_t block_bytes(const nb_device *device, const nb_wanted *wanted) {
     return nb_round_up(bytes, NB_DEVICE_ALIGNMENT);
 }
 
+static uint64_t piece_bytes(nb_share share) {
+    size_t count;
+    const nb_wanted *wanted = nb_wanted_list(share.loader, &count);
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        if (wanted[i].matrix && !is_absent(share, &wanted[i]))
+            bytes += nb_device_piece_bytes(share.device, wanted[i].matrix);
+    return bytes;
+}
+
 nb_share_bytes nb_measure_share(nb_share share) {
     size_t count;
     const nb_wanted *all = nb_wanted_list(share.loader, &count);
     double expert_share = nb_used_expert_share(share.model);
-    nb_share_bytes bytes = {0};
+    nb_share_bytes bytes = {.placed = nb_device_pieces_cost(share.device, piece_bytes(share))};
     for (const nb_wanted *wanted = all; wanted < all + count; wanted++) {
         const nb_packed *matrix = wanted->matrix;
         if (!matrix) {
@@ -56,7 +70,7 @@ nb_share_bytes nb_measure_share(nb_share share) {
                 bytes.streamed = NB_MAX(bytes.streamed, 2 * packed + stored);
             continue;
         }
-        bytes.placed += packed;
+        bytes.placed += block_bytes(share.device, wanted);
         bytes.stored += stored;
         if (nb_device_is_gpu(share.device) || wanted->part->recipe)
             bytes.staged = NB_MAX(bytes.staged, stored);
@@ -70,10 +84,9 @@ nb_share_bytes nb_measure_share(nb_share share) {
 
 /* ---- Placing ---- */
 
-static nb_status place_matrix(const nb_wanted *wanted, nb_device *device, nb_pool *pool, void *place) {
+static nb_status place_matrix(const nb_wanted *wanted, nb_device *device, nb_pool *pool) {
     nb_reader reader = {.pool = pool};
     nb_rows rows;
-    wanted->matrix->data = place;
     nb_status status = nb_tensor_read(wanted->part, 0, nb_tensor_row_count(wanted->part), &reader, &rows);
     if (status == NB_OK)
         status = nb_device_pack(device, &rows, wanted->matrix);
@@ -98,7 +111,7 @@ static nb_status place_request(const nb_wanted *wanted, size_t index, nb_device 
                                void *place) {
     const nb_wanted *own = &wanted[index];
     if (own->matrix)
-        return place_matrix(own, device, pool, place);
+        return place_matrix(own, device, pool);
     uint64_t bytes = own->length * sizeof(float);
     if (own->vector) {
         *own->vector = place;
@@ -115,6 +128,26 @@ const nb_tensor *nb_absent_tensor(const nb_loader *loader, const nb_packed *matr
     return is_request ? ((const nb_wanted *)matrix->data)->part : NULL;
 }
 
+/* All have their places before any is packed, so that a back end can size the buffers that they share. */
+static nb_status reserve_matrices(nb_share share, char *place) {
+    size_t count;
+    nb_wanted *all = nb_wanted_list(share.loader, &count);
+    uint64_t left = piece_bytes(share);
+    for (nb_wanted *wanted = all; wanted < all + count; wanted++) {
+        if (is_absent(share, wanted)) {
+            wanted->matrix->data = wanted;
+            continue;
+        }
+        if (wanted->matrix) {
+            wanted->matrix->data = place;
+            NB_TRY(nb_device_reserve(share.device, wanted->matrix, left));
+            left -= nb_device_piece_bytes(share.device, wanted->matrix);
+        }
+        place += is_placed(share, wanted) ? block_bytes(share.device, wanted) : 0;
+    }
+    return NB_OK;
+}
+
 static nb_status fill_block(nb_share share, nb_pool *pool, nb_progress progress, uint64_t *done,
                             char *place) {
     size_t count;
@@ -123,9 +156,7 @@ static nb_status fill_block(nb_share share, nb_pool *pool, nb_progress progress,
     for (size_t i = 0; i < count; i++)
         total += stored_bytes(&wanted[i]);
     for (size_t i = 0; i < count; i++) {
-        if (is_absent(share, &wanted[i])) {
-            wanted[i].matrix->data = &wanted[i];
-        } else if (wanted[i].matrix || wanted[i].vector || wanted[i].input_order) {
+        if (is_placed(share, &wanted[i])) {
             NB_TRY(place_request(wanted, i, share.device, pool, place));
             if (wanted[i].tensor)
                 nb_store_release(share.loader->store, wanted[i].tensor);
@@ -147,6 +178,7 @@ nb_status nb_place_share(nb_share share, nb_progress progress, uint64_t *done, n
         computes |= wanted[i].matrix && wanted[i].part->recipe;
     }
     NB_TRY(nb_device_allocate(share.device, bytes, memory));
+    NB_TRY(reserve_matrices(share, memory->data));
     nb_pool *pool = NULL;
     if (computes)
         NB_TRY(nb_pool_create(share.loader->store->threads, &pool));

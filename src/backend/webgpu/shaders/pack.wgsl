@@ -70,5 +70,5 @@ fn run(workgroup: u32) {
     } else {
         word = stored_block_scale(row, plane - p.block_plane);
     }
-    packed[(workgroup / slabs * p.planes + plane) * 16u + thread % 16u] = word;
+    packed[at.packed + (workgroup / slabs * p.planes + plane) * 16u + thread % 16u] = word;
 }

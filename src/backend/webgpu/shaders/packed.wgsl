@@ -14,10 +14,10 @@
 //   from block_plane, a word for each block that has several scales, or minimums
 //       The header's two f16, or its one.
 //
-// A grid's points follow the buffer's last tile, as a shader has no binding to spare for them.
+// A grid's points follow the piece's last tile, as a shader has no binding to spare for them.
 
 fn quad_start(tile: u32, quad: u32) -> u32 {
-    return tile * p.planes * 4u + quad;
+    return at.weights + tile * p.planes * 4u + quad;
 }
 
 fn load_plane(quad: u32, plane: u32) -> vec4u {
