@@ -18,13 +18,27 @@ void nb_cuda_pick_rows(const nb_cuda_job &job) {
     launch(job.cuda, pick_rows, blocks, ROW_THREADS, job.op->pick, job.step->output_rows);
 }
 
-static __global__ void normalize(nb_norm_op op) {
+/* A thread loads its first HELD values together. In the loops for any others, each waits for the last. */
+template <uint32_t HELD> static __global__ void __launch_bounds__(ROW_THREADS) normalize(nb_norm_op op) {
     __shared__ float warp_squares[ROW_THREADS / WARP];
     let_next_kernel_start();
-    await_inputs();
+    auto load = [&](float(&held)[HELD], const float *row, uint32_t end) {
+#pragma unroll
+        for (uint32_t i = 0; i < HELD; i++)
+            held[i] = i * ROW_THREADS + threadIdx.x < end ? row[i * ROW_THREADS + threadIdx.x] : 0;
+    };
     const float *input = op.input + (uint64_t)blockIdx.x * op.width;
-    float *output = op.output + (uint64_t)blockIdx.x * op.width, squares = 0;
-    for (uint32_t i = threadIdx.x; i < op.width; i += ROW_THREADS)
+    float *output = op.output + (uint64_t)blockIdx.x * op.width;
+    float weights[HELD], inputs[HELD], olds[HELD], squares = 0;
+    uint32_t first_other = HELD * ROW_THREADS + threadIdx.x;
+    load(weights, op.weight, op.width);
+    await_inputs();
+    load(inputs, input, op.width);
+    load(olds, output, op.kept == 0 ? 0 : op.width);
+#pragma unroll
+    for (float value : inputs)
+        squares += value * value;
+    for (uint32_t i = first_other; i < op.width; i += ROW_THREADS)
         squares += input[i] * input[i];
     squares = sum_lanes<WARP>(squares);
     if (threadIdx.x % WARP == 0)
@@ -32,12 +46,21 @@ static __global__ void normalize(nb_norm_op op) {
     __syncthreads();
     squares = sum_lanes<ROW_THREADS / WARP>(warp_squares[threadIdx.x % (ROW_THREADS / WARP)]);
     float factor = rsqrtf(squares / op.width + op.epsilon);
-    for (uint32_t i = threadIdx.x; i < op.width; i += ROW_THREADS)
-        output[i] = ((op.kept == 0 ? 0 : output[i] * op.kept) + input[i] * factor * op.weight[i]) * op.scale;
+    auto result = [&](float old, float value, float weight) {
+        return fmaf(value * factor, weight, old * op.kept) * op.scale;
+    };
+#pragma unroll
+    for (uint32_t i = 0; i < HELD; i++)
+        if (i * ROW_THREADS + threadIdx.x < op.width)
+            output[i * ROW_THREADS + threadIdx.x] = result(olds[i], inputs[i], weights[i]);
+    for (uint32_t i = first_other; i < op.width; i += ROW_THREADS)
+        output[i] = result(op.kept == 0 ? 0 : output[i], input[i], op.weight[i]);
 }
 
 void nb_cuda_norm(const nb_cuda_job &job) {
-    launch(job.cuda, normalize, job.rows * job.op->norm.parts, ROW_THREADS, job.op->norm);
+    const nb_norm_op &op = job.op->norm;
+    launch(job.cuda, op.width <= ROW_THREADS ? normalize<1> : normalize<16>, job.rows * op.parts, ROW_THREADS,
+           op);
 }
 
 static __global__ void apply_gates(const float2 *gates, float2 *output, uint64_t pairs) {

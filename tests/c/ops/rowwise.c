@@ -67,6 +67,7 @@ static const nb_norm_op norm_cases[] = {
     {.width = 22, .parts = 6, .epsilon = 0.3F, .kept = 4.7F, .scale = 0.7F},
     {.width = 256, .parts = 3, .epsilon = 1e-6F, .kept = 0, .scale = 1},
     {.width = 2819, .parts = 1, .epsilon = 0.3F, .kept = 1, .scale = 1.3F},
+    {.width = 5376, .parts = 1, .epsilon = 1e-6F, .kept = 1, .scale = 1},
 };
 
 static void norm_case(trial *run, size_t index) {
