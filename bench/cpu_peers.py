@@ -12,6 +12,7 @@ from commands import NIBBLE, model_file, run
 
 SMALL, LARGE = "llama-3.2-1b", "llama-3.1-8b"
 MODELS = ["qwen3-0.6b", SMALL, LARGE, "gpt-oss-20b"]
+SMALL_HYBRID, LARGE_HYBRID = "qwen3.5-0.8b", "qwen3.5-4b"
 OURS, LLAMA, IK = "Nibble", "llama.cpp", ["ik, `-rtr 0`", "ik, `-rtr 1`"]
 DECODE, FIRST_TOKEN = "decode", "start to first token, s"
 WARM_UP = 32
@@ -45,6 +46,10 @@ CASES = {
     "parallel": Case(SMALL, decode=32, sequences=8),
     "avx2": Case(SMALL, prompt=512, decode=32, avx2=True),
     "start": Case(LARGE),
+    SMALL_HYBRID: Case(SMALL_HYBRID, prompt=512, decode=64),
+    LARGE_HYBRID: Case(LARGE_HYBRID, prompt=512, decode=32),
+    "hybrid-long-prefill": Case(SMALL_HYBRID, prompt=2048),
+    "hybrid-long-decode": Case(SMALL_HYBRID, decode=64, depth=2048),
 }
 
 
