@@ -1,4 +1,4 @@
-/* NEON with the dot-product instructions of Armv8.2: a quarter of each of two panels at a time. */
+/* NEON with the dot-product instructions of Armv8.2: a quarter of a panel in each vector. */
 #define LANES 4
 #define REGISTERS 32
 #define HAS_BYTE_DOT

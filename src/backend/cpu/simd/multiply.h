@@ -5,14 +5,21 @@
  * does not depend on the batch. */
 #include "backend/cpu/simd/unpack.h"
 
-/* Weights are asked for twice: into L2 from far ahead, and into L1 just before their turn. */
-enum { FAR_BYTES = 4096, NEAR_BYTES = 512 };
-enum { SIDES = 2, WIDE = REGISTERS / 16, PANEL_VECTORS = NB_PANEL_ROWS / LANES };
+/* Weights are asked for twice: into L2 from far ahead, and into L1 just before their turn. A tier with
+ * PREFETCHES_ONCE asks for them straight into L1. */
+enum { FAR_BYTES = 4096, NEAR_BYTES = 512, ONCE_BYTES = 1536 };
+/* The vectors of rows that run together: for codes, and for floats. */
+enum { SIDES = 2, WIDE = REGISTERS / 16 };
+enum { PANEL_VECTORS = NB_PANEL_ROWS / LANES };
 
 NB_INLINE void prefetch(const uint8_t *from, size_t bytes) {
     UNROLL for (size_t at = 0; at < bytes; at += NB_LINE_BYTES) {
+#ifdef PREFETCHES_ONCE
+        __builtin_prefetch(from + at + ONCE_BYTES, 0, 3);
+#else
         __builtin_prefetch(from + at + FAR_BYTES, 0, 2);
         __builtin_prefetch(from + at + NEAR_BYTES, 0, 3);
+#endif
     }
 }
 

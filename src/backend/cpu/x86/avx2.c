@@ -1,6 +1,7 @@
-/* AVX2 with FMA and F16C: half a panel at a time. */
+/* AVX2 with FMA and F16C: half a panel in each vector. */
 #define LANES 8
 #define REGISTERS 16
+#define PREFETCHES_ONCE /* on Zen 3, a second request only slows the stream */
 #include "backend/cpu/simd/vector.h"
 
 #include <immintrin.h>
