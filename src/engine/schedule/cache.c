@@ -6,14 +6,16 @@ nb_status nb_cache_create(nb_cache *cache, nb_session *session, uint32_t answers
                           nb_arena *arena) {
     *cache = (nb_cache){.session = session,
                         .entries = nb_arena_array(arena, answers + scorers, sizeof *cache->entries),
-                        .first = {0, answers, answers + scorers}};
+                        .count = answers + scorers,
+                        .first_for_answers = scorers > 0,
+                        .room = {answers, scorers}};
     if (!cache->entries)
         return NB_ERROR_MEMORY;
     return nb_token_list_create(&cache->wanted, arena, nb_session_settings(session)->context);
 }
 
 void nb_cache_free(nb_cache *cache) {
-    for (uint32_t i = 0; cache->entries && i < cache->first[NB_QUEUES]; i++)
+    for (uint32_t i = 0; cache->entries && i < cache->count; i++)
         nb_origin_release(cache->entries[i].origin);
 }
 
@@ -26,11 +28,11 @@ static void cut(nb_cache *cache, uint32_t sequence, size_t length) {
                          length);
 }
 
-/* The idle sequence that was used longest ago, of those from `first` to `end` with `min_tokens` or more. */
-static int64_t find_stalest(const nb_cache *cache, uint32_t first, uint32_t end, uint32_t min_tokens) {
+/* The idle sequence that was used longest ago, of those from `first` on with `min_tokens` or more. */
+static int64_t find_stalest(const nb_cache *cache, uint32_t first, uint32_t min_tokens) {
     const nb_cache_entry *entries = cache->entries;
     int64_t found = NONE;
-    for (uint32_t i = first; i < end && (found == NONE || entries[found].last_use > 0); i++) {
+    for (uint32_t i = first; i < cache->count && (found == NONE || entries[found].last_use > 0); i++) {
         bool qualifies = !entries[i].run && cached(cache, i) >= min_tokens;
         if (qualifies && (found == NONE || entries[i].last_use < entries[found].last_use))
             found = i;
@@ -40,7 +42,8 @@ static int64_t find_stalest(const nb_cache *cache, uint32_t first, uint32_t end,
 
 static int64_t find_vacant(const nb_cache *cache, const nb_run *run) {
     nb_queue queue = run->job->kind->queue;
-    return find_stalest(cache, cache->first[queue], cache->first[queue + 1], 0);
+    uint32_t first = queue == NB_GENERATING ? cache->first_for_answers : 0;
+    return cache->room[queue] ? find_stalest(cache, first, 0) : NONE;
 }
 
 static void append_from(nb_token_list *list, const nb_run *run, size_t start) {
@@ -66,6 +69,8 @@ static void assign(nb_cache *cache, nb_run *run, uint32_t sequence, uint32_t sou
     nb_origin_release(entry->origin);
     entry->origin = nb_origin_share(run->job->origin);
     entry->run = run;
+    entry->queue = run->job->kind->queue;
+    cache->room[entry->queue]--;
 }
 
 /* How many of a sequence's tokens the run may take, if the first `common` are its own too. */
@@ -96,7 +101,7 @@ static bool is_better(offer a, offer b) {
 static uint32_t find_source(const nb_cache *cache, const nb_run *run, uint32_t vacant) {
     uint32_t source = vacant;
     offer best = {0};
-    for (uint32_t i = 0; i < cache->first[NB_QUEUES]; i++) {
+    for (uint32_t i = 0; i < cache->count; i++) {
         const nb_sequence *sequence = nb_session_sequence(cache->session, i);
         size_t shared = reusable(cache, run, i, nb_hashed_prefix(&sequence->tokens, &cache->wanted));
         offer own = {.kept = nb_sequence_kept(nb_session_pages(cache->session), sequence, shared),
@@ -127,9 +132,7 @@ bool nb_cache_acquire(nb_cache *cache, nb_run *run) {
     size_t shared = reusable(cache, run, source, nb_common_tokens(held, nb_listed_tokens(&cache->wanted)));
 
     /* It takes the source itself if that loses little, which spares what the vacant one holds. */
-    nb_queue queue = run->job->kind->queue;
-    bool may_take =
-        !cache->entries[source].run && source >= cache->first[queue] && source < cache->first[queue + 1];
+    bool may_take = !cache->entries[source].run && cache->entries[source].queue == run->job->kind->queue;
     bool takes_source = may_take && loses_little(nb_session_sequence(cache->session, source), shared);
     assign(cache, run, takes_source ? source : (uint32_t)vacant, source, shared);
     return true;
@@ -148,12 +151,13 @@ void nb_cache_release(nb_cache *cache, const nb_run *run, size_t kept) {
     nb_session_sequence(cache->session, run->sequence)->skips_intervals = false;
     nb_cache_entry *entry = &cache->entries[run->sequence];
     entry->run = NULL;
+    cache->room[entry->queue]++;
     /* A chat is likelier to go on than a scoring call, so it is the last to be evicted. */
-    entry->last_use = run->job->kind->queue == NB_GENERATING ? ++cache->clock : 0;
+    entry->last_use = entry->queue == NB_GENERATING ? ++cache->clock : 0;
 }
 
 bool nb_cache_evict(nb_cache *cache) {
-    int64_t idle = find_stalest(cache, 0, cache->first[NB_QUEUES], 1);
+    int64_t idle = find_stalest(cache, 0, 1);
     if (idle == NONE)
         return false;
     cut(cache, (uint32_t)idle, 0);

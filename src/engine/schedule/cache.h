@@ -1,4 +1,6 @@
-/* Which run has which sequence. A sequence keeps its tokens after its run, for a later one to go on from. */
+/* Which run has which sequence. A sequence keeps its tokens after its run, for a later one to go on from.
+ * A queue is limited in how many it runs, not in which, so those that scoring leaves idle remember more
+ * chats. */
 #ifndef NB_ENGINE_SCHEDULE_CACHE_H
 #define NB_ENGINE_SCHEDULE_CACHE_H
 
@@ -10,12 +12,15 @@ typedef struct nb_cache_entry {
     const nb_run *run; /* NULL while it is idle */
     uint64_t last_use; /* 0 for one that is to be taken first */
     nb_origin *origin; /* of its tokens */
+    nb_queue queue;    /* of its last run */
 } nb_cache_entry;
 
 typedef struct nb_cache {
     nb_session *session;
     nb_cache_entry *entries;
-    uint32_t first[NB_QUEUES + 1]; /* a queue's sequences go from its own to the next one's */
+    uint32_t count;
+    uint32_t first_for_answers; /* the one before it keeps the prefix of the last scoring call */
+    uint32_t room[NB_QUEUES];   /* for more runs */
     uint64_t clock;
     nb_token_list wanted; /* the tokens of the run that is being looked up */
 } nb_cache;
@@ -24,7 +29,7 @@ nb_status nb_cache_create(nb_cache *cache, nb_session *session, uint32_t answers
                           nb_arena *arena);
 void nb_cache_free(nb_cache *cache);
 
-/* These give a run a sequence with its tokens, and return false if its queue has no idle one. The first
+/* These give a run a sequence with its tokens, and return false if its queue has no room. The first
  * reuses the longest prefix that it may of any sequence, and the second all that the parent has read. */
 bool nb_cache_acquire(nb_cache *cache, nb_run *run);
 bool nb_cache_fork(nb_cache *cache, const nb_run *parent, nb_run *child);

@@ -91,6 +91,18 @@ def test_a_busy_chat_leaves_the_others_their_history(folder, variant):
         assert_reads_only_the_last_exchange(own)
 
 
+def test_more_chats_are_remembered_than_run_together(folder):
+    rng = random.Random(3)
+    chats, replies = [[] for _ in range(5)], [[] for _ in range(5)]
+    with serving(folder, "-t", 1, "-np", 2) as server:
+        for _ in range(3):
+            for chat, own in zip(chats, replies, strict=True):
+                own.append(take_turn(server, chat, rng, max_tokens=3, n=2))
+            server.ask("/v1/choose", prompt="very good, ", choices=["abc", "abd", "ba"])
+    for own in replies:
+        assert_reads_only_the_last_exchange(own)
+
+
 @pytest.mark.parametrize("ending", [5, 1500])
 def test_requests_share_a_long_start(server, device, ending):
     rng = random.Random(ending)
