@@ -125,14 +125,27 @@ static bool score_chunk(study *job, uint64_t index) {
     return true;
 }
 
+/* The session is made at once, so that the next model's plan does not count on its memory. */
+static bool open_reader(study *job, reader *one) {
+    nb_session_options settings = session_options();
+    settings.sequences = 1;
+    settings.cache_tokens = job->chunk;
+    settings.progress = (nb_progress){0};
+    nb_model_options wanted = model_options(&settings, NB_USE_SESSION);
+    wanted.longest_context = false; /* the context is a chunk */
+    if (!open_model(one->name, wanted, &one->model))
+        return false;
+    uint32_t trained = nb_model_get_info(one->model)->trained_context;
+    if (!common.context && trained >= MIN_CHUNK && trained < job->chunk)
+        job->chunk = trained;
+    settings.cache_tokens = settings.context = job->chunk;
+    return check(nb_session_create(one->model, &settings, &one->session));
+}
+
 static bool open_models(study *job) {
-    uint32_t chunk = DEFAULT_CHUNK;
+    job->chunk = common.context ? common.context : DEFAULT_CHUNK;
     for (reader *one = job->readers; one < job->readers + job->reader_count; one++) {
-        nb_session_options settings = session_options();
-        settings.sequences = 1;
-        nb_model_options wanted = model_options(&settings, NB_USE_SESSION);
-        wanted.longest_context = false; /* the context is a chunk */
-        if (!open_model(one->name, wanted, &one->model))
+        if (!open_reader(job, one))
             return false;
         common.type = "keep"; /* these are for the reference */
         common.lora = common.cache_type = NULL;
@@ -141,10 +154,7 @@ static bool open_models(study *job) {
             return fail("the two models have different vocabularies: %u and %u tokens", job->vocabulary,
                         info->vocabulary);
         job->vocabulary = info->vocabulary;
-        if (info->trained_context >= MIN_CHUNK && info->trained_context < chunk)
-            chunk = info->trained_context;
     }
-    job->chunk = common.context ? common.context : chunk;
     return true;
 }
 
@@ -165,13 +175,8 @@ static bool read_text(study *job, FILE *file) {
 static bool score_text(study *job) {
     job->rows = LOGIT_VALUES / job->vocabulary + 1;
     job->rows = job->rows < job->chunk / 2 ? job->rows : job->chunk / 2;
-    nb_session_options settings = {
-        .size = sizeof settings, .context = job->chunk, .sequences = 1, .batch = common.batch};
-    for (reader *one = job->readers; one < job->readers + job->reader_count; one++) {
-        if (!check(nb_session_create(one->model, &settings, &one->session)))
-            return false;
+    for (reader *one = job->readers; one < job->readers + job->reader_count; one++)
         one->logits = allocated(calloc(job->rows, job->vocabulary * sizeof *one->logits));
-    }
     job->ids = allocated(calloc(job->chunk, sizeof *job->ids));
     bool done = true;
     for (uint64_t i = 0; done && i < job->chunks; i++)
