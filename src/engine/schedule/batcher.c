@@ -14,9 +14,6 @@ static nb_status build(nb_batcher *batcher, const nb_model *model, const nb_sess
     uint32_t scorers = model->info.table_sequences;
     NB_TRY(nb_session_create_for_batcher(model, options, scorers, &batcher->session));
     const nb_session_options *settings = nb_session_settings(batcher->session);
-    NB_REQUIRE(settings->cache_tokens >= settings->context,
-               "a cache of %llu tokens does not hold the context of %u",
-               (unsigned long long)settings->cache_tokens, settings->context);
     uint32_t answers = settings->sequences - scorers;
     NB_TRY(nb_scheduler_create(batcher->session, answers, scorers, &batcher->scheduler));
     nb_session_notes_of(batcher->session)->scheduler = batcher->scheduler;

@@ -51,6 +51,9 @@ nb_status nb_settle_session(const nb_model *model, nb_session_options *settings,
     if (cache_type != NB_CACHE_F16 && !backend->quantizes_cache)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the %s device has no KV cache of type %s; use f16",
                        backend->name, settings->cache_type);
+    NB_REQUIRE(!scorers || settings->cache_tokens >= settings->context,
+               "a cache of %" PRIu64 " tokens does not hold the context of %u", settings->cache_tokens,
+               settings->context);
     if (scorers)
         settings->batch = NB_MAX(settings->batch, 2 * settings->sequences);
     *room = nb_capacity_for(&model->transformer, settings, scorers, cache_type,
