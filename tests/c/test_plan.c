@@ -128,10 +128,31 @@ static void test_a_split_that_is_slower_gives_way_to_the_cpu(void **state) {
     unlink(saved.path);
 }
 
+/* The card has room for a long step, but the host has none for its half of one. */
+static void test_the_batch_gives_way_to_a_full_host(void **state) {
+    (void)state;
+    nb_session_options session = {.size = sizeof session, .sequences = 1, .cache_tokens = 2048, .batch = 256};
+    nb_model_options options = {.session = &session, .gpu_layers = 1};
+    model_file saved = save_model(families);
+    nb_model *model;
+    assert_ok(plan_for_card(saved.path, options, 1 << 30, true, &model));
+    options.host_bytes = 2 * total_of(&model->plan.host);
+    nb_model_close(model);
+
+    session.batch = 0;
+    assert_ok(plan_for_card(saved.path, options, 1 << 30, true, &model));
+    assert_int_equal(model->plan.session.batch, 256);
+    assert_int_equal(model->plan.session.context, CONTEXT);
+    run_a_prompt(model);
+    nb_model_close(model);
+    unlink(saved.path);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_budget_runs_within_its_plan),
         cmocka_unit_test(test_a_split_that_is_slower_gives_way_to_the_cpu),
+        cmocka_unit_test(test_the_batch_gives_way_to_a_full_host),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

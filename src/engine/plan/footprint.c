@@ -58,10 +58,11 @@ static nb_side_footprint measure_side(const nb_model *model, nb_side side, const
     return own;
 }
 
-nb_status nb_measure_footprint(const nb_model *model, uint32_t scorers, nb_forward *scratch,
+nb_status nb_measure_footprint(const nb_model *model, uint32_t batch, uint32_t scorers, nb_forward *scratch,
                                nb_footprint *footprint) {
-    *footprint = (nb_footprint){
-        .settings = {.size = sizeof footprint->settings, .sequences = model->placement.session.sequences}};
+    *footprint = (nb_footprint){.settings = {.size = sizeof footprint->settings,
+                                             .sequences = model->placement.session.sequences,
+                                             .batch = batch}};
     NB_TRY(nb_settle_session(model, &footprint->settings, scorers, &footprint->room));
     uint64_t workspaces[NB_SIDES] = {0};
     measure_workspaces(model, scratch, footprint, workspaces);

@@ -23,8 +23,8 @@ typedef struct nb_footprint {
     nb_capacity room;
 } nb_footprint;
 
-/* `scratch` is from nb_forward_create. */
-nb_status nb_measure_footprint(const nb_model *model, uint32_t scorers, nb_forward *scratch,
+/* `batch` is the session's own option, which may be 0. `scratch` is from nb_forward_create. */
+nb_status nb_measure_footprint(const nb_model *model, uint32_t batch, uint32_t scorers, nb_forward *scratch,
                                nb_footprint *footprint);
 
 /* Loading needs room for a matrix as it is stored, and is over before there is a session. */

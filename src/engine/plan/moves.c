@@ -12,11 +12,12 @@ static void set_split(nb_trial *plan, uint32_t feed_forwards, uint32_t layers, b
                                   .layers = layers,
                                   .feed_forwards = NB_MAX(feed_forwards, layers)};
     placement->stream_tokens = 0;
-    if (!streams || !placement->split.feed_forwards ||
-        nb_trial_measure(plan)->sides[NB_HOST].weights.is_computed)
+    if (!streams || !placement->split.feed_forwards)
         return;
+    const nb_footprint *footprint = nb_trial_measure(plan);
     double tokens = plan->threads * STREAMED_TOKENS_PER_THREAD / nb_used_expert_share(transformer);
-    placement->stream_tokens = tokens <= placement->session.batch ? (uint32_t)tokens : 0;
+    if (!footprint->sides[NB_HOST].weights.is_computed && tokens <= footprint->settings.batch)
+        placement->stream_tokens = (uint32_t)tokens;
 }
 
 /* Each move takes one more layer's feed-forward branch, and after the last of those one more whole layer. */

@@ -44,27 +44,25 @@ static bool try_smaller_sessions(nb_trial *plan) {
     return false;
 }
 
-/* Once weights must move, the usual context is kept if it costs few more of them. */
-static bool try_splits(nb_trial *plan, bool must_be_quicker) {
+static bool try_split(nb_trial *plan, nb_thrift share, bool must_be_quicker) {
     uint32_t context = plan->usual.default_context;
-    if (context * plan->model->info.kv_bytes_per_token > plan->decision->budget.main / NB_MILD_THRIFT)
+    uint64_t cache_bytes = context * plan->model->info.kv_bytes_per_token;
+    if (share == NB_HARD_THRIFT || cache_bytes > plan->decision->budget.main / share)
         context = short_context(plan);
-    nb_size_session(plan, NB_MILD_THRIFT, context);
-    if (nb_try_moving_weights(plan, must_be_quicker))
-        return true;
-    nb_size_session(plan, NB_HARD_THRIFT, short_context(plan));
+    nb_size_session(plan, share, context);
     return nb_try_moving_weights(plan, must_be_quicker);
 }
 
-static bool try_short_contexts(nb_trial *plan) {
-    for (uint32_t context = short_context(plan) / 2; context >= MIN_CONTEXT; context /= 2) {
-        nb_size_session(plan, NB_HARD_THRIFT, context);
-        if (nb_try_given_split(plan, true))
-            return true;
-        if (plan->may_split && !nb_is_fixed_split(plan) && nb_try_moving_weights(plan, false))
-            return true;
-    }
-    return false;
+/* Once weights must move, the roomier session is kept if it costs little more time. */
+static bool try_splits(nb_trial *plan, bool must_be_quicker) {
+    const double max_slowdown = 1.25;
+    if (!try_split(plan, NB_HARD_THRIFT, must_be_quicker))
+        return try_split(plan, NB_MILD_THRIFT, must_be_quicker);
+    double seconds = nb_trial_decode_seconds(plan);
+    if (try_split(plan, NB_MILD_THRIFT, must_be_quicker) &&
+        nb_trial_decode_seconds(plan) <= seconds * max_slowdown)
+        return true;
+    return try_split(plan, NB_HARD_THRIFT, must_be_quicker);
 }
 
 /* Swaps the two devices, so that the CPU is the main one; or swaps them back. */
@@ -82,12 +80,14 @@ static nb_budget cpu_budget(const nb_trial *plan) {
     return (nb_budget){bytes, bytes, true};
 }
 
-static bool try_the_cpu_alone(nb_trial *plan, nb_gpu_verdict verdict) {
+static bool try_the_cpu_alone(nb_trial *plan, bool (*try_sessions)(nb_trial *), nb_gpu_verdict verdict) {
     nb_decision *decision = plan->decision;
     nb_budget both = decision->budget;
+    nb_placement before = plan->model->placement; /* which a refusal describes */
     swap_devices(plan, cpu_budget(plan));
-    if (!try_smaller_sessions(plan)) {
+    if (!try_sessions(plan)) {
         swap_devices(plan, both);
+        plan->model->placement = before;
         return false;
     }
     decision->verdict = verdict;
@@ -96,17 +96,33 @@ static bool try_the_cpu_alone(nb_trial *plan, nb_gpu_verdict verdict) {
     return true;
 }
 
+static bool is_split_open(const nb_trial *plan) {
+    return plan->may_split && !nb_is_fixed_split(plan);
+}
+
+/* The least session that has some context, from the short one down. */
+static bool try_least_sessions(nb_trial *plan) {
+    uint32_t context = short_context(plan);
+    do {
+        nb_size_session(plan, NB_UTMOST_THRIFT, context);
+        if (nb_try_given_split(plan, true) || (is_split_open(plan) && nb_try_moving_weights(plan, false)))
+            return true;
+        context /= 2;
+    } while (context >= MIN_CONTEXT);
+    return false;
+}
+
 static bool find_placement(nb_trial *plan) {
     if (try_smaller_sessions(plan))
         return true;
-    if (!plan->may_split || nb_is_fixed_split(plan))
-        return try_short_contexts(plan);
+    if (!is_split_open(plan))
+        return try_least_sessions(plan);
     /* The rates that are assumed for a card say nothing of a GPU in the host's own memory. */
     if (try_splits(plan, !plan->decision->budget.is_one_memory))
         return true;
-    bool could_split = try_splits(plan, false);
-    return try_the_cpu_alone(plan, could_split ? NB_GPU_IS_SLOWER : NB_GPU_IS_TOO_SMALL) ||
-           try_splits(plan, false) || try_short_contexts(plan);
+    nb_gpu_verdict verdict = try_splits(plan, false) ? NB_GPU_IS_SLOWER : NB_GPU_IS_TOO_SMALL;
+    return try_the_cpu_alone(plan, try_smaller_sessions, verdict) || try_splits(plan, false) ||
+           try_least_sessions(plan) || try_the_cpu_alone(plan, try_least_sessions, NB_GPU_IS_TOO_SMALL);
 }
 
 /* ---- What there is to plan with ---- */
@@ -153,7 +169,7 @@ static nb_status choose(nb_trial *plan, nb_arena *arena) {
     nb_trial_measure(plan);
     NB_TRY(plan->status);
     if (!is_found)
-        return nb_refuse_plan(model, plan->decision, nb_is_fixed_split(plan));
+        return nb_refuse_plan(model, plan->decision, &plan->asked, nb_is_fixed_split(plan));
 
     model->placement.session.cache_type = plan->decision->footprint.settings.cache_type;
     model->info.default_context = model->placement.session.context;

@@ -33,6 +33,7 @@ double nb_decode_seconds(const nb_model *model, const nb_footprint *footprint, c
 /* Fills in the model's nb_plan, but for its rate. */
 void nb_report_plan(nb_model *model, const nb_decision *decision);
 /* The error for a footprint that does not fit. */
-nb_status nb_refuse_plan(const nb_model *model, const nb_decision *decision, bool is_fixed_split);
+nb_status nb_refuse_plan(const nb_model *model, const nb_decision *decision, const nb_session_options *asked,
+                         bool is_fixed_split);
 
 #endif

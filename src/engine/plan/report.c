@@ -87,7 +87,8 @@ void nb_report_plan(nb_model *model, const nb_decision *decision) {
     summarize(plan, model, decision);
 }
 
-nb_status nb_refuse_plan(const nb_model *model, const nb_decision *decision, bool is_fixed_split) {
+nb_status nb_refuse_plan(const nb_model *model, const nb_decision *decision, const nb_session_options *asked,
+                         bool is_fixed_split) {
     const nb_footprint *footprint = &decision->footprint;
     const nb_side_footprint *main_side = &footprint->sides[NB_MAIN], *host = &footprint->sides[NB_HOST];
     nb_budget budget = decision->budget;
@@ -107,7 +108,10 @@ nb_status nb_refuse_plan(const nb_model *model, const nb_decision *decision, boo
     uint64_t total =
         nb_size_add(nb_size_add(nb_peak_bytes(main_side), nb_peak_bytes(host)), footprint->bookkeeping);
     uint64_t available = nb_size_add(budget.host, budget.is_one_memory ? 0 : budget.main);
-    const char *way_out = weights < available
+    /* The sizes that were left open are at their least by now. */
+    bool can_shrink = asked->context || asked->cache_tokens || asked->sequences > 1 || asked->batch ||
+                      asked->snapshot_bytes;
+    const char *way_out = weights < available && can_shrink
                               ? "use a shorter context, fewer sequences or a smaller cache type"
                               : "use a smaller model, or a file with fewer bits";
     char card[64] = "";

@@ -3,7 +3,8 @@
 const nb_footprint *nb_trial_measure(nb_trial *plan) {
     const nb_model *model = plan->model;
     uint32_t scorers = plan->options->use == NB_USE_BATCHER ? model->info.table_sequences : 0;
-    NB_STEP(plan, nb_measure_footprint(model, scorers, &plan->scratch, &plan->decision->footprint));
+    NB_STEP(plan, nb_measure_footprint(model, plan->asked.batch, scorers, &plan->scratch,
+                                       &plan->decision->footprint));
     return &plan->decision->footprint;
 }
 
@@ -35,12 +36,21 @@ double nb_decode_seconds(const nb_model *model, const nb_footprint *footprint, c
     return seconds;
 }
 
-/* Measuring the rates would slow every start, so this takes a modest card beside a quick host. */
+/* Measuring the rates would slow every start, so these take a modest card beside a quick host. */
+static double assumed_host_rate(const nb_trial *plan) {
+    const double thread_rate = 8e9, max_rate = 100e9;
+    return NB_MIN(plan->threads * thread_rate, max_rate);
+}
+
+double nb_trial_decode_seconds(nb_trial *plan) {
+    const double card_rate = 200e9;
+    return nb_decode_seconds(plan->model, nb_trial_measure(plan),
+                             (double[]){card_rate, assumed_host_rate(plan)});
+}
+
 bool nb_trial_beats_the_cpu(nb_trial *plan) {
-    const double card_rate = 200e9, thread_rate = 8e9, max_host_rate = 100e9;
-    double host_rate = NB_MIN(plan->threads * thread_rate, max_host_rate);
-    nb_footprint split = *nb_trial_measure(plan), unmoved = split;
+    double seconds = nb_trial_decode_seconds(plan), host_rate = assumed_host_rate(plan);
+    nb_footprint unmoved = plan->decision->footprint;
     unmoved.handover_waits = 0;
-    return nb_decode_seconds(plan->model, &split, (double[]){card_rate, host_rate}) <
-           nb_decode_seconds(plan->model, &unmoved, (double[]){host_rate, host_rate});
+    return seconds < nb_decode_seconds(plan->model, &unmoved, (double[]){host_rate, host_rate});
 }

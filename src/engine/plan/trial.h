@@ -23,13 +23,20 @@ bool nb_trial_fits_main_device(nb_trial *plan);
 bool nb_trial_fits(nb_trial *plan);
 /* Of the last footprint. */
 uint64_t nb_trial_host_bytes(const nb_trial *plan);
+/* Of a step on a card and the host, at assumed rates. */
+double nb_trial_decode_seconds(nb_trial *plan);
 /* Whether a split is expected to decode faster than the CPU alone. */
 bool nb_trial_beats_the_cpu(nb_trial *plan);
 
 /* ---- The session's sizes (sizes.c) ---- */
 
 /* One in this many of a device's bytes is what each size of a session is cut down to. */
-typedef enum nb_thrift { NB_NO_THRIFT, NB_MILD_THRIFT = 10, NB_HARD_THRIFT = 32 } nb_thrift;
+typedef enum nb_thrift {
+    NB_NO_THRIFT,
+    NB_MILD_THRIFT = 10,
+    NB_HARD_THRIFT = 32,
+    NB_UTMOST_THRIFT = INT32_MAX, /* each is at its least, for when it is the host that has no room */
+} nb_thrift;
 
 /* Starts again from the usual sizes, with nothing on the host, and halves those that take too much. */
 void nb_size_session(nb_trial *plan, nb_thrift share, uint32_t context);

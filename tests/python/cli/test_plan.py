@@ -86,12 +86,40 @@ def test_experts_leave_first_and_the_card_is_filled(plan, name, memory, purpose)
 
 
 @pytest.mark.unsanitized
+def test_a_roomy_session_does_not_push_many_more_weights_off_the_card(plan):
+    def moved(*options):
+        return plan("qwen3.5-0.8b", "--gpu-memory", 3.2, *options, device="reference")["host_feed_forwards"]
+
+    least = moved("-np", 4, "-c", 4096, "-b", 256, "--snapshot-memory", 0.1)
+    assert 0 < moved("--for", "serve") <= least + 2
+
+
+@pytest.mark.unsanitized
 def test_what_is_given_is_kept(plan):
     made = plan("qwen3-30b-a3b", "-ngl", 40, "--n-cpu-moe", 30, "-c", 1000, "-b", 100, "-np", 3)
     assert (made["host_layers"], made["host_feed_forwards"]) == (8, 30)
     assert (made["context"], made["batch"], made["sequences"], made["cache_tokens"]) == (1000, 100, 3, 3000)
+    assert plan("qwen3-0.6b", "-c", 100, "-b", 4000)["batch"] == 4000
     assert plan("qwen3-0.6b", "-ngl", 0)["gpu"] is None
     assert plan("qwen3-0.6b", "-ngl", 99, "--n-cpu-moe", 5)["host"] is None
+
+
+@pytest.mark.unsanitized
+def test_no_room_is_kept_for_streaming_where_no_step_is_long_enough(plan):
+    long, short = (plan("qwen3-30b-a3b", "--n-cpu-moe", 30, "-c", context) for context in (128, 127))
+    assert (long["stream_tokens"], short["stream_tokens"]) == (128, 0)
+
+
+@pytest.mark.unsanitized
+def test_a_useless_card_does_not_stop_what_the_cpu_can_run(plan):
+    alone = plan("llama-3.1-8b", device="cpu", host=5.4)
+    beside = plan("llama-3.1-8b", "--gpu-memory", 0.1, host=5.4)
+    assert beside["gpu"] is None and beside["context"] == alone["context"] < 4096
+
+
+def test_a_cache_that_the_server_would_refuse_has_no_plan(cli, hollow):
+    done = cli("plan", hollow("qwen3-0.6b"), "--device", "cpu", "-c", 2000, "--cache-tokens", 1000)
+    assert "1000 tokens does not hold the context of 2000" in complaint(done)
 
 
 @pytest.mark.unsanitized
@@ -113,6 +141,7 @@ def test_python_plans_alike_but_keeps_the_usual_context(hollow):
     ("options", "message"),
     [
         (["--host-memory", 4], r"weights take \d\.\d GB.* only 4\.0 GB on the host.* a smaller model"),
+        (["--host-memory", 5], r"context of 512 takes .* a smaller model"),
         (["--host-memory", 8, "-c", 100000], r"context of 100000 takes 13\.\d GB more.* a shorter context"),
         (["--device", "reference", "--gpu-memory", 1, "-ngl", 20], r"that split needs .* has 1\.0 GB free"),
         (["--cache-type", "q5"], "use f16, q8 or q4"),
