@@ -158,11 +158,8 @@ def write_header(layout, mix, path):
     return writer, types
 
 
-def write(config, mix, path):
-    layout = layout_of(config)
-    draft = Path(f"{path}.part")  # or the other scripts would take an unfinished file for a model
-    draft.parent.mkdir(parents=True, exist_ok=True)
-    writer, types = write_header(layout, mix, draft)
+def write_file(layout, mix, path):
+    writer, types = write_header(layout, mix, path)
     rng = np.random.default_rng(0)
     pool_of = functools.cache(random_blocks)
     for name, shape in layout.tensors.items():
@@ -174,7 +171,19 @@ def write(config, mix, path):
         # Drawn one by one, so that no two rows are equal: ties among logits would make sequences merge.
         writer.write_tensor_data(pool.take(rng.integers(len(pool), size=blocks), axis=0))
     writer.close()
-    draft.replace(path)
+
+
+def write(config, mix, path):
+    layout = layout_of(config)
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name the file to write")
+    draft = Path(f"{path}.part")  # or the other scripts would take an unfinished file for a model
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        write_file(layout, mix, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_config(model):

@@ -126,6 +126,19 @@ def test_the_command_takes_a_checkpoints_folder_and_names_what_is_wrong(tiny, tm
     assert "leaves num_hidden_layers to a default" in run_script(tmp_path, path).stderr
 
 
+def test_a_write_that_fails_leaves_no_draft(tmp_path, monkeypatch):
+    def fill_disk(*_, **__):
+        raise OSError("No space left on device")
+
+    config = SHAPES["llama-3.2-1b"] | SMALL
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", fill_disk)
+    with pytest.raises(IsADirectoryError, match="is a folder"):  # before any weights are written
+        random_model.write(config, "q4_k_m", tmp_path)
+    with pytest.raises(OSError, match="No space"):
+        random_model.write(config, "q4_k_m", tmp_path / "model.gguf")
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_scripts_write_only_a_missing_shape(tmp_path, monkeypatch):
     commands = []
     monkeypatch.setattr("commands.run", lambda *words: commands.append(words[2:]))
