@@ -261,12 +261,29 @@ static void test_a_branch_point_is_read_again_only_once(void **state) {
     }
 }
 
+static void test_finished_requests_leave_room_for_an_edit(void **state) {
+    (void)state;
+    enum { LENGTH = 1000, ROOM = 4 };
+    static_assert((int)SEQUENCES >= ROOM, "their resume points could fill the room");
+    for (size_t kind = 0; kind < NB_COUNT(forgetful); kind++) {
+        world *all = create(forgetful[kind].window, forgetful[kind].has_states, ROOM, SEQUENCES * LENGTH);
+        for (uint32_t i = 0; i < SEQUENCES; i++) {
+            append(all, i, LENGTH);
+            all->sequences[i].resume_point = LENGTH;
+            read_all(all, i);
+        }
+        assert_true(nb_sequence_kept(&all->pages, &all->sequences[SEQUENCES - 1], LENGTH - 200) > 0);
+        destroy(all);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_any_history_finds_its_own_tokens),
         cmocka_unit_test(test_a_cut_goes_back_less_than_an_interval),
         cmocka_unit_test(test_few_snapshots_thin_out_towards_the_start),
         cmocka_unit_test(test_chats_keep_their_resume_points),
+        cmocka_unit_test(test_finished_requests_leave_room_for_an_edit),
         cmocka_unit_test(test_a_branch_point_is_read_again_only_once),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -8,7 +8,7 @@ static uint32_t sequences, cache_tokens;
 
 static const option options[] = {
     {"--for COMMAND", OPTION_TEXT, &purpose, "run (the default), serve or classify"},
-    {"-np, --parallel N", OPTION_COUNT, &sequences, "as for serve"},
+    {"-np, --parallel N", OPTION_COUNT, &sequences, "as for serve or classify"},
     {"--cache-tokens N", OPTION_COUNT, &cache_tokens, "as for serve"},
     {0},
 };
@@ -122,8 +122,8 @@ static outcome show_plan(char **arguments, size_t count) {
     int found = find_word("--for", !purpose && is_for_server ? "serve" : purpose, commands);
     if (found < 0)
         return WRONG_USAGE;
-    if (is_for_server && uses[found] != NB_USE_BATCHER)
-        return wrong_usage("-np and --cache-tokens go with --for serve");
+    if ((sequences && uses[found] == NB_USE_SESSION) || (cache_tokens && uses[found] != NB_USE_BATCHER))
+        return wrong_usage("-np goes with --for serve or classify, and --cache-tokens with --for serve");
     nb_session_options settings = session_options();
     settings.sequences = uses[found] == NB_USE_SESSION ? 1 : sequences;
     settings.cache_tokens = cache_tokens;

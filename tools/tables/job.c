@@ -118,6 +118,7 @@ bool open_job(job *work, const char *model, const char *path) {
 
 bool load_job_model(job *work) {
     nb_session_options settings = session_options();
+    settings.sequences = job_flag.sequences;
     return load_model(work->model_path, model_options(&settings, NB_USE_TABLE), &work->model);
 }
 
@@ -128,7 +129,7 @@ bool start_job(job *work) {
             if (!read_row(&work->input, &work->rows[0]))
                 return false;
         nb_session_options settings = session_options();
-        settings.sequences = nb_model_get_info(work->model)->table_sequences;
+        settings.sequences = nb_model_get_plan(work->model)->session.sequences;
         settings.progress = (nb_progress){report, work};
         if (!check(nb_session_create(work->model, &settings, &work->session)))
             return false;

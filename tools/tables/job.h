@@ -11,6 +11,7 @@ typedef struct job_flags {
     text_list columns;
     const char *column;
     bool truncate;
+    uint32_t sequences;
     const char *out;
     bool force;
     bool resume;
@@ -24,6 +25,8 @@ extern job_flags job_flag;
     {"--quoting KIND", OPTION_TEXT, &job_flag.quoting,                                                       \
      "of CSV or TSV: csv, none or backslash (default: the one that fits)"},                                  \
     {"--columns A,B", OPTION_TEXTS, &job_flag.columns, "the columns' names, for a file with no header"},     \
+    {"-np, --parallel N", OPTION_COUNT, &job_flag.sequences,                                                 \
+     "sequences that run together (default 128; fewer if states are large)"},                                \
     {"--truncate", OPTION_SWITCH, &job_flag.truncate, "cut text that passes the context, and report it"}
 #define COLUMN_OPTION                                                                                        \
     {"--column NAME", OPTION_TEXT, &job_flag.column, "of JSON, CSV or TSV: holds the text (default text)"}

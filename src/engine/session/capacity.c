@@ -30,6 +30,7 @@ static void plan_snapshots(nb_capacity *room, const nb_transformer *model, const
     uint64_t max_states = max_allocation / NB_MAX(state_bytes, 1);
     max_snapshots = NB_MIN(max_snapshots, max_states - NB_MIN(max_states, room->sequences));
     uint64_t whole_snapshots = NB_MIN(budget / snapshot_bytes, max_snapshots);
+    room->whole_snapshots = (uint32_t)whole_snapshots;
     room->snapshot_pages =
         (uint32_t)NB_MIN(whole_snapshots * room->pages_per_snapshot, room->pages[NB_POOL_FULL]);
     /* Windows that overlap share pages, so more of them may fit. */

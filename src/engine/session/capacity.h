@@ -19,7 +19,8 @@ typedef struct nb_capacity {
     uint32_t pages[NB_POOLS];
     uint32_t states; /* 0 for a model without them */
     uint32_t snapshots;
-    uint64_t snapshot_bytes; /* that they were allowed */
+    uint32_t whole_snapshots; /* fewer: those that fit if no two share a page */
+    uint64_t snapshot_bytes;  /* that they were allowed */
     uint64_t bytes_per_snapshot;
     uint32_t pages_per_snapshot; /* of the window's pool */
     uint32_t snapshot_pages;     /* that all of them may hold together */

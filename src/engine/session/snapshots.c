@@ -74,8 +74,19 @@ static double worth(const nb_snapshots *snapshots, const nb_snapshot *snapshot) 
     return (double)saved_tokens / (double)(age + NB_SNAPSHOT_INTERVAL);
 }
 
-static bool is_worth_less(const nb_snapshots *snapshots, const nb_snapshot *a, const nb_snapshot *b) {
-    bool a_goes_first = a->use == NB_ON_THE_WAY, b_goes_first = b->use == NB_ON_THE_WAY;
+/* Those on the way go first, but for about an eighth of the room. Or finished requests' resume points would
+ * fill it, and leave nothing for an edit or for a start that turns out to be shared. */
+static bool has_spare_on_the_way(const nb_snapshots *snapshots) {
+    uint32_t count = 0;
+    for (uint32_t i = 0; i <= snapshots->room.snapshots; i++)
+        count += snapshots->all[i].references && snapshots->all[i].use == NB_ON_THE_WAY;
+    return count > (snapshots->room.whole_snapshots + 4) / 8;
+}
+
+static bool goes_before(const nb_snapshots *snapshots, const nb_snapshot *a, const nb_snapshot *b,
+                        bool on_the_way_first) {
+    bool a_goes_first = (a->use == NB_ON_THE_WAY) == on_the_way_first;
+    bool b_goes_first = (b->use == NB_ON_THE_WAY) == on_the_way_first;
     if (a_goes_first != b_goes_first)
         return a_goes_first;
     return worth(snapshots, a) < worth(snapshots, b);
@@ -85,8 +96,9 @@ static bool is_worth_less(const nb_snapshots *snapshots, const nb_snapshot *a, c
 static void drop_least_worth(nb_snapshots *snapshots, nb_snapshot *newest) {
     nb_snapshot *end = snapshots->all + snapshots->room.snapshots + 1;
     nb_snapshot *least = newest;
+    bool on_the_way_first = has_spare_on_the_way(snapshots);
     for (nb_snapshot *each = snapshots->all; each < end; each++)
-        if (each->references && is_worth_less(snapshots, each, least))
+        if (each->references && goes_before(snapshots, each, least, on_the_way_first))
             least = each;
 
     for (nb_snapshot *each = snapshots->all; each < end; each++)

@@ -11,7 +11,8 @@
 
 enum { NB_SNAPSHOT_INTERVAL = 256 };
 
-/* Why a snapshot is kept. A sequence has at most one of each of the last two, and they are dropped last. */
+/* Why a snapshot is kept. A sequence has at most one of each of the last two, and they have most of the room.
+ */
 typedef enum nb_snapshot_use {
     NB_ON_THE_WAY,
     NB_BRANCH_POINT, /* a sequence has gone back to here before */
