@@ -64,8 +64,12 @@ static void run_a_prompt(nb_model *model) {
     if (*model->plan.gpu.device && !model->plan.stream_tokens)
         assert_int_equal(card.used, total_of(&model->plan.gpu));
     nb_input input = {.tokens = tokens, .count = NB_COUNT(tokens)};
-    assert_ok(
-        nb_session_run(session, &(nb_batch){.size = sizeof(nb_batch), .inputs = &input, .input_count = 1}));
+    nb_batch batch = {.size = sizeof batch, .inputs = &input, .input_count = 1};
+    assert_ok(nb_session_run(session, &batch));
+
+    card.capacity = card.used; /* another program takes the rest, so nothing can be streamed */
+    assert_ok(nb_session_truncate(session, 0, 0));
+    assert_ok(nb_session_run(session, &batch));
     nb_session_free(session);
 }
 

@@ -119,7 +119,9 @@ bool open_job(job *work, const char *model, const char *path) {
 bool load_job_model(job *work) {
     nb_session_options settings = session_options();
     settings.sequences = job_flag.sequences;
-    return load_model(work->model_path, model_options(&settings, NB_USE_TABLE), &work->model);
+    nb_model_options options = model_options(&settings, NB_USE_TABLE);
+    options.longest_context = !job_flag.truncate; /* where rows are cut must not depend on free memory */
+    return load_model(work->model_path, options, &work->model);
 }
 
 bool start_job(job *work) {

@@ -67,7 +67,7 @@ static bool load_and_fingerprint(job *work, uint64_t *fingerprint) {
     uint64_t of_cache =
         hash_text(info->weight_bytes, text_of(nb_model_get_plan(work->model)->session.cache_type));
     fingerprint[OF_TYPE] = hash_text(of_cache, text_of(info->type ? info->type : ""));
-    /* The default depends on free memory, so it counts only if rows are cut to it. */
+    /* A default that depends on free memory changes no result, and must not stop a job from going on. */
     bool is_open = !common.context && !job_flag.truncate;
     fingerprint[OF_CONTEXT] = is_open ? info->trained_context : info->default_context;
     catch_interrupt(true);

@@ -172,6 +172,7 @@ static nb_status choose(nb_trial *plan, nb_arena *arena) {
         return nb_refuse_plan(model, plan->decision, &plan->asked, nb_is_fixed_split(plan));
 
     model->placement.session.cache_type = plan->decision->footprint.settings.cache_type;
+    model->placement.stream_bytes = plan->decision->footprint.sides[NB_MAIN].streamed;
     model->info.default_context = model->placement.session.context;
     if (!nb_is_split(model->placement.split)) {
         nb_device_close(model->host.device);

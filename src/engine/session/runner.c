@@ -247,15 +247,26 @@ static void keep_outputs(nb_runner *runner) {
     }
 }
 
-/* Once the model's file has changed, the host runs its part from its own copy. */
-static bool pays_to_stream(const nb_runner *runner) {
+/* Another session or program may have taken it. A pass cannot turn back once it has begun. */
+static bool has_room_to_stream(const nb_model *model) {
+    uint64_t bytes = NB_MIN(model->placement.stream_bytes, nb_device_max_allocation(model->device));
+    nb_memory trial;
+    if (nb_device_allocate(model->device, bytes, &trial) != NB_OK)
+        return false;
+    nb_device_deallocate(model->device, trial);
+    return true;
+}
+
+/* Otherwise, as when the model's file has changed, the host runs its part from its own copy. */
+static bool should_stream(const nb_runner *runner) {
     const nb_model *model = runner->model;
     uint32_t min_tokens = model->placement.stream_tokens;
-    return min_tokens && runner->shape.tokens >= min_tokens && nb_store_check(&model->store, NB_OK) == NB_OK;
+    bool pays = min_tokens && runner->shape.tokens >= min_tokens;
+    return pays && nb_store_check(&model->store, NB_OK) == NB_OK && has_room_to_stream(model);
 }
 
 static nb_status run_forward(nb_runner *runner, bool headless) {
-    nb_pass *parts = runner->passes[pays_to_stream(runner) ? NB_STREAMED_STEP : NB_ANY_STEP][headless];
+    nb_pass *parts = runner->passes[should_stream(runner) ? NB_STREAMED_STEP : NB_ANY_STEP][headless];
     if (!runner->has_second_part || runner->shape.outputs == runner->shape.tokens)
         return run_pass(runner, &parts[NB_WHOLE_PASS]);
     NB_TRY(run_pass(runner, &parts[NB_FIRST_PART]));
