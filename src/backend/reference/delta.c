@@ -58,10 +58,10 @@ static void apply_delta_rule(const nb_delta_op *op, float *matrix, head_inputs t
     }
 }
 
-static void run_head(const nb_delta_op *op, uint32_t state, uint64_t row, uint32_t head,
+static void run_head(const nb_delta_op *op, uint32_t state, uint64_t row, uint32_t key_head, uint32_t head,
                      const double *convolved) {
     size_t key_width = (size_t)op->key_heads * op->key_size;
-    size_t key_start = (size_t)(head % op->key_heads) * op->key_size;
+    size_t key_start = (size_t)key_head * op->key_size;
     uint64_t index = row * op->value_heads + head;
     head_inputs token = {
         .query = convolved + key_start,
@@ -89,12 +89,13 @@ void nb_reference_delta(const nb_delta_op *op, const nb_step *step, uint64_t row
 
     double *convolved = workspace;
     convolve(op, span->state, row, convolved);
-    for (size_t head = 0; head < op->key_heads; head++) {
-        scale_to_length(convolved + head * op->key_size, op->key_size, 1 / sqrt(op->key_size));
-        scale_to_length(convolved + (op->key_heads + head) * op->key_size, op->key_size, 1);
+    for (uint32_t key_head = 0; key_head < op->key_heads; key_head++) {
+        double *query = convolved + (size_t)key_head * op->key_size;
+        scale_to_length(query, op->key_size, 1 / sqrt(op->key_size));
+        scale_to_length(query + (size_t)op->key_heads * op->key_size, op->key_size, 1);
+        for (uint32_t head = key_head; head < op->value_heads; head += op->key_heads)
+            run_head(op, span->state, row, key_head, head, convolved);
     }
-    for (uint32_t head = 0; head < op->value_heads; head++)
-        run_head(op, span->state, row, head, convolved);
 
     bool ends_span = row + 1 == span->first_token + span->tokens;
     if (ends_span && span->saved_state != span->state)
