@@ -103,6 +103,7 @@ def test_more_chats_are_remembered_than_run_together(folder):
         assert_reads_only_the_last_exchange(own)
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("ending", [5, 1500])
 def test_requests_share_a_long_start(server, device, ending):
     rng = random.Random(ending)
