@@ -10,7 +10,7 @@
 #include <stdlib.h>
 
 enum { SHOWN_NAME_BYTES = 64 };
-enum { MIN_SEQUENCES = 4, DEFAULT_SEQUENCES = 32, TABLE_SEQUENCES = 128, SEQUENCE_STATE_BYTES = 1 << 30 };
+enum { DEFAULT_SEQUENCES = 32, TABLE_SEQUENCES = 128, SEQUENCE_STATE_BYTES = 1 << 30 };
 
 static const nb_family *const families[] = {
     &nb_llama,      &nb_mistral3, &nb_smollm3, &nb_granite,   &nb_granite_moe, &nb_phi3,         &nb_qwen2,
@@ -87,28 +87,26 @@ static uint32_t default_context(const nb_transformer *transformer) {
 }
 
 /* A server has the states of its answers, its scorers and their snapshots in one allocation. */
-static uint32_t affordable_sequences(const nb_model *model, uint32_t wanted) {
-    uint64_t bytes = NB_MIN(SEQUENCE_STATE_BYTES, nb_device_max_allocation(model->device) / 4);
-    uint64_t fitting =
-        bytes / NB_MAX(nb_state_bytes(&model->transformer, nb_all_layers(&model->transformer)), 1);
-    return (uint32_t)NB_MIN(wanted, NB_MAX(fitting, MIN_SEQUENCES));
+static uint32_t affordable_sequences(const nb_device *device, uint64_t state_bytes) {
+    uint64_t bytes = NB_MIN(SEQUENCE_STATE_BYTES, nb_device_max_allocation(device) / 4);
+    return (uint32_t)NB_MAX(bytes / NB_MAX(state_bytes, 1), NB_MIN_DEFAULT_SEQUENCES);
 }
 
+/* The plan adds kv_bytes_per_token, which depends on the cache's type. */
 static nb_model_info summarize(const nb_model *model, const nb_loader *loader) {
     const nb_transformer *transformer = &model->transformer;
-    uint64_t page_bytes =
-        nb_kv_page_bytes(transformer, nb_all_layers(transformer), NB_POOL_FULL, NB_CACHE_F16);
+    uint64_t state_bytes = nb_state_bytes(transformer, nb_all_layers(transformer));
+    uint32_t sequences = affordable_sequences(model->device, state_bytes);
     nb_model_info info = {.architecture = loader->architecture,
                           .vocabulary = transformer->vocabulary,
                           .width = transformer->width,
                           .layers = transformer->layer_count,
                           .trained_context = transformer->trained_context,
                           .default_context = default_context(transformer),
-                          .state_bytes = nb_state_bytes(transformer, nb_all_layers(transformer)),
-                          .default_sequences = affordable_sequences(model, DEFAULT_SEQUENCES),
-                          .table_sequences = affordable_sequences(model, TABLE_SEQUENCES),
-                          .parameters = nb_store_parameters(loader->store),
-                          .kv_bytes_per_token = page_bytes / NB_PAGE_TOKENS};
+                          .state_bytes = state_bytes,
+                          .default_sequences = NB_MIN(sequences, DEFAULT_SEQUENCES),
+                          .table_sequences = NB_MIN(sequences, TABLE_SEQUENCES),
+                          .parameters = nb_store_parameters(loader->store)};
     for (size_t i = 0; i < nb_store_count(loader->store); i++)
         info.weight_bytes += nb_store_at(loader->store, i)->bytes;
     const nb_int4_table *int4 = &model->layer_table.int4; /* above, only its scales were counted */

@@ -8,6 +8,8 @@
 #include "model/pooling.h"
 #include "nibble/engine.h"
 
+enum { NB_MIN_DEFAULT_SEQUENCES = 4 };
+
 /* What a plan decides. */
 typedef struct nb_placement {
     nb_split split;

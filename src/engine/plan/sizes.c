@@ -1,19 +1,12 @@
 /* The sizes of a session that the user left open. */
 #include "engine/plan/trial.h"
 
-enum {
-    CPU_BATCH = 512,
-    GPU_BATCH = 2048,
-    MIN_BATCH = 256,
-    MIN_SEQUENCES = 4,
-    CONTEXT_STEP = 256,
-    BATCHER_CONTEXTS = 4
-};
+enum { CPU_BATCH = 512, GPU_BATCH = 2048, MIN_BATCH = 256, CONTEXT_STEP = 256, BATCHER_CONTEXTS = 4 };
 
 static void set_context(nb_trial *plan, uint32_t context) {
     nb_session_options *session = &plan->model->placement.session;
-    if (plan->options->use == NB_USE_BATCHER &&
-        plan->asked.cache_tokens) /* each answer may fill its context */
+    /* Each of a batcher's answers may fill its context. */
+    if (plan->options->use == NB_USE_BATCHER && plan->asked.cache_tokens)
         context = (uint32_t)NB_MIN(context, plan->asked.cache_tokens);
     session->context = plan->asked.context ? plan->asked.context : context;
     session->cache_tokens = plan->asked.cache_tokens ? plan->asked.cache_tokens : session->context;
@@ -50,11 +43,11 @@ void nb_size_session(nb_trial *plan, nb_thrift share, uint32_t context) {
 
     uint64_t buffer = nb_device_max_allocation(plan->model->device); /* each pool lies in one */
     uint64_t allowed = NB_MIN(plan->decision->budget.main / share, buffer / 4);
-    if (!session->snapshot_bytes &&
-        nb_trial_measure(plan)->room.snapshot_bytes > allowed) /* but a chat needs one */
+    /* However little is allowed, a chat needs one snapshot. */
+    if (!session->snapshot_bytes && nb_trial_measure(plan)->room.snapshot_bytes > allowed)
         session->snapshot_bytes = NB_MAX(allowed, plan->decision->footprint.room.bytes_per_snapshot);
-    while (sequences > MIN_SEQUENCES && sequence_bytes(plan) > 2 * allowed)
-        set_sequences(plan, sequences = NB_MAX(sequences / 2, MIN_SEQUENCES));
+    while (sequences > NB_MIN_DEFAULT_SEQUENCES && sequence_bytes(plan) > 2 * allowed)
+        set_sequences(plan, sequences = NB_MAX(sequences / 2, NB_MIN_DEFAULT_SEQUENCES));
     while (!plan->asked.batch && session->batch > MIN_BATCH &&
            nb_trial_measure(plan)->sides[NB_MAIN].step > allowed)
         session->batch /= 2;

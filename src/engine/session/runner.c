@@ -82,7 +82,7 @@ static nb_status create_programs(nb_runner *runner, nb_arena *arena, nb_forward_
 
 nb_status nb_runner_create(nb_runner *runner, nb_arena *arena, const nb_model *model,
                            const nb_session_options *settings, nb_capacity room) {
-    *runner = (nb_runner){.model = model, .batch = settings->batch, .room = room};
+    *runner = (nb_runner){.model = model, .batch = settings->batch};
     nb_forward_setup setup = {.models = {&model->transformer, &model->host.transformer},
                               .split = model->placement.split,
                               .context = settings->context,
@@ -203,7 +203,7 @@ static size_t pack(nb_runner *runner, size_t *used, const void *items, size_t by
 /* The arrays go end to end, so a small step is a small copy, and their places depend on the shape alone. */
 static nb_status run_pass(nb_runner *runner, nb_pass *pass) {
     nb_step_shape shape = runner->shape;
-    size_t used = 0, first_span_count = runner->room.states ? shape.sequences + 1 : 0;
+    size_t used = 0, first_span_count = runner->model->info.state_bytes ? shape.sequences + 1 : 0;
     size_t tokens = pack(runner, &used, runner->tokens, shape.tokens * sizeof(nb_step_token));
     size_t spans = pack(runner, &used, runner->spans, shape.spans * sizeof(nb_span));
     size_t output_rows = pack(runner, &used, runner->output_rows, shape.outputs * sizeof(uint32_t));

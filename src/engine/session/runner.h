@@ -17,7 +17,6 @@ typedef enum nb_step_length { NB_ANY_STEP, NB_STREAMED_STEP, NB_STEP_LENGTHS } n
 typedef struct nb_runner {
     const nb_model *model;
     uint32_t batch;
-    nb_capacity room;
     nb_side_memory sides[NB_SIDES];
     nb_memory step_buffer;
     nb_results results;

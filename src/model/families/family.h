@@ -83,7 +83,7 @@ nb_ffn_branch *nb_want_branch(nb_loader *loader, const nb_transformer *model, in
 void nb_want_glu(nb_loader *loader, const nb_transformer *model, int index, const char *suffix,
                  uint32_t experts, uint32_t hidden, nb_ffn_branch *branch);
 /* These two add a whole branch, under GGUF's usual names. The file may choose the other softmax gating. */
-void nb_want_dense_branch(nb_loader *loader, const nb_transformer *model, int index,
+void nb_want_dense_branch(nb_loader *loader, const nb_transformer *model, int index, const char *norm,
                           nb_feed_forward *feed_forward);
 void nb_want_routed_branch(nb_loader *loader, const nb_transformer *model, int index, const char *norm,
                            nb_gating usual_gating, nb_feed_forward *feed_forward);

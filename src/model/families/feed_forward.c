@@ -45,9 +45,9 @@ void nb_want_glu(nb_loader *loader, const nb_transformer *model, int index, cons
     nb_want_linear(loader, index, nb_name_of("ffn_down%s", suffix).text, from_hidden, &branch->down);
 }
 
-void nb_want_dense_branch(nb_loader *loader, const nb_transformer *model, int index,
+void nb_want_dense_branch(nb_loader *loader, const nb_transformer *model, int index, const char *norm,
                           nb_feed_forward *feed_forward) {
-    nb_ffn_branch *branch = nb_want_branch(loader, model, index, NB_BRANCH_DENSE, "ffn_norm", feed_forward);
+    nb_ffn_branch *branch = nb_want_branch(loader, model, index, NB_BRANCH_DENSE, norm, feed_forward);
     uint32_t hidden = nb_load_count(loader, index, "feed_forward_length", 0, NB_MAX_WIDTH);
     nb_want_glu(loader, model, index, "", 1, hidden, branch);
 }

@@ -4,13 +4,12 @@
 
 #include "model/forward/forward.h"
 
-enum {
-    NB_MAX_LINEAR_OPS = 1 + 2 * NB_MAX_PROJECTIONS
-}; /* a norm, then an ordered input and a launch for each */
+/* A norm, then an ordered input and a launch for each projection. */
+enum { NB_MAX_LINEAR_OPS = 1 + 2 * NB_MAX_PROJECTIONS };
 
 typedef struct nb_writer {
-    nb_forward_setup
-        setup; /* its activations are those in use, which change when the outputs' rows are picked */
+    /* Its activations are those in use, which change when the outputs' rows are picked. */
+    nb_forward_setup setup;
     nb_forward *forward;
     bool outputs_only; /* for each operation from now on */
     bool has_angles[NB_SIDES];

@@ -14,12 +14,13 @@ nb_status nb_translate_ollama_tensors(nb_store *store);
  * so the published sections serve every Qwen 3.5 model, and checkpoints get them too. */
 nb_status nb_add_qwen35_rope_sections(nb_metadata *metadata);
 
-/* ---- For the files of this folder ---- */
-
 /* Empty if the file states none, or one too long to be a family's. */
 nb_name nb_architecture_of(const nb_metadata *metadata);
 /* Dense or routed. */
 bool nb_is_qwen35(const char *architecture);
+
+/* ---- For the files of this folder ---- */
+
 /* The setting's key, after the architecture's name. */
 nb_name nb_setting_key(const nb_metadata *metadata, const char *setting);
 /* NaN unless the setting is one number. */

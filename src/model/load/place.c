@@ -62,10 +62,10 @@ nb_share_bytes nb_measure_share(nb_share share) {
             bytes.placed += block_bytes(share.device, wanted);
             continue;
         }
-        uint64_t packed = nb_round_up(nb_device_matrix_bytes(share.device, matrix), NB_DEVICE_ALIGNMENT);
         uint64_t stored = stored_bytes(wanted);
         bool is_looked_up = matrix == &share.model->embedding && share.model->output.rows;
         if (is_absent(share, wanted)) {
+            uint64_t packed = nb_round_up(nb_device_matrix_bytes(share.device, matrix), NB_DEVICE_ALIGNMENT);
             if (!is_looked_up) /* a gate and its up are both packed */
                 bytes.streamed = NB_MAX(bytes.streamed, 2 * packed + stored);
             continue;
@@ -156,14 +156,14 @@ static nb_status fill_block(nb_share share, nb_pool *pool, nb_progress progress,
     for (size_t i = 0; i < count; i++)
         total += stored_bytes(&wanted[i]);
     for (size_t i = 0; i < count; i++) {
-        if (is_placed(share, &wanted[i])) {
-            NB_TRY(place_request(wanted, i, share.device, pool, place));
-            if (wanted[i].tensor)
-                nb_store_release(share.loader->store, wanted[i].tensor);
-            place += block_bytes(share.device, &wanted[i]);
-            *done += stored_bytes(&wanted[i]);
-            NB_TRY(wanted[i].matrix ? nb_report(progress, "loading", *done, total) : NB_OK);
-        }
+        if (!is_placed(share, &wanted[i]))
+            continue;
+        NB_TRY(place_request(wanted, i, share.device, pool, place));
+        if (wanted[i].tensor)
+            nb_store_release(share.loader->store, wanted[i].tensor);
+        place += block_bytes(share.device, &wanted[i]);
+        *done += stored_bytes(&wanted[i]);
+        NB_TRY(wanted[i].matrix ? nb_report(progress, "loading", *done, total) : NB_OK);
     }
     return nb_device_wait(share.device);
 }

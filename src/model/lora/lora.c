@@ -2,6 +2,7 @@
 #include "model/lora/lora.h"
 
 #include "format/identify.h"
+#include "model/gguf/ollama.h"
 #include "model/lora/adapter.h"
 #include "model/model.h"
 
@@ -237,8 +238,7 @@ static nb_status merge(const char *path, nb_adapter *adapter) {
     nb_store *base = adapter->base;
     NB_TRY(nb_model_pairs_rows(base, &adapter->pairs_rows));
     NB_TRY(nb_metadata_get_text(&base->metadata, "general.architecture", &adapter->architecture));
-    adapter->is_qwen35 =
-        nb_text_is(adapter->architecture, "qwen35") || nb_text_is(adapter->architecture, "qwen35moe");
+    adapter->is_qwen35 = nb_is_qwen35(nb_architecture_of(&base->metadata).text);
     nb_name key =
         nb_name_of("%.*s.has_output", (int)adapter->architecture.length, adapter->architecture.data);
     const nb_value *has_output = nb_metadata_find(&base->metadata, key.text);

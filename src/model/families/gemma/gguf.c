@@ -37,7 +37,7 @@ static nb_rope_scaling usual_gemma3_scaling(const nb_transformer *model) {
 
 static void describe_rest(nb_loader *loader, const nb_transformer *model, int index, nb_layer *layer) {
     nb_want_vector(loader, index, "post_attention_norm", model->width, &layer->mixer.post_norm);
-    nb_want_dense_branch(loader, model, index, &layer->feed_forward);
+    nb_want_dense_branch(loader, model, index, "ffn_norm", &layer->feed_forward);
     nb_want_vector(loader, index, "post_ffw_norm", model->width, &layer->feed_forward.post_norm);
 }
 

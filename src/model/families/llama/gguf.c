@@ -11,7 +11,7 @@ void nb_describe_llama_layer(nb_loader *loader, const nb_transformer *model, int
     if (nb_load_number(loader, NB_NO_LAYER, "expert_count", 0, UINT32_MAX))
         nb_want_routed_branch(loader, model, index, "ffn_norm", NB_SOFTMAX_OF_CHOSEN, &layer->feed_forward);
     else
-        nb_want_dense_branch(loader, model, index, &layer->feed_forward);
+        nb_want_dense_branch(loader, model, index, "ffn_norm", &layer->feed_forward);
 }
 
 const nb_family nb_llama = {

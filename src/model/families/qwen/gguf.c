@@ -22,7 +22,7 @@ static void describe_qwen2_layer(nb_loader *loader, const nb_transformer *model,
         want_shared_expert(loader, model, index, "ffn_norm", &layer->feed_forward);
         nb_want_routed_branch(loader, model, index, "ffn_norm", NB_SOFTMAX_OF_ALL, &layer->feed_forward);
     } else {
-        nb_want_dense_branch(loader, model, index, &layer->feed_forward);
+        nb_want_dense_branch(loader, model, index, "ffn_norm", &layer->feed_forward);
     }
 }
 
@@ -31,7 +31,7 @@ static void describe_qwen3_layer(nb_loader *loader, const nb_transformer *model,
     if (has_experts(loader, index))
         nb_want_routed_branch(loader, model, index, "ffn_norm", NB_SOFTMAX_OF_CHOSEN, &layer->feed_forward);
     else
-        nb_want_dense_branch(loader, model, index, &layer->feed_forward);
+        nb_want_dense_branch(loader, model, index, "ffn_norm", &layer->feed_forward);
     nb_want_head_norms(loader, index, &layer->mixer.attention);
 }
 
@@ -49,9 +49,7 @@ static void describe_qwen35_layer(nb_loader *loader, const nb_transformer *model
         want_shared_expert(loader, model, index, norm, feed_forward);
         nb_want_routed_branch(loader, model, index, norm, NB_SOFTMAX_OF_CHOSEN, feed_forward);
     } else {
-        nb_ffn_branch *branch = nb_want_branch(loader, model, index, NB_BRANCH_DENSE, norm, feed_forward);
-        uint32_t hidden = nb_load_count(loader, index, "feed_forward_length", 0, NB_MAX_WIDTH);
-        nb_want_glu(loader, model, index, "", 1, hidden, branch);
+        nb_want_dense_branch(loader, model, index, norm, feed_forward);
     }
 }
 
