@@ -170,6 +170,12 @@ def sample(tmp_path_factory):
     return functools.cache(lambda variant: families.Sample(variant, tmp_path_factory.mktemp(variant)))
 
 
+@pytest.fixture
+def copy_of(sample, tmp_path):
+    """Gives a copy of a variant's folder, for a test to change."""
+    return lambda variant: shutil.copytree(sample(variant).folder, tmp_path / variant)
+
+
 @pytest.fixture(scope="session")
 def converted(sample, tmp_path_factory):
     """The folders of the standard variants, each with a model.gguf from llama.cpp's converter."""

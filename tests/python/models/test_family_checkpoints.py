@@ -1,7 +1,6 @@
 """Each family's checkpoints appear as their GGUF files do, in every layout and spelling, or are refused."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -12,11 +11,6 @@ from safetensors.torch import save_file
 import families
 from families import FULL, SLIDING, STANDARD, edit_config, gemma_rope, put_tensors, tensors_in
 from measures import relative_error
-
-
-@pytest.fixture
-def copy_of(sample, tmp_path):
-    return lambda variant: shutil.copytree(sample(variant).folder, tmp_path / variant)
 
 
 def assert_shows_as(store, file):

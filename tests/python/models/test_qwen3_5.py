@@ -124,11 +124,6 @@ def test_each_setting_matters(sample, variant, change):
 # ---- config.json ----
 
 
-@pytest.fixture
-def copy_of(sample, tmp_path):
-    return lambda variant: shutil.copytree(sample(variant).folder, tmp_path / variant)
-
-
 @pytest.mark.parametrize(
     ("variant", "drop", "settings"),
     [

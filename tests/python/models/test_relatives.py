@@ -86,11 +86,6 @@ def test_each_setting_matters(sample, variant, change):
 # ---- config.json ----
 
 
-@pytest.fixture
-def copy_of(sample, tmp_path):
-    return lambda variant: shutil.copytree(sample(variant).folder, tmp_path / variant)
-
-
 def test_a_mistral_with_layer_types_is_a_ministral(sample, copy_of):
     folder = edit_config(copy_of("ministral"), model_type="mistral", architectures=["MistralForCausalLM"])
     np.testing.assert_array_equal(run(folder, IDS), run(sample("ministral").folder, IDS))
