@@ -78,9 +78,27 @@ typedef struct nb_text {
     size_t length;
 } nb_text;
 
+/* A function that the model may call. See docs/tools.md. */
+typedef struct nb_tool {
+    nb_text name;
+    nb_text description; /* may be empty */
+    nb_text parameters;  /* the JSON Schema of an object; empty if it takes none */
+} nb_tool;
+
+typedef struct nb_tool_call {
+    nb_text id; /* which the message with its result repeats; may be empty */
+    nb_text name;
+    nb_text arguments; /* a JSON object */
+} nb_tool_call;
+
+/* All but the first two fields may be left zero. */
 typedef struct nb_message {
     const char *role;
     nb_text content;
+    nb_text reasoning;              /* of an assistant, for the templates that show it again */
+    const nb_tool_call *tool_calls; /* of an assistant */
+    size_t tool_call_count;
+    nb_text tool_call_id; /* of the role "tool": the call that this is the result of */
 } nb_message;
 
 /* Whether a model that can reason before it answers should. See docs/text.md. */
@@ -99,6 +117,13 @@ typedef struct nb_prompt {
     nb_text text;         /* raw: control tokens are read, and one BOS is added if the model wants it */
     const int32_t *ids;   /* used untouched */
     size_t id_count;
+
+    /* The rest are only for messages. */
+    const nb_tool *tools;
+    size_t tool_count;
+    const char *reasoning_effort; /* "minimal", "low", "medium" or "high", for a template that reads it */
+    nb_text template_arguments;   /* a JSON object of further variables for the template */
+    bool continue_last;           /* the reply goes on from the last message, which is an assistant's */
 } nb_prompt;
 
 /* Reads only the tokenizer of a GGUF file or a checkpoint folder. */
@@ -248,6 +273,9 @@ typedef struct nb_session nb_session;
 NB_API nb_status nb_session_create(const nb_model *model, const nb_session_options *options,
                                    nb_session **session);
 NB_API void nb_session_free(nb_session *session);
+/* Any thread may call this. The call that is using the session, or the generation that has it, ends with
+ * NB_ERROR_CANCELLED within a step. If there is none, nothing happens. */
+NB_API void nb_session_cancel(nb_session *session);
 
 typedef struct nb_input {
     uint32_t sequence;
@@ -282,6 +310,17 @@ NB_API nb_status nb_session_fork(nb_session *session, uint32_t from, uint32_t to
 /* ---- Generating and choosing ----
  * Both use sequence 0, and reuse the start of it that matches the prompt. Choosing clears the others. */
 
+typedef struct nb_logit_bias {
+    int32_t token;
+    float bias; /* added to its logit; -INFINITY bans it */
+} nb_logit_bias;
+
+typedef enum nb_tool_choice {
+    NB_TOOLS_AUTO = 0,     /* the model answers, or calls tools */
+    NB_TOOLS_NONE = 1,     /* it sees the tools, but cannot call one */
+    NB_TOOLS_REQUIRED = 2, /* it calls at least one */
+} nb_tool_choice;
+
 typedef struct nb_generate_options {
     size_t size;
     uint32_t max_tokens;  /* 0: the model's max_length, if it has one; UINT32_MAX: no limit */
@@ -294,6 +333,21 @@ typedef struct nb_generate_options {
     uint64_t seed;
     const char *const *stop; /* the answer ends before the first of these */
     size_t stop_count;
+    float presence_penalty;  /* taken from the logit of each token that the reply has had */
+    float frequency_penalty; /* the same, for each time that it has had it */
+    const nb_logit_bias *logit_biases;
+    size_t logit_bias_count;
+    uint32_t reasoning_budget; /* after this many tokens the reasoning is closed; 0 for no limit */
+
+    /* At most one of these two. The answer, which follows any reasoning, is held to it. See docs/schemas.md.
+     */
+    nb_text json_schema;
+    nb_text regex;
+
+    /* For a prompt with tools. */
+    nb_tool_choice tool_choice;
+    const char *tool_name; /* the one that it must call, or NULL */
+    bool single_call;      /* at most one call in a reply */
 } nb_generate_options;
 
 /* The `top_p` for one that a user or a file gave. To them 0 means the likeliest token alone, not no limit. */
@@ -309,7 +363,16 @@ typedef enum nb_finish {
     NB_FINISH_STOP = 2,
     NB_FINISH_MAX_TOKENS = 3,
     NB_FINISH_CONTEXT = 4,
+    NB_FINISH_TOOL_CALLS = 5, /* the end of a turn that has calls */
 } nb_finish;
+
+/* What one token adds to a tool call. */
+typedef struct nb_call_piece {
+    size_t index; /* of the call in its reply */
+    /* The id and the name are whole in the call's first piece, and empty in the others. The pieces' arguments
+     * are valid UTF-8, and end to end they are a JSON object, unless the reply was cut short. */
+    nb_tool_call call;
+} nb_call_piece;
 
 /* Owned by the generation, until its next call. Later versions may add fields at the end. */
 typedef struct nb_piece {
@@ -321,6 +384,10 @@ typedef struct nb_piece {
     nb_text reasoning;    /* valid UTF-8; told from the answer only after a prompt of messages */
     bool still_reasoning; /* in the last piece: the reply ended before its answer */
     bool in_answer;       /* the token added to the answer, though its text may still wait */
+    const nb_call_piece *calls;
+    size_t call_count;
+    size_t offset; /* in the whole answer's text: the byte at which this token starts */
+    nb_text stop;  /* with NB_FINISH_STOP, the string that was met */
 } nb_piece;
 
 typedef struct nb_generation nb_generation;

@@ -90,7 +90,10 @@ Selection = struct("nb_selection", size=c_size_t, hidden=Memory, hidden_offset=u
 Ids = POINTER(c_int32)
 Progress = struct("nb_progress", report=c_void_p, user=c_void_p)
 Text = struct("nb_text", data=POINTER(ctypes.c_char), length=c_size_t)
-Message = struct("nb_message", role=c_char_p, content=Text)
+Tool = struct("nb_tool", name=Text, description=Text, parameters=Text)
+ToolCall = struct("nb_tool_call", id=Text, name=Text, arguments=Text)
+Message = struct("nb_message", role=c_char_p, content=Text, reasoning=Text, tool_calls=POINTER(ToolCall),
+                 tool_call_count=c_size_t, tool_call_id=Text)
 SessionOptions = struct("nb_session_options", size=c_size_t, context=u32, sequences=u32, cache_tokens=u64,
                         batch=u32, progress=Progress, snapshot_bytes=u64, cache_type=c_char_p)
 ModelOptions = struct("nb_model_options", size=c_size_t, device=c_char_p, threads=u32, type=c_char_p,
@@ -111,12 +114,19 @@ Batch = struct("nb_batch", size=c_size_t, inputs=POINTER(Input), input_count=c_s
                select_count=c_size_t, logits=c_void_p, logits_capacity=c_size_t, top=u32, top_ids=Ids,
                logprobs=c_bool)
 Prompt = struct("nb_prompt", size=c_size_t, messages=POINTER(Message), message_count=c_size_t, thinking=c_int,
-                text=Text, ids=Ids, id_count=c_size_t)
+                text=Text, ids=Ids, id_count=c_size_t, tools=POINTER(Tool), tool_count=c_size_t,
+                reasoning_effort=c_char_p, template_arguments=Text, continue_last=c_bool)
+LogitBias = struct("nb_logit_bias", token=c_int32, bias=c_float)
 GenerateOptions = struct("nb_generate_options", size=c_size_t, max_tokens=u32, temperature=c_float, top_k=u32,
                          top_p=c_float, min_p=c_float, repeat_penalty=c_float, ignore_eos=c_bool, seed=u64,
-                         stop=POINTER(c_char_p), stop_count=c_size_t)
+                         stop=POINTER(c_char_p), stop_count=c_size_t, presence_penalty=c_float,
+                         frequency_penalty=c_float, logit_biases=POINTER(LogitBias),
+                         logit_bias_count=c_size_t, reasoning_budget=u32, json_schema=Text, regex=Text,
+                         tool_choice=c_int, tool_name=c_char_p, single_call=c_bool)
+CallPiece = struct("nb_call_piece", index=c_size_t, call=ToolCall)
 Piece = struct("nb_piece", text=Text, token=c_int32, finish=c_int, prompt_tokens=c_size_t,
-               generated_tokens=c_size_t, reasoning=Text, still_reasoning=c_bool, in_answer=c_bool)
+               generated_tokens=c_size_t, reasoning=Text, still_reasoning=c_bool, in_answer=c_bool,
+               calls=POINTER(CallPiece), call_count=c_size_t, offset=c_size_t, stop=Text)
 Choices = struct("nb_choices", size=c_size_t, exact=c_bool, texts=POINTER(Text), count=c_size_t)
 Score = struct("nb_score", probability=c_double, logprob=c_double, tokens=Ids, token_count=c_size_t,
                mass=c_double)

@@ -99,7 +99,7 @@ static nb_status arrange(rendering *job, arrangement how) {
     if (joins)
         NB_TRY(join_instructions(job));
     if (how == JOINED_AT_START)
-        add_message(job, (nb_message){"system", nb_buffer_text(&job->instructions)},
+        add_message(job, (nb_message){.role = "system", .content = nb_buffer_text(&job->instructions)},
                     first_instruction(job->given));
     for (size_t i = 0; i < job->given.count; i++) {
         nb_message message = job->given.messages[i];

@@ -85,8 +85,8 @@ static nb_status chat(yyjson_val *list, nb_thinking thinking) {
     nb_message *next = messages;
     yyjson_arr_iter items = yyjson_arr_iter_with(list);
     for (yyjson_val *item; (item = yyjson_arr_iter_next(&items));)
-        *next++ = (nb_message){yyjson_get_str(nb_json_get(item, "role")),
-                               nb_json_string(nb_json_get(item, "content"))};
+        *next++ = (nb_message){.role = yyjson_get_str(nb_json_get(item, "role")),
+                               .content = nb_json_string(nb_json_get(item, "content"))};
     int32_t *ids = NULL;
     size_t count = 0;
     nb_prompt prompt = {sizeof prompt, messages, yyjson_arr_size(list), .thinking = thinking};

@@ -11,7 +11,8 @@
 #include <stdlib.h>
 
 static const nb_text texts[] = {{"a", 1}, {"b a", 3}, {"ab e\xcc\x81", 6}};
-static const nb_message chat[] = {{"system", {"a", 1}}, {"user", {"b<|im_end|>e\xcc\x81", 14}}};
+static const nb_message chat[] = {{.role = "system", .content = {"a", 1}},
+                                  {.role = "user", .content = {"b<|im_end|>e\xcc\x81", 14}}};
 static const nb_prompt chat_prompt = {.size = sizeof(nb_prompt), .messages = chat, .message_count = 2};
 static const nb_choices choices = {.size = sizeof(nb_choices), .texts = texts, .count = 3};
 static const nb_table rows = {.size = sizeof(nb_table), .cells = texts, .rows = 3, .columns = 1};

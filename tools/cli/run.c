@@ -181,13 +181,14 @@ static bool chat(nb_session *session) {
         if (*line) {
             add_history(line);
             if (flags.system)
-                messages[0] = (nb_message){"system", text_of(flags.system)};
-            messages[count] = (nb_message){"user", text_of(line)};
+                messages[0] = (nb_message){.role = "system", .content = text_of(flags.system)};
+            messages[count] = (nb_message){.role = "user", .content = text_of(line)};
             nb_prompt prompt = chat_prompt(&flags, messages, count + 1);
             bool answered = respond(session, &prompt, count == first, &result);
             forget_interrupt();
             if (answered) {
-                messages[count + 1] = (nb_message){"assistant", {result.answer.text, result.answer.length}};
+                messages[count + 1] =
+                    (nb_message){.role = "assistant", .content = {result.answer.text, result.answer.length}};
                 count += 2;
                 continue;
             }

@@ -55,8 +55,8 @@ nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messag
         return (nb_prompt){.size = sizeof(nb_prompt), .text = text};
     size_t count = 0;
     if (flags->system)
-        messages[count++] = (nb_message){"system", text_of(flags->system)};
-    messages[count++] = (nb_message){"user", text};
+        messages[count++] = (nb_message){.role = "system", .content = text_of(flags->system)};
+    messages[count++] = (nb_message){.role = "user", .content = text};
     return chat_prompt(flags, messages, count);
 }
 

@@ -60,10 +60,10 @@ static nb_message read_message(exchange *request, size_t index, yyjson_val *obje
     refuse_unsupported_content(request, &message);
     yyjson_val *content = field_in(request, &message, "content");
     if (!yyjson_is_arr(content))
-        return (nb_message){role, read_text_in(request, &message, "content")};
+        return (nb_message){.role = role, .content = read_text_in(request, &message, "content")};
     size_t length = join_parts(request, index, content, joined);
     *joined_bytes += length;
-    return (nb_message){role, {joined, length}};
+    return (nb_message){.role = role, .content = {joined, length}};
 }
 
 /* The joined texts follow the messages. With `messages` NULL, this only checks. Returns those texts' bytes.

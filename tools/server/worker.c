@@ -168,7 +168,7 @@ static void wake(worker *engine, job *to_score, bool to_stop) {
 
 /* Known beforehand, so that a refusal can name the field that asked for thinking. */
 static bool can_think(const nb_tokenizer *tokenizer) {
-    nb_message message = {"user", text_of("Hello")};
+    nb_message message = {.role = "user", .content = text_of("Hello")};
     nb_prompt prompt = {
         .size = sizeof prompt, .messages = &message, .message_count = 1, .thinking = NB_THINKING_ON};
     int32_t *ids = NULL;

@@ -28,8 +28,8 @@ static nb_status render(const nb_prompt_template *prompt_template, nb_text middl
     nb_status status = NB_OK;
     for (size_t i = 0; i < NB_COUNT(pieces) && status == NB_OK; i++)
         status = nb_buffer_append(&content, pieces[i].data, pieces[i].length);
-    nb_message messages[] = {{"system", nb_without_bom(prompt_template->task.system)},
-                             {"user", nb_buffer_text(&content)}};
+    nb_message messages[] = {{.role = "system", .content = nb_without_bom(prompt_template->task.system)},
+                             {.role = "user", .content = nb_buffer_text(&content)}};
     size_t first = !prompt_template->task.system.data;
     nb_marked_text_cut(to, 0);
     if (status == NB_OK)
