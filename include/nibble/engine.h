@@ -83,6 +83,7 @@ typedef struct nb_tool {
     nb_text name;
     nb_text description; /* may be empty */
     nb_text parameters;  /* the JSON Schema of an object; empty if it takes none */
+    bool strict;         /* refuse a keyword that cannot be enforced, and do not pass over it */
 } nb_tool;
 
 typedef struct nb_tool_call {

@@ -90,7 +90,7 @@ Selection = struct("nb_selection", size=c_size_t, hidden=Memory, hidden_offset=u
 Ids = POINTER(c_int32)
 Progress = struct("nb_progress", report=c_void_p, user=c_void_p)
 Text = struct("nb_text", data=POINTER(ctypes.c_char), length=c_size_t)
-Tool = struct("nb_tool", name=Text, description=Text, parameters=Text)
+Tool = struct("nb_tool", name=Text, description=Text, parameters=Text, strict=c_bool)
 ToolCall = struct("nb_tool_call", id=Text, name=Text, arguments=Text)
 Message = struct("nb_message", role=c_char_p, content=Text, reasoning=Text, tool_calls=POINTER(ToolCall),
                  tool_call_count=c_size_t, tool_call_id=Text)
