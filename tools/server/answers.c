@@ -138,7 +138,7 @@ static void add_usage(yyjson_mut_doc *json, const completion *made) {
 void reply_whole(exchange *request) {
     completion *made = request->state;
     event *events;
-    await_job(&made->work, &events);
+    await_job(&made->work, -1, &events);
     if (made->work.status != NB_OK)
         refuse_for(request, made->work.status, NULL, made->work.message);
     while (events && !is_refused(request)) {
@@ -179,7 +179,7 @@ static void send_event(exchange *request, FILE *to, event *heard) {
 bool reply_in_events(exchange *request, FILE *to) {
     completion *made = request->state;
     event *events;
-    bool over = await_job(&made->work, &events);
+    bool over = await_job(&made->work, -1, &events);
     while (events && !is_refused(request)) {
         event *heard = events;
         events = heard->next;

@@ -53,8 +53,7 @@ static bool run(exchange *request, scoring_call *score, scoring *task) {
     job work;
     if (!queue_job(request, &work, 1, false))
         return false;
-    add_scoring(&work, score, task);
-    await_job(&work, &(event *){NULL});
+    run_scoring(&work, score, task);
     if (work.status != NB_OK)
         refuse_for(request, work.status, NULL, work.message);
     end_job(&work);

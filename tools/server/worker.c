@@ -36,16 +36,42 @@ static void end_part(job *work, nb_status status) {
         eventfd_write(work->bell, 1);
 }
 
-static nb_text copy_text(nb_text text, char *to) {
-    if (text.length)
-        memcpy(to, text.data, text.length);
-    return (nb_text){to, text.length};
+static size_t bytes_of_piece(const nb_piece *piece) {
+    size_t bytes = piece->text.length + piece->reasoning.length + piece->stop.length;
+    for (size_t i = 0; i < piece->call_count; i++) {
+        const nb_tool_call *call = &piece->calls[i].call;
+        bytes += sizeof piece->calls[i] + call->id.length + call->name.length + call->arguments.length;
+    }
+    return bytes;
+}
+
+static void move_text(nb_text *text, char **room) {
+    if (text->length)
+        memcpy(*room, text->data, text->length);
+    text->data = *room;
+    *room += text->length;
+}
+
+/* Copies all that the piece points to into `room`, which has bytes_of_piece. */
+static void move_piece(nb_piece *piece, void *room) {
+    nb_call_piece *calls = room;
+    char *texts = (char *)(calls + piece->call_count);
+    for (size_t i = 0; i < piece->call_count; i++) {
+        calls[i] = piece->calls[i];
+        move_text(&calls[i].call.id, &texts);
+        move_text(&calls[i].call.name, &texts);
+        move_text(&calls[i].call.arguments, &texts);
+    }
+    piece->calls = calls;
+    move_text(&piece->text, &texts);
+    move_text(&piece->reasoning, &texts);
+    move_text(&piece->stop, &texts);
 }
 
 static void keep_event(job *work, size_t choice, const nb_event *heard) {
     nb_piece piece = heard->piece ? *heard->piece : (nb_piece){0};
     size_t top_bytes = heard->top_count * sizeof *heard->top;
-    size_t bytes = sizeof(event) + top_bytes + piece.text.length + piece.reasoning.length;
+    size_t bytes = sizeof(event) + top_bytes + bytes_of_piece(&piece);
     work->event_bytes += bytes;
     if (work->event_bytes > MAX_EVENT_BYTES) {
         fail_job(work, NB_ERROR_LIMIT,
@@ -59,9 +85,7 @@ static void keep_event(job *work, size_t choice, const nb_event *heard) {
     }
     *kept = (event){NULL, choice, !heard->piece, piece, heard->token, heard->cached_tokens, heard->top_count};
     memcpy(kept->top, heard->top, top_bytes);
-    char *texts = (char *)(kept->top + kept->top_count);
-    kept->piece.text = copy_text(piece.text, texts);
-    kept->piece.reasoning = copy_text(piece.reasoning, texts + piece.text.length);
+    move_piece(&kept->piece, kept->top + kept->top_count);
     if (work->eager && !work->first)
         eventfd_write(work->bell, 1);
     *work->last = kept;
@@ -110,7 +134,7 @@ bool on_scoring_step(void *user, const char *stage, uint64_t done, uint64_t tota
 }
 
 /* The answers go on in its steps. */
-static void run_scoring(worker *engine, job *work) {
+static void score_next(worker *engine, job *work) {
     engine->scoring = work;
     nb_text scope = {(const char *)&work->scope, sizeof work->scope};
     nb_session *session;
@@ -149,7 +173,7 @@ static void *run_worker(void *user) {
             STAILQ_REMOVE_HEAD(&engine->to_score, link);
         pthread_mutex_unlock(&engine->lock);
         if (work)
-            run_scoring(engine, work);
+            score_next(engine, work);
     }
     return NULL;
 }
@@ -250,23 +274,24 @@ nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generat
     return status;
 }
 
-void add_scoring(job *work, scoring_call *score, void *argument) {
+void run_scoring(job *work, scoring_call *score, void *argument) {
     work->score = score;
     work->argument = argument;
     begin_part(work); /* the worker does not have the job yet */
     wake(work->engine, work, false);
+    await_job(work, -1, &(event *){NULL});
 }
 
 bool client_has_left(const job *work) {
     return poll(&(struct pollfd){work->socket, POLLRDHUP, 0}, 1, 0) > 0;
 }
 
-bool await_job(job *work, event **events) {
+bool await_job(job *work, int milliseconds, event **events) {
     pthread_mutex_lock(&work->lock);
-    while (work->unfinished && !(work->eager && work->first)) {
+    for (bool is_late = false; !is_late && work->unfinished && !(work->eager && work->first);) {
         pthread_mutex_unlock(&work->lock);
         struct pollfd watched[] = {{work->bell, POLLIN, 0}, {work->socket, POLLRDHUP, 0}};
-        poll(watched, work->abandoned ? 1 : 2, -1);
+        is_late = poll(watched, work->abandoned ? 1 : 2, milliseconds) == 0;
         eventfd_read(work->bell, &(eventfd_t){0});
         pthread_mutex_lock(&work->lock);
         if (watched[1].revents)
@@ -293,7 +318,7 @@ void end_job(job *work) {
     work->engine->counts[IN_FLIGHT] -= work->places;
     for (bool over = false; !over;) {
         event *events;
-        over = await_job(work, &events);
+        over = await_job(work, -1, &events);
         free_events(events);
     }
     pthread_mutex_destroy(&work->lock);

@@ -104,11 +104,13 @@ const char *begin_job(job *work, worker *engine, int socket, const cache_scope *
 /* Sets the callbacks and the scope of `wishes`. The listener must last until the job has ended. */
 nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generate_options *options,
                      nb_request wishes);
-void add_scoring(job *work, scoring_call *score, void *argument);
+/* Makes the call on this thread, while the worker runs its steps. The job is then over. */
+void run_scoring(job *work, scoring_call *score, void *argument);
 bool client_has_left(const job *work);
-/* Waits until the job is over or, if it is eager, has events, and takes those. A client that leaves fails the
- * job. Once this returns true the job is over, and its status may be read. */
-bool await_job(job *work, event **events);
+/* Waits until the job is over or, if it is eager, has events, and takes those. It gives up after that many
+ * milliseconds, unless they are -1. A client that leaves fails the job. Once this returns true the job is
+ * over, and its status may be read. */
+bool await_job(job *work, int milliseconds, event **events);
 void free_events(event *events);
 /* Stops what is left of the job, and waits for that. */
 void end_job(job *work);
