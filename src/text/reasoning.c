@@ -35,8 +35,12 @@ nb_reply_format nb_reply_format_of(const nb_tokenizer *tokenizer) {
 /* Whether the template's own text ends the chat with `ending`, line breaks aside. */
 static bool ends_with(const nb_marked_text *chat, const char *ending) {
     size_t end = nb_marked_length_without(chat, '\n'), length = strlen(ending);
-    return end >= length && memcmp(chat->text.data + end - length, ending, length) == 0 &&
-           !memchr(chat->is_literal.data + end - length, true, length);
+    if (end < length || memcmp(chat->text.data + end - length, ending, length) != 0)
+        return false;
+    for (size_t i = end - length; i < end; i++)
+        if (chat->is_literal.data[i])
+            return false;
+    return true;
 }
 
 static nb_reply_part part_after(nb_reply_format format, const nb_marked_text *chat) {
