@@ -33,7 +33,7 @@ file(GLOB_RECURSE parsers CONFIGURE_DEPENDS ${root}/src/format/*.c ${root}/src/t
 add_library(parsers STATIC ${parsers} $<TARGET_OBJECTS:arithmetic>)
 target_link_libraries(quantize parsers)
 
-file(GLOB server CONFIGURE_DEPENDS ${root}/tools/server/*.c)
+file(GLOB_RECURSE server CONFIGURE_DEPENDS ${root}/tools/server/*.c)
 add_library(server STATIC ${server} ${root}/tools/common/options.c ${root}/tools/common/output.c
             ${root}/tools/common/nearest.c ${root}/tools/common/progress.c ${root}/tools/common/prompt.c)
 add_library(support OBJECT support.c)

@@ -1,6 +1,6 @@
 /* A request to the server: "METHOD PATH", lines of headers, an empty line and the body. This file takes the
  * place of libmicrohttpd, so there is no socket. */
-#include "../../tools/server/http.h"
+#include "../../tools/server/http/http.h"
 #include "support.h"
 
 #include "base/numbers.h"
@@ -120,7 +120,8 @@ static server host = {.engine = {.settings = {.size = sizeof(nb_session_options)
                                  .queue = 16},
                       .model_name = "tiny",
                       .rules = {.on_loopback = true, .cors_origin = "http://localhost"},
-                      .clients = {.max_count = 1, .idle_seconds = 60}};
+                      .clients = {.max_count = 1, .idle_seconds = 60},
+                      .budget = {.max_bytes = 1 << 20}};
 
 static void start(void) {
     nb_model *model;

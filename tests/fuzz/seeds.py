@@ -381,7 +381,7 @@ TARGETS = {
     "litert": (litert_seeds, ["src/format/litert*.c"]),
     "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]"]),
     "jinja": (jinja_seeds, ["src/text/jinja/*.c"]),
-    "requests": (requests_seeds, ["tools/server/*.c"]),
+    "requests": (requests_seeds, ["tools/server/**/*.c"]),
     "table": (table_seeds, ["tools/tables/csv*.c", "tools/tables/json*.c"]),
     "hub": (hub_seeds, ["src/hub/name.c", "src/hub/choose.c"]),
 }

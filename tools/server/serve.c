@@ -1,4 +1,4 @@
-#include "http.h"
+#include "http/http.h"
 #include "model_name.h"
 
 #include <errno.h>
@@ -20,6 +20,7 @@ enum {
 static const char *address = "127.0.0.1";
 static uint32_t port = 8080, sequences, cache_tokens;
 static server host = {.engine = {.queue = 1024}, .clients = {.max_count = 256, .idle_seconds = 60}};
+static float request_memory_gb = 0.25F;
 static const char *alias;
 static text_list keys, key_files;
 static bool no_api_key;
@@ -43,6 +44,8 @@ static const option options[] = {
     {"--cache-tokens N", OPTION_COUNT, &cache_tokens,
      "KV cache for all of them (default: up to four contexts)"},
     {"--queue N", OPTION_COUNT, &host.engine.queue, "answers that may wait beyond those (default 1024)"},
+    {"--request-memory GB", OPTION_REAL, &request_memory_gb,
+     "for the bodies and replies in flight (default 0.25)"},
     {"--connections N", OPTION_COUNT, &host.clients.max_count, "most open connections (default 256)"},
     {"-to, --timeout N", OPTION_COUNT, &host.clients.idle_seconds,
      "seconds that a client may be idle (default 60)"},
@@ -133,6 +136,7 @@ static bool serve_until_signal(int bound) {
     handle_stop_signals(ask_to_stop);
     if (listen(bound, SOMAXCONN) != 0)
         return fail("cannot listen on %s, port %u: %s", address, port, strerror(errno));
+    host.budget.max_bytes = (size_t)(request_memory_gb * 1e9);
     if (!start_http(&host, bound))
         return false;
     bool announced = announce(bound);
@@ -187,6 +191,8 @@ static outcome check_options(void) {
         return wrong_usage("--port may be %d at most, and --connections %d", UINT16_MAX, MAX_CONNECTIONS);
     if ((was_given(&sequences) && !sequences) || !host.clients.max_count || !host.clients.idle_seconds)
         return wrong_usage("-np, --connections and --timeout must be above 0");
+    if (request_memory_gb < 0.001F || request_memory_gb > 1000)
+        return wrong_usage("--request-memory is in GB, from 0.001 to 1000");
     return check_hosts_and_origin(&host.rules);
 }
 

@@ -3,7 +3,7 @@
 #define NIBBLE_SERVER_ACCESS_H
 
 #include "common/common.h"
-#include "digest.h"
+#include "server/digest.h"
 
 #include <sys/socket.h>
 

@@ -3,7 +3,7 @@
 #ifndef NIBBLE_SERVER_KNOWN_FIELDS_H
 #define NIBBLE_SERVER_KNOWN_FIELDS_H
 
-#include "exchange.h"
+#include "server/exchange.h"
 
 typedef struct known_field {
     const char *name; /* NULL ends a table */

@@ -1,6 +1,7 @@
 #include "http.h"
 
-#include "fields.h"
+#include "server/request/fields.h"
+#include "server/routes/routes.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -8,27 +9,7 @@
 #include <unistd.h>
 
 enum { MAX_BODY_BYTES = 8 << 20, EVENT_BLOCK_BYTES = 4096 };
-static const nb_json_bounds json_bounds = {.max_depth = 32, .max_values = 1 << 20};
-
-typedef struct route {
-    const char *method, *path;
-    void (*serve)(exchange *request);
-    route_kind kind; /* 0 for one that takes no body */
-} route;
-
-static const route routes[] = {
-    {"POST", "/v1/chat/completions", chat_route, CHAT},
-    {"POST", "/v1/completions", completions_route, TEXT},
-    {"POST", "/v1/embeddings", embeddings_route, EMBED},
-    {"POST", "/v1/rerank", rerank_route, RERANK},
-    {"POST", "/v1/choose", choose_route, CHOOSE},
-    {"POST", "/tokenize", tokenize_route, TOKENIZE},
-    {"GET", "/v1/models", models_route, 0},
-    {"GET", "/v1/models/", model_route, 0}, /* and the model's name */
-    {"GET", "/health", health_route, 0},
-    {"GET", "/metrics", metrics_route, 0},
-    {0},
-};
+static const nb_json_bounds json_bounds = {.max_depth = 128, .max_values = 1 << 20};
 
 typedef struct transfer {
     exchange request;
@@ -38,14 +19,13 @@ typedef struct transfer {
     const route *chosen; /* NULL if there is none, or for a browser's preflight */
     bool replying;
 
+    growing_text incoming;
+    size_t received;
     yyjson_doc *body;
-    char refusal_json[REFUSAL_JSON_BYTES];
 
-    /* The body; later, the reply or the events being sent. */
-    FILE *incoming;
-    char *bytes;
-    size_t length, received, sent;
-    bool streams_on;
+    nb_text unsent; /* of the events that have been written */
+    bool streams_on, has_ended;
+    char refusal_json[REFUSAL_JSON_BYTES], last_event[EVENT_HEAD_BYTES + REFUSAL_JSON_BYTES];
 } transfer;
 
 /* ---- The head ---- */
@@ -89,10 +69,36 @@ static bool digest_credentials(const transfer *at, digest *all) {
     return take_digest((nb_text){(const char *)each, sizeof each}, all);
 }
 
+/* Anthropic's clients send theirs in a header of its own. */
+static bool has_allowed_key(transfer *at) {
+    const char *keys[] = {bearer_token(header(at, MHD_HTTP_HEADER_AUTHORIZATION)), header(at, "x-api-key")};
+    bool is_allowed = false;
+    for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) {
+        digest key;
+        if (!take_digest(text_of(keys[i]), &key))
+            return refuse_for_memory(&at->request);
+        is_allowed |= allows_key(&at->host->rules, &key);
+    }
+    return is_allowed;
+}
+
+static void refuse_path(exchange *request, const char *path) {
+    char paths[MESSAGE_BYTES] = "";
+    for (const route *entry = routes; entry->path; entry++)
+        if (entry->serve != model_route)
+            snprintf(paths + strlen(paths), sizeof paths - strlen(paths), "%s %s", *paths ? "," : "",
+                     entry->path);
+    int length = (int)utf8_prefix_length((nb_text){path, strnlen(path, 100)});
+    refuse(request, MHD_HTTP_NOT_FOUND, NULL, "there is nothing at %.*s; the routes are%s", length, path,
+           paths);
+}
+
 static void read_head(transfer *at, const char *method, const char *path) {
     exchange *request = &at->request;
     const server *host = at->host;
     const char *origin = header(at, MHD_HTTP_HEADER_ORIGIN), *name = header(at, MHD_HTTP_HEADER_HOST);
+    const route *found = find_route(host, path);
+    request->errors = found ? found->errors : &openai_errors;
     if (at->sender->crowded)
         refuse(request, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "there are more than %u connections",
                host->clients.max_count);
@@ -105,16 +111,14 @@ static void read_head(transfer *at, const char *method, const char *path) {
                origin);
     if (host->rules.cors_origin && strcmp(method, MHD_HTTP_METHOD_OPTIONS) == 0)
         return;
-    at->chosen = find_route(host, path);
-    digest key = {0};
-    if (!take_digest(text_of(bearer_token(header(at, MHD_HTTP_HEADER_AUTHORIZATION))), &key) ||
-        !digest_credentials(at, &request->scope.api_key))
+    at->chosen = found;
+    if (!digest_credentials(at, &request->scope.api_key))
         refuse_for_memory(request);
     bool is_open = at->chosen && at->chosen->serve == health_route;
-    if (!is_open && !allows_key(&host->rules, &key))
+    if (!is_open && !has_allowed_key(at))
         refuse(request, MHD_HTTP_UNAUTHORIZED, NULL, "the API key is missing or wrong");
     else if (!at->chosen)
-        refuse(request, MHD_HTTP_NOT_FOUND, NULL, "there is nothing at %.100s", path);
+        refuse_path(request, path);
     else if (!takes(at->chosen, method))
         refuse(request, MHD_HTTP_METHOD_NOT_ALLOWED, NULL, "%s takes %s", at->chosen->path,
                methods_of(at->chosen));
@@ -127,22 +131,25 @@ static bool fits(transfer *at, uint64_t bytes) {
                                              "the body is longer than %d MiB", MAX_BODY_BYTES >> 20);
 }
 
+static void drop_incoming(transfer *at) {
+    deallocate(&at->request, at->incoming.data);
+    at->incoming = (growing_text){0};
+}
+
 /* No reply can be sent in the middle of a body, so one that is refused is read on, but not for ever. */
 static bool receive(transfer *at, const char *bytes, size_t count) {
+    exchange *request = &at->request;
     at->received += count;
-    if (!fits(at, at->received) || is_refused(&at->request))
-        return at->received <= 2 * (size_t)MAX_BODY_BYTES;
-    if (!at->incoming)
-        at->incoming = open_memstream(&at->bytes, &at->length);
-    if (!at->incoming || fwrite(bytes, 1, count, at->incoming) != count)
-        refuse_for_memory(&at->request);
-    return true;
+    if (!fits(at, at->received) || is_refused(request) ||
+        !append_text(request, &at->incoming, (nb_text){bytes, count}))
+        drop_incoming(at);
+    return at->received <= 2 * (size_t)MAX_BODY_BYTES;
 }
 
 static void read_object(transfer *at) {
     exchange *request = &at->request;
     nb_json_fault fault;
-    nb_status status = nb_json_read_text((nb_text){at->bytes, at->length}, 0, json_bounds, &at->body, &fault);
+    nb_status status = nb_json_read_text(text_so_far(&at->incoming), 0, json_bounds, &at->body, &fault);
     request->body = yyjson_doc_get_root(at->body);
     if (status == NB_ERROR_MEMORY)
         refuse_for_memory(request);
@@ -156,26 +163,10 @@ static void read_object(transfer *at) {
         refuse(request, MHD_HTTP_BAD_REQUEST, NULL, "the body must be a JSON object");
 }
 
-static void drop_bytes(transfer *at) {
-    free(at->bytes);
-    at->bytes = NULL;
-    at->length = at->sent = 0;
-}
-
-/* With no memory for its last step, fclose frees the bytes and still reports success. */
-static bool close_bytes(const transfer *at, FILE *stream) {
-    bool failed = ferror(stream);
-    return fclose(stream) == 0 && !failed && at->bytes;
-}
-
 static void parse_body(transfer *at) {
-    exchange *request = &at->request;
-    if (at->incoming && !close_bytes(at, at->incoming))
-        refuse_for_memory(request);
-    at->incoming = NULL;
-    if (!is_refused(request) && at->chosen && has_body(at->chosen))
+    if (!is_refused(&at->request) && at->chosen && has_body(at->chosen))
         read_object(at);
-    drop_bytes(at);
+    drop_incoming(at);
 }
 
 /* ---- The reply ---- */
@@ -187,22 +178,39 @@ static void restart_idle_clock(const transfer *at) {
                               (unsigned)at->host->clients.idle_seconds);
 }
 
+/* It is too late for a status. */
+static nb_text write_last_event(transfer *at) {
+    char head[EVENT_HEAD_BYTES];
+    snprintf(at->last_event, sizeof at->last_event, "%s%s\n\n",
+             write_event_head(at->request.errors->event_name, head).data,
+             write_refusal(&at->request, at->refusal_json).data);
+    return text_of(at->last_event);
+}
+
+static void write_more_events(transfer *at) {
+    exchange *request = &at->request;
+    if (!at->streams_on) {
+        at->unsent = is_refused(request) ? write_last_event(at) : text_of("");
+        at->has_ended = true;
+        return;
+    }
+    request->text.length = 0;
+    at->streams_on = request->next_events(request);
+    at->unsent = text_so_far(&request->text);
+    restart_idle_clock(at);
+}
+
 static ssize_t read_events(void *user, uint64_t position, char *block, size_t room) {
     (void)position;
     transfer *at = user;
-    while (at->sent == at->length) {
-        if (!at->streams_on)
+    while (!at->unsent.length) {
+        if (at->has_ended)
             return MHD_CONTENT_READER_END_OF_STREAM;
-        drop_bytes(at);
-        FILE *to = open_memstream(&at->bytes, &at->length);
-        at->streams_on = to && at->request.next_events(&at->request, to);
-        if (!to || !close_bytes(at, to))
-            return MHD_CONTENT_READER_END_WITH_ERROR;
-        restart_idle_clock(at);
+        write_more_events(at);
     }
-    size_t count = at->length - at->sent < room ? at->length - at->sent : room;
-    memcpy(block, at->bytes + at->sent, count);
-    at->sent += count;
+    size_t count = at->unsent.length < room ? at->unsent.length : room;
+    memcpy(block, at->unsent.data, count);
+    at->unsent = (nb_text){at->unsent.data + count, at->unsent.length - count};
     return (ssize_t)count;
 }
 
@@ -213,14 +221,11 @@ static struct MHD_Response *create_response(transfer *at, const char **type) {
         at->streams_on = true;
         return MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, EVENT_BLOCK_BYTES, read_events, at, NULL);
     }
-    if (request->text && !is_refused(request)) {
-        *type = "text/plain; version=0.0.4";
-        return MHD_create_response_from_buffer(strlen(request->text), request->text, MHD_RESPMEM_PERSISTENT);
-    }
-    *type = "application/json";
-    at->bytes = finish_reply(request, &at->length);
-    nb_text text =
-        at->bytes ? (nb_text){at->bytes, at->length} : write_refusal(&request->refused, at->refusal_json);
+    bool is_plain = request->text.length && !is_refused(request);
+    *type = is_plain ? "text/plain; version=0.0.4" : "application/json";
+    nb_text text = is_plain ? text_so_far(&request->text) : finish_reply(request);
+    if (!text.data)
+        text = write_refusal(request, at->refusal_json);
     return MHD_create_response_from_buffer(text.length, (void *)text.data, MHD_RESPMEM_PERSISTENT);
 }
 
@@ -234,6 +239,7 @@ static enum MHD_Result respond(transfer *at) {
     const char *const headers[][2] = {
         {MHD_HTTP_HEADER_CONTENT_TYPE, type},
         {MHD_HTTP_HEADER_CACHE_CONTROL, at->streams_on ? "no-cache" : NULL},
+        {"X-Accel-Buffering", at->streams_on ? "no" : NULL}, /* or nginx holds events back */
         {MHD_HTTP_HEADER_CONNECTION, at->sender->crowded || at->host->draining ? "close" : NULL},
         {MHD_HTTP_HEADER_WWW_AUTHENTICATE, status == MHD_HTTP_UNAUTHORIZED ? "Bearer" : NULL},
         {MHD_HTTP_HEADER_ALLOW,
@@ -299,11 +305,13 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *connection,
     client *sender = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
     if (!sender || !(*state = at = malloc(sizeof *at)))
         return MHD_NO;
-    *at = (transfer){
-        .request = {.engine = &host->engine, .model_name = host->model_name, .socket = sender->socket},
-        .host = host,
-        .connection = connection,
-        .sender = sender};
+    *at = (transfer){.request = {.engine = &host->engine,
+                                 .model_name = host->model_name,
+                                 .socket = sender->socket,
+                                 .memory = {.budget = &host->budget}},
+                     .host = host,
+                     .connection = connection,
+                     .sender = sender};
     read_head(at, method, path);
     return fits(at, strtoull(header(at, MHD_HTTP_HEADER_CONTENT_LENGTH), NULL, 10)) ? MHD_YES : respond(at);
 }
@@ -316,12 +324,8 @@ static void on_request_done(void *user, struct MHD_Connection *connection, void 
         return;
     if (at->request.state)
         at->request.release(at->request.state);
-    if (at->incoming)
-        fclose(at->incoming);
     yyjson_doc_free(at->body);
-    yyjson_mut_doc_free(at->request.reply);
-    free(at->request.text);
-    free(at->bytes);
+    free_request_memory(&at->request);
     expect_request(&at->host->clients, at->sender);
     at->host->replying -= at->replying;
     free(at);

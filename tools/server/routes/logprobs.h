@@ -2,7 +2,7 @@
 #ifndef NIBBLE_SERVER_LOGPROBS_H
 #define NIBBLE_SERVER_LOGPROBS_H
 
-#include "exchange.h"
+#include "server/exchange.h"
 
 /* Where a completion's next token stands in its prompt and answer. */
 typedef struct text_place {

@@ -1,7 +1,8 @@
 /* The routes that score: embeddings, reranking and choosing. */
-#include "fields.h"
+#include "routes.h"
 
 #include "common/prompt.h"
+#include "server/request/fields.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -14,14 +15,12 @@ typedef struct scoring {
     nb_row_result *rows;
     size_t tokens;
 
-    nb_prompt prompt;
+    const nb_prompt *prompt;
     nb_choices choices;
     nb_score *scores;
 } scoring;
 
 static void free_scoring(scoring *task) {
-    free(task->texts);
-    free((void *)task->prompt.messages);
     nb_free(task->rows);
     nb_free(task->scores);
 }
@@ -29,7 +28,7 @@ static void free_scoring(scoring *task) {
 static nb_text read_item(exchange *request, const char *name, size_t index, yyjson_val *item) {
     if (!yyjson_is_obj(item))
         return read_text_item(request, name, index, item);
-    section document = item_section(name, index, item);
+    section body = body_of(request), document = read_item_in(request, &body, name, index, item);
     refuse_unsupported_content(request, &document);
     return read_text_in(request, &document, "text");
 }
@@ -39,12 +38,10 @@ static void read_texts(exchange *request, const char *name, scoring *task) {
     yyjson_val *given = field_of(request, name);
     bool alone = yyjson_is_str(given);
     size_t count = alone ? 1 : read_length(request, given, name, MAX_ROWS);
-    task->texts = calloc(count + 1, sizeof *task->texts);
+    task->texts = allocate(request, count, sizeof *task->texts);
     yyjson_arr_iter each = yyjson_arr_iter_with(given);
     for (size_t i = 0; task->texts && i < count; i++)
         task->texts[i] = read_item(request, name, i, alone ? given : yyjson_arr_iter_next(&each));
-    if (!task->texts)
-        refuse_for_memory(request);
     task->table = (nb_table){.size = sizeof(nb_table), .cells = task->texts, .rows = count, .columns = 1};
 }
 
@@ -131,11 +128,7 @@ static const float *to_unit_length(const float *values, size_t count, float *sca
 static void reply_with_vectors(exchange *request, const scoring *task, size_t dimensions, bool base64) {
     bool is_scaled =
         dimensions < nb_model_get_info(request->engine->model)->width || asks_for_unit_length(request);
-    float *scaled = calloc(dimensions, sizeof *scaled);
-    if (!scaled) {
-        refuse_for_memory(request);
-        return;
-    }
+    float *scaled = allocate(request, dimensions, sizeof *scaled);
     yyjson_mut_val *list = begin_list_reply(request, task, "data");
     yyjson_mut_doc *json = request->reply;
     for (size_t i = 0; i < task->table.rows && !is_refused(request); i++) {
@@ -149,7 +142,6 @@ static void reply_with_vectors(exchange *request, const scoring *task, size_t di
                                base64 ? as_base64(request, values, dimensions)
                                       : as_numbers(json, values, dimensions));
     }
-    free(scaled);
 }
 
 void embeddings_route(exchange *request) {
@@ -220,21 +212,35 @@ void rerank_route(exchange *request) {
 
 static nb_status choose(nb_session *session, void *argument) {
     scoring *task = argument;
-    return nb_choose(session, &task->prompt, &task->choices, &task->scores);
+    return nb_choose(session, task->prompt, &task->choices, &task->scores);
 }
 
-void choose_route(exchange *request) {
-    scoring task = {.prompt = {.size = sizeof(nb_prompt)}};
+/* It has the form of one to generate from. NULL if there is no memory. */
+static const nb_prompt *read_prompt(exchange *request) {
+    generation *run = new_generation(request, NULL);
+    if (!run)
+        return NULL;
+    nb_prompt *prompt = run->prompts;
     bool raw = field_of(request, "prompt") != NULL;
     if (raw == (field_of(request, "messages") != NULL))
         refuse(request, MHD_HTTP_BAD_REQUEST, "messages", "give either messages or prompt");
-    if (raw)
-        task.prompt.text = read_text(request, "prompt");
-    else
-        read_chat(request, &task.prompt);
-    if (raw && read_thinking(request) == NB_THINKING_ON)
+    read_thinking(request, run);
+    if (!raw) {
+        read_messages(request, prompt);
+        read_continuation(request, prompt, false);
+        return prompt;
+    }
+    if (prompt->thinking == NB_THINKING_ON || prompt->template_arguments.length ||
+        read_flag(request, "continue_final_message", false))
         refuse(request, MHD_HTTP_BAD_REQUEST, "prompt",
-               "thinking is set through the chat template, so it needs messages");
+               "thinking, chat_template_kwargs and continue_final_message are for the chat template, so they "
+               "need messages");
+    *prompt = (nb_prompt){.size = sizeof *prompt, .text = read_text(request, "prompt")};
+    return prompt;
+}
+
+void choose_route(exchange *request) {
+    scoring task = {.prompt = read_prompt(request)};
     read_texts(request, "choices", &task);
     task.choices = (nb_choices){.size = sizeof(nb_choices),
                                 .exact = read_flag(request, "exact", false),

@@ -1,7 +1,8 @@
 /* The routes that do not run the model. */
-#include "fields.h"
+#include "routes.h"
 
 #include "common/prompt.h"
+#include "server/request/fields.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -23,6 +24,21 @@ void tokenize_route(exchange *request) {
         yyjson_mut_obj_add_val(request->reply, root, "tokens", json_of_ids(request->reply, ids, count));
     }
     nb_free(ids);
+}
+
+/* llama-server calls the text `content`, and vLLM `prompt`. */
+void detokenize_route(exchange *request) {
+    section body = body_of(request);
+    yyjson_val *list = field_of(request, "tokens");
+    if (!yyjson_is_arr(list))
+        refuse_field(request, &body, "tokens", list ? "must be a list of token ids" : "is missing");
+    size_t count;
+    const int32_t *ids = read_ids(request, "tokens", list, &count);
+    refuse_fields_of_other_routes(request);
+    nb_text text = text_of_ids(request, ids, count);
+    yyjson_mut_val *root = begin_reply(request);
+    add_text(request->reply, root, "content", text);
+    add_text(request->reply, root, "prompt", text);
 }
 
 static void describe_model(const exchange *request, yyjson_mut_val *model) {
@@ -65,13 +81,11 @@ void metrics_route(exchange *request) {
         [CACHED_TOKENS] = {"cached_tokens_total", "counter", "Tokens in answers' prompts that were cached."},
         [GENERATED_TOKENS] = {"generated_tokens_total", "counter", "Tokens generated."},
     };
-    size_t length;
-    FILE *to = open_memstream(&request->text, &length);
-    for (counter i = 0; to && i < COUNTERS; i++) {
+    for (counter i = 0; i < COUNTERS; i++) {
         const char *name = metrics[i].name;
-        fprintf(to, "# HELP nibble_%s %s\n# TYPE nibble_%s %s\nnibble_%s %" PRIu64 "\n", name,
-                metrics[i].help, name, metrics[i].type, name, (uint64_t)request->engine->counts[i]);
+        char lines[MESSAGE_BYTES];
+        snprintf(lines, sizeof lines, "# HELP nibble_%s %s\n# TYPE nibble_%s %s\nnibble_%s %" PRIu64 "\n",
+                 name, metrics[i].help, name, metrics[i].type, name, (uint64_t)request->engine->counts[i]);
+        append_text(request, &request->text, text_of(lines));
     }
-    if (to && (ferror(to) | fclose(to)))
-        refuse_for_memory(request);
 }

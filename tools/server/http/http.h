@@ -4,13 +4,14 @@
 
 #include "access.h"
 #include "connections.h"
-#include "exchange.h"
+#include "server/exchange.h"
 
 typedef struct server {
     worker engine;
     const char *model_name;
     access_rules rules;
     connections clients;
+    memory_budget budget;
 
     struct MHD_Daemon *daemon;
     atomic_uint replying; /* requests that were read whole and are not done */

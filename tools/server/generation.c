@@ -1,0 +1,234 @@
+#include "generation.h"
+
+#include "request/fields.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <time.h>
+
+/* ---- Starting ---- */
+
+generation *new_generation(exchange *request, const reply_writer *writer) {
+    generation *run = allocate(request, 1, sizeof *run);
+    nb_prompt *prompt = allocate(request, 1, sizeof *prompt);
+    if (!run || !prompt)
+        return NULL;
+    prompt->size = sizeof *prompt;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    *run = (generation){.prompts = prompt,
+                        .prompt_count = 1,
+                        .copies = 1,
+                        .options = request->engine->sampling,
+                        .wishes = {.size = sizeof run->wishes},
+                        .writer = writer,
+                        .created = now.tv_sec};
+    snprintf(run->id, sizeof run->id, "%08" PRIx32 "%08" PRIx32 "%x", (uint32_t)now.tv_sec,
+             (uint32_t)now.tv_nsec, (unsigned)request->socket);
+    return run;
+}
+
+static void end_generation(void *state) {
+    generation *run = state;
+    end_job(&run->work);
+    for (size_t i = 0; i < run->answer_count; i++)
+        free_events(run->answers[i].scored);
+}
+
+static void add_answers(exchange *request, generation *run, size_t prompt) {
+    nb_generate_options options = run->options;
+    for (size_t i = prompt * run->copies; !is_refused(request) && i < (prompt + 1) * run->copies; i++) {
+        if (client_has_left(&run->work)) { /* many long prompts take a while to tokenize */
+            refuse_for(request, NB_ERROR_CANCELLED, NULL, "the client has left");
+            return;
+        }
+        listener *own = &run->answers[i].listener;
+        *own = (listener){&run->work, i};
+        nb_status status = add_answer(own, &run->prompts[prompt], &options, run->wishes);
+        if (status != NB_OK && run->prompt_count > 1)
+            refuse_item(request, status, "prompt", prompt, nb_error_message());
+        passed(request, status);
+        options.seed++;
+    }
+}
+
+static bool start(exchange *request, generation *run) {
+    size_t count = run->prompt_count * run->copies;
+    refuse_fields_of_other_routes(request);
+    if (is_refused(request))
+        return false;
+    run->answers = allocate(request, count, sizeof *run->answers);
+    if (!queue_job(request, &run->work, count, run->stream))
+        return false;
+    run->answer_count = count;
+    request->state = run;
+    request->release = end_generation;
+    for (size_t i = 0; i < run->prompt_count; i++)
+        add_answers(request, run, i);
+    if (is_refused(request))
+        run->work.abandoned = true;
+    return !is_refused(request);
+}
+
+size_t count_prompt_tokens(exchange *request, const generation *run) {
+    refuse_fields_of_other_routes(request);
+    int32_t *ids = NULL;
+    size_t count = 0;
+    if (!is_refused(request))
+        passed(request, nb_tokenize_prompt(request->engine->tokenizer, run->prompts, &ids, &count));
+    nb_free(ids);
+    return count;
+}
+
+/* ---- Gathering ---- */
+
+/* The hooks that are due: none for a whole reply, and none after a refusal. */
+static const reply_writer *hooks(const exchange *request, const generation *run) {
+    static const reply_writer none;
+    return run->stream && !is_refused(request) ? run->writer : &none;
+}
+
+static void close_part(exchange *request, generation *run, const answer *of) {
+    if (of->part_count && hooks(request, run)->close_part)
+        run->writer->close_part(request, run, of);
+}
+
+static bool open_part(exchange *request, generation *run, answer *of, answer_part part) {
+    close_part(request, run, of);
+    answer_part *parts = reallocate(request, of->parts, (of->part_count + 1) * sizeof *parts);
+    if (!parts)
+        return false;
+    of->parts = parts;
+    parts[of->part_count++] = part;
+    if (hooks(request, run)->open_part)
+        run->writer->open_part(request, run, of);
+    return true;
+}
+
+static void extend_part(exchange *request, generation *run, const answer *of, nb_text text) {
+    if (text.length && append_text(request, &last_part(of)->text, text) && hooks(request, run)->extend_part)
+        run->writer->extend_part(request, run, of, text);
+}
+
+static void gather_text(exchange *request, generation *run, answer *of, part_kind kind, nb_text text) {
+    bool is_open = of->part_count && last_part(of)->kind == kind;
+    if (text.length && (is_open || open_part(request, run, of, (answer_part){.kind = kind})))
+        extend_part(request, run, of, text);
+}
+
+static void gather_call(exchange *request, generation *run, answer *of, const nb_tool_call *call) {
+    if (call->name.length)
+        open_part(request, run, of,
+                  (answer_part){.kind = CALL_PART,
+                                .call_id = keep_text(request, call->id),
+                                .name = keep_text(request, call->name)});
+    if (!is_refused(request))
+        extend_part(request, run, of, call->arguments);
+}
+
+/* A token that ends one call may go on with text, and then begin another call. */
+static void gather_piece(exchange *request, generation *run, answer *of, const nb_piece *piece) {
+    size_t i = 0;
+    for (; i < piece->call_count && !piece->calls[i].call.name.length; i++)
+        gather_call(request, run, of, &piece->calls[i].call);
+    if (!run->hides_reasoning)
+        gather_text(request, run, of, REASONING_PART, piece->reasoning);
+    gather_text(request, run, of, TEXT_PART, piece->text);
+    for (; i < piece->call_count; i++)
+        gather_call(request, run, of, &piece->calls[i].call);
+    of->finish = piece->finish;
+    if (piece->finish == NB_FINISH_STOP)
+        of->stop = keep_text(request, piece->stop);
+    if (piece->finish)
+        close_part(request, run, of);
+}
+
+static void count_tokens(generation *run, answer *of, const event *heard) {
+    const nb_piece *piece = &heard->piece;
+    if (!of->tokens && heard->choice % run->copies == 0) {
+        run->usage.prompt += piece->prompt_tokens;
+        run->usage.cached += heard->cached_tokens;
+    }
+    if (run->prompt_only)
+        return;
+    run->usage.generated += piece->generated_tokens - of->tokens;
+    of->tokens = piece->generated_tokens;
+    if (piece->reasoning.length) { /* so the tokens before it, such as a marker, were reasoning too */
+        run->usage.reasoning += of->tokens - of->reasoning_tokens;
+        of->reasoning_tokens = of->tokens;
+    }
+}
+
+static void keep_scored(answer *of, event *heard) {
+    heard->next = NULL;
+    if (of->scored)
+        of->last_scored->next = heard;
+    else
+        of->scored = heard;
+    of->last_scored = heard;
+}
+
+static void gather_token(exchange *request, generation *run, answer *of, const event *heard) {
+    count_tokens(run, of, heard);
+    if (!run->begun && hooks(request, run)->begin)
+        run->writer->begin(request, run);
+    run->begun = true;
+    if (run->prompt_only)
+        of->finish = NB_FINISH_MAX_TOKENS;
+    else
+        gather_piece(request, run, of, &heard->piece);
+    if (hooks(request, run)->token)
+        run->writer->token(request, run, of);
+}
+
+/* Waits for events, and gathers them. Returns whether the job is over. */
+static bool gather(exchange *request, generation *run) {
+    event *events;
+    bool over = await_job(&run->work, &events);
+    while (events && !is_refused(request)) {
+        event *heard = events;
+        events = heard->next;
+        answer *of = &run->answers[heard->choice];
+        bool is_scored = run->wishes.logprobs && (heard->in_prompt || !run->prompt_only);
+        if (is_scored)
+            keep_scored(of, heard);
+        if (!heard->in_prompt) /* a writer may free the events that are scored */
+            gather_token(request, run, of, heard);
+        if (!is_scored)
+            free(heard);
+    }
+    free_events(events);
+    if (over && run->work.status != NB_OK)
+        refuse_for(request, run->work.status, NULL, run->work.message);
+    return over;
+}
+
+/* ---- Replying ---- */
+
+static bool send_next_events(exchange *request) {
+    generation *run = request->state;
+    bool over = gather(request, run);
+    if (over && hooks(request, run)->end)
+        run->writer->end(request, run);
+    if (!is_refused(request))
+        return !over;
+    run->work.abandoned = true;
+    if (run->writer->fail) {
+        refusal cause = request->refused;
+        request->refused = (refusal){0}; /* or no event could be written */
+        run->writer->fail(request, run, &cause);
+    }
+    return false;
+}
+
+void run_generation(exchange *request, generation *run) {
+    if (!start(request, run))
+        return;
+    if (run->stream) {
+        request->next_events = send_next_events;
+        return;
+    }
+    gather(request, run);
+    if (!is_refused(request))
+        run->writer->whole(request, run);
+}
