@@ -121,6 +121,7 @@ static server host = {.engine = {.settings = {.size = sizeof(nb_session_options)
                       .model_name = "tiny",
                       .rules = {.on_loopback = true, .cors_origin = "http://localhost"},
                       .clients = {.max_count = 1, .idle_seconds = 60},
+                      .ping_seconds = 10,
                       .budget = {.max_bytes = 1 << 20}};
 
 static void start(void) {

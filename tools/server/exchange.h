@@ -73,8 +73,9 @@ typedef struct exchange {
     refusal refused;
     yyjson_mut_doc *reply;
     growing_text text; /* a plain reply, or the events that wait to be sent */
-    /* Waits for more server-sent events and sends them. False with the last. A refusal ends the stream. */
-    bool (*next_events)(struct exchange *request);
+    /* Waits up to that long for more server-sent events, and sends them. False with the last. A refusal ends
+     * the stream. */
+    bool (*next_events)(struct exchange *request, int milliseconds);
 
     /* The route's own, released when the connection is done with the request. */
     void *state;

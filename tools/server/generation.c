@@ -182,9 +182,9 @@ static void gather_token(exchange *request, generation *run, answer *of, const e
 }
 
 /* Waits for events, and gathers them. Returns whether the job is over. */
-static bool gather(exchange *request, generation *run) {
+static bool gather(exchange *request, generation *run, int milliseconds) {
     event *events;
-    bool over = await_job(&run->work, &events);
+    bool over = await_job(&run->work, milliseconds, &events);
     while (events && !is_refused(request)) {
         event *heard = events;
         events = heard->next;
@@ -205,9 +205,9 @@ static bool gather(exchange *request, generation *run) {
 
 /* ---- Replying ---- */
 
-static bool send_next_events(exchange *request) {
+static bool send_next_events(exchange *request, int milliseconds) {
     generation *run = request->state;
-    bool over = gather(request, run);
+    bool over = gather(request, run, milliseconds);
     if (over && hooks(request, run)->end)
         run->writer->end(request, run);
     if (!is_refused(request))
@@ -228,7 +228,7 @@ void run_generation(exchange *request, generation *run) {
         request->next_events = send_next_events;
         return;
     }
-    gather(request, run);
+    gather(request, run, -1);
     if (!is_refused(request))
         run->writer->whole(request, run);
 }

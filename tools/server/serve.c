@@ -13,13 +13,15 @@
 
 enum {
     MAX_CONNECTIONS = 1 << 16,
+    MAX_PING_SECONDS = 86400,
     /* timeout(1) signals its child and then the whole group, which is one request to stop. */
     ECHO_NANOSECONDS = 100000000,
 };
 
 static const char *address = "127.0.0.1";
 static uint32_t port = 8080, sequences, cache_tokens;
-static server host = {.engine = {.queue = 1024}, .clients = {.max_count = 256, .idle_seconds = 60}};
+static server host = {
+    .engine = {.queue = 1024}, .clients = {.max_count = 256, .idle_seconds = 60}, .ping_seconds = 10};
 static float request_memory_gb = 0.25F;
 static const char *alias;
 static text_list keys, key_files;
@@ -49,6 +51,8 @@ static const option options[] = {
     {"--connections N", OPTION_COUNT, &host.clients.max_count, "most open connections (default 256)"},
     {"-to, --timeout N", OPTION_COUNT, &host.clients.idle_seconds,
      "seconds that a client may be idle (default 60)"},
+    {"--sse-ping-interval N", OPTION_COUNT, &host.ping_seconds,
+     "seconds before a silent stream gets a comment (default 10)"},
     {"--cors ORIGIN", OPTION_TEXT, &host.rules.cors_origin,
      "let web pages from ORIGIN, or from *, use the server"},
     {0},
@@ -191,6 +195,8 @@ static outcome check_options(void) {
         return wrong_usage("--port may be %d at most, and --connections %d", UINT16_MAX, MAX_CONNECTIONS);
     if ((was_given(&sequences) && !sequences) || !host.clients.max_count || !host.clients.idle_seconds)
         return wrong_usage("-np, --connections and --timeout must be above 0");
+    if (!host.ping_seconds || host.ping_seconds > MAX_PING_SECONDS)
+        return wrong_usage("--sse-ping-interval is from 1 to %d seconds", MAX_PING_SECONDS);
     if (request_memory_gb < 0.001F || request_memory_gb > 1000)
         return wrong_usage("--request-memory is in GB, from 0.001 to 1000");
     return check_hosts_and_origin(&host.rules);

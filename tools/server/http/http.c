@@ -187,7 +187,9 @@ static nb_text write_last_event(transfer *at) {
     return text_of(at->last_event);
 }
 
-static void write_more_events(transfer *at) {
+/* Proxies and clients give up on a stream that is silent for long, as it is while it waits in the queue or
+ * its prompt is read. So one that has nothing to say by `ping_time` gets a comment. */
+static void write_more_events(transfer *at, double ping_time) {
     exchange *request = &at->request;
     if (!at->streams_on) {
         at->unsent = is_refused(request) ? write_last_event(at) : text_of("");
@@ -195,18 +197,21 @@ static void write_more_events(transfer *at) {
         return;
     }
     request->text.length = 0;
-    at->streams_on = request->next_events(request);
+    at->streams_on = request->next_events(request, (int)ceil(1000 * fmax(ping_time - seconds(), 0)));
     at->unsent = text_so_far(&request->text);
+    if (!at->unsent.length && at->streams_on && seconds() >= ping_time)
+        at->unsent = text_of(": keep-alive\n\n");
     restart_idle_clock(at);
 }
 
 static ssize_t read_events(void *user, uint64_t position, char *block, size_t room) {
     (void)position;
     transfer *at = user;
+    double ping_time = seconds() + at->host->ping_seconds;
     while (!at->unsent.length) {
         if (at->has_ended)
             return MHD_CONTENT_READER_END_OF_STREAM;
-        write_more_events(at);
+        write_more_events(at, ping_time);
     }
     size_t count = at->unsent.length < room ? at->unsent.length : room;
     memcpy(block, at->unsent.data, count);

@@ -12,6 +12,7 @@ typedef struct server {
     access_rules rules;
     connections clients;
     memory_budget budget;
+    uint32_t ping_seconds; /* that a stream may be silent */
 
     struct MHD_Daemon *daemon;
     atomic_uint replying; /* requests that were read whole and are not done */
