@@ -266,13 +266,14 @@ typedef struct nb_logprobs_op {
 /* A change to one logit, before the filters see it. */
 typedef struct nb_logit_edit {
     int32_t token;
-    float bias;     /* added first; NB_BANNED masks the token out */
-    float penalty;  /* then divides a positive logit, and multiplies any other */
-    float original; /* room for a back end to keep the logit as it was */
+    float bias;      /* added first; NB_BANNED masks the token out */
+    float penalty;   /* then divides a positive logit, and multiplies any other */
+    float deduction; /* is taken off last */
+    float original;  /* room for a back end to keep the logit as it was */
 } nb_logit_edit;
 
-/* How one row's token is picked. The order is llama.cpp's, so that settings carry over: edits, top_k, top_p,
- * min_p, and the temperature last. */
+/* How one row's token is picked. The order is llama.cpp's, so that settings carry over: edits, the mask,
+ * top_k, top_p, min_p, and the temperature last. */
 typedef struct nb_sampling {
     uint32_t first_edit; /* among the operation's; no two of a row's name one token */
     uint32_t edit_count;
@@ -283,7 +284,17 @@ typedef struct nb_sampling {
     uint32_t seed;
     int32_t given_token; /* is picked whatever the logits, to get its logprob; or -1 */
     uint32_t wants_log_total;
+    uint32_t mask; /* which of the operation's, counting from 1; or 0 for none */
 } nb_sampling;
+
+/* A mask has bit `token % 32` of word `token / 32` set for each token that may be picked. */
+NB_INLINE uint32_t nb_mask_words(uint32_t width) {
+    return (width + 31) / 32;
+}
+
+NB_INLINE bool nb_mask_allows(const uint32_t *mask, uint32_t token) {
+    return mask[token / 32] >> token % 32 & 1;
+}
 
 /* Initialises one that picks the likeliest token. */
 #define NB_GREEDY_SAMPLING                                                                                   \
@@ -299,6 +310,7 @@ typedef struct nb_sample_op {
     nb_logit_edit *edits;
     nb_candidate *picks;
     float *log_totals; /* a row's log of the sum of exponentials before the edits, if it wants that */
+    const uint32_t *masks;
 } nb_sample_op;
 
 typedef enum nb_op_kind {
@@ -372,7 +384,7 @@ typedef struct nb_step_shape {
 
     /* These are 0 or 1, and not bools, since shapes are compared as bytes. */
     uint32_t logprobs;
-    uint32_t prepares_rows; /* some row has edits, or wants its log total */
+    uint32_t prepares_rows; /* some row has edits or a mask, or wants its log total */
     uint32_t draws;         /* some row's pick is not simply its likeliest; else the samplings are not read */
 } nb_step_shape;
 

@@ -28,7 +28,7 @@ NB_INLINE uint32_t nb_listed_candidates(const nb_sampling *sampling) {
 
 /* Makes a step's shape allow for one more row. */
 NB_INLINE void nb_shape_add_sampling(nb_step_shape *shape, const nb_sampling *sampling) {
-    bool prepares = sampling->edit_count || sampling->wants_log_total;
+    bool prepares = sampling->edit_count || sampling->mask || sampling->wants_log_total;
     shape->sample_candidates = NB_MAX(shape->sample_candidates, nb_listed_candidates(sampling));
     shape->prepares_rows |= prepares;
     shape->draws |= prepares || sampling->top_k != 1 || sampling->given_token >= 0;
@@ -42,7 +42,17 @@ NB_INLINE float nb_edited_logit(float logit, const nb_logit_edit *edit) {
         return NB_BANNED;
     float biased = logit + edit->bias;
     float penalised = biased > 0 ? biased / edit->penalty : biased * edit->penalty;
-    return fminf(fmaxf(penalised, -FLT_MAX), FLT_MAX);
+    return fminf(fmaxf(penalised - edit->deduction, -FLT_MAX), FLT_MAX);
+}
+
+/* The row has one. */
+NB_INLINE const uint32_t *nb_mask_of(const nb_sample_op *op, const nb_sampling *sampling) {
+    return op->masks + (uint64_t)(sampling->mask - 1) * nb_mask_words(op->width);
+}
+
+/* As above, damage is not hidden. */
+NB_INLINE float nb_masked_logit(float logit, bool is_allowed) {
+    return is_allowed | !(fabsf(logit) <= FLT_MAX) ? logit : NB_BANNED;
 }
 
 /* These two are in [0, 1). */

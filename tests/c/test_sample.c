@@ -20,6 +20,8 @@ typedef struct rows {
     size_t edit_count;
     nb_candidate *picks;
     float *log_totals;
+    const uint32_t *masks;
+    size_t mask_count;
 } rows;
 
 static nb_memory upload(nb_device *device, const void *host, uint64_t bytes) {
@@ -36,14 +38,16 @@ static void run_sample(nb_device *device, const rows *given) {
     nb_op op = {.kind = NB_OP_SAMPLE, .outputs_only = true, .sample = {.width = given->width}};
     nb_program program = {.ops = &op, .count = 1};
     size_t pick_bytes = given->count * sizeof(nb_candidate), total_bytes = given->count * sizeof(float);
-    nb_memory owned[] = {upload(device, given->logits, (size_t)given->count * given->width * sizeof(float)),
-                         upload(device, given->samplings, given->count * sizeof(nb_sampling)),
-                         upload(device, given->edits, given->edit_count * sizeof(nb_logit_edit)),
-                         upload(device, NULL, pick_bytes),
-                         upload(device, NULL, total_bytes),
-                         upload(device, NULL, nb_program_workspace_bytes(device, &program, given->count))};
-    op.sample = (nb_sample_op){owned[0].data, given->width,  owned[1].data,
-                               owned[2].data, owned[3].data, owned[4].data};
+    nb_memory owned[] = {
+        upload(device, given->logits, (size_t)given->count * given->width * sizeof(float)),
+        upload(device, given->samplings, given->count * sizeof(nb_sampling)),
+        upload(device, given->edits, given->edit_count * sizeof(nb_logit_edit)),
+        upload(device, NULL, pick_bytes),
+        upload(device, NULL, total_bytes),
+        upload(device, NULL, nb_program_workspace_bytes(device, &program, given->count)),
+        upload(device, given->masks, given->mask_count * nb_mask_words(given->width) * sizeof(uint32_t))};
+    op.sample = (nb_sample_op){owned[0].data, given->width,  owned[1].data, owned[2].data,
+                               owned[3].data, owned[4].data, owned[6].data};
     program.workspace = owned[5].data;
     assert_ok(nb_device_run(device, &program, &step));
     assert_ok(
@@ -181,19 +185,21 @@ static void edits_decide_the_pick_but_not_its_logit(void **state) {
         nb_logit_edit edit;
         int32_t given_token, picked;
     } trials[] = {
-        {{10, 6, -50}, {0, 0, 2, 0}, -1, 1},
-        {{10, 4, -50}, {0, 0, 2, 0}, -1, 0},
-        {{-2, -3, -50}, {0, 0, 2, 0}, -1, 1},
-        {{-3e38F, -3, -50}, {0, 0, 2, 0}, -1, 1},
-        {{3e38F, 1, 2}, {0, 0, 0.1F, 0}, -1, 0},
-        {{1, 5, 2}, {2, 3.5F, 1, 0}, -1, 2},
-        {{1, 5, 2}, {2, 9, 2, 0}, -1, 2},
-        {{1, 5, 2}, {2, 7, 2, 0}, -1, 1},
-        {{1, 90, 2}, {1, NB_BANNED, 0.5F, 0}, -1, 2},
-        {{1, 5, 2}, {0, NB_BANNED, 1, 0}, 0, 0},
-        {{1, NAN, 2}, {1, NB_BANNED, 1, 0}, -1, 1},
-        {{1, 5, -INFINITY}, {0, 0, 1, 0}, 0, 2},
-        {{INFINITY, 5, 2}, {0, 0, 2, 0}, -1, 0},
+        {{10, 6, -50}, {0, 0, 2, 0, 0}, -1, 1},
+        {{10, 4, -50}, {0, 0, 2, 0, 0}, -1, 0},
+        {{-2, -3, -50}, {0, 0, 2, 0, 0}, -1, 1},
+        {{-3e38F, -3, -50}, {0, 0, 2, 0, 0}, -1, 1},
+        {{3e38F, 1, 2}, {0, 0, 0.1F, 0, 0}, -1, 0},
+        {{1, 5, 2}, {2, 3.5F, 1, 0, 0}, -1, 2},
+        {{1, 5, 2}, {2, 9, 2, 0, 0}, -1, 2},
+        {{1, 5, 2}, {2, 7, 2, 0, 0}, -1, 1},
+        {{1, 5, 2}, {1, 0, 2, 0.4F, 0}, -1, 1},
+        {{1, 5, 2}, {1, 0, 2, 0.6F, 0}, -1, 2},
+        {{1, 90, 2}, {1, NB_BANNED, 0.5F, 0, 0}, -1, 2},
+        {{1, 5, 2}, {0, NB_BANNED, 1, 0, 0}, 0, 0},
+        {{1, NAN, 2}, {1, NB_BANNED, 1, 0, 0}, -1, 1},
+        {{1, 5, -INFINITY}, {0, 0, 1, 0, 0}, 0, 2},
+        {{INFINITY, 5, 2}, {0, 0, 2, 0, 0}, -1, 0},
     };
     enum { COUNT = NB_COUNT(trials) };
     float logits[COUNT][WIDTH], log_totals[COUNT] = {0};
@@ -208,10 +214,10 @@ static void edits_decide_the_pick_but_not_its_logit(void **state) {
                                      .top_k = 1,
                                      .top_p = 1,
                                      .given_token = trials[i].given_token,
-                                     .wants_log_total = i < 3 || (i > 4 && i < 10)};
+                                     .wants_log_total = i < 3 || (i > 4 && i < 12)};
     }
     nb_device *device = open_or_skip(state);
-    run_sample(device, &(rows){COUNT, WIDTH, *logits, samplings, edits, COUNT, picks, log_totals});
+    run_sample(device, &(rows){COUNT, WIDTH, *logits, samplings, edits, COUNT, picks, log_totals, NULL, 0});
     nb_device_close(device);
     for (size_t i = 0; i < COUNT; i++) {
         assert_int_equal(picks[i].token, trials[i].picked);
@@ -233,15 +239,15 @@ static void banned_tokens_are_never_drawn(void **state) {
     for (uint32_t row = 0; row < COUNT; row++) {
         for (int32_t token = 0; token < BANNED; token++) {
             logits[row][token] = 9;
-            edits[row][token] = (nb_logit_edit){token, NB_BANNED, 1, 0};
+            edits[row][token] = (nb_logit_edit){token, NB_BANNED, 1, 0, 0};
         }
         samplings[row] = sampling_of((filters){3e38F, top_ks[row % 3], 1, 0}, WIDTH, (uint32_t)jrand48(seed));
         samplings[row].first_edit = row * BANNED;
         samplings[row].edit_count = BANNED;
     }
     nb_device *device = open_or_skip(state);
-    run_sample(device,
-               &(rows){COUNT, WIDTH, *logits, samplings, *edits, (size_t)COUNT * BANNED, picks, NULL});
+    run_sample(device, &(rows){COUNT, WIDTH, *logits, samplings, *edits, (size_t)COUNT * BANNED, picks, NULL,
+                               NULL, 0});
     nb_device_close(device);
     unsigned seen[NB_COUNT(top_ks)] = {0};
     for (size_t row = 0; row < COUNT; row++) {
@@ -252,13 +258,57 @@ static void banned_tokens_are_never_drawn(void **state) {
         assert_int_equal(seen[i], (1U << ALLOWED) - 1);
 }
 
+/* Each row has an edit too, of the token that would otherwise win. */
+static void a_mask_picks_as_bans_do(void **state) {
+    enum { WIDTH = 1999, WORDS = (WIDTH + 31) / 32, COUNT = 24, FAVOURITE = 70 };
+    static const filters ways[] = {{1, 1, 1, 0}, {3e38F, 0, 1, 0}, {2, 40, 0.9F, 0}, {2, 200, 0.9F, 0.01F}};
+    static float logits[COUNT][WIDTH];
+    static nb_logit_edit bans[COUNT][WIDTH];
+    static uint32_t masks[COUNT][WORDS];
+    nb_logit_edit edits[COUNT];
+    nb_sampling masked[COUNT], banned[COUNT];
+    unsigned short seed[3] = {7};
+    for (uint32_t row = 0; row < COUNT; row++) {
+        uint32_t *mask = masks[COUNT - 1 - row];
+        for (size_t word = 0; word < WORDS; word++) {
+            uint32_t kinds[] = {0, (uint32_t)jrand48(seed), row % 3 ? UINT32_MAX : 0};
+            mask[word] = kinds[nrand48(seed) % 3];
+        }
+        bool has_mask = row % 5;
+        for (int32_t token = 0; token < WIDTH; token++) {
+            logits[row][token] = (float)erand48(seed);
+            bool is_allowed = !has_mask || nb_mask_allows(mask, (uint32_t)token);
+            float bias = token == FAVOURITE ? 2 : 0;
+            bans[row][token] =
+                (nb_logit_edit){.token = token, .bias = is_allowed ? bias : NB_BANNED, .penalty = 1};
+        }
+        edits[row] = (nb_logit_edit){.token = FAVOURITE, .bias = 2, .penalty = 1};
+        masked[row] = banned[row] = sampling_of(ways[row % 4], WIDTH, (uint32_t)jrand48(seed));
+        masked[row].first_edit = row;
+        masked[row].edit_count = 1;
+        masked[row].mask = has_mask ? COUNT - row : 0;
+        banned[row].first_edit = row * WIDTH;
+        banned[row].edit_count = WIDTH;
+    }
+    logits[1][5] = NAN; /* which a mask must not hide */
+    masks[COUNT - 2][0] = 0;
+    nb_candidate picks[COUNT] = {0}, expected[COUNT] = {0};
+    nb_device *device = open_or_skip(state);
+    run_sample(device, &(rows){COUNT, WIDTH, *logits, masked, edits, COUNT, picks, NULL, *masks, COUNT});
+    run_sample(device,
+               &(rows){COUNT, WIDTH, *logits, banned, *bans, (size_t)COUNT * WIDTH, expected, NULL, NULL, 0});
+    nb_device_close(device);
+    assert_int_equal(picks[1].token, 5);
+    assert_memory_equal(picks, expected, sizeof picks);
+}
+
 #define ON_EACH_BACK_END(test)                                                                               \
     ON_DEVICE(test, "reference"), ON_DEVICE(test, "cpu"), ON_DEVICE(test, "cuda"), ON_DEVICE(test, "webgpu")
 
 int main(void) {
-    const struct CMUnitTest tests[] = {ON_EACH_BACK_END(draws_follow_the_definition),
-                                       ON_EACH_BACK_END(rows_of_any_width),
-                                       ON_EACH_BACK_END(edits_decide_the_pick_but_not_its_logit),
-                                       ON_EACH_BACK_END(banned_tokens_are_never_drawn)};
+    const struct CMUnitTest tests[] = {
+        ON_EACH_BACK_END(draws_follow_the_definition), ON_EACH_BACK_END(rows_of_any_width),
+        ON_EACH_BACK_END(edits_decide_the_pick_but_not_its_logit),
+        ON_EACH_BACK_END(banned_tokens_are_never_drawn), ON_EACH_BACK_END(a_mask_picks_as_bans_do)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -374,9 +374,9 @@ static void test_a_step_reads_each_output_in_its_own_way(void **state) {
         tokens[i] = i * i % VOCABULARY;
     for (int row = 0; row < SAMPLED; row++) { /* all but token `row % VOCABULARY` */
         for (int i = 0; i < VOCABULARY - 1; i++)
-            bans[row][i] = (nb_logit_edit){(row + 1 + i) % VOCABULARY, NB_BANNED, 1, 0};
+            bans[row][i] = (nb_logit_edit){(row + 1 + i) % VOCABULARY, NB_BANNED, 1, 0, 0};
         nb_sampling sampling = {.edit_count = VOCABULARY - 1, .top_k = 1, .top_p = 1, .given_token = -1};
-        requests[row] = (nb_sample_request){sampling, bans[row], TOP};
+        requests[row] = (nb_sample_request){sampling, bans[row], NULL, TOP};
     }
     nb_model *model = open_model(&families[0], state);
     nb_session *session;

@@ -114,6 +114,17 @@ static int32_t draw_from_row(const float *logits, uint32_t width, float largest,
     }
 }
 
+/* Most words allow all their tokens or none, and those need no look at each bit. */
+static void apply_mask(float *logits, uint32_t width, const uint32_t *mask) {
+    for (uint32_t first = 0; first < width; first += 32) {
+        uint32_t word = mask[first / 32], end = NB_MIN(first + 32, width);
+        for (uint32_t token = first; word == 0 && token < end; token++)
+            logits[token] = nb_masked_logit(logits[token], false);
+        for (uint32_t token = first; word != 0 && word != UINT32_MAX && token < end; token++)
+            logits[token] = nb_masked_logit(logits[token], nb_mask_allows(mask, token));
+    }
+}
+
 static void sample_row(const nb_cpu_job *job, uint64_t row) {
     static const nb_sampling greedy = NB_GREEDY_SAMPLING;
     const nb_sample_op *op = &job->op->sample;
@@ -127,6 +138,8 @@ static void sample_row(const nb_cpu_job *job, uint64_t row) {
         edit->original = logits[edit->token];
         logits[edit->token] = nb_edited_logit(edit->original, edit);
     }
+    if (sampling->mask)
+        apply_mask(logits, op->width, nb_mask_of(op, sampling));
 
     nb_candidate list[NB_MAX_CANDIDATES] = {0};
     nb_cpu_top_of_row(logits, op->width, list, nb_listed_candidates(sampling));

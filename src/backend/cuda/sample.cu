@@ -1,7 +1,7 @@
 /* The SAMPLE operation, by the method of backend/sample.h. It is up to three parts, of which a step of greedy
  * rows needs only the second:
  *
- *     prepare_rows    log totals and edits
+ *     prepare_rows    log totals, edits and masks
  *     top_k.cu        each row's likeliest tokens, in order
  *     pick_tokens     a draw from that list or, a warp to a segment, from the whole row
  *
@@ -38,6 +38,14 @@ static __global__ void __launch_bounds__(ROW_THREADS) prepare_rows(nb_sample_op 
         edit->original = logits[edit->token];
         logits[edit->token] = nb_edited_logit(edit->original, edit);
     }
+    if (!sampling.mask)
+        return;
+    __syncthreads(); /* another thread may have edited the logit that this one masks */
+    const uint32_t *mask = nb_mask_of(&op, &sampling);
+#pragma unroll 8
+    for (uint32_t token = threadIdx.x; token < op.width; token += ROW_THREADS)
+        if (!nb_mask_allows(mask, token))
+            logits[token] = nb_masked_logit(logits[token], false);
 }
 
 /* Lane i of every warp gets the sums of `weigh` over segment i. */

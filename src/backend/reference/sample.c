@@ -116,6 +116,9 @@ void nb_reference_sample(const nb_sample_op *op, const nb_step *step, uint64_t r
         const nb_logit_edit *edit = &op->edits[sampling->first_edit + i];
         ranked[edit->token].logit = nb_edited_logit(logits[edit->token], edit);
     }
+    for (uint32_t token = 0; sampling->mask && token < op->width; token++)
+        ranked[token].logit =
+            nb_masked_logit(ranked[token].logit, nb_mask_allows(nb_mask_of(op, sampling), token));
     qsort(ranked, op->width, sizeof *ranked, by_rank);
 
     int32_t token = ranked[0].token;

@@ -80,6 +80,7 @@ static nb_status prepare_rows(const nb_webgpu_job *job) {
                                .arrays = {{"logits", NB_WGSL_U32, op->logits + job->first * op->width},
                                           {"samplings", NB_WGSL_U32, op->samplings + job->first},
                                           {"edits", NB_WGSL_U32, op->edits},
+                                          {"masks", NB_WGSL_U32, op->masks},
                                           {"log_totals", NB_WGSL_U32, op->log_totals + job->first}},
                                .values = {nb_wgsl_uint("width", op->width)}};
     return nb_webgpu_dispatch(job->gpu, &launch);

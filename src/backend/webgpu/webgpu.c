@@ -12,7 +12,7 @@ static_assert(sizeof(nb_step_token) == 16 && offsetof(nb_step_token, id) == 0 &&
               "a token is one vec4u");
 static_assert(NB_POOLS == 2, "a span's page tables are a vec2u in span.wgsl");
 static_assert(sizeof(nb_candidate) == 8 && offsetof(nb_candidate, logit) == 4, "top.wgsl writes two words");
-static_assert(sizeof(nb_sampling) == 36 && sizeof(nb_logit_edit) == 16, "sampling.wgsl reads them as words");
+static_assert(sizeof(nb_sampling) == 40 && sizeof(nb_logit_edit) == 20, "sampling.wgsl reads them as words");
 static_assert(NB_MAX_HEAD_SIZE <= 4 * NB_WEBGPU_THREADS,
               "a thread of merge.wgsl takes four values of a head");
 static_assert(NB_MAX_CANDIDATES <= (int)NB_WEBGPU_THREADS && NB_MAX_SLOTS <= (int)NB_WEBGPU_THREADS,

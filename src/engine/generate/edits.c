@@ -25,21 +25,55 @@ static nb_status find_turn_enders(nb_editor *editor, const nb_model *model, nb_a
     return NB_OK;
 }
 
-nb_status nb_editor_start(nb_editor *editor, const nb_model *model, float penalty, size_t prompt_length,
-                          size_t max_length, nb_arena *arena) {
+static nb_status copy_biases(nb_editor *editor, const nb_generate_options *options, uint32_t vocabulary,
+                             nb_arena *arena) {
+    NB_REQUIRE(options->logit_biases, "logit_biases is NULL");
+    if (options->logit_bias_count > vocabulary)
+        return NB_FAIL(NB_ERROR_LIMIT, "there are %zu logit biases, but only %u tokens",
+                       options->logit_bias_count, vocabulary);
+    editor->bias_count = options->logit_bias_count;
+    editor->biases = nb_arena_array(arena, editor->bias_count, sizeof *editor->biases);
+    if (!editor->biases)
+        return NB_ERROR_MEMORY;
+    for (size_t i = 0; i < editor->bias_count; i++) {
+        nb_logit_bias given = options->logit_biases[i];
+        NB_REQUIRE((uint32_t)given.token < vocabulary,
+                   "the logit bias of token %d is outside the vocabulary of %u", given.token, vocabulary);
+        NB_REQUIRE(given.bias <= FLT_MAX,
+                   "the logit bias of token %d must be finite, or minus infinity to ban it", given.token);
+        editor->biases[i] = (nb_logit_bias){given.token, fmaxf(given.bias, NB_BANNED)};
+    }
+    return NB_OK;
+}
+
+nb_status nb_editor_start(nb_editor *editor, const nb_model *model, const nb_generate_options *options,
+                          size_t prompt_length, size_t max_length, nb_arena *arena) {
     const nb_generation_config *config = &model->generation;
+    uint32_t vocabulary = model->info.vocabulary;
     *editor = (nb_editor){.config = config,
                           .prompt_length = prompt_length,
-                          .penalty = penalty,
-                          .penalty_window = penalty_window(config, penalty, max_length)};
+                          .penalty = options->repeat_penalty,
+                          .penalty_window = penalty_window(config, options->repeat_penalty, max_length),
+                          .presence_penalty = options->presence_penalty,
+                          .frequency_penalty = options->frequency_penalty,
+                          .counted = prompt_length};
     if (config->min_length || config->min_new_tokens)
         NB_TRY(find_turn_enders(editor, model, arena));
+    if (options->logit_bias_count)
+        NB_TRY(copy_biases(editor, options, vocabulary, arena));
     size_t max_edits = editor->penalty_window + config->bias_count + editor->turn_enders.count;
-    max_edits += config->no_repeat_ngram_size ? max_length : 0;
+    max_edits += editor->bias_count + (config->no_repeat_ngram_size ? max_length : 0);
+    if (editor->presence_penalty != 0 || editor->frequency_penalty != 0) {
+        size_t max_seen = NB_MIN(max_length - prompt_length + 1, vocabulary);
+        editor->seen = nb_arena_array(arena, max_seen, sizeof *editor->seen);
+        if (!editor->seen)
+            return NB_ERROR_MEMORY;
+        max_edits += max_seen;
+    }
     if (!max_edits)
         return NB_OK;
-    editor->edits = nb_arena_array(arena, NB_MIN(max_edits, model->info.vocabulary), sizeof *editor->edits);
-    editor->places = nb_arena_array(arena, model->info.vocabulary, sizeof *editor->places);
+    editor->edits = nb_arena_array(arena, NB_MIN(max_edits, vocabulary), sizeof *editor->edits);
+    editor->places = nb_arena_array(arena, vocabulary, sizeof *editor->places);
     return editor->edits && editor->places ? NB_OK : NB_ERROR_MEMORY;
 }
 
@@ -80,6 +114,26 @@ static void penalise_repeats(nb_editor *editor, nb_tokens history) {
         edit_of(editor, history.ids[i])->penalty = editor->penalty;
 }
 
+static void count_token(nb_editor *editor, int32_t token) {
+    size_t place = 0;
+    while (place < editor->seen_count && editor->seen[place].token != token)
+        place++;
+    editor->seen_count += place == editor->seen_count;
+    editor->seen[place].token = token;
+    editor->seen[place].count++;
+}
+
+/* As OpenAI defines them, these leave the prompt's tokens alone. */
+static void penalise_presence_and_frequency(nb_editor *editor, nb_tokens history) {
+    for (; editor->seen && editor->counted < history.count; editor->counted++)
+        count_token(editor, history.ids[editor->counted]);
+    for (size_t i = 0; i < editor->seen_count; i++) {
+        nb_token_count seen = editor->seen[i];
+        edit_of(editor, seen.token)->deduction =
+            editor->presence_penalty + editor->frequency_penalty * (float)seen.count;
+    }
+}
+
 static void ban_repeated_ngrams(nb_editor *editor, nb_tokens history) {
     size_t size = editor->config->no_repeat_ngram_size;
     for (size_t start = 0; size && start + size <= history.count; start++)
@@ -98,7 +152,10 @@ static void ban_an_early_end(nb_editor *editor, nb_tokens history) {
 void nb_editor_list(nb_editor *editor, nb_tokens history) {
     editor->count = 0;
     add_published_biases(editor, history);
+    for (size_t i = 0; i < editor->bias_count; i++)
+        add_bias(editor, editor->biases[i].token, editor->biases[i].bias);
     penalise_repeats(editor, history);
+    penalise_presence_and_frequency(editor, history);
     ban_repeated_ngrams(editor, history);
     ban_an_early_end(editor, history);
 }

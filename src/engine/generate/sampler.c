@@ -2,12 +2,18 @@
 
 #include "base/error.h"
 
+enum { MAX_PENALTY = 100 };
+
 nb_status nb_check_sampling(const nb_generate_options *options) {
     NB_REQUIRE(isfinite(options->temperature) && options->temperature >= 0, "temperature must be 0 or more");
     NB_REQUIRE(options->top_p >= 0 && options->top_p <= 1, "top_p must be from 0 to 1");
     NB_REQUIRE(options->min_p >= 0 && options->min_p <= 1, "min_p must be from 0 to 1");
     NB_REQUIRE(isfinite(options->repeat_penalty) && options->repeat_penalty >= 0,
                "repeat_penalty must be 0 or more");
+    NB_REQUIRE(fabsf(options->presence_penalty) <= MAX_PENALTY, "presence_penalty must be from -%d to %d",
+               MAX_PENALTY, MAX_PENALTY);
+    NB_REQUIRE(fabsf(options->frequency_penalty) <= MAX_PENALTY, "frequency_penalty must be from -%d to %d",
+               MAX_PENALTY, MAX_PENALTY);
     return NB_OK;
 }
 

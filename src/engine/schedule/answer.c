@@ -25,33 +25,81 @@ static uint32_t top_count(const nb_answer *answer, size_t position) {
     return has_logprobs(answer, position) ? NB_MIN(answer->request.top_logprobs, answer->vocabulary) : 0;
 }
 
+static bool has_forced_token(const nb_answer *answer) {
+    return answer->next_forced < answer->forced_count;
+}
+
 static nb_sample_request sample(nb_run *run, size_t position) {
     nb_answer *answer = answer_of(run->job);
     nb_sample_request request = {.sampling = NB_GREEDY_SAMPLING, .top = top_count(answer, position)};
+    answer->is_masked = false;
     if (scores_prompt(answer, position)) {
         request.sampling.given_token = run->prefix.ids[position + 1];
+    } else if (has_forced_token(answer)) {
+        request.sampling.given_token = answer->forced[answer->next_forced];
     } else {
-        size_t generated = answer->decoder.piece.generated_tokens;
+        size_t generated = run->prefix.count - answer->decoder.piece.prompt_tokens;
         nb_editor_list(&answer->editor, run->prefix);
         request.sampling = nb_sampling_for(&answer->options, answer->vocabulary, generated);
         request.sampling.edit_count = answer->editor.count;
         request.edits = answer->editor.edits;
+        answer->is_masked = answer->constraint && nb_constraint_restricts(answer->constraint);
+        request.mask = answer->is_masked ? answer->mask : NULL;
     }
     request.sampling.wants_log_total = has_logprobs(answer, position);
     return request;
 }
 
+static nb_status make_mask(nb_run *run) {
+    nb_answer *answer = answer_of(run->job);
+    if (!answer->is_masked)
+        return NB_OK;
+    return nb_constraint_mask(answer->constraint, answer->mask, nb_mask_words(answer->vocabulary));
+}
+
+static nb_status find_forced_tokens(nb_answer *answer) {
+    answer->next_forced = answer->forced_count = 0;
+    NB_TRY(nb_constraint_forced(answer->constraint, answer->forced, NB_MAX_FORCED_TOKENS,
+                                &answer->forced_count));
+    for (size_t i = 0; i < answer->forced_count; i++)
+        NB_TRY(nb_constraint_take(answer->constraint, answer->forced[i]));
+    return NB_OK;
+}
+
+static nb_status constrain_after(nb_answer *answer, int32_t token) {
+    if (has_forced_token(answer)) {
+        answer->next_forced++; /* the constraint has taken it already */
+        return NB_OK;
+    }
+    NB_REQUIRE(
+        !answer->is_masked || nb_mask_allows(answer->mask, (uint32_t)token),
+        "every token that the reply's schema, pattern or tools allow here is banned, by a logit bias or by "
+        "the model's generation settings");
+    NB_TRY(nb_constraint_take(answer->constraint, token));
+    return find_forced_tokens(answer);
+}
+
 static nb_status take(nb_run *run, const void *outputs, size_t count) {
     nb_answer *answer = answer_of(run->job);
     const nb_sample *samples = outputs;
+    if (answer->decoder.piece.finish)
+        return NB_OK; /* at a forced token, while this step ran */
     for (size_t i = 0; i < count; i++)
         NB_TRY(nb_check_logits(&samples[i].pick.logit, 1));
+    if (!scores_prompt(answer, run->next_output + count - 1)) {
+        int32_t token = samples[count - 1].pick.token;
+        if (answer->constraint)
+            NB_TRY(constrain_after(answer, token));
+        nb_decoder_take(&answer->decoder, token);
+    }
     answer->unsent = samples;
     answer->unsent_count = count;
     answer->unsent_position = run->next_output;
-    if (!scores_prompt(answer, run->next_output + count - 1))
-        nb_decoder_take(&answer->decoder, samples[count - 1].pick.token);
     return NB_OK;
+}
+
+static void append_token(nb_answer *answer, int32_t token) {
+    nb_buffer_append(&answer->ids, &token, sizeof token); /* cannot fail: there is room */
 }
 
 /* The last token that is picked is never run. */
@@ -65,9 +113,22 @@ static void complete(nb_scheduler *scheduler, nb_run *run) {
         nb_run_finish(scheduler, run, length);
         return;
     }
-    nb_buffer_append(&answer->ids, &piece->token, sizeof piece->token); /* cannot fail: there is room */
+    append_token(answer, piece->token);
+    while (has_forced_token(answer) && !answer->request.logprobs &&
+           nb_id_count(&answer->ids) < answer->max_length)
+        append_token(answer, answer->forced[answer->next_forced++]);
     run->prefix = nb_tokens_of(&answer->ids);
+    run->next_output = run->prefix.count - 1;
     nb_run_continue(scheduler, run, length);
+}
+
+bool nb_answer_decode_forced(nb_answer *answer) {
+    const nb_piece *last = &answer->decoder.piece;
+    size_t decoded = last->prompt_tokens + last->generated_tokens;
+    if (last->finish || decoded >= nb_id_count(&answer->ids))
+        return false;
+    nb_decoder_take(&answer->decoder, nb_ids(&answer->ids)[decoded]);
+    return true;
 }
 
 /* ---- Events ---- */
@@ -102,20 +163,27 @@ static void notify(nb_job *job) {
     for (size_t i = 0; i < answer->unsent_count; i++)
         send_event(answer, answer->unsent_position + i, &answer->unsent[i]);
     answer->unsent_count = 0;
+    while (nb_answer_decode_forced(answer))
+        send_event(answer, answer->decoder.piece.prompt_tokens,
+                   &(nb_sample){.pick.token = answer->decoder.piece.token});
     if (job->runs)
         return;
-    if (job->status != NB_OK)
+    if (job->status != NB_OK && !answer->decoder.piece.finish)
         answer->request.on_event(answer->request.user, &(nb_event){.status = nb_job_status(job)});
     nb_answer_free(job);
 }
 
+/* A stop string among forced tokens ends an answer before its run. */
 static bool is_wanted(nb_job *job) {
-    const nb_request *request = &answer_of(job)->request;
-    return !request->is_wanted || request->is_wanted(request->user);
+    const nb_answer *answer = answer_of(job);
+    if (answer->decoder.piece.finish)
+        return false;
+    return !answer->request.is_wanted || answer->request.is_wanted(answer->request.user);
 }
 
 static const nb_job_kind generating = {.queue = NB_GENERATING,
                                        .sample = sample,
+                                       .make_mask = make_mask,
                                        .take = take,
                                        .complete = complete,
                                        .is_wanted = is_wanted,
@@ -133,6 +201,14 @@ static nb_status read_options(const nb_model *model, const nb_generate_options *
     return nb_generation_config_check(&model->generation, options);
 }
 
+static nb_status start_constraint(nb_answer *answer, const nb_prompt *prompt, const nb_prompt_text *text) {
+    NB_TRY(nb_constraint_create(prompt, text, &answer->options, &answer->constraint));
+    if (!answer->constraint)
+        return NB_OK;
+    answer->mask = nb_arena_array(&answer->arena, nb_mask_words(answer->vocabulary), sizeof *answer->mask);
+    return answer->mask ? find_forced_tokens(answer) : NB_ERROR_MEMORY;
+}
+
 static nb_status read_prompt(nb_answer *answer, const nb_session *session, const nb_prompt *prompt,
                              nb_prompt_text *text) {
     NB_TRY(nb_prompt_render(session, prompt, text));
@@ -141,7 +217,8 @@ static nb_status read_prompt(nb_answer *answer, const nb_session *session, const
                             &answer->arena));
     NB_TRY(nb_check_fit(session, nb_id_count(&text->ids), 0));
     NB_TRY(nb_session_check_ids(session, nb_ids(&text->ids), nb_id_count(&text->ids), "token id"));
-    return nb_session_check_head(session, NB_HEAD_VOCABULARY);
+    NB_TRY(nb_session_check_head(session, NB_HEAD_VOCABULARY));
+    return start_constraint(answer, prompt, text);
 }
 
 static nb_status start(nb_answer *answer, const nb_session *session, const nb_prompt *prompt,
@@ -157,7 +234,8 @@ static nb_status start(nb_answer *answer, const nb_session *session, const nb_pr
     const nb_decoder *decoder = &answer->decoder;
     size_t length = nb_id_count(&answer->ids);
     size_t max_added =
-        NB_MIN(decoder->context - length, decoder->max_tokens ? decoder->max_tokens : SIZE_MAX);
+        NB_MIN(decoder->context - length, decoder->max_tokens ? decoder->max_tokens - 1 : SIZE_MAX);
+    answer->max_length = length + max_added;
     NB_TRY(nb_buffer_reserve(&answer->ids, max_added * sizeof(int32_t)));
     answer->run = (nb_run){.job = &answer->job,
                            .prefix = nb_tokens_of(&answer->ids),
@@ -166,7 +244,7 @@ static nb_status start(nb_answer *answer, const nb_session *session, const nb_pr
     if (answer->request.on_event)
         NB_TRY(nb_origin_create(answer->request.cache_scope, length, prompt->messages != NULL,
                                 &answer->job.origin));
-    return nb_editor_start(&answer->editor, model, answer->options.repeat_penalty, length, length + max_added,
+    return nb_editor_start(&answer->editor, model, &answer->options, length, answer->max_length,
                            &answer->arena);
 }
 
@@ -191,6 +269,7 @@ nb_status nb_answer_create(const nb_session *session, const nb_prompt *prompt,
 void nb_answer_free(nb_job *job) {
     nb_answer *answer = answer_of(job);
     nb_origin_release(job->origin);
+    nb_constraint_free(answer->constraint);
     nb_buffer_free(&answer->ids);
     nb_arena_free(&answer->arena);
     free(answer);

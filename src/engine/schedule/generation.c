@@ -40,8 +40,9 @@ nb_status nb_generation_next(nb_generation *generation, const nb_piece **piece) 
     NB_REQUIRE(generation && piece, "generation or piece is NULL");
     const nb_job *job = &generation->answer->job;
     const nb_piece *next = &generation->answer->decoder.piece;
-    while (next->generated_tokens == generation->pieces_given && job->runs)
-        nb_scheduler_step(generation->scheduler);
+    while (next->generated_tokens == generation->pieces_given && !next->finish && job->runs)
+        if (!nb_answer_decode_forced(generation->answer))
+            nb_scheduler_step(generation->scheduler);
     if (next->generated_tokens == generation->pieces_given) {
         NB_TRY(nb_job_status(job));
         return NB_FAIL(NB_ERROR_ARGUMENT, "the generation has finished");

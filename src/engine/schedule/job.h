@@ -39,6 +39,8 @@ typedef struct nb_job_kind {
     nb_queue queue;
     /* NB_GENERATING alone. How to pick a token from the output at a position. */
     nb_sample_request (*sample)(nb_run *run, size_t position);
+    /* May be NULL. Fills in the mask that `sample` named, while a GPU runs the step. */
+    nb_status (*make_mask)(nb_run *run);
     /* Takes the outputs from `next_output` on: samples, or rows of the job's readout. They last until the
      * next step is collected. */
     nb_status (*take)(nb_run *run, const void *outputs, size_t count);

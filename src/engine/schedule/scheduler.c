@@ -248,7 +248,9 @@ static void advance_run(nb_scheduler *scheduler, nb_run *run, nb_step_input inpu
     const nb_job_kind *kind = run->job->kind;
     const nb_sequence *sequence = sequence_of(scheduler, run);
     bool is_complete = nb_unread_tokens(sequence) == 0;
-    nb_status status = input.outputs ? kind->take(run, outputs, input.outputs) : NB_OK;
+    nb_status status = nb_job_status(run->job);
+    if (status == NB_OK && input.outputs)
+        status = kind->take(run, outputs, input.outputs);
     run->next_output += input.outputs;
     run->tokens_read += input.tokens;
     run->has_completed |= is_complete;
@@ -260,9 +262,18 @@ static void advance_run(nb_scheduler *scheduler, nb_run *run, nb_step_input inpu
         kind->complete(scheduler, run);
 }
 
+static void make_masks(const nb_scheduled_step *step) {
+    for (size_t i = 0; i < step->plan.input_count; i++) {
+        nb_run *run = step->runs[i];
+        if (step->inputs[i].outputs && run->job->kind->make_mask)
+            nb_job_fail(run->job, run->job->kind->make_mask(run));
+    }
+}
+
 static void collect_step(nb_scheduler *scheduler) {
     const nb_scheduled_step *step = &scheduler->step;
     scheduler->in_flight = false;
+    make_masks(step);
     nb_status status = nb_session_collect(scheduler->session);
     if (status != NB_OK) {
         if (step->plan.input_count > 1)

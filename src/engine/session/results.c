@@ -36,18 +36,21 @@ static nb_results sizes_of(const nb_model *model, uint32_t batch) {
                         .logits.bytes = rows * NB_MAX(vocabulary, 2) * sizeof(float),
                         .selected.bytes = vocabulary * sizeof(uint32_t),
                         .orders.bytes = sizeof(nb_sample_orders) + edits * sizeof(nb_logit_edit),
+                        .masks.bytes = rows * nb_mask_words((uint32_t)vocabulary) * sizeof(uint32_t),
                         .report.bytes = sizeof(nb_step_report) + value_bytes};
 }
 
 uint64_t nb_results_bytes(const nb_model *model, uint32_t batch) {
     nb_results sizes = sizes_of(model, batch);
-    return sizes.logits.bytes + sizes.selected.bytes + sizes.orders.bytes + sizes.report.bytes;
+    return sizes.logits.bytes + sizes.selected.bytes + sizes.orders.bytes + sizes.masks.bytes +
+           sizes.report.bytes;
 }
 
 nb_status nb_results_create(nb_results *results, nb_arena *arena, const nb_model *model, uint32_t batch,
                             nb_activations *activations) {
     *results = sizes_of(model, batch);
-    nb_memory *owned[] = {&results->logits, &results->selected, &results->orders, &results->report};
+    nb_memory *owned[] = {&results->logits, &results->selected, &results->orders, &results->masks,
+                          &results->report};
     for (size_t i = 0; i < NB_COUNT(owned); i++)
         NB_TRY(nb_device_allocate(model->device, owned[i]->bytes, owned[i]));
 
@@ -60,15 +63,18 @@ nb_status nb_results_create(nb_results *results, nb_arena *arena, const nb_model
     activations->sample = (nb_sample_op){.samplings = orders->samplings,
                                          .edits = orders->edits,
                                          .picks = report->picks,
-                                         .log_totals = report->log_totals};
+                                         .log_totals = report->log_totals,
+                                         .masks = results->masks.data};
 
     results->host_orders = nb_arena_array(arena, results->orders.bytes, 1);
     results->host_report = nb_arena_array(arena, results->report.bytes, 1);
-    return results->host_orders && results->host_report ? NB_OK : NB_ERROR_MEMORY;
+    results->host_masks = nb_arena_array(arena, results->masks.bytes, 1);
+    return results->host_orders && results->host_masks && results->host_report ? NB_OK : NB_ERROR_MEMORY;
 }
 
 void nb_results_free(nb_results *results) {
-    nb_memory owned[] = {results->logits, results->selected, results->orders, results->report};
+    nb_memory owned[] = {results->logits, results->selected, results->orders, results->masks,
+                         results->report};
     for (size_t i = 0; results->model && i < NB_COUNT(owned); i++)
         nb_device_deallocate(results->model->device, owned[i]);
 }
@@ -84,7 +90,9 @@ static void plan_samples(const nb_results *results, nb_turn *turn) {
         edits += request->sampling.edit_count;
         if (edits > results->edit_capacity)
             break;
-        nb_shape_add_sampling(&turn->shape, &request->sampling);
+        nb_sampling sampling = request->sampling;
+        sampling.mask = request->mask ? ++turn->masks : 0;
+        nb_shape_add_sampling(&turn->shape, &sampling);
         turn->shape.candidates = NB_MAX(turn->shape.candidates, request->top);
     }
 }
@@ -114,14 +122,21 @@ nb_turn nb_results_plan_turn(const nb_results *results, const nb_readout *readou
 
 static nb_status send_samplings(nb_results *results, const nb_turn *turn) {
     nb_sample_orders *orders = results->host_orders;
-    uint32_t edits = 0;
+    size_t words = nb_mask_words(results->model->transformer.vocabulary);
+    uint32_t edits = 0, masks = 0;
     for (uint32_t row = 0; row < turn->rows; row++) {
         const nb_sample_request *request = &turn->readout->requests[turn->first + row];
         orders->samplings[row] = request->sampling;
         orders->samplings[row].first_edit = edits;
         for (uint32_t i = 0; i < request->sampling.edit_count; i++)
             orders->edits[edits++] = request->edits[i];
+        if (request->mask) {
+            memcpy(results->host_masks + masks * words, request->mask, words * sizeof(uint32_t));
+            orders->samplings[row].mask = ++masks;
+        }
     }
+    NB_TRY(nb_device_copy(results->model->device, results->masks,
+                          nb_host(results->host_masks, masks * words * sizeof(uint32_t))));
     uint64_t bytes = sizeof *orders + edits * sizeof *orders->edits;
     return nb_device_copy(results->model->device, results->orders, nb_host(orders, bytes));
 }

@@ -14,8 +14,9 @@ typedef struct nb_results {
     nb_memory logits;
     nb_memory selected; /* token ids */
 
-    /* Each of these two is on the device and on the host. */
-    nb_memory orders, report;
+    /* Each of these three is on the device and on the host. */
+    nb_memory orders, masks, report;
+    uint32_t *host_masks;
     struct nb_sample_orders *host_orders;
     struct nb_step_report *host_report;
     uint32_t host_overflow; /* the report's flag, for attention that runs on the host */
@@ -26,6 +27,7 @@ typedef struct nb_turn {
     const nb_readout *readout;
     uint32_t first;
     uint32_t rows;
+    uint32_t masks;
     nb_step_shape shape; /* its fields for the head */
 } nb_turn;
 

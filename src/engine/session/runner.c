@@ -274,12 +274,12 @@ static nb_status run_forward(nb_runner *runner, bool headless) {
     return runner->shape.tokens ? run_pass(runner, &parts[NB_SECOND_PART]) : NB_OK;
 }
 
-/* Has no rows unless it takes all the step's outputs. */
+/* Has no rows unless it takes all the step's outputs, and can be sent before any mask is made. */
 static nb_turn find_only_turn(const nb_runner *runner, const nb_step_plan *plan) {
     if (plan->readout_count != 1 || plan->readouts->head == NB_HEAD_NONE)
         return (nb_turn){0};
     nb_turn turn = nb_results_plan_turn(&runner->results, plan->readouts, 0);
-    return turn.rows && turn.rows == plan->readouts->rows ? turn : (nb_turn){0};
+    return turn.rows && turn.rows == plan->readouts->rows && !turn.masks ? turn : (nb_turn){0};
 }
 
 nb_status nb_runner_submit(nb_runner *runner, nb_pages *pages, nb_sequence *sequences,

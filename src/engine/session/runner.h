@@ -1,8 +1,8 @@
 /* Runs a model's forward pass a step at a time. It owns the device memory of a session: the KV pages, the
  * states, the activations, and the step buffer, which it fills on the host and sends in one copy.
  *
- * A step whose outputs are all read in one turn runs as one program. In any other the head is left out, and
- * takes its turns when the step is collected. */
+ * A step whose outputs are all read in one turn, with no mask, runs as one program. In any other the head is
+ * left out, and takes its turns when the step is collected. */
 #ifndef NB_ENGINE_SESSION_RUNNER_H
 #define NB_ENGINE_SESSION_RUNNER_H
 

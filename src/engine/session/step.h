@@ -14,8 +14,10 @@ typedef struct nb_step_input {
 
 /* How one output's token is to be picked. */
 typedef struct nb_sample_request {
-    nb_sampling sampling; /* but for its first_edit */
+    nb_sampling sampling; /* but for its first_edit and mask */
     const nb_logit_edit *edits;
+    const uint32_t
+        *mask;    /* or NULL. It is not read until the step is collected, so it can be made meanwhile */
     uint32_t top; /* how many of the largest logits to give too */
 } nb_sample_request;
 

@@ -1,13 +1,31 @@
-// The first part of SAMPLE: one row's log total, and then its edits.
+// The first part of SAMPLE: one row's log total, and then its edits and its mask.
 
 const BANNED_BITS = 0xff7fffffu;
 
-// As nb_edited_logit. Overflow is caught by its bits.
-fn edited(bits: u32, bias: u32, penalty: f32) -> u32 {
+// Overflow is caught by its bits.
+fn clamped(value: f32) -> u32 {
+    let bits = bitcast<u32>(value);
+    return (bits & 0x80000000u) | min(bits & 0x7fffffffu, 0x7f7fffffu);
+}
+
+// As nb_edited_logit.
+fn edited(bits: u32, edit: u32) -> u32 {
+    let bias = edits[edit + EDIT_BIAS];
+    let penalty = bitcast<f32>(edits[edit + EDIT_PENALTY]);
     let biased = bitcast<f32>(bits) + bitcast<f32>(bias);
-    let penalised = bitcast<u32>(select(biased * penalty, biased / penalty, biased > 0.0));
-    let clamped = (penalised & 0x80000000u) | min(penalised & 0x7fffffffu, 0x7f7fffffu);
-    return select(bits, select(clamped, BANNED_BITS, bias == BANNED_BITS), is_finite(bits));
+    let penalised = bitcast<f32>(clamped(select(biased * penalty, biased / penalty, biased > 0.0)));
+    let lowered = clamped(penalised - bitcast<f32>(edits[edit + EDIT_DEDUCTION]));
+    return select(bits, select(lowered, BANNED_BITS, bias == BANNED_BITS), is_finite(bits));
+}
+
+fn apply_mask(start: u32, number: u32) {
+    let mask = at.masks + (number - 1u) * ((p.width + 31u) / 32u);
+    for (var token = thread; token < p.width; token += THREADS) {
+        let is_allowed = ((masks[mask + token / 32u] >> (token % 32u)) & 1u) != 0u;
+        if !is_allowed && is_finite(logits[start + token]) {
+            logits[start + token] = BANNED_BITS;
+        }
+    }
 }
 
 fn run(row: u32) {
@@ -24,6 +42,10 @@ fn run(row: u32) {
         let place = start + edits[edit + EDIT_TOKEN];
         let original = logits[place];
         edits[edit + EDIT_ORIGINAL] = original;
-        logits[place] = edited(original, edits[edit + EDIT_BIAS], bitcast<f32>(edits[edit + EDIT_PENALTY]));
+        logits[place] = edited(original, edit);
+    }
+    storageBarrier();
+    if sampling.mask != 0u {
+        apply_mask(start, sampling.mask);
     }
 }
