@@ -17,15 +17,23 @@ bool nb_is_blank(nb_text text) {
     return true;
 }
 
-static nb_status write_chat(const nb_prompt *chat, nb_prompt_text *text) {
+static size_t length_of_last_message(const nb_marked_text *chat) {
+    size_t start = chat->text.length;
+    while (start > 0 && chat->is_literal.data[start - 1] == NB_MARK_MESSAGE)
+        start--;
+    return chat->text.length - start;
+}
+
+static nb_status write_chat(nb_prompt chat, nb_prompt_text *text) {
     nb_buffer copy = {0};
-    NB_TRY(nb_buffer_append(&copy, chat->messages, nb_size_mul(chat->message_count, sizeof *chat->messages)));
+    NB_TRY(nb_buffer_append(&copy, chat.messages, nb_size_mul(chat.message_count, sizeof *chat.messages)));
     nb_message *messages = (nb_message *)(void *)copy.data;
-    for (size_t i = 0; i < chat->message_count; i++)
+    for (size_t i = 0; i < chat.message_count; i++)
         messages[i].content = nb_without_bom(messages[i].content);
-    nb_status status =
-        nb_render_chat(text->tokenizer, messages, chat->message_count, chat->thinking, &text->marked);
+    chat.messages = messages;
+    nb_status status = nb_render_chat(text->tokenizer, &chat, &text->marked);
     nb_buffer_free(&copy);
+    text->continued = chat.continue_last ? length_of_last_message(&text->marked) : 0;
     return status;
 }
 
@@ -36,12 +44,15 @@ nb_status nb_prompt_write(const nb_prompt *prompt, nb_prompt_text *text) {
                "a prompt has exactly one of messages, text and ids");
     NB_REQUIRE(given.messages || given.thinking == NB_THINKING_DEFAULT,
                "thinking is set through the chat template, so it needs a prompt of messages");
+    NB_REQUIRE(given.messages || !(given.tool_count || given.reasoning_effort ||
+                                   given.template_arguments.length || given.continue_last),
+               "tools, reasoning_effort, template_arguments and continue_last need a prompt of messages");
     text->form = given.messages ? NB_PROMPT_CHAT : given.ids ? NB_PROMPT_IDS : NB_PROMPT_RAW;
     if (given.messages)
-        return write_chat(&given, text);
+        return write_chat(given, text);
     if (given.ids)
         return nb_buffer_append(&text->ids, given.ids, nb_size_mul(given.id_count, sizeof *given.ids));
-    return nb_marked_text_append(&text->marked, nb_without_bom(given.text), false);
+    return nb_marked_text_append(&text->marked, nb_without_bom(given.text), NB_MARK_NONE);
 }
 
 /* A template's own words, or a system message, would make a prompt of nothing, and the model would answer it.
@@ -54,7 +65,8 @@ static bool is_empty_chat(const nb_prompt *prompt) {
         bool is_user = strcmp(message.role, "user") == 0;
         if (has_blank_question && strcmp(message.role, "assistant") == 0)
             break;
-        if (is_user && !nb_is_blank(message.content))
+        bool is_from_tools = message.tool_call_count || strcmp(message.role, "tool") == 0;
+        if (is_from_tools || (is_user && !nb_is_blank(message.content)))
             return false;
         has_blank_question |= is_user;
         is_empty &= nb_is_blank(message.content);

@@ -11,6 +11,7 @@ typedef struct nb_prompt_text {
     uint32_t context; /* as for nb_encode_within */
     enum { NB_PROMPT_CHAT, NB_PROMPT_RAW, NB_PROMPT_IDS } form;
     nb_marked_text marked; /* empty for a prompt of ids */
+    size_t continued;      /* with continue_last, the bytes at its end that are already the reply's text */
     nb_buffer ids;         /* int32_t */
 } nb_prompt_text;
 

@@ -32,6 +32,7 @@
 #define NB_TEMPLATE_JSON_FILE "chat_template.json"
 #define NB_TEMPLATES_FOLDER "additional_chat_templates"
 #define NB_DEFAULT_TEMPLATE_FILE NB_TEMPLATES_FOLDER "/default.jinja"
+#define NB_TOOL_TEMPLATE_FILE NB_TEMPLATES_FOLDER "/tool_use.jinja"
 
 /* Those of sentence-transformers. Each module that the first lists has a folder with an NB_CONFIG_FILE. */
 #define NB_MODULES_FILE "modules.json"

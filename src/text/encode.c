@@ -17,19 +17,20 @@ typedef struct encoding {
     nb_buffer spaced; /* the piece of that in hand, after a spare space */
 } encoding;
 
-nb_status nb_marked_text_append(nb_marked_text *marked, nb_text text, bool is_literal) {
+nb_status nb_marked_text_append(nb_marked_text *marked, nb_text text, nb_mark mark) {
     if (text.length > ((size_t)MAX_TEXT_MIB << 20) - marked->text.length)
         return NB_FAIL(NB_ERROR_LIMIT, "the text is longer than %d MiB", MAX_TEXT_MIB);
     nb_buffer *marks = &marked->is_literal;
     NB_TRY(nb_buffer_reserve(marks, text.length));
     NB_TRY(nb_buffer_append(&marked->text, text.data, text.length));
-    memset(marks->data + marks->length, is_literal, text.length);
+    memset(marks->data + marks->length, (int)mark, text.length);
     marks->length += text.length;
     return NB_OK;
 }
 
 nb_status nb_marked_text_copy(nb_marked_text *marked, const nb_marked_text *from, size_t start, size_t end) {
-    NB_TRY(nb_marked_text_append(marked, nb_text_part(nb_buffer_text(&from->text), start, end), false));
+    NB_TRY(
+        nb_marked_text_append(marked, nb_text_part(nb_buffer_text(&from->text), start, end), NB_MARK_NONE));
     memcpy(marked->is_literal.data + marked->is_literal.length - (end - start),
            nb_buffer_text(&from->is_literal).data + start, end - start);
     return NB_OK;
@@ -37,6 +38,18 @@ nb_status nb_marked_text_copy(nb_marked_text *marked, const nb_marked_text *from
 
 void nb_marked_text_cut(nb_marked_text *marked, size_t length) {
     marked->text.length = marked->is_literal.length = length;
+}
+
+size_t nb_marked_find_own(const nb_marked_text *marked, nb_text part, size_t start) {
+    for (size_t at = start; at + part.length <= marked->text.length; at++) {
+        size_t same = 0;
+        while (same < part.length && marked->text.data[at + same] == part.data[same] &&
+               !marked->is_literal.data[at + same])
+            same++;
+        if (same == part.length)
+            return at;
+    }
+    return marked->text.length;
 }
 
 size_t nb_marked_length_without(const nb_marked_text *marked, char trailing) {

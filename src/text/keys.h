@@ -19,6 +19,7 @@
 #define NB_KEY_ADD_BOS "tokenizer.ggml.add_bos_token"
 #define NB_KEY_ADD_SPACE "tokenizer.ggml.add_space_prefix"
 #define NB_KEY_CHAT_TEMPLATE "tokenizer.chat_template"
+#define NB_KEY_TOOL_TEMPLATE "tokenizer.chat_template.tool_use"
 
 #define NB_KEY_REFUSAL "tokenizer.nibble.refusal"   /* why a checkpoint's tokenizer cannot be used */
 #define NB_KEY_PATTERNS "tokenizer.nibble.patterns" /* for a pre-tokenizer that has no GGUF name */

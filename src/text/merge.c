@@ -78,7 +78,8 @@ static void consider(merging *job, uint32_t left) {
         rank = entry->number;
         merged = rank ? entry->token : -1;
     }
-    if (merged >= 0)
+    /* Only SentencePiece can merge its way to a marker, whose name must stay text here. */
+    if (merged >= 0 && (vocabulary->byte_level || !vocabulary->tokens[merged].is_marker))
         push(job, (candidate){(uint64_t)rank << 32 | left, second->next, merged});
 }
 

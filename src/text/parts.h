@@ -28,7 +28,8 @@ struct nb_tokenizer {
     int32_t eos;
     int32_t unknown;
     int32_t padding;
-    nb_text chat_template; /* a NUL follows it */
+    nb_text chat_template; /* a NUL follows each of these two */
+    nb_text tool_template; /* for a chat with tools; most often the same */
     nb_template_token *template_tokens;
     size_t template_token_count;
 };

@@ -1,6 +1,8 @@
 #include "text/specials.h"
 
 #include "base/error.h"
+#include "base/numbers.h"
+#include "text/tokenizer.h"
 #include "text/unicode.h"
 
 /* The first limit bounds the work at each byte of a text. */
@@ -36,24 +38,27 @@ nb_status nb_specials_create(nb_specials *specials, const nb_vocabulary *vocabul
 }
 
 /* Normalizing loses the marks on users' text, so a token that must heed them is always found before. */
-static bool may_match(nb_token token, nb_match_pass pass, bool covers_literal) {
+static bool may_match(nb_token token, nb_match_pass pass, nb_mark strictest) {
     if (nb_token_is_control(token) || token.flags & NB_TOKEN_GUARDED)
-        return pass & NB_MATCH_RAW && !covers_literal;
+        return pass & NB_MATCH_RAW && strictest == NB_MARK_NONE;
+    if (token.is_marker)
+        return pass & NB_MATCH_RAW && strictest != NB_MARK_DATA;
     return pass & (token.flags & NB_TOKEN_NORMALIZED ? NB_MATCH_NORMALIZED : NB_MATCH_RAW);
 }
 
 int32_t nb_specials_match(const nb_specials *specials, const nb_vocabulary *vocabulary, nb_match_pass pass,
                           nb_text text, const char *is_literal, size_t *length) {
     int32_t longest = -1;
-    bool covers_literal = false;
+    nb_mark strictest = NB_MARK_NONE;
     uint32_t parent = 0;
     for (size_t i = 0; i < text.length; i++) {
         const nb_pair_entry *node = nb_pair_map_find(&specials->trie, parent, (uint8_t)text.data[i]);
         parent = node->number;
         if (!parent)
             break;
-        covers_literal = covers_literal || (is_literal && is_literal[i]);
-        if (node->token >= 0 && may_match(vocabulary->tokens[node->token], pass, covers_literal)) {
+        if (is_literal)
+            strictest = NB_MAX(strictest, (nb_mark)is_literal[i]);
+        if (node->token >= 0 && may_match(vocabulary->tokens[node->token], pass, strictest)) {
             longest = node->token;
             *length = i + 1;
         }

@@ -16,8 +16,8 @@ typedef struct nb_specials {
 /* `names` has an item for each token. */
 nb_status nb_specials_create(nb_specials *specials, const nb_vocabulary *vocabulary, const nb_text *names,
                              nb_arena *arena);
-/* The longest special token of that pass that starts `text`, or -1. A control or guarded token may not cover
- * a byte that is set in `is_literal`, which may be NULL. */
+/* The longest special token of that pass that starts `text`, or -1. `is_literal` is NULL, or has an nb_mark
+ * for each byte, which the token must heed. */
 int32_t nb_specials_match(const nb_specials *specials, const nb_vocabulary *vocabulary, nb_match_pass pass,
                           nb_text text, const char *is_literal, size_t *length);
 

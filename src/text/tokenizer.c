@@ -96,13 +96,23 @@ static nb_status read_settings(nb_tokenizer *tokenizer, const nb_metadata *metad
     /* Early files of Gemma 4 say that it wants no BOS. It does. */
     tokenizer->adds_bos = (tokenizer->adds_bos || gemma4) && tokenizer->bos >= 0;
     tokenizer->rules.unknown = drop_unknown ? -1 : tokenizer->unknown;
+    return NB_OK;
+}
 
+static nb_status read_template(nb_arena *arena, const nb_metadata *metadata, const char *key, nb_text *copy) {
     nb_text source = {0};
-    NB_TRY(nb_metadata_get_text(metadata, NB_KEY_CHAT_TEMPLATE, &source));
+    NB_TRY(nb_metadata_get_text(metadata, key, &source));
     NB_TRY(nb_jinja_check_length(source));
-    tokenizer->chat_template =
-        (nb_text){nb_arena_string(&tokenizer->arena, source.data, source.length), source.length};
-    return tokenizer->chat_template.data ? NB_OK : NB_ERROR_MEMORY;
+    *copy = (nb_text){nb_arena_string(arena, source.data, source.length), source.length};
+    return copy->data ? NB_OK : NB_ERROR_MEMORY;
+}
+
+static nb_status read_templates(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
+    NB_TRY(read_template(&tokenizer->arena, metadata, NB_KEY_CHAT_TEMPLATE, &tokenizer->chat_template));
+    NB_TRY(read_template(&tokenizer->arena, metadata, NB_KEY_TOOL_TEMPLATE, &tokenizer->tool_template));
+    if (!tokenizer->tool_template.length)
+        tokenizer->tool_template = tokenizer->chat_template;
+    return NB_OK;
 }
 
 static nb_status add_template_token(nb_tokenizer *tokenizer, nb_text variable, nb_text text) {
@@ -139,17 +149,34 @@ static nb_status read_template_tokens(nb_tokenizer *tokenizer, const nb_metadata
     return NB_OK;
 }
 
-static nb_status guard_template_tokens(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
+/* A marker is a tag that a template spells. Gemma's tags of HTML, which none does, are ordinary text. */
+static void study_spelled_tokens(nb_tokenizer *tokenizer, nb_text source, bool guards) {
+    for (size_t at = 0; at < source.length; at++) {
+        size_t length = 0;
+        int32_t id = -1;
+        if (tokenizer->specials.starts[(uint8_t)source.data[at]])
+            id = nb_specials_match(&tokenizer->specials, &tokenizer->vocabulary, NB_MATCH_ANY,
+                                   nb_text_part(source, at, source.length), NULL, &length);
+        if (id < 0)
+            continue;
+        nb_token *token = &tokenizer->vocabulary.tokens[id];
+        bool is_tag = length > 2 && (source.data[at] == '<' || source.data[at] == '[');
+        token->is_marker |= is_tag && !nb_token_is_control(*token);
+        if (guards && nb_trim_start(nb_text_part(source, at, at + length)).length)
+            token->flags |= NB_TOKEN_GUARDED;
+    }
+}
+
+static nb_status find_markers(nb_tokenizer *tokenizer, const nb_metadata *metadata) {
+    /* A model may write these, or be given them, though its template does not spell them. */
+    static const char usual[] = "<think></think>[THINK][/THINK]<tool_call></tool_call>"
+                                "<tool_response></tool_response>[TOOL_CALLS][ARGS][CALL_ID]";
     bool guards = false;
     NB_TRY(nb_metadata_get_bool(metadata, NB_KEY_GUARD_TEMPLATE, &guards));
-    nb_text source = tokenizer->chat_template;
-    for (size_t at = 0; guards && at < source.length; at++) {
-        size_t length = 0;
-        int32_t id = nb_specials_match(&tokenizer->specials, &tokenizer->vocabulary, NB_MATCH_ANY,
-                                       nb_text_part(source, at, source.length), NULL, &length);
-        if (id >= 0 && nb_trim_start(nb_text_part(source, at, at + length)).length)
-            tokenizer->vocabulary.tokens[id].flags |= NB_TOKEN_GUARDED;
-    }
+    study_spelled_tokens(tokenizer, nb_text_of(usual), false);
+    study_spelled_tokens(tokenizer, tokenizer->chat_template, guards);
+    if (tokenizer->tool_template.data != tokenizer->chat_template.data)
+        study_spelled_tokens(tokenizer, tokenizer->tool_template, guards);
     return NB_OK;
 }
 
@@ -260,8 +287,9 @@ static nb_status read_tokenizer(nb_tokenizer *tokenizer, const nb_metadata *meta
                               nb_metadata_find(metadata, NB_KEY_TOKENS)->items, &tokenizer->arena));
     NB_TRY(read_named_tokens(tokenizer, metadata));
     NB_TRY(read_settings(tokenizer, metadata));
+    NB_TRY(read_templates(tokenizer, metadata));
     NB_TRY(read_template_tokens(tokenizer, metadata));
-    NB_TRY(guard_template_tokens(tokenizer, metadata));
+    NB_TRY(find_markers(tokenizer, metadata));
     NB_TRY(read_turn_enders(tokenizer, metadata));
     NB_TRY(split_words_if_harmless(tokenizer));
     return infer_strips(tokenizer, metadata);
@@ -315,6 +343,10 @@ nb_text nb_token_text(const nb_tokenizer *tokenizer, int32_t id) {
 
 size_t nb_longest_token_bytes(const nb_tokenizer *tokenizer) {
     return tokenizer->vocabulary.max_token_bytes;
+}
+
+bool nb_token_is_marker(const nb_tokenizer *tokenizer, int32_t id) {
+    return (uint32_t)id < tokenizer->vocabulary.size && tokenizer->vocabulary.tokens[id].is_marker;
 }
 
 bool nb_token_ends_turn(const nb_tokenizer *tokenizer, int32_t id) {

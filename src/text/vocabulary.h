@@ -13,6 +13,7 @@ typedef struct nb_token {
     uint8_t type;      /* nb_token_type */
     uint8_t flags : 4; /* nb_token_flag */
     uint8_t ends_turn : 1;
+    uint8_t is_marker : 1; /* see nb_token_is_marker */
 } nb_token;
 
 typedef struct nb_vocabulary {

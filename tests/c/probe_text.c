@@ -5,11 +5,12 @@
  *   {"save": path, "as": path}               writes a tokenizer's metadata as GGUF
  *   {"hex": text, "flags": n}                ids
  *   {"zeros": count}                         ids of so many NULs
- *   {"messages": [...], "thinking": n}       ids
+ *   {"messages": [...], "thinking": n, ...}  ids; the keys are nb_prompt's. With "as_text", text and marks
  *   {"ids": [...]}                           text
  *   {"template": source, "variables": {...}} text, and the part of it that is marked as users'
  */
 #include "base/error.h"
+#include "engine/prompt.h"
 #include "format/gguf_writer.h"
 #include "model/load/source.h"
 #include "text/jinja/jinja.h"
@@ -80,19 +81,70 @@ static nb_status tokenize(nb_text hex, size_t length, uint32_t flags) {
     return status;
 }
 
-static nb_status chat(yyjson_val *list, nb_thinking thinking) {
-    nb_message *messages = allocate(yyjson_arr_size(list), sizeof *messages);
-    nb_message *next = messages;
+static nb_text text_at(yyjson_val *object, const char *key) {
+    return nb_json_string(nb_json_get(object, key));
+}
+
+static nb_message read_message(yyjson_val *item, nb_arena *arena) {
+    yyjson_val *list = nb_json_get(item, "tool_calls");
+    size_t count = yyjson_arr_size(list);
+    nb_tool_call *calls = nb_arena_array(arena, count, sizeof *calls);
     yyjson_arr_iter items = yyjson_arr_iter_with(list);
-    for (yyjson_val *item; (item = yyjson_arr_iter_next(&items));)
-        *next++ = (nb_message){.role = yyjson_get_str(nb_json_get(item, "role")),
-                               .content = nb_json_string(nb_json_get(item, "content"))};
+    for (size_t i = 0; i < count; i++) {
+        yyjson_val *call = yyjson_arr_iter_next(&items);
+        calls[i] = (nb_tool_call){text_at(call, "id"), text_at(call, "name"), text_at(call, "arguments")};
+    }
+    return (nb_message){yyjson_get_str(nb_json_get(item, "role")),
+                        text_at(item, "content"),
+                        text_at(item, "reasoning"),
+                        calls,
+                        count,
+                        text_at(item, "tool_call_id")};
+}
+
+static nb_prompt read_prompt(yyjson_val *request, nb_arena *arena) {
+    yyjson_arr_iter said = yyjson_arr_iter_with(nb_json_get(request, "messages"));
+    nb_message *messages = nb_arena_array(arena, said.max, sizeof *messages);
+    for (size_t i = 0; i < said.max; i++)
+        messages[i] = read_message(yyjson_arr_iter_next(&said), arena);
+    yyjson_arr_iter offered = yyjson_arr_iter_with(nb_json_get(request, "tools"));
+    nb_tool *tools = nb_arena_array(arena, offered.max, sizeof *tools);
+    for (size_t i = 0; i < offered.max; i++) {
+        yyjson_val *tool = yyjson_arr_iter_next(&offered);
+        tools[i] = (nb_tool){text_at(tool, "name"), text_at(tool, "description"), text_at(tool, "parameters"),
+                             false};
+    }
+    return (nb_prompt){sizeof(nb_prompt),
+                       messages,
+                       said.max,
+                       .thinking = (nb_thinking)yyjson_get_int(nb_json_get(request, "thinking")),
+                       .tools = tools,
+                       .tool_count = offered.max,
+                       .reasoning_effort = yyjson_get_str(nb_json_get(request, "reasoning_effort")),
+                       .template_arguments = text_at(request, "template_arguments"),
+                       .continue_last = yyjson_is_true(nb_json_get(request, "continue_last"))};
+}
+
+static nb_status give_rendering(const nb_prompt *prompt) {
+    nb_prompt_text text = {.tokenizer = tokenizer};
+    nb_status status = nb_prompt_write(prompt, &text);
+    give_text("text", text.marked.text.data, text.marked.text.length);
+    give("marks",
+         yyjson_mut_arr_with_uint8(reply, (uint8_t *)text.marked.is_literal.data, text.marked.text.length));
+    give("continued", yyjson_mut_uint(reply, text.continued));
+    nb_prompt_text_free(&text);
+    return status;
+}
+
+static nb_status chat(yyjson_val *request) {
+    nb_arena arena = {0};
+    nb_prompt prompt = read_prompt(request, &arena);
     int32_t *ids = NULL;
     size_t count = 0;
-    nb_prompt prompt = {sizeof prompt, messages, yyjson_arr_size(list), .thinking = thinking};
-    nb_status status = nb_tokenize_prompt(tokenizer, &prompt, &ids, &count);
+    nb_status status = nb_json_get(request, "as_text") ? give_rendering(&prompt)
+                                                       : nb_tokenize_prompt(tokenizer, &prompt, &ids, &count);
     give_ids(ids, count);
-    free(messages);
+    nb_arena_free(&arena);
     return status;
 }
 
@@ -109,14 +161,9 @@ static nb_status detokenize(yyjson_val *list) {
     return status;
 }
 
-static bool is_content(const char *key, nb_text text) {
-    (void)text;
-    return strcmp(key, "content") == 0;
-}
-
 static nb_status render(nb_text source, yyjson_val *variables) {
     nb_marked_text marked = {0};
-    nb_jinja_input input = {.variables = yyjson_val_mut_copy(reply, variables), .is_literal = is_content};
+    nb_jinja_input input = {.variables = yyjson_val_mut_copy(reply, variables)};
     nb_status status = nb_jinja_render(source, input, &marked);
     char *literal = allocate(marked.text.length, 1);
     size_t length = 0;
@@ -141,8 +188,8 @@ static nb_status answer(yyjson_val *request) {
                         (uint32_t)yyjson_get_uint(nb_json_get(request, "flags")));
     if ((field = nb_json_get(request, "zeros")))
         return tokenize(nb_text_of(""), yyjson_get_uint(field), 0);
-    if ((field = nb_json_get(request, "messages")))
-        return chat(field, (nb_thinking)yyjson_get_int(nb_json_get(request, "thinking")));
+    if (nb_json_get(request, "messages"))
+        return chat(request);
     if ((field = nb_json_get(request, "ids")))
         return detokenize(field);
     return render(nb_json_string(nb_json_get(request, "template")), nb_json_get(request, "variables"));

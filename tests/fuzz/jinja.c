@@ -4,13 +4,6 @@
 #include "support.h"
 #include "text/unicode.h"
 
-#include <string.h>
-
-static bool is_content(const char *key, nb_text text) {
-    (void)text;
-    return strcmp(key, "content") == 0;
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static yyjson_mut_doc *variables;
     if (!variables) {
@@ -19,7 +12,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         variables = yyjson_doc_mut_copy(file, NULL);
         yyjson_doc_free(file);
     }
-    nb_jinja_input input = {.variables = yyjson_mut_doc_get_root(variables), .is_literal = is_content};
+    nb_jinja_input input = {.variables = yyjson_mut_doc_get_root(variables)};
     nb_marked_text marked = {0};
     if (succeeded(nb_jinja_render((nb_text){(const char *)data, size}, input, &marked)))
         expect(nb_utf8_check(nb_buffer_text(&marked.text)) == NB_OK &&

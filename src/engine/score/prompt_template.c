@@ -31,10 +31,10 @@ static nb_status render(const nb_prompt_template *prompt_template, nb_text middl
     nb_message messages[] = {{.role = "system", .content = nb_without_bom(prompt_template->task.system)},
                              {.role = "user", .content = nb_buffer_text(&content)}};
     size_t first = !prompt_template->task.system.data;
+    nb_prompt chat = {.messages = messages + first, .message_count = 2 - first};
     nb_marked_text_cut(to, 0);
     if (status == NB_OK)
-        status = nb_render_chat(prompt_template->start.tokenizer, messages + first, 2 - first,
-                                NB_THINKING_DEFAULT, to);
+        status = nb_render_chat(prompt_template->start.tokenizer, &chat, to);
     nb_buffer_free(&content);
     return status;
 }

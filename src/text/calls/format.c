@@ -119,7 +119,7 @@ static const nb_call_format formats[] = {
 };
 
 static bool mentions(const nb_tokenizer *tokenizer, const char *text) {
-    return strstr(tokenizer->chat_template.data, text) != NULL;
+    return strstr(tokenizer->tool_template.data, text) != NULL;
 }
 
 /* Many templates have a <tool_call> tag, with other things inside it. */

@@ -1,6 +1,7 @@
 /* Calling a builtin, and the global functions. */
 #include "text/jinja/builtins.h"
 
+#include "base/numbers.h"
 #include "text/jinja/print.h"
 #include "text/jinja/strings.h"
 
@@ -86,15 +87,17 @@ static jinja_value range(const jinja_call *call) {
 
 static jinja_value raise_exception(const jinja_call *call) {
     const char *reason = jinja_utf8(call->run, jinja_string(call->run, call->at[0])).data;
+    if (call->run->overlooked && strstr(reason, call->run->overlooked))
+        return JINJA_WORD("");
     jinja_leave(call->run, NB_FAIL(NB_ERROR_ARGUMENT, "%s", reason));
 }
 
 static jinja_value strftime_now(const jinja_call *call) {
     jinja_run *run = call->run;
     jinja_value format = jinja_expect(run, call->at[0], JINJA_STRING);
-    bool is_literal = false;
+    nb_mark strictest = NB_MARK_NONE;
     for (size_t i = 0; i < format.count; i++)
-        is_literal = is_literal || format.chars[i] & JINJA_LITERAL;
+        strictest = NB_MAX(strictest, jinja_mark(format, i));
     jinja_spend(run, 100);
     time_t now = time(NULL);
     struct tm local;
@@ -103,7 +106,7 @@ static jinja_value strftime_now(const jinja_call *call) {
         localtime_r(&now, &local) ? strftime(text, sizeof text, jinja_utf8(run, format).data, &local) : 0;
     if (!length && format.count)
         JINJA_FAIL(run, "strftime_now gives nothing or more than %zu bytes", sizeof text);
-    return jinja_from_utf8(run, (nb_text){text, length}, is_literal);
+    return jinja_from_utf8(run, (nb_text){text, length}, strictest);
 }
 
 const jinja_builtin jinja_functions[] = {

@@ -5,13 +5,20 @@
 #include "text/tokenizer.h"
 #include "json/read.h"
 
-/* Whether a string in the variables is users' text. `key` is the nearest object key above it. */
-typedef bool nb_jinja_marker(const char *key, nb_text text);
+/* Every string among the variables, and every key, is marked as data. Within one, each of these switches
+ * gives another mark to what follows it. UTF-8 has no such bytes, so a caller's text cannot hold one. */
+#define NB_AS_TEMPLATE "\375"
+#define NB_AS_MESSAGE "\376"
+#define NB_AS_DATA "\377"
+
+static inline bool nb_is_switch(char byte) {
+    return (uint8_t)byte >= (uint8_t)NB_AS_TEMPLATE[0];
+}
 
 typedef struct nb_jinja_input {
-    yyjson_mut_val *variables; /* an object */
-    nb_jinja_marker *is_literal;
-    size_t spare_bytes; /* raises the limits as that much more text in the variables would */
+    yyjson_mut_val *variables; /* an object; a raw number in it is printed as it is spelled */
+    size_t spare_bytes;        /* raises the limits as that much more text in the variables would */
+    const char *overlooked;    /* unless NULL, raise_exception does nothing if its message has this */
 } nb_jinja_input;
 
 nb_status nb_jinja_check_length(nb_text source);

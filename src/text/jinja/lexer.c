@@ -221,7 +221,7 @@ static jinja_value unify_newlines(jinja_run *run, jinja_value source) {
 }
 
 const jinja_token *jinja_lex(jinja_run *run, nb_text source) {
-    lexer in = {.run = run, .source = unify_newlines(run, jinja_from_utf8(run, source, false))};
+    lexer in = {.run = run, .source = unify_newlines(run, jinja_from_utf8(run, source, NB_MARK_NONE))};
     run->line = 1;
     size_t start = 0;
     while (in.at < in.source.count) {

@@ -39,6 +39,18 @@ static void print_float(printer *out, double real) {
     put(out, digits);
 }
 
+static void print_number(printer *out, jinja_value number) {
+    if (number.spelling) {
+        jinja_put(out->run, &out->text, jinja_from_utf8(out->run, nb_text_of(number.spelling), NB_MARK_DATA));
+    } else if (number.kind == JINJA_FLOAT) {
+        print_float(out, number.real);
+    } else {
+        char digits[24];
+        snprintf(digits, sizeof digits, "%" PRId64, number.integer);
+        put(out, digits);
+    }
+}
+
 static bool is_printable(uint32_t code) {
     utf8proc_category_t category = utf8proc_category((int32_t)code);
     return code == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
@@ -129,16 +141,12 @@ static void print_container(printer *out, jinja_value container) {
 
 static void print_value(printer *out, jinja_value value) {
     static const char *const words[][2] = {{"False", "false"}, {"True", "true"}, {"None", "null"}};
-    char digits[24];
     jinja_descend(out->run);
     switch (value.kind) {
     case JINJA_NONE: put(out, words[2][out->style->json]); break;
     case JINJA_BOOLEAN: put(out, words[value.integer][out->style->json]); break;
     case JINJA_INTEGER:
-        snprintf(digits, sizeof digits, "%" PRId64, value.integer);
-        put(out, digits);
-        break;
-    case JINJA_FLOAT: print_float(out, value.real); break;
+    case JINJA_FLOAT: print_number(out, value); break;
     case JINJA_STRING: print_quoted(out, value); break;
     case JINJA_LIST:
     case JINJA_TUPLE:

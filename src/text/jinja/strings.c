@@ -1,19 +1,39 @@
 #include "text/jinja/strings.h"
 
+#include "text/jinja/jinja.h"
 #include "text/unicode.h"
 
 #include <string.h>
 #include <utf8proc.h>
 
-jinja_value jinja_from_utf8(jinja_run *run, nb_text text, bool is_literal) {
+/* Returns the count of characters. */
+static size_t decode(jinja_run *run, nb_text text, nb_mark mark, jinja_char *chars) {
     if (nb_utf8_check(text) != NB_OK)
         jinja_leave(run, NB_ERROR_FORMAT);
-    jinja_char *chars = jinja_allocate(run, text.length, sizeof *chars);
     size_t count = 0;
     for (size_t at = 0; at < text.length; count++) {
         uint32_t code = (uint8_t)text.data[at];
         at += code < 0x80 ? 1 : nb_utf8_read(text, at, &code);
-        chars[count] = code | (is_literal ? JINJA_LITERAL : 0);
+        chars[count] = code | (jinja_char)mark << JINJA_MARK_SHIFT;
+    }
+    return count;
+}
+
+jinja_value jinja_from_utf8(jinja_run *run, nb_text text, nb_mark mark) {
+    jinja_char *chars = jinja_allocate(run, text.length, sizeof *chars);
+    return JINJA_VALUE(JINJA_STRING, .count = decode(run, text, mark, chars), .chars = chars);
+}
+
+jinja_value jinja_from_switched(jinja_run *run, nb_text text) {
+    jinja_char *chars = jinja_allocate(run, text.length, sizeof *chars);
+    size_t count = 0;
+    nb_mark mark = NB_MARK_DATA;
+    for (size_t start = 0, end = 0; start < text.length; start = ++end) {
+        while (end < text.length && !nb_is_switch(text.data[end]))
+            end++;
+        count += decode(run, nb_text_part(text, start, end), mark, chars + count);
+        if (end < text.length)
+            mark = (nb_mark)((uint8_t)text.data[end] - (uint8_t)NB_AS_TEMPLATE[0]);
     }
     return JINJA_VALUE(JINJA_STRING, .count = count, .chars = chars);
 }

@@ -3,12 +3,19 @@
 #define NB_TEXT_JINJA_STRINGS_H
 
 #include "text/jinja/value.h"
+#include "text/tokenizer.h"
 
 static inline uint32_t jinja_code(jinja_value string, size_t index) {
     return string.chars[index] & ~JINJA_LITERAL;
 }
 
-jinja_value jinja_from_utf8(jinja_run *run, nb_text text, bool is_literal);
+static inline nb_mark jinja_mark(jinja_value string, size_t index) {
+    return (nb_mark)(string.chars[index] >> JINJA_MARK_SHIFT);
+}
+
+jinja_value jinja_from_utf8(jinja_run *run, nb_text text, nb_mark mark);
+/* The same for a string among the variables, which may have switches: see jinja.h. */
+jinja_value jinja_from_switched(jinja_run *run, nb_text text);
 /* NUL-terminated. */
 nb_text jinja_utf8(jinja_run *run, jinja_value string);
 

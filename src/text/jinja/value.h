@@ -5,9 +5,10 @@
 #include "nibble/engine.h"
 #include "text/jinja/run.h"
 
-/* A code point. The top bit marks users' text, so every copy and slice carries the mark along. */
+/* A code point. The top bits are its nb_mark, so every copy and slice carries the mark along. */
 typedef uint32_t jinja_char;
-#define JINJA_LITERAL 0x80000000U
+#define JINJA_MARK_SHIFT 30
+#define JINJA_LITERAL (3U << JINJA_MARK_SHIFT)
 
 typedef enum jinja_kind {
     JINJA_UNDEFINED,
@@ -43,6 +44,7 @@ typedef struct jinja_value {
         jinja_vector *growing;          /* holds a string that `+` may be able to extend in place */
         struct jinja_scope *scope;      /* where a macro was defined */
         const struct jinja_value *self; /* what a method belongs to */
+        const char *spelling;           /* of a number that is printed as a caller wrote it, or NULL */
     };
 } jinja_value;
 

@@ -50,8 +50,14 @@ class Probe:
     def decode(self, ids):
         return self.ask(ids=ids)["text"]
 
-    def chat(self, messages, thinking=None):
-        return self.ask(messages=messages, thinking=[None, True, False].index(thinking))["ids"]
+    def chat(self, messages, thinking=None, **fields):
+        return self.prompt(messages, thinking, **fields)["ids"]
+
+    def chat_text(self, messages, thinking=None, **fields):
+        return self.prompt(messages, thinking, as_text=True, **fields)["text"]
+
+    def prompt(self, messages, thinking=None, **fields):
+        return self.ask(messages=messages, thinking=[None, True, False].index(thinking), **fields)
 
     def render(self, template, **variables):
         return self.ask(template=template, variables=variables)["text"]
