@@ -35,7 +35,8 @@ target_link_libraries(quantize parsers)
 
 file(GLOB_RECURSE server CONFIGURE_DEPENDS ${root}/tools/server/*.c)
 add_library(server STATIC ${server} ${root}/tools/common/options.c ${root}/tools/common/output.c
-            ${root}/tools/common/nearest.c ${root}/tools/common/progress.c ${root}/tools/common/prompt.c)
+            ${root}/tools/common/nearest.c ${root}/tools/common/progress.c ${root}/tools/common/prompt.c
+            ${root}/tools/common/text.c)
 add_library(support OBJECT support.c)
 
 foreach(name gguf safetensors lora settings litert tokenizer jinja requests table hub)

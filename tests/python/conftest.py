@@ -17,9 +17,12 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("NIBBLE_BUILD_DIR", ROOT / "build")).resolve()
 
 os.environ["NIBBLE_CACHE"] = str(BUILD / "test-cache")
+os.environ["XDG_STATE_HOME"] = str(BUILD / "test-state")  # for the history of chats
 sys.path.insert(0, str(BUILD / "python"))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
-pytest.register_assert_rewrite("likelihoods", "running", "vocabularies")  # a failed check shows its values
+pytest.register_assert_rewrite(
+    "likelihoods", "running", "terminals", "vocabularies"
+)  # a failed check shows its values
 
 DEVICE_NOTE = r"(?m)^device: .*\n"
 

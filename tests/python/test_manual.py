@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from conftest import BUILD, ROOT
-from running import chat_on_a_terminal
 from serving import serving
+from terminals import replies_to
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = ROOT / "docs/guides"
@@ -75,8 +75,8 @@ def assert_shows(printed, shown):
 def assert_chat_goes(transcript, smollm):
     command, *lines = transcript.splitlines()
     assert command == f"$ nibble run {SMALL}"
-    typed = [line.removeprefix("> ").encode() + b"\n" for line in lines[::2]]
-    assert [answer["text"] for answer in chat_on_a_terminal(BUILD, [smollm], *typed)] == lines[1::2]
+    typed = [line.removeprefix("> ") for line in lines[::2]]
+    assert [answer["text"] for answer in replies_to([smollm], *typed)] == lines[1::2]
 
 
 @pytest.fixture

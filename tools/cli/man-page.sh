@@ -48,6 +48,10 @@ Other root certificates for downloads.
 .B NIBBLE_CACHE
 Where quantized checkpoints are kept, in place of $XDG_CACHE_HOME/nibble or \(ti/.cache/nibble.
 .TP
+.B XDG_STATE_HOME, NIBBLE_NO_HISTORY
+What is entered in a chat is kept in $XDG_STATE_HOME/nibble/history or \(ti/.local/state/nibble/history, unless
+NIBBLE_NO_HISTORY is set.
+.TP
 .B TMPDIR
 Where a piped table and the tokens of perplexity's text are kept, in place of /tmp.
 .TP

@@ -21,6 +21,31 @@ static inline nb_text without_bom(nb_text text) {
     return marked ? (nb_text){text.data + bytes, text.length - bytes} : text;
 }
 
+/* ---- Text (text.c) ---- */
+
+/* A text that grows. A zeroed one is empty. Once it has `data`, which is from malloc, a NUL follows the text.
+ */
+typedef struct text_buffer {
+    char *data;
+    size_t length;
+    size_t capacity;
+} text_buffer;
+
+static inline nb_text text_in(const text_buffer *buffer) {
+    return (nb_text){buffer->data ? buffer->data : "", buffer->length};
+}
+
+void buffer_append(text_buffer *buffer, nb_text text);
+/* Keeps the first `length` bytes. */
+void buffer_cut(text_buffer *buffer, size_t length);
+bool is_blank_text(nb_text text);
+
+/* These two report their own failures, in which `name` stands for the text. */
+/* All of a file but a BOM, with a NUL after it. Free `*data` whatever happens. */
+bool read_stream(FILE *file, const char *name, size_t max_mib, char **data, size_t *length);
+/* `*document` is NULL after a failure. */
+bool read_json_text(nb_text text, const char *name, yyjson_doc **document);
+
 /* ---- Commands and their options (options.c) ---- */
 
 typedef enum outcome { DONE = 0, FAILED = 1, WRONG_USAGE = 2 } outcome;
@@ -37,6 +62,7 @@ typedef enum option_kind {
     OPTION_COUNT,    /* uint32_t */
     OPTION_LIMIT,    /* int64_t: a count, or -1 */
     OPTION_REAL,     /* float, 0 or more */
+    OPTION_SIGNED,   /* float */
     OPTION_FRACTION, /* float, from 0 to 1 */
 } option_kind;
 
@@ -120,7 +146,12 @@ const char *find_synonym(const synonym *synonyms, const char *typed);
 
 /* ---- Output (output.c) ---- */
 
+/* For UTF-8 from a model or a file. A terminal would obey its control characters, so there they are spelled
+ * as in JSON, but for tabs and newlines. A pipe or a file gets the text as it is. */
+void print_safely(FILE *to, nb_text text);
+
 /* Each writes one line on stderr. `fail` and `check` return whether all is well. */
+void tell(const char *format, ...) __attribute__((format(printf, 1, 2)));
 bool fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 bool check(nb_status status);
 outcome wrong_usage(const char *format, ...) __attribute__((format(printf, 1, 2)));
@@ -155,6 +186,8 @@ void clear_progress(void);
 
 /* While caught, one Ctrl-C sets `interrupted` and cancels calls that were given `progress_bar`. */
 void catch_interrupt(bool caught);
+/* The same, but a second one does not end the process. */
+void catch_every_interrupt(void);
 /* The same for SIGTERM and SIGHUP, unless they are ignored. */
 void catch_termination(bool caught);
 /* Dies of the signal that was caught, if there was one. That tells a calling shell to stop too. */

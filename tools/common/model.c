@@ -4,8 +4,7 @@
 
 static void print_note(void *user, const char *note) {
     (void)user;
-    clear_progress();
-    fprintf(stderr, "%s\n", note);
+    tell("%s", note);
 }
 
 static nb_status download(const char *name, nb_download_options options, char **path) {

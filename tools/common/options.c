@@ -110,6 +110,11 @@ static outcome refuse_option(const command *chosen, const option *const *tables,
                                        {"--num-predict", "--predict"},
                                        {"--max-new-tokens", "--predict"},
                                        {"--think", "--reasoning"},
+                                       {"--format", "--json-schema"},
+                                       {"--schema", "--json-schema"},
+                                       {"-jf", "--json-schema"},
+                                       {"--guided-json", "--json-schema"},
+                                       {"--guided-regex", "--regex"},
                                        {"--repetition-penalty", "--repeat-penalty"},
                                        {0}};
     static const synonym arguments[] = {
@@ -153,14 +158,17 @@ static outcome store_number(const option *entry, const char *name, const char *t
     static const char *const wanted[] = {[OPTION_COUNT] = "a whole number that is not negative",
                                          [OPTION_LIMIT] = "-1 or a whole number that is not negative",
                                          [OPTION_REAL] = "a number that is not negative",
+                                         [OPTION_SIGNED] = "a number",
                                          [OPTION_FRACTION] = "a number from 0 to 1"};
     char *end;
-    double number = strtod(text, &end), min = entry->kind == OPTION_LIMIT ? -1 : 0;
+    double number = strtod(text, &end), min = entry->kind == OPTION_LIMIT    ? -1
+                                              : entry->kind == OPTION_SIGNED ? -INFINITY
+                                                                             : 0;
     bool whole = entry->kind == OPTION_COUNT || entry->kind == OPTION_LIMIT;
     if (end == text || *end || !(number >= min) || (whole && number != floor(number)) ||
         (entry->kind == OPTION_FRACTION && number > 1))
         return wrong_usage("%s takes %s, not '%s'", name, wanted[entry->kind], text);
-    if (number > UINT32_MAX)
+    if (fabs(number) > UINT32_MAX)
         return wrong_usage("%s is too large for %s", text, name);
     if (entry->kind == OPTION_COUNT)
         *(uint32_t *)entry->value = (uint32_t)number;

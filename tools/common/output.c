@@ -8,20 +8,58 @@
 #include <unistd.h>
 #include <utf8proc.h>
 
-__attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments) {
+/* The C0 and C1 controls and DEL. Returns its bytes, or 0 if the text does not start with one. */
+static size_t control_bytes(const uint8_t *text, size_t length) {
+    if (*text == '\t' || *text == '\n')
+        return 0;
+    if (*text < 0x20 || *text == 0x7F)
+        return 1;
+    return *text == 0xC2 && length > 1 && text[1] >= 0x80 && text[1] <= 0x9F ? 2 : 0;
+}
+
+void print_safely(FILE *to, nb_text text) {
+    if (!text.length)
+        return;
+    const uint8_t *bytes = (const uint8_t *)text.data;
+    size_t written = 0;
+    for (size_t at = isatty(fileno(to)) ? 0 : text.length; at < text.length; at++) {
+        size_t control = control_bytes(bytes + at, text.length - at);
+        if (!control)
+            continue;
+        fwrite(bytes + written, 1, at - written, to);
+        at += control - 1;
+        written = at + 1;
+        if (bytes[at] != '\r') /* as a rule it is half of a newline */
+            fprintf(to, "\\u%04x", bytes[at]);
+    }
+    fwrite(bytes + written, 1, text.length - written, to);
+}
+
+__attribute__((format(printf, 2, 0))) static void write_line(const char *start, const char *format,
+                                                             va_list arguments) {
     char line[2048] = "";
-    vsnprintf(line, sizeof line, format, arguments);
+    size_t used = (size_t)snprintf(line, sizeof line, "%s", start);
+    vsnprintf(line + used, sizeof line - used, format, arguments);
     for (char *c = line; *c; c++)
         if (iscntrl((unsigned char)*c))
             *c = ' ';
+    size_t length = strlen(line);
+    line[length] = '\n';
     clear_progress();
-    fprintf(stderr, "nibble: %s\n", line);
+    print_safely(stderr, (nb_text){line, length + 1});
+}
+
+void tell(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    write_line("", format, arguments);
+    va_end(arguments);
 }
 
 bool fail(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    complain(format, arguments);
+    write_line("nibble: ", format, arguments);
     va_end(arguments);
     return false;
 }
@@ -29,7 +67,7 @@ bool fail(const char *format, ...) {
 outcome wrong_usage(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    complain(format, arguments);
+    write_line("nibble: ", format, arguments);
     va_end(arguments);
     return WRONG_USAGE;
 }
@@ -114,7 +152,8 @@ bool print_json(yyjson_mut_doc *json) {
     yyjson_mut_doc_free(json);
     if (!text)
         return fail("cannot write the result as JSON: %s", error.msg);
-    puts(text);
+    print_safely(stdout, text_of(text));
+    putchar('\n');
     free(text);
     return flush_output();
 }

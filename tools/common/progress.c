@@ -87,6 +87,10 @@ void catch_interrupt(bool caught) {
     sigaction(SIGINT, &action, NULL);
 }
 
+void catch_every_interrupt(void) {
+    sigaction(SIGINT, &(struct sigaction){.sa_handler = note_signal, .sa_flags = SA_RESTART}, NULL);
+}
+
 /* A second one must not cut the cleaning up short: timeout(1) sends two. */
 void catch_termination(bool caught) {
     static const int numbers[] = {SIGTERM, SIGHUP};

@@ -1,10 +1,9 @@
 #include "prompt.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_INPUT_BYTES = 1 << 28 };
+enum { MAX_INPUT_MIB = 256 };
 
 /* An nb_thinking, or -1 after wrong usage. */
 static int thinking_of(const prompt_flags *flags) {
@@ -13,12 +12,28 @@ static int thinking_of(const prompt_flags *flags) {
     return find_word("--reasoning", flags->reasoning, modes);
 }
 
+static const char *const efforts[] = {"minimal", "low", "medium", "high", NULL};
+
+static bool is_json_object(const char *text, const char *name) {
+    yyjson_doc *json;
+    bool is_object = read_json_text(text_of(text), name, &json) &&
+                     (yyjson_is_obj(yyjson_doc_get_root(json)) || fail("%s takes a JSON object", name));
+    yyjson_doc_free(json);
+    return is_object;
+}
+
 outcome check_prompt_flags(const prompt_flags *flags) {
-    if (thinking_of(flags) < 0)
+    if (thinking_of(flags) < 0 || find_word("--reasoning-effort", flags->reasoning_effort, efforts) < 0)
         return WRONG_USAGE;
-    if (flags->raw && (flags->system || thinking_of(flags) != NB_THINKING_DEFAULT))
-        return wrong_usage("%s needs the chat template, which --raw turns off",
-                           flags->system ? "--system" : "--reasoning");
+    if (flags->template_arguments && !is_json_object(flags->template_arguments, "--chat-template-kwargs"))
+        return WRONG_USAGE;
+    const char *templated = flags->system                               ? "--system"
+                            : thinking_of(flags) != NB_THINKING_DEFAULT ? "--reasoning"
+                            : flags->reasoning_effort                   ? "--reasoning-effort"
+                            : flags->template_arguments                 ? "--chat-template-kwargs"
+                                                                        : NULL;
+    if (flags->raw && templated)
+        return wrong_usage("%s needs the chat template, which --raw turns off", templated);
     return DONE;
 }
 
@@ -44,10 +59,15 @@ outcome check_choices(const char *noun, const nb_text *texts, size_t count) {
 }
 
 nb_prompt chat_prompt(const prompt_flags *flags, const nb_message *messages, size_t count) {
-    return (nb_prompt){.size = sizeof(nb_prompt),
-                       .messages = messages,
-                       .message_count = count,
-                       .thinking = (nb_thinking)thinking_of(flags)};
+    nb_prompt prompt = {.size = sizeof prompt,
+                        .messages = messages,
+                        .message_count = count,
+                        .thinking = (nb_thinking)thinking_of(flags)};
+    if (flags->reasoning_effort)
+        prompt.reasoning_effort = efforts[find_word("--reasoning-effort", flags->reasoning_effort, efforts)];
+    if (flags->template_arguments)
+        prompt.template_arguments = text_of(flags->template_arguments);
+    return prompt;
 }
 
 nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messages[2]) {
@@ -61,22 +81,7 @@ nb_prompt make_prompt(const prompt_flags *flags, nb_text text, nb_message messag
 }
 
 bool read_input(char **data, size_t *length) {
-    *data = NULL;
-    *length = 0;
-    for (size_t room = 0; *length == room && room <= MAX_INPUT_BYTES;) {
-        room = room < MAX_INPUT_BYTES / 2 ? 2 * room + BUFSIZ : MAX_INPUT_BYTES + 1;
-        *data = allocated(realloc(*data, room + 1));
-        *length += fread(*data + *length, 1, room - *length, stdin);
-    }
-    (*data)[*length] = '\0';
-    if (*length > MAX_INPUT_BYTES)
-        return fail("the input is longer than %d MiB", MAX_INPUT_BYTES >> 20);
-    if (ferror(stdin))
-        return fail("cannot read the input: %s", strerror(errno));
-    nb_text text = without_bom((nb_text){*data, *length});
-    memmove(*data, text.data, text.length + 1);
-    *length = text.length;
-    return true;
+    return read_stream(stdin, "the input", MAX_INPUT_MIB, data, length);
 }
 
 double mass_of(const nb_score *scores, size_t count) {

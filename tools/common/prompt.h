@@ -8,6 +8,8 @@ typedef struct prompt_flags {
     bool raw;
     const char *system;
     const char *reasoning;
+    const char *reasoning_effort;
+    const char *template_arguments;
 } prompt_flags;
 
 /* clang-format off */

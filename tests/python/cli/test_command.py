@@ -11,7 +11,7 @@ import pytest
 
 import llamas
 from nibble import Model
-from running import chat_on_a_terminal, complaint
+from running import complaint
 
 
 @pytest.fixture(scope="module")
@@ -109,12 +109,6 @@ def test_sampling_is_the_models_unless_a_flag_or_argument_says_otherwise(cli, ti
         assert "".join(sampler.generate("hi", 12, seed=0)) == sampled
         assert "".join(sampler.generate("hi", 12, temperature=0)) == greedy
         assert "".join(sampler.generate("hi", 12, seed=0, top_k=30)) == wider
-
-
-def test_chat_on_a_terminal_keeps_the_conversation(build_dir, chatty):
-    too_long = b"x" * 80 + b"\n"
-    replies = chat_on_a_terminal(build_dir, [chatty, "-c", "80"], b"hi\n", too_long, b"hi\n")
-    assert [reply["prompt_tokens"] for reply in replies] == [21, 46]
 
 
 def test_ctrl_c_ends_the_answer(build_dir, chatty):

@@ -1,13 +1,8 @@
 """Ways to run the command, and checks of how it ended."""
 
-import json
 import os
-import pty
 import re
 import resource
-import select
-import subprocess
-import termios
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -42,29 +37,6 @@ def open_files(process):
         with suppress(FileNotFoundError):  # it was closed meanwhile
             targets.append(os.readlink(link))
     return targets
-
-
-def chat_on_a_terminal(build_dir, arguments, *lines):
-    ours, theirs = pty.openpty()
-    command = [build_dir / "nibble", "run", *arguments, "--json"]
-    with subprocess.Popen(command, stdin=theirs, stderr=theirs, stdout=subprocess.PIPE) as process:
-        try:
-            for keys in (*lines, b"\x04"):
-                shown = b""
-                while not shown.endswith(b"> "):
-                    assert select.select([ours], [], [], 30)[0], shown
-                    shown += os.read(ours, 4096)
-                while termios.tcgetattr(theirs)[3] & termios.ICANON:  # the editor prompts before it listens
-                    assert process.poll() is None
-                    time.sleep(0.01)
-                os.write(ours, keys)
-            output = process.communicate(timeout=30)[0]
-        finally:
-            process.kill()
-            os.close(ours)
-            os.close(theirs)
-    assert process.returncode == 0
-    return [json.loads(line) for line in output.splitlines()]
 
 
 # A child's peak starts from its parent's, so a small process stands between.

@@ -9,7 +9,7 @@ import llamas
 from likelihoods import VERY, check, defined
 from nibble import Error, Model
 from reasoning_models import FORMATS, HI, PENALTY, REPLIES, replying, tokenizer_of
-from running import chat_on_a_terminal
+from terminals import replies_to
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -115,9 +115,9 @@ def test_raw_splits_nothing(cli, tmp_path):
     assert result.stdout == "<think>\nhm</think>\n\nyes\n"
 
 
-def test_a_chat_forgets_its_reasoning(build_dir, tmp_path):
+def test_a_chat_forgets_its_reasoning(tmp_path):
     folder = replying(tmp_path, "opened", REPLIES["opened"])
-    replies = chat_on_a_terminal(build_dir, [folder, "--type=keep"], b"hi\n", b"hi\n")
+    replies = replies_to([folder, "--type=keep"], "hi", "hi")
     history = [*HI, {"role": "assistant", "content": "yes"}, *HI]
     with Model(folder, "cpu", type="keep") as model:
         assert (replies[1]["reasoning"], replies[1]["prompt_tokens"]) == ("hm", len(model.tokenize(history)))
