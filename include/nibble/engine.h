@@ -432,6 +432,7 @@ typedef struct nb_table {
     const nb_text *cells; /* row after row. They stay text: nothing in them becomes a control token */
     size_t rows;
     size_t columns; /* 1 for reranking and embedding */
+    bool has_ids;   /* for embedding alone: each cell's bytes are int32_t token ids, and not text */
 } nb_table;
 
 /* One for each row, in order, all freed by one nb_free. A row that is empty, too long or not UTF-8 fails
@@ -480,7 +481,7 @@ NB_API nb_status nb_rerank(nb_session *session, nb_text query, nb_text instructi
 NB_API nb_status nb_embed(nb_session *session, const nb_table *texts, nb_row_result **results);
 
 /* ---- Many answers at once ----
- * A batcher runs requests together as they come and go, oldest first. Prompts are read a step's worth at a
+ * A batcher runs requests together as they come and go. Prompts are read a step's worth at a
  * time, less the pages and messages at their start that a present or past request of the same cache scope
  * shares. Requests wait for a sequence and for pages. */
 
@@ -504,7 +505,7 @@ typedef struct nb_event {
     size_t cached_tokens; /* of the prompt, which did not have to run */
 } nb_event;
 
-/* Both callbacks are called from nb_batcher_step, or from a scoring call on the batcher's session. The last
+/* Both callbacks are called by whoever runs a step. The last
  * event is a failure or a piece with a `finish`. */
 typedef struct nb_request {
     size_t size;
@@ -515,6 +516,9 @@ typedef struct nb_request {
     bool (*is_wanted)(void *user); /* asked before each step, unless NULL; false gives NB_ERROR_CANCELLED */
     void *user;
     nb_text cache_scope; /* cached tokens are reused only between requests that have the same bytes here */
+    /* Any address that the requests of one caller have in common, or NULL. A group that holds many of the
+     * sequences gives some up to those that wait. */
+    const void *group;
 } nb_request;
 
 /* The batcher has a session of its own, whose cache must hold a context. `options` may be NULL. */
@@ -528,10 +532,24 @@ NB_API nb_status nb_batcher_add(nb_batcher *batcher, const nb_prompt *prompt,
                                 const nb_generate_options *options, const nb_request *request);
 /* Runs one step, for one caller at a time. Returns how many requests were in it: 0 if there are none. */
 NB_API size_t nb_batcher_step(nb_batcher *batcher);
-/* Lends the batcher's session to nb_choose, nb_classify, nb_rerank and nb_embed, and to no other call. They
- * share its cache as requests of that scope do, and take the place of nb_batcher_step until they return: the
- * requests go on in their steps. Get the session anew for each client's calls. The batcher frees it. */
-NB_API nb_status nb_batcher_get_session(nb_batcher *batcher, nb_text cache_scope, nb_session **session);
+
+/* The terms on which a session is lent. */
+typedef struct nb_loan {
+    size_t size;
+    nb_text cache_scope; /* this and the next as in nb_request */
+    bool (*is_wanted)(void *user);
+    /* With this, a scoring call says that there is work, and waits while another thread calls
+     * nb_batcher_step. Any number of threads may score so, each on its own session. Without it, the call runs
+     * the steps. */
+    void (*wake)(void *user);
+    void *user;
+} nb_loan;
+
+/* Lends a session for nb_choose, nb_classify, nb_rerank and nb_embed, and no other call. They share the
+ * batcher's cache and steps with its requests. Any thread may call this. `loan` may be NULL. */
+NB_API nb_status nb_batcher_lend_session(nb_batcher *batcher, const nb_loan *loan, nb_session **session);
+/* Give each back, in place of nb_session_free, before the batcher is freed. */
+NB_API void nb_batcher_return_session(nb_session *session);
 
 #ifdef __cplusplus
 }

@@ -130,7 +130,8 @@ Piece = struct("nb_piece", text=Text, token=c_int32, finish=c_int, prompt_tokens
 Choices = struct("nb_choices", size=c_size_t, exact=c_bool, texts=POINTER(Text), count=c_size_t)
 Score = struct("nb_score", probability=c_double, logprob=c_double, tokens=Ids, token_count=c_size_t,
                mass=c_double)
-Table = struct("nb_table", size=c_size_t, truncate=c_bool, cells=c_void_p, rows=c_size_t, columns=c_size_t)
+Table = struct("nb_table", size=c_size_t, truncate=c_bool, cells=c_void_p, rows=c_size_t, columns=c_size_t,
+               has_ids=c_bool)
 RowResult = struct("nb_row_result", status=c_int, error=c_char_p, values=c_void_p, mass=c_double,
                    tokens=c_size_t, cut_bytes=c_size_t)
 Placeholders = struct("nb_placeholders", count=c_size_t, names=POINTER(Text), parts=POINTER(Text))

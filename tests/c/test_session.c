@@ -441,12 +441,13 @@ static void test_a_batcher_lends_its_session_only_for_scoring(void **state) {
     nb_generation *generation;
     nb_prompt prompt = {.size = sizeof prompt, .ids = (int32_t[]){1}, .id_count = 1};
     assert_ok(nb_batcher_create(model, NULL, &batcher));
-    assert_ok(nb_batcher_get_session(batcher, (nb_text){0}, &session));
+    assert_ok(nb_batcher_lend_session(batcher, NULL, &session));
     assert_int_equal(nb_session_run(session, &(nb_batch){.size = sizeof(nb_batch)}), NB_ERROR_ARGUMENT);
     assert_int_equal(nb_session_truncate(session, 0, 0), NB_ERROR_ARGUMENT);
     assert_int_equal(nb_session_fork(session, 0, 1), NB_ERROR_ARGUMENT);
     assert_int_equal(nb_generation_create(session, &prompt, NULL, &generation), NB_ERROR_ARGUMENT);
     assert_non_null(strstr(nb_error_message(), "a batcher's session"));
+    nb_batcher_return_session(session);
     nb_batcher_free(batcher);
     nb_model_close(model);
 }

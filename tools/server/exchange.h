@@ -4,6 +4,8 @@
 
 #include "worker.h"
 
+#include <sys/queue.h>
+
 #include <microhttpd.h>
 #include <yyjson.h>
 

@@ -157,7 +157,6 @@ static bool serve_model(const nb_model *model, int bound) {
     worker *engine = &host.engine;
     engine->model = model;
     engine->settings = nb_model_get_plan(model)->session;
-    engine->settings.progress = (nb_progress){on_scoring_step, engine};
     bool started =
         check(nb_batcher_create(model, &engine->settings, &engine->batcher)) && start_worker(engine);
     bool served = started && serve_until_signal(bound);

@@ -126,33 +126,12 @@ static bool step(worker *engine) {
     return running > 0;
 }
 
-bool on_scoring_step(void *user, const char *stage, uint64_t done, uint64_t total) {
-    (void)stage, (void)done, (void)total;
-    worker *engine = user;
-    engine->counts[STEPS]++;
-    return !engine->scoring->abandoned;
-}
-
-/* The answers go on in its steps. */
-static void score_next(worker *engine, job *work) {
-    engine->scoring = work;
-    nb_text scope = {(const char *)&work->scope, sizeof work->scope};
-    nb_session *session;
-    nb_status status =
-        work->abandoned ? NB_ERROR_CANCELLED : nb_batcher_get_session(engine->batcher, scope, &session);
-    if (status == NB_OK)
-        status = work->score(session, work->argument);
-    pthread_mutex_lock(&work->lock);
-    end_part(work, status);
-    pthread_mutex_unlock(&work->lock);
-}
-
 /* Needs the lock. After a second of quiet, the memory that requests have freed goes back to the system. */
 static void await_work(worker *engine) {
     struct timespec later;
     clock_gettime(CLOCK_REALTIME, &later);
     later.tv_sec++;
-    for (bool trimmed = false; !engine->woken && STAILQ_EMPTY(&engine->to_score);) {
+    for (bool trimmed = false; !engine->woken;) {
         if (trimmed)
             pthread_cond_wait(&engine->changed, &engine->lock);
         else if ((trimmed = pthread_cond_timedwait(&engine->changed, &engine->lock, &later) != 0))
@@ -168,22 +147,15 @@ static void *run_worker(void *user) {
             await_work(engine);
         engine->woken = false;
         stopping = engine->stopping;
-        job *work = STAILQ_FIRST(&engine->to_score);
-        if (work)
-            STAILQ_REMOVE_HEAD(&engine->to_score, link);
         pthread_mutex_unlock(&engine->lock);
-        if (work)
-            score_next(engine, work);
     }
     return NULL;
 }
 
 /* ---- On other threads ---- */
 
-static void wake(worker *engine, job *to_score, bool to_stop) {
+static void wake(worker *engine, bool to_stop) {
     pthread_mutex_lock(&engine->lock);
-    if (to_score)
-        STAILQ_INSERT_TAIL(&engine->to_score, to_score, link);
     engine->stopping = to_stop;
     engine->woken = true;
     pthread_cond_signal(&engine->changed);
@@ -205,7 +177,6 @@ bool start_worker(worker *engine) {
     mallopt(M_TRIM_THRESHOLD, 128 << 10); /* or it grows, and threads' heaps keep their peak size */
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->changed, NULL);
-    STAILQ_INIT(&engine->to_score);
     if (!check(nb_model_get_tokenizer(engine->model, &engine->tokenizer)))
         return false;
     engine->can_think = can_think(engine->tokenizer);
@@ -219,7 +190,7 @@ bool start_worker(worker *engine) {
 }
 
 void stop_worker(worker *engine) {
-    wake(engine, NULL, true);
+    wake(engine, true);
     pthread_join(engine->thread, NULL);
 }
 
@@ -259,13 +230,14 @@ nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generat
     wishes.on_event = hear;
     wishes.is_wanted = is_wanted;
     wishes.user = answer;
+    wishes.group = work;
     wishes.cache_scope = (nb_text){(const char *)&work->scope, sizeof work->scope};
     pthread_mutex_lock(&work->lock);
     begin_part(work);
     pthread_mutex_unlock(&work->lock);
     nb_status status = nb_batcher_add(work->engine->batcher, prompt, options, &wishes);
     if (status == NB_OK) {
-        wake(work->engine, NULL, false);
+        wake(work->engine, false);
     } else {
         pthread_mutex_lock(&work->lock);
         end_part(work, status);
@@ -274,12 +246,28 @@ nb_status add_answer(listener *answer, const nb_prompt *prompt, const nb_generat
     return status;
 }
 
+static void wake_for_scoring(void *user) {
+    wake(((job *)user)->engine, false);
+}
+
+/* The connection's thread is in the call, so the worker watches the socket for it. */
+static bool is_scoring_wanted(void *user) {
+    return !client_has_left(user);
+}
+
 void run_scoring(job *work, scoring_call *score, void *argument) {
-    work->score = score;
-    work->argument = argument;
-    begin_part(work); /* the worker does not have the job yet */
-    wake(work->engine, work, false);
-    await_job(work, -1, &(event *){NULL});
+    nb_loan loan = {.size = sizeof loan,
+                    .cache_scope = {(const char *)&work->scope, sizeof work->scope},
+                    .is_wanted = is_scoring_wanted,
+                    .wake = wake_for_scoring,
+                    .user = work};
+    begin_part(work); /* no other thread changes the job, so it needs no lock */
+    nb_session *session;
+    nb_status status = nb_batcher_lend_session(work->engine->batcher, &loan, &session);
+    if (status == NB_OK)
+        status = score(session, argument);
+    end_part(work, status);
+    nb_batcher_return_session(session);
 }
 
 bool client_has_left(const job *work) {

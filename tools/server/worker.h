@@ -6,7 +6,6 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
-#include <sys/queue.h>
 
 enum { MESSAGE_BYTES = 512 };
 
@@ -46,10 +45,6 @@ typedef struct job {
     size_t event_bytes;
     nb_status status; /* the first failure, which abandons the job */
     char message[MESSAGE_BYTES];
-
-    scoring_call *score;
-    void *argument;
-    STAILQ_ENTRY(job) link;
 } job;
 
 /* One answer of a job. */
@@ -82,16 +77,12 @@ typedef struct worker {
     _Atomic uint64_t counts[COUNTERS];
 
     pthread_t thread;
-    job *scoring; /* the call that it is in */
 
     pthread_mutex_t lock; /* for the fields below */
     pthread_cond_t changed;
     bool woken, stopping;
-    STAILQ_HEAD(, job) to_score;
 } worker;
 
-/* The batcher's progress callback, whose user is the worker. */
-bool on_scoring_step(void *user, const char *stage, uint64_t done, uint64_t total);
 /* Set the model, settings, batcher and queue first. Reports its own failure. */
 bool start_worker(worker *engine);
 /* All jobs must have ended. */

@@ -176,7 +176,7 @@ static void notify(nb_job *job) {
 /* A stop string among forced tokens ends an answer before its run. */
 static bool is_wanted(nb_job *job) {
     const nb_answer *answer = answer_of(job);
-    if (answer->decoder.piece.finish)
+    if (answer->decoder.piece.finish || nb_session_is_cancelled(answer->session))
         return false;
     return !answer->request.is_wanted || answer->request.is_wanted(answer->request.user);
 }
@@ -255,9 +255,11 @@ nb_status nb_answer_create(const nb_session *session, const nb_prompt *prompt,
     if (!made)
         return NB_FAIL_MEMORY();
     made->job.kind = &generating;
+    made->session = session;
     made->vocabulary = nb_session_vocabulary(session);
     if (request)
         made->request = *request;
+    made->job.group = made->request.group;
     nb_status status = start(made, session, prompt, options);
     if (status == NB_OK)
         *answer = made;

@@ -18,6 +18,7 @@ typedef struct nb_answer {
     nb_run run;
     nb_request request;          /* zeroed for a lone generation, which reads the decoder's piece itself */
     nb_generate_options options; /* but for what they point to */
+    const nb_session *session;
     uint32_t vocabulary;
     nb_arena arena;
     nb_buffer ids;     /* the prompt and the answer so far, with room for the rest */
@@ -38,8 +39,8 @@ typedef struct nb_answer {
     size_t unsent_position; /* of the first */
 } nb_answer;
 
-/* Of the session, only the model and the settings are read. An answer that has a `request` sends it events,
- * and frees itself after the last. */
+/* Of the session, only the model and the settings are read, and whether it is cancelled. An answer that has a
+ * `request` sends it events, and frees itself after the last. */
 nb_status nb_answer_create(const nb_session *session, const nb_prompt *prompt,
                            const nb_generate_options *options, const nb_request *request, nb_answer **answer);
 /* If a forced token has no piece yet, makes it the decoder's, and returns true. */

@@ -15,9 +15,7 @@ static nb_status build(nb_batcher *batcher, const nb_model *model, const nb_sess
     NB_TRY(nb_session_create_for_batcher(model, options, scorers, &batcher->session));
     const nb_session_options *settings = nb_session_settings(batcher->session);
     uint32_t answers = settings->sequences - scorers;
-    NB_TRY(nb_scheduler_create(batcher->session, answers, scorers, &batcher->scheduler));
-    nb_session_notes_of(batcher->session)->scheduler = batcher->scheduler;
-    return NB_OK;
+    return nb_scheduler_create(batcher->session, answers, scorers, &batcher->scheduler);
 }
 
 nb_status nb_batcher_create(const nb_model *model, const nb_session_options *options, nb_batcher **batcher) {
@@ -38,12 +36,7 @@ void nb_batcher_free(nb_batcher *batcher) {
     if (!batcher)
         return;
     nb_scheduler_free(batcher->scheduler, nb_answer_free);
-    if (batcher->session) {
-        nb_session_notes *notes = nb_session_notes_of(batcher->session);
-        nb_origin_release(notes->origin);
-        notes->scheduler = NULL;
-        nb_session_free(batcher->session);
-    }
+    nb_session_free(batcher->session);
     free(batcher);
 }
 
@@ -66,14 +59,28 @@ size_t nb_batcher_step(nb_batcher *batcher) {
     return batcher ? nb_scheduler_step(batcher->scheduler) : 0;
 }
 
-nb_status nb_batcher_get_session(nb_batcher *batcher, nb_text cache_scope, nb_session **session) {
+nb_status nb_batcher_lend_session(nb_batcher *batcher, const nb_loan *given, nb_session **session) {
     NB_REQUIRE(batcher && session, "batcher or session is NULL");
+    *session = NULL;
+    nb_loan loan = {.size = sizeof loan};
+    if (given)
+        NB_TRY(NB_READ_SIZED(loan, given));
     nb_origin *origin;
-    NB_TRY(nb_origin_create(cache_scope, 0, false, &origin));
-    nb_session_notes *notes = nb_session_notes_of(batcher->session);
-    nb_origin_release(notes->origin);
-    notes->origin = origin;
-    notes->passed_task = 0; /* or a client could confirm a guess at the last one's task */
-    *session = batcher->session;
+    NB_TRY(nb_origin_create(loan.cache_scope, 0, false, &origin));
+    *session = nb_session_create_stand_in(batcher->session);
+    if (!*session) {
+        nb_origin_release(origin);
+        return NB_FAIL_MEMORY();
+    }
+    *nb_session_notes_of(*session) =
+        (nb_session_notes){.scheduler = batcher->scheduler, .origin = origin, .loan = loan};
     return NB_OK;
+}
+
+void nb_batcher_return_session(nb_session *session) {
+    if (!session || !nb_session_notes_of(session)->scheduler)
+        return;
+    nb_origin_release(nb_session_notes_of(session)->origin);
+    *nb_session_notes_of(session) = (nb_session_notes){0};
+    nb_session_free(session);
 }

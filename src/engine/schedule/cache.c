@@ -84,6 +84,7 @@ static size_t reusable(const nb_cache *cache, const nb_run *run, uint32_t sequen
 
 /* What a sequence offers a run. */
 typedef struct offer {
+    uint32_t sequence;
     size_t kept;   /* the tokens that need not run */
     size_t shared; /* more than that, if the sequence must go back to a snapshot */
     size_t cached;
@@ -97,22 +98,27 @@ static bool is_better(offer a, offer b) {
     return a.shared > 0 && a.cached < b.cached;
 }
 
-/* The sequence that gives the run the most, and of equals the shortest; or `vacant` if none gives any. */
-static uint32_t find_source(const nb_cache *cache, const nb_run *run, uint32_t vacant) {
-    uint32_t source = vacant;
+/* From the sequence that gives the run the most, and of equals the shortest. It shares nothing if none does.
+ */
+static offer find_best_offer(nb_cache *cache, const nb_run *run) {
+    cache->wanted.length = 0;
+    append_from(&cache->wanted, run, 0);
     offer best = {0};
     for (uint32_t i = 0; i < cache->count; i++) {
         const nb_sequence *sequence = nb_session_sequence(cache->session, i);
         size_t shared = reusable(cache, run, i, nb_hashed_prefix(&sequence->tokens, &cache->wanted));
-        offer own = {.kept = nb_sequence_kept(nb_session_pages(cache->session), sequence, shared),
+        offer own = {.sequence = i,
+                     .kept = nb_sequence_kept(nb_session_pages(cache->session), sequence, shared),
                      .shared = shared,
                      .cached = sequence->cached};
-        if (is_better(own, best)) {
-            source = i;
+        if (is_better(own, best))
             best = own;
-        }
     }
-    return source;
+    return best;
+}
+
+size_t nb_cache_tokens_to_read(nb_cache *cache, const nb_run *run) {
+    return nb_run_length(run) - find_best_offer(cache, run).kept;
 }
 
 /* Whether a cut to `shared` loses no more than a page, or a chat's last answer. */
@@ -125,9 +131,8 @@ bool nb_cache_acquire(nb_cache *cache, nb_run *run) {
     int64_t vacant = find_vacant(cache, run);
     if (vacant == NONE)
         return false;
-    cache->wanted.length = 0;
-    append_from(&cache->wanted, run, 0);
-    uint32_t source = find_source(cache, run, (uint32_t)vacant);
+    offer best = find_best_offer(cache, run);
+    uint32_t source = best.shared ? best.sequence : (uint32_t)vacant;
     nb_tokens held = nb_listed_tokens(&nb_session_sequence(cache->session, source)->tokens);
     size_t shared = reusable(cache, run, source, nb_common_tokens(held, nb_listed_tokens(&cache->wanted)));
 

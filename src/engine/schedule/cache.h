@@ -29,6 +29,8 @@ nb_status nb_cache_create(nb_cache *cache, nb_session *session, uint32_t answers
                           nb_arena *arena);
 void nb_cache_free(nb_cache *cache);
 
+/* How many of its tokens a run would have to read, if it were given a sequence now. */
+size_t nb_cache_tokens_to_read(nb_cache *cache, const nb_run *run);
 /* These give a run a sequence with its tokens, and return false if its queue has no room. The first
  * reuses the longest prefix that it may of any sequence, and the second all that the parent has read. */
 bool nb_cache_acquire(nb_cache *cache, nb_run *run);

@@ -25,6 +25,7 @@ nb_status nb_generation_create(nb_session *session, const nb_prompt *prompt,
     NB_REQUIRE(session && generation, "session or generation is NULL");
     *generation = NULL;
     NB_TRY(nb_session_check_own(session));
+    nb_session_begin_call(session);
     nb_generation *made = calloc(1, sizeof *made);
     if (!made)
         return NB_FAIL_MEMORY();

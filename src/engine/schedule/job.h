@@ -15,7 +15,7 @@
 typedef struct nb_scheduler nb_scheduler;
 typedef struct nb_job nb_job;
 
-/* Each has its own sequences and its share of the steps, so that neither holds the other up. */
+/* Each has its own sequences, so that neither keeps the other waiting for one. */
 typedef enum nb_queue { NB_GENERATING, NB_SCORING, NB_QUEUES } nb_queue;
 
 typedef struct nb_run {
@@ -27,12 +27,20 @@ typedef struct nb_run {
 
     /* The scheduler's. */
     TAILQ_ENTRY(nb_run) link;
+    uint64_t arrival; /* a number that rises with each new run */
     uint32_t sequence;
-    size_t reused;      /* tokens that it found cached when it first ran */
-    size_t tokens_read; /* in steps that have been collected */
-    size_t alone_until; /* it has steps to itself until this many are read, as a shared one failed */
-    bool has_completed; /* it has had all its tokens read, at least once */
+    size_t expected_tokens; /* while it waits: those that it will have to read, or 0 if that is not known */
+    size_t backlog;         /* its unread tokens, but for the one that an answer is sure of */
+    size_t share;           /* of those, the ones that the step being filled gives it */
+    bool takes_part;        /* in that step */
+    size_t reused;          /* tokens that it found cached when it first ran */
+    size_t tokens_read;     /* in steps that have been collected */
+    size_t alone_until;     /* it has steps to itself until this many are read, as a shared one failed */
+    bool has_completed;     /* it has had all its tokens read, at least once */
+    double mask_debt, last_mask_time; /* see pacing.c */
 } nb_run;
+
+typedef TAILQ_HEAD(nb_run_list, nb_run) nb_run_list;
 
 /* What the scheduler asks of a kind of job. */
 typedef struct nb_job_kind {
@@ -59,12 +67,15 @@ typedef struct nb_job_kind {
 struct nb_job {
     const nb_job_kind *kind;
     nb_origin *origin;  /* NULL in a caller's own session, where all may be reused */
+    const void *group;  /* as in nb_request */
     nb_readout readout; /* NB_SCORING alone. Its `rows` are the most that a step may give */
 
     /* The scheduler's. */
     TAILQ_ENTRY(nb_job) link;
-    size_t runs;    /* unfinished ones; with none, the job has ended */
-    size_t running; /* of those, the ones that have a sequence */
+    uint64_t arrival; /* its first run's */
+    size_t backlog;   /* over its running runs */
+    size_t runs;      /* unfinished ones; with none, the job has ended */
+    size_t running;   /* of those, the ones that have a sequence */
     nb_status status;
     char message[NB_MESSAGE_BYTES];
 };
@@ -81,7 +92,7 @@ size_t nb_run_continue(nb_scheduler *scheduler, nb_run *run, size_t kept);
 bool nb_run_fork(nb_scheduler *scheduler, const nb_run *parent, nb_run *child);
 /* Its first `kept` tokens stay cached. */
 void nb_run_finish(nb_scheduler *scheduler, nb_run *run, size_t kept);
-/* Whether the queue's runs leave some of a step unfilled. */
-bool nb_queue_has_room(const nb_scheduler *scheduler, nb_queue queue);
+/* Whether the job leaves unfilled some of its equal share of a step, and of the sequences. */
+bool nb_job_has_room(const nb_scheduler *scheduler, const nb_job *job);
 
 #endif

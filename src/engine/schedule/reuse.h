@@ -11,10 +11,10 @@
 
 /* What is known of the request that a sequence's tokens came from. The request and its sequences share it. */
 typedef struct nb_origin {
-    size_t references;
-    size_t prompt_end; /* in tokens */
-    size_t answer_end; /* the tokens that had run when it finished; until then 0 */
-    bool is_chat;      /* its prompt and its answer are whole messages */
+    _Atomic size_t references; /* a lent session gives its own up on any thread */
+    size_t prompt_end;         /* in tokens */
+    size_t answer_end;         /* the tokens that had run when it finished; until then 0 */
+    bool is_chat;              /* its prompt and its answer are whole messages */
     size_t scope_length;
     char scope[];
 } nb_origin;

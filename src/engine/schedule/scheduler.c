@@ -1,12 +1,11 @@
-/* Continuous batching. No pages are set aside for answers, as most end far short of their limit. When pages
- * run out, idle sequences are emptied, and then the youngest run goes back to wait, and later reads its
- * tokens again. The oldest therefore always goes on.
+/* Continuous batching. The roster says which runs have a sequence, and step.c how many tokens each reads.
  *
  * While a GPU decodes, the next step is submitted before the jobs hear of the last, so that the two overlap.
  */
 #include "engine/schedule/scheduler.h"
 
-#include "engine/schedule/cache.h"
+#include "base/clock.h"
+#include "engine/schedule/roster.h"
 #include "engine/schedule/step.h"
 
 #include <pthread.h>
@@ -15,102 +14,39 @@
 
 struct nb_scheduler {
     nb_session *session;
-    uint32_t batch;
     nb_arena arena;
-    nb_cache cache;
+    nb_roster roster;
     nb_scheduled_step step;
     bool in_flight; /* the step is submitted, and not yet collected */
-
-    pthread_mutex_t lock;
-    nb_run_list arrived;          /* the only thing that the lock guards */
-    nb_run_list running, waiting; /* oldest first */
     TAILQ_HEAD(, nb_job) jobs;
 
-    /* Over the running runs. */
-    size_t running_count;
-    size_t needed_pages;       /* for their unread tokens */
-    size_t backlog[NB_QUEUES]; /* those tokens, but for the one that each answer is sure of */
+    pthread_mutex_t lock;
+    nb_run_list arrived; /* the only thing that the lock guards */
 };
 
 static nb_sequence *sequence_of(const nb_scheduler *scheduler, const nb_run *run) {
     return nb_session_sequence(scheduler->session, run->sequence);
 }
 
-/* ---- Pages ---- */
-
-static void count_needs(nb_scheduler *scheduler, const nb_run *run) {
-    const nb_sequence *sequence = sequence_of(scheduler, run);
-    nb_queue queue = run->job->kind->queue;
-    uint32_t unread = nb_unread_tokens(sequence);
-    scheduler->needed_pages += nb_pages_for_branch(sequence->cached, unread);
-    scheduler->backlog[queue] += unread - (queue == NB_GENERATING && unread > 0);
-}
-
-static void recount_needs(nb_scheduler *scheduler) {
-    scheduler->needed_pages = scheduler->backlog[NB_GENERATING] = scheduler->backlog[NB_SCORING] = 0;
-    for (const nb_run *run = TAILQ_FIRST(&scheduler->running); run; run = TAILQ_NEXT(run, link))
-        count_needs(scheduler, run);
-}
-
-/* Empties idle sequences until there are pages for the running runs, and `more`. */
-static bool find_pages(nb_scheduler *scheduler, size_t more) {
-    const nb_pages *pages = nb_session_pages(scheduler->session);
-    size_t sequences = scheduler->running_count + (more > 0);
-    while (!nb_pages_suffice(pages, scheduler->needed_pages + more, sequences, scheduler->batch))
-        if (!nb_cache_evict(&scheduler->cache))
-            return false;
-    return true;
-}
-
-bool nb_queue_has_room(const nb_scheduler *scheduler, nb_queue queue) {
-    return scheduler->backlog[queue] < scheduler->batch;
-}
-
-/* ---- Runs ---- */
-
-/* The run has been given a sequence. */
-static void start_run(nb_scheduler *scheduler, nb_run *run) {
-    TAILQ_INSERT_TAIL(&scheduler->running, run, link);
-    scheduler->running_count++;
-    run->job->running++;
-    if (!run->tokens_read)
-        run->reused = sequence_of(scheduler, run)->cached;
-    count_needs(scheduler, run);
-}
-
-static void stop_run(nb_scheduler *scheduler, nb_run *run, size_t kept) {
-    TAILQ_REMOVE(&scheduler->running, run, link);
-    scheduler->running_count--;
-    run->job->running--;
-    nb_cache_release(&scheduler->cache, run, kept);
-}
-
-static void preempt_youngest(nb_scheduler *scheduler) {
-    nb_run *youngest = TAILQ_LAST(&scheduler->running, nb_run_list);
-    stop_run(scheduler, youngest, SIZE_MAX);
-    TAILQ_INSERT_HEAD(&scheduler->waiting, youngest, link);
-    recount_needs(scheduler);
-}
+/* ---- For the kinds of job ---- */
 
 size_t nb_run_continue(nb_scheduler *scheduler, nb_run *run, size_t kept) {
-    nb_cache_refill(&scheduler->cache, run, kept);
-    count_needs(scheduler, run);
-    return nb_unread_tokens(sequence_of(scheduler, run));
+    return nb_roster_continue(&scheduler->roster, run, kept);
 }
 
 bool nb_run_fork(nb_scheduler *scheduler, const nb_run *parent, nb_run *child) {
-    size_t shared = nb_run_length(parent);
-    size_t pages = nb_pages_for_branch(shared, nb_run_length(child) - shared);
-    if (!find_pages(scheduler, pages) || !nb_cache_fork(&scheduler->cache, parent, child))
-        return false;
-    child->job->runs++;
-    start_run(scheduler, child);
-    return true;
+    bool has_started = nb_roster_fork(&scheduler->roster, parent, child);
+    child->job->runs += has_started;
+    return has_started;
 }
 
 void nb_run_finish(nb_scheduler *scheduler, nb_run *run, size_t kept) {
     run->job->runs--;
-    stop_run(scheduler, run, kept);
+    nb_roster_stop(&scheduler->roster, run, kept);
+}
+
+bool nb_job_has_room(const nb_scheduler *scheduler, const nb_job *job) {
+    return nb_roster_has_room(&scheduler->roster, job);
 }
 
 /* ---- Failures ---- */
@@ -127,15 +63,15 @@ nb_status nb_job_status(const nb_job *job) {
 }
 
 static void drop_failed_runs(nb_scheduler *scheduler) {
-    for (nb_run *run = TAILQ_FIRST(&scheduler->running), *next; run; run = next) {
+    for (nb_run *run = TAILQ_FIRST(&scheduler->roster.running), *next; run; run = next) {
         next = TAILQ_NEXT(run, link);
         if (run->job->status != NB_OK)
             nb_run_finish(scheduler, run, SIZE_MAX);
     }
-    for (nb_run *run = TAILQ_FIRST(&scheduler->waiting), *next; run; run = next) {
+    for (nb_run *run = TAILQ_FIRST(&scheduler->roster.waiting), *next; run; run = next) {
         next = TAILQ_NEXT(run, link);
         if (run->job->status != NB_OK) {
-            TAILQ_REMOVE(&scheduler->waiting, run, link);
+            TAILQ_REMOVE(&scheduler->roster.waiting, run, link);
             run->job->runs--;
         }
     }
@@ -145,9 +81,11 @@ static void drop_failed_runs(nb_scheduler *scheduler) {
 
 static void take_arrivals(nb_scheduler *scheduler) {
     pthread_mutex_lock(&scheduler->lock);
-    for (nb_run *run = TAILQ_FIRST(&scheduler->arrived); run; run = TAILQ_NEXT(run, link))
+    for (nb_run *run; (run = TAILQ_FIRST(&scheduler->arrived));) {
+        TAILQ_REMOVE(&scheduler->arrived, run, link);
         TAILQ_INSERT_TAIL(&scheduler->jobs, run->job, link);
-    TAILQ_CONCAT(&scheduler->waiting, &scheduler->arrived, link);
+        nb_roster_add(&scheduler->roster, run);
+    }
     pthread_mutex_unlock(&scheduler->lock);
 }
 
@@ -157,37 +95,8 @@ static void cancel_unwanted_jobs(nb_scheduler *scheduler) {
             nb_job_fail(job, NB_FAIL(NB_ERROR_CANCELLED, "the request was cancelled"));
 }
 
-/* A run that is alone goes on regardless. The session refuses its step if even that does not fit. */
-static bool make_room(nb_scheduler *scheduler) {
-    bool all_fit = true;
-    while (!find_pages(scheduler, 0) && scheduler->running_count > 1) {
-        preempt_youngest(scheduler);
-        all_fit = false;
-    }
-    return all_fit;
-}
-
-/* A run gets a sequence only when a step has room for it, as by then it may find more to share.
- *
- * One that lacks pages keeps younger answers waiting, or they would never leave it enough. Scoring may pass
- * it, since a scoring call's pages are all free again before the next call. */
-static void admit_waiting_runs(nb_scheduler *scheduler) {
-    bool blocked[NB_QUEUES] = {false};
-    for (nb_run *run = TAILQ_FIRST(&scheduler->waiting), *next; run; run = next) {
-        next = TAILQ_NEXT(run, link);
-        nb_queue queue = run->job->kind->queue;
-        if (blocked[queue] || !nb_queue_has_room(scheduler, queue) ||
-            !nb_cache_acquire(&scheduler->cache, run))
-            continue;
-        TAILQ_REMOVE(&scheduler->waiting, run, link);
-        start_run(scheduler, run);
-        if (!make_room(scheduler))
-            blocked[queue] = blocked[NB_GENERATING] = true;
-    }
-}
-
 static void spawn_runs(nb_scheduler *scheduler) {
-    for (nb_run *run = TAILQ_FIRST(&scheduler->running), *next; run; run = next) {
+    for (nb_run *run = TAILQ_FIRST(&scheduler->roster.running), *next; run; run = next) {
         next = TAILQ_NEXT(run, link);
         if (nb_unread_tokens(sequence_of(scheduler, run)) == 0)
             run->job->kind->spawn(scheduler, run);
@@ -199,15 +108,16 @@ static void plan_step(nb_scheduler *scheduler) {
     take_arrivals(scheduler);
     cancel_unwanted_jobs(scheduler);
     drop_failed_runs(scheduler);
+    nb_roster *roster = &scheduler->roster;
     do {
-        recount_needs(scheduler);
-        make_room(scheduler);
-        admit_waiting_runs(scheduler);
+        nb_roster_recount(roster);
+        nb_roster_make_room(roster);
+        nb_roster_admit(roster);
         spawn_runs(scheduler);
-        make_room(scheduler);
-        nb_step_fill(&scheduler->step, &scheduler->running);
-    } while (!scheduler->step.plan.input_count &&
-             (scheduler->running_count || !TAILQ_EMPTY(&scheduler->waiting)));
+        nb_roster_recount(roster);
+        nb_roster_make_room(roster);
+        nb_step_fill(&scheduler->step, &roster->running);
+    } while (!scheduler->step.plan.input_count && (roster->running_count || !TAILQ_EMPTY(&roster->waiting)));
 }
 
 /* What the step wrote for a run may be damaged, so none of its sequence is kept. */
@@ -240,7 +150,7 @@ static void retry_alone(nb_scheduler *scheduler) {
     for (size_t i = 0; i < step->plan.input_count; i++) {
         nb_run *run = step->runs[i];
         run->alone_until = sequence_of(scheduler, run)->cached;
-        nb_cache_refill(&scheduler->cache, run, run->alone_until - step->inputs[i].tokens);
+        nb_cache_refill(&scheduler->roster.cache, run, run->alone_until - step->inputs[i].tokens);
     }
 }
 
@@ -262,18 +172,21 @@ static void advance_run(nb_scheduler *scheduler, nb_run *run, nb_step_input inpu
         kind->complete(scheduler, run);
 }
 
-static void make_masks(const nb_scheduled_step *step) {
+static void make_masks(nb_scheduled_step *step) {
     for (size_t i = 0; i < step->plan.input_count; i++) {
         nb_run *run = step->runs[i];
-        if (step->inputs[i].outputs && run->job->kind->make_mask)
-            nb_job_fail(run->job, run->job->kind->make_mask(run));
+        if (!step->inputs[i].outputs || !run->job->kind->make_mask)
+            continue;
+        double start = nb_seconds();
+        nb_job_fail(run->job, run->job->kind->make_mask(run));
+        nb_pacing_count(&step->pacing, run, start, nb_seconds());
     }
 }
 
 static void collect_step(nb_scheduler *scheduler) {
     const nb_scheduled_step *step = &scheduler->step;
     scheduler->in_flight = false;
-    make_masks(step);
+    make_masks(&scheduler->step);
     nb_status status = nb_session_collect(scheduler->session);
     if (status != NB_OK) {
         if (step->plan.input_count > 1)
@@ -282,7 +195,7 @@ static void collect_step(nb_scheduler *scheduler) {
             fail_step(scheduler, status);
         return;
     }
-    recount_needs(scheduler);
+    nb_roster_recount(&scheduler->roster);
     for (size_t i = 0; i < step->plan.input_count; i++)
         advance_run(scheduler, step->runs[i], step->inputs[i], step->outputs[i]);
 }
@@ -337,10 +250,8 @@ nb_status nb_scheduler_read(nb_scheduler *scheduler, nb_run *run) {
 static nb_status build(nb_scheduler *scheduler, uint32_t answers, uint32_t scorers) {
     pthread_mutex_init(&scheduler->lock, NULL);
     TAILQ_INIT(&scheduler->arrived);
-    TAILQ_INIT(&scheduler->running);
-    TAILQ_INIT(&scheduler->waiting);
     TAILQ_INIT(&scheduler->jobs);
-    NB_TRY(nb_cache_create(&scheduler->cache, scheduler->session, answers, scorers, &scheduler->arena));
+    NB_TRY(nb_roster_create(&scheduler->roster, scheduler->session, answers, scorers, &scheduler->arena));
     return nb_step_create(&scheduler->step, scheduler->session, answers, scorers, &scheduler->arena);
 }
 
@@ -349,7 +260,6 @@ nb_status nb_scheduler_create(nb_session *session, uint32_t answers, uint32_t sc
     if (!scheduler)
         return NB_FAIL_MEMORY();
     scheduler->session = session;
-    scheduler->batch = nb_session_settings(session)->batch;
     nb_status status = build(scheduler, answers, scorers);
     if (status == NB_OK)
         *made = scheduler;
@@ -372,14 +282,14 @@ void nb_scheduler_free(nb_scheduler *scheduler, void (*free_job)(nb_job *job)) {
         return;
     if (scheduler->in_flight)
         undo_step(scheduler);
-    while (!TAILQ_EMPTY(&scheduler->running))
-        nb_run_finish(scheduler, TAILQ_FIRST(&scheduler->running), SIZE_MAX);
+    while (!TAILQ_EMPTY(&scheduler->roster.running))
+        nb_run_finish(scheduler, TAILQ_FIRST(&scheduler->roster.running), SIZE_MAX);
     take_arrivals(scheduler);
     for (nb_job *job = TAILQ_FIRST(&scheduler->jobs), *next; job && free_job; job = next) {
         next = TAILQ_NEXT(job, link);
         free_job(job);
     }
-    nb_cache_free(&scheduler->cache);
+    nb_roster_free(&scheduler->roster);
     pthread_mutex_destroy(&scheduler->lock);
     nb_arena_free(&scheduler->arena);
     free(scheduler);

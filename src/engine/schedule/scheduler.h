@@ -10,7 +10,7 @@ nb_status nb_scheduler_create(nb_session *session, uint32_t answers, uint32_t sc
 /* A step in flight is undone. Unfinished jobs are given to `free_job`, unless that is NULL. */
 void nb_scheduler_free(nb_scheduler *scheduler, void (*free_job)(nb_job *job));
 
-/* Queues a job with its first run. Any thread may call this. Only one job at a time may be NB_SCORING. */
+/* Queues a job with its first run. Any thread may call this. */
 void nb_scheduler_add(nb_scheduler *scheduler, nb_run *run);
 /* Runs a step, and tells the jobs. Returns how many runs were in it: 0 if there are none. */
 size_t nb_scheduler_step(nb_scheduler *scheduler);

@@ -6,6 +6,8 @@
 
 #include "engine/schedule/scheduler.h"
 
+#include <pthread.h>
+
 enum { MAX_OUTPUT_VALUES = 1 << 22 };
 
 typedef struct scoring_run {
@@ -29,6 +31,11 @@ typedef struct scoring {
     size_t outputs_taken, output_count; /* over all the prompts */
     scoring_run root;
     scoring_run *unused; /* a list */
+
+    nb_session *session;
+    pthread_mutex_t lock; /* for a call that waits while another thread runs its steps */
+    pthread_cond_t ended;
+    bool has_ended;
 } scoring;
 
 static scoring *scoring_of(const nb_run *run) {
@@ -97,7 +104,7 @@ static void finish_fork(nb_scheduler *scheduler, scoring *work, scoring_run *own
 static void hand_out_prompts(nb_scheduler *scheduler, nb_run *root) {
     scoring *work = scoring_of(root);
     size_t count = work->prompts->count;
-    while (work->prompts_begun < count && work->unused && nb_queue_has_room(scheduler, NB_SCORING)) {
+    while (work->prompts_begun < count && work->unused && nb_job_has_room(scheduler, &work->job)) {
         set_prompt(work, work->unused, work->prompts_begun);
         if (!fork_unused(scheduler, work, &work->root))
             break;
@@ -175,8 +182,28 @@ static nb_status take(nb_run *run, const void *outputs, size_t count) {
     return NB_OK;
 }
 
-static const nb_job_kind scoring_kind = {
-    .queue = NB_SCORING, .take = take, .complete = complete, .spawn = spawn};
+static bool is_wanted(nb_job *job) {
+    nb_session *session = ((scoring *)job)->session;
+    const nb_loan *loan = &nb_session_notes_of(session)->loan;
+    return !nb_session_is_cancelled(session) && (!loan->is_wanted || loan->is_wanted(loan->user));
+}
+
+static void notify(nb_job *job) {
+    scoring *work = (scoring *)job;
+    if (job->runs)
+        return;
+    pthread_mutex_lock(&work->lock);
+    work->has_ended = true;
+    pthread_cond_signal(&work->ended);
+    pthread_mutex_unlock(&work->lock);
+}
+
+static const nb_job_kind scoring_kind = {.queue = NB_SCORING,
+                                         .take = take,
+                                         .complete = complete,
+                                         .spawn = spawn,
+                                         .is_wanted = is_wanted,
+                                         .notify = notify};
 
 /* ---- A call ---- */
 
@@ -249,6 +276,16 @@ static nb_status run_job(scoring *work, nb_session *session, nb_scheduler *sched
     return nb_job_status(&work->job);
 }
 
+static nb_status await_job(scoring *work, const nb_session_notes *notes) {
+    nb_scheduler_add(notes->scheduler, &work->root.run);
+    notes->loan.wake(notes->loan.user);
+    pthread_mutex_lock(&work->lock);
+    while (!work->has_ended)
+        pthread_cond_wait(&work->ended, &work->lock);
+    pthread_mutex_unlock(&work->lock);
+    return nb_job_status(&work->job);
+}
+
 static void clear_others(nb_session *session) {
     for (uint32_t i = 1; i < nb_session_settings(session)->sequences; i++)
         nb_session_truncate(session, i, 0);
@@ -273,10 +310,15 @@ nb_status nb_run_prompts(nb_session *session, const nb_prompts *prompts, const n
                     .prompts = prompts,
                     .plan = plan,
                     .visit = visit,
-                    .user = user};
+                    .user = user,
+                    .session = session,
+                    .lock = PTHREAD_MUTEX_INITIALIZER,
+                    .ended = PTHREAD_COND_INITIALIZER};
     nb_arena arena = {0};
     nb_status status = prepare(&work, session, &arena);
-    if (status == NB_OK)
+    if (status == NB_OK && notes->loan.wake)
+        status = await_job(&work, notes);
+    else if (status == NB_OK)
         status = notes->scheduler ? run_job(&work, session, notes->scheduler) : run_alone(&work, session);
     nb_arena_free(&arena);
     return status;

@@ -55,6 +55,7 @@ nb_status nb_choose(nb_session *session, const nb_prompt *prompt, const nb_choic
                     nb_score **scores) {
     NB_REQUIRE(session && scores, "session or scores is NULL");
     *scores = NULL;
+    nb_session_begin_call(session);
     nb_choices choices;
     NB_TRY(nb_read_choices(given, &choices));
     nb_prompt_text text = {0};

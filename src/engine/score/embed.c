@@ -7,15 +7,26 @@
 #include <stdlib.h>
 
 typedef struct last_norm {
+    const nb_model *model;
     float *weights;
+    bool has_weights;
     size_t width;
     float epsilon;
     bool to_unit_length;
 } last_norm;
 
+/* This waits for the first output, so that it comes between steps: another thread may be running them. */
+static nb_status fetch_weights(last_norm *norm) {
+    size_t bytes = norm->has_weights ? 0 : norm->width * sizeof(float);
+    norm->has_weights = true;
+    return nb_device_copy(norm->model->device, nb_host(norm->weights, bytes),
+                          nb_on_device(norm->model->transformer.output_norm, bytes));
+}
+
 /* Scaling to length 1 undoes the norm's own scaling, which leaves its weights. */
-static nb_status make_vector(const void *user, const float *state, float *vector) {
-    const last_norm *norm = user;
+static nb_status make_vector(void *user, const float *state, float *vector) {
+    last_norm *norm = user;
+    NB_TRY(fetch_weights(norm));
     double state_squares = 0, squares = 0;
     for (size_t i = 0; i < norm->width; i++) {
         double value = (double)state[i] * norm->weights[i];
@@ -48,8 +59,12 @@ nb_status nb_embed(nb_session *session, const nb_table *texts, nb_row_result **r
         pooling->end_token == NB_END_OF_TEXT_TOKEN ? nb_end_of_text_token(tokenizer) : pooling->end_token;
     if (end < 0 && pooling->end_token != NB_NO_END_TOKEN)
         return NB_FAIL(NB_ERROR_UNSUPPORTED, "the model has no end-of-text token to read a vector at");
-    size_t width = model->info.width, bytes = width * sizeof(float);
-    last_norm norm = {malloc(bytes), width, model->transformer.epsilon, pooling->normalizes};
+    size_t width = model->info.width;
+    last_norm norm = {.model = model,
+                      .weights = malloc(width * sizeof(float)),
+                      .width = width,
+                      .epsilon = model->transformer.epsilon,
+                      .to_unit_length = pooling->normalizes};
     if (!norm.weights)
         return NB_FAIL_MEMORY();
     const nb_text parts[2] = {nb_text_of(pooling->prompt), {"", 0}};
@@ -60,10 +75,7 @@ nb_status nb_embed(nb_session *session, const nb_table *texts, nb_row_result **r
                         .user = &norm,
                         .ending = {&end, end >= 0},
                         .max_tokens = pooling->max_tokens};
-    nb_status status = nb_device_copy(model->device, nb_host(norm.weights, bytes),
-                                      nb_on_device(model->transformer.output_norm, bytes));
-    if (status == NB_OK)
-        status = nb_score_table(session, &job, &table, results);
+    nb_status status = nb_score_table(session, &job, &table, results);
     free(norm.weights);
     return status;
 }

@@ -318,10 +318,11 @@ static nb_status score_rows(scorer *work) {
     return finish_results(work);
 }
 
-nb_status nb_read_table(const nb_session *session, const nb_table *given, nb_row_result **results,
+nb_status nb_read_table(nb_session *session, const nb_table *given, nb_row_result **results,
                         nb_table *table) {
     NB_REQUIRE(session && results, "session or results is NULL");
     *results = NULL;
+    nb_session_begin_call(session);
     NB_TRY(nb_read_sized(table, sizeof *table, given, "table"));
     NB_REQUIRE(table->cells || !table->rows, "the cells are NULL");
     NB_REQUIRE(table->columns > 0, "the table has no columns");

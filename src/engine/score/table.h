@@ -15,8 +15,8 @@ typedef struct nb_table_job {
     bool respell; /* as for nb_tokenize_choices */
     /* ...or what `convert` makes of the output at the prompt's end. */
     nb_scoring_plan plan;
-    nb_status (*convert)(const void *user, const float *output, float *values);
-    const void *user;
+    nb_status (*convert)(void *user, const float *output, float *values);
+    void *user;
     nb_tokens ending;    /* ids after the text */
     uint32_t max_tokens; /* in such a prompt, as the model's max_seq_length; 0 for no limit */
 
@@ -26,8 +26,7 @@ typedef struct nb_table_job {
 } nb_table_job;
 
 /* Checks the arguments that all calls on tables have, and reads the caller's struct. */
-nb_status nb_read_table(const nb_session *session, const nb_table *given, nb_row_result **results,
-                        nb_table *table);
+nb_status nb_read_table(nb_session *session, const nb_table *given, nb_row_result **results, nb_table *table);
 nb_status nb_score_table(nb_session *session, const nb_table_job *job, const nb_table *table,
                          nb_row_result **results);
 

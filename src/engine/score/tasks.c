@@ -48,7 +48,7 @@ static const wording plain = {NULL,
                               "Yes",
                               "No"};
 
-static nb_status yes_against_no(const void *user, const float *logits, float *probability) {
+static nb_status yes_against_no(void *user, const float *logits, float *probability) {
     (void)user;
     NB_TRY(nb_check_logits(logits, 2));
     *probability = (float)(1 / (1 + exp((double)logits[1] - logits[0])));

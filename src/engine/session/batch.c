@@ -120,6 +120,7 @@ static nb_status run_steps(nb_session *session, const nb_batch *batch, nb_readou
 
 nb_status nb_session_run(nb_session *session, const nb_batch *given) {
     NB_TRY(nb_session_check_own(session));
+    nb_session_begin_call(session);
     nb_batch batch;
     nb_readout readout;
     nb_step_input *inputs = nb_session_spare_inputs(session);

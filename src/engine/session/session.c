@@ -5,9 +5,11 @@
 #include "engine/session/runner.h"
 
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 struct nb_session {
+    const nb_model *model;
     nb_session_options settings;
     nb_arena arena;
     nb_pages pages;
@@ -15,6 +17,7 @@ struct nb_session {
     nb_step_input *spare_inputs;
     nb_runner runner;
     nb_session_notes notes;
+    atomic_bool is_cancelled;
 };
 
 static nb_status build(nb_session *session, const nb_model *model, uint32_t scorers) {
@@ -48,6 +51,7 @@ nb_status nb_session_create_for_batcher(const nb_model *model, const nb_session_
     nb_session *session = calloc(1, sizeof *session);
     if (!session)
         return NB_FAIL_MEMORY();
+    session->model = model;
     session->settings = options;
     nb_status status = build(session, model, scorers);
     if (status == NB_OK)
@@ -61,17 +65,26 @@ nb_status nb_session_create(const nb_model *model, const nb_session_options *opt
     return nb_session_create_for_batcher(model, options, 0, session);
 }
 
+nb_session *nb_session_create_stand_in(const nb_session *session) {
+    nb_session *made = calloc(1, sizeof *made);
+    if (made) {
+        made->model = session->model;
+        made->settings = session->settings;
+    }
+    return made;
+}
+
 void nb_session_free(nb_session *session) {
-    if (session && !session->notes.scheduler) /* a batcher frees its own */
+    if (session && !session->notes.scheduler) /* a lent one is given back instead */
         destroy(session);
 }
 
 const nb_model *nb_session_model(const nb_session *session) {
-    return session->runner.model;
+    return session->model;
 }
 
 uint32_t nb_session_vocabulary(const nb_session *session) {
-    return session->runner.model->info.vocabulary;
+    return session->model->info.vocabulary;
 }
 
 const nb_session_options *nb_session_settings(const nb_session *session) {
@@ -111,7 +124,7 @@ nb_status nb_session_check_ids(const nb_session *session, const int32_t *ids, si
 }
 
 nb_status nb_session_check_head(const nb_session *session, nb_head head) {
-    nb_head own = session->runner.model->transformer.head;
+    nb_head own = session->model->transformer.head;
     if (head == NB_HEAD_NONE || head == own)
         return NB_OK;
     return NB_FAIL(NB_ERROR_UNSUPPORTED, "the model has no output layer, so it can only %s",
@@ -129,7 +142,22 @@ nb_status nb_session_check_pages(nb_session *session, const nb_step_input *input
     return NB_OK;
 }
 
+void nb_session_begin_call(nb_session *session) {
+    session->is_cancelled = false;
+}
+
+void nb_session_cancel(nb_session *session) {
+    if (session)
+        session->is_cancelled = true;
+}
+
+bool nb_session_is_cancelled(const nb_session *session) {
+    return session->is_cancelled;
+}
+
 nb_status nb_session_report(const nb_session *session, const char *stage, uint64_t done, uint64_t total) {
+    if (session->is_cancelled)
+        return NB_FAIL(NB_ERROR_CANCELLED, "the request was cancelled");
     return nb_report(session->settings.progress, stage, done, total);
 }
 

@@ -13,6 +13,10 @@
 nb_status nb_session_create_for_batcher(const nb_model *model, const nb_session_options *given,
                                         uint32_t scorers, nb_session **result);
 
+/* A session with the other's model and settings, but no memory of its own, for scoring calls that run in the
+ * other's steps. NULL if there is no memory. */
+nb_session *nb_session_create_stand_in(const nb_session *session);
+
 const nb_model *nb_session_model(const nb_session *session);
 uint32_t nb_session_vocabulary(const nb_session *session);
 /* With the defaults filled in, and the scorers counted. */
@@ -21,14 +25,18 @@ const nb_session_options *nb_session_settings(const nb_session *session);
 nb_status nb_session_check_ids(const nb_session *session, const int32_t *ids, size_t count, const char *name);
 /* Fails if the model lacks the head. */
 nb_status nb_session_check_head(const nb_session *session, nb_head head);
-/* Fails if the session's progress callback cancels. */
+/* Each public call that runs steps starts with this, so that an earlier nb_session_cancel does not end it. */
+void nb_session_begin_call(nb_session *session);
+bool nb_session_is_cancelled(const nb_session *session);
+/* Fails if the call is cancelled, or the session's progress callback cancels it. */
 nb_status nb_session_report(const nb_session *session, const char *stage, uint64_t done, uint64_t total);
 
 /* What the layers above keep in a session. */
 typedef struct nb_session_notes {
-    struct nb_scheduler *scheduler; /* a batcher's, which has the sequences to itself; otherwise NULL */
-    struct nb_origin *origin;       /* in a batcher's session, of the scoring calls to come */
-    uint64_t passed_task;           /* the hash of the last task that passed nb_check_label_mass */
+    struct nb_scheduler *scheduler; /* these three are for a session that a batcher has lent */
+    struct nb_origin *origin;
+    nb_loan loan;
+    uint64_t passed_task; /* the hash of the last task that passed nb_check_label_mass */
 } nb_session_notes;
 
 nb_session_notes *nb_session_notes_of(nb_session *session);
