@@ -1,0 +1,35 @@
+/* Finds the tokens whose bytes a rule can start with. */
+#ifndef NB_GRAMMAR_MASKS_H
+#define NB_GRAMMAR_MASKS_H
+
+#include "grammar/nodes.h"
+#include "grammar/trie.h"
+
+enum { NB_KEPT_MASKS = 16 };
+
+/* A state of the automaton: for each byte, the row that it leads to. */
+typedef struct nb_row {
+    uint16_t next[256];
+} nb_row;
+
+typedef struct nb_masker {
+    nb_grammar *grammar;
+    const nb_token_tries *tries;
+    NB_LIST(nb_row) rows;
+    nb_numbers rules; /* of each row */
+    uint16_t *path;   /* the row at each depth of a walk */
+    uint32_t *masks;  /* of the last rules that took long */
+    nb_rule masked[NB_KEPT_MASKS];
+    uint64_t last_used[NB_KEPT_MASKS], uses;
+} nb_masker;
+
+nb_status nb_masker_init(nb_masker *masker, nb_grammar *grammar, const nb_tokenizer *tokenizer);
+void nb_masker_free(nb_masker *masker);
+/* For when nodes have new numbers. */
+void nb_masker_forget(nb_masker *masker);
+/* It lasts until the next call. A failure is the grammar's. */
+const uint32_t *nb_masker_mask(nb_masker *masker, nb_rule rule);
+/* Whether a token is `start` and then some bytes that `rule` can start with. */
+bool nb_masker_extends(nb_masker *masker, nb_text start, nb_rule rule);
+
+#endif
