@@ -154,7 +154,7 @@ static nb_rule derive_product(nb_grammar *grammar, nb_node node, uint8_t byte, n
     uint32_t pending = grammar->pending.count;
     nb_rule a = need(grammar, node.a, byte, same);
     nb_rule b = need(grammar, node.b, byte, same);
-    return grammar->pending.count == pending ? nb_product(grammar, node.kind, a, b) : NB_RULE_NOTHING;
+    return grammar->pending.count == pending ? nb_live_product(grammar, node.kind, a, b) : NB_RULE_NOTHING;
 }
 
 /* Adds an edge, unless something else became pending. */

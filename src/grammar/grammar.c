@@ -73,7 +73,7 @@ static nb_rule product(nb_grammar *grammar, nb_node_kind kind, nb_rule a, nb_rul
     if (nesting >= NB_MAX_PRODUCT_NESTING)
         return nb_grammar_fail(grammar, NB_ERROR_LIMIT,
                                "more than 64 patterns, bounds and lookaheads apply to one text");
-    return nb_product(grammar, kind, a, b);
+    return nb_live_product(grammar, kind, a, b);
 }
 
 nb_rule nb_rule_both(nb_grammar *grammar, nb_rule first, nb_rule second) {

@@ -170,7 +170,7 @@ nb_rule nb_derive(nb_grammar *grammar, nb_rule rule, uint8_t byte, nb_byte_set *
 nb_rule nb_derive_text(nb_grammar *grammar, nb_rule rule, nb_text text);
 
 /* products.c: the result is live, or NB_RULE_NOTHING. */
-nb_rule nb_product(nb_grammar *grammar, nb_node_kind kind, nb_rule a, nb_rule b);
+nb_rule nb_live_product(nb_grammar *grammar, nb_node_kind kind, nb_rule a, nb_rule b);
 
 /* remainders.c */
 nb_traits nb_remainder_traits(nb_grammar *grammar, const nb_node *node);

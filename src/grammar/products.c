@@ -101,7 +101,7 @@ static bool find_match(search *job, nb_rule rule) {
     return false;
 }
 
-nb_rule nb_product(nb_grammar *grammar, nb_node_kind kind, nb_rule a, nb_rule b) {
+nb_rule nb_live_product(nb_grammar *grammar, nb_node_kind kind, nb_rule a, nb_rule b) {
     nb_rule rule = unsearched(grammar, kind, a, b);
     if (rule == NB_RULE_NOTHING || nb_rule_is(grammar, rule, NB_LIVE))
         return rule;

@@ -162,3 +162,10 @@ nb_status nb_encode_within(const nb_tokenizer *tokenizer, const nb_marked_text *
     NB_TRY(status);
     return add_bos && tokenizer->adds_bos ? start_with_bos(tokenizer->bos, ids, start) : NB_OK;
 }
+
+nb_status nb_encode_continuation(const nb_tokenizer *tokenizer, nb_text text, nb_buffer *ids) {
+    nb_merger merger = {.vocabulary = &tokenizer->vocabulary, .rules = tokenizer->rules, .ids = ids};
+    nb_status status = nb_split(&tokenizer->splitter, text, merge_word, &merger);
+    nb_buffer_free(&merger.scratch);
+    return status;
+}

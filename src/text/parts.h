@@ -32,6 +32,7 @@ struct nb_tokenizer {
     nb_text tool_template; /* for a chat with tools; most often the same */
     nb_template_token *template_tokens;
     size_t template_token_count;
+    nb_arena *tries; /* see nb_tokenizer_tries_slot */
 };
 
 #endif

@@ -319,6 +319,8 @@ nb_status nb_tokenizer_check(const nb_metadata *metadata) {
 void nb_tokenizer_close(nb_tokenizer *tokenizer) {
     if (!tokenizer)
         return;
+    if (tokenizer->tries)
+        nb_arena_free(&(nb_arena){tokenizer->tries->newest, 0});
     nb_splitter_free(&tokenizer->splitter);
     nb_arena_free(&tokenizer->arena);
     free(tokenizer);
@@ -361,4 +363,8 @@ int32_t nb_end_of_text_token(const nb_tokenizer *tokenizer) {
 
 bool nb_tokenizer_adds_space(const nb_tokenizer *tokenizer) {
     return tokenizer->adds_space;
+}
+
+nb_arena **nb_tokenizer_tries_slot(const nb_tokenizer *tokenizer) {
+    return (nb_arena **)&tokenizer->tries;
 }

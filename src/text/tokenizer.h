@@ -21,6 +21,9 @@ bool nb_token_ends_turn(const nb_tokenizer *tokenizer, int32_t id);
 int32_t nb_end_of_text_token(const nb_tokenizer *tokenizer);
 /* Whether a space goes before text that starts a prompt or follows a control token, as in Llama 2. */
 bool nb_tokenizer_adds_space(const nb_tokenizer *tokenizer);
+/* Where grammars keep their tries of its tokens: an arena that lies within itself, freed with the tokenizer.
+ * It is NULL until they need it. */
+nb_arena **nb_tokenizer_tries_slot(const nb_tokenizer *tokenizer);
 
 /* Where a byte of a prompt came from, which decides the special tokens that it may be part of. */
 typedef enum nb_mark {
@@ -52,5 +55,7 @@ nb_status nb_encode(const nb_tokenizer *tokenizer, const nb_marked_text *marked,
 /* The same, but a long text that is far past `context` tokens fails early, with NB_ERROR_CONTEXT. */
 nb_status nb_encode_within(const nb_tokenizer *tokenizer, const nb_marked_text *marked, bool add_bos,
                            uint32_t context, nb_buffer *ids);
+/* For valid UTF-8 that goes on from other text: no space is put before it, and no special token is read. */
+nb_status nb_encode_continuation(const nb_tokenizer *tokenizer, nb_text text, nb_buffer *ids);
 
 #endif

@@ -29,7 +29,7 @@ add_executable(quantize quantize.c)
 
 add_compile_options(-fsanitize=fuzzer-no-link)
 file(GLOB_RECURSE parsers CONFIGURE_DEPENDS ${root}/src/format/*.c ${root}/src/text/*.c ${root}/src/model/*.c
-     ${root}/src/engine/*.c ${root}/src/json/*.c ${root}/src/privacy/*.c ${root}/src/names/*.c)
+     ${root}/src/grammar/*.c ${root}/src/engine/*.c ${root}/src/json/*.c ${root}/src/privacy/*.c ${root}/src/names/*.c)
 add_library(parsers STATIC ${parsers} $<TARGET_OBJECTS:arithmetic>)
 target_link_libraries(quantize parsers)
 
