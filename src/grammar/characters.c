@@ -1,5 +1,6 @@
 /* Characters as rules over bytes. UTF-8 and JSON's \u escapes both write a code point as a row of digits, so
- * one function serves both: it splits a set by the first digit, and joins the digits whose rests are equal. */
+ * one function serves both: it splits a set by the first digit, and joins the digits whose rests are equal.
+ */
 #include "grammar/ranges.h"
 
 #include "base/numbers.h"
@@ -32,7 +33,11 @@ static const form utf8_forms[] = {
 };
 static const form escape_forms[] = {
     {0, 0xffff, 0, 16, true, {{"\\u", 4, 0}, {"", 4, 0}, {"", 4, 0}, {"", 4, 0}}},
-    {0x10000, 0x10ffff, 0x10000, 20, true,
+    {0x10000,
+     0x10ffff,
+     0x10000,
+     20,
+     true,
      {{"\\ud", 2, 8}, {"", 4, 0}, {"", 4, 0}, {"\\ud", 2, 12}, {"", 4, 0}, {"", 4, 0}}},
 };
 
@@ -59,9 +64,9 @@ static void add_digit(const speller *job, nb_byte_set *set, uint32_t value) {
         nb_set_add(set, (uint8_t)value);
         return;
     }
-    nb_set_add(set, (uint8_t)"0123456789abcdef"[value]);
+    nb_set_add(set, (uint8_t) "0123456789abcdef"[value]);
     if (job->spelling == NB_SPELL_JSON_ANY)
-        nb_set_add(set, (uint8_t)"0123456789ABCDEF"[value]);
+        nb_set_add(set, (uint8_t) "0123456789ABCDEF"[value]);
 }
 
 /* The "d" that starts a surrogate is a digit too. */
@@ -91,7 +96,8 @@ static nb_rule spell_digits(const speller *job, const digit *place, uint32_t sta
     nb_rule rests[MAX_DIGIT_VALUES], choice = NB_RULE_NOTHING;
     uint32_t values = 1U << place->bits, rest_bits = bits - place->bits;
     for (uint32_t i = 0; i < values; i++)
-        rests[i] = is_whole && i ? rests[0] : spell_digits(job, place + 1, start + (i << rest_bits), rest_bits);
+        rests[i] =
+            is_whole && i ? rests[0] : spell_digits(job, place + 1, start + (i << rest_bits), rest_bits);
     for (uint32_t i = 0; i < values; i++) {
         nb_rule rest = rests[i];
         if (rest == NB_RULE_NOTHING)
@@ -104,7 +110,8 @@ static nb_rule spell_digits(const speller *job, const digit *place, uint32_t sta
             }
         }
         nb_spend(grammar, values / 8);
-        choice = nb_node_choice(grammar, choice, nb_node_sequence(grammar, nb_node_bytes(grammar, set), rest));
+        choice =
+            nb_node_choice(grammar, choice, nb_node_sequence(grammar, nb_node_bytes(grammar, set), rest));
     }
     return after_text(job, place->before, choice);
 }
@@ -186,7 +193,8 @@ nb_rule nb_rule_text(nb_grammar *grammar, nb_text text, nb_spelling spelling) {
         if (spelling == NB_SPELL_UTF8 || (spelling == NB_SPELL_JSON && !json_escapes))
             rule = bytes_then(grammar, nb_text_part(text, start, end), rule);
         else
-            rule = nb_node_sequence(grammar, nb_rule_class(grammar, &(nb_code_range){code, code}, 1, spelling), rule);
+            rule = nb_node_sequence(grammar,
+                                    nb_rule_class(grammar, &(nb_code_range){code, code}, 1, spelling), rule);
     }
     return rule;
 }

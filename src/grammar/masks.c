@@ -50,7 +50,8 @@ static uint16_t row_of(nb_masker *masker, nb_rule rule) {
         return node->row;
     if (masker->rows.count > UINT16_MAX)
         nb_grammar_fail_for_work(grammar);
-    if (!nb_spend(grammar, STEPS_A_ROW) || !NB_ROOM(grammar, masker->rows) || !NB_ROOM(grammar, masker->rules))
+    if (!nb_spend(grammar, STEPS_A_ROW) || !NB_ROOM(grammar, masker->rows) ||
+        !NB_ROOM(grammar, masker->rules))
         return DEAD;
     node->row = (uint16_t)masker->rows.count++;
     masker->rules.items[masker->rules.count++] = rule;

@@ -63,7 +63,8 @@ static nb_status begin_call(nb_matcher *matcher) {
     NB_TRY(nb_grammar_status(grammar));
     uint32_t derived = matcher->needed_nodes - matcher->built_nodes;
     if (grammar->nodes.count > matcher->needed_nodes + derived + CACHED_NODES ||
-        grammar->edges.count > matcher->built_edges + CACHED_EDGES || matcher->masker.rows.count > CACHED_ROWS) {
+        grammar->edges.count > matcher->built_edges + CACHED_EDGES ||
+        matcher->masker.rows.count > CACHED_ROWS) {
         matcher->state = nb_nodes_collect(grammar, matcher->built_nodes, matcher->state);
         matcher->needed_nodes = grammar->nodes.count;
         matcher->built_edges = 0;
@@ -86,7 +87,8 @@ static nb_rule after_dropped_space(nb_grammar *grammar, nb_rule rule) {
         nb_set_add(&same, (uint8_t)byte);
         nb_rule rest = nb_derive(grammar, rule, (uint8_t)byte, &same);
         nb_set_remove(&left, &same);
-        choice = nb_node_choice(grammar, choice, nb_node_sequence(grammar, nb_node_bytes(grammar, same), rest));
+        choice =
+            nb_node_choice(grammar, choice, nb_node_sequence(grammar, nb_node_bytes(grammar, same), rest));
     }
     return choice;
 }
@@ -151,7 +153,8 @@ nb_status nb_matcher_take_bytes(nb_matcher *matcher, nb_text bytes) {
     nb_rule state = matcher->state;
     for (size_t at = 0; at < bytes.length && grammar->status == NB_OK; at += BYTES_A_BUDGET) {
         grammar->steps_left = NB_MAX_STEPS_A_TOKEN;
-        state = after_bytes(grammar, state, nb_text_part(bytes, at, NB_MIN(at + BYTES_A_BUDGET, bytes.length)));
+        state =
+            after_bytes(grammar, state, nb_text_part(bytes, at, NB_MIN(at + BYTES_A_BUDGET, bytes.length)));
     }
     return move_to(matcher, state);
 }

@@ -190,7 +190,8 @@ nb_rule nb_nodes_collect(nb_grammar *grammar, uint32_t kept, nb_rule rule) {
         if (i >= kept && node.kind >= NB_NODE_SEQUENCE)
             node.b = nodes[node.b].visited;
         nb_rule place = grammar->nodes.count++;
-        nodes[place] = (nb_node){node.kind, 0, node.a, node.b, node.c, node.traits, 0, nodes[place].visited, 0};
+        nodes[place] =
+            (nb_node){node.kind, 0, node.a, node.b, node.c, node.traits, 0, nodes[place].visited, 0};
         nodes[i].visited = place;
     }
     rule = nodes[rule].visited;

@@ -56,5 +56,6 @@ nb_coverage nb_ranges_cover(const nb_ranges *ranges, uint32_t first, uint32_t la
     }
     if (low == ranges->count || ranges->items[low].first > last)
         return NB_COVERS_NONE;
-    return ranges->items[low].first <= first && ranges->items[low].last >= last ? NB_COVERS_ALL : NB_COVERS_SOME;
+    return ranges->items[low].first <= first && ranges->items[low].last >= last ? NB_COVERS_ALL
+                                                                                : NB_COVERS_SOME;
 }

@@ -51,6 +51,7 @@ nb_rule nb_remainder_derive(nb_grammar *grammar, nb_node node, uint8_t byte) {
 
 nb_rule nb_rule_multiple_of(nb_grammar *grammar, uint32_t divisor, uint32_t decimals) {
     if (!divisor || decimals > MAX_DECIMALS)
-        return nb_grammar_fail(grammar, NB_ERROR_ARGUMENT, "a divisor must be above 0, with at most 18 decimals");
+        return nb_grammar_fail(grammar, NB_ERROR_ARGUMENT,
+                               "a divisor must be above 0, with at most 18 decimals");
     return nb_node_make(grammar, NB_NODE_REMAINDER, divisor, 0, decimals);
 }

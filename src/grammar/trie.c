@@ -73,7 +73,8 @@ static nb_status build_trie(nb_token_tries *tries, nb_trie *trie, const entry *e
             nodes[next++] = (nb_trie_node){(uint8_t)bytes.data[depth], 0, (uint16_t)depth, spare, 0};
         }
         nodes[next - 1].token = entries[i].token;
-        uint8_t longest = entries[i].characters ? (uint8_t)NB_MIN(entries[i].characters, UINT8_MAX) : UINT8_MAX;
+        uint8_t longest =
+            entries[i].characters ? (uint8_t)NB_MIN(entries[i].characters, UINT8_MAX) : UINT8_MAX;
         for (size_t depth = 0; depth < bytes.length; depth++) {
             nb_trie_node *node = &nodes[path[depth]];
             node->end = next;
@@ -90,7 +91,8 @@ static nb_status build_plain_masks(nb_token_tries *tries, const entry *entries, 
     size_t words = tries->words, long_count = 0;
     for (size_t i = 0; i < count; i++)
         long_count += entries[i].characters >= NB_PLAIN_MASKS;
-    uint32_t *masks = tries->plain_masks = nb_arena_array(&tries->arena, NB_PLAIN_MASKS * words, sizeof *masks);
+    uint32_t *masks = tries->plain_masks =
+        nb_arena_array(&tries->arena, NB_PLAIN_MASKS * words, sizeof *masks);
     tries->long_plain = nb_arena_array(&tries->arena, long_count + 1, sizeof *tries->long_plain);
     if (!masks || !tries->long_plain)
         return NB_ERROR_MEMORY;

@@ -2,15 +2,16 @@
  *
  *   {"open": path}                            the tokenizer for the grammars that follow, and its tokens
  *   {"rule": rule, "drops_space": bool}       a new matcher; see build for the rules
- *   {"match": [bytes, ...]}                   for each, 0 if it is refused, 1 if it may go on, 2 if it may end
+ *   {"match": [bytes, ...]}                   for each, 0 if it is refused, 1 if it may go on, 2 if it may
+ * end
  *   {"take": [token, ...], "words": count}    takes them, and gives the mask and the forced tokens
  *   {"time": [token, ...]}                    from the start, the nanoseconds to mask and take each of them
  */
 #include "base/clock.h"
 #include "base/error.h"
 #include "grammar/matcher.h"
-#include "json/read.h"
 #include "text/tokenizer.h"
+#include "json/read.h"
 
 #include <stdio.h>
 #include <stdlib.h>

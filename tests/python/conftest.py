@@ -198,3 +198,12 @@ def converted(sample, tmp_path_factory):
     )
     assert done.returncode == 0, done.stderr.decode()[-2000:]
     return folders
+
+
+@pytest.fixture(scope="module")
+def matcher():
+    """Builds grammars and follows texts through them."""
+    from grammar_probe import GrammarProbe
+
+    with GrammarProbe(BUILD) as probe:
+        yield probe

@@ -11,9 +11,9 @@ static const nb_code_range digits[] = {{'0', '9'}};
 static const nb_code_range word[] = {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
 static const nb_code_range spaces[] = {{'\t', '\r'}, {' ', ' '}};
 /* With Unicode's separators, these are all that either Python or ECMAScript calls a space. */
-static const nb_code_range rare_spaces[] = {{0x1c, 0x1f},     {0x85, 0x85},     {0xa0, 0xa0},     {0x1680, 0x1680},
-                                            {0x2000, 0x200a}, {0x2028, 0x2029}, {0x202f, 0x202f}, {0x205f, 0x205f},
-                                            {0x3000, 0x3000}, {0xfeff, 0xfeff}};
+static const nb_code_range rare_spaces[] = {
+    {0x1c, 0x1f},     {0x85, 0x85},     {0xa0, 0xa0},     {0x1680, 0x1680}, {0x2000, 0x200a},
+    {0x2028, 0x2029}, {0x202f, 0x202f}, {0x205f, 0x205f}, {0x3000, 0x3000}, {0xfeff, 0xfeff}};
 static const nb_code_range line_ends[] = {{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}};
 
 static bool is_one_of(int byte, const char *bytes) {
@@ -83,14 +83,15 @@ static int read_digits(nb_regex_reader *reader, int base, int max, uint32_t *val
 }
 
 static nb_status read_hex(nb_regex_reader *reader, int count, uint32_t *code) {
-    bool is_whole = nb_regex_skip(reader, "{") ? read_digits(reader, 16, 8, code) && nb_regex_skip(reader, "}")
-                                               : read_digits(reader, 16, count, code) == count;
+    bool is_whole = nb_regex_skip(reader, "{")
+                        ? read_digits(reader, 16, 8, code) && nb_regex_skip(reader, "}")
+                        : read_digits(reader, 16, count, code) == count;
     if (!is_whole || *code > NB_LAST_CODE_POINT)
         return nb_regex_malformed(reader, "an escape needs the hexadecimal digits of a character");
     size_t end = reader->at;
     uint32_t low;
-    if (*code >> 10 == 0xd800 >> 10 && nb_regex_skip(reader, "\\u") && read_digits(reader, 16, 4, &low) == 4 &&
-        low >> 10 == 0xdc00 >> 10)
+    if (*code >> 10 == 0xd800 >> 10 && nb_regex_skip(reader, "\\u") &&
+        read_digits(reader, 16, 4, &low) == 4 && low >> 10 == 0xdc00 >> 10)
         *code = 0x10000 + ((*code & 0x3ff) << 10 | (low & 0x3ff));
     else
         reader->at = end;
@@ -206,7 +207,8 @@ nb_status nb_regex_read_class(nb_regex_reader *reader, nb_rule *rule) {
     bool inverted = false;
     if (nb_regex_skip(reader, ".")) {
         inverted = true;
-        size_t excluded = reader->flags.is_negated ? 1 : NB_COUNT(line_ends); /* Python's is the first alone */
+        size_t excluded =
+            reader->flags.is_negated ? 1 : NB_COUNT(line_ends); /* Python's is the first alone */
         for (size_t i = 0; i < excluded && !reader->flags.dot_takes_all; i++)
             add_range(reader, line_ends[i].first, line_ends[i].last);
     } else if (nb_regex_skip(reader, "[")) {
@@ -216,7 +218,8 @@ nb_status nb_regex_read_class(nb_regex_reader *reader, nb_rule *rule) {
         uint32_t code;
         NB_TRY(read_item(reader, false, &code));
         if (reader->pattern.data[start] != '\\' && !reader->flags.ignores_case) {
-            *rule = nb_rule_text(reader->grammar, nb_text_part(reader->pattern, start, reader->at), reader->spelling);
+            *rule = nb_rule_text(reader->grammar, nb_text_part(reader->pattern, start, reader->at),
+                                 reader->spelling);
             return NB_OK;
         }
         add_range(reader, code, code);

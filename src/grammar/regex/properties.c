@@ -27,9 +27,18 @@ static size_t run_count, pair_count;
 static pthread_once_t tables_once = PTHREAD_ONCE_INIT;
 
 static const char *const long_names[][2] = {
-    {"Letter", "L"},      {"Uppercase_Letter", "Lu"}, {"Lowercase_Letter", "Ll"}, {"Mark", "M"},
-    {"Number", "N"},      {"Decimal_Number", "Nd"},   {"digit", "Nd"},            {"Punctuation", "P"},
-    {"Symbol", "S"},      {"Separator", "Z"},         {"Control", "Cc"},          {"Other", "C"},
+    {"Letter", "L"},
+    {"Uppercase_Letter", "Lu"},
+    {"Lowercase_Letter", "Ll"},
+    {"Mark", "M"},
+    {"Number", "N"},
+    {"Decimal_Number", "Nd"},
+    {"digit", "Nd"},
+    {"Punctuation", "P"},
+    {"Symbol", "S"},
+    {"Separator", "Z"},
+    {"Control", "Cc"},
+    {"Other", "C"},
     {"Any", ""},
 };
 
@@ -92,7 +101,8 @@ void nb_add_other_cases(nb_grammar *grammar, nb_ranges *ranges, nb_reading readi
         for (const case_pair *pair = pairs; pair < pairs + pair_count; pair++) {
             nb_ranges before = {ranges->items, count, count};
             bool has_code = nb_ranges_cover(&before, pair->code, pair->code);
-            if ((is_wide || pair->is_mutual) && has_code != !!nb_ranges_cover(&before, pair->other, pair->other)) {
+            if ((is_wide || pair->is_mutual) &&
+                has_code != !!nb_ranges_cover(&before, pair->other, pair->other)) {
                 uint32_t added = has_code ? pair->other : pair->code;
                 nb_ranges_add(grammar, ranges, &(nb_code_range){added, added}, 1);
             }

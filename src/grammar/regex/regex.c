@@ -1,9 +1,9 @@
 /* Regular expressions as rules.
  *
- * Most parts of a pattern are rules as soon as they are read. Anchors and lookaheads are not, since they speak
- * of the text around them, and nor is a group that holds one. Those stay as terms. Then the pattern is built
- * from its end, so that each term is given the rule for all the text after it: a lookahead is an intersection
- * with that rule, and $ one with the empty text. For ^, that rule is built in two versions. */
+ * Most parts of a pattern are rules as soon as they are read. Anchors and lookaheads are not, since they
+ * speak of the text around them, and nor is a group that holds one. Those stay as terms. Then the pattern is
+ * built from its end, so that each term is given the rule for all the text after it: a lookahead is an
+ * intersection with that rule, and $ one with the empty text. For ^, that rule is built in two versions. */
 #include "grammar/regex/reader.h"
 
 #include "base/error.h"
@@ -38,17 +38,20 @@ typedef struct rest {
 } rest;
 
 nb_status nb_regex_malformed(const nb_regex_reader *reader, const char *fault) {
-    return NB_FAIL(NB_ERROR_ARGUMENT, "the regular expression is malformed at byte %zu: %s", reader->at, fault);
+    return NB_FAIL(NB_ERROR_ARGUMENT, "the regular expression is malformed at byte %zu: %s", reader->at,
+                   fault);
 }
 
 nb_status nb_regex_refuse(const nb_regex_reader *reader, const char *construct) {
-    return NB_FAIL(NB_ERROR_UNSUPPORTED, "the regular expression has %s at byte %zu, which cannot be enforced",
-                   construct, reader->at);
+    return NB_FAIL(NB_ERROR_UNSUPPORTED,
+                   "the regular expression has %s at byte %zu, which cannot be enforced", construct,
+                   reader->at);
 }
 
 bool nb_regex_skip(nb_regex_reader *reader, const char *text) {
     size_t length = strlen(text);
-    if (length > reader->pattern.length - reader->at || memcmp(reader->pattern.data + reader->at, text, length) != 0)
+    if (length > reader->pattern.length - reader->at ||
+        memcmp(reader->pattern.data + reader->at, text, length) != 0)
         return false;
     reader->at += length;
     return true;
@@ -100,17 +103,14 @@ static rest build_repeat(parser *job, term repeat, rest after) {
 static rest build_term(parser *job, term each, rest after) {
     nb_grammar *grammar = job->reader.grammar;
     switch (each.kind) {
-    case RULE:
-        return rule_then(grammar, each.rule, after);
-    case START:
-        return (rest){after.at_start, NB_RULE_NOTHING};
+    case RULE: return rule_then(grammar, each.rule, after);
+    case START: return (rest){after.at_start, NB_RULE_NOTHING};
     case END:
         if (job->in_middle)
             return (rest){NB_RULE_NOTHING, NB_RULE_NOTHING};
         return (rest){nb_rule_both(grammar, NB_RULE_EMPTY, after.at_start),
                       nb_rule_both(grammar, NB_RULE_EMPTY, after.later)};
-    case REPEAT:
-        return build_repeat(job, each, after);
+    case REPEAT: return build_repeat(job, each, after);
     case CHOICE: {
         rest built = build(job, each.inner, after);
         while (each.other) {
@@ -121,8 +121,10 @@ static rest build_term(parser *job, term each, rest after) {
     }
     default: {
         rest ahead = build(job, each.inner, (rest){any_text(job), any_text(job)});
-        nb_rule (*combine)(nb_grammar *, nb_rule, nb_rule) = each.kind == AHEAD ? nb_rule_both : nb_rule_except;
-        return (rest){combine(grammar, after.at_start, ahead.at_start), combine(grammar, after.later, ahead.later)};
+        nb_rule (*combine)(nb_grammar *, nb_rule, nb_rule) =
+            each.kind == AHEAD ? nb_rule_both : nb_rule_except;
+        return (rest){combine(grammar, after.at_start, ahead.at_start),
+                      combine(grammar, after.later, ahead.later)};
     }
     }
 }
@@ -192,9 +194,10 @@ static nb_status read_flags(nb_regex_reader *reader) {
 
 static nb_status refuse_group(nb_regex_reader *reader) {
     static const char *const refused[][2] = {
-        {"?<=", "a lookbehind"}, {"?<!", "a lookbehind"}, {"?P=", "a backreference"}, {"?>", "an atomic group"},
-        {"?(", "a condition"},   {"?R", "recursion"},     {"?&", "recursion"},        {"?P>", "recursion"},
-        {"?1", "recursion"},     {"?#", "a comment"},
+        {"?<=", "a lookbehind"},   {"?<!", "a lookbehind"}, {"?P=", "a backreference"},
+        {"?>", "an atomic group"}, {"?(", "a condition"},   {"?R", "recursion"},
+        {"?&", "recursion"},       {"?P>", "recursion"},    {"?1", "recursion"},
+        {"?#", "a comment"},
     };
     for (size_t i = 0; i < NB_COUNT(refused); i++)
         if (nb_regex_skip(reader, refused[i][0]))
@@ -206,7 +209,8 @@ static nb_status refuse_group(nb_regex_reader *reader) {
 static nb_status read_group(parser *job, int depth, term *group) {
     nb_regex_reader *reader = &job->reader;
     if (depth == MAX_GROUP_DEPTH)
-        return NB_FAIL(NB_ERROR_LIMIT, "the regular expression nests groups more than %d deep", MAX_GROUP_DEPTH);
+        return NB_FAIL(NB_ERROR_LIMIT, "the regular expression nests groups more than %d deep",
+                       MAX_GROUP_DEPTH);
     NB_TRY(refuse_group(reader));
     nb_regex_flags outer = reader->flags;
     term_kind kind = CHOICE;
@@ -294,7 +298,8 @@ static nb_status read_choice(parser *job, int depth, term *choice) {
         choice->inner = 0;
     }
     if (is_rule)
-        *choice = (term){.kind = RULE, .rule = build_term(job, *choice, (rest){NB_RULE_EMPTY, NB_RULE_EMPTY}).later};
+        *choice = (term){.kind = RULE,
+                         .rule = build_term(job, *choice, (rest){NB_RULE_EMPTY, NB_RULE_EMPTY}).later};
     return NB_OK;
 }
 
