@@ -10,7 +10,7 @@
 
 #include <stdlib.h>
 
-enum { STEPS_AN_EDGE = 4, FEW_PARTS = 16 };
+enum { STEPS_AN_EDGE = 4, FEW_PARTS = 16, MAX_COMPARED_DEPTH = 16 };
 
 /* Gives the derivative if it takes no work. */
 static bool look_up(nb_grammar *grammar, nb_rule rule, uint8_t byte, nb_byte_set *same, nb_rule *result) {
@@ -66,23 +66,52 @@ static bool visit_next(nb_grammar *grammar, nb_rule *rule) {
     return false;
 }
 
-static int compare_rules(const void *first, const void *second) {
-    nb_rule a = *(const nb_rule *)first, b = *(const nb_rule *)second;
+/* A part's key is its shape, and below that its number. */
+static int compare_keys(const void *first, const void *second) {
+    uint64_t a = *(const uint64_t *)first, b = *(const uint64_t *)second;
     return (a > b) - (a < b);
 }
 
-static void sort_rules(nb_rule *rules, uint32_t count) {
+static void sort_keys(uint64_t *keys, uint32_t count) {
     if (count > FEW_PARTS) {
-        qsort(rules, count, sizeof *rules, compare_rules);
+        qsort(keys, count, sizeof *keys, compare_keys);
         return;
     }
     for (uint32_t i = 1; i < count; i++) {
-        nb_rule rule = rules[i];
+        uint64_t key = keys[i];
         uint32_t at = i;
-        for (; at > 0 && rules[at - 1] > rule; at--)
-            rules[at] = rules[at - 1];
-        rules[at] = rule;
+        for (; at > 0 && keys[at - 1] > key; at--)
+            keys[at] = keys[at - 1];
+        keys[at] = key;
     }
+}
+
+/* Whether they differ only in that `wide` has wider counts. */
+static bool includes(nb_grammar *grammar, nb_rule wide, nb_rule narrow, int depth) {
+    if (wide == narrow)
+        return true;
+    const nb_node *a = nb_node_of(grammar, wide), *b = nb_node_of(grammar, narrow);
+    if (a->kind != b->kind || depth == MAX_COMPARED_DEPTH || !nb_spend(grammar, 1))
+        return false;
+    if (a->kind == NB_NODE_REPEAT)
+        return a->a == b->a && a->b <= b->b && a->c >= b->c;
+    return a->kind == NB_NODE_SEQUENCE && includes(grammar, a->a, b->a, depth + 1) &&
+           includes(grammar, a->b, b->b, depth + 1);
+}
+
+/* (\w+ ?){1,500} can count one word as one or as many. Only the reading with most turns left matters. */
+static nb_rule choice_of_widest(nb_grammar *grammar, const uint64_t *keys, uint32_t count) {
+    nb_rule choice = NB_RULE_NOTHING, widest = NB_RULE_NOTHING;
+    for (uint32_t i = 0; i < count; i++) {
+        nb_rule part = (nb_rule)keys[i];
+        bool is_alike = i && keys[i] >> 32 == keys[i - 1] >> 32;
+        if (is_alike && includes(grammar, widest, part, 0))
+            continue;
+        if (!is_alike || !includes(grammar, part, widest, 0))
+            choice = nb_node_choice(grammar, widest, choice);
+        widest = part;
+    }
+    return nb_node_choice(grammar, widest, choice);
 }
 
 static nb_rule choice_of_parts(nb_grammar *grammar) {
@@ -90,6 +119,7 @@ static nb_rule choice_of_parts(nb_grammar *grammar) {
     if (parts->count <= 1)
         return parts->count ? parts->items[0] : NB_RULE_NOTHING;
     grammar->walks++;
+    grammar->keys.count = 0;
     while (parts->count)
         NB_PUSH(grammar, grammar->unvisited, parts->items[--parts->count]);
     for (nb_rule rule; visit_next(grammar, &rule);) {
@@ -98,15 +128,12 @@ static nb_rule choice_of_parts(nb_grammar *grammar) {
             NB_PUSH(grammar, grammar->unvisited, node->a);
             NB_PUSH(grammar, grammar->unvisited, node->b);
         } else if (node->traits.flags & NB_LIVE) {
-            NB_PUSH(grammar, *parts, rule);
+            NB_PUSH(grammar, grammar->keys, (uint64_t)node->shape << 32 | rule);
         }
     }
-    sort_rules(parts->items, parts->count);
-    nb_spend(grammar, 4 * (size_t)parts->count);
-    nb_rule choice = NB_RULE_NOTHING;
-    for (uint32_t i = 0; i < parts->count; i++)
-        choice = nb_node_choice(grammar, parts->items[i], choice);
-    return choice;
+    sort_keys(grammar->keys.items, grammar->keys.count);
+    nb_spend(grammar, 4 * (size_t)grammar->keys.count);
+    return choice_of_widest(grammar, grammar->keys.items, grammar->keys.count);
 }
 
 static void add_part(nb_grammar *grammar, nb_rule part) {

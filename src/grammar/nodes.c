@@ -125,6 +125,13 @@ uint32_t nb_set_number(nb_grammar *grammar, nb_byte_set set) {
     return number;
 }
 
+static uint32_t shape_of(const nb_grammar *grammar, const nb_node *node) {
+    if (node->kind != NB_NODE_REPEAT && node->kind != NB_NODE_SEQUENCE)
+        return grammar->nodes.count;
+    uint32_t second = node->kind == NB_NODE_SEQUENCE ? nb_node_of(grammar, node->b)->shape : 0;
+    return (uint32_t)mix(mix(1, nb_node_of(grammar, node->a)->shape), second);
+}
+
 nb_rule nb_node_make(nb_grammar *grammar, nb_node_kind kind, uint32_t a, uint32_t b, uint32_t c) {
     if (!nb_spend(grammar, 2))
         return NB_RULE_NOTHING;
@@ -133,6 +140,7 @@ nb_rule nb_node_make(nb_grammar *grammar, nb_node_kind kind, uint32_t a, uint32_
     if (*slot)
         return *slot;
     node.traits = nb_traits_of(grammar, &node);
+    node.shape = shape_of(grammar, &node);
     if (!has_room(grammar, grammar->nodes.count) || !NB_ROOM(grammar, grammar->nodes))
         return NB_RULE_NOTHING;
     nb_rule rule = *slot = grammar->nodes.count++;
@@ -190,8 +198,9 @@ nb_rule nb_nodes_collect(nb_grammar *grammar, uint32_t kept, nb_rule rule) {
         if (i >= kept && node.kind >= NB_NODE_SEQUENCE)
             node.b = nodes[node.b].visited;
         nb_rule place = grammar->nodes.count++;
-        nodes[place] =
-            (nb_node){node.kind, 0, node.a, node.b, node.c, node.traits, 0, nodes[place].visited, 0};
+        node.row = node.edges = node.searched = 0;
+        node.visited = nodes[place].visited;
+        nodes[place] = node;
         nodes[i].visited = place;
     }
     rule = nodes[rule].visited;
@@ -240,5 +249,6 @@ void nb_grammar_free(nb_grammar *grammar) {
     free(grammar->pending.items);
     free(grammar->unvisited.items);
     free(grammar->parts.items);
+    free(grammar->keys.items);
     free(grammar);
 }

@@ -67,6 +67,7 @@ typedef struct nb_node {
     uint16_t row; /* in the matcher's table, or 0 */
     uint32_t a, b, c;
     nb_traits traits;
+    uint32_t shape;    /* a hash that leaves out the counts of repeats */
     uint32_t edges;    /* its newest edge, or 0 */
     uint32_t visited;  /* the last walk that came by */
     uint32_t searched; /* the last search that did */
@@ -109,6 +110,7 @@ struct nb_grammar {
     nb_rule any_character[NB_SPELL_JSON_ANY + 1];
 
     nb_numbers pending, unvisited, parts; /* derive.c's stacks */
+    NB_LIST(uint64_t) keys;
     uint32_t walks, searches;
 
     int64_t steps_left;

@@ -10,6 +10,7 @@
 typedef struct found_pair {
     nb_rule rule;
     uint32_t parent; /* the pair that it was derived from */
+    nb_byte_set untried;
 } found_pair;
 
 typedef struct search {
@@ -41,7 +42,7 @@ static void add_pair(search *job, nb_rule rule, uint32_t parent) {
     if (node->kind == NB_NODE_BOTH)
         distance += nb_node_of(grammar, node->b)->traits.shortest;
     uint64_t key = NB_MIN(distance, UINT32_MAX) << 32 | job->found.count;
-    job->found.items[job->found.count++] = (found_pair){rule, parent};
+    job->found.items[job->found.count++] = (found_pair){rule, parent, *nb_first_bytes(grammar, rule)};
     uint64_t *heap = job->heap.items;
     uint32_t at = job->heap.count++;
     for (; at > 0 && heap[(at - 1) / 2] > key; at = (at - 1) / 2)
@@ -49,9 +50,9 @@ static void add_pair(search *job, nb_rule rule, uint32_t parent) {
     heap[at] = key;
 }
 
-static uint32_t pop_nearest(search *job) {
+static void drop_nearest(search *job) {
     uint64_t *heap = job->heap.items;
-    uint32_t nearest = (uint32_t)heap[0], count = --job->heap.count, at = 0;
+    uint32_t count = --job->heap.count, at = 0;
     for (uint32_t child; (child = 2 * at + 1) < count; at = child) {
         child += child + 1 < count && heap[child + 1] < heap[child];
         if (heap[count] <= heap[child])
@@ -59,25 +60,27 @@ static uint32_t pop_nearest(search *job) {
         heap[at] = heap[child];
     }
     heap[at] = heap[count];
-    return nearest;
 }
 
-/* Whether a byte leads from this pair to a rule that is known to be live. */
-static bool expand(search *job, uint32_t place) {
+/* Tries one more byte on the nearest pair. Gives whether that leads to a rule that is known to be live. */
+static bool advance(search *job, uint32_t place) {
     nb_grammar *grammar = job->grammar;
-    nb_node node = *nb_node_of(grammar, job->found.items[place].rule);
-    nb_byte_set left = grammar->sets.items[node.traits.first];
-    for (int byte; (byte = nb_set_pop(&left)) >= 0 && nb_spend(grammar, 4);) {
-        nb_byte_set same = NB_ALL_BYTES;
-        nb_rule a = nb_derive(grammar, node.a, (uint8_t)byte, &same);
-        nb_rule b = nb_derive(grammar, node.b, (uint8_t)byte, &same);
-        nb_set_remove(&left, &same);
-        nb_rule next = unsearched(grammar, node.kind, a, b);
-        if (nb_rule_is(grammar, next, NB_LIVE))
-            return true;
-        if (next != NB_RULE_NOTHING)
-            add_pair(job, next, place);
+    found_pair *pair = &job->found.items[place];
+    nb_node node = *nb_node_of(grammar, pair->rule);
+    int byte = nb_set_pop(&pair->untried);
+    if (byte < 0) {
+        drop_nearest(job);
+        return false;
     }
+    nb_byte_set same = NB_ALL_BYTES;
+    nb_rule a = nb_derive(grammar, node.a, (uint8_t)byte, &same);
+    nb_rule b = nb_derive(grammar, node.b, (uint8_t)byte, &same);
+    nb_set_remove(&pair->untried, &same);
+    nb_rule next = unsearched(grammar, node.kind, a, b);
+    if (nb_rule_is(grammar, next, NB_LIVE))
+        return true;
+    if (next != NB_RULE_NOTHING)
+        add_pair(job, next, place);
     return false;
 }
 
@@ -88,8 +91,8 @@ static void set_flag(search *job, uint32_t place, nb_node_flag flag) {
 static bool find_match(search *job, nb_rule rule) {
     add_pair(job, rule, 0);
     while (job->heap.count && nb_spend(job->grammar, 4)) {
-        uint32_t place = pop_nearest(job);
-        if (!expand(job, place))
+        uint32_t place = (uint32_t)job->heap.items[0];
+        if (!advance(job, place))
             continue;
         for (; place; place = job->found.items[place].parent)
             set_flag(job, place, NB_LIVE);

@@ -7,7 +7,6 @@
  *   {"take": [token, ...], "words": count}    takes them, and gives the mask and the forced tokens
  *   {"time": [token, ...]}                    from the start, the nanoseconds to mask and take each of them
  */
-#include "base/clock.h"
 #include "base/error.h"
 #include "grammar/matcher.h"
 #include "text/tokenizer.h"
@@ -16,6 +15,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum { MAX_OPERANDS = 16, MAX_FORCED = 64, MAX_WORDS = 1 << 14 };
 
@@ -24,6 +24,12 @@ static nb_matcher *matcher;
 static bool drops_space;
 static yyjson_mut_doc *reply;
 static uint32_t mask[MAX_WORDS];
+
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
 
 static yyjson_mut_val *give(const char *key, yyjson_mut_val *value) {
     yyjson_mut_obj_add_val(reply, yyjson_mut_doc_get_root(reply), key, value);
@@ -150,12 +156,12 @@ static nb_status time_masks(yyjson_val *tokens) {
     bool allowed = true;
     for (yyjson_val *item; allowed && (item = yyjson_arr_iter_next(&items));) {
         int32_t token = yyjson_get_int(item);
-        double start = nb_seconds();
+        double start = seconds();
         NB_TRY(nb_matcher_mask(matcher, mask, (nb_tokenizer_size(tokenizer) + 31) / 32));
         allowed = mask[token / 32] >> token % 32 & 1;
         if (allowed)
             NB_TRY(nb_matcher_take(matcher, token));
-        yyjson_mut_arr_add_int(reply, times, (int64_t)((nb_seconds() - start) * 1e9));
+        yyjson_mut_arr_add_int(reply, times, (int64_t)((seconds() - start) * 1e9));
     }
     give("allowed", yyjson_mut_bool(reply, allowed));
     return NB_OK;
@@ -184,10 +190,10 @@ int main(void) {
         yyjson_doc *request = yyjson_read(line, strlen(line), 0);
         reply = yyjson_mut_doc_new(NULL);
         yyjson_mut_doc_set_root(reply, yyjson_mut_obj(reply));
-        double start = nb_seconds();
+        double start = seconds();
         if (answer(yyjson_doc_get_root(request)) != NB_OK)
             give("error", yyjson_mut_strcpy(reply, nb_error_message()));
-        give("seconds", yyjson_mut_real(reply, nb_seconds() - start));
+        give("seconds", yyjson_mut_real(reply, seconds() - start));
         yyjson_mut_write_fp(stdout, reply, 0, NULL, NULL);
         putchar('\n');
         fflush(stdout);

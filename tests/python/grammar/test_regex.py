@@ -49,10 +49,11 @@ def test_random_patterns(matcher):
         assert matches(matcher, ["search", pattern, JSON], spelled) == found, pattern
 
 
-@pytest.mark.parametrize(
-    "pattern",
-    [r"\d", r"\D", r"\w", r"\W", r"\s", r"\S", r"[\s\S]", r"[^\W\d]", r"[\w-]", r"[]a]", r"[^]a]", r"[a\-c]", r"[\b]", r"\.", r"\t|\n|\0|\012", r"\u00e9", r"\U0001F600", r"{", r"a{,1}", r"}", r"]", r"(?P<name>a)", r"\Aa\Z", r"(?i)k", r"(?i)[^k]", r"(?i:[a-cé])", r"(?s).", r"(?!\d)(?s:.)", r"(?!\W)(?s:.)", r"[--/]"],
-)
+SINGLES = r"""\d \D \w \W \s \S [\s\S] [^\W\d] [\w-] []a] [^]a] [a\-c] [\b] \. \t|\n|\0|\012 \u00e9
+\U0001F600 { a{,1} } ] (?P<name>a) \Aa\Z (?i)k (?i)[^k] (?i:[a-cé]) (?s). (?!\d)(?s:.) (?!\W)(?s:.) [+-/]"""
+
+
+@pytest.mark.parametrize("pattern", SINGLES.split())
 def test_a_character_matches_if_it_does_in_ascii_and_in_unicode(matcher, pattern):
     texts = [*map(chr, range(128)), *"\x85\xa0\u2003\u0663\u00b2\u212a\u4e2d\U0001f600"]
     expected = [all(re.fullmatch(pattern, text, flag) for flag in (re.ASCII, re.UNICODE)) for text in texts]

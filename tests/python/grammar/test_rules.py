@@ -75,9 +75,14 @@ def test_readings_that_part_only_at_their_ends_do_not_multiply(matcher):
 
 
 def test_large_counts(matcher):
-    matcher.start(["regex", "(?s).{99999,100000}"])
+    matcher.start(["both", ["regex", "(?s).{99999,100000}"], ["search", "é"]])
     texts = ["é" * count for count in (99_998, 99_999, 100_000, 100_001)]
     assert matcher.match(texts) == [MAY_GO_ON, MAY_END, MAY_END, REFUSED]
+
+
+def test_counts_that_can_be_reached_in_many_ways(matcher):
+    matcher.start(["regex", r"(\w+ ?){1,20000}"])
+    assert matcher.match(["word " * 20_000, "word " * 20_000 + "a"]) == [MAY_END, REFUSED]
 
 
 @pytest.mark.parametrize("step", ["1", "7", "0.25", "0.001", "2.5", "86400", "0.03"])
