@@ -87,14 +87,19 @@ def main() -> None:
             case = json.loads(path.read_text("utf-8"))
             schema = json.dumps(case["schema"])
             for example in (test["data"] for test in case.get("tests", []) if test["valid"]):
-                tokens = tokenizer.tokenize_bytes(json.dumps(example, ensure_ascii=False).encode(errors="replace"))
+                tokens = tokenizer.tokenize_bytes(
+                    json.dumps(example, ensure_ascii=False).encode(errors="replace")
+                )
                 ours = time_nibble(probe, schema, tokens)
                 theirs = time_peer(tokenizer, schema, tokens) if ours else None
                 for name, result in zip(masks, (ours, theirs), strict=True):
                     if result and theirs:
                         compiles[name].append(result[0])
                         masks[name] += result[1]
-    print(f"{'microseconds':24}" + "".join(f"{name:>10}" for name in ("count", "mean", "p50", "p90", "p99", "p99.9", "max")))
+    print(
+        f"{'microseconds':24}"
+        + "".join(f"{name:>10}" for name in ("count", "mean", "p50", "p90", "p99", "p99.9", "max"))
+    )
     for title, results in (("mask", masks), ("compile", compiles)):
         for name, times in results.items():
             report(f"{title}, {name}", times)

@@ -290,6 +290,16 @@ def jinja_seeds():
     return [text.encode() for text in [bare.CHATML, *expressions, *templates.STATEMENTS]]
 
 
+def regex_seeds():
+    patterns = [
+        r"(?i)[a-f\d]{2,8}(-\w+)*?|\s\.",
+        r"^(?!^[-+.]*$)(?=.*é)[^\W_]{1,40}$",
+        r"(\p{Lu}\P{L}?(,|$)){2,}",
+        r"(?P<name>\x41\u{1F600}\uD83D\uDE00|(?s:.)[]\b-]){,3}\Z",
+    ]
+    return [f"{pattern}\nAé1-b ,{'.' * more}".encode() for pattern in patterns for more in range(6)]
+
+
 def requests_seeds():
     bare.write_model(BUILD / "model", "llama")
     parts = [{"type": "text", "text": "b"}, {"type": "text", "text": "é"}]
@@ -381,6 +391,7 @@ TARGETS = {
     "litert": (litert_seeds, ["src/format/litert*.c"]),
     "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]"]),
     "jinja": (jinja_seeds, ["src/text/jinja/*.c"]),
+    "regex": (regex_seeds, ["src/grammar/regex/*.c"]),
     "requests": (requests_seeds, ["tools/server/**/*.c"]),
     "table": (table_seeds, ["tools/tables/csv*.c", "tools/tables/json*.c"]),
     "hub": (hub_seeds, ["src/hub/name.c", "src/hub/choose.c"]),
