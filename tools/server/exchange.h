@@ -78,6 +78,7 @@ typedef struct exchange {
     /* Waits up to that long for more server-sent events, and sends them. False with the last. A refusal ends
      * the stream. */
     bool (*next_events)(struct exchange *request, int milliseconds);
+    void (*ping)(struct exchange *request); /* may send an event, when a stream has long been silent */
 
     /* The route's own, released when the connection is done with the request. */
     void *state;
@@ -137,6 +138,8 @@ void free_request_memory(exchange *request);
 yyjson_mut_val *begin_reply(exchange *request);
 /* With the digits that a float has, not those of a double. */
 yyjson_mut_val *json_of_float(yyjson_mut_doc *json, float value);
+/* Null for NULL and for an empty string. The value borrows the string. */
+yyjson_mut_val *string_or_null(yyjson_mut_doc *json, const char *string);
 /* The object borrows the text, whose data may be NULL if it is empty. */
 void add_text(yyjson_mut_doc *json, yyjson_mut_val *object, const char *key, nb_text text);
 /* Gives the reply as text in the request's memory, and frees it. Its data is NULL if the request has been
@@ -144,6 +147,9 @@ void add_text(yyjson_mut_doc *json, yyjson_mut_val *object, const char *key, nb_
 nb_text finish_reply(exchange *request);
 /* Finishes the reply as the data of a server-sent event. `name` may be NULL. */
 void send_event(exchange *request, const char *name);
+/* As begin_reply and send_event, for the APIs whose events have their name as the field `type` too. */
+yyjson_mut_val *begin_typed_event(exchange *request, const char *type);
+void send_typed_event(exchange *request);
 enum { EVENT_HEAD_BYTES = 96 };
 /* What stands before an event's data. */
 nb_text write_event_head(const char *name, char head[EVENT_HEAD_BYTES]);

@@ -221,11 +221,23 @@ static bool send_next_events(exchange *request, int milliseconds) {
     return false;
 }
 
+static void send_ping(exchange *request) {
+    generation *run = request->state;
+    if (hooks(request, run)->ping)
+        run->writer->ping(request, run);
+}
+
+yyjson_doc *read_arguments(exchange *request, const answer_part *call) {
+    yyjson_alc allocator = json_allocator(request);
+    return yyjson_read_opts(call->text.data, call->text.length, YYJSON_READ_NUMBER_AS_RAW, &allocator, NULL);
+}
+
 void run_generation(exchange *request, generation *run) {
     if (!start(request, run))
         return;
     if (run->stream) {
         request->next_events = send_next_events;
+        request->ping = send_ping;
         return;
     }
     gather(request, run, -1);

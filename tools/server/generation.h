@@ -56,6 +56,8 @@ typedef struct reply_writer {
     void (*end)(exchange *request, generation *run);
     /* In place of whatever was still to come, even `begin`. If NULL, the last event is the route's error. */
     void (*fail)(exchange *request, generation *run, const refusal *cause);
+    /* At any time before those two, when the stream has long been silent. */
+    void (*ping)(exchange *request, generation *run);
 } reply_writer;
 
 struct generation {
@@ -91,6 +93,9 @@ generation *new_generation(exchange *request, const reply_writer *writer);
 void run_generation(exchange *request, generation *run);
 /* The tokens of the first prompt, for a route that only counts. It stands in the place of run_generation. */
 size_t count_prompt_tokens(exchange *request, const generation *run);
+
+/* A call's arguments, parsed. NULL if they were cut short. Free them with yyjson_doc_free. */
+yyjson_doc *read_arguments(exchange *request, const answer_part *call);
 
 static inline answer_part *last_part(const answer *of) {
     return &of->parts[of->part_count - 1];

@@ -104,10 +104,6 @@ bool queue_job(exchange *request, job *work, size_t parts, bool eager) {
 
 /* ---- Writing ---- */
 
-static yyjson_mut_val *string_or_null(yyjson_mut_doc *json, const char *string) {
-    return string && *string ? yyjson_mut_str(json, string) : yyjson_mut_null(json);
-}
-
 static void describe_as_openai(yyjson_mut_doc *json, yyjson_mut_val *root, const refusal *refused) {
     yyjson_mut_val *error = yyjson_mut_obj_add_obj(json, root, "error");
     bool is_servers = refused->status >= MHD_HTTP_INTERNAL_SERVER_ERROR;

@@ -18,6 +18,10 @@ yyjson_mut_val *json_of_float(yyjson_mut_doc *json, float value) {
     return yyjson_mut_real(json, strtod(digits, NULL));
 }
 
+yyjson_mut_val *string_or_null(yyjson_mut_doc *json, const char *string) {
+    return string && *string ? yyjson_mut_str(json, string) : yyjson_mut_null(json);
+}
+
 void add_text(yyjson_mut_doc *json, yyjson_mut_val *object, const char *key, nb_text text) {
     yyjson_mut_obj_add_strn(json, object, key, text.length ? text.data : "", text.length);
 }
@@ -50,6 +54,17 @@ void send_event(exchange *request, const char *name) {
         !append_text(request, to, text_of("\n\n")))
         to->length = before; /* the error must not follow half an event */
     deallocate(request, (void *)data.data);
+}
+
+yyjson_mut_val *begin_typed_event(exchange *request, const char *type) {
+    yyjson_mut_val *root = begin_reply(request);
+    yyjson_mut_obj_add_str(request->reply, root, "type", type);
+    return root;
+}
+
+void send_typed_event(exchange *request) {
+    yyjson_mut_val *type = yyjson_mut_obj_get(yyjson_mut_doc_get_root(request->reply), "type");
+    send_event(request, yyjson_mut_get_str(type));
 }
 
 nb_text write_event_head(const char *name, char head[EVENT_HEAD_BYTES]) {

@@ -24,7 +24,7 @@ typedef struct event {
 /* Cached tokens pass only between requests that agree in all of this. Each part has a place and a size of its
  * own, so no two different sets of parts look alike. One that is absent is zeros. */
 typedef struct cache_scope {
-    digest api_key, user, safety_identifier, cache_salt, prompt_cache_key;
+    digest api_key, user, user_id, safety_identifier, cache_salt, prompt_cache_key;
 } cache_scope;
 
 typedef nb_status scoring_call(nb_session *session, void *argument);

@@ -198,9 +198,11 @@ static void write_more_events(transfer *at, double ping_time) {
     }
     request->text.length = 0;
     at->streams_on = request->next_events(request, (int)ceil(1000 * fmax(ping_time - seconds(), 0)));
+    if (!request->text.length && at->streams_on && seconds() >= ping_time) {
+        append_text(request, &request->text, text_of(": keep-alive\n\n"));
+        request->ping(request);
+    }
     at->unsent = text_so_far(&request->text);
-    if (!at->unsent.length && at->streams_on && seconds() >= ping_time)
-        at->unsent = text_of(": keep-alive\n\n");
     restart_idle_clock(at);
 }
 

@@ -140,6 +140,18 @@ yyjson_val *read_list_in(exchange *request, const section *in, const char *name,
     return NULL;
 }
 
+item_walk walk_items(exchange *request, const section *in, const char *name, size_t max) {
+    return (item_walk){request, in, name, .rest = yyjson_arr_iter_with(read_list_in(request, in, name, max))};
+}
+
+bool next_item(item_walk *walk) {
+    walk->index = walk->rest.idx;
+    yyjson_val *item = yyjson_arr_iter_next(&walk->rest);
+    if (item)
+        walk->item = read_item_in(walk->request, walk->in, walk->name, walk->index, item);
+    return item && !is_refused(walk->request);
+}
+
 nb_text json_text(exchange *request, yyjson_val *value) {
     yyjson_alc allocator = json_allocator(request);
     nb_text roomy = {0}; /* yyjson takes six bytes for each of a string's */

@@ -49,6 +49,21 @@ nb_text read_json_in(exchange *request, const section *in, const char *name);
 /* Any value, as JSON text. */
 nb_text json_text(exchange *request, yyjson_val *value);
 
+/* Goes through a list of objects: `for (item_walk walk = walk_items(...); next_item(&walk);)`. */
+typedef struct item_walk {
+    exchange *request;
+    const section *in;
+    const char *name;
+    yyjson_arr_iter rest;
+    section item;
+    size_t index; /* of the item */
+} item_walk;
+
+/* The list is as for read_list_in. */
+item_walk walk_items(exchange *request, const section *in, const char *name, size_t max);
+/* False at the end, and once the request is refused. */
+bool next_item(item_walk *walk);
+
 /* These read fields of the body. */
 section read_section(exchange *request, const char *name, const char *const *known);
 yyjson_val *field_of(exchange *request, const char *name);

@@ -42,7 +42,7 @@ const known_field body_fields[] = {
     {"stream", NULL, GENERATING},
     {"stream_options", "{}", GENERATING},
     {"logprobs", NULL, COMPLETING},
-    {"top_logprobs", "0", CHAT},
+    {"top_logprobs", "0", CHAT | RESPONSES},
     {"echo", NULL, TEXT},
     {"reasoning_effort", "\"none\"", TEMPLATING},
     {"reasoning", "{}", TEMPLATING},
@@ -72,9 +72,13 @@ const known_field body_fields[] = {
     {"regex", NULL, COMPLETING},
     {"system", NULL, MESSAGES},
     {"output_config", "{}", MESSAGES},
+    {"output_format", "{}", MESSAGES},
     {"instructions", NULL, RESPONSES},
     {"text", "{}", RESPONSES},
     {"include", NULL, RESPONSES},
+    {"truncation", "\"disabled\"", RESPONSES},
+    {"previous_response_id", NULL, RESPONSES},
+    {"conversation", NULL, RESPONSES},
     {"dimensions", NULL, EMBED},
     {"encoding_format", "\"float\"", EMBED},
     {"truncate", NULL, EMBED | RERANK},
@@ -102,10 +106,14 @@ const known_field body_fields[] = {
     {"verbosity", "\"medium\"", 0},
     {"moderation", NULL, 0},
     /* Those of its Responses API. */
-    {"previous_response_id", NULL, 0},
-    {"conversation", NULL, 0},
     {"background", NULL, 0},
-    {"truncation", "\"disabled\"", 0},
+
+    /* Anthropic's. */
+    {"mcp_servers", NULL, 0},
+    {"container", NULL, 0},
+    {"compaction", NULL, 0},
+    {"resumption", NULL, 0},
+    {"thread", NULL, 0},
 
     /* llama-server's. */
     {"grammar", NULL, 0},

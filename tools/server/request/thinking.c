@@ -90,7 +90,7 @@ static void read_plain_fields(reader *at) {
 /* The Responses API's and OpenRouter's. The whole reasoning is given where a summary is asked for. */
 static void read_reasoning_object(reader *at) {
     static const char *const known[] = {"effort",  "enabled",          "exclude", "max_tokens",
-                                        "summary", "generate_summary", NULL};
+                                        "summary", "generate_summary", "context", NULL};
     section reasoning = read_section(at->request, "reasoning", known);
     read_effort(at, &reasoning, "effort");
     read_switch(at, &reasoning, "enabled");
@@ -102,7 +102,7 @@ static void read_reasoning_object(reader *at) {
 static void read_thinking_object(reader *at) {
     enum { DISABLED, ENABLED };
     static const char *const types[] = {"disabled", "enabled", "adaptive", NULL};
-    static const char *const displays[] = {"omitted", "summarized", NULL};
+    static const char *const displays[] = {"omitted", "summarized", "updates", "titles", NULL};
     exchange *request = at->request;
     section thinking =
         read_section(request, "thinking", (const char *const[]){"type", "budget_tokens", "display", NULL});

@@ -41,6 +41,7 @@ void detokenize_route(exchange *request) {
     add_text(request->reply, root, "prompt", text);
 }
 
+/* With the fields of both OpenAI's API and Anthropic's. */
 static void describe_model(const exchange *request, yyjson_mut_val *model) {
     yyjson_mut_doc *json = request->reply;
     yyjson_mut_obj_add_str(json, model, "id", request->model_name);
@@ -48,6 +49,11 @@ static void describe_model(const exchange *request, yyjson_mut_val *model) {
     yyjson_mut_obj_add_uint(json, model, "created", 0);
     yyjson_mut_obj_add_str(json, model, "owned_by", "nibble");
     yyjson_mut_obj_add_uint(json, model, "max_model_len", request->engine->settings.context);
+    yyjson_mut_obj_add_str(json, model, "type", "model");
+    yyjson_mut_obj_add_str(json, model, "display_name", request->model_name);
+    yyjson_mut_obj_add_str(json, model, "created_at", "1970-01-01T00:00:00Z");
+    yyjson_mut_obj_add_str(json, model, "lifecycle", "active");
+    yyjson_mut_obj_add_uint(json, model, "max_input_tokens", request->engine->settings.context);
 }
 
 void model_route(exchange *request) {
@@ -59,6 +65,9 @@ void models_route(exchange *request) {
     yyjson_mut_doc *json = request->reply;
     yyjson_mut_obj_add_str(json, root, "object", "list");
     describe_model(request, yyjson_mut_arr_add_obj(json, yyjson_mut_obj_add_arr(json, root, "data")));
+    yyjson_mut_obj_add_false(json, root, "has_more");
+    yyjson_mut_obj_add_str(json, root, "first_id", request->model_name);
+    yyjson_mut_obj_add_str(json, root, "last_id", request->model_name);
 }
 
 /* It needs no key, so it says nothing of the model or the load. */

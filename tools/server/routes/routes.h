@@ -13,9 +13,14 @@ typedef struct route {
 
 /* Ends with a zeroed entry. */
 extern const route routes[];
+extern const error_shape anthropic_errors;
 
 void chat_route(exchange *request);
 void completions_route(exchange *request);
+void responses_route(exchange *request);
+void response_tokens_route(exchange *request);
+void messages_route(exchange *request);
+void message_tokens_route(exchange *request);
 void embeddings_route(exchange *request);
 void rerank_route(exchange *request);
 void choose_route(exchange *request);
