@@ -12,7 +12,8 @@ listed_tool *find_tool(const toolbox *box, nb_text name) {
 void add_tool(toolbox *box, listed_tool tool) {
     listed_tool *earlier = find_tool(box, tool.tool.name);
     if (earlier && !box->may_replace)
-        refuse(box->request, MHD_HTTP_BAD_REQUEST, "tools", "two tools are named '%.64s'", tool.tool.name.data);
+        refuse(box->request, MHD_HTTP_BAD_REQUEST, "tools", "two tools are named '%.64s'",
+               tool.tool.name.data);
     if (earlier) {
         *earlier = tool;
         return;
@@ -58,5 +59,6 @@ void offer_tools(const toolbox *box, generation *run) {
         refuse(box->request, MHD_HTTP_BAD_REQUEST, "tool_choice",
                "tool_choice asks for a call, but Nibble has no hosted tools such as %.60s",
                box->hosted_type.data);
-    refuse(box->request, MHD_HTTP_BAD_REQUEST, "tool_choice", "tool_choice asks for a call, but there are no tools");
+    refuse(box->request, MHD_HTTP_BAD_REQUEST, "tool_choice",
+           "tool_choice asks for a call, but there are no tools");
 }

@@ -18,7 +18,7 @@ typedef struct toolbox {
     exchange *request;
     listed_tool *tools;
     size_t count, capacity;
-    bool may_replace; /* a tool takes the place of one of the same name, as those that a chat adds do */
+    bool may_replace;    /* a tool takes the place of one of the same name, as those that a chat adds do */
     nb_text hosted_type; /* of a tool that was left out, as its API's own servers would have to run it */
 } toolbox;
 

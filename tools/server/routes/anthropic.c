@@ -94,7 +94,8 @@ static void read_document(reader *from, const section *block) {
     else if (has_type(request, &source, "content"))
         add_content(&from->chat, read_content(request, &source, "content"));
     else
-        refuse_field(request, &source, "type", "must be text or content; files such as PDFs are not supported");
+        refuse_field(request, &source, "type",
+                     "must be text or content; files such as PDFs are not supported");
 }
 
 static void read_search_result(reader *from, const section *block) {
@@ -120,7 +121,8 @@ static void read_plain_block(reader *from, const section *block) {
         citations = read_section_in(request, block, "citations", NULL);
         read_search_result(from, block);
     } else {
-        refuse_field(request, block, "type", "is '%.40s', which is not supported here; the model reads only text",
+        refuse_field(request, block, "type",
+                     "is '%.40s', which is not supported here; the model reads only text",
                      read_text_in(request, block, "type").data);
     }
     if (read_flag_in(request, &citations, "enabled", false))
@@ -228,7 +230,8 @@ static void read_chat(reader *from, nb_prompt *prompt) {
         if (yyjson_equals_str(field_in(request, &all.item, "role"), "user"))
             last_question = all.index;
     for (item_walk all = walk_items(request, &body, "messages", MAX_MESSAGES); next_item(&all);) {
-        bool lasts_one_turn = yyjson_equals_str(field_in(request, &all.item, "clear_at"), "next_user_message");
+        bool lasts_one_turn =
+            yyjson_equals_str(field_in(request, &all.item, "clear_at"), "next_user_message");
         if (!lasts_one_turn || all.index >= last_question)
             read_message(from, &all.item);
     }

@@ -116,7 +116,8 @@ static void send_start(exchange *request, generation *run) {
 
 static void send_block_start(exchange *request, generation *run, const answer *of) {
     yyjson_mut_val *root = begin_block_event(request, "content_block_start", of);
-    describe_block(request, run, last_part(of), yyjson_mut_obj_add_obj(request->reply, root, "content_block"));
+    describe_block(request, run, last_part(of),
+                   yyjson_mut_obj_add_obj(request->reply, root, "content_block"));
     send_typed_event(request);
 }
 

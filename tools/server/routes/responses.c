@@ -50,8 +50,13 @@ static void read_call(history *chat, const section *item, nb_text arguments) {
     add_call(chat, call);
 }
 
+/* A client sends back even a call that a limit cut short. To refuse it would end that chat for good. */
 static void read_function_call(history *chat, const section *item) {
-    read_call(chat, item, read_text_in(chat->request, item, "arguments"));
+    nb_text arguments = read_text_in(chat->request, item, "arguments");
+    yyjson_alc allocator = json_allocator(chat->request);
+    yyjson_read_err error;
+    yyjson_doc_free(yyjson_read_opts((char *)arguments.data, arguments.length, 0, &allocator, &error));
+    read_call(chat, item, error.code == YYJSON_READ_ERROR_UNEXPECTED_END ? text_of("{}") : arguments);
 }
 
 static void read_custom_call(history *chat, const section *item) {
@@ -81,8 +86,8 @@ static void read_item(history *chat, toolbox *box, const section *item) {
         {"custom_tool_call_output", read_result},
     };
     exchange *request = chat->request;
-    const char *implied = field_in(request, item, "id") && !field_in(request, item, "role") ? "item_reference"
-                                                                                            : "message";
+    const char *implied =
+        field_in(request, item, "id") && !field_in(request, item, "role") ? "item_reference" : "message";
     const char *type = field_in(request, item, "type") ? read_name_in(request, item, "type") : implied;
     for (size_t i = 0; i < sizeof readers / sizeof *readers; i++) {
         if (strcmp(type, readers[i].type) == 0) {

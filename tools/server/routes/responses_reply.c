@@ -76,7 +76,8 @@ static void add_logprobs(const item *at, yyjson_mut_val *object, const event *fr
     for (size_t i = 0; from && i < at->index; i++)
         is_first &= at->run->answers->parts[i].kind != TEXT_PART;
     yyjson_mut_val *logprobs = chat_logprobs(at->request, is_first ? from : NULL);
-    yyjson_mut_obj_add_val(at->request->reply, object, "logprobs", yyjson_mut_obj_remove_key(logprobs, "content"));
+    yyjson_mut_obj_add_val(at->request->reply, object, "logprobs",
+                           yyjson_mut_obj_remove_key(logprobs, "content"));
 }
 
 static void describe_piece(const item *at, yyjson_mut_val *piece) {
@@ -104,7 +105,10 @@ static void describe_item(const item *at, bool is_done, yyjson_mut_val *object) 
     bool is_cut = was_cut(of) && at->part == last_part(of);
     add_item_id(at, object, "id");
     yyjson_mut_obj_add_str(json, object, "type", words[at->kind].type);
-    yyjson_mut_obj_add_str(json, object, "status", !is_done ? "in_progress" : is_cut ? "incomplete" : "completed");
+    yyjson_mut_obj_add_str(json, object, "status",
+                           !is_done ? "in_progress"
+                           : is_cut ? "incomplete"
+                                    : "completed");
     if (at->part->kind == CALL_PART) {
         describe_call(at, object);
         return;
@@ -117,7 +121,8 @@ static void describe_item(const item *at, bool is_done, yyjson_mut_val *object) 
     if (is_done)
         describe_piece(at, yyjson_mut_arr_add_obj(json, pieces));
     if (is_done && at->kind != MESSAGE && ((const response *)at->run->user)->wraps)
-        add_text(json, object, "encrypted_content", wrap_reasoning(at->request, text_so_far(&at->part->text)));
+        add_text(json, object, "encrypted_content",
+                 wrap_reasoning(at->request, text_so_far(&at->part->text)));
 }
 
 /* ---- The response ---- */
@@ -133,9 +138,12 @@ static void repeat_field(exchange *request, yyjson_mut_val *object, const char *
 /* The list of tools lacks those that the model was not given. */
 static void repeat_request(exchange *request, const generation *run, yyjson_mut_val *object) {
     static const char *const fields[][2] = {
-        {"instructions", "null"},        {"max_output_tokens", "null"},
-        {"metadata", "{}"},              {"reasoning", "null"},
-        {"tool_choice", "\"auto\""},     {"text", "{\"format\":{\"type\":\"text\"}}"},
+        {"instructions", "null"},
+        {"max_output_tokens", "null"},
+        {"metadata", "{}"},
+        {"reasoning", "null"},
+        {"tool_choice", "\"auto\""},
+        {"text", "{\"format\":{\"type\":\"text\"}}"},
         {"parallel_tool_calls", "true"},
     };
     yyjson_mut_doc *json = request->reply;
@@ -198,7 +206,8 @@ static void describe_response(exchange *request, const generation *run, const re
         item at = item_at(request, run, i);
         describe_item(&at, true, yyjson_mut_arr_add_obj(json, output));
     }
-    yyjson_mut_obj_add_val(json, object, "usage", is_over ? usage_of(json, &run->usage) : yyjson_mut_null(json));
+    yyjson_mut_obj_add_val(json, object, "usage",
+                           is_over ? usage_of(json, &run->usage) : yyjson_mut_null(json));
     repeat_request(request, run, object);
 }
 

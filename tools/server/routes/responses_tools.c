@@ -49,9 +49,9 @@ static nb_tool read_custom_tool(exchange *request, const section *in) {
             tool.description =
                 JOIN(request, tool.description, text_of("\nThe input follows this grammar:\n"), definition);
     }
-    tool.parameters =
-        JOIN(request, text_of("{\"type\":\"object\",\"properties\":{\"" CUSTOM_INPUT "\":{\"type\":\"string\""),
-             pattern, text_of("}},\"required\":[\"" CUSTOM_INPUT "\"],\"additionalProperties\":false}"));
+    tool.parameters = JOIN(
+        request, text_of("{\"type\":\"object\",\"properties\":{\"" CUSTOM_INPUT "\":{\"type\":\"string\""),
+        pattern, text_of("}},\"required\":[\"" CUSTOM_INPUT "\"],\"additionalProperties\":false}"));
     return tool;
 }
 
@@ -134,9 +134,10 @@ static void read_choice_object(toolbox *box, generation *run) {
         run->options.tool_choice = read_mode(request, &choice, "mode");
         hide_all_but_allowed(box, &choice);
     } else {
-        refuse_field(request, &choice, "type",
-                     "is '%.40s'; Nibble has no hosted tools, so it must be function, custom or allowed_tools",
-                     read_text_in(request, &choice, "type").data);
+        refuse_field(
+            request, &choice, "type",
+            "is '%.40s'; Nibble has no hosted tools, so it must be function, custom or allowed_tools",
+            read_text_in(request, &choice, "type").data);
     }
 }
 
