@@ -13,8 +13,9 @@ enum { NB_MIN_DEFAULT_SEQUENCES = 4 };
 /* What a plan decides. */
 typedef struct nb_placement {
     nb_split split;
-    uint64_t stream_bytes;      /* that must be free on the main device for streaming */
-    uint32_t stream_tokens;     /* see nb_plan */
+    uint64_t stream_bytes;  /* that must be free on the main device for streaming */
+    uint32_t stream_tokens; /* see nb_plan */
+    nb_use use;
     nb_session_options session; /* what a session gets for the fields that it leaves at 0 */
 } nb_placement;
 

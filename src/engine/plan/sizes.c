@@ -32,7 +32,7 @@ static uint64_t sequence_bytes(nb_trial *plan) {
 void nb_size_session(nb_trial *plan, nb_thrift share, uint32_t context) {
     nb_placement *placement = &plan->model->placement;
     nb_session_options *session = &placement->session;
-    *placement = (nb_placement){.session = plan->asked};
+    *placement = (nb_placement){.use = plan->options->use, .session = plan->asked};
     if (!session->batch)
         session->batch = nb_device_is_gpu(plan->model->device) ? GPU_BATCH : CPU_BATCH;
     set_context(plan, context);

@@ -10,8 +10,18 @@ struct nb_batcher {
     nb_scheduler *scheduler;
 };
 
+/* A sequence's state takes memory, so such a model keeps to the sequences that its plan left room for. */
+static uint32_t count_scorers(const nb_model *model, const nb_session_options *options) {
+    const nb_model_info *info = &model->info;
+    if (!info->state_bytes || model->placement.use == NB_USE_BATCHER)
+        return info->table_sequences;
+    uint32_t planned = model->placement.session.sequences;
+    uint32_t answers = options && options->sequences ? options->sequences : info->default_sequences;
+    return planned > answers ? planned - answers : 1;
+}
+
 static nb_status build(nb_batcher *batcher, const nb_model *model, const nb_session_options *options) {
-    uint32_t scorers = model->info.table_sequences;
+    uint32_t scorers = count_scorers(model, options);
     NB_TRY(nb_session_create_for_batcher(model, options, scorers, &batcher->session));
     const nb_session_options *settings = nb_session_settings(batcher->session);
     uint32_t answers = settings->sequences - scorers;

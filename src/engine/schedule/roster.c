@@ -24,19 +24,38 @@ static uint32_t unread_tokens(const nb_roster *roster, const nb_run *run) {
     return nb_unread_tokens(nb_session_sequence(roster->session, run->sequence));
 }
 
+static bool is_much_longer(size_t tokens, size_t than) {
+    return tokens > 2 * than;
+}
+
 /* ---- Pages ---- */
 
+/* For up to that many of its unread tokens. */
+static size_t pages_to_read(const nb_roster *roster, const nb_run *run, uint32_t max_tokens) {
+    const nb_sequence *sequence = nb_session_sequence(roster->session, run->sequence);
+    return nb_pages_for_branch(sequence->cached, NB_MIN(nb_unread_tokens(sequence), max_tokens));
+}
+
+/* The pages that a run of that many tokens must leave to the running ones. */
+static size_t pages_spoken_for(const nb_roster *roster, size_t tokens) {
+    if (tokens <= roster->batch)
+        return roster->pages_for_step;
+    size_t pages = 0;
+    for (const nb_run *run = TAILQ_FIRST(&roster->running); run; run = TAILQ_NEXT(run, link))
+        pages +=
+            pages_to_read(roster, run, is_much_longer(run->backlog, tokens) ? roster->batch : UINT32_MAX);
+    return pages;
+}
+
 static void count_needs(nb_roster *roster, nb_run *run) {
-    uint32_t cached = nb_session_sequence(roster->session, run->sequence)->cached;
     uint32_t unread = unread_tokens(roster, run);
-    roster->pages_in_all += nb_pages_for_branch(cached, unread);
-    roster->pages_for_step += nb_pages_for_branch(cached, NB_MIN(unread, roster->batch));
+    roster->pages_for_step += pages_to_read(roster, run, roster->batch);
     run->backlog = unread - (queue_of(run) == NB_GENERATING && unread > 0);
     run->job->backlog += run->backlog;
 }
 
 void nb_roster_recount(nb_roster *roster) {
-    roster->pages_for_step = roster->pages_in_all = 0;
+    roster->pages_for_step = 0;
     for (nb_run *run = TAILQ_FIRST(&roster->running); run; run = TAILQ_NEXT(run, link))
         run->job->backlog = 0;
     for (nb_run *run = TAILQ_FIRST(&roster->running); run; run = TAILQ_NEXT(run, link))
@@ -114,8 +133,8 @@ size_t nb_roster_continue(nb_roster *roster, nb_run *run, size_t kept) {
 
 bool nb_roster_fork(nb_roster *roster, const nb_run *parent, nb_run *child) {
     size_t shared = nb_run_length(parent), added = nb_run_length(child) - shared;
-    size_t taken = added > roster->batch ? roster->pages_in_all : roster->pages_for_step;
-    if (!find_pages(roster, taken + nb_pages_for_branch(shared, added), roster->running_count + 1) ||
+    size_t pages = pages_spoken_for(roster, added) + nb_pages_for_branch(shared, added);
+    if (!find_pages(roster, pages, roster->running_count + 1) ||
         !nb_cache_fork(&roster->cache, parent, child))
         return false;
     child->arrival = ++roster->arrivals;
@@ -165,7 +184,7 @@ static group find_large_group(const nb_roster *roster) {
 /* What one pass over the waiting runs has found so far. */
 typedef struct admission {
     bool lacks_pages[NB_QUEUES]; /* a short run does, so younger ones wait */
-    bool long_run_lacks_pages;   /* so younger long ones wait */
+    size_t blocked_tokens; /* those of a long run that does, so that only much shorter ones pass it; or 0 */
     bool knows_large_group;
     group large_group, last_group;
 } admission;
@@ -183,15 +202,15 @@ static nb_run *find_run_to_displace(const nb_roster *roster, admission *pass, co
 }
 
 /* A run gets a sequence only when a step has room for it, as by then it may find more to share. But it does
- * not wait for a job that has over twice as much to read. */
+ * not wait for a much longer job. */
 static bool has_turn(nb_roster *roster, const admission *pass, nb_run *run) {
     if (!run->expected_tokens)
         run->expected_tokens = nb_cache_tokens_to_read(&roster->cache, run);
-    if (pass->long_run_lacks_pages && run->expected_tokens > roster->batch)
+    if (pass->blocked_tokens && !is_much_longer(pass->blocked_tokens, run->expected_tokens))
         return false;
     size_t ahead = 0;
     for (const nb_run *other = TAILQ_FIRST(&roster->running); other; other = TAILQ_NEXT(other, link))
-        if (queue_of(other) == queue_of(run) && other->job->backlog <= 2 * run->expected_tokens)
+        if (queue_of(other) == queue_of(run) && !is_much_longer(other->job->backlog, run->expected_tokens))
             ahead += other->backlog;
     return ahead < roster->batch;
 }
@@ -201,10 +220,11 @@ static void admit(nb_roster *roster, admission *pass, nb_run *run) {
     TAILQ_REMOVE(&roster->waiting, run, link);
     start_run(roster, run);
     pass->knows_large_group = false;
-    bool needs_all_pages = unread_tokens(roster, run) > roster->batch && run != TAILQ_FIRST(&roster->running);
-    if (needs_all_pages && !find_pages(roster, roster->pages_in_all, roster->running_count)) {
+    size_t tokens = unread_tokens(roster, run);
+    bool needs_all_pages = tokens > roster->batch && run != TAILQ_FIRST(&roster->running);
+    if (needs_all_pages && !find_pages(roster, pages_spoken_for(roster, tokens), roster->running_count)) {
         preempt(roster, run);
-        pass->long_run_lacks_pages = true;
+        pass->blocked_tokens = tokens;
     } else if (!nb_roster_make_room(roster)) {
         /* Scoring may pass an answer, since it soon gives its pages back. */
         pass->lacks_pages[queue_of(run)] = pass->lacks_pages[NB_GENERATING] = true;

@@ -4,7 +4,8 @@
  * sequences are emptied, and then the youngest run goes back to wait, and later reads its tokens again. The
  * oldest therefore always goes on.
  *
- * A long prompt starts only if there are pages for all of it. Until it gets to them, short runs may use them.
+ * A long prompt starts only if there are pages for all of it. Until it gets to them, much shorter runs may
+ * use them.
  */
 #ifndef NB_ENGINE_SCHEDULE_ROSTER_H
 #define NB_ENGINE_SCHEDULE_ROSTER_H
@@ -22,7 +23,7 @@ typedef struct nb_roster {
     /* Over the running runs. */
     size_t running_count;
     size_t jobs[NB_QUEUES];
-    size_t pages_for_step, pages_in_all; /* for their unread tokens */
+    size_t pages_for_step; /* if each read a whole step's worth */
 } nb_roster;
 
 /* Free the roster whether or not this succeeds. */

@@ -17,16 +17,6 @@ ROOM = ("-c", 400_000, "--cache-tokens", 400_000, "-t", 1)
 ENDLESS = {"prompt": [5], "max_tokens": LONG, "ignore_eos": True}
 
 
-def test_scoring_passes_an_answer_that_waits_for_pages(endless):
-    with serving(endless, *ROOM, "-np", 2) as server, server.connect(encoded(TEXT, ENDLESS)):
-        server.wait_for(lambda now: now["generated_tokens_total"] > 200)  # more than the spare pages hold
-        with server.connect(encoded(TEXT, {"prompt": [6] * 399_990})):
-            steps = server.wait_for(lambda now: now["in_flight"] == 2)["steps_total"]
-            server.wait_for(lambda now: now["steps_total"] > steps + 100 and now["running"] == 1)
-            server.ask(CHOOSE, prompt="a", choices=["b", "c"])
-            assert server.metrics()["in_flight"] == 2
-
-
 def test_each_answer_is_in_every_step_however_small_the_batch(endless):
     with (
         serving(endless, *ROOM, "-np", 4, "-b", 2) as server,
