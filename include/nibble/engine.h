@@ -136,9 +136,17 @@ typedef enum nb_tokenize_flag {
     NB_TOKENIZE_PARSE_SPECIAL = 2 /* read "<|im_end|>" and the like as control tokens, not as text */
 } nb_tokenize_flag;
 
-/* Free the ids or the text of these three with nb_free. */
+/* A token, and the bytes of a text that it came from. Tokens that share a character each get all of it. */
+typedef struct nb_token_span {
+    int32_t token;
+    size_t start, end; /* both 0 for a BOS that was added */
+} nb_token_span;
+
+/* Free the ids, the spans or the text of these five with nb_free. */
 NB_API nb_status nb_tokenize(const nb_tokenizer *tokenizer, nb_text text, uint32_t flags, int32_t **ids,
                              size_t *count);
+NB_API nb_status nb_tokenize_spans(const nb_tokenizer *tokenizer, nb_text text, uint32_t flags,
+                                   nb_token_span **spans, size_t *count);
 /* The ids that generating would start from. Messages go through the chat template, up to where the
  * assistant's reply starts, and stay text: nothing in them becomes a control token. */
 NB_API nb_status nb_tokenize_prompt(const nb_tokenizer *tokenizer, const nb_prompt *prompt, int32_t **ids,
@@ -146,6 +154,9 @@ NB_API nb_status nb_tokenize_prompt(const nb_tokenizer *tokenizer, const nb_prom
 /* The text of `ids`, NUL-terminated, without control tokens. */
 NB_API nb_status nb_detokenize(const nb_tokenizer *tokenizer, const int32_t *ids, size_t count, char **text,
                                size_t *length);
+/* The same, with each control token as its name. */
+NB_API nb_status nb_detokenize_special(const nb_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                                       char **text, size_t *length);
 /* One token's bytes, which may be part of a character, or a control token's name. The tokenizer owns them.
  * Empty for an id that it lacks. */
 NB_API nb_text nb_token_text(const nb_tokenizer *tokenizer, int32_t id);

@@ -1,6 +1,7 @@
 /* Text to ids: find the special tokens, then normalise, split and merge what lies between them. */
 #include "base/error.h"
 #include "text/parts.h"
+#include "text/spans.h"
 #include "text/unicode.h"
 
 #include <string.h>
@@ -68,6 +69,17 @@ static nb_status merge_word(void *merger, nb_text word) {
     return nb_merge_word(merger, word);
 }
 
+static size_t span_count(const encoding *job) {
+    return job->merger.spans ? job->merger.spans->length / sizeof(nb_token_span) : 0;
+}
+
+/* None, unless the caller wants spans. */
+static nb_spans spans_from(const encoding *job, size_t first) {
+    size_t count = span_count(job) - first;
+    return (nb_spans){count ? (nb_token_span *)(void *)job->merger.spans->data + first : NULL, count};
+}
+
+/* The spans that it adds count from the start of `text`. */
 typedef nb_status stretch_encoder(encoding *job, nb_text text, bool at_start);
 
 static nb_status encode_words(encoding *job, nb_text text, bool at_start) {
@@ -85,7 +97,19 @@ static nb_status encode_words(encoding *job, nb_text text, bool at_start) {
     bool has_own_space = one_will_do && spaced->data[1] == ' ';
     size_t first = wants_space && !has_own_space ? 0 : 1;
     nb_text words = nb_text_part(nb_buffer_text(spaced), first, spaced->length);
-    return nb_split(&tokenizer->splitter, words, merge_word, &job->merger);
+    size_t first_span = span_count(job);
+    job->merger.origin = spaced->data;
+    NB_TRY(nb_split(&tokenizer->splitter, words, merge_word, &job->merger));
+    nb_spans_undo_spaces(spans_from(job, first_span), text, !tokenizer->vocabulary.byte_level);
+    return NB_OK;
+}
+
+static nb_status encode_part(encoding *job, stretch_encoder *encode, nb_text text, size_t start, size_t end,
+                             bool at_start) {
+    size_t first_span = span_count(job);
+    NB_TRY(encode(job, nb_text_part(text, start, end), at_start && start == 0));
+    nb_spans_shift(spans_from(job, first_span), start);
+    return NB_OK;
 }
 
 /* Emits the special tokens of one pass, and gives what lies between them to `encode_rest`. */
@@ -108,36 +132,55 @@ static nb_status encode_specials(encoding *job, nb_match_pass pass, nb_text text
         nb_text before = nb_text_part(text, done, at);
         if (flags & NB_TOKEN_STRIPS_LEFT)
             before = nb_trim_end(before);
-        NB_TRY(encode_rest(job, before, at_start && done == 0));
-        NB_TRY(nb_buffer_append(job->merger.ids, &id, sizeof id));
         nb_text after = nb_text_part(text, at + length, text.length);
         if (flags & NB_TOKEN_STRIPS_RIGHT)
             after = nb_trim_start(after);
-        done = text.length - after.length;
-        at = done;
+        nb_token_span span = {id, done + before.length, text.length - after.length - 1};
+        NB_TRY(encode_part(job, encode_rest, text, done, span.start, at_start));
+        NB_TRY(nb_buffer_append(job->merger.ids, &id, sizeof id));
+        if (job->merger.spans)
+            NB_TRY(nb_buffer_append(job->merger.spans, &span, sizeof span));
+        at = done = span.end + 1;
     }
-    return encode_rest(job, nb_text_part(text, done, text.length), at_start && done == 0);
+    return encode_part(job, encode_rest, text, done, text.length, at_start);
 }
 
 static nb_status encode_normalized(encoding *job, nb_text text, bool at_start) {
+    nb_text normal = text;
     if (job->tokenizer->nfc) {
         job->normal.length = 0;
         NB_TRY(nb_append_nfc(&job->normal, text));
-        text = nb_buffer_text(&job->normal);
+        normal = nb_buffer_text(&job->normal);
     }
-    if (!job->tokenizer->specials.any_normalized)
-        return encode_words(job, text, at_start);
-    return encode_specials(job, NB_MATCH_NORMALIZED, text, NULL, at_start, encode_words);
+    size_t first_span = span_count(job);
+    NB_TRY(job->tokenizer->specials.any_normalized
+               ? encode_specials(job, NB_MATCH_NORMALIZED, normal, NULL, at_start, encode_words)
+               : encode_words(job, normal, at_start));
+    return job->merger.spans ? nb_spans_undo_nfc(spans_from(job, first_span), text, normal) : NB_OK;
 }
 
-/* A template or a raw prompt may have written the BOS itself. */
-static nb_status start_with_bos(int32_t bos, nb_buffer *ids, size_t start) {
-    size_t bytes = ids->length - start;
-    if (bytes && memcmp(ids->data + start, &bos, sizeof bos) == 0)
+static nb_status encode_all(encoding *job, const nb_marked_text *marked) {
+    nb_text text = nb_buffer_text(&marked->text);
+    NB_TRY(nb_utf8_check(text));
+    job->merger.vocabulary = &job->tokenizer->vocabulary;
+    job->merger.rules = job->tokenizer->rules;
+    nb_status status =
+        encode_specials(job, NB_MATCH_RAW, text, marked->is_literal.data, true, encode_normalized);
+    nb_buffer_free(&job->merger.scratch);
+    nb_buffer_free(&job->normal);
+    nb_buffer_free(&job->spaced);
+    return status;
+}
+
+/* The items from `start` on are ids or spans, and so is `bos`. A template or a raw prompt may have written
+ * the BOS itself. */
+static nb_status start_with_bos(nb_buffer *items, size_t start, const void *bos, size_t item_bytes) {
+    size_t bytes = items->length - start;
+    if (bytes && memcmp(items->data + start, bos, sizeof(int32_t)) == 0)
         return NB_OK;
-    NB_TRY(nb_buffer_append(ids, &bos, sizeof bos));
-    memmove(ids->data + start + sizeof bos, ids->data + start, bytes);
-    memcpy(ids->data + start, &bos, sizeof bos);
+    NB_TRY(nb_buffer_append(items, bos, item_bytes));
+    memmove(items->data + start + item_bytes, items->data + start, bytes);
+    memcpy(items->data + start, bos, item_bytes);
     return NB_OK;
 }
 
@@ -148,19 +191,24 @@ nb_status nb_encode(const nb_tokenizer *tokenizer, const nb_marked_text *marked,
 
 nb_status nb_encode_within(const nb_tokenizer *tokenizer, const nb_marked_text *marked, bool add_bos,
                            uint32_t context, nb_buffer *ids) {
-    nb_text text = nb_buffer_text(&marked->text);
-    NB_TRY(nb_utf8_check(text));
     size_t start = ids->length;
-    encoding job = {.tokenizer = tokenizer,
-                    .merger = {.vocabulary = &tokenizer->vocabulary, .rules = tokenizer->rules, .ids = ids}};
-    job.merger.context = text.length > SHORT_TEXT_BYTES ? context : 0;
-    nb_status status =
-        encode_specials(&job, NB_MATCH_RAW, text, marked->is_literal.data, true, encode_normalized);
-    nb_buffer_free(&job.merger.scratch);
-    nb_buffer_free(&job.normal);
-    nb_buffer_free(&job.spaced);
+    encoding job = {.tokenizer = tokenizer, .merger.ids = ids};
+    job.merger.context = marked->text.length > SHORT_TEXT_BYTES ? context : 0;
+    NB_TRY(encode_all(&job, marked));
+    return add_bos && tokenizer->adds_bos ? start_with_bos(ids, start, &tokenizer->bos, sizeof(int32_t))
+                                          : NB_OK;
+}
+
+nb_status nb_encode_spans(const nb_tokenizer *tokenizer, const nb_marked_text *marked, bool add_bos,
+                          nb_buffer *spans) {
+    nb_buffer ids = {0};
+    encoding job = {.tokenizer = tokenizer, .merger = {.ids = &ids, .spans = spans}};
+    nb_status status = encode_all(&job, marked);
+    nb_buffer_free(&ids);
     NB_TRY(status);
-    return add_bos && tokenizer->adds_bos ? start_with_bos(tokenizer->bos, ids, start) : NB_OK;
+    nb_spans_finish(spans_from(&job, 0), nb_buffer_text(&marked->text));
+    nb_token_span bos = {.token = tokenizer->bos};
+    return add_bos && tokenizer->adds_bos ? start_with_bos(spans, 0, &bos, sizeof bos) : NB_OK;
 }
 
 nb_status nb_encode_continuation(const nb_tokenizer *tokenizer, nb_text text, nb_buffer *ids) {

@@ -133,22 +133,36 @@ static void make_symbols(merging *job, bool drop_unknown) {
     job->symbols[job->count] = (symbol){.start = (uint32_t)job->word.length};
 }
 
-static nb_status emit(nb_merger *merger, int32_t id) {
+static nb_status emit(nb_merger *merger, int32_t id, nb_text source) {
+    if (merger->spans) {
+        size_t start = (size_t)(source.data - merger->origin);
+        nb_token_span span = {id, start, start + source.length - 1};
+        NB_TRY(nb_buffer_append(merger->spans, &span, sizeof span));
+    }
     return nb_buffer_append(merger->ids, &id, sizeof id);
+}
+
+static void lengthen_last_span(nb_merger *merger, size_t bytes) {
+    if (merger->spans)
+        ((nb_token_span *)(void *)(merger->spans->data + merger->spans->length))[-1].end += bytes;
 }
 
 static nb_status emit_symbols(nb_merger *merger, const merging *job) {
     bool after_unknown = false;
     for (uint32_t at = 0; at < job->count; at = job->symbols[at].next) {
-        nb_text unit = unit_at(job, job->symbols[at].start);
-        bool unknown = job->symbols[at].id < 0 && !has_byte_tokens(job->vocabulary, unit);
-        if (job->symbols[at].id >= 0)
-            NB_TRY(emit(merger, job->symbols[at].id));
+        symbol each = job->symbols[at];
+        nb_text unit = unit_at(job, each.start);
+        bool unknown = each.id < 0 && !has_byte_tokens(job->vocabulary, unit);
+        if (each.id >= 0)
+            NB_TRY(emit(merger, each.id, nb_text_part(job->word, each.start, job->symbols[each.next].start)));
         else if (!unknown)
             for (size_t i = 0; i < unit.length; i++)
-                NB_TRY(emit(merger, job->vocabulary->byte_tokens[(uint8_t)unit.data[i]]));
-        else if (!(after_unknown && merger->rules.fuse_unknown))
-            NB_TRY(emit(merger, merger->rules.unknown));
+                NB_TRY(emit(merger, job->vocabulary->byte_tokens[(uint8_t)unit.data[i]],
+                            nb_text_part(unit, i, i + 1)));
+        else if (after_unknown && merger->rules.fuse_unknown)
+            lengthen_last_span(merger, unit.length);
+        else
+            NB_TRY(emit(merger, merger->rules.unknown, unit));
         after_unknown = unknown;
     }
     return NB_OK;
@@ -178,7 +192,7 @@ nb_status nb_merge_word(nb_merger *merger, nb_text word) {
         NB_TRY(check_room(merger, word));
     int32_t whole = merger->rules.whole_words ? nb_vocabulary_find(merger->vocabulary, word) : -1;
     if (whole >= 0)
-        return emit(merger, whole);
+        return emit(merger, whole, word);
     /* Each merge takes one candidate and adds at most two. */
     size_t heap_bytes = 2 * word.length * sizeof(candidate);
     NB_TRY(nb_buffer_reserve(&merger->scratch, heap_bytes + (word.length + 1) * sizeof(symbol)));

@@ -14,8 +14,10 @@ typedef struct nb_merger {
     const nb_vocabulary *vocabulary;
     nb_merge_rules rules;
     nb_buffer *ids;
-    uint32_t context;  /* unless 0, merging fails once the ids are sure to be well past it */
-    nb_buffer scratch; /* kept from word to word; the caller frees it */
+    nb_buffer *spans;   /* unless NULL, gets an nb_token_span for each id: see spans.h */
+    const char *origin; /* which those count from */
+    uint32_t context;   /* unless 0, merging fails once the ids are sure to be well past it */
+    nb_buffer scratch;  /* kept from word to word; the caller frees it */
 } nb_merger;
 
 /* Appends the word's ids. */

@@ -57,5 +57,8 @@ nb_status nb_encode_within(const nb_tokenizer *tokenizer, const nb_marked_text *
                            uint32_t context, nb_buffer *ids);
 /* For valid UTF-8 that goes on from other text: no space is put before it, and no special token is read. */
 nb_status nb_encode_continuation(const nb_tokenizer *tokenizer, nb_text text, nb_buffer *ids);
+/* As nb_encode, but fills an empty buffer with nb_token_span. */
+nb_status nb_encode_spans(const nb_tokenizer *tokenizer, const nb_marked_text *marked, bool add_bos,
+                          nb_buffer *spans);
 
 #endif

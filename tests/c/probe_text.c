@@ -4,9 +4,10 @@
  *   {"open": path}                           the tokenizer for the requests that follow
  *   {"save": path, "as": path}               writes a tokenizer's metadata as GGUF
  *   {"hex": text, "flags": n}                ids
+ *   {"spans": text, "flags": n}              spans, each as [token, start, end]
  *   {"zeros": count}                         ids of so many NULs
  *   {"messages": [...], "thinking": n, ...}  ids; the keys are nb_prompt's. With "as_text", text and marks
- *   {"ids": [...]}                           text
+ *   {"ids": [...], "special": true}          text
  *   {"template": source, "variables": {...}} text, and the part of it that is marked as users'
  */
 #include "base/error.h"
@@ -81,6 +82,20 @@ static nb_status tokenize(nb_text hex, size_t length, uint32_t flags) {
     return status;
 }
 
+static nb_status find_spans(nb_text text, uint32_t flags) {
+    nb_token_span *spans = NULL;
+    size_t count = 0;
+    nb_status status = nb_tokenize_spans(tokenizer, text, flags, &spans, &count);
+    yyjson_mut_val *list = yyjson_mut_arr(reply);
+    for (size_t i = 0; i < count; i++) {
+        const uint64_t numbers[] = {(uint64_t)spans[i].token, spans[i].start, spans[i].end};
+        yyjson_mut_arr_append(list, yyjson_mut_arr_with_uint64(reply, numbers, 3));
+    }
+    give("spans", list);
+    nb_free(spans);
+    return status;
+}
+
 static nb_text text_at(yyjson_val *object, const char *key) {
     return nb_json_string(nb_json_get(object, key));
 }
@@ -148,13 +163,14 @@ static nb_status chat(yyjson_val *request) {
     return status;
 }
 
-static nb_status detokenize(yyjson_val *list) {
+static nb_status detokenize(yyjson_val *list, bool special) {
     int32_t *ids = allocate(yyjson_arr_size(list), sizeof *ids);
     for (size_t i = 0; i < yyjson_arr_size(list); i++)
         ids[i] = yyjson_get_int(yyjson_arr_get(list, i));
     char *text = NULL;
     size_t length = 0;
-    nb_status status = nb_detokenize(tokenizer, ids, yyjson_arr_size(list), &text, &length);
+    nb_status status = (special ? nb_detokenize_special
+                                : nb_detokenize)(tokenizer, ids, yyjson_arr_size(list), &text, &length);
     give_text("text", text, length);
     nb_free(text);
     free(ids);
@@ -186,12 +202,14 @@ static nb_status answer(yyjson_val *request) {
     if ((field = nb_json_get(request, "hex")))
         return tokenize(nb_json_string(field), yyjson_get_len(field) / 2,
                         (uint32_t)yyjson_get_uint(nb_json_get(request, "flags")));
+    if ((field = nb_json_get(request, "spans")))
+        return find_spans(nb_json_string(field), (uint32_t)yyjson_get_uint(nb_json_get(request, "flags")));
     if ((field = nb_json_get(request, "zeros")))
         return tokenize(nb_text_of(""), yyjson_get_uint(field), 0);
     if (nb_json_get(request, "messages"))
         return chat(request);
     if ((field = nb_json_get(request, "ids")))
-        return detokenize(field);
+        return detokenize(field, yyjson_is_true(nb_json_get(request, "special")));
     return render(nb_json_string(nb_json_get(request, "template")), nb_json_get(request, "variables"));
 }
 

@@ -47,8 +47,11 @@ class Probe:
     def encode(self, text, flags=PARSE_SPECIAL):
         return self.ask(hex=(text.encode() if isinstance(text, str) else text).hex(), flags=flags)["ids"]
 
-    def decode(self, ids):
-        return self.ask(ids=ids)["text"]
+    def spans(self, text, flags=PARSE_SPECIAL):
+        return [tuple(span) for span in self.ask(spans=text, flags=flags)["spans"]]
+
+    def decode(self, ids, special=False):
+        return self.ask(ids=ids, special=special)["text"]
 
     def chat(self, messages, thinking=None, **fields):
         return self.prompt(messages, thinking, **fields)["ids"]
