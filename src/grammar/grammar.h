@@ -84,8 +84,9 @@ nb_rule nb_rule_text_through(nb_grammar *grammar, nb_text marker);
 bool nb_rule_matches(nb_grammar *grammar, nb_rule rule, nb_text text);
 
 typedef enum nb_regex_kind {
-    NB_REGEX_WHOLE,  /* a user's: it must match the whole text */
-    NB_REGEX_SEARCH, /* JSON Schema's "pattern": any text that holds a match */
+    NB_REGEX_WHOLE,       /* a user's: it must match the whole text */
+    NB_REGEX_SEARCH,      /* JSON Schema's "pattern": any text that holds a match */
+    NB_REGEX_SEARCH_WIDE, /* the same, but where engines disagree on a class it takes all, to be excluded */
 } nb_regex_kind;
 
 /* A regular rule. Fails with NB_ERROR_ARGUMENT for bad syntax, and with NB_ERROR_UNSUPPORTED, naming the

@@ -9,6 +9,7 @@
  */
 #include "base/error.h"
 #include "grammar/matcher.h"
+#include "grammar/schema/schema.h"
 #include "text/tokenizer.h"
 #include "json/read.h"
 
@@ -88,6 +89,8 @@ static nb_status build(nb_grammar *grammar, yyjson_val *value, nb_rule self, nb_
         if (!yyjson_is_num(item) && !nb_text_is_word_of(name, " regex search schema "))
             NB_TRY(build(grammar, item, self, &operands[count]));
     }
+    if (nb_text_is(name, "schema"))
+        return nb_schema_compile(grammar, text, (nb_schema_options){.lenient = operands[1]}, rule);
     if (nb_text_is_word_of(name, " regex search "))
         return nb_rule_regex(grammar, text, nb_text_is(name, "search"), operands[1], rule);
     if (nb_text_is(name, "recursive"))

@@ -310,7 +310,7 @@ static nb_status read_pattern(parser *job, nb_rule *rule) {
     NB_TRY(read_choice(job, 0, &whole));
     if (nb_regex_peek(&job->reader) >= 0)
         return nb_regex_malformed(&job->reader, ") closes no group");
-    nb_rule around = job->reader.kind == NB_REGEX_SEARCH ? any_text(job) : NB_RULE_EMPTY;
+    nb_rule around = job->reader.kind != NB_REGEX_WHOLE ? any_text(job) : NB_RULE_EMPTY;
     *rule = rule_then(grammar, around, build_term(job, whole, (rest){around, around})).at_start;
     return nb_grammar_status(grammar);
 }
@@ -321,6 +321,7 @@ nb_status nb_rule_regex(nb_grammar *grammar, nb_text pattern, nb_regex_kind kind
     if (pattern.length > MAX_PATTERN_BYTES)
         return NB_FAIL(NB_ERROR_LIMIT, "the regular expression is longer than %d bytes", MAX_PATTERN_BYTES);
     parser job = {.reader = {.grammar = grammar, .pattern = pattern, .kind = kind, .spelling = spelling}};
+    job.reader.flags.is_negated = kind == NB_REGEX_SEARCH_WIDE;
     nb_status status = read_pattern(&job, rule);
     free(job.terms.items);
     free(job.reader.scratch.items);
