@@ -64,14 +64,19 @@ nb_status nb_add_empty_reasoning(const nb_tokenizer *tokenizer, nb_marked_text *
     return nb_close_reasoning(tokenizer, chat);
 }
 
+/* A template that strips past reasoning is that of a model which opens its own. */
+bool nb_may_open_reasoning(const nb_tokenizer *tokenizer, const nb_marked_text *chat) {
+    nb_reply_format format = nb_reply_format_of(tokenizer);
+    const char *close = formats[format].close;
+    return format != NB_REPLY_HARMONY && nb_find_special(tokenizer, close) >= 0 &&
+           strstr(tokenizer->chat_template.data, close) && !ends_with(chat, close);
+}
+
 nb_status nb_enforce_thinking(const nb_tokenizer *tokenizer, bool on, bool has_switch, nb_marked_text *chat) {
     nb_reply_format format = nb_reply_format_of(tokenizer);
     if (has_switch || part_after(format, chat) != NB_PART_ANSWER)
         return on ? NB_OK : nb_close_reasoning(tokenizer, chat);
-    /* A template that strips past reasoning is that of a model which opens its own. */
-    const char *close = formats[format].close;
-    bool reasons = format != NB_REPLY_HARMONY && nb_find_special(tokenizer, close) >= 0 &&
-                   strstr(tokenizer->chat_template.data, close) && !ends_with(chat, close);
+    bool reasons = nb_may_open_reasoning(tokenizer, chat);
     if (!on)
         return reasons ? nb_add_empty_reasoning(tokenizer, chat) : NB_OK;
     NB_REQUIRE(reasons,
@@ -84,7 +89,9 @@ nb_status nb_enforce_thinking(const nb_tokenizer *tokenizer, bool on, bool has_s
 
 static void enter(nb_reply *reply, nb_reply_part part) {
     reply->part = part;
-    reply->part_is_empty = true;
+    reply->breaks = SIZE_MAX;
+    if (part == NB_PART_ANSWER && reply->keeps_breaks)
+        reply->breaks = reply->format == NB_REPLY_THINK ? NB_BREAKS_AFTER_THINK : 0;
 }
 
 nb_reply nb_reply_after(const nb_tokenizer *tokenizer, const nb_marked_text *chat) {
@@ -107,7 +114,7 @@ static nb_text read_think(nb_reply *reply, int32_t token, nb_text bytes) {
             enter(reply, token == reply->open ? NB_PART_REASONING : NB_PART_ANSWER);
         return (nb_text){0};
     }
-    while (reply->part_is_empty && bytes.length && bytes.data[0] == '\n')
+    for (; reply->breaks && bytes.length && bytes.data[0] == '\n'; reply->breaks--)
         bytes = nb_text_part(bytes, 1, bytes.length);
     return bytes;
 }
@@ -152,9 +159,11 @@ static nb_text read_harmony(nb_reply *reply, int32_t token, nb_text bytes) {
         read_channel_name(reply, bytes);
         return (nb_text){0};
     }
-    bool final = strcmp(reply->channel, "final") == 0;
-    enter(reply, final ? NB_PART_ANSWER : NB_PART_REASONING);
-    return nb_text_of(!final && reply->has_reasoning ? "\n" : ""); /* keeps messages apart */
+    bool is_answer = strcmp(reply->channel, "final") == 0 ||
+                     (reply->has_preambles && strcmp(reply->channel, "commentary") == 0);
+    enter(reply, is_answer ? NB_PART_ANSWER : NB_PART_REASONING);
+    bool follows_another = is_answer ? reply->has_preambles && reply->has_answer : reply->has_reasoning;
+    return nb_text_of(follows_another ? "\n" : ""); /* keeps messages apart */
 }
 
 nb_text nb_reply_read(nb_reply *reply, int32_t token, nb_text bytes) {
@@ -167,7 +176,7 @@ nb_text nb_reply_read(nb_reply *reply, int32_t token, nb_text bytes) {
     case NB_REPLY_HARMONY: bytes = read_harmony(reply, token, bytes); break;
     }
     if (bytes.length) {
-        reply->part_is_empty = false;
+        reply->breaks = 0;
         *(reply->part == NB_PART_ANSWER ? &reply->has_answer : &reply->has_reasoning) = true;
     }
     return bytes;

@@ -41,16 +41,17 @@ static bool ends_with(const nb_stream *stream, const char *text, size_t length) 
 
 static void add_character(nb_stream *stream, const void *bytes, size_t length) {
     stream->character_length = 0;
-    if (stream->stopped)
+    if (stream->met.data)
         return;
     memcpy(stream->text + stream->length, bytes, length);
     stream->length += length;
-    size_t matched = 0;
-    for (size_t i = 0; i < stream->stop_count; i++)
-        if (ends_with(stream, stream->stops[i].data, stream->stops[i].length))
-            matched = NB_MAX(matched, stream->stops[i].length);
-    stream->length -= matched;
-    stream->stopped = matched > 0;
+    for (size_t i = 0; i < stream->stop_count; i++) {
+        nb_text stop = stream->stops[i];
+        if (stop.length > stream->met.length && ends_with(stream, stop.data, stop.length))
+            stream->met = stop;
+    }
+    stream->length -= stream->met.length;
+    stream->total = stream->total + length - stream->met.length;
 }
 
 /* The length of the character that would begin with the unfinished bytes and then `byte`; 0 if there
@@ -93,6 +94,12 @@ nb_text nb_stream_push(nb_stream *stream, nb_text bytes, bool last) {
         add_byte(stream, (uint8_t)bytes.data[i]);
     if (last && stream->character_length)
         add_character(stream, replacement, REPLACEMENT_BYTES);
-    stream->released = stream->length - (last || stream->stopped ? 0 : undecided_bytes(stream));
+    stream->released = stream->length - (last || stream->met.data ? 0 : undecided_bytes(stream));
     return (nb_text){stream->text, stream->released};
+}
+
+size_t nb_stream_offset(const nb_stream *stream, nb_text bytes) {
+    bool breaks_character =
+        stream->character_length && bytes.length && length_with(stream, (uint8_t)bytes.data[0]) == 0;
+    return stream->total + (breaks_character ? REPLACEMENT_BYTES : 0);
 }

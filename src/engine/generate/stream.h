@@ -16,7 +16,8 @@ typedef struct nb_stream {
     size_t length;
     uint8_t character[4]; /* the bytes so far of an unfinished one */
     size_t character_length;
-    bool stopped;
+    size_t total; /* the bytes of all the text so far, released or not */
+    nb_text met;  /* the stop string that ended it, if it has data */
 } nb_stream;
 
 /* Takes all the memory that pushing up to `longest_push` bytes at a time needs. */
@@ -25,5 +26,7 @@ nb_status nb_stream_init(nb_stream *stream, const char *const *stops, size_t sto
 /* Returns the text that is now certain, valid until the next push; with `last`, all that is left.
  * Bytes that are not UTF-8 become U+FFFD. */
 nb_text nb_stream_push(nb_stream *stream, nb_text bytes, bool last);
+/* Where in the whole text the character starts that the first of `bytes` would be part of. */
+size_t nb_stream_offset(const nb_stream *stream, nb_text bytes);
 
 #endif

@@ -38,7 +38,7 @@ static const nb_call_format formats[] = {
                            .marker = "<tool_call>",
                            .open = "",
                            .head = "<tool_call>\n<function=" NAME ">\n",
-                           .tail = "</function>\n</tool_call>",
+                           .tail = "\n</tool_call>",
                            .separator = "\n",
                            .close = "",
                            .variants = {{"<function=", NAME ">\n"}}},

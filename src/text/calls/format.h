@@ -30,13 +30,14 @@ typedef enum nb_call_kind {
 
 typedef enum nb_argument_syntax {
     NB_ARGUMENTS_JSON,  /* {"city": "Oslo", "days": 2} */
-    NB_ARGUMENTS_XML,   /* <parameter=city>\nOslo\n</parameter>\n<parameter=days>\n2\n</parameter>\n */
+    NB_ARGUMENTS_XML,   /* <parameter=city>\nOslo\n</parameter>\n</function> */
     NB_ARGUMENTS_GEMMA, /* {city:<|"|>Oslo<|"|>,days:2} */
 } nb_argument_syntax;
 
 #define NB_XML_KEY_OPEN "<parameter="
 #define NB_XML_KEY_CLOSE ">\n"
 #define NB_XML_VALUE_CLOSE "\n</parameter>"
+#define NB_XML_CLOSE "</function>"
 #define NB_GEMMA_QUOTE "<|\"|>"
 
 /* Another way in which models start their first call. It stands for `open` and `head` together. */
