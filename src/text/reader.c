@@ -19,9 +19,12 @@ nb_status nb_reader_start(nb_reader *reader, const nb_tokenizer *tokenizer, cons
     if (!form->calls)
         return NB_OK;
     NB_TRY(nb_call_parser_create(form->calls, arena, &reader->calls));
-    reader->calls->has_text = form->start.has_answer && form->calls->place != NB_CALLS_ONLY &&
-                              form->calls->format->kind != NB_CALLS_HARMONY;
+    reader->calls->has_text = form->start.has_answer && form->calls->place != NB_CALLS_ONLY;
     return NB_OK;
+}
+
+size_t nb_reader_held_bytes(const nb_reader *reader) {
+    return reader->calls ? reader->calls->held_count : 0;
 }
 
 bool nb_reader_in_calls(const nb_reader *reader) {
@@ -40,6 +43,8 @@ bool nb_reader_would_call(nb_reader *reader, int32_t token) {
 }
 
 static nb_reading read_without_calls(nb_reader *reader, int32_t token) {
+    if (token < 0)
+        return (nb_reading){0};
     nb_text bytes = nb_reply_read(&reader->reply, token, nb_token_bytes(reader->tokenizer, token));
     if (reader->reply.part == NB_PART_REASONING)
         return (nb_reading){.reasoning = bytes};

@@ -33,6 +33,8 @@ nb_status nb_reader_start(nb_reader *reader, const nb_tokenizer *tokenizer, cons
                           nb_arena *arena);
 /* With `last`, nothing is held back. A token of -1 adds nothing. */
 nb_reading nb_reader_take(nb_reader *reader, int32_t token, bool last);
+/* The bytes that are held back, as they may lead to a call. */
+size_t nb_reader_held_bytes(const nb_reader *reader);
 /* Whether a call's marker has come, so that the rest of the reply is calls. */
 bool nb_reader_in_calls(const nb_reader *reader);
 /* Whether that would be so after this token, in an answer that may have calls and has none yet. */

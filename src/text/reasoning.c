@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-#define HARMONY_HEADER "<|start|>assistant"
+#define HARMONY_HEADER "<|start|>" NB_HARMONY_ROLE
 #define HARMONY_FINAL "<|channel|>final<|message|>"
 
 static const struct format {

@@ -20,6 +20,7 @@ typedef enum nb_reply_format {
 } nb_reply_format;
 typedef enum nb_reply_part { NB_PART_ANSWER, NB_PART_REASONING, NB_PART_HEADER } nb_reply_part;
 
+#define NB_HARMONY_ROLE "assistant"
 enum { NB_BREAKS_AFTER_THINK = 2 };
 
 /* Reads a reply, a token at a time. To a zeroed one everything is the answer. */

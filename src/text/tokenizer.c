@@ -27,6 +27,11 @@ int32_t nb_find_special(const nb_tokenizer *tokenizer, const char *name) {
     return length == strlen(name) ? id : -1;
 }
 
+int32_t nb_find_token(const nb_tokenizer *tokenizer, const char *text) {
+    int32_t id = nb_vocabulary_find(&tokenizer->vocabulary, nb_text_of(text));
+    return id < 0 && strlen(text) == 1 ? tokenizer->vocabulary.byte_tokens[(uint8_t)text[0]] : id;
+}
+
 /* Files write "none" as -1 or as an id past the vocabulary. */
 static int32_t id_at(const nb_tokenizer *tokenizer, const nb_value *value, size_t index) {
     double id = nb_value_number(value, index);

@@ -13,6 +13,8 @@ uint32_t nb_tokenizer_size(const nb_tokenizer *tokenizer);
 nb_text nb_token_bytes(const nb_tokenizer *tokenizer, int32_t id);
 /* The control or user-defined token of this name, or -1. */
 int32_t nb_find_special(const nb_tokenizer *tokenizer, const char *name);
+/* A token that is just this text, or -1. */
+int32_t nb_find_token(const nb_tokenizer *tokenizer, const char *text);
 size_t nb_longest_token_bytes(const nb_tokenizer *tokenizer);
 /* Whether a user-defined token gives a chat its structure, as <think> and <tool_call> do. */
 bool nb_token_is_marker(const nb_tokenizer *tokenizer, int32_t id);

@@ -16,12 +16,12 @@ static void check(const char *stop, const char *other_stop, const char *pushes, 
     nb_stream stream;
     assert_int_equal(nb_stream_init(&stream, stops, !!stop + !!other_stop, strlen(pushes), &arena), NB_OK);
     char got[256] = "";
-    for (bool last = false; !last && !stream.stopped;) {
+    for (bool last = false; !last && !stream.met.data;) {
         size_t length = strcspn(pushes, "|"), used = strlen(got);
         last = !pushes[length];
         nb_text piece = nb_stream_push(&stream, (nb_text){pushes, length}, last);
         snprintf(got + used, sizeof got - used, "%.*s%s", (int)piece.length, piece.data,
-                 last || stream.stopped ? "" : "|");
+                 last || stream.met.data ? "" : "|");
         pushes += length + 1;
     }
     assert_string_equal(got, pieces);

@@ -4,6 +4,7 @@
 #define NB_ENGINE_GENERATE_CONSTRAINT_H
 
 #include "engine/prompt.h"
+#include "text/reader.h"
 
 typedef struct nb_constraint nb_constraint;
 
@@ -12,6 +13,8 @@ typedef struct nb_constraint nb_constraint;
 nb_status nb_constraint_create(const nb_prompt *prompt, const nb_prompt_text *text,
                                const nb_generate_options *options, nb_constraint **constraint);
 void nb_constraint_free(nb_constraint *constraint);
+/* How the decoder must read the reply, for as long as the constraint lives. NULL for NULL. */
+const nb_reply_form *nb_constraint_form(const nb_constraint *constraint);
 
 /* Whether the next token needs a mask. This is cheap. */
 bool nb_constraint_restricts(const nb_constraint *constraint);

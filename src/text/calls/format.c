@@ -129,7 +129,7 @@ static bool is_hermes(const nb_tokenizer *tokenizer) {
 }
 
 static nb_call_kind kind_of(const nb_tokenizer *tokenizer) {
-    if (nb_reply_format_of(tokenizer) == NB_REPLY_HARMONY && mentions(tokenizer, "functions."))
+    if (nb_reply_format_of(tokenizer) == NB_REPLY_HARMONY)
         return NB_CALLS_HARMONY;
     if (mentions(tokenizer, "<|tool_call>call:"))
         return NB_CALLS_GEMMA4;

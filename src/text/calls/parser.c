@@ -57,6 +57,8 @@ static void look_for_next_call(nb_call_parser *parser) {
 /* ---- Text ---- */
 
 static bool may_open(const nb_call_spec *spec, const nb_call_opening *opening, bool after_text) {
+    if (spec->format->kind == NB_CALLS_HARMONY) /* what came before was a header, and no text */
+        return true;
     return !after_text || (!opening->is_bare && spec->place == NB_CALLS_AFTER_TEXT);
 }
 

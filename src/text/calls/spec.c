@@ -136,10 +136,10 @@ nb_status nb_call_spec_init(nb_call_spec *spec, const nb_tokenizer *tokenizer, c
     return spell_format(spec, arena);
 }
 
-/* SplitMix64. Mistral's templates insist on nine letters or digits. */
+/* Mistral's templates insist on nine letters or digits. */
 void nb_call_id(const nb_call_spec *spec, size_t index, char id[NB_CALL_ID_LENGTH]) {
     static const char alphabet[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
-    uint64_t bits = nb_random_bits(spec->id_seed, index);
+    uint64_t bits = nb_hash_mix(nb_hash_mix(spec->id_seed + index));
     for (size_t i = 0; i < NB_CALL_ID_LENGTH; i++, bits /= sizeof alphabet - 1)
         id[i] = alphabet[bits % (sizeof alphabet - 1)];
 }
