@@ -15,7 +15,8 @@ nb_reply_form nb_reply_form_after(const nb_tokenizer *tokenizer, const nb_marked
 
 nb_status nb_reader_start(nb_reader *reader, const nb_tokenizer *tokenizer, const nb_reply_form *form,
                           nb_arena *arena) {
-    *reader = (nb_reader){.tokenizer = tokenizer, .reply = form->start, .drops_next_space = form->drops_space};
+    *reader =
+        (nb_reader){.tokenizer = tokenizer, .reply = form->start, .drops_next_space = form->drops_space};
     if (!form->calls)
         return NB_OK;
     NB_TRY(nb_call_parser_create(form->calls, arena, &reader->calls));
@@ -75,8 +76,10 @@ nb_reading nb_reader_take(nb_reader *reader, int32_t token, bool last) {
         reading = read_harmony(reader, token);
     } else {
         reading = read_without_calls(reader, token);
-        reading.text = nb_call_parser_push(calls, reader->reply.part == NB_PART_ANSWER ? token : -1, reading.text, last);
-        reading.in_answer &= !nb_call_spec_is_marker(calls->spec, token) && calls->spec->place != NB_CALLS_ONLY;
+        reading.text =
+            nb_call_parser_push(calls, reader->reply.part == NB_PART_ANSWER ? token : -1, reading.text, last);
+        reading.in_answer &=
+            !nb_call_spec_is_marker(calls->spec, token) && calls->spec->place != NB_CALLS_ONLY;
     }
     if (calls->has_begun) {
         reader->reply.part = NB_PART_ANSWER;

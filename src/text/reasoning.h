@@ -29,11 +29,11 @@ typedef struct nb_reply {
     nb_reply_format format;
     int32_t open, close, start, message; /* the markers; -1 for those that the format lacks */
     nb_reply_part part;
-    size_t breaks;       /* how many line breaks may yet be dropped at the start of the part */
-    bool keeps_breaks;   /* of the answer, but for those that NB_BREAKS_AFTER_THINK counts */
-    bool has_preambles;  /* Harmony's commentary is for the user, as it is beside tools */
+    size_t breaks;      /* how many line breaks may yet be dropped at the start of the part */
+    bool keeps_breaks;  /* of the answer, but for those that NB_BREAKS_AFTER_THINK counts */
+    bool has_preambles; /* Harmony's commentary is for the user, as it is beside tools */
     bool has_answer, has_reasoning;
-    bool in_name;    /* of a Harmony channel */
+    bool in_name;     /* of a Harmony channel */
     char channel[12]; /* the name's start, enough to tell "final" and "commentary" */
 } nb_reply;
 

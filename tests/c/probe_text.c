@@ -7,6 +7,7 @@
  *   {"spans": text, "flags": n}              spans, each as [token, start, end]
  *   {"zeros": count}                         ids of so many NULs
  *   {"messages": [...], "thinking": n, ...}  ids; the keys are nb_prompt's. With "as_text", text and marks
+ *   {"messages": [...], "reply": {...}, ...} the pieces of a reply: see replies.h
  *   {"ids": [...], "special": true}          text
  *   {"template": source, "variables": {...}} text, and the part of it that is marked as users'
  */
@@ -14,6 +15,7 @@
 #include "engine/prompt.h"
 #include "format/gguf_writer.h"
 #include "model/load/source.h"
+#include "replies.h"
 #include "text/jinja/jinja.h"
 
 #include <locale.h>
@@ -127,7 +129,7 @@ static nb_prompt read_prompt(yyjson_val *request, nb_arena *arena) {
     for (size_t i = 0; i < offered.max; i++) {
         yyjson_val *tool = yyjson_arr_iter_next(&offered);
         tools[i] = (nb_tool){text_at(tool, "name"), text_at(tool, "description"), text_at(tool, "parameters"),
-                             false};
+                             yyjson_is_true(nb_json_get(tool, "strict"))};
     }
     return (nb_prompt){sizeof(nb_prompt),
                        messages,
@@ -159,6 +161,14 @@ static nb_status chat(yyjson_val *request) {
     nb_status status = nb_json_get(request, "as_text") ? give_rendering(&prompt)
                                                        : nb_tokenize_prompt(tokenizer, &prompt, &ids, &count);
     give_ids(ids, count);
+    nb_arena_free(&arena);
+    return status;
+}
+
+static nb_status reply_to_chat(yyjson_val *request, yyjson_val *options) {
+    nb_arena arena = {0};
+    nb_prompt prompt = read_prompt(request, &arena);
+    nb_status status = run_reply(tokenizer, &prompt, options, reply);
     nb_arena_free(&arena);
     return status;
 }
@@ -206,6 +216,8 @@ static nb_status answer(yyjson_val *request) {
         return find_spans(nb_json_string(field), (uint32_t)yyjson_get_uint(nb_json_get(request, "flags")));
     if ((field = nb_json_get(request, "zeros")))
         return tokenize(nb_text_of(""), yyjson_get_uint(field), 0);
+    if ((field = nb_json_get(request, "reply")))
+        return reply_to_chat(request, field);
     if (nb_json_get(request, "messages"))
         return chat(request);
     if ((field = nb_json_get(request, "ids")))

@@ -60,7 +60,8 @@ static int32_t draw(run *job) {
             continue;
         nb_text bytes = nb_token_bytes(tokenizer, token);
         bool closes = !bytes.length || strchr("\"<]}\n", bytes.data[0]);
-        uint64_t rank = nb_hash_mix(nb_hash_mix(++job->random)) >> 1 | (uint64_t)(wants_closer && closes) << 63;
+        uint64_t rank = nb_hash_mix(nb_hash_mix(++job->random)) >> 1 | (uint64_t)(wants_closer && closes)
+                                                                           << 63;
         if (rank >= best) {
             best = rank;
             drawn = token;
@@ -131,7 +132,8 @@ static nb_status start_and_run(run *job, const nb_prompt *prompt, yyjson_val *re
     NB_TRY(nb_prompt_encode(&job->text));
     NB_TRY(nb_constraint_create(prompt, &job->text, &options, &job->constraint));
     const nb_reply_form *form = nb_constraint_form(job->constraint);
-    NB_TRY(nb_decoder_start(&job->decoder, &(nb_generation_config){0}, &options, &job->text, form, &job->arena));
+    NB_TRY(
+        nb_decoder_start(&job->decoder, &(nb_generation_config){0}, &options, &job->text, form, &job->arena));
     add_ids(job, form ? form->calls : NULL);
     return take_tokens(job, request);
 }

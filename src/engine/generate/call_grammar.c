@@ -38,7 +38,8 @@ static size_t place_of(nb_symbols pattern, nb_symbol symbol) {
     return place;
 }
 
-/* A pattern that leads to the arguments of call `index`, and those. An id before the name is the last call's. */
+/* A pattern that leads to the arguments of call `index`, and those. An id before the name is the last call's.
+ */
 static nb_rule call(const builder *job, nb_symbols pattern, size_t index) {
     const nb_call_spec *spec = job->spec;
     pattern.count -= spec->overlap;
@@ -46,8 +47,9 @@ static nb_rule call(const builder *job, nb_symbols pattern, size_t index) {
     nb_rule before = spell(job, (nb_symbols){pattern.data, name}, index - 1);
     nb_rule after = spell(job, nb_symbols_from(pattern, name + 1), index);
     for (size_t i = 0; i < spec->tool_count; i++)
-        job->choices[i] = NB_SEQUENCE(job->grammar, nb_rule_text(job->grammar, spec->tools[i].name, NB_SPELL_UTF8),
-                                      after, job->arguments[i]);
+        job->choices[i] =
+            NB_SEQUENCE(job->grammar, nb_rule_text(job->grammar, spec->tools[i].name, NB_SPELL_UTF8), after,
+                        job->arguments[i]);
     return NB_SEQUENCE(job->grammar, before, nb_rule_choice(job->grammar, job->choices, spec->tool_count));
 }
 
@@ -111,7 +113,8 @@ static nb_status compile_tools(builder *job, const nb_tool *tools) {
                                    .sorted_keys = true};
     }
     for (size_t i = 0; i < spec->tool_count; i++) {
-        nb_text schema = tools[i].parameters.length ? tools[i].parameters : nb_text_of("{\"properties\": {}}");
+        nb_text schema =
+            tools[i].parameters.length ? tools[i].parameters : nb_text_of("{\"properties\": {}}");
         job->tool = &spec->tools[i];
         options.lenient = !tools[i].strict;
         nb_status status = nb_schema_compile(job->grammar, schema, options, &job->arguments[i]);

@@ -179,11 +179,13 @@ nb_status nb_constraint_forced(nb_constraint *constraint, int32_t *tokens, size_
         *count = NB_MIN(capacity, constraint->script_count - constraint->script_next);
         memcpy(tokens, constraint->script + constraint->script_next, *count * sizeof *tokens);
     }
-    bool has_one_way = now == CALLS || (now == HELD_ANSWER && constraint->answer_is_open != constraint->calls_are_open);
+    bool has_one_way =
+        now == CALLS || (now == HELD_ANSWER && constraint->answer_is_open != constraint->calls_are_open);
     if (!has_one_way || constraint->may_open_reasoning || constraint->has_ended)
         return NB_OK;
     bool is_answer = now == HELD_ANSWER && constraint->answer_is_open;
-    return nb_matcher_forced(is_answer ? constraint->rules.answer : constraint->rules.calls, tokens, capacity, count);
+    return nb_matcher_forced(is_answer ? constraint->rules.answer : constraint->rules.calls, tokens, capacity,
+                             count);
 }
 
 /* ---- Tokens ---- */
@@ -197,7 +199,8 @@ static nb_status take_if_open(nb_matcher *matcher, int32_t token, bool *is_open)
 static nb_status take_in_held_answer(nb_constraint *constraint, int32_t token) {
     NB_TRY(take_if_open(constraint->rules.answer, token, &constraint->answer_is_open));
     NB_TRY(take_if_open(constraint->rules.calls, token, &constraint->calls_are_open));
-    NB_REQUIRE(constraint->answer_is_open || constraint->calls_are_open, "token %d does not fit the answer", token);
+    NB_REQUIRE(constraint->answer_is_open || constraint->calls_are_open, "token %d does not fit the answer",
+               token);
     return NB_OK;
 }
 
@@ -282,8 +285,8 @@ static nb_status list_suspects(nb_constraint *constraint) {
     }
     for (size_t i = 0; i < nb_id_count(&constraint->suspects); i++) {
         int32_t token = nb_ids(&constraint->suspects)[i];
-        constraint->always_watches |= nb_call_parser_would_begin(constraint->reader.calls, token,
-                                                                 nb_token_bytes(constraint->tokenizer, token));
+        constraint->always_watches |= nb_call_parser_would_begin(
+            constraint->reader.calls, token, nb_token_bytes(constraint->tokenizer, token));
     }
     return NB_OK;
 }
@@ -312,7 +315,8 @@ static nb_status start_calls(nb_constraint *constraint) {
         return NB_ERROR_MEMORY;
     bool starts_with_text = rules->spec.openings[0].pattern.data[0] < NB_SYMBOL_TOKEN;
     if (rules->calls)
-        NB_TRY(nb_matcher_restart(rules->calls, rules->form.drops_space && (starts_with_text || !rules->must_call)));
+        NB_TRY(nb_matcher_restart(rules->calls,
+                                  rules->form.drops_space && (starts_with_text || !rules->must_call)));
     return rules->must_call ? NB_OK : list_suspects(constraint);
 }
 

@@ -5,7 +5,8 @@
 
 /* The model's stop strings count beside the caller's, but none may cut an answer that is held. */
 static nb_status start_answer(nb_decoder *decoder, const nb_generation_config *config,
-                              const nb_generate_options *options, const nb_reply_form *form, nb_arena *arena) {
+                              const nb_generate_options *options, const nb_reply_form *form,
+                              nb_arena *arena) {
     NB_REQUIRE(options->stop || !options->stop_count, "stop is NULL");
     size_t count = form->holds_answer ? 0 : nb_size_add(options->stop_count, config->stop_count);
     const char **stops = nb_arena_array(arena, NB_MAX_STOPS, sizeof *stops);
@@ -13,7 +14,8 @@ static nb_status start_answer(nb_decoder *decoder, const nb_generation_config *c
         return NB_ERROR_MEMORY;
     for (size_t i = 0; i < NB_MIN(count, NB_MAX_STOPS); i++) /* the stream refuses more */
         stops[i] = i < options->stop_count ? options->stop[i] : config->stops[i - options->stop_count];
-    size_t longest_push = nb_longest_token_bytes(decoder->tokenizer) + (form->calls ? NB_MAX_HELD_SYMBOLS : 0);
+    size_t longest_push =
+        nb_longest_token_bytes(decoder->tokenizer) + (form->calls ? NB_MAX_HELD_SYMBOLS : 0);
     return nb_stream_init(&decoder->answer, stops, count, longest_push, arena);
 }
 

@@ -19,7 +19,8 @@ typedef struct nb_decoder {
 
 /* The decoder is zeroed, and the prompt encoded. `form` is that of the reply's constraint, or NULL. */
 nb_status nb_decoder_start(nb_decoder *decoder, const nb_generation_config *config,
-                           const nb_generate_options *options, const nb_prompt_text *prompt, const nb_reply_form *form, nb_arena *arena);
+                           const nb_generate_options *options, const nb_prompt_text *prompt,
+                           const nb_reply_form *form, nb_arena *arena);
 /* Fills in the next piece. */
 void nb_decoder_take(nb_decoder *decoder, int32_t token);
 

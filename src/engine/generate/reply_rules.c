@@ -37,17 +37,20 @@ static const nb_tool *find_tool(const nb_prompt *prompt, nb_text name) {
 static nb_status check_tool_choice(const nb_prompt *prompt, const nb_generate_options *options) {
     NB_REQUIRE((unsigned)options->tool_choice <= NB_TOOLS_REQUIRED, "tool_choice has the unknown value %d",
                (int)options->tool_choice);
-    NB_REQUIRE(prompt->tool_count || !must_call(options), "tool_choice asks for a call, but there are no tools");
+    NB_REQUIRE(prompt->tool_count || !must_call(options),
+               "tool_choice asks for a call, but there are no tools");
     if (!options->tool_name)
         return NB_OK;
     nb_text name = nb_text_of(options->tool_name);
     NB_REQUIRE(options->tool_choice != NB_TOOLS_NONE, "tool_choice allows no call, but names the tool '%.*s'",
                NB_QUOTED(name));
-    NB_REQUIRE(find_tool(prompt, name), "tool_choice names '%.*s', which is not among the tools", NB_QUOTED(name));
+    NB_REQUIRE(find_tool(prompt, name), "tool_choice names '%.*s', which is not among the tools",
+               NB_QUOTED(name));
     return NB_OK;
 }
 
-nb_status nb_reply_rules_check(const nb_prompt *prompt, const nb_generate_options *options, bool *are_needed) {
+nb_status nb_reply_rules_check(const nb_prompt *prompt, const nb_generate_options *options,
+                               bool *are_needed) {
     NB_REQUIRE(!options->json_schema.data || !options->regex.data, "give a JSON schema or a regex, not both");
     NB_REQUIRE(!holds_answer(options) || !options->stop_count,
                "a stop string could cut an answer short of its JSON schema or regex; leave out the stop "
@@ -125,7 +128,8 @@ static nb_status headers_rule(nb_reply_rules *rules, const request *job, nb_gram
 
 /* ---- The whole ---- */
 
-/* A raw prompt's reply is all answer, unless the prompt has opened the reasoning that a held answer follows. */
+/* A raw prompt's reply is all answer, unless the prompt has opened the reasoning that a held answer follows.
+ */
 static void find_form(nb_reply_rules *rules, const request *job) {
     const nb_prompt_text *text = job->text;
     nb_reply_form *form = &rules->form;
@@ -168,7 +172,8 @@ static nb_status find_tools(nb_reply_rules *rules, request *job) {
     return NB_OK;
 }
 
-/* A continued message that is the start of an answer is completed. After any other, a whole answer follows. */
+/* A continued message that is the start of an answer is completed. After any other, a whole answer follows.
+ */
 static nb_status start_answer(nb_reply_rules *rules, const request *job) {
     nb_text prompt = nb_buffer_text(&job->text->marked.text);
     nb_text written = nb_text_part(prompt, prompt.length - job->text->continued, prompt.length);

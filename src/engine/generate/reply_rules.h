@@ -10,8 +10,8 @@ typedef struct nb_reply_rules {
     nb_reply_form form;
     nb_call_spec spec;  /* what `form.calls` points to, with tools */
     nb_matcher *answer; /* NULL if the answer is free text, or if there can be none */
-    /* NULL if no call may come. In Harmony, where a call is a kind of header, it follows every header: the first
-     * from "assistant" on, and the others from <|end|>. */
+    /* NULL if no call may come. In Harmony, where a call is a kind of header, it follows every header: the
+     * first from "assistant" on, and the others from <|end|>. */
     nb_matcher *calls;
     bool must_call;
     bool may_open_reasoning;

@@ -213,12 +213,12 @@ static nb_status read_prompt(nb_answer *answer, const nb_session *session, const
                              nb_prompt_text *text) {
     NB_TRY(nb_prompt_render(session, prompt, text));
     NB_TRY(nb_prompt_encode(text));
-    NB_TRY(nb_decoder_start(&answer->decoder, &nb_session_model(session)->generation, &answer->options, text,
-                            &answer->arena));
     NB_TRY(nb_check_fit(session, nb_id_count(&text->ids), 0));
     NB_TRY(nb_session_check_ids(session, nb_ids(&text->ids), nb_id_count(&text->ids), "token id"));
     NB_TRY(nb_session_check_head(session, NB_HEAD_VOCABULARY));
-    return start_constraint(answer, prompt, text);
+    NB_TRY(start_constraint(answer, prompt, text));
+    return nb_decoder_start(&answer->decoder, &nb_session_model(session)->generation, &answer->options, text,
+                            nb_constraint_form(answer->constraint), &answer->arena);
 }
 
 static nb_status start(nb_answer *answer, const nb_session *session, const nb_prompt *prompt,

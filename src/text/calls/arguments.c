@@ -68,7 +68,8 @@ static const char *word_as_value(nb_arguments *arguments, unsigned types) {
     char *end = arguments->word + arguments->word_length;
     *end = '\0';
     yyjson_val number;
-    bool is_number = yyjson_read_number(arguments->word, &number, YYJSON_READ_NUMBER_AS_RAW, NULL, NULL) == end;
+    bool is_number =
+        yyjson_read_number(arguments->word, &number, YYJSON_READ_NUMBER_AS_RAW, NULL, NULL) == end;
     return types & NB_TYPE_NUMBER && is_number ? arguments->word : NULL;
 }
 
@@ -169,7 +170,8 @@ static void take_xml_value(nb_arguments *arguments, char byte) {
         bool is_first = !arguments->word_length && !arguments->word_overflowed;
         if (is_first && starts_json(arguments->types, byte)) {
             arguments->state = NB_IN_JSON;
-        } else if (!arguments->word_overflowed && (arguments->types == NB_TYPE_STRING || (uint8_t)byte <= ' ')) {
+        } else if (!arguments->word_overflowed &&
+                   (arguments->types == NB_TYPE_STRING || (uint8_t)byte <= ' ')) {
             open_string_with_word(arguments);
             arguments->state = NB_IN_STRING;
         }

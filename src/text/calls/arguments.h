@@ -1,5 +1,5 @@
-/* Turns a call's arguments into JSON as they come. The grammar has seen to their form: for any other input the
- * output is of no use, but stays within its bounds. */
+/* Turns a call's arguments into JSON as they come. The grammar has seen to their form: for any other input
+ * the output is of no use, but stays within its bounds. */
 #ifndef NB_TEXT_CALLS_ARGUMENTS_H
 #define NB_TEXT_CALLS_ARGUMENTS_H
 

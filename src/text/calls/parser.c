@@ -66,7 +66,8 @@ static bool starts_with_marker(const nb_call_spec *spec, nb_symbols text, bool a
     for (size_t i = 0, tool; i < spec->opening_count; i++) {
         const nb_call_opening *opening = &spec->openings[i];
         nb_symbols marker = {opening->pattern.data, opening->marker};
-        if (may_open(spec, opening, after_text) && nb_call_spec_match(spec, marker, text, &tool) == NB_MATCHES_WHOLE)
+        if (may_open(spec, opening, after_text) &&
+            nb_call_spec_match(spec, marker, text, &tool) == NB_MATCHES_WHOLE)
             return true;
     }
     return false;

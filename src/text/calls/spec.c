@@ -108,9 +108,10 @@ static nb_status check_name(nb_text name) {
     bool is_plain = name.length > 0 && name.length <= NB_LONGEST_TOOL_NAME && nb_utf8_check(name) == NB_OK;
     for (size_t i = 0; is_plain && i < name.length; i++)
         is_plain = (uint8_t)name.data[i] >= ' ' && !strchr("\"\\<>[]{}", name.data[i]);
-    NB_REQUIRE(is_plain,
-               "the tool '%.*s' needs a name of 1 to %d bytes, without control characters or any of \"\\<>[]{}",
-               NB_QUOTED(name), NB_LONGEST_TOOL_NAME);
+    NB_REQUIRE(
+        is_plain,
+        "the tool '%.*s' needs a name of 1 to %d bytes, without control characters or any of \"\\<>[]{}",
+        NB_QUOTED(name), NB_LONGEST_TOOL_NAME);
     return NB_OK;
 }
 
@@ -162,7 +163,8 @@ static nb_call_match match_name(const nb_call_spec *spec, nb_symbols rest, nb_sy
     return best;
 }
 
-nb_call_match nb_call_spec_match(const nb_call_spec *spec, nb_symbols pattern, nb_symbols text, size_t *tool) {
+nb_call_match nb_call_spec_match(const nb_call_spec *spec, nb_symbols pattern, nb_symbols text,
+                                 size_t *tool) {
     for (size_t i = 0, at = 0; i < pattern.count; i++) {
         nb_symbol wanted = pattern.data[i];
         if (at >= text.count)
