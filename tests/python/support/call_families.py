@@ -90,10 +90,11 @@ FAMILIES = {
     "generic": Family(CHATML, IM, TAGS, written="<tool_call>%s</tool_call>"),
 }
 # Its tokens reach across the ends of markers, names and values.
-CORPUS = """<tool_call>\n{"name": "get", "arguments": {"city": "Oslo", "days": [1, 2], "on": true}}\n</tool_call>
+CORPUS = """<tool_call>\n{"name": "get", "arguments": {"city": "Oslo", "days": [1, 2], "on": true}}
+</tool_call>
 <tool_call>[{"name": "get_weather", "parameters": {}}]</tool_call>. <function=get>\n<parameter=city>\nNone\n\n
-</parameter>\n</function> [TOOL_CALLS][{"id": "a"}] <|tool_call|>[] call:get{a:<|"|>b<|"|>} assistant to=functions.get
-commentary json analysis final thought naïve 🙂 True False null "\\n\\"" <b>, "}"""
+</parameter>\n</function> [TOOL_CALLS][{"id": "a"}] <|tool_call|>[] call:get{a:<|"|>b<|"|>}
+assistant to=functions.get commentary json analysis final thought naïve 🙂 True False null "\\n\\"" <b>, "}"""
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Calls to tools in each family's format: what its template writes is read, and nothing else can be written."""
+"""Calls to tools in each family's format: what its template writes is read, and nothing else allowed."""
 
 import json
 
@@ -238,7 +238,8 @@ WITH_TEXT = {
     "gemma4": "<|channel>thought\nHm.\n<channel|>So.<|tool_call>call:get{}<tool_call|><|tool_response>",
     "ministral": "So.[TOOL_CALLS]get[ARGS]{}</s>",
     "generic": f"So.\n<tool_call>[{GET}]</tool_call><|im_end|>",
-    "gpt-oss": "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>So.<|end|>"
+    "gpt-oss": "<|channel|>analysis<|message|>Hm.<|end|>"
+    "<|start|>assistant<|channel|>commentary<|message|>So.<|end|>"
     "<|start|>assistant to=functions.get<|channel|>commentary json<|message|>{}<|call|>",
 }
 
@@ -302,8 +303,8 @@ def test_free_text_needs_no_mask(speaker):
 def test_a_token_that_completes_a_marker_brings_nothing_wrong_with_it(speaker, probe):
     model = speaker("generic", "text")
     (closed,) = probe.encode(">.")
-    assert model.reply(probe.encode("a <tool_call") + [closed]).refused == closed
-    assert model.reply(probe.encode("a <tool_cal") + [closed]).text == "a <tool_cal>."
+    assert model.reply([*probe.encode("a <tool_call"), closed]).refused == closed
+    assert model.reply([*probe.encode("a <tool_cal"), closed]).text == "a <tool_cal>."
 
 
 def test_markers_are_no_text_of_an_argument(speaker, probe):
