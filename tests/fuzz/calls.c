@@ -73,7 +73,7 @@ static nb_tokenizer *make_tokenizer(const struct family *family, nb_token_type m
     nb_metadata_add_text(&metadata, NB_KEY_CHAT_TEMPLATE, nb_text_of(family->template));
     nb_metadata_add_bool(&metadata, NB_KEY_ADD_SPACE, adds_space);
     nb_metadata_add(&metadata, (nb_value){NB_KEY_TOKENS, NB_VALUE_STRING, true, list.count, list.tokens});
-    nb_metadata_add(&metadata, (nb_value){NB_KEY_TYPES, NB_VALUE_I32, true, list.count, list.types});
+    nb_metadata_add(&metadata, (nb_value){NB_KEY_TOKEN_TYPES, NB_VALUE_I32, true, list.count, list.types});
     nb_metadata_add(&metadata, (nb_value){NB_KEY_SCORES, NB_VALUE_F32, true, list.count, list.scores});
     nb_tokenizer *tokenizer;
     expect(nb_tokenizer_create(&metadata, &tokenizer) == NB_OK, "a tokenizer");

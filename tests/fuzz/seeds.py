@@ -366,6 +366,30 @@ def hub_seeds():
     yield bare.safetensors({"t": {"dtype": "F16", "shape": [2]}})
 
 
+def calls_seeds():
+    """A reply for each of calls.c's families, with each kind of marker."""
+    arguments = '{"a": [1.5, {"k": "é\\n"}], "b:": null}'
+    call = f'{{"name": "fn", "arguments": {arguments}}}'
+    replies = [
+        f"So.\n<tool_call>[{call}, {call}]</tool_call>",
+        f"<think>Hm</think>\n\n<tool_call>\n{call}\n</tool_call>\n<tool_call>",
+        "</think>\n\n<tool_call>\n<function=fn>\n<parameter=a>\n12\n</parameter>\n"
+        "<parameter=b:>\nNone\n</parameter>\n</function>",
+        call.replace("arguments", "parameters"),
+        f"<|channel|>analysis<|message|>Hm<|end|><|start|>assistant to=functions.fn<|channel|>commentary json"
+        f"<|message|>{arguments}",
+        '<|tool_call>call:fn{a:[None,{k:<|"|>é<|"|>}],c:-1e5}<tool_call|>',
+        f"[TOOL_CALLS][{call}]",
+        f"[THINK]Hm[/THINK][TOOL_CALLS]fn[CALL_ID]123456789[ARGS]{arguments}",
+        f"[TOOL_CALLS]fn[ARGS]{arguments}[TOOL_CALLS]f",
+        f"<|tool_call|>[{call}]<|/tool_call|>",
+        f"[{call}]",
+    ]
+    for family, reply in enumerate(replies):
+        for markers, options in enumerate([0, 2, 8, 1, 0, 0x48]):
+            yield bytes([family, markers, options]) + reply.encode()
+
+
 def dictionary(patterns):
     """The words that the parsers' sources quote."""
     sources = "".join(path.read_text() for pattern in patterns for path in sorted(ROOT.glob(pattern)))
@@ -392,6 +416,7 @@ TARGETS = {
     "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]"]),
     "jinja": (jinja_seeds, ["src/text/jinja/*.c"]),
     "regex": (regex_seeds, ["src/grammar/regex/*.c"]),
+    "calls": (calls_seeds, ["src/text/calls/*.[ch]"]),
     "requests": (requests_seeds, ["tools/server/**/*.c"]),
     "table": (table_seeds, ["tools/tables/csv*.c", "tools/tables/json*.c"]),
     "hub": (hub_seeds, ["src/hub/name.c", "src/hub/choose.c"]),
