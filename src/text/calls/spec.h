@@ -26,7 +26,7 @@ typedef struct nb_call_opening {
 typedef struct nb_parameter {
     const struct nb_parameter *next;
     nb_text key;    /* without data, any key that is not listed */
-    unsigned types; /* nb_json_type bits */
+    unsigned types; /* NB_TYPE_ bits */
 } nb_parameter;
 
 typedef struct nb_callable {
