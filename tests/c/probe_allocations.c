@@ -147,6 +147,25 @@ static nb_status generate(uint64_t *digest) {
     return use_generation(session, &chat_prompt, digest);
 }
 
+static nb_status call_tool(uint64_t *digest) {
+    static const char schema[] = "{\"properties\": {\"a\": {\"enum\": [1, \"b\"]}}}";
+    nb_tool tool = {.name = {"f", 1}, .parameters = {schema, sizeof schema - 1}};
+    nb_prompt prompt = chat_prompt;
+    prompt.tools = &tool;
+    prompt.tool_count = 1;
+    nb_generate_options options = sampling;
+    options.json_schema = tool.parameters;
+    options.stop_count = 0;
+    nb_generation *generation;
+    NB_TRY(nb_generation_create(session, &prompt, &options, &generation));
+    const nb_piece *piece;
+    nb_status status;
+    while ((status = nb_generation_next(generation, &piece)) == NB_OK && !piece->finish)
+        fold(digest, &piece->token, sizeof piece->token);
+    nb_generation_free(generation);
+    return status;
+}
+
 static nb_status choose(uint64_t *digest) {
     return use_choice(session, &chat_prompt, digest);
 }
@@ -209,7 +228,7 @@ static const call calls[] = {
     {"load", load, false},         {"compact", load_compact, false}, {"inspect", inspect, false},
     {"tokenize", tokenize, false}, {"gather", gather, false},        {"generate", generate, true},
     {"choose", choose, true},      {"classify", classify, true},     {"rerank", rerank, true},
-    {"embed", embed, true},        {"batch", batch, true},
+    {"embed", embed, true},        {"batch", batch, true},           {"call", call_tool, true},
 };
 
 /* ---- The trials ---- */

@@ -6,10 +6,10 @@
 #include "base/numbers.h"
 #include "engine/generate/constraint.h"
 #include "engine/generate/decoder.h"
-#include "json/read.h"
 #include "support.h"
 #include "text/keys.h"
 #include "text/unicode.h"
+#include "json/read.h"
 
 #include <stdio.h>
 
@@ -31,14 +31,16 @@ static const struct family {
     {"<|/tool|>", "a", {0}},
     {"<|start_of_role|><|tool_call|>", "a", {0}},
 };
-static const char *const markers[] = {"<tool_call>",  "</tool_call>",  "<|python_tag|>", "<|constrain|>",
-                                      "<|tool_call>", "<tool_call|>",  "<|\"|>",         "[TOOL_CALLS]",
-                                      "[CALL_ID]",    "[ARGS]",        "<|tool_call|>",  "<|/tool_call|>"};
+static const char *const markers[] = {"<tool_call>",  "</tool_call>", "<|python_tag|>", "<|constrain|>",
+                                      "<|tool_call>", "<tool_call|>", "<|\"|>",         "[TOOL_CALLS]",
+                                      "[CALL_ID]",    "[ARGS]",       "<|tool_call|>",  "<|/tool_call|>"};
 /* Tokens that reach across the parts of a call. */
-static const char *const words[] = {">\n", ">[", ">.", "\"}", "\"}}", "\": \"", "{\"", "\n\n", "\n<", "}]<", "é"};
+static const char *const words[] = {">\n", ">[",   ">.",  "\"}", "\"}}", "\": \"",
+                                    "{\"", "\n\n", "\n<", "}]<", "é"};
 static const nb_token_type marker_types[] = {NB_TOKEN_CONTROL, NB_TOKEN_USER_DEFINED, NB_TOKEN_NORMAL};
 
-#define TEXT(literal) {literal, sizeof(literal) - 1}
+#define TEXT(literal)                                                                                        \
+    { literal, sizeof(literal) - 1 }
 static const nb_tool tools[] = {
     {.name = TEXT("f")},
     {.name = TEXT("fn"),
@@ -65,7 +67,8 @@ static nb_tokenizer *make_tokenizer(const struct family *family, nb_token_type m
     nb_metadata metadata = {0};
     add_tokens(&list, (const char *[]){"<|call|>"}, 1, NB_TOKEN_CONTROL);
     for (int byte = 0; byte < 256; byte++)
-        add_tokens(&list, (const char *[]){nb_arena_format(&metadata.arena, "<0x%02X>", byte)}, 1, NB_TOKEN_BYTE);
+        add_tokens(&list, (const char *[]){nb_arena_format(&metadata.arena, "<0x%02X>", byte)}, 1,
+                   NB_TOKEN_BYTE);
     add_tokens(&list, words, NB_COUNT(words), NB_TOKEN_NORMAL);
     add_tokens(&list, markers, NB_COUNT(markers), marker_type);
     add_tokens(&list, family->specials, NB_COUNT(family->specials), NB_TOKEN_USER_DEFINED);
@@ -87,7 +90,8 @@ static int32_t next_wish(const nb_tokenizer *tokenizer, nb_text *wishes) {
     size_t longest = 0;
     for (int32_t token = 0; token < (int32_t)nb_tokenizer_size(tokenizer); token++) {
         nb_text text = nb_token_text(tokenizer, token);
-        if (text.length > longest && text.length <= wishes->length && !memcmp(text.data, wishes->data, text.length)) {
+        if (text.length > longest && text.length <= wishes->length &&
+            !memcmp(text.data, wishes->data, text.length)) {
             wish = token;
             longest = text.length;
         }
@@ -137,10 +141,13 @@ static void say(const nb_prompt_text *text, const nb_generate_options *options, 
     nb_buffer json = {0};
     nb_decoder decoder = {0};
     const nb_reply_form *form = nb_constraint_form(constraint);
-    expect(nb_decoder_start(&decoder, &(nb_generation_config){0}, options, text, form, &arena) == NB_OK, "a decoder");
+    expect(nb_decoder_start(&decoder, &(nb_generation_config){0}, options, text, form, &arena) == NB_OK,
+           "a decoder");
     while (!decoder.piece.finish) {
         int32_t token = next_wish(text->tokenizer, &wishes);
-        nb_decoder_take(&decoder, is_masked ? allowed_token(constraint, token, nb_tokenizer_size(text->tokenizer)) : token);
+        nb_decoder_take(&decoder, is_masked
+                                      ? allowed_token(constraint, token, nb_tokenizer_size(text->tokenizer))
+                                      : token);
         if (!is_masked)
             continue;
         nb_buffer_append(&json, decoder.piece.text.data, decoder.piece.text.length);
@@ -165,7 +172,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     nb_generate_options options = {.max_tokens = MAX_TOKENS,
                                    .tool_choice = (nb_tool_choice)((data[2] & 3) % 3),
                                    .single_call = data[2] & 4,
-                                   .json_schema = data[2] & 8 ? nb_text_of("{\"type\": \"object\"}") : (nb_text){0},
+                                   .json_schema =
+                                       data[2] & 8 ? nb_text_of("{\"type\": \"object\"}") : (nb_text){0},
                                    .reasoning_budget = data[2] >> 4};
     nb_prompt prompt = {.messages = &(nb_message){0}, .tools = tools, .tool_count = NB_COUNT(tools)};
     nb_prompt_text text = {.tokenizer = tokenizers[family][kind], .context = UINT32_MAX};

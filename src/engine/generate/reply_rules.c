@@ -6,6 +6,8 @@
 #include "text/pair_map.h"
 #include "text/unicode.h"
 
+#include <string.h>
+
 typedef struct request {
     const nb_prompt *prompt;
     const nb_prompt_text *text;

@@ -76,7 +76,7 @@ def test_loading_a_gguf_file(fail_each, cli, tmp_path, model):
     fail_each("load", tmp_path / "model.gguf")
 
 
-@pytest.mark.parametrize("call", ["generate", "batch", "choose", "classify", "rerank", "embed"])
+@pytest.mark.parametrize("call", ["generate", "call", "batch", "choose", "classify", "rerank", "embed"])
 def test_generating_and_scoring(fail_each, tmp_path, call):
     fail_each(call, write_model(tmp_path / "model", "llama"))
 

@@ -99,7 +99,7 @@ def test_the_budget_closes_the_reasoning(probe, ender, name):
     opening, closing = REASONERS[name]
     start = probe.encode(opening) + probe.encode("a") * 20
     cut = reply(probe, start, thinking=thinking_of(name), reasoning_budget=8)
-    header = {"qwen3": 1, "gemma4": 2}.get(name, 0)  # its tokens after the opening one count
+    header = len(probe.encode(opening)) - 1 if name in ("qwen3", "gemma4") else 0  # what follows the marker
     assert cut.reasoning == "a" * (8 - header) and cut.refused is not None
     rest = reply(
         probe, cut.tokens + probe.encode(closing + "So"), thinking=thinking_of(name), reasoning_budget=8
