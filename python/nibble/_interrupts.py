@@ -1,4 +1,4 @@
-"""Lets Ctrl-C end a long call into the library."""
+"""Lets Ctrl-C, or another thread, end a long call into the library."""
 
 from __future__ import annotations
 
@@ -9,13 +9,19 @@ from collections.abc import Generator
 from . import _native as native
 
 
-def _poll(caught: list[BaseException]) -> Generator[bool, None, None]:
+class Flag:
+    """Unlike threading.Event it has no lock, so a signal handler may set it."""
+
+    is_set = False
+
+
+def _poll(caught: list[BaseException], watched: list[Flag]) -> Generator[bool, None, None]:
     """Python runs signal handlers as soon as a callback starts, and ctypes drops what they raise. A function
     would start outside its `try`; a generator resumes inside it."""
     while True:
         try:
             while True:
-                yield not caught
+                yield not caught and not watched[0].is_set
         except GeneratorExit:
             return
         except BaseException as error:
@@ -24,14 +30,23 @@ def _poll(caught: list[BaseException]) -> Generator[bool, None, None]:
 
 class Interrupts:
     """A call that reports to `progress` is cancelled when a signal handler raises. The `with` block around
-    it then raises the same. For one call at a time."""
+    it then raises the same. It is also cancelled once the flag that is watched is set.
+    For one call at a time."""
 
     def __init__(self) -> None:
         self._caught: list[BaseException] = []
-        polls = self._polls = _poll(self._caught)
+        self._watched = [Flag()]
+        polls = self._polls = _poll(self._caught, self._watched)
         next(polls)
         self._report = ctypes.CFUNCTYPE(ctypes.c_bool)(polls.__next__)  # it needs none of its arguments
         self.progress = native.Progress(report=ctypes.cast(self._report, ctypes.c_void_p))
+
+    def watch(self, cancelled: Flag) -> None:
+        self._watched[0] = cancelled
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._watched[0].is_set
 
     @property
     def is_listening(self) -> bool:

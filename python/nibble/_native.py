@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_size_t, c_void_p
 from ctypes import c_uint32 as u32
@@ -13,7 +13,10 @@ from ctypes import c_uint64 as u64
 from functools import cache
 from importlib import resources
 from types import TracebackType
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+if TYPE_CHECKING:
+    from .replies import Reply
 
 _built = resources.files("nibble")  # after `pip install -e`, not the folder of this file
 COMMAND = str(_built / "nibble")
@@ -26,6 +29,7 @@ class Error(Exception):
 
     __module__ = "nibble"
     _status = 0  # the library's, if it came from there
+    reply: Reply | None = None  # what there is of an answer that was cut short
 
 
 class ContextError(Error):
@@ -34,10 +38,15 @@ class ContextError(Error):
     __module__ = "nibble"
 
 
-ERROR_MEMORY, ERROR_FORMAT, ERROR_CONTEXT = 2, 4, 9  # of nb_status
+class CancelledError(Error):
+    """`Model.cancel` ended the call."""
+
+    __module__ = "nibble"
+
+
+ERROR_MEMORY, ERROR_FORMAT, ERROR_CANCELLED, ERROR_CONTEXT = 2, 4, 8, 9  # of nb_status
 USE_TABLE = 1  # an nb_use
 NO_GPU_LAYERS = -1
-FINISH_CONTEXT = 4  # an nb_finish
 
 
 def whole(value: Any, name: str, kind: Any = u64) -> int:
@@ -90,6 +99,7 @@ Selection = struct("nb_selection", size=c_size_t, hidden=Memory, hidden_offset=u
 Ids = POINTER(c_int32)
 Progress = struct("nb_progress", report=c_void_p, user=c_void_p)
 Text = struct("nb_text", data=POINTER(ctypes.c_char), length=c_size_t)
+TokenSpan = struct("nb_token_span", token=c_int32, start=c_size_t, end=c_size_t)
 Tool = struct("nb_tool", name=Text, description=Text, parameters=Text, strict=c_bool)
 ToolCall = struct("nb_tool_call", id=Text, name=Text, arguments=Text)
 Message = struct("nb_message", role=c_char_p, content=Text, reasoning=Text, tool_calls=POINTER(ToolCall),
@@ -127,6 +137,12 @@ CallPiece = struct("nb_call_piece", index=c_size_t, call=ToolCall)
 Piece = struct("nb_piece", text=Text, token=c_int32, finish=c_int, prompt_tokens=c_size_t,
                generated_tokens=c_size_t, reasoning=Text, still_reasoning=c_bool, in_answer=c_bool,
                calls=POINTER(CallPiece), call_count=c_size_t, offset=c_size_t, stop=Text)
+Logprob = struct("nb_logprob", token=c_int32, logprob=c_float)
+Event = struct("nb_event", status=c_int, piece=POINTER(Piece), token=Logprob, top=POINTER(Logprob),
+               top_count=c_size_t, cached_tokens=c_size_t)
+OnEvent = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Event))
+Request = struct("nb_request", size=c_size_t, logprobs=c_bool, prompt_logprobs=c_bool, top_logprobs=u32,
+                 on_event=OnEvent, is_wanted=c_void_p, user=c_void_p, cache_scope=Text, group=c_void_p)
 Choices = struct("nb_choices", size=c_size_t, exact=c_bool, texts=POINTER(Text), count=c_size_t)
 Score = struct("nb_score", probability=c_double, logprob=c_double, tokens=Ids, token_count=c_size_t,
                mass=c_double)
@@ -147,12 +163,17 @@ CachedModel = struct("nb_cached_model", name=c_char_p, kind=c_char_p, path=c_cha
 # fmt: on
 
 
+def last_error(status: int) -> Error:
+    """That of this thread."""
+    kind = {ERROR_CONTEXT: ContextError, ERROR_CANCELLED: CancelledError}.get(status, Error)
+    error = kind(library.nb_error_message().decode(errors="replace"))
+    error._status = status
+    return error
+
+
 def _raise_on_failure(status: int, *_: Any) -> None:
     if status != 0:
-        kind = ContextError if status == ERROR_CONTEXT else Error
-        error = kind(library.nb_error_message().decode(errors="replace"))
-        error._status = status
-        raise error
+        raise last_error(status)
 
 
 def _declare(name: str, *arguments: Any, returns: Any = c_int, of: ctypes.CDLL = library) -> None:
@@ -194,6 +215,8 @@ _declare("nb_quantize", c_char_p, c_char_p, POINTER(QuantizeOptions), POINTER(PO
 _declare("nb_tokenize", _handle, Text, u32, POINTER(Ids), _count)
 _declare("nb_tokenize_prompt", _handle, POINTER(Prompt), POINTER(Ids), _count)
 _declare("nb_detokenize", _handle, Ids, c_size_t, POINTER(POINTER(ctypes.c_char)), _count)
+_declare("nb_detokenize_special", _handle, Ids, c_size_t, POINTER(POINTER(ctypes.c_char)), _count)
+_declare("nb_tokenize_spans", _handle, Text, u32, POINTER(POINTER(TokenSpan)), _count)
 _declare("nb_model_open", c_char_p, POINTER(ModelOptions), _made)
 _declare("nb_model_close", _handle, returns=None)
 _declare("nb_model_get_info", _handle, returns=POINTER(ModelInfo))
@@ -210,6 +233,10 @@ _declare("nb_session_truncate", _handle, u32, c_size_t)
 _declare("nb_generation_create", _handle, POINTER(Prompt), POINTER(GenerateOptions), _made)
 _declare("nb_generation_next", _handle, POINTER(POINTER(Piece)))
 _declare("nb_generation_free", _handle, returns=None)
+_declare("nb_batcher_create", _handle, POINTER(SessionOptions), _made)
+_declare("nb_batcher_free", _handle, returns=None)
+_declare("nb_batcher_add", _handle, POINTER(Prompt), POINTER(GenerateOptions), POINTER(Request))
+_declare("nb_batcher_step", _handle, returns=c_size_t)
 _declare("nb_choose", _handle, POINTER(Prompt), POINTER(Choices), POINTER(POINTER(Score)))
 _declare("nb_split_placeholders", Text, POINTER(POINTER(Placeholders)))
 _declare("nb_classify", _handle, POINTER(Task), POINTER(Choices), POINTER(Table), _rows)
@@ -254,6 +281,19 @@ def utf8(text: str, name: str) -> bytes:
         return text.encode()
     except UnicodeEncodeError as error:
         raise Error(f"{name}: {error}") from None
+
+
+def c_array(kind: Any, items: Sequence[Any]) -> Any:
+    return (kind * len(items))(*items)
+
+
+def c_text(text: Any, name: str) -> Any:
+    encoded = utf8(text, name)
+    return Text(data=ctypes.create_string_buffer(encoded), length=len(encoded))
+
+
+def from_c_text(text: Any) -> str:
+    return ctypes.string_at(text.data, text.length).decode() if text.length else ""
 
 
 @contextmanager

@@ -1,9 +1,9 @@
-"""Texts, messages and choices, as the library takes them."""
+"""Prompts, ids and choices, as the library takes them."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import _native as native
 from ._arrays import integers, require_axes
-from ._native import Error, c_string
+from ._messages import Messages, c_messages, is_message
+from ._native import Error, c_array, c_text
 
-Messages = Sequence[Mapping[str, str]]
 Prompt = str | Messages | Sequence[int] | NDArray[np.integer[Any]]
-
-
-def c_array(kind: Any, items: Sequence[Any]) -> Any:
-    return (kind * len(items))(*items)
-
-
-def c_text(text: str, name: str) -> Any:
-    encoded = native.utf8(text, name)
-    return native.Text(data=ctypes.create_string_buffer(encoded), length=len(encoded))
 
 
 def c_ids(ids: ArrayLike, name: str) -> Any:
@@ -35,30 +26,21 @@ def c_ids(ids: ArrayLike, name: str) -> Any:
     return (ctypes.c_int32 * len(narrow)).from_buffer_copy(narrow.data)
 
 
-def c_messages(messages: Messages) -> Any:
-    if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
-        raise Error('each message must be a dict with "role" and "content"')
-    for index, message in enumerate(messages):
-        for key, value in message.items():
-            if key not in ("role", "content") and value:
-                raise Error(
-                    f'message {index} has {key!r}, which would not reach the model; put it in "content"'
-                )
-    described = [
-        native.Message(role=c_string(each["role"], "a role"), content=c_text(each["content"], "a message"))
-        for each in messages
-    ]
-    return c_array(native.Message, described)
-
-
-def from_c_text(text: Any) -> str:
-    return ctypes.string_at(text.data, text.length).decode()
-
-
 def c_thinking(thinking: bool | None) -> int:
     if thinking not in (None, True, False):
         raise Error(f"thinking must be True, False or None, not {thinking!r}")
     return (None, True, False).index(thinking)
+
+
+def as_chat(messages: Any) -> Any:
+    """Refuses what `c_prompt` would take for ids."""
+    if not isinstance(messages, Sequence) or not (
+        isinstance(messages, str) or all(map(is_message, messages))
+    ):
+        raise Error('the messages must be a list, and each message a dict with "role" and "content"')
+    if not messages and not isinstance(messages, str):
+        raise Error("there are no messages")
+    return messages
 
 
 def c_prompt(prompt: Any, raw: bool, thinking: bool | None) -> Any:
@@ -67,7 +49,7 @@ def c_prompt(prompt: Any, raw: bool, thinking: bool | None) -> Any:
         if raw:
             return native.Prompt(text=c_text(prompt, "the prompt"), thinking=mode)
         prompt = [{"role": "user", "content": prompt}]
-    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+    if isinstance(prompt, Sequence) and prompt and is_message(prompt[0]):
         if raw:
             raise Error("raw leaves out the chat template, so it needs text, not messages")
         return native.Prompt(messages=c_messages(prompt), message_count=len(prompt), thinking=mode)

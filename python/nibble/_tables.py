@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native as native
-from ._native import Error
-from ._prompts import c_text, from_c_text
+from ._native import Error, c_text, from_c_text
 
 CHUNK_ROWS = 4096
 Row = str | bytes | Mapping[str, Any] | None

@@ -1,40 +1,44 @@
-"""Language models: logits, text, choices, and scores for many rows."""
+"""Language models: logits, text, chat, choices, and scores for many rows."""
 
 from __future__ import annotations
 
 import ctypes
 import os
-import secrets
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from ctypes import POINTER, c_char, c_char_p, c_size_t, c_void_p
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from ctypes import POINTER, c_char, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from . import _generation as generation
 from . import _native as native
 from ._arrays import host_output
 from ._interrupts import Interrupts
-from ._native import ContextError, Error, Handle, Resource, c_path, c_string, library, result
-from ._prompts import (
-    Messages,
-    Prompt,
-    c_array,
-    c_choices,
-    c_ids,
-    c_messages,
-    c_prompt,
-    c_text,
-    c_thinking,
-    from_c_text,
+from ._messages import Messages, Schema
+from ._native import Error, Handle, Resource, c_array, c_path, c_text, library, result
+from ._prompts import Prompt, as_chat, c_choices, c_ids, c_prompt
+from ._sessions import Kind, Lease, Sessions
+from ._settings import (
+    Settings,
+    TemplateSettings,
+    c_options,
+    c_templated_prompt,
+    check_limit,
+    check_names,
+    choose_seed,
 )
+from ._spans import Span, tokenize_spans
 from ._tables import OnMass, OnNote, Row, score_rows, split_prompt
 from .hub import download
 from .planning import Plan, c_model_options, from_c_plan
+from .replies import Piece, Reply
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class Model(Resource):
         )
         options.progress = interrupts.progress
         self._session_options = native.SessionOptions()  # the plan fills them in
-        self._idle: dict[int, list[tuple[Handle, Interrupts]]] = {}  # by their sequences
+        self._sessions = Sessions()
         located = c_path(download(path))
         with interrupts:
             handle = Handle.create(library.nb_model_open, library.nb_model_close, located, options)
@@ -102,6 +106,7 @@ class Model(Resource):
         info = library.nb_model_get_info(handle).contents
         self._table_sequences: int = info.table_sequences
         self.plan: Plan = from_c_plan(library.nb_model_get_plan(handle).contents)
+        self.context: int = self.plan.context
         self.vocabulary_size: int = info.vocabulary
         self.type: str | None = info.type.decode() if info.type else None
         self.device_description: str = library.nb_device_description(
@@ -110,40 +115,20 @@ class Model(Resource):
 
     def close(self) -> None:
         super().close()
-        self._idle = {}
+        self._sessions.forget()
 
-    def _create_session(self, options: Any) -> Handle:
-        create = partial(
-            Handle.create, library.nb_session_create, library.nb_session_free, self._open_handle(), options
-        )
-        try:
-            return create()
-        except Error as error:
-            if error._status != native.ERROR_MEMORY:
-                raise
-        for idle in list(self._idle.values()):  # the plan has room for one session, of either size
-            idle.clear()
-        return create()
+    def cancel(self) -> None:
+        """Any thread may call this. Each call under way, and each unfinished generation, raises
+        `CancelledError` within a step. Later calls are not affected."""
+        self._sessions.cancel()
+
+    def _lend(self, sequences: int = 0, is_batcher: bool = False) -> AbstractContextManager[Lease]:
+        return self._sessions.lend(self._open_handle(), self._session_options, Kind(sequences, is_batcher))
 
     @contextmanager
     def _session(self, sequences: int = 0) -> Iterator[Handle]:
-        """Each call under way has a session to itself. The last one used is first to be used again, since it
-        is the likeliest to hold the start of the next prompt."""
-        self._open_handle()
-        idle = self._idle.setdefault(sequences, [])
-        session = None
-        with suppress(IndexError):  # another thread may take the last one at any moment
-            session, interrupts = idle.pop()
-        if session is None:
-            interrupts, options = Interrupts(), native.SessionOptions.from_buffer_copy(self._session_options)
-            options.progress, options.sequences = interrupts.progress, options.sequences or sequences
-            session = self._create_session(options)
-        try:
-            with interrupts:
-                yield session
-        finally:
-            if interrupts.is_listening:
-                idle.append((session, interrupts))
+        with self._lend(sequences) as lease:
+            yield lease.handle
 
     def _tokenizer(self) -> Handle:
         model, tokenizer = self._open_handle(), c_void_p()
@@ -171,6 +156,22 @@ class Model(Resource):
                 library.nb_session_run(session, batch)
         return logits
 
+    @overload
+    def tokenize(
+        self,
+        text: str | Messages,
+        *,
+        add_special: bool = False,
+        parse_special: bool = True,
+        offsets: Literal[False] = False,
+        **settings: Unpack[TemplateSettings],
+    ) -> list[int]: ...
+
+    @overload
+    def tokenize(
+        self, text: str, *, add_special: bool = False, parse_special: bool = True, offsets: Literal[True]
+    ) -> list[Span]: ...
+
     def tokenize(
         self,
         text: str | Messages,
@@ -178,32 +179,47 @@ class Model(Resource):
         add_special: bool = False,
         parse_special: bool = True,
         thinking: bool | None = None,
-    ) -> list[int]:
+        offsets: bool = False,
+        **settings: Any,
+    ) -> list[int] | list[Span]:
         """The ids of a text, or those of messages in the chat template.
 
-        For a text, `add_special` starts with BOS if the model wants it, and `parse_special` reads
-        "<|im_end|>" and the like as control tokens. For messages, `thinking` is that of `generate`.
+        For a text, `add_special` starts with BOS if the model wants it, `parse_special` reads "<|im_end|>"
+        and the like as control tokens, and `offsets` gives each id as a `Span`. For messages, `thinking`,
+        `tools` and the template's other settings are those of `chat`.
         """
-        count = c_size_t()
+        check_names("tokenize", settings, TemplateSettings)
+        settings["thinking"] = thinking
+        count, flags = c_size_t(), bool(add_special) | bool(parse_special) << 1
         with result(native.Ids) as ids:
-            if isinstance(text, list | tuple):
-                prompt = native.Prompt(
-                    messages=c_messages(text), message_count=len(text), thinking=c_thinking(thinking)
-                )
+            if isinstance(text, list | tuple) and not offsets:
+                prompt = c_templated_prompt(as_chat(text), False, settings)
                 library.nb_tokenize_prompt(self._tokenizer(), prompt, ids, count)
-            elif thinking is not None:
-                raise Error("thinking is set through the chat template, so it needs messages")
+            elif given := [
+                name for name, value in settings.items() if value or (name, value) == ("thinking", False)
+            ]:
+                raise Error(f"{given[0]} is set through the chat template, so it needs messages")
+            elif offsets:
+                return tokenize_spans(self._tokenizer(), text, flags)
             else:
-                flags = bool(add_special) | bool(parse_special) << 1
-                library.nb_tokenize(self._tokenizer(), c_text(text, "text"), flags, ids, count)  # type: ignore[arg-type]
+                library.nb_tokenize(self._tokenizer(), c_text(text, "text"), flags, ids, count)
             return list(ids[: count.value])
 
-    def detokenize(self, ids: ArrayLike) -> str:
-        """The text of `ids`, without control tokens."""
+    def detokenize(self, ids: ArrayLike, *, special: bool = False) -> str:
+        """The text of `ids`. Control tokens are left out, or with `special` given by their names."""
         tokens, length = c_ids(ids, "ids"), c_size_t()
+        decode = library.nb_detokenize_special if special else library.nb_detokenize
         with result(POINTER(c_char)) as text:
-            library.nb_detokenize(self._tokenizer(), tokens, len(tokens), text, length)
+            decode(self._tokenizer(), tokens, len(tokens), text, length)
             return ctypes.string_at(text, length.value).decode(errors="replace")
+
+    def _start(
+        self, prompt: Prompt, raw: bool, max_tokens: int | None, settings: Settings
+    ) -> Generator[Piece, None, None]:
+        options = c_options(self._open_handle(), max_tokens, settings)
+        return generation.start(
+            self._lend(), c_templated_prompt(prompt, raw, settings), options, self._open_handle
+        )
 
     def generate(
         self,
@@ -220,68 +236,98 @@ class Model(Resource):
         repeat_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Iterable[str] | None = (),
+        json_schema: Schema | None = None,
+        regex: str | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | Mapping[str, float] | None = None,
+        reasoning_effort: str | None = None,
+        reasoning_budget: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_last: bool = False,
     ) -> Iterator[str]:
         """The answer, piece by piece. The prompt is read before this returns.
 
-        `prompt` is a user's message (with `raw`, text to continue), a list of {"role", "content"}, or ids.
-        `thinking` turns a model's reasoning on or off. Its pieces go to `on_reasoning`, and a reply that ends
-        among them gives a RuntimeWarning. A sampling setting that is None is the one that the model
-        publishes, or else the command's. If the context cuts the answer short, `ContextError` follows its
-        last piece.
+        `prompt` is a user's message (with `raw`, text to continue), a list of messages, or ids. `thinking`
+        turns a model's reasoning on or off. Its pieces go to `on_reasoning`, and a reply that ends among them
+        gives a RuntimeWarning. A sampling setting that is None is the one that the model publishes, or else
+        the command's. The answer is held to `json_schema` (a dict, JSON text or a Pydantic class) or to
+        `regex`. If such an answer is cut short, `Error` follows its last piece. If the context cuts any
+        answer short, `ContextError` does.
         """
-        given = [stop] if isinstance(stop, str) else () if stop is None else stop
-        stops = [c_string(each, "a stop string") for each in given]
-        options = native.GenerateOptions(
-            max_tokens=max_tokens or 0,
-            top_k=40,
-            top_p=0.95,
-            min_p=0.05,
-            seed=secrets.randbits(64) if seed is None else seed,
-            stop=c_array(c_char_p, stops),
-            stop_count=len(stops),
-        )
-        library.nb_model_get_sampling(self._open_handle(), options)
-        asked = {
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": None if top_p is None else library.nb_given_top_p(top_p),
-            "min_p": min_p,
-            "repeat_penalty": repeat_penalty,
-        }
-        options.update(**{name: value for name, value in asked.items() if value is not None})
-        pieces = self._pieces(
-            c_prompt(prompt, raw, thinking), options, on_reasoning, finished=max_tokens == 0
-        )
-        next(pieces)
-        return pieces
+        settings = Settings(
+            thinking=thinking, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
+            repeat_penalty=repeat_penalty, seed=seed, stop=stop, json_schema=json_schema, regex=regex,
+            presence_penalty=presence_penalty, frequency_penalty=frequency_penalty, logit_bias=logit_bias,
+            reasoning_effort=reasoning_effort, reasoning_budget=reasoning_budget,
+            chat_template_kwargs=chat_template_kwargs, continue_last=continue_last,
+        )  # fmt: skip
+        pieces = self._start(prompt, raw, max_tokens, settings)
+        if max_tokens == 0:
+            pieces.close()
+        return generation.texts_of(pieces, on_reasoning)
 
-    def _pieces(
-        self, prompt: Any, options: Any, on_reasoning: Callable[[str], object] | None, finished: bool
-    ) -> Iterator[str]:
-        with self._session() as session:
-            generation = Handle.create(
-                library.nb_generation_create, library.nb_generation_free, session, prompt, options
-            )
-            try:
-                yield ""  # `generate` runs this far, so that a bad prompt fails at once
-                piece = POINTER(native.Piece)()
-                while not finished:
-                    self._open_handle()
-                    library.nb_generation_next(generation, piece)
-                    text, finished = piece.contents.text, piece.contents.finish != 0
-                    if on_reasoning and piece.contents.reasoning.length:
-                        on_reasoning(from_c_text(piece.contents.reasoning))
-                    if text.length:
-                        yield from_c_text(text)
-                    if piece.contents.finish == native.FINISH_CONTEXT:
-                        raise ContextError(
-                            "the context is full, which cut the answer short; "
-                            "open the model with a larger context, or give max_tokens"
-                        )
-                    if finished and piece.contents.still_reasoning:
-                        warnings.warn("the reply ended while still reasoning", RuntimeWarning, stacklevel=2)
-            finally:
-                generation.free()
+    @overload
+    def chat(
+        self,
+        messages: str | Messages,
+        max_tokens: int | None = None,
+        *,
+        stream: Literal[False] = False,
+        **settings: Unpack[Settings],
+    ) -> Reply: ...
+
+    @overload
+    def chat(
+        self,
+        messages: str | Messages,
+        max_tokens: int | None = None,
+        *,
+        stream: Literal[True],
+        **settings: Unpack[Settings],
+    ) -> Iterator[Piece]: ...
+
+    def chat(
+        self,
+        messages: str | Messages,
+        max_tokens: int | None = None,
+        *,
+        stream: bool = False,
+        **settings: Unpack[Settings],
+    ) -> Reply | Iterator[Piece]:
+        """The assistant's next `Reply`, or with `stream` its pieces, the last of which has the reply.
+
+        Messages, `tools`, `tool_choice` and `parallel_tool_calls` are as in OpenAI's API, and a `Reply`
+        serves as a message. The other settings and the errors are those of `generate`. The error of an answer
+        that was cut short has it as `reply`.
+        """
+        check_names("chat", settings)
+        pieces = self._start(as_chat(messages), False, check_limit(max_tokens), settings)
+        return pieces if stream else generation.reply_of(pieces)
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        max_tokens: int | None = None,
+        *,
+        raw: bool = False,
+        **settings: Unpack[Settings],
+    ) -> list[Reply]:
+        """A `Reply` for each prompt, in the order given. They are generated together, which is faster.
+
+        A prompt is as for `generate`, and the settings are those of `chat`. Where that would raise, the reply
+        has an `error`, and there is one RuntimeWarning. Only if no prompt gets a token is the first raised.
+        """
+        check_names("generate_many", settings)
+        if isinstance(prompts, str | bytes | Mapping):
+            raise Error(f"prompts must be a list of prompts, not one {type(prompts).__name__}")
+        options = c_options(self._open_handle(), check_limit(max_tokens), settings)
+
+        def describe(prompt: Prompt) -> tuple[Any, Any]:
+            options.seed = choose_seed(settings)
+            return c_templated_prompt(prompt, raw, settings), options
+
+        return generation.run_batch(self._lend(is_batcher=True), list(prompts), describe, self._open_handle)
 
     def choose(
         self,

@@ -20,7 +20,7 @@ from quantized import TABLE, decode_with_gguf
 RECORDS = ROOT / "tests/interface"
 COMPACT = RECORDS / "compact-1.gguf"
 HEADERS = {path.name: path.read_text() for path in (ROOT / "include/nibble").glob("*.h")}
-ERRORS = (nibble.Error, nibble.ContextError)
+ERRORS = (nibble.Error, nibble.ContextError, nibble.CancelledError)
 ALL_HEADERS = "".join(HEADERS.values())
 
 
@@ -47,7 +47,7 @@ def test_a_library_exports_what_its_headers_declare(build_dir, name, text):
 
 def fields_of(struct):
     body = re.search(rf"typedef struct {struct} \{{(.*?)\}} {struct};", ALL_HEADERS, re.S)[1]
-    return re.findall(r"(\w+)(?:\)\(.*\)|\[\d+\])?;", re.sub(r"/\*.*?\*/", "", body, flags=re.S))
+    return re.findall(r"(\w+)(?:\)\(.*\)|\[\d+\])?[,;]", re.sub(r"/\*.*?\*/", "", body, flags=re.S))
 
 
 def assert_in_c(claims):

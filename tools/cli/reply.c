@@ -106,9 +106,7 @@ bool check_whole(const reply *result, const nb_generate_options *sampling) {
         return true;
     return fail("the answer was cut short, so it may not match the %s%s",
                 sampling->regex.data ? "pattern" : "schema",
-                finish == NB_FINISH_MAX_TOKENS ? "; raise -n"
-                : finish == NB_FINISH_STOP     ? "; leave out --stop"
-                                               : "");
+                finish == NB_FINISH_MAX_TOKENS ? "; raise -n" : "");
 }
 
 void free_reply(reply *result) {
