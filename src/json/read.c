@@ -1,5 +1,6 @@
 #include "json/read.h"
 
+#include <ctype.h>
 #include <string.h>
 
 /* ---- Limits ----
@@ -65,6 +66,37 @@ static bool has_deeper_item(yyjson_val *value, size_t max_depth) {
         if (is_deeper(yyjson_obj_iter_get_val(key), max_depth))
             return true;
     return false;
+}
+
+/* ---- Surrogates ---- */
+
+enum { ESCAPE_BYTES = 6 };
+
+/* Whether \uD800 or the like is at `at`, with one of `digits` after the D. */
+static bool is_surrogate(nb_text text, size_t at, const char *digits) {
+    if (at + ESCAPE_BYTES > text.length)
+        return false;
+    const char *escape = text.data + at;
+    return escape[0] == '\\' && escape[1] == 'u' && (escape[2] == 'd' || escape[2] == 'D') && escape[3] &&
+           strchr(digits, escape[3]) && isxdigit((uint8_t)escape[4]) && isxdigit((uint8_t)escape[5]);
+}
+
+bool nb_json_mend_surrogates(char *text, size_t length) {
+    static const char high[] = "89abAB", low[] = "cdefCDEF";
+    nb_text whole = {text, length};
+    bool has_mended = false;
+    for (size_t at = 0; at < length; at++) {
+        if (text[at] != '\\')
+            continue;
+        if (is_surrogate(whole, at, high) && is_surrogate(whole, at + ESCAPE_BYTES, low)) {
+            at += ESCAPE_BYTES;
+        } else if (is_surrogate(whole, at, high) || is_surrogate(whole, at, low)) {
+            memcpy(text + at, "\\ufffd", ESCAPE_BYTES);
+            has_mended = true;
+        }
+        at++;
+    }
+    return has_mended;
 }
 
 /* ---- Reading ---- */

@@ -27,6 +27,10 @@ typedef struct nb_json_fault {
 nb_status nb_json_read_text(nb_text text, yyjson_read_flag flags, nb_json_bounds bounds,
                             yyjson_doc **document, nb_json_fault *fault);
 
+/* A text that was cut inside an emoji has half a surrogate pair, which JSON allows and yyjson does not. This
+ * turns each such escape into that of U+FFFD, and returns whether there was one. */
+bool nb_json_mend_surrogates(char *text, size_t length);
+
 /* An object's value for a key, or NULL. Of repeated keys it takes the last, as Python and JavaScript do,
  * where yyjson_obj_get takes the first. It reads every key, so do not call it for each of a large object's.
  */

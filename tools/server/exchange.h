@@ -126,7 +126,10 @@ static inline nb_text text_so_far(const growing_text *text) {
     return (nb_text){text->length ? text->data : "", text->length};
 }
 
-/* For memory that the library takes on the request's behalf. */
+/* What the library takes for each byte of a text, as measured on the worst texts with a little to spare: to
+ * render a chat and tokenize it up to the context, and to tokenize any length. */
+enum { RENDERING_COST = 20, TOKENIZING_COST = 48 };
+/* For memory that a library takes on the request's behalf. */
 bool reserve_memory(exchange *request, size_t bytes);
 void return_memory(exchange *request, size_t bytes);
 void free_request_memory(exchange *request);

@@ -4,7 +4,10 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/param.h>
 #include <time.h>
+
+enum { MAX_SCORED_BYTES = 32 << 20, GATHERING_MILLISECONDS = 250 };
 
 /* ---- Starting ---- */
 
@@ -52,19 +55,31 @@ static void add_answers(exchange *request, generation *run, size_t prompt) {
     }
 }
 
+/* What the library keeps for the answers while they wait and run. */
+static size_t kept_bytes(const exchange *request, const generation *run) {
+    size_t max_tokens = MIN(request->body_bytes, run->prompt_count * request->engine->settings.context);
+    size_t each = run->options.logit_bias_count * sizeof(nb_logit_bias);
+    for (size_t i = 0; i < run->options.stop_count; i++)
+        each += strlen(run->options.stop[i]);
+    return run->copies * (max_tokens * sizeof(int32_t) + run->prompt_count * each);
+}
+
 static bool start(exchange *request, generation *run) {
     size_t count = run->prompt_count * run->copies;
     refuse_fields_of_other_routes(request);
     if (is_refused(request))
         return false;
     run->answers = allocate(request, count, sizeof *run->answers);
-    if (!queue_job(request, &run->work, count, run->stream))
+    size_t passing_bytes = RENDERING_COST * request->body_bytes;
+    if (!reserve_memory(request, passing_bytes + kept_bytes(request, run)) ||
+        !queue_job(request, &run->work, count, run->stream))
         return false;
     run->answer_count = count;
     request->state = run;
     request->release = end_generation;
     for (size_t i = 0; i < run->prompt_count; i++)
         add_answers(request, run, i);
+    return_memory(request, passing_bytes);
     if (is_refused(request))
         run->work.abandoned = true;
     return !is_refused(request);
@@ -74,7 +89,8 @@ size_t count_prompt_tokens(exchange *request, const generation *run) {
     refuse_fields_of_other_routes(request);
     int32_t *ids = NULL;
     size_t count = 0;
-    if (!is_refused(request))
+    if (!is_refused(request) &&
+        reserve_memory(request, (RENDERING_COST + TOKENIZING_COST) * request->body_bytes))
         passed(request, nb_tokenize_prompt(request->engine->tokenizer, run->prompts, &ids, &count));
     nb_free(ids);
     return count;
@@ -159,13 +175,33 @@ static void count_tokens(generation *run, answer *of, const event *heard) {
     }
 }
 
-static void keep_scored(answer *of, event *heard) {
+static size_t size_of_event(const event *heard) {
+    return sizeof *heard + heard->top_count * sizeof *heard->top;
+}
+
+static void keep_scored(exchange *request, generation *run, answer *of, event *heard) {
     heard->next = NULL;
     if (of->scored)
         of->last_scored->next = heard;
     else
         of->scored = heard;
     of->last_scored = heard;
+    if (reserve_memory(request, size_of_event(heard)))
+        run->scored_bytes += size_of_event(heard);
+    if (run->scored_bytes > MAX_SCORED_BYTES)
+        refuse(request, MHD_HTTP_BAD_REQUEST, "logprobs",
+               "more than %d MiB of logprobs wait to be sent: ask for fewer, or stream",
+               MAX_SCORED_BYTES >> 20);
+}
+
+void drop_scored(exchange *request, generation *run, answer *of) {
+    size_t bytes = 0;
+    for (const event *heard = of->scored; heard; heard = heard->next)
+        bytes += size_of_event(heard);
+    free_events(of->scored);
+    of->scored = NULL;
+    run->scored_bytes -= bytes;
+    return_memory(request, bytes);
 }
 
 static void gather_token(exchange *request, generation *run, answer *of, const event *heard) {
@@ -191,8 +227,8 @@ static bool gather(exchange *request, generation *run, int milliseconds) {
         answer *of = &run->answers[heard->choice];
         bool is_scored = run->wishes.logprobs && (heard->in_prompt || !run->prompt_only);
         if (is_scored)
-            keep_scored(of, heard);
-        if (!heard->in_prompt) /* a writer may free the events that are scored */
+            keep_scored(request, run, of, heard);
+        if (!heard->in_prompt && !is_refused(request)) /* a writer may drop the events that are scored */
             gather_token(request, run, of, heard);
         if (!is_scored)
             free(heard);
@@ -240,7 +276,11 @@ void run_generation(exchange *request, generation *run) {
         request->ping = send_ping;
         return;
     }
-    gather(request, run, -1);
-    if (!is_refused(request))
+    /* What has been gathered counts against the budget, and what waits does not. */
+    while (!gather(request, run, GATHERING_MILLISECONDS) && !is_refused(request))
+        continue;
+    if (is_refused(request))
+        run->work.abandoned = true;
+    else
         run->writer->whole(request, run);
 }

@@ -22,7 +22,7 @@ typedef struct answer {
     size_t part_count;
     nb_finish finish; /* NB_FINISH_NONE until it is over */
     nb_text stop;     /* with NB_FINISH_STOP, the string that was met */
-    event *scored;    /* with `logprobs`, the events of its tokens. A writer may take them */
+    event *scored;    /* with `logprobs`, the events of its tokens. See drop_scored */
 
     /* The loop's own. */
     listener listener;
@@ -85,6 +85,7 @@ struct generation {
     /* The loop's own. */
     job work;
     bool begun;
+    size_t scored_bytes;
 };
 
 /* NULL after a refusal. The request frees it. */
@@ -96,6 +97,9 @@ size_t count_prompt_tokens(exchange *request, const generation *run);
 
 /* A call's arguments, parsed. NULL if they were cut short. Free them with yyjson_doc_free. */
 yyjson_doc *read_arguments(exchange *request, const answer_part *call);
+
+/* For a writer that has put the answer's scored events into its reply. */
+void drop_scored(exchange *request, generation *run, answer *of);
 
 static inline answer_part *last_part(const answer *of) {
     return &of->parts[of->part_count - 1];

@@ -88,7 +88,7 @@ bool refuse_item(exchange *request, nb_status status, const char *field, size_t 
 }
 
 bool refuse_for_memory(exchange *request) {
-    return refuse_for(request, NB_ERROR_MEMORY, NULL, "out of memory");
+    return refuse_for(request, NB_ERROR_MEMORY, NULL, "out of memory; try again");
 }
 
 bool passed(exchange *request, nb_status status) {

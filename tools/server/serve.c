@@ -14,6 +14,7 @@
 enum {
     MAX_CONNECTIONS = 1 << 16,
     MAX_PING_SECONDS = 86400,
+    NANOSECONDS = 1000000000,
     /* timeout(1) signals its child and then the whole group, which is one request to stop. */
     ECHO_NANOSECONDS = 100000000,
 };
@@ -128,10 +129,11 @@ static void handle_stop_signals(void (*handler)(int)) {
     sigaction(SIGTERM, &action, NULL);
 }
 
-static bool stop_is_asked_within_a_second(void) {
+static bool stop_is_asked_within(double wait) {
     struct timespec later;
     clock_gettime(CLOCK_REALTIME, &later);
-    later.tv_sec++;
+    int64_t nanoseconds = later.tv_nsec + (int64_t)(wait * NANOSECONDS);
+    later = (struct timespec){later.tv_sec + nanoseconds / NANOSECONDS, nanoseconds % NANOSECONDS};
     return sem_timedwait(&stop_asked, &later) == 0;
 }
 
@@ -144,8 +146,8 @@ static bool serve_until_signal(int bound) {
     if (!start_http(&host, bound))
         return false;
     bool announced = announce(bound);
-    while (announced && !stop_is_asked_within_a_second())
-        close_late_clients(&host.clients);
+    while (announced && !stop_is_asked_within(close_late_clients(&host.clients)))
+        continue;
     for (struct timespec left = {0, ECHO_NANOSECONDS}; nanosleep(&left, &left) != 0;)
         continue;
     handle_stop_signals(SIG_DFL); /* a second signal does not wait */
@@ -204,6 +206,7 @@ static outcome check_options(void) {
 static bool bind_and_serve(const char *name) {
     if (!allow_descriptors(host.clients.max_count))
         return false;
+    spare_address_space();
     int bound = bind_address(); /* first, so that a port in use does not cost a load */
     nb_session_options settings = session_options();
     settings.sequences = sequences;

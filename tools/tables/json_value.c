@@ -1,42 +1,15 @@
 #include "json_parts.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 
 /* ---- Parsing ---- */
 
-enum { ESCAPE_BYTES = 6 };
-
-/* Whether \uD800 and the like is at `at`, with one of `digits` after the D. */
-static bool is_surrogate(nb_text text, size_t at, const char *digits) {
-    const char *escape = text.data + at;
-    return at + ESCAPE_BYTES <= text.length && escape[0] == '\\' && escape[1] == 'u' &&
-           tolower((unsigned char)escape[2]) == 'd' && escape[3] && strchr(digits, escape[3]);
-}
-
-/* A text that was cut inside an emoji has half a surrogate pair, which JSON allows and yyjson does not. It
- * becomes U+FFFD. Returns a copy from malloc, or NULL if there is none. */
-static char *replace_lone_surrogates(nb_text text) {
-    static const char high[] = "89abAB", low[] = "cdefCDEF";
-    char *copy = NULL;
-    for (size_t at = 0; at < text.length; at++) {
-        if (is_surrogate(text, at, high) && is_surrogate(text, at + ESCAPE_BYTES, low)) {
-            at += ESCAPE_BYTES;
-        } else if (is_surrogate(text, at, high) || is_surrogate(text, at, low)) {
-            copy = copy ? copy : memcpy(allocated(malloc(text.length)), text.data, text.length);
-            memcpy(copy + at, "\\ufffd", ESCAPE_BYTES);
-        } else if (text.data[at] == '\\') {
-            at++;
-        }
-    }
-    return copy;
-}
-
 nb_status parse_json(nb_text text, nb_json_bounds bounds, yyjson_doc **parsed, nb_json_fault *fault) {
     yyjson_read_flag flags = NB_JSON_AS_PYTHON | YYJSON_READ_NUMBER_AS_RAW;
     nb_status status = nb_json_read_text(text, flags, bounds, parsed, fault);
-    char *mended = status == NB_ERROR_FORMAT ? replace_lone_surrogates(text) : NULL;
-    if (mended)
+    bool may_mend = status == NB_ERROR_FORMAT && text.length;
+    char *mended = may_mend ? memcpy(allocated(malloc(text.length)), text.data, text.length) : NULL;
+    if (mended && nb_json_mend_surrogates(mended, text.length))
         status = nb_json_read_text((nb_text){mended, text.length}, flags, bounds, parsed, fault);
     free(mended);
     if (status == NB_ERROR_MEMORY)

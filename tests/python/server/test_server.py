@@ -171,7 +171,8 @@ def test_a_prompt_fits_or_is_refused_with_both_numbers(tiny):
             assert reply["choices"][0]["finish_reason"] == "length"
         for stream in (False, True):
             error = server.refusal(TEXT, {"prompt": [[70], [70] * 65], "stream": stream})
-            assert re.search("65.*64", error["message"]) and error["code"] == "context_length_exceeded"
+            assert re.search("^prompt is too long.*65.*64", error["message"])
+            assert error["code"] == "context_length_exceeded"
 
 
 def test_a_text_to_score_that_does_not_fit_has_the_same_code(server):
@@ -273,6 +274,11 @@ def test_the_routes_that_do_not_run_the_model(server):
     text = "very good" + llamas.END
     assert server.ask("/tokenize", content=text)["tokens"] == llamas.small_tokenizer().encode(text).ids
     assert 1 not in server.ask("/tokenize", content=text, parse_special=False)["tokens"]
+    ids = llamas.small_tokenizer().encode("very é\0").ids
+    assert server.ask("/detokenize", tokens=ids) == {"content": "very é\0", "prompt": "very é\0"}
+    assert server.ask("/detokenize", tokens=[])["content"] == ""
+    lost = server.refusal("/chat/completions", {}, 404)["message"]
+    assert all(path in lost for path in (CHAT, TEXT, "/v1/embeddings", "/metrics"))
     assert server.ask("/v1/models")["data"] == [server.ask("/v1/models/tiny")]
     assert server.ask("/health") == {"status": "ok"}
     with server.connect(b"HEAD /health HTTP/1.0\r\n\r\n") as connection, connection.makefile("rb") as reply:
@@ -295,22 +301,25 @@ def test_the_routes_that_do_not_run_the_model(server):
 @pytest.mark.parametrize(
     ("path", "field", "value"),
     [
-        (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
+        (CHAT, "tools", [{"type": "web_search"}]),
         (CHAT, "tool_choice", "required"),
         (CHAT, "response_format", {"type": "json_schema", "json_schema": {}}),
-        (CHAT, "frequency_penalty", 0.5),
+        (CHAT, "frequency_penalty", 2.5),
         (CHAT, "web_search_options", {}),
-        (CHAT, "json_schema", {}),
+        (CHAT, "json_schema", 5),
         (CHAT, "chat_template_kwargs", "a"),
         (CHAT, "messages", []),
-        (CHAT, "messages", [{"role": "tool", "content": "x"}]),
+        (CHAT, "messages", [{"role": "robot", "content": "x"}]),
         (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
         (CHAT, "messages", ["hi"]),
         (CHAT, "top_logprobs", 2),
         (CHAT, "max_tokens", 0),
         (CHAT, "stream", "yes"),
-        (CHAT, "chat_template_kwargs", {"other": 1}),
-        (TEXT, "logit_bias", {"5": 100}),
+        (TEXT, "logit_bias", {"5": 101}),
+        (TEXT, "logit_bias", {"331": 1}),
+        (TEXT, "logit_bias", {"-1": 1}),
+        (TEXT, "logit_bias", {"yes": 1}),
+        (TEXT, "logit_bias", [[5]]),
         (TEXT, "suffix", "x"),
         (TEXT, "temperature", -1),
         (TEXT, "logprobs", 21),
@@ -320,13 +329,15 @@ def test_the_routes_that_do_not_run_the_model(server):
         (TEXT, "prompt", [5, "a"]),
         (TEXT, "prompt", [2**32 + 5]),
         (TEXT, "prompt", ["a"] * 1025),
-        ("/v1/embeddings", "input", [[5, 6]]),
+        ("/v1/embeddings", "input", [[5, "a"]]),
         ("/v1/embeddings", "dimensions", 73),
         ("/v1/embeddings", "encoding_format", "hex"),
         ("/v1/rerank", "documents", ["a"] * 2049),
         ("/v1/choose", "choices", None),
         ("/v1/choose", "logit_bias", {"5": 100}),
         ("/tokenize", "content", 5),
+        ("/detokenize", "tokens", [331]),
+        ("/detokenize", "tokens", None),
     ],
     ids=lambda value: json.dumps(value)[:24],
 )
@@ -343,8 +354,8 @@ def test_a_field_that_is_wrong_or_missing_here_is_named(server, path, field, val
         (CHAT, {"messages": [*HI, "a"]}, "messages[1] must be an object"),
         (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role is missing"),
         (CHAT, {"messages": [*HI, {"role": "user", "content": 1}]}, "messages[1].content must be a string"),
-        (CHAT, {"messages": HI, "reasoning_effort": "high"}, "reasoning_effort must be none or medium"),
-        (CHAT, {"messages": HI, "presence_penalty": 1}, "presence_penalty is not supported, except as 0"),
+        (CHAT, {"messages": HI, "reasoning_effort": "some"}, "reasoning_effort must be none, minimal, low"),
+        (CHAT, {"messages": HI, "mirostat": 1}, "mirostat is not supported, except as 0"),
         (TEXT, {}, "prompt is missing"),
         (TEXT, {"prompt": ["a", True]}, "prompt[1] must be a string"),
         (TEXT, {"prompt": "a", "stop": 1}, "stop must be a string"),

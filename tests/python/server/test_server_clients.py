@@ -106,7 +106,7 @@ def test_embeddings_models_and_errors(client):
     np.testing.assert_array_equal([row.embedding for row in packed.data], vectors)
     assert [model.id for model in client.models.list()] == [client.models.retrieve("smol").id] == ["smol"]
     with pytest.raises(openai.BadRequestError) as caught:
-        client.chat.completions.create(**QUESTION, response_format={"type": "json_object"})
+        client.chat.completions.create(**QUESTION, response_format={"type": "yaml"})
     assert openai.types.ErrorObject.model_validate(caught.value.body).param == "response_format"
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()

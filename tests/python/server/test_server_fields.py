@@ -8,6 +8,7 @@ from serving import CHAT, TEXT, serving
 
 HI = [{"role": "user", "content": "hi"}]
 CHOOSE, EMBED, RERANK, TOKENIZE = "/v1/choose", "/v1/embeddings", "/v1/rerank", "/tokenize"
+DETOKENIZE = "/detokenize"
 BODIES = {
     CHAT: {"messages": HI, "max_tokens": 4, "seed": 1},
     TEXT: {"prompt": "hi", "max_tokens": 4, "seed": 1},
@@ -15,6 +16,7 @@ BODIES = {
     EMBED: {"input": "hi"},
     RERANK: {"query": "hi", "documents": ["a"]},
     TOKENIZE: {"content": "hi"},
+    DETOKENIZE: {"tokens": [70]},
 }
 # With the tiny model, no route does what these ask.
 REFUSED = {
@@ -24,14 +26,14 @@ REFUSED = {
     "reasoning": {"effort": "high"},
     "reasoning_effort": "low",
     "chat_template_kwargs": {"enable_thinking": True},
-    "format": "json",
+    "format": "yaml",
     "options": {"num_predict": 1},
     "system": "Be brief.",
     "raw": True,
     "prompt_logprobs": 0,
     "grammar": 'root ::= "a"',
-    "guided_json": {},
-    "guided_choice": ["a"],
+    "guided_grammar": 'root ::= "a"',
+    "structured_outputs": {"grammar": 'root ::= "a"'},
     "truncate_prompt_tokens": -1,
     "skip_special_tokens": False,
     "add_generation_prompt": False,
@@ -67,6 +69,9 @@ NEUTRAL = {
     "echo": False,
     "think": False,
     "format": "",
+    "guided_choice": [],
+    "structured_outputs": {},
+    "reasoning_budget": -1,
     "options": {},
     "reasoning": {},
     "skip_special_tokens": True,
@@ -122,8 +127,12 @@ def test_what_asks_for_nothing_is_accepted(server, path):
         (CHAT, "truncate", True),
         (CHAT, "think", "medium"),
         (CHAT, "reasoning", {"effort": "medium"}),
-        (CHAT, "reasoning", {"max_tokens": 5}),
-        (CHAT, "reasoning", {"exclude": True}),
+        (CHAT, "reasoning", {"max_tokens": -2}),
+        (CHAT, "reasoning", {"hide": True}),
+        (CHAT, "stop_sequences", ["a"]),
+        (CHAT, "top_k", 1.5),
+        (TEXT, "tools", [{"type": "function", "function": {"name": "f"}}]),
+        (CHOOSE, "response_format", {"type": "json_object"}),
         (CHAT, "temprature", 0),
         (CHAT, "max_token", 1),
         (CHAT, "stream_options", True),
@@ -153,6 +162,10 @@ def test_a_field_of_another_route_or_a_slip_is_refused_by_name(server, path, fie
         ({"tool_call_id": "1"}, "tool_call_id"),
         ({"refusal": "No."}, "refusal"),
         ({"prefix": True}, "prefix"),
+        ({"content": None}, "content"),
+        ({"tool_calls": [{"function": {"name": "f"}}]}, "tool_calls"),
+        ({"role": "assistant", "tool_calls": [{"function": {}}]}, "tool_calls[0].function.name"),
+        ({"role": "assistant", "tool_calls": [{"type": "custom"}]}, "tool_calls[0].type"),
         ({"role": "user\0"}, "role"),
         ({"content": [{"type": "image_url", "text": "a"}]}, "content[0].type"),
         ({"content": [{"type": "text", "text": "a", "image_url": {"url": "b"}}]}, "content[0].image_url"),
@@ -168,6 +181,29 @@ def test_a_reply_may_be_sent_back_as_clients_keep_it(server):
     kept = said | dict.fromkeys(["refusal", "audio", "function_call"]) | {"tool_calls": [], "annotations": []}
     assert result(server, CHAT, {"messages": [*HI, kept, *HI]}) == result(
         server, CHAT, {"messages": [*HI, said, *HI]}
+    )
+
+
+def test_what_is_valid_but_unusual_is_answered_as_its_usual_form(server):
+    def after(message):
+        return {"messages": [*HI, message, *HI]}
+
+    def asking(content):
+        return {"messages": [{"role": "user", "content": content}]}
+
+    for unusual, usual in (
+        (after({"role": "assistant", "content": None}), after({"role": "assistant", "content": ""})),
+        (after({"role": "assistant"}), after({"role": "assistant", "content": []})),
+        (asking(["a", {"type": "text", "text": "b"}]), asking("a\nb")),
+        (asking("a\ud83d"), asking("a\ufffd")),
+        (asking("\ude00\ud83d\U0001f600\\ud83d"), asking("\ufffd\ufffd\U0001f600\\ud83d")),
+        ({"max_tokens": 3.0, "top_k": 5.0, "seed": 2.0}, {"max_tokens": 3, "top_k": 5, "seed": 2}),
+        ({"max_completion_tokens": 2**63 - 1}, {}),
+    ):
+        replies = [server.ask(CHAT, **BODIES[CHAT] | {"logprobs": True} | each) for each in (unusual, usual)]
+        assert replies[0]["choices"] == replies[1]["choices"], unusual
+    assert result(server, TOKENIZE, {"content": "\\ud83d"}) != result(
+        server, TOKENIZE, {"content": "\\ufffd"}
     )
 
 

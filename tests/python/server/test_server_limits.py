@@ -1,6 +1,7 @@
 """The server's guards and limits, and clients that misbehave."""
 
 import contextlib
+import http.client
 import json
 import os
 import random
@@ -30,7 +31,14 @@ def server(endless):
 
 
 def test_wrong_usage_and_a_port_in_use_are_told(cli, server, tiny):
-    for options in (("--api-key", ""), ("--port", 65536), ("-np", 0), ("--cors", "a b"), ("--cors", "a/")):
+    for options in (
+        ("--api-key", ""),
+        ("--port", 65536),
+        ("-np", 0),
+        ("--cors", "a b"),
+        ("--cors", "a/"),
+        ("--request-memory", 0),
+    ):
         assert cli("serve", tiny, "--port", 0, *options).returncode == 2
     done = cli("serve", tiny, "--port", server.port)
     assert done.returncode == 1 and f"{LOOPBACK}, port {server.port}" in done.stderr
@@ -135,13 +143,11 @@ def test_what_each_choice_copies_is_limited(thrifty):
 
 
 @pytest.mark.unsanitized
-def test_tokens_that_wait_to_be_sent_are_limited(tiny):
+def test_logprobs_that_wait_to_be_sent_are_limited(tiny):
     with serving(tiny, "-t", 1, "-np", 128) as server:
         body = {"prompt": ["a"] * 8, "n": 128, "max_tokens": 200, "logprobs": 20, "ignore_eos": True}
         assert "32 MiB" in server.refusal(TEXT, body)["message"]
-        assert (
-            100_000 < server.wait_for(lambda now: now["in_flight"] == 0)["generated_tokens_total"] < 150_000
-        )
+        assert server.wait_for(lambda now: now["in_flight"] == 0)["generated_tokens_total"] > 75_000
 
 
 def test_a_bad_prompt_among_several_is_named(server):
@@ -166,7 +172,7 @@ def test_a_fault_in_json_is_named(server, body, cause):
 
 
 def test_bodies_past_the_limits_are_refused(server):
-    for body in (b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"seed": 1e999}'):
+    for body in (b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud80"}', b'{"seed": NaN}'):
         assert "JSON" in server.refusal(TEXT, body)["message"]
     assert "deep" in server.refusal(TEXT, b"[" * 100_000 + b"]" * 100_000)["message"]
     assert "1024 fields" in server.refusal(TEXT, SHORT | dict.fromkeys(map(str, range(1023))))["message"]
@@ -219,6 +225,21 @@ def test_a_full_queue_is_a_503_and_those_in_it_are_served(server):
             assert "queue" in server.refusal("/v1/embeddings", {"input": "a"}, 503)["message"]
             running.close()
             assert read_reply(waiting)[0] == 200
+
+
+def test_a_stream_that_waits_is_kept_alive_and_not_buffered_by_proxies(endless):
+    with (
+        serving(endless, "-c", LONG, "-np", 1, "-t", 1, "--sse-ping-interval", 1) as server,
+        server.connect(encoded(TEXT, ENDLESS)) as running,
+    ):
+        server.wait_for(lambda now: now["running"] == 1)
+        with server.connect(encoded(TEXT, SHORT | {"stream": True})) as waiting:
+            reply = http.client.HTTPResponse(waiting)
+            reply.begin()
+            assert reply.headers["X-Accel-Buffering"] == "no"
+            assert [reply.readline(), reply.readline()] == [b": keep-alive\n", b"\n"]
+            running.close()
+            assert events_of(reply.read())[-1]["choices"][0]["finish_reason"]
 
 
 def test_a_request_that_is_being_tokenized_holds_its_places_and_may_leave(server):

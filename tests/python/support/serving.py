@@ -40,7 +40,7 @@ def read_reply(connection):
 def events_of(data):
     *events, done, rest = data.decode().split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [strict_json(event.removeprefix("data: ")) for event in events]
+    return [strict_json(event.removeprefix("data: ")) for event in events if not event.startswith(":")]
 
 
 class Server:

@@ -6,6 +6,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum { MAX_BODY_BYTES = 8 << 20, EVENT_BLOCK_BYTES = 4096 };
@@ -146,11 +147,26 @@ static bool receive(transfer *at, const char *bytes, size_t count) {
     return at->received <= 2 * (size_t)MAX_BODY_BYTES;
 }
 
+/* yyjson copies the text, and has an item for each key and value. A number past 64 bits keeps its digits,
+ * since it may be a schema's. */
+static nb_status parse_within_budget(transfer *at, nb_json_fault *fault) {
+    exchange *request = &at->request;
+    nb_text text = text_so_far(&at->incoming);
+    size_t max_items = MIN(text.length / 2 + 1, 2 * json_bounds.max_values);
+    if (!reserve_memory(request, text.length + max_items * sizeof(yyjson_val)))
+        return NB_ERROR_MEMORY;
+    nb_json_mend_surrogates(at->incoming.data, text.length);
+    nb_status status = nb_json_read_text(text, YYJSON_READ_BIGNUM_AS_RAW, json_bounds, &at->body, fault);
+    return_memory(request, (max_items - yyjson_doc_get_val_count(at->body)) * sizeof(yyjson_val));
+    request->body = yyjson_doc_get_root(at->body);
+    request->body_bytes = text.length;
+    return status;
+}
+
 static void read_object(transfer *at) {
     exchange *request = &at->request;
     nb_json_fault fault;
-    nb_status status = nb_json_read_text(text_so_far(&at->incoming), 0, json_bounds, &at->body, &fault);
-    request->body = yyjson_doc_get_root(at->body);
+    nb_status status = parse_within_budget(at, &fault);
     if (status == NB_ERROR_MEMORY)
         refuse_for_memory(request);
     else if (status == NB_ERROR_LIMIT)
@@ -236,11 +252,17 @@ static struct MHD_Response *create_response(transfer *at, const char **type) {
     return MHD_create_response_from_buffer(text.length, (void *)text.data, MHD_RESPMEM_PERSISTENT);
 }
 
+/* For when there is no memory even to refuse. */
+static enum MHD_Result give_up(server *host, int socket) {
+    turn_away(&host->clients, socket);
+    return MHD_NO;
+}
+
 static enum MHD_Result respond(transfer *at) {
     const char *type, *origin = at->host->rules.cors_origin;
     struct MHD_Response *response = create_response(at, &type);
     if (!response)
-        return MHD_NO;
+        return give_up(at->host, at->sender->socket);
     unsigned status = is_refused(&at->request) ? at->request.refused.status : MHD_HTTP_OK;
     bool preflight = origin && !at->chosen && status == MHD_HTTP_OK;
     const char *const headers[][2] = {
@@ -264,7 +286,7 @@ static enum MHD_Result respond(transfer *at) {
     if (result == MHD_YES)
         result = MHD_queue_response(at->connection, status, response);
     MHD_destroy_response(response);
-    return result;
+    return result == MHD_YES ? result : give_up(at->host, at->sender->socket);
 }
 
 /* ---- libmicrohttpd's callbacks ---- */
@@ -295,6 +317,10 @@ static enum MHD_Result serve(transfer *at) {
     return respond(at);
 }
 
+static int socket_of(struct MHD_Connection *connection) {
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+}
+
 /* Called for the head, for each part of the body, and once more. */
 static enum MHD_Result on_request(void *user, struct MHD_Connection *connection, const char *path,
                                   const char *method, const char *version, const char *bytes, size_t *count,
@@ -311,7 +337,8 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *connection,
     server *host = user;
     client *sender = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
     if (!sender || !(*state = at = malloc(sizeof *at)))
-        return MHD_NO;
+        return give_up(host, socket_of(connection));
+    sender->has_asked = true;
     *at = (transfer){.request = {.engine = &host->engine,
                                  .model_name = host->model_name,
                                  .socket = sender->socket,
@@ -339,13 +366,19 @@ static void on_request_done(void *user, struct MHD_Connection *connection, void 
     *state = NULL;
 }
 
+/* If libmicrohttpd cannot start a connection's thread, it closes the socket without a word. One that has had
+ * a thread is shut down by now, and takes no more bytes. */
 static void on_connection(void *user, struct MHD_Connection *connection, void **state,
                           enum MHD_ConnectionNotificationCode code) {
-    if (code == MHD_CONNECTION_NOTIFY_STARTED)
-        *state = add_client(
-            user, MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd);
-    else if (*state)
-        remove_client(user, *state);
+    if (code == MHD_CONNECTION_NOTIFY_STARTED) {
+        *state = add_client(user, socket_of(connection));
+        return;
+    }
+    client *gone = *state;
+    if (!gone || !gone->has_asked)
+        turn_away(user, socket_of(connection));
+    if (gone)
+        remove_client(user, gone);
 }
 
 bool start_http(server *host, int socket) {

@@ -1,6 +1,7 @@
 #include "fields.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdarg.h>
 
 section body_of(const exchange *request) {
@@ -95,6 +96,12 @@ int64_t read_whole_in(exchange *request, const section *in, const char *name, in
     yyjson_val *value = field_in(request, in, name);
     bool fits = yyjson_is_sint(value) || (yyjson_is_uint(value) && yyjson_get_uint(value) <= INT64_MAX);
     int64_t number = yyjson_get_sint(value);
+    double real = yyjson_get_real(value);
+    if (yyjson_is_real(value) && fabs(real) <= 0x1p53 &&
+        real == floor(real)) { /* 40.0, as a slider gives it */
+        fits = true;
+        number = (int64_t)real;
+    }
     if (fits && number >= min && number <= max)
         return number;
     if (value)
@@ -245,9 +252,14 @@ int32_t *read_ids(exchange *request, const char *name, yyjson_val *list, size_t 
 nb_text text_of_ids(exchange *request, const int32_t *ids, size_t count) {
     char *made = NULL;
     size_t length = 0;
-    if (!is_refused(request))
-        passed(request, nb_detokenize(request->engine->tokenizer, ids, count, &made, &length));
+    size_t max_bytes = 0;
+    for (size_t i = 0; i < count && !is_refused(request); i++)
+        max_bytes += nb_token_text(request->engine->tokenizer, ids[i]).length;
+    if (is_refused(request) || !reserve_memory(request, max_bytes))
+        return text_of("");
+    passed(request, nb_detokenize(request->engine->tokenizer, ids, count, &made, &length));
     nb_text text = keep_text(request, (nb_text){made, length});
     nb_free(made);
+    return_memory(request, max_bytes);
     return text;
 }

@@ -92,6 +92,8 @@ void refuse_unsupported_content(exchange *request, const section *in);
 
 /* A string, or a list of text parts, which are joined by newlines. Empty if it is absent. */
 nb_text read_content(exchange *request, const section *in, const char *name);
+/* Of a call that was made: an object, or the text of one. */
+nb_text read_call_arguments(exchange *request, const section *in, const char *name);
 /* Sets the messages of `prompt`, which are those of chat completions. */
 void read_messages(exchange *request, nb_prompt *prompt);
 /* Then settles whether the last is continued. If no field says, one that can be is so only `by_default`. */

@@ -8,13 +8,17 @@ static bool is_text_part(yyjson_val *type) {
            yyjson_equals_str(type, "output_text");
 }
 
-static nb_text read_part(exchange *request, const section *part) {
-    yyjson_val *type = field_in(request, part, "type");
+static nb_text read_part(exchange *request, const section *in, const char *name, size_t index,
+                         yyjson_val *item) {
+    if (yyjson_is_str(item)) /* as LangChain allows */
+        return nb_json_string(item);
+    section part = read_item_in(request, in, name, index, item);
+    yyjson_val *type = field_in(request, &part, "type");
     if (!is_text_part(type))
-        refuse_field(request, part, "type", "is '%.40s'; only text parts are supported",
+        refuse_field(request, &part, "type", "is '%.40s'; only text parts are supported",
                      nb_json_string(type).data);
-    refuse_unsupported_content(request, part);
-    return without_bom(read_text_in(request, part, "text"));
+    refuse_unsupported_content(request, &part);
+    return read_text_in(request, &part, "text");
 }
 
 nb_text read_content(exchange *request, const section *in, const char *name) {
@@ -24,22 +28,27 @@ nb_text read_content(exchange *request, const section *in, const char *name) {
     growing_text joined = {0};
     yyjson_arr_iter each = yyjson_arr_iter_with(parts);
     for (size_t i = 0; i < yyjson_arr_size(parts) && !is_refused(request); i++) {
-        section part = read_item_in(request, in, name, i, yyjson_arr_iter_next(&each));
+        nb_text text = read_part(request, in, name, i, yyjson_arr_iter_next(&each));
         append_text(request, &joined, text_of(i ? "\n" : ""));
-        append_text(request, &joined, read_part(request, &part));
+        append_text(request, &joined, without_bom(text));
     }
     return text_so_far(&joined);
 }
 
 /* ---- What an assistant said ---- */
 
-/* OpenAI gives the arguments as text, and Ollama as an object. */
+nb_text read_call_arguments(exchange *request, const section *in, const char *name) {
+    if (yyjson_is_obj(field_in(request, in, name)))
+        return read_json_in(request, in, name);
+    nb_text text = keep_text(request, read_optional_text_in(request, in, name));
+    nb_json_mend_surrogates((char *)text.data, text.length);
+    return text.length ? text : text_of("{}");
+}
+
 static nb_tool_call read_call(exchange *request, const section *function, nb_text id) {
     nb_text name = text_of(read_name_in(request, function, "name"));
-    nb_text arguments = yyjson_is_obj(field_in(request, function, "arguments"))
-                            ? read_json_in(request, function, "arguments")
-                            : read_optional_text_in(request, function, "arguments");
-    return (nb_tool_call){.id = id, .name = name, .arguments = arguments.length ? arguments : text_of("{}")};
+    return (nb_tool_call){
+        .id = id, .name = name, .arguments = read_call_arguments(request, function, "arguments")};
 }
 
 static void read_calls(exchange *request, const section *in, nb_message *message) {

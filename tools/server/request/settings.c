@@ -21,7 +21,7 @@ uint32_t read_max_tokens(exchange *request, uint32_t otherwise, uint32_t min) {
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
         yyjson_val *value = field_of(request, names[i]);
         given |= value != NULL;
-        if (!value || yyjson_get_num(value) == NO_MAX_TOKENS)
+        if (!value || yyjson_get_num(value) == NO_MAX_TOKENS || yyjson_get_num(value) > UINT32_MAX)
             continue;
         uint32_t limit = (uint32_t)read_whole(request, names[i], min, min, UINT32_MAX);
         if (limit < lowest)

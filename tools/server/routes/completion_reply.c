@@ -97,13 +97,12 @@ static void take_message(exchange *request, const generation *run, const answer 
 
 /* ---- Choices ---- */
 
-static yyjson_mut_val *take_logprobs(exchange *request, const generation *run, answer *of, choice *at) {
+static yyjson_mut_val *take_logprobs(exchange *request, generation *run, answer *of, choice *at) {
     if (!run->wishes.logprobs)
         return yyjson_mut_null(request->reply);
     yyjson_mut_val *logprobs = request->route == CHAT ? chat_logprobs(request, of->scored)
                                                       : text_logprobs(request, of->scored, &at->place);
-    free_events(of->scored);
-    of->scored = NULL;
+    drop_scored(request, run, of);
     return logprobs;
 }
 
@@ -163,7 +162,7 @@ static void add_usage(yyjson_mut_doc *json, token_counts counts) {
 
 static void write_whole(exchange *request, generation *run) {
     yyjson_mut_val *choices = begin_completion(request, run);
-    for (size_t i = 0; i < run->answer_count; i++)
+    for (size_t i = 0; i < run->answer_count && !is_refused(request); i++)
         take_choice(request, run, i, choices);
     add_usage(request->reply, run->usage);
 }

@@ -18,8 +18,9 @@ void tokenize_route(exchange *request) {
     refuse_fields_of_other_routes(request);
     int32_t *ids = NULL;
     size_t count;
-    if (!is_refused(request) &&
+    if (!is_refused(request) && reserve_memory(request, TOKENIZING_COST * text.length) &&
         passed(request, nb_tokenize(request->engine->tokenizer, text, flags, &ids, &count))) {
+        return_memory(request, TOKENIZING_COST * text.length); /* the ids are small beside their JSON */
         yyjson_mut_val *root = begin_reply(request);
         yyjson_mut_obj_add_val(request->reply, root, "tokens", json_of_ids(request->reply, ids, count));
     }
@@ -76,6 +77,14 @@ void health_route(exchange *request) {
     yyjson_mut_obj_add_str(request->reply, root, "status", "ok");
 }
 
+static void add_metric(exchange *request, const char *name, const char *type, const char *help,
+                       uint64_t value) {
+    char lines[MESSAGE_BYTES];
+    snprintf(lines, sizeof lines, "# HELP nibble_%s %s\n# TYPE nibble_%s %s\nnibble_%s %" PRIu64 "\n", name,
+             help, name, type, name, value);
+    append_text(request, &request->text, text_of(lines));
+}
+
 void metrics_route(exchange *request) {
     static const struct {
         const char *name, *type, *help;
@@ -90,11 +99,8 @@ void metrics_route(exchange *request) {
         [CACHED_TOKENS] = {"cached_tokens_total", "counter", "Tokens in answers' prompts that were cached."},
         [GENERATED_TOKENS] = {"generated_tokens_total", "counter", "Tokens generated."},
     };
-    for (counter i = 0; i < COUNTERS; i++) {
-        const char *name = metrics[i].name;
-        char lines[MESSAGE_BYTES];
-        snprintf(lines, sizeof lines, "# HELP nibble_%s %s\n# TYPE nibble_%s %s\nnibble_%s %" PRIu64 "\n",
-                 name, metrics[i].help, name, metrics[i].type, name, (uint64_t)request->engine->counts[i]);
-        append_text(request, &request->text, text_of(lines));
-    }
+    for (counter i = 0; i < COUNTERS; i++)
+        add_metric(request, metrics[i].name, metrics[i].type, metrics[i].help, request->engine->counts[i]);
+    add_metric(request, "request_memory_bytes", "gauge", "What requests have taken of --request-memory.",
+               request->memory.budget->taken_bytes);
 }
