@@ -101,11 +101,16 @@ static bool ends_as_usual(const scorer *work) {
            memcmp(ids->data + ids->length - end->length, end->data, end->length) == 0;
 }
 
-static nb_status make_prompt(scorer *work) {
-    NB_TRY(encode_cells(work));
+static nb_status check_max_tokens(const scorer *work) {
     if (work->job->max_tokens && work->tokens > work->job->max_tokens)
         return NB_FAIL(NB_ERROR_CONTEXT, "the text has %zu tokens, past the model's max_seq_length of %u",
                        work->tokens, work->job->max_tokens);
+    return NB_OK;
+}
+
+static nb_status make_prompt(scorer *work) {
+    NB_TRY(encode_cells(work));
+    NB_TRY(check_max_tokens(work));
     if (!work->job->labels)
         return nb_check_fit(work->session, work->tokens, 0);
     work->labels = ends_as_usual(work) ? &work->usual : &work->unusual;
@@ -194,6 +199,54 @@ static nb_status prepare_row(scorer *work, size_t row) {
     if (!shorter_may_do(status) || !work->table->truncate)
         return status;
     return cut_to_fit(work, cells, NB_MIN(longest, hopeless), &result_of(work, row)->cut_bytes);
+}
+
+/* ---- A row of ids ---- */
+
+static bool take_start(nb_text *cell, const void *ids, size_t bytes) {
+    bool is_there = bytes && cell->length >= bytes && memcmp(cell->data, ids, bytes) == 0;
+    if (is_there)
+        *cell = nb_text_part(*cell, bytes, cell->length);
+    return is_there;
+}
+
+/* A client's tokenizer may or may not have added the tokens that the model wants around a text. */
+static nb_text without_added_ids(const scorer *work, nb_text cell) {
+    const nb_prompt_text *start = &work->prompt_template.start;
+    nb_tokens before = nb_tokens_of(&start->ids), after = work->job->ending;
+    bool has_bos = before.count && !nb_token_bytes(start->tokenizer, before.ids[0]).length;
+    if (!take_start(&cell, before.ids, start->ids.length) && has_bos)
+        take_start(&cell, before.ids, sizeof *before.ids);
+    size_t end_bytes = after.count * sizeof *after.ids;
+    if (end_bytes && cell.length >= end_bytes &&
+        memcmp(cell.data + cell.length - end_bytes, after.ids, end_bytes) == 0)
+        cell.length -= end_bytes;
+    return cell;
+}
+
+static nb_status prepare_row_of_ids(scorer *work, size_t row) {
+    nb_text cell = work->table->cells[row];
+    NB_REQUIRE(cell.data || !cell.length, "a cell is NULL");
+    NB_REQUIRE(cell.length % sizeof(int32_t) == 0, "%zu bytes are not a whole number of ids", cell.length);
+    cell = without_added_ids(work, cell);
+    NB_REQUIRE(cell.length, "the text is empty");
+    const nb_buffer *start = &work->prompt_template.start.ids;
+    nb_tokens ending = work->job->ending;
+    size_t count = cell.length / sizeof(int32_t), added = nb_id_count(start) + ending.count;
+    size_t max_tokens =
+        NB_MIN(work->prompt.context, work->job->max_tokens ? work->job->max_tokens : UINT32_MAX);
+    if (work->table->truncate && added < max_tokens)
+        count = NB_MIN(count, max_tokens - added);
+    result_of(work, row)->cut_bytes = cell.length - count * sizeof(int32_t);
+    work->tokens = added + count;
+    NB_TRY(check_max_tokens(work));
+    NB_TRY(nb_check_fit(work->session, work->tokens, 0));
+    nb_buffer *ids = &work->prompt.ids;
+    ids->length = 0;
+    NB_TRY(nb_buffer_append(ids, start->data, start->length));
+    NB_TRY(nb_buffer_append(ids, cell.data, count * sizeof(int32_t)));
+    NB_TRY(nb_buffer_append(ids, ending.ids, ending.count * sizeof(int32_t)));
+    return nb_session_check_ids(work->session, nb_tokens_of(ids).ids, work->tokens, "token");
 }
 
 /* ---- Running ---- */
@@ -290,6 +343,7 @@ static nb_status finish_results(scorer *work) {
 
 static nb_status score_rows(scorer *work) {
     const nb_table_job *job = work->job;
+    NB_REQUIRE(!work->table->has_ids || !job->labels, "only embedding takes token ids");
     const nb_tokenizer *tokenizer;
     NB_TRY(nb_model_get_tokenizer(nb_session_model(work->session), &tokenizer));
     work->prompt_template.start.context = work->prompt.context = nb_session_settings(work->session)->context;
@@ -307,7 +361,7 @@ static nb_status score_rows(scorer *work) {
     for (size_t row = 0; row < work->table->rows; row++) {
         *result_of(work, row) = (nb_row_result){.mass = NAN};
         work->tokens = 0;
-        nb_status status = prepare_row(work, row);
+        nb_status status = work->table->has_ids ? prepare_row_of_ids(work, row) : prepare_row(work, row);
         result_of(work, row)->status = status;
         result_of(work, row)->tokens = work->tokens;
         NB_TRY(status == NB_OK             ? add_row(work, row)

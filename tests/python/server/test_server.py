@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from tokenizers.processors import TemplateProcessing
 
 import llamas
 from nibble import Model
@@ -270,12 +271,49 @@ def test_scores_are_the_librarys(server, model):
         assert ("mass" in reply) == ("exact" in body)
 
 
+@pytest.mark.parametrize("has_bos", [False, True])
+def test_token_ids_are_embedded_as_their_text_is(tmp_path, has_bos):
+    tokenizer = llamas.small_tokenizer()
+    if has_bos:
+        tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    folder = llamas.save(tmp_path, llamas.random_llama(), tokenizer)
+    with serving(folder, "--pooling", "last", "-c", 64) as server:
+
+        def embed(given, **fields):
+            return [row["embedding"] for row in server.ask("/v1/embeddings", input=given, **fields)["data"]]
+
+        bare = tokenizer.encode("very good", add_special_tokens=False).ids
+        usual = tokenizer.encode("very good").ids
+        assert (bare != usual) == has_bos
+        end = tokenizer.token_to_id(llamas.END)
+        assert embed([bare, usual, [*usual, end]]) == embed("very good") * 3 == embed(bare) * 3
+
+        letters = [tokenizer.token_to_id(letter) for letter in "very"]  # not how the tokenizer splits it
+        whole = [*usual[: len(usual) - len(bare)], *letters, end]
+        state = llamas.load(folder).model(torch.tensor([whole])).last_hidden_state[0, -1]
+        np.testing.assert_allclose(embed(letters)[0], state / state.norm(), atol=2e-3)
+
+        room = 64 - (len(whole) - len(letters))
+        assert embed([70] * 99, truncate=True) == embed([70] * room)
+        assert (
+            server.refusal("/v1/embeddings", {"input": [70] * (room + 1)})["code"]
+            == "context_length_exceeded"
+        )
+        assert (
+            "input[1]: the text is empty"
+            in server.refusal("/v1/embeddings", {"input": [[70], []]})["message"]
+        )
+        for foreign in ({"input": [[70, 99999]]}, {"input": [[70]], "model": "text-embedding-3-small"}):
+            assert "check_embedding_ctx_length=False" in server.refusal("/v1/embeddings", foreign)["message"]
+
+
 def test_the_routes_that_do_not_run_the_model(server):
     text = "very good" + llamas.END
     assert server.ask("/tokenize", content=text)["tokens"] == llamas.small_tokenizer().encode(text).ids
     assert 1 not in server.ask("/tokenize", content=text, parse_special=False)["tokens"]
-    ids = llamas.small_tokenizer().encode("very é\0").ids
-    assert server.ask("/detokenize", tokens=ids) == {"content": "very é\0", "prompt": "very é\0"}
+    ids = llamas.small_tokenizer().encode(text + "é\0").ids
+    assert server.ask("/detokenize", tokens=ids) == dict.fromkeys(["content", "prompt"], text + "é\0")
+    assert server.ask("/detokenize", tokens=ids[-3:-2])["content"] == "\ufffd"
     assert server.ask("/detokenize", tokens=[])["content"] == ""
     lost = server.refusal("/chat/completions", {}, 404)["message"]
     assert all(path in lost for path in (CHAT, TEXT, "/v1/embeddings", "/metrics"))
@@ -334,7 +372,6 @@ def test_the_routes_that_do_not_run_the_model(server):
         ("/v1/embeddings", "encoding_format", "hex"),
         ("/v1/rerank", "documents", ["a"] * 2049),
         ("/v1/choose", "choices", None),
-        ("/v1/choose", "logit_bias", {"5": 100}),
         ("/tokenize", "content", 5),
         ("/detokenize", "tokens", [331]),
         ("/detokenize", "tokens", None),
@@ -359,7 +396,7 @@ def test_a_field_that_is_wrong_or_missing_here_is_named(server, path, field, val
         (TEXT, {}, "prompt is missing"),
         (TEXT, {"prompt": ["a", True]}, "prompt[1] must be a string"),
         (TEXT, {"prompt": "a", "stop": 1}, "stop must be a string"),
-        ("/v1/embeddings", {"input": [1, 2]}, "input must be text; token ids"),
+        ("/v1/embeddings", {"input": [[70], "a"]}, "input[1] must be token ids"),
         ("/v1/rerank", {"query": "a", "documents": [{}]}, "documents[0].text is missing"),
         ("/v1/choose", {"choices": ["a"]}, "give either messages or prompt"),
     ],

@@ -142,6 +142,7 @@ def test_what_asks_for_nothing_is_accepted(server, path):
         (TEXT, "reasoning_effort", "medium"),
         (TEXT, "add_special_tokens", False),
         (CHOOSE, "temperature", 2),
+        (CHOOSE, "logit_bias", {"5": 100}),
         (CHOOSE, "stream", True),
         (EMBED, "instruction", "a"),
         (EMBED, "input", [{"text": "a", "image": "b"}]),

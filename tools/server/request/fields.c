@@ -229,13 +229,12 @@ size_t read_length(exchange *request, yyjson_val *list, const char *name, size_t
 
 /* ---- Token ids ---- */
 
+const char foreign_ids_advice[] = "; these are another tokenizer's, so send text. In LangChain's "
+                                  "OpenAIEmbeddings, set check_embedding_ctx_length=False";
+
 int32_t *read_ids(exchange *request, const char *name, yyjson_val *list, size_t *count) {
     uint32_t vocabulary = nb_model_get_info(request->engine->model)->vocabulary;
-    const char *advice =
-        request->route == EMBED
-            ? "; these are another tokenizer's, so send text. In LangChain's OpenAIEmbeddings, "
-              "set check_embedding_ctx_length=False"
-            : "";
+    const char *advice = request->route == EMBED ? foreign_ids_advice : "";
     *count = yyjson_arr_size(list);
     int32_t *ids = allocate(request, *count, sizeof *ids);
     yyjson_arr_iter each = yyjson_arr_iter_with(list);
@@ -249,7 +248,7 @@ int32_t *read_ids(exchange *request, const char *name, yyjson_val *list, size_t 
     return ids;
 }
 
-nb_text text_of_ids(exchange *request, const int32_t *ids, size_t count) {
+nb_text text_of_ids(exchange *request, const int32_t *ids, size_t count, bool with_controls) {
     char *made = NULL;
     size_t length = 0;
     size_t max_bytes = 0;
@@ -257,7 +256,8 @@ nb_text text_of_ids(exchange *request, const int32_t *ids, size_t count) {
         max_bytes += nb_token_text(request->engine->tokenizer, ids[i]).length;
     if (is_refused(request) || !reserve_memory(request, max_bytes))
         return text_of("");
-    passed(request, nb_detokenize(request->engine->tokenizer, ids, count, &made, &length));
+    passed(request, (with_controls ? nb_detokenize_special : nb_detokenize)(request->engine->tokenizer, ids,
+                                                                            count, &made, &length));
     nb_text text = keep_text(request, (nb_text){made, length});
     nb_free(made);
     return_memory(request, max_bytes);

@@ -77,7 +77,8 @@ nb_text read_text_item(exchange *request, const char *name, size_t index, yyjson
 size_t read_length(exchange *request, yyjson_val *list, const char *name, size_t max);
 /* A list of token ids, which is the field `name` or lies in it. */
 int32_t *read_ids(exchange *request, const char *name, yyjson_val *list, size_t *count);
-nb_text text_of_ids(exchange *request, const int32_t *ids, size_t count);
+extern const char foreign_ids_advice[]; /* ends a message */
+nb_text text_of_ids(exchange *request, const int32_t *ids, size_t count, bool with_controls);
 
 /* ---- Fields that ask for what Nibble does not do (unsupported.c) ---- */
 

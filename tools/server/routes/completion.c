@@ -94,7 +94,8 @@ static void read_prompts(exchange *request, generation *run) {
 
 /* As the library reads it. */
 static nb_text text_of_prompt(exchange *request, const nb_prompt *prompt) {
-    return prompt->ids ? text_of_ids(request, prompt->ids, prompt->id_count) : without_bom(prompt->text);
+    return prompt->ids ? text_of_ids(request, prompt->ids, prompt->id_count, false)
+                       : without_bom(prompt->text);
 }
 
 static void keep_prompt_texts(exchange *request, const generation *run, const completion *made) {

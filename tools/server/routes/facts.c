@@ -36,7 +36,7 @@ void detokenize_route(exchange *request) {
     size_t count;
     const int32_t *ids = read_ids(request, "tokens", list, &count);
     refuse_fields_of_other_routes(request);
-    nb_text text = text_of_ids(request, ids, count);
+    nb_text text = text_of_ids(request, ids, count, true);
     yyjson_mut_val *root = begin_reply(request);
     add_text(request->reply, root, "content", text);
     add_text(request->reply, root, "prompt", text);

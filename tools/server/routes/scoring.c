@@ -158,12 +158,43 @@ static void reply_with_vectors(exchange *request, const scoring *task, size_t di
     }
 }
 
+/* LangChain sends the ids of OpenAI's tokenizer, which may all lie within this model's vocabulary. */
+static void refuse_ids_for_openais_models(exchange *request) {
+    static const char family[] = "text-embedding-";
+    const char *model = nb_json_string(field_of(request, "model")).data;
+    if (strncmp(model, family, strlen(family)) == 0 && strcmp(model, request->model_name) != 0)
+        refuse(request, MHD_HTTP_BAD_REQUEST, "input", "input has token ids for %.40s%s", model,
+               foreign_ids_advice);
+}
+
+/* One list, or a list of them. */
+static void read_lists_of_ids(exchange *request, scoring *task) {
+    refuse_ids_for_openais_models(request);
+    yyjson_val *given = field_of(request, "input");
+    bool alone = yyjson_is_num(yyjson_arr_get_first(given));
+    size_t count = alone ? 1 : read_length(request, given, "input", MAX_ROWS);
+    task->texts = allocate(request, count, sizeof *task->texts);
+    yyjson_arr_iter each = yyjson_arr_iter_with(given);
+    for (size_t i = 0; i < count && !is_refused(request); i++) {
+        yyjson_val *list = alone ? given : yyjson_arr_iter_next(&each);
+        if (!yyjson_is_arr(list))
+            refuse(request, MHD_HTTP_BAD_REQUEST, "input", "input[%zu] must be token ids, as the first is",
+                   i);
+        size_t length;
+        const int32_t *ids = read_ids(request, "input", list, &length);
+        task->texts[i] = (nb_text){(const char *)ids, length * sizeof *ids};
+    }
+    task->table = (nb_table){
+        .size = sizeof(nb_table), .cells = task->texts, .rows = count, .columns = 1, .has_ids = true};
+}
+
 void embeddings_route(exchange *request) {
     scoring task = {0};
     yyjson_val *first = yyjson_arr_get_first(field_of(request, "input"));
     if (yyjson_is_num(first) || yyjson_is_arr(first))
-        refuse(request, MHD_HTTP_BAD_REQUEST, "input", "input must be text; token ids are not supported");
-    read_texts(request, "input", &task);
+        read_lists_of_ids(request, &task);
+    else
+        read_texts(request, "input", &task);
     int64_t width = nb_model_get_info(request->engine->model)->width;
     size_t dimensions = (size_t)read_whole(request, "dimensions", width, 1, width);
     yyjson_val *format = field_of(request, "encoding_format");
@@ -253,6 +284,14 @@ static const nb_prompt *read_prompt(exchange *request) {
     return prompt;
 }
 
+/* Exact scores take rows of logits. */
+static size_t cost_of_choices(const exchange *request, const scoring *task) {
+    enum { MAX_LOGIT_BYTES = 16 << 20 };
+    size_t row_bytes = nb_model_get_info(request->engine->model)->vocabulary * sizeof(float);
+    size_t logit_bytes = task->choices.exact ? MIN(request->body_bytes * row_bytes, MAX_LOGIT_BYTES) : 0;
+    return RENDERING_COST * request->body_bytes + logit_bytes;
+}
+
 void choose_route(exchange *request) {
     scoring task = {.prompt = read_prompt(request)};
     read_texts(request, "choices", &task);
@@ -260,7 +299,7 @@ void choose_route(exchange *request) {
                                 .exact = read_flag(request, "exact", false),
                                 .texts = task.texts,
                                 .count = task.table.rows};
-    if (run(request, choose, &task, RENDERING_COST * request->body_bytes) && begin_reply(request))
+    if (run(request, choose, &task, cost_of_choices(request, &task)) && begin_reply(request))
         yyjson_mut_doc_set_root(request->reply, json_of_scores(request->reply, &task.choices, task.scores));
     free_scoring(&task);
 }
