@@ -126,7 +126,8 @@ def test_calls_results_and_reasoning_in_the_history_reach_the_model(server, toke
     said = {"role": "assistant", "content": None, "reasoning_content": "hm", "tool_calls": [call]}
     result = {"role": "tool", "tool_call_id": "a1", "content": "warm"}
     text = (
-        '<s>user\nhi<|im_end|>\n<s>assistant\nhm<tool_call>\n{"name": "weather", "arguments": {"unit": "C"}}\n'
+        "<s>user\nhi<|im_end|>\n<s>assistant\nhm<tool_call>\n"
+        '{"name": "weather", "arguments": {"unit": "C"}}\n'
         "</tool_call><|im_end|>\n<s>tool\nwarm<|im_end|>\n<s>assistant\n"
     )
     expected = server.ask(TEXT, prompt=text, seed=1, max_tokens=1, logprobs=0)
@@ -239,7 +240,7 @@ def test_patterns_and_choices(server):
 
 
 def test_penalties_and_biases_change_the_logits_as_openai_describes(server, tokenizer):
-    """Only three tokens are in the running, so each step has all their logprobs from a run with no penalty."""
+    """The biases leave three tokens in the running. Their logprobs come from runs with no penalty."""
     ids = [tokenizer.token_to_id(letter) for letter in "abc"]
     biases = dict(zip(ids, (100, 99, 98), strict=True))
 
