@@ -14,6 +14,19 @@ static const nb_text texts[] = {{"a", 1}, {"b a", 3}, {"ab e\xcc\x81", 6}};
 static const nb_message chat[] = {{.role = "system", .content = {"a", 1}},
                                   {.role = "user", .content = {"b<|im_end|>e\xcc\x81", 14}}};
 static const nb_prompt chat_prompt = {.size = sizeof(nb_prompt), .messages = chat, .message_count = 2};
+static const nb_tool one_tool = {.name = {"a", 1}, .parameters = {"{\"b\": [1]}", 10}};
+static const nb_tool_call one_call = {.name = {"a", 1}, .arguments = {"{\"b\": 1.0}", 10}};
+static const nb_message tool_chat[] = {{.role = "user", .content = {"a", 1}},
+                                       {.role = "assistant", .tool_calls = &one_call, .tool_call_count = 1},
+                                       {.role = "tool", .content = {"b", 1}},
+                                       {.role = "assistant", .content = {"a", 1}}};
+static const nb_prompt tool_prompt = {.size = sizeof(nb_prompt),
+                                      .messages = tool_chat,
+                                      .message_count = 4,
+                                      .tools = &one_tool,
+                                      .tool_count = 1,
+                                      .template_arguments = {"{\"b\": 1}", 8},
+                                      .continue_last = true};
 static const nb_choices choices = {.size = sizeof(nb_choices), .texts = texts, .count = 3};
 static const nb_table rows = {.size = sizeof(nb_table), .cells = texts, .rows = 3, .columns = 1};
 static const nb_generate_options sampling = {.size = sizeof(nb_generate_options),
@@ -56,9 +69,16 @@ static inline nb_status use_tokenizer(const nb_tokenizer *tokenizer, nb_text tex
     size_t count;
     NB_TRY(nb_tokenize(tokenizer, text, NB_TOKENIZE_ADD_SPECIAL | NB_TOKENIZE_PARSE_SPECIAL, &ids, &count));
     NB_TRY(use_ids(tokenizer, ids, count, digest));
+    nb_token_span *spans;
+    NB_TRY(nb_tokenize_spans(tokenizer, text, NB_TOKENIZE_ADD_SPECIAL, &spans, &count));
+    for (size_t i = 0; i < count; i++)
+        fold(digest, text.data + spans[i].start, spans[i].end - spans[i].start);
+    nb_free(spans);
     nb_prompt prompt = chat_prompt;
     prompt.thinking = NB_THINKING_OFF;
     NB_TRY(nb_tokenize_prompt(tokenizer, &prompt, &ids, &count));
+    NB_TRY(use_ids(tokenizer, ids, count, digest));
+    NB_TRY(nb_tokenize_prompt(tokenizer, &tool_prompt, &ids, &count));
     return use_ids(tokenizer, ids, count, digest);
 }
 

@@ -238,7 +238,39 @@ def litert_seeds():
     yield packed({"model.tflite": header + model}, b"")
 
 
+def chat_seeds():
+    """A template for each way of giving tools: it prints what it gets, and names what tells its format."""
+    calls = [{"id": "b", "name": "a", "arguments": '{"b": 1.50, "a": [1e3, null]}'}, {"name": "b"}]
+    messages = [
+        {"role": "developer", "content": "a"},
+        {"role": "user", "content": "b"},
+        {"role": "assistant", "content": "ab", "reasoning": "a", "tool_calls": calls},
+        {"role": "tool", "content": "a"},
+        {"role": "tool", "content": "", "tool_call_id": "b"},
+        {"role": "assistant", "content": "a "},
+    ]
+    tools = [{"name": "a", "description": "b", "parameters": '{"properties": {"b": {"maximum": 1e3}}}'}]
+    prompt = {"messages": messages, "tools": tools, "thinking": 0, "continue_last": True}
+    prompt |= {"reasoning_effort": "low", "template_arguments": '{"a": [18446744073709551616]}'}
+    harmony = {"added_tokens.json": {"<|channel|>": 98, "<|message|>": 99}}
+    for opening, others in (
+        ("", {}),
+        ("<|/tool|>", {}),
+        ("[TOOL_CALLS]", {}),
+        ("<|tool_call>call:", {}),
+        ('<tool_call>{"name": ', {}),
+        ("<|start|>assistant to=functions.", harmony),
+    ):
+        template = (
+            "{{ tools | tojson, a }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+            + opening
+            + "{{ call | tojson }}{% endfor %}{% endfor %}"
+        )
+        yield packed(bare.tokenizer_files() | others | {"chat_template.jinja": template}, json.dumps(prompt))
+
+
 def tokenizer_seeds():
+    yield from chat_seeds()
     spaces = [
         {"type": "Prepend", "prepend": "▁"},
         {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
@@ -413,7 +445,7 @@ TARGETS = {
     "lora": (lora_seeds, ["src/model/lora/*.c"]),
     "settings": (settings_seeds, ["src/model/checkpoint/generation.c", "src/model/checkpoint/pooling.c"]),
     "litert": (litert_seeds, ["src/format/litert*.c"]),
-    "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]"]),
+    "tokenizer": (tokenizer_seeds, ["src/text/*.[ch]", "src/text/chat/*.c", "src/text/calls/format.c"]),
     "jinja": (jinja_seeds, ["src/text/jinja/*.c"]),
     "regex": (regex_seeds, ["src/grammar/regex/*.c"]),
     "calls": (calls_seeds, ["src/text/calls/*.[ch]"]),

@@ -53,7 +53,6 @@ static nb_status replace_by_tag(tagging *job, const nb_turn *turn, const char *p
     const char *name = nb_arena_format(&job->memory.arena, "(%zu)", job->tags.length / sizeof(tag));
     if (!name)
         return NB_ERROR_MEMORY;
-    job->chat.spare_bytes += text->length;
     *text = nb_text_of(name);
     return nb_buffer_append(&job->tags, &(tag){.turn = turn, .part = part}, sizeof(tag));
 }
@@ -83,7 +82,6 @@ static nb_status tag_turns(tagging *job) {
     for (size_t i = 0; i < job->chat.count; i++) {
         nb_turn *turn = &turns[i];
         *turn = job->chat.turns[i];
-        job->chat.spare_bytes += turn->reasoning.length;
         if (turn->reasoning.length)
             turn->reasoning = nb_text_of("reasoning"); /* which may be dropped, but might look like a tag */
         if (turn->call_id.length || !nb_content_is_blank(turn->content))
@@ -152,7 +150,8 @@ nb_status nb_refuse_dropped(const nb_chat *chat, const nb_marked_text *rendered)
     if (!chat->format && shows_every_message(chat, rendered))
         return NB_OK;
     tagging job = {.chat = *chat, .memory.json = yyjson_mut_doc_new(NULL)};
-    nb_status status = refuse_missing_tag(&job);
+    job.chat.spare_bytes = chat->bytes;
+    nb_status status = job.memory.json ? refuse_missing_tag(&job) : NB_FAIL_MEMORY();
     nb_marked_text_free(&job.rendered);
     nb_buffer_free(&job.tags);
     nb_chat_memory_free(&job.memory);

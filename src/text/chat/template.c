@@ -137,7 +137,9 @@ nb_status nb_run_template(const nb_chat *chat, nb_marked_text *marked) {
     filling job = {.chat = chat,
                    .json = yyjson_mut_doc_new(NULL),
                    .has_thinking_blocks = nb_template_mentions(chat, "block['thinking']")};
-    nb_jinja_input input = {yyjson_mut_obj(job.json), chat->spare_bytes, chat->overlooked};
+    /* Templates take for granted that each parameter has a description, or that a default is a string. */
+    nb_jinja_input input = {yyjson_mut_obj(job.json), chat->spare_bytes,
+                            .adds_anything = chat->tools != NULL};
     nb_marked_text_cut(marked, 0);
     nb_status status = add_variables(&job, input.variables) ? nb_jinja_render(chat->source, input, marked)
                                                             : NB_FAIL_MEMORY();

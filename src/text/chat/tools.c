@@ -1,6 +1,7 @@
 #include "text/chat/tools.h"
 
 #include "base/error.h"
+#include "base/numbers.h"
 #include "text/chat/preambles.h"
 #include "text/chat/results.h"
 #include "text/unicode.h"
@@ -159,13 +160,38 @@ static nb_status describe_tools(writer *out) {
     return finish(out, &chat->turns[0]);
 }
 
+/* ---- Faults of published templates ---- */
+
+static const struct mend {
+    const char *fault, *remedy;
+} mends[] = {
+    /* Mistral's do not count calls as the assistant's turn, and so refuse a user after a result. */
+    {"raise_exception(\"After the optional system", "'' and (\"After the optional system"},
+    {"raise_exception('After the optional system", "'' and ('After the optional system"},
+    /* Gemma 4's first leaves out a parameter that has a keyword's name, such as "description". */
+    {"if key not in standard_keys", "if value is mapping or key not in standard_keys"},
+};
+
+static nb_status mend_template(nb_chat *chat) {
+    for (size_t i = 0; i < NB_COUNT(mends); i++) {
+        nb_text source = chat->source;
+        const char *fault = strstr(source.data, mends[i].fault);
+        if (!fault)
+            continue;
+        size_t start = (size_t)(fault - source.data), end = start + strlen(mends[i].fault);
+        const nb_text pieces[] = {nb_text_part(source, 0, start), nb_text_of(mends[i].remedy),
+                                  nb_text_part(source, end, source.length)};
+        NB_TRY(nb_chat_join(chat, pieces, NB_COUNT(pieces), &chat->source));
+    }
+    return NB_OK;
+}
+
 static nb_status fit(writer *out) {
     nb_chat *chat = out->chat;
     nb_call_kind kind = chat->format->kind;
     bool is_mistral =
         kind == NB_CALLS_MISTRAL || kind == NB_CALLS_MISTRAL_IDS || kind == NB_CALLS_MISTRAL_LIST;
-    /* Their templates do not count calls as the assistant's turn, and so refuse a user after a result. */
-    chat->overlooked = is_mistral ? "must alternate" : NULL;
+    NB_TRY(mend_template(chat));
     NB_TRY(nb_pair_results(chat, is_mistral));
     if (!chat->format->separator)
         NB_TRY(nb_separate_calls(chat));

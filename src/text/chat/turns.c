@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "text/parts.h"
+#include "text/reasoning.h"
 #include "text/unicode.h"
 
 enum {
@@ -17,8 +18,7 @@ enum {
 
 typedef struct reader {
     nb_chat *chat;
-    uint64_t bytes; /* read so far */
-    size_t values;
+    size_t values; /* of JSON, so far */
     bool uses_tools;
 } reader;
 
@@ -48,9 +48,9 @@ bool nb_content_is_blank(nb_text content) {
 
 static nb_status check_text(reader *in, nb_text text) {
     NB_REQUIRE(text.data || !text.length, "a text is NULL but has a length");
-    in->bytes = nb_size_add(in->bytes, text.length);
-    if (in->bytes > MAX_CHAT_MIB << 20)
+    if (text.length > (MAX_CHAT_MIB << 20) - in->chat->bytes)
         return NB_FAIL(NB_ERROR_LIMIT, "the messages have more than %d MiB", MAX_CHAT_MIB);
+    in->chat->bytes += text.length;
     return nb_utf8_check(text) == NB_OK ? NB_OK : NB_ERROR_ARGUMENT;
 }
 
@@ -128,6 +128,9 @@ static nb_status read_message(reader *in, const nb_message *message, nb_turn *tu
                "only a message of the role 'tool' can have a tool_call_id");
     NB_REQUIRE(nb_turn_is(turn, "assistant") || !turn->reasoning.length,
                "only an assistant's message can have reasoning");
+    /* Gemma 4 ends its reasoning with a line break, which its template adds again. */
+    bool ends_line = turn->reasoning.length && turn->reasoning.data[turn->reasoning.length - 1] == '\n';
+    turn->reasoning.length -= ends_line && nb_reply_format_of(in->chat->tokenizer) == NB_REPLY_GEMMA;
     in->uses_tools |= message->tool_call_count || turn->call_id.length;
     const nb_text content[] = {nb_text_of(is_result ? NB_AS_DATA : NB_AS_MESSAGE), message->content};
     if (message->content.length)
@@ -162,8 +165,6 @@ static nb_status read_messages(reader *in, const nb_message *messages, size_t co
 static nb_status read_tool(reader *in, nb_tool tool) {
     const nb_chat *chat = in->chat;
     yyjson_mut_doc *json = chat->memory->json;
-    bool needs_description =
-        nb_template_mentions(chat, ".description") && !nb_template_mentions(chat, ".description is defined");
     bool needs_parameters = nb_template_mentions(chat, ".parameters.properties") &&
                             !nb_template_mentions(chat, ".parameters is defined");
     if (needs_parameters && !tool.parameters.length)
@@ -178,7 +179,7 @@ static nb_status read_tool(reader *in, nb_tool tool) {
     bool filled = yyjson_mut_obj_add_str(json, entry, "type", "function");
     yyjson_mut_val *function = yyjson_mut_obj_add_obj(json, entry, "function");
     filled &= nb_add_text(json, function, "name", tool.name);
-    if (tool.description.length || needs_description)
+    if (tool.description.length)
         filled &= nb_add_text(json, function, "description", tool.description);
     if (parameters)
         filled &= yyjson_mut_obj_add_val(json, function, "parameters", parameters);

@@ -43,9 +43,9 @@ typedef struct nb_chat {
     yyjson_mut_val *variables; /* the caller's further ones, or NULL */
     nb_thinking thinking;
     const char *reasoning_effort;
-    bool continues;         /* the last turn is left open */
-    const char *overlooked; /* these two are for nb_jinja_input */
-    size_t spare_bytes;
+    bool continues;     /* the last turn is left open */
+    size_t bytes;       /* of all that the caller gave */
+    size_t spare_bytes; /* see nb_jinja_input */
 } nb_chat;
 
 /* `chat` has its tokenizer and its memory. It points into the prompt afterwards. */

@@ -87,8 +87,6 @@ static jinja_value range(const jinja_call *call) {
 
 static jinja_value raise_exception(const jinja_call *call) {
     const char *reason = jinja_utf8(call->run, jinja_string(call->run, call->at[0])).data;
-    if (call->run->overlooked && strstr(reason, call->run->overlooked))
-        return JINJA_WORD("");
     jinja_leave(call->run, NB_FAIL(NB_ERROR_ARGUMENT, "%s", reason));
 }
 

@@ -90,7 +90,7 @@ static nb_status render(rendering *job) {
     jinja_run *run = &job->run;
     if (setjmp(run->exit))
         return run->status;
-    run->overlooked = job->input.overlooked;
+    run->adds_anything = job->input.adds_anything;
     jinja_allow(run, job->input.spare_bytes);
     jinja_scope *scope = jinja_new_scope(run, NULL);
     scope->pairs = *jinja_expect(run, import_json(run, job->input.variables), JINJA_DICT).pairs;

@@ -18,7 +18,7 @@ static inline bool nb_is_switch(char byte) {
 typedef struct nb_jinja_input {
     yyjson_mut_val *variables; /* an object; a raw number in it is printed as it is spelled */
     size_t spare_bytes;        /* raises the limits as that much more text in the variables would */
-    const char *overlooked;    /* unless NULL, raise_exception does nothing if its message has this */
+    bool adds_anything;        /* `+` with a string on one side is `~`, where jinja2 would fail */
 } nb_jinja_input;
 
 nb_status nb_jinja_check_length(nb_text source);

@@ -111,6 +111,8 @@ static bool contains(jinja_run *run, jinja_value container, jinja_value item) {
 }
 
 jinja_value jinja_operate(jinja_run *run, jinja_operation operation, jinja_value a, jinja_value b) {
+    if (operation == JINJA_ADD && run->adds_anything && (a.kind == JINJA_STRING || b.kind == JINJA_STRING))
+        operation = JINJA_JOIN;
     switch (operation) {
     case JINJA_JOIN: return jinja_concatenate(run, jinja_string(run, a), jinja_string(run, b));
     case JINJA_EQUAL: return jinja_boolean(jinja_equal(run, a, b));

@@ -21,9 +21,9 @@ typedef struct jinja_run {
     uint64_t steps;
     uint64_t max_steps;
     uint32_t depth;
-    uint32_t line;          /* of the template, for messages; 0 for none */
-    jinja_vector *output;   /* of jinja_char */
-    const char *overlooked; /* see nb_jinja_input */
+    uint32_t line;        /* of the template, for messages; 0 for none */
+    jinja_vector *output; /* of jinja_char */
+    bool adds_anything;   /* see nb_jinja_input */
     nb_status status;
     jmp_buf exit;
 } jinja_run;
