@@ -39,7 +39,7 @@ def matches(matcher, rule, texts):
 
 
 def test_random_patterns(matcher):
-    rng = random.Random(3)
+    rng = random.Random(4)  # under some seeds, re backtracks for many seconds
     spelled = [json.dumps(text, ensure_ascii=False)[1:-1] for text in TEXTS]
     for _ in range(300):
         pattern = random_pattern(rng, 2)
