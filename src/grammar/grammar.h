@@ -67,7 +67,8 @@ static inline nb_rule nb_rule_optional(nb_grammar *grammar, nb_rule rule) {
 nb_rule nb_rule_declare(nb_grammar *grammar);
 void nb_rule_define(nb_grammar *grammar, nb_rule declared, nb_rule rule);
 
-/* These two take regular rules, and compare bytes: mind that NB_SPELL_JSON_ANY has several forms of a text.
+/* These two take regular rules of one spelling, without tokens. They compare bytes, so mind that
+ * NB_SPELL_JSON_ANY has several forms of a text.
  * They nest up to 64 deep, so exclude one choice of many texts, and not each text in turn. */
 nb_rule nb_rule_both(nb_grammar *grammar, nb_rule first, nb_rule second);
 nb_rule nb_rule_except(nb_grammar *grammar, nb_rule rule, nb_rule excluded);

@@ -96,7 +96,7 @@ static size_t make_mask(nb_masker *masker, nb_rule rule, uint32_t *mask) {
     const nb_token_tries *tries = masker->tries;
     nb_traits traits = nb_node_of(masker->grammar, rule)->traits;
     nb_byte_set first = *nb_first_bytes(masker->grammar, rule);
-    uint8_t known = traits.min_plain;
+    uint8_t known = (uint8_t)traits.min_plain;
     size_t words = tries->words;
     memcpy(mask, tries->plain_masks + NB_MIN(known, NB_PLAIN_MASKS - 1) * words, words * sizeof *mask);
     mask[words] = 0;

@@ -50,16 +50,17 @@ typedef enum nb_node_flag {
     NB_INFINITE = 32,      /* likewise */
     NB_EVERY_PLAIN = 64,   /* it surely matches each plain character */
     NB_MAY_BE_PLAIN = 128, /* it may match some text of plain characters alone */
+    NB_EVERYTHING = 256, /* it surely matches every text of some spelling */
 } nb_node_flag;
 
 /* What follows from a node's operands. */
 typedef struct nb_traits {
     uint32_t first;    /* the set of bytes that may start it; more than that if a product is first */
     uint32_t shortest; /* about the bytes of its shortest text, to guide searches */
-    uint8_t flags;
-    uint8_t nesting;   /* of products */
-    uint8_t min_plain; /* any so many plain characters can start it; NB_ANY_LENGTH if there is no end */
-    uint8_t max_plain; /* no more of them can; NB_ANY_LENGTH if unknown */
+    uint16_t flags;
+    uint16_t nesting;   /* of products */
+    uint16_t min_plain; /* any so many plain characters can start it; NB_ANY_LENGTH if there is no end */
+    uint16_t max_plain; /* no more of them can; NB_ANY_LENGTH if unknown */
 } nb_traits;
 
 typedef struct nb_node {

@@ -26,6 +26,10 @@ static nb_rule unsearched(nb_grammar *grammar, nb_node_kind kind, nb_rule a, nb_
         return NB_RULE_NOTHING;
     if (b == (both ? a : NB_RULE_NOTHING))
         return a;
+    if (nb_rule_is(grammar, b, NB_EVERYTHING))
+        return both ? a : NB_RULE_NOTHING;
+    if (both && nb_rule_is(grammar, a, NB_EVERYTHING))
+        return b;
     if (a == NB_RULE_EMPTY)
         return nb_rule_is(grammar, b, NB_NULLABLE) == both ? NB_RULE_EMPTY : NB_RULE_NOTHING;
     nb_rule rule = nb_node_make(grammar, kind, a, b, 0);

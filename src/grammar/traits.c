@@ -24,12 +24,12 @@ static uint32_t clamped(uint64_t length) {
     return (uint32_t)NB_MIN(length, UINT32_MAX);
 }
 
-static uint8_t at_least(uint64_t characters) {
-    return (uint8_t)NB_MIN(characters, NB_ANY_LENGTH - 1);
+static uint16_t at_least(uint64_t characters) {
+    return (uint16_t)NB_MIN(characters, NB_ANY_LENGTH - 1);
 }
 
-static uint8_t at_most(uint64_t characters) {
-    return (uint8_t)NB_MIN(characters, NB_ANY_LENGTH);
+static uint16_t at_most(uint64_t characters) {
+    return (uint16_t)NB_MIN(characters, NB_ANY_LENGTH);
 }
 
 static nb_traits of_byte(const nb_grammar *grammar, uint32_t set) {
@@ -50,8 +50,11 @@ static nb_traits of_declared(nb_traits body) {
                        .max_plain = NB_ANY_LENGTH};
 }
 
-static nb_traits of_repeat(nb_traits body, uint32_t min, uint32_t max) {
-    nb_traits traits = body;
+static nb_traits of_repeat(const nb_grammar *grammar, nb_rule rule, uint32_t min, uint32_t max) {
+    nb_traits body = nb_node_of(grammar, rule)->traits, traits = body;
+    for (size_t i = 0; i < NB_COUNT(grammar->any_character); i++)
+        if (rule == grammar->any_character[i] && min == 0 && max == NB_UNBOUNDED)
+            traits.flags |= NB_EVERYTHING;
     traits.shortest = clamped((uint64_t)body.shortest * min);
     if (min == 0)
         traits.flags |= NB_LIVE | NB_NULLABLE | NB_MAY_BE_PLAIN;
@@ -74,13 +77,15 @@ static nb_traits of_sequence(nb_grammar *grammar, nb_traits a, nb_traits b) {
     if (!(both & NB_LIVE))
         return traits;
     traits.flags |= (both & (NB_LIVE | NB_NULLABLE | NB_FINITE | NB_MAY_BE_PLAIN)) | (either & NB_INFINITE);
+    if (both & NB_NULLABLE)
+        traits.flags |= either & NB_EVERYTHING;
     traits.first = a.flags & NB_NULLABLE ? united(grammar, a.first, b.first) : a.first;
     traits.shortest = clamped((uint64_t)a.shortest + b.shortest);
     traits.min_plain = a.min_plain;
     if (a.flags & NB_NULLABLE)
         traits.min_plain = NB_MAX(a.min_plain, b.min_plain);
     if (a.flags & NB_EVERY_PLAIN) {
-        uint8_t after_one = b.min_plain == NB_ANY_LENGTH ? NB_ANY_LENGTH : at_least(b.min_plain + 1U);
+        uint16_t after_one = b.min_plain == NB_ANY_LENGTH ? NB_ANY_LENGTH : at_least(b.min_plain + 1U);
         traits.min_plain = NB_MAX(traits.min_plain, after_one);
     }
     traits.max_plain = a.flags & NB_MAY_BE_PLAIN ? at_most(a.max_plain + b.max_plain) : a.max_plain;
@@ -131,7 +136,7 @@ nb_traits nb_traits_of(nb_grammar *grammar, const nb_node *node) {
     if (node->kind == NB_NODE_DECLARED)
         return of_declared(a);
     if (node->kind == NB_NODE_REPEAT)
-        return of_repeat(a, node->b, node->c);
+        return of_repeat(grammar, node->a, node->b, node->c);
     nb_traits b = nb_node_of(grammar, node->b)->traits;
     if (node->kind == NB_NODE_SEQUENCE)
         return of_sequence(grammar, a, b);
