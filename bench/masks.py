@@ -16,9 +16,7 @@ from pathlib import Path
 import llguidance
 import numpy as np
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "tests/python/support"))
-
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/python/support"))
 from grammar_probe import GrammarError, GrammarProbe
 
 LLAMA_3_SPLIT = (
@@ -74,7 +72,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("vocabulary", type=Path)
     parser.add_argument("--every", type=int, default=1, metavar="N", help="use each Nth schema")
-    parser.add_argument("--build", type=Path, default=ROOT / "build")
+    parser.add_argument("--build", type=Path, default=Path("build"))
     options = parser.parse_args()
 
     masks: dict[str, list[float]] = {"Nibble": [], "llguidance": []}

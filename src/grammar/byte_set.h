@@ -41,6 +41,20 @@ static inline bool nb_set_equals(const nb_byte_set *set, const nb_byte_set *othe
     return !difference;
 }
 
+static inline bool nb_set_meets(const nb_byte_set *set, const nb_byte_set *other) {
+    uint64_t shared = 0;
+    for (int i = 0; i < 4; i++)
+        shared |= set->words[i] & other->words[i];
+    return shared;
+}
+
+static inline int nb_set_count(const nb_byte_set *set) {
+    int count = 0;
+    for (int i = 0; i < 4; i++)
+        count += __builtin_popcountll(set->words[i]);
+    return count;
+}
+
 /* Writes `value` at each of its bytes. */
 static inline void nb_set_store(const nb_byte_set *set, uint16_t table[256], uint16_t value) {
     for (int i = 0; i < 4; i++)

@@ -8,7 +8,8 @@
 
 #include <stdlib.h>
 
-enum { MAX_DIGIT_VALUES = 128 };
+/* A digit that others follow has no more values. */
+enum { MAX_GROUPS = 64 };
 
 typedef struct digit {
     const char *before; /* the text in front of it */
@@ -81,39 +82,52 @@ static nb_rule after_text(const speller *job, const char *before, nb_rule rest) 
     return bytes_then(job->grammar, (nb_text){before, length}, rest);
 }
 
+static nb_rule spell_any_digits(const speller *job, const digit *place, uint32_t bits) {
+    if (!bits)
+        return NB_RULE_EMPTY;
+    nb_byte_set set = {0};
+    for (uint32_t value = 0; value < 1U << place->bits; value++)
+        add_digit(job, &set, place->zero + value);
+    nb_rule rest = spell_any_digits(job, place + 1, bits - place->bits);
+    return after_text(job, place->before,
+                      nb_node_sequence(job->grammar, nb_node_bytes(job->grammar, set), rest));
+}
+
 /* The digits from `place` on, of those among the 2^bits code points from `start`. */
 static nb_rule spell_digits(const speller *job, const digit *place, uint32_t start, uint32_t bits) {
     nb_grammar *grammar = job->grammar;
-    uint32_t last = start + (1U << bits) - 1;
-    uint32_t first_in_form = NB_MAX(start, job->form->first), last_in_form = NB_MIN(last, job->form->last);
-    if (first_in_form > last_in_form || !nb_spend(grammar, 1))
-        return NB_RULE_NOTHING;
-    nb_coverage coverage = nb_ranges_cover(&job->codes, first_in_form, last_in_form);
-    if (coverage == NB_COVERS_NONE || !bits)
-        return coverage == NB_COVERS_NONE ? NB_RULE_NOTHING : NB_RULE_EMPTY;
-    bool is_whole = coverage == NB_COVERS_ALL && first_in_form == start && last_in_form == last;
-
-    nb_rule rests[MAX_DIGIT_VALUES], choice = NB_RULE_NOTHING;
-    uint32_t values = 1U << place->bits, rest_bits = bits - place->bits;
-    for (uint32_t i = 0; i < values; i++)
-        rests[i] =
-            is_whole && i ? rests[0] : spell_digits(job, place + 1, start + (i << rest_bits), rest_bits);
-    for (uint32_t i = 0; i < values; i++) {
-        nb_rule rest = rests[i];
-        if (rest == NB_RULE_NOTHING)
-            continue;
-        nb_byte_set set = {0};
-        for (uint32_t j = i; j < values; j++) {
-            if (rests[j] == rest) {
-                add_digit(job, &set, place->zero + j);
-                rests[j] = NB_RULE_NOTHING;
-            }
+    struct {
+        nb_rule rest;
+        nb_byte_set digits;
+    } groups[MAX_GROUPS];
+    uint32_t count = 0, rest_bits = bits - place->bits, block = 1U << rest_bits;
+    uint32_t code = NB_MAX(start, job->form->first), last = NB_MIN(start + (1U << bits) - 1, job->form->last);
+    const nb_code_range *range = nb_ranges_find(&job->codes, code);
+    nb_rule any = NB_RULE_NOTHING;
+    while (range && (code = NB_MAX(code, range->first)) <= last && nb_spend(grammar, 1)) {
+        uint32_t value = (code - start) >> rest_bits, next = start + (value + 1) * block;
+        bool is_whole = next - code == block && next - 1 <= NB_MIN(range->last, last);
+        if (is_whole && any == NB_RULE_NOTHING)
+            any = spell_any_digits(job, place + 1, rest_bits);
+        nb_rule rest = is_whole ? any : spell_digits(job, place + 1, next - block, rest_bits);
+        uint32_t group = 0;
+        while (group < count && groups[group].rest != rest)
+            group++;
+        if (group == count) {
+            groups[count].rest = rest;
+            groups[count++].digits = (nb_byte_set){0};
         }
-        nb_spend(grammar, values / 8);
-        choice =
-            nb_node_choice(grammar, choice, nb_node_sequence(grammar, nb_node_bytes(grammar, set), rest));
+        add_digit(job, &groups[group].digits, place->zero + value);
+        code = next;
+        if (code > range->last)
+            range = nb_ranges_find(&job->codes, code);
     }
-    return after_text(job, place->before, choice);
+    nb_rule choice = NB_RULE_NOTHING;
+    for (uint32_t i = 0; i < count; i++) {
+        nb_rule digits = nb_node_bytes(grammar, groups[i].digits);
+        choice = nb_node_choice(grammar, choice, nb_node_sequence(grammar, digits, groups[i].rest));
+    }
+    return count ? after_text(job, place->before, choice) : NB_RULE_NOTHING;
 }
 
 static void remove_codes(speller *job, const nb_code_range *ranges, size_t count) {
@@ -137,7 +151,7 @@ static nb_rule spell_escapes(const speller *whole) {
     bool any_form = whole->spelling == NB_SPELL_JSON_ANY;
     nb_byte_set letters = {0};
     for (size_t i = 0; escaped[i]; i++)
-        if (nb_ranges_cover(&whole->codes, (uint8_t)escaped[i], (uint8_t)escaped[i]) &&
+        if (nb_ranges_hold(&whole->codes, (uint8_t)escaped[i], (uint8_t)escaped[i]) &&
             (any_form || escaped[i] != '/'))
             nb_set_add(&letters, (uint8_t)escapes[i]);
     nb_rule short_ones = bytes_then(grammar, (nb_text){"\\", 1}, nb_node_bytes(grammar, letters));
@@ -156,8 +170,7 @@ nb_rule nb_rule_class(nb_grammar *grammar, const nb_code_range *ranges, size_t c
     remove_codes(&job, &surrogates, 1);
     bool has_every_plain = true;
     for (size_t i = 0; i < NB_PLAIN_RANGES; i++)
-        has_every_plain &=
-            nb_ranges_cover(&job.codes, nb_plain_ranges[i].first, nb_plain_ranges[i].last) == NB_COVERS_ALL;
+        has_every_plain &= nb_ranges_hold(&job.codes, nb_plain_ranges[i].first, nb_plain_ranges[i].last);
     nb_rule rule = NB_RULE_NOTHING;
     if (spelling != NB_SPELL_UTF8) {
         rule = spell_escapes(&job);

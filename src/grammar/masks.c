@@ -15,7 +15,9 @@
 
 /* The first two rows are not used, as their numbers mean this. */
 enum { DEAD, UNKNOWN, FIRST_ROW };
-enum { STEPS_A_ROW = 16, NODES_WORTH_KEEPING = 256 };
+enum { STEPS_A_ROW = 16, NODES_WORTH_KEEPING = 256, MANY_FIRST_BYTES = 24 };
+/* Few tokens are longer than this. */
+enum { ALIKE_LENGTH = 18, MAX_COMPARISONS = 3 };
 
 nb_status nb_masker_init(nb_masker *masker, nb_grammar *grammar, const nb_tokenizer *tokenizer) {
     masker->grammar = grammar;
@@ -28,6 +30,7 @@ nb_status nb_masker_init(nb_masker *masker, nb_grammar *grammar, const nb_tokeni
         NB_PUSH(grammar, masker->rows, (nb_row){0});
         NB_PUSH(grammar, masker->rules, NB_RULE_NOTHING);
     }
+    nb_masker_forget(masker);
     return nb_grammar_status(grammar);
 }
 
@@ -40,7 +43,8 @@ void nb_masker_free(nb_masker *masker) {
 
 void nb_masker_forget(nb_masker *masker) {
     masker->rows.count = masker->rules.count = FIRST_ROW;
-    memset(masker->masked, 0, sizeof masker->masked);
+    for (size_t i = 0; i < NB_KEPT_MASKS; i++)
+        masker->kept[i] = (nb_kept_mask){.slot = (uint8_t)i};
 }
 
 static uint16_t row_of(nb_masker *masker, nb_rule rule) {
@@ -92,33 +96,75 @@ static size_t walk(nb_masker *masker, const nb_trie *trie, nb_byte_set first, ui
     return visited;
 }
 
-static size_t make_mask(nb_masker *masker, nb_rule rule, uint32_t *mask) {
-    const nb_token_tries *tries = masker->tries;
-    nb_traits traits = nb_node_of(masker->grammar, rule)->traits;
-    nb_byte_set first = *nb_first_bytes(masker->grammar, rule);
-    uint8_t known = (uint8_t)traits.min_plain;
+static uint32_t *mask_in(const nb_masker *masker, size_t slot) {
+    return masker->masks + slot * (masker->tries->words + 1);
+}
+
+/* Allows the plain tokens of up to `characters`. */
+static void start_with_all(const nb_token_tries *tries, uint8_t characters, uint32_t *mask) {
     size_t words = tries->words;
-    memcpy(mask, tries->plain_masks + NB_MIN(known, NB_PLAIN_MASKS - 1) * words, words * sizeof *mask);
-    mask[words] = 0;
-    for (uint32_t i = 0; known >= NB_PLAIN_MASKS && i < tries->long_plain_count; i++)
-        if (known == NB_ANY_LENGTH || tries->long_plain[i].characters <= known)
+    memcpy(mask, tries->plain_masks + NB_MIN(characters, NB_PLAIN_MASKS - 1) * words, words * sizeof *mask);
+    for (uint32_t i = 0; characters >= NB_PLAIN_MASKS && i < tries->long_plain_count; i++)
+        if (characters == NB_ANY_LENGTH || tries->long_plain[i].characters <= characters)
             nb_mask_allow(mask, tries->long_plain[i].token);
-    masker->path[0] = row_of(masker, rule);
+}
+
+/* Where only a count has changed, as in [a-z]{1,500}, a kept mask is right for all but the longest tokens.
+ * Copies those of up to some length, and gives that length, unless it is no more than `known`. */
+static uint8_t start_with_alike(nb_masker *masker, nb_rule rule, uint8_t known, uint32_t *mask) {
+    const nb_token_tries *tries = masker->tries;
+    int comparisons_left = known + 1 < ALIKE_LENGTH ? MAX_COMPARISONS : 0;
+    for (size_t i = 0; i < NB_KEPT_MASKS && masker->kept[i].rule != NB_RULE_NOTHING && comparisons_left;
+         i++) {
+        if (!masker->kept[i].has_many_first)
+            continue;
+        comparisons_left--;
+        uint8_t length = nb_alike_length(masker->grammar, rule, masker->kept[i].rule, ALIKE_LENGTH);
+        if (length <= known + 1)
+            continue;
+        const uint32_t *kept = mask_in(masker, masker->kept[i].slot);
+        const uint32_t *short_enough = tries->plain_masks + (size_t)length * tries->words;
+        for (size_t word = 0; word < tries->words; word++)
+            mask[word] = kept[word] & short_enough[word];
+        return length;
+    }
+    return known;
+}
+
+/* Gives whether it is worth keeping. */
+static bool make_mask(nb_masker *masker, nb_kept_mask *made) {
+    const nb_token_tries *tries = masker->tries;
+    nb_traits traits = nb_node_of(masker->grammar, made->rule)->traits;
+    nb_byte_set first = *nb_first_bytes(masker->grammar, made->rule);
+    uint32_t *mask = mask_in(masker, made->slot);
+    uint8_t known = (uint8_t)traits.min_plain;
+    start_with_all(tries, known, mask);
+    mask[tries->words] = 0;
+    made->has_many_first = traits.max_plain > known && nb_set_count(&first) >= MANY_FIRST_BYTES;
+    if (made->has_many_first)
+        known = start_with_alike(masker, made->rule, known, mask);
+    masker->path[0] = row_of(masker, made->rule);
     size_t visited = walk(masker, &tries->others, first, 0, mask);
-    return traits.max_plain > known ? visited + walk(masker, &tries->plain, first, known, mask) : visited;
+    if (traits.max_plain > known)
+        visited += walk(masker, &tries->plain, first, known, mask);
+    return visited >= NODES_WORTH_KEEPING || made->has_many_first;
 }
 
 const uint32_t *nb_masker_mask(nb_masker *masker, nb_rule rule) {
-    size_t slot = 0;
-    for (size_t i = 1; i < NB_KEPT_MASKS && masker->masked[slot] != rule; i++)
-        if (masker->masked[i] == rule || masker->last_used[i] < masker->last_used[slot])
-            slot = i;
-    uint32_t *mask = masker->masks + slot * (masker->tries->words + 1);
-    /* A mask that was quick to make is the next to be replaced. */
-    if (masker->masked[slot] == rule || make_mask(masker, rule, mask) >= NODES_WORTH_KEEPING)
-        masker->last_used[slot] = ++masker->uses;
-    masker->masked[slot] = rule;
-    return mask;
+    nb_kept_mask *kept = masker->kept;
+    size_t place = 0;
+    while (place < NB_KEPT_MASKS - 1 && kept[place].rule != rule && kept[place].rule != NB_RULE_NOTHING)
+        place++;
+    nb_kept_mask used = kept[place];
+    if (used.rule != rule) {
+        used.rule = rule;
+        kept[place].rule = NB_RULE_NOTHING;
+        if (!make_mask(masker, &used))
+            return mask_in(masker, used.slot);
+    }
+    memmove(kept + 1, kept, place * sizeof *kept);
+    kept[0] = used;
+    return mask_in(masker, used.slot);
 }
 
 static bool extends_in(nb_masker *masker, const nb_trie *trie, nb_text start, uint16_t row) {

@@ -50,7 +50,7 @@ typedef enum nb_node_flag {
     NB_INFINITE = 32,      /* likewise */
     NB_EVERY_PLAIN = 64,   /* it surely matches each plain character */
     NB_MAY_BE_PLAIN = 128, /* it may match some text of plain characters alone */
-    NB_EVERYTHING = 256, /* it surely matches every text of some spelling */
+    NB_EVERYTHING = 256,   /* it surely matches every text of some spelling */
 } nb_node_flag;
 
 /* What follows from a node's operands. */
@@ -164,6 +164,8 @@ nb_rule nb_nodes_collect(nb_grammar *grammar, uint32_t kept, nb_rule rule);
 /* traits.c */
 enum { NB_PLAIN_RANGES = 6 };
 extern const nb_code_range nb_plain_ranges[NB_PLAIN_RANGES];
+/* The bytes that may start a plain character, and those that may go on with one. */
+extern const nb_byte_set nb_plain_leads, nb_continuations;
 nb_traits nb_traits_of(nb_grammar *grammar, const nb_node *node);
 /* Brings the traits of recursive rules up to date with all definitions. */
 void nb_traits_settle(nb_grammar *grammar);

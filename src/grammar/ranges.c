@@ -45,17 +45,19 @@ void nb_ranges_invert(nb_grammar *grammar, nb_ranges *ranges) {
     nb_ranges_add(grammar, ranges, &(nb_code_range){next, NB_LAST_CODE_POINT}, 1);
 }
 
-nb_coverage nb_ranges_cover(const nb_ranges *ranges, uint32_t first, uint32_t last) {
+const nb_code_range *nb_ranges_find(const nb_ranges *ranges, uint32_t code) {
     uint32_t low = 0, high = ranges->count;
     while (low < high) {
         uint32_t middle = (low + high) / 2;
-        if (ranges->items[middle].last < first)
+        if (ranges->items[middle].last < code)
             low = middle + 1;
         else
             high = middle;
     }
-    if (low == ranges->count || ranges->items[low].first > last)
-        return NB_COVERS_NONE;
-    return ranges->items[low].first <= first && ranges->items[low].last >= last ? NB_COVERS_ALL
-                                                                                : NB_COVERS_SOME;
+    return low < ranges->count ? &ranges->items[low] : NULL;
+}
+
+bool nb_ranges_hold(const nb_ranges *ranges, uint32_t first, uint32_t last) {
+    const nb_code_range *range = nb_ranges_find(ranges, first);
+    return range && range->first <= first && range->last >= last;
 }

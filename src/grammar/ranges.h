@@ -5,13 +5,14 @@
 #include "grammar/nodes.h"
 
 typedef NB_LIST(nb_code_range) nb_ranges;
-typedef enum nb_coverage { NB_COVERS_NONE, NB_COVERS_SOME, NB_COVERS_ALL } nb_coverage;
 
 void nb_ranges_add(nb_grammar *grammar, nb_ranges *ranges, const nb_code_range *added, size_t count);
 void nb_ranges_tidy(nb_grammar *grammar, nb_ranges *ranges);
 /* The result is tidy. */
 void nb_ranges_invert(nb_grammar *grammar, nb_ranges *ranges);
-/* Takes a tidy list. */
-nb_coverage nb_ranges_cover(const nb_ranges *ranges, uint32_t first, uint32_t last);
+
+/* These take a tidy list. The range that has `code`, or else the next one, or NULL. */
+const nb_code_range *nb_ranges_find(const nb_ranges *ranges, uint32_t code);
+bool nb_ranges_hold(const nb_ranges *ranges, uint32_t first, uint32_t last);
 
 #endif

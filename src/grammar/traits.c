@@ -8,6 +8,13 @@
 const nb_code_range nb_plain_ranges[NB_PLAIN_RANGES] = {
     {' ', '!'}, {'#', '['}, {']', '~'}, {0xa0, 0x2027}, {0x202a, 0xd7ff}, {0xe000, NB_LAST_CODE_POINT},
 };
+const nb_byte_set nb_plain_leads = {{
+    UINT64_MAX << ' ' & ~(1ULL << '"'),
+    ~(1ULL << '\\' % 64),
+    0,
+    ~(1ULL << NB_TOKEN_MARK % 64),
+}};
+const nb_byte_set nb_continuations = {{0, 0, UINT64_MAX, 0}};
 
 static uint32_t united(nb_grammar *grammar, uint32_t first, uint32_t second) {
     if (first == second || !first || !second)
@@ -33,10 +40,8 @@ static uint16_t at_most(uint64_t characters) {
 }
 
 static nb_traits of_byte(const nb_grammar *grammar, uint32_t set) {
-    const uint64_t *words = grammar->sets.items[set].words;
-    bool is_text = words[0] >> ' ' & ~(1ULL << ('"' - ' ')) || words[1] & ~(1ULL << ('\\' - 64));
-    bool starts_plain = is_text || words[3] & ~(1ULL << (NB_TOKEN_MARK - 192));
-    bool continues = words[2];
+    bool starts_plain = nb_set_meets(&grammar->sets.items[set], &nb_plain_leads);
+    bool continues = nb_set_meets(&grammar->sets.items[set], &nb_continuations);
     return (nb_traits){.first = set,
                        .shortest = 1,
                        .flags = NB_LIVE | NB_FINITE | (starts_plain || continues ? NB_MAY_BE_PLAIN : 0),

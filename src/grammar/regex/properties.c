@@ -100,9 +100,9 @@ void nb_add_other_cases(nb_grammar *grammar, nb_ranges *ranges, nb_reading readi
         uint32_t count = ranges->count;
         for (const case_pair *pair = pairs; pair < pairs + pair_count; pair++) {
             nb_ranges before = {ranges->items, count, count};
-            bool has_code = nb_ranges_cover(&before, pair->code, pair->code);
+            bool has_code = nb_ranges_hold(&before, pair->code, pair->code);
             if ((is_wide || pair->is_mutual) &&
-                has_code != !!nb_ranges_cover(&before, pair->other, pair->other)) {
+                has_code != nb_ranges_hold(&before, pair->other, pair->other)) {
                 uint32_t added = has_code ? pair->other : pair->code;
                 nb_ranges_add(grammar, ranges, &(nb_code_range){added, added}, 1);
             }

@@ -25,6 +25,8 @@ CASES = {
     "pattern and length": (quoted(["both", ["search", "x", JSON], ["regex", "(?s).{0,4}", JSON]]), b'"'),
     "matched pattern": (quoted(["both", ["search", "x", JSON], ["regex", "(?s).{3,9}", JSON]]), b'"x'),
     "words": (["regex", r"([a-z]{1,6} ?){2}\d?"], b""),
+    "counted class": (["regex", r"[^.e]{4,11}\.|[^.]{1,3}"], b"a"),
+    "counted words": (["both", ["regex", r"(\S+ ){0,3}\S+"], ["regex", ".{0,40}"]], b"one tw"),
     "line": (["regex", r".{0,3}[a-z]{0,3}"], b""),
     "marker": (["sequence", ["through", "</"], "p>"], b"<"),
 }

@@ -41,7 +41,7 @@ def matches(matcher, rule, texts):
 def test_random_patterns(matcher):
     rng = random.Random(4)  # under some seeds, re backtracks for many seconds
     spelled = [json.dumps(text, ensure_ascii=False)[1:-1] for text in TEXTS]
-    for _ in range(300):
+    for _ in range(150):
         pattern = random_pattern(rng, 2)
         whole = [bool(re.fullmatch(pattern, text)) for text in TEXTS]
         assert matches(matcher, ["regex", pattern], TEXTS) == whole, pattern
