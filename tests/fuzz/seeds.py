@@ -332,6 +332,56 @@ def regex_seeds():
     return [f"{pattern}\nAé1-b ,{'.' * more}".encode() for pattern in patterns for more in range(6)]
 
 
+def agent_requests():
+    """Paths and bodies of Responses and Messages."""
+    text, schema = [{"type": "text", "text": "a"}], {"type": "object", "properties": {"a": {"enum": ["b"]}}}
+    wrapped, format = "bmliYmxlYWI=", {"type": "json_schema", "schema": schema}
+    custom = {
+        "type": "custom",
+        "name": "b",
+        "format": {"type": "grammar", "syntax": "regex", "definition": "a"},
+    }
+    functions = [{"type": "function", "name": "a", "parameters": schema}, {"type": "web_search"}]
+    items = [
+        {"role": "developer", "content": text},
+        {"type": "additional_tools", "tools": [{"type": "namespace", "name": "a", "tools": [custom]}]},
+        {"type": "reasoning", "summary": text, "encrypted_content": wrapped},
+        {"type": "function_call", "call_id": "a", "name": "a", "arguments": "{"},
+        {"type": "custom_tool_call", "call_id": "b", "name": "b", "namespace": "a", "input": "é"},
+        {"type": "function_call_output", "call_id": "a", "output": text},
+    ]
+    allowed = {"type": "allowed_tools", "mode": "auto", "tools": functions}
+    short = {"input": "a", "instructions": "b", "max_output_tokens": 2, "seed": 1, "top_logprobs": 1}
+    yield "/v1/responses/input_tokens", {"input": items, "tools": functions, "tool_choice": allowed}
+    yield "/v1/responses", short | {"include": ["reasoning.encrypted_content"], "text": {"format": format}}
+    yield "/v1/responses", short | {"stream": True, "reasoning": {"summary": "auto"}}
+    yield "/v1/responses", short | {"stream": True, "tools": [custom], "tool_choice": custom}
+
+    answer = [
+        {"type": "thinking", "thinking": "", "signature": wrapped},
+        {"type": "tool_use", "id": "a", "name": "a", "input": {"a": 1}},
+    ]
+    found = [
+        {"type": "tool_reference", "tool_name": "a"},
+        {"type": "document", "source": {"type": "content", "content": text}},
+    ]
+    change = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "b"}}}
+    turns = [
+        {"role": "assistant", "content": answer},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": found}]},
+        {"role": "system", "content": [change], "clear_at": "never"},
+    ]
+    tools = {"tools": [{"name": "a", "input_schema": schema, "defer_loading": True, "input_examples": [{}]}]}
+    short = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2, "seed": 1, "system": text}
+    yield (
+        "/v1/messages/count_tokens",
+        tools | {"messages": turns, "system": "x-anthropic-billing-header: a\nb"},
+    )
+    yield "/v1/messages", short | {"output_config": {"format": format}, "metadata": {"user_id": "a"}}
+    yield "/v1/messages", short | {"stream": True, "stop_sequences": ["b"], "thinking": {"type": "adaptive"}}
+    yield "/v1/messages", short | tools | {"tool_choice": {"type": "tool", "name": "a"}}
+
+
 def requests_seeds():
     bare.write_model(BUILD / "model", "llama")
     parts = [{"type": "text", "text": "b"}, {"type": "text", "text": "é"}]
@@ -358,6 +408,7 @@ def requests_seeds():
         ("/v1/choose", chat | {"choices": ["a", "a b"], "exact": True}),
         ("/v1/choose", {"prompt": "a ", "choices": ["ab", "b"]}),
         ("/tokenize", {"content": "ab<|im_end|>", "add_special": True, "parse_special": False}),
+        *agent_requests(),
     ):
         yield f"POST {path}\nAuthorization: Bearer key\n\n".encode() + bare.as_bytes(body)
     for line in ("GET /v1/models", "GET /v1/models/tiny", "GET /health", "GET /metrics", "OPTIONS /tokenize"):
