@@ -166,6 +166,14 @@ def endless(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """The folder of a scripted model that reasons, calls tools and answers."""
+    import agent_model
+
+    return agent_model.save(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="session")
 def sample(tmp_path_factory):
     """Gives a variant from families.py, made once. Tests must not change it."""
     import families
