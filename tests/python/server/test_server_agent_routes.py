@@ -235,6 +235,7 @@ def test_each_choice_of_tool_in_responses(server):
 
 def test_a_request_like_claude_codes_is_that_chat(server):
     cached = {"cache_control": {"type": "ephemeral"}}
+    billing = "x-anthropic-billing-header: cc_version=2.1.3; cch=81a2f;"
     deferred = [{"name": name, "defer_loading": True} for name in ("found", "added", "unused")]
     document = {"type": "document", "title": "Note", "source": {"type": "text", "data": "Bring a coat."}}
     found = {"type": "search_result", "title": "T", "source": "S", "content": texts("text", "C")}
@@ -257,8 +258,7 @@ def test_a_request_like_claude_codes_is_that_chat(server):
         *texts("text", "Go on."),
     ]
     body = {
-        "system": texts("text", "x-anthropic-billing-header: cc_version=2.1.3; cch=81a2f;", "One.")
-        + [{"type": "text", "text": "Two."} | cached],
+        "system": [block | cached for block in texts("text", billing, "One.", "Two.")],
         "messages": [
             said("user", [document, found]),
             said("user", "Where?"),
@@ -487,6 +487,7 @@ def test_what_responses_refuses(server, body, words):
         ({"tools": [HOSTED], "tool_choice": {"type": "tool", "name": "web_search"}}, "no hosted tools"),
         ({"tool_choice": {"type": "any"}}, "there are no tools"),
         ({"tool_choice": "auto"}, "tool_choice must be an object"),
+        ({"thread": {"type": "create"}}, "Nibble stores no messages"),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers is not supported"),
         (
             {"output_config": {"format": {"type": "text"}}, "output_format": {"type": "text"}},

@@ -73,6 +73,7 @@ const known_field body_fields[] = {
     {"system", NULL, MESSAGES},
     {"output_config", "{}", MESSAGES},
     {"output_format", "{}", MESSAGES},
+    {"thread", NULL, MESSAGES},
     {"instructions", NULL, RESPONSES},
     {"text", "{}", RESPONSES},
     {"include", NULL, RESPONSES},
@@ -113,7 +114,6 @@ const known_field body_fields[] = {
     {"container", NULL, 0},
     {"compaction", NULL, 0},
     {"resumption", NULL, 0},
-    {"thread", NULL, 0},
 
     /* llama-server's. */
     {"grammar", NULL, 0},

@@ -260,6 +260,15 @@ static void read_output_format(exchange *request, generation *run) {
     read_format(request, format.object ? &format : &older, run);
 }
 
+/* The tool runner of Anthropic's client asks for one. Given this code, it sends whole histories instead. */
+static void refuse_thread(exchange *request) {
+    if (!field_of(request, "thread") || is_refused(request))
+        return;
+    refuse(request, MHD_HTTP_BAD_REQUEST, "thread",
+           "thread is not supported; Nibble stores no messages, so send the whole history");
+    request->refused.code = "thread_unsupported_request";
+}
+
 /* NULL after a refusal. */
 static generation *read_request(exchange *request) {
     generation *run = new_generation(request, &message_writer);
@@ -268,6 +277,7 @@ static generation *read_request(exchange *request) {
         return NULL;
     run->user = style;
     reader from = {request, {.request = request}, {.request = request}};
+    refuse_thread(request);
     read_listed_tools(&from);
     from.box.may_replace = true;
     read_chat(&from, run->prompts);

@@ -20,6 +20,9 @@ static void describe_error(yyjson_mut_doc *json, yyjson_mut_val *root, const ref
     yyjson_mut_val *error = yyjson_mut_obj_add_obj(json, root, "error");
     yyjson_mut_obj_add_str(json, error, "type", error_type(refused->status));
     yyjson_mut_obj_add_str(json, error, "message", refused->message);
+    if (refused->code)
+        yyjson_mut_obj_add_str(json, yyjson_mut_obj_add_obj(json, error, "details"), "error_code",
+                               refused->code);
 }
 
 const error_shape anthropic_errors = {.describe = describe_error, .event_name = "error"};
