@@ -16,12 +16,13 @@ CLOCK = {"type": "function", "name": "clock"}
 ANTHROPIC_TOOL = TOOL | {"input_schema": SCHEMA}
 CHAT_TOOL = {"type": "function", "function": TOOL | {"parameters": SCHEMA}}
 THINKS = {RESPONSES: {"reasoning": {"effort": "xhigh"}}, MESSAGES: {"thinking": {"type": "adaptive"}}}
+CONTEXT = 1536
 SALTS = map(str, itertools.count())
 
 
 @pytest.fixture(scope="module")
 def server(agent):
-    with serving(agent, "-t", 1) as running:
+    with serving(agent, "-t", 1, "-c", CONTEXT) as running:
         yield running
 
 
@@ -216,7 +217,7 @@ def test_each_choice_of_tool_in_responses(server):
     tools = [FUNCTION, {"type": "namespace", "name": "home", "description": "", "tools": [CLOCK, custom]}]
 
     def last_item(choice, **more):
-        return without_ids(respond(server, tools=tools, tool_choice=choice, **more)["output"][-1])
+        return without_ids(respond(server, tools=tools, tool_choice=choice, seed=1, **more)["output"][-1])
 
     called = {"type": "function_call", "status": "completed", "name": "clock", "namespace": "home"}
     clock = CLOCK | {"namespace": "home"}
@@ -354,7 +355,7 @@ def test_how_a_message_ends(server, body, text, reason, sequence):
 
 def test_a_message_that_fills_the_context_says_so(server):
     empty = server.ask(f"{MESSAGES}/count_tokens", messages=[said("user", "a")])["input_tokens"] - 1
-    message = ask(server, MESSAGES, messages=[said("user", "a" * (4095 - empty))])
+    message = ask(server, MESSAGES, messages=[said("user", "a" * (CONTEXT - 1 - empty))])
     assert message["stop_reason"] == "model_context_window_exceeded"
 
 
@@ -373,9 +374,8 @@ def test_thinking_keeps_the_cache_through_a_call(server, display):
 
 
 def test_a_budget_ends_the_thinking(server):
-    assert (
-        converse(server, thinking={"type": "enabled", "budget_tokens": 1})["content"][0]["thinking"] == "no"
-    )
+    thought, *_ = converse(server, thinking={"type": "enabled", "budget_tokens": 1})["content"]
+    assert thought["thinking"].strip() == "no"
 
 
 def test_a_named_tool_is_called_and_half_a_call_has_no_input(server):
@@ -450,7 +450,7 @@ HOSTED = {"type": "web_search_20250305", "name": "web_search"}
         ({"input": [{"content": "hi"}]}, "input[0].role is missing"),
         ({"input": [said("user", [{"type": "input_image"}])]}, "input[0].content[0].type is 'input_image'"),
         ({"input": [*HI, {"type": "compaction"}]}, "input[1].type is 'compaction'"),
-        ({"input": "a" * 5000}, "prompt is too long"),
+        ({"input": "a" * CONTEXT}, "prompt is too long"),
         ({"tools": [CHAT_TOOL]}, "tools[0].function is for chat completions"),
         ({"tools": [CLOCK, CLOCK]}, "two tools are named 'clock'"),
         ({"tools": [{"type": "namespace", "name": "a" * 257}]}, "tools[0].name is longer than 256"),
@@ -482,7 +482,7 @@ def test_what_responses_refuses(server, body, words):
         ({"messages": [said("user", [PDF])]}, "PDFs are not supported"),
         ({"messages": [said("user", [CITED])]}, "citations.enabled is not supported"),
         ({"messages": [*HI, said("assistant", "", tool_calls=[chat_call("a")])]}, "a tool_use block"),
-        ({"messages": [said("user", "a" * 5000)]}, "prompt is too long"),
+        ({"messages": [said("user", "a" * CONTEXT)]}, "prompt is too long"),
         ({"tools": [CHAT_TOOL]}, "tools[0].type is OpenAI's"),
         ({"tools": [HOSTED], "tool_choice": {"type": "tool", "name": "web_search"}}, "no hosted tools"),
         ({"tool_choice": {"type": "any"}}, "there are no tools"),

@@ -23,7 +23,7 @@ TEMPLATE = r"""
 {%- for tool in tools or [] %}{{ '<s>tool\n' }}{{ tool | tojson }}{{ '<|im_end|>\n' }}{% endfor %}
 {%- for m in messages %}
     {{- header(messages[loop.index0 - 1]) if m.role == 'assistant' else '<s>' + m.role + '\n' }}
-    {%- if m.reasoning_content %}{{ '<think>' + m.reasoning_content + '</think>' }}{% endif %}
+    {%- if m.reasoning_content %}{{ '<think>' + m.reasoning_content + '</think>\n\n' }}{% endif %}
     {{- m.content }}
     {%- for call in m.tool_calls or [] %}
         {{- '<tool_call>\n{"name": "' + call.function.name + '", "arguments": ' }}
@@ -47,7 +47,7 @@ SCRIPT = {
     ",": "Ġ",
 }
 # What it takes, in this order, where a grammar bars both the script and the end of the turn.
-FALLBACKS = ["}", "]", '"', "{", "[", "1", ",", ":", "Ċ"]
+FALLBACKS = ["}", "]", '"', "{", "[", "1", ",", ":", "<tool_call>"]
 
 
 def save(folder):
