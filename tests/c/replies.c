@@ -1,6 +1,7 @@
 #include "replies.h"
 
 #include "base/error.h"
+#include "base/numbers.h"
 #include "engine/generate/constraint.h"
 #include "engine/generate/decoder.h"
 #include "text/pair_map.h"
@@ -12,7 +13,11 @@ typedef struct run {
     nb_decoder decoder;
     uint32_t *mask;
     size_t words;
+    int32_t forced[16];
+    size_t next_forced, forced_count;
     uint64_t random;
+    yyjson_val *closer;
+    yyjson_arr_iter closing; /* what is left of it */
     yyjson_mut_doc *answer;
 } run;
 
@@ -52,6 +57,12 @@ static bool allows(const run *job, int32_t token) {
 /* Half of the draws are of tokens that tend to close things, so that replies end. */
 static int32_t draw(run *job) {
     const nb_tokenizer *tokenizer = job->text.tokenizer;
+    if (!yyjson_arr_iter_has_next(&job->closing) && nb_hash_mix(++job->random) >> 61 == 0)
+        job->closing = yyjson_arr_iter_with(job->closer);
+    yyjson_val *next = yyjson_arr_iter_next(&job->closing);
+    if (next && allows(job, yyjson_get_int(next)))
+        return yyjson_get_int(next);
+    job->closing = (yyjson_arr_iter){0};
     bool wants_closer = nb_hash_mix(++job->random) >> 40 & 1;
     int32_t drawn = -1;
     uint64_t best = 0;
@@ -70,22 +81,32 @@ static int32_t draw(run *job) {
     return drawn;
 }
 
+/* As in the engine, a run of forced tokens is asked for once. -1 if there is none. */
+static nb_status next_forced(run *job, int32_t *token) {
+    if (job->constraint && job->next_forced >= job->forced_count) {
+        job->next_forced = 0;
+        NB_TRY(nb_constraint_forced(job->constraint, job->forced, NB_COUNT(job->forced), &job->forced_count));
+    }
+    *token = job->next_forced < job->forced_count ? job->forced[job->next_forced++] : -1;
+    return NB_OK;
+}
+
 static nb_status take_tokens(run *job, yyjson_val *request) {
     yyjson_mut_val *root = yyjson_mut_doc_get_root(job->answer);
     yyjson_mut_val *pieces = yyjson_mut_obj_add_arr(job->answer, root, "pieces");
     yyjson_arr_iter said = yyjson_arr_iter_with(nb_json_get(request, "say"));
     bool walks = yyjson_is_true(nb_json_get(request, "walk"));
     while (!job->decoder.piece.finish && (walks || yyjson_arr_iter_has_next(&said))) {
-        int32_t forced = -1;
-        size_t forced_count = 0;
         bool is_masked = job->constraint && nb_constraint_restricts(job->constraint);
         memset(job->mask, 0xff, job->words * sizeof *job->mask);
-        if (job->constraint)
-            NB_TRY(nb_constraint_forced(job->constraint, &forced, 1, &forced_count));
+        int32_t forced;
+        NB_TRY(next_forced(job, &forced));
         if (is_masked)
             NB_TRY(nb_constraint_mask(job->constraint, job->mask, job->words));
         yyjson_val *next = yyjson_arr_iter_next(&said);
-        int32_t token = next ? yyjson_get_int(next) : forced_count ? forced : draw(job);
+        int32_t token = next ? yyjson_get_int(next) : forced >= 0 ? forced : draw(job);
+        if (token != forced)
+            job->forced_count = 0;
         if (token < 0 || !allows(job, token)) {
             yyjson_mut_obj_add_int(job->answer, root, "refused", token);
             break;
@@ -95,7 +116,7 @@ static nb_status take_tokens(run *job, yyjson_val *request) {
         nb_decoder_take(&job->decoder, token);
         yyjson_mut_val *piece = add_piece(job, pieces);
         yyjson_mut_obj_add_bool(job->answer, piece, "masked", is_masked);
-        yyjson_mut_obj_add_int(job->answer, piece, "forced", forced_count ? forced : -1);
+        yyjson_mut_obj_add_int(job->answer, piece, "forced", forced);
     }
     return NB_OK;
 }
@@ -126,6 +147,7 @@ static nb_status start_and_run(run *job, const nb_prompt *prompt, yyjson_val *re
     nb_prompt raw = {.size = sizeof raw, .text = text_or_none(request, "raw")};
     prompt = raw.text.data ? &raw : prompt;
     job->random = options.seed << 32;
+    job->closer = nb_json_get(request, "closer");
     job->words = (nb_tokenizer_size(job->text.tokenizer) + 31) / 32;
     job->mask = nb_arena_array(&job->arena, job->words, sizeof *job->mask);
     NB_TRY(nb_prompt_write(prompt, &job->text));

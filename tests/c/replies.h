@@ -3,6 +3,7 @@
  *
  *   "say": ids     the reply's first tokens. It ends before one that the mask refuses, with "refused" set
  *   "walk": true   then tokens are forced, or drawn from the mask
+ *   "closer": ids  which the walk tries now and then, as chance would never spell them
  *
  * The answer has "pieces", and "ids" for the first few calls. */
 #ifndef NB_TESTS_REPLIES_H

@@ -49,7 +49,7 @@ WEATHER = {
     "text": "12\n\t<b>\\ {[,:</param",
 }
 CALLS = [("get_weather", WEATHER), ("get", {}), ("get_weather", {"note": "None at all", "text": "true"})]
-PUBLISHED = {"qwen2.5": "qwen2", "qwen3.5": "qwen35", "gemma4": "gemma-4", "llama3": "llama-bpe"}
+PUBLISHED = {"qwen2.5": "qwen2", "qwen3-coder": "qwen35", "gemma4": "gemma-4", "llama3": "llama-bpe"}
 
 
 class Speaker:
@@ -59,6 +59,7 @@ class Speaker:
         self.probe, self.name, self.family, self.source = probe, name, FAMILIES[name], source
         self.enders = probe.open(path)["enders"]
         self.thinking = True if self.family.reasons else None
+        self.start = None
 
     def reply(self, say=(), tools=TOOLS, **options):
         return reply(self.probe, say, tools, **{"thinking": self.thinking, **options})
@@ -90,6 +91,19 @@ class Speaker:
         tokens = self.probe.encode(text)
         return tokens[: next(place for place, token in enumerate(tokens) if token in self.enders) + 1]
 
+    def walk(self, seed, **options):
+        """A reply that starts as a call does, up to the tool's name, and goes on by chance."""
+        if not self.start:
+            tokens = self.written([("get", {})])
+            self.start = tokens[
+                : next(at for at in range(len(tokens)) if "get" in self.text(tokens[: at + 1]))
+            ]
+        closer = self.probe.encode('<|"|>' if self.name == "gemma4" else "\n</parameter>")
+        return self.reply(self.start, walk=True, closer=closer, seed=seed, **options)
+
+    def text(self, tokens):
+        return self.probe.decode(tokens, special=True)
+
     def calls(self):
         return CALLS[:1] if self.family.single else CALLS
 
@@ -97,7 +111,7 @@ class Speaker:
         """The next turn's prompt starts with this one's and its reply. The last token is never run."""
         before = self.probe.chat(QUESTION, self.thinking, tools=TOOLS) + said.tokens[:-1]
         after = self.probe.chat(QUESTION + said.as_history(), self.thinking, tools=TOOLS)
-        assert self.probe.decode(after[: len(before)]) == self.probe.decode(before)
+        assert self.text(after[: len(before)]) == self.text(before)
         assert after[: len(before)] == before
 
 
@@ -137,7 +151,9 @@ def test_what_the_template_writes_is_read_and_written_again(speaker, name, marke
         assert (said.refused, said.finish, said.text) == (None, TOOL_CALLS, "")
         assert said.made() == model.calls()
         assert said.reasoning.strip() == ("Hm." if model.family.reasons else "")
-        assert all(piece["forced"] in (-1, piece["token"]) for piece in said.pieces)
+        assert [
+            at for at, piece in enumerate(said.pieces) if piece["forced"] not in (-1, piece["token"])
+        ] == []
         assert sum(bool(piece["calls"]) for piece in said.pieces) > 20
         model.assert_cached(said)
 
@@ -148,13 +164,9 @@ def test_whatever_the_masks_allow_is_a_valid_call(speaker, name, markers):
     schemas = {
         each["name"]: {**json.loads(each["parameters"]), "additionalProperties": False} for each in TOOLS
     }
-    start = model.written([("get", {})])
-    start = start[
-        : next(place for place in range(len(start)) if "get" in model.probe.decode(start[: place + 1]))
-    ]
     names, ids = set(), []
     for seed in range(12):
-        said = model.reply(start, tool_choice=REQUIRED if seed % 2 else 0, walk=True, seed=seed)
+        said = model.walk(seed, tool_choice=REQUIRED if seed % 2 else 0)
         assert said.refused is None and said.text == ""
         if said.finish == MAX_TOKENS:
             continue
@@ -175,15 +187,11 @@ def test_whatever_the_masks_allow_is_rendered_as_it_was_written(speaker, name):
         TOOLS[2],
         tool("get_place", {"place": PLACE, "Also": {"type": "array", "items": STRING}}),
     ]
-    start = model.written([("get", {})])
-    start = start[
-        : next(place for place in range(len(start)) if "get" in model.probe.decode(start[: place + 1]))
-    ]
     for seed in range(8):
-        said = model.reply(start, tools, tool_choice=REQUIRED, walk=True, seed=seed, max_tokens=5000)
+        said = model.walk(seed, tools=tools, tool_choice=REQUIRED, max_tokens=5000)
         before = model.probe.chat(QUESTION, model.thinking, tools=tools) + said.tokens[:-1]
         after = model.probe.chat(QUESTION + said.as_history(), model.thinking, tools=tools)
-        assert model.probe.decode(after).startswith(model.probe.decode(before))
+        assert model.text(after).startswith(model.text(before))
 
 
 @pytest.mark.parametrize("markers", ["control", "text"])
