@@ -267,12 +267,14 @@ static nb_status list_suspects(nb_constraint *constraint) {
     const nb_call_spec *spec = &constraint->rules.spec;
     bool is_last_byte[256] = {0}, has_plain_marker = false;
     for (size_t i = 0; i < spec->opening_count; i++) {
-        nb_symbol last = spec->openings[i].pattern.data[spec->openings[i].marker - 1];
-        int32_t token = last - NB_SYMBOL_TOKEN;
-        if (token < 0)
-            is_last_byte[last] = has_plain_marker = true;
-        else if (!constraint->rules.calls)
+        const nb_symbol *symbols = spec->openings[i].pattern.data;
+        int32_t token = symbols[0] - NB_SYMBOL_TOKEN;
+        if (token < 0) {
+            has_plain_marker = is_last_byte[symbols[spec->openings[i].marker - 1]] = true;
+            is_last_byte[symbols[0]] |= spec->is_barred;
+        } else if (spec->is_barred) {
             NB_TRY(nb_buffer_append(&constraint->suspects, &token, sizeof token));
+        }
     }
     int32_t size = has_plain_marker ? (int32_t)nb_tokenizer_size(constraint->tokenizer) : 0;
     for (int32_t token = 0; token < size; token++) {

@@ -160,7 +160,8 @@ static nb_status find_tools(nb_reply_rules *rules, request *job) {
     const nb_generate_options *options = job->options;
     const nb_prompt *prompt = job->prompt;
     bool may_call = options->tool_choice != NB_TOOLS_NONE;
-    if (!prompt->tool_count || (!may_call && rules->form.holds_answer))
+    bool grammar_bars_calls = rules->form.holds_answer || rules->form.start.format == NB_REPLY_HARMONY;
+    if (!prompt->tool_count || (!may_call && grammar_bars_calls))
         return NB_OK;
     job->tools = options->tool_name ? find_tool(prompt, nb_text_of(options->tool_name)) : prompt->tools;
     size_t count = options->tool_name ? 1 : prompt->tool_count;
@@ -168,8 +169,9 @@ static nb_status find_tools(nb_reply_rules *rules, request *job) {
     NB_TRY(nb_call_spec_init(&rules->spec, job->text->tokenizer, job->tools, count,
                              rules->must_call ? NB_CALLS_ONLY : place, job->arena));
     rules->spec.id_seed = id_seed(job);
+    rules->spec.is_barred = !may_call;
     rules->form.calls = &rules->spec;
-    rules->form.start.has_preambles = may_call && rules->spec.place == NB_CALLS_AFTER_TEXT;
+    rules->form.start.has_preambles = rules->spec.place == NB_CALLS_AFTER_TEXT;
     job->tool_count = may_call ? count : 0;
     return NB_OK;
 }

@@ -125,7 +125,8 @@ static bool mentions(const nb_tokenizer *tokenizer, const char *text) {
 /* Many templates have a <tool_call> tag, with other things inside it. */
 static bool is_hermes(const nb_tokenizer *tokenizer) {
     bool has_json_head = mentions(tokenizer, "{\"name\": ") || mentions(tokenizer, "{\\\"name\\\": ");
-    return mentions(tokenizer, "<tool_call>") && has_json_head && !mentions(tokenizer, "<tool_call>[");
+    bool has_list = mentions(tokenizer, "<tool_call>[") || mentions(tokenizer, "<tool_calls>");
+    return mentions(tokenizer, "<tool_call>") && has_json_head && !has_list;
 }
 
 static nb_call_kind kind_of(const nb_tokenizer *tokenizer) {
@@ -152,6 +153,11 @@ static nb_call_kind kind_of(const nb_tokenizer *tokenizer) {
 
 const nb_call_format *nb_call_format_of(const nb_tokenizer *tokenizer) {
     return &formats[kind_of(tokenizer)];
+}
+
+/* Either the tokenizer puts it there, or the template of Mistral 7B. */
+bool nb_space_follows_marker(const nb_tokenizer *tokenizer) {
+    return (tokenizer->adds_space && !tokenizer->space_at_start) || mentions(tokenizer, "[TOOL_CALLS] [");
 }
 
 /* A template that prints a value with Jinja's own `string` spells it as Python does. */

@@ -59,6 +59,8 @@ typedef struct nb_call_format {
 
 /* Never NULL. */
 const nb_call_format *nb_call_format_of(const nb_tokenizer *tokenizer);
+/* Whether, in a prompt, a space stands between a call's special token and the text after it. */
+bool nb_space_follows_marker(const nb_tokenizer *tokenizer);
 
 /* What the template writes for values that are neither strings nor inside JSON. */
 typedef struct nb_value_words {

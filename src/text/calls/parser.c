@@ -65,7 +65,7 @@ static bool may_open(const nb_call_spec *spec, const nb_call_opening *opening, b
 static bool starts_with_marker(const nb_call_spec *spec, nb_symbols text, bool after_text) {
     for (size_t i = 0, tool; i < spec->opening_count; i++) {
         const nb_call_opening *opening = &spec->openings[i];
-        nb_symbols marker = {opening->pattern.data, opening->marker};
+        nb_symbols marker = {opening->pattern.data, spec->is_barred && !after_text ? 1 : opening->marker};
         if (may_open(spec, opening, after_text) &&
             nb_call_spec_match(spec, marker, text, &tool) == NB_MATCHES_WHOLE)
             return true;

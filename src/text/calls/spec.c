@@ -35,13 +35,13 @@ nb_status nb_call_spec_spell(nb_call_spec *spec, const char *text, nb_arena *are
     if (!data)
         return NB_ERROR_MEMORY;
     size_t count = 0;
-    bool adds_space = tokenizer->adds_space && !tokenizer->space_at_start;
+    bool adds_space = nb_space_follows_marker(tokenizer);
     while (*text) {
         size_t length = 0;
         int32_t token = marker_at(tokenizer, text, &length);
         if (token < 0) {
             if (adds_space && count && data[count - 1] >= NB_SYMBOL_TOKEN && *text != ' ')
-                data[count++] = ' '; /* as the tokenizer will, when the call is in a prompt */
+                data[count++] = ' ';
             data[count++] = symbol_of(*text++);
             continue;
         }

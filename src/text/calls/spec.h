@@ -46,6 +46,9 @@ typedef struct nb_call_spec {
     const nb_tokenizer *tokenizer;
     const nb_call_format *format;
     nb_call_place place;
+    /* No call may come. A model that is stopped only at a marker's end would write something like it, so at
+     * the start of an answer the first symbol counts as the marker. */
+    bool is_barred;
     nb_value_words words;
     nb_call_opening openings[1 + NB_MAX_CALL_VARIANTS]; /* the template's own is first */
     size_t opening_count;

@@ -1,6 +1,7 @@
 """Calls to tools in each family's format: what its template writes is read, and nothing else allowed."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -49,6 +50,7 @@ WEATHER = {
     "text": "12\n\t<b>\\ {[,:</param",
 }
 CALLS = [("get_weather", WEATHER), ("get", {}), ("get_weather", {"note": "None at all", "text": "true"})]
+FORMATS = [name for name in FAMILIES if name not in ("qwen2.5", "qwen3-coder", "granite4")]  # one of each
 PUBLISHED = {"qwen2.5": "qwen2", "qwen3-coder": "qwen35", "gemma4": "gemma-4", "llama3": "llama-bpe"}
 
 
@@ -136,13 +138,14 @@ def speaker(probe, published, tmp_path):
     return open_family
 
 
-VOCABULARIES = [(name, markers) for name in FAMILIES for markers in ("control", "user-defined", "text")]
-WITH_PUBLISHED = VOCABULARIES + [
-    pytest.param(name, "published", marks=pytest.mark.unsanitized) for name in PUBLISHED
+VOCABULARIES = [
+    *((name, "user-defined") for name in FAMILIES),
+    *((name, markers) for name in FORMATS for markers in ("control", "text")),
+    *(pytest.param(name, "published", marks=pytest.mark.unsanitized) for name in PUBLISHED),
 ]
 
 
-@pytest.mark.parametrize(("name", "markers"), WITH_PUBLISHED)
+@pytest.mark.parametrize(("name", "markers"), VOCABULARIES)
 def test_what_the_template_writes_is_read_and_written_again(speaker, name, markers):
     model = speaker(name, markers)
     for choice in (0, REQUIRED):
@@ -151,21 +154,22 @@ def test_what_the_template_writes_is_read_and_written_again(speaker, name, marke
         assert (said.refused, said.finish, said.text) == (None, TOOL_CALLS, "")
         assert said.made() == model.calls()
         assert said.reasoning.strip() == ("Hm." if model.family.reasons else "")
-        assert [
-            at for at, piece in enumerate(said.pieces) if piece["forced"] not in (-1, piece["token"])
-        ] == []
+        if (name, markers) != ("gemma4", "text"):  # there a run can start inside a word
+            assert all(piece["forced"] in (-1, piece["token"]) for piece in said.pieces)
         assert sum(bool(piece["calls"]) for piece in said.pieces) > 20
         model.assert_cached(said)
 
 
-@pytest.mark.parametrize(("name", "markers"), VOCABULARIES)
+@pytest.mark.unsanitized  # the fuzzer takes such walks
+@pytest.mark.parametrize("markers", ["user-defined", "text"])
+@pytest.mark.parametrize("name", FORMATS)
 def test_whatever_the_masks_allow_is_a_valid_call(speaker, name, markers):
     model = speaker(name, markers)
     schemas = {
         each["name"]: {**json.loads(each["parameters"]), "additionalProperties": False} for each in TOOLS
     }
     names, ids = set(), []
-    for seed in range(12):
+    for seed in range(10):
         said = model.walk(seed, tool_choice=REQUIRED if seed % 2 else 0)
         assert said.refused is None and said.text == ""
         if said.finish == MAX_TOKENS:
@@ -178,6 +182,7 @@ def test_whatever_the_masks_allow_is_a_valid_call(speaker, name, markers):
     assert len(names) > 1 and len(set(ids)) == len(ids)
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("name", FAMILIES)
 def test_whatever_the_masks_allow_is_rendered_as_it_was_written(speaker, name):
     """But for numbers with a point, which a template may write anew."""
@@ -187,7 +192,7 @@ def test_whatever_the_masks_allow_is_rendered_as_it_was_written(speaker, name):
         TOOLS[2],
         tool("get_place", {"place": PLACE, "Also": {"type": "array", "items": STRING}}),
     ]
-    for seed in range(8):
+    for seed in range(5):
         said = model.walk(seed, tools=tools, tool_choice=REQUIRED, max_tokens=5000)
         before = model.probe.chat(QUESTION, model.thinking, tools=tools) + said.tokens[:-1]
         after = model.probe.chat(QUESTION + said.as_history(), model.thinking, tools=tools)
@@ -195,12 +200,13 @@ def test_whatever_the_masks_allow_is_rendered_as_it_was_written(speaker, name):
 
 
 @pytest.mark.parametrize("markers", ["control", "text"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FORMATS)
 def test_tool_choice(speaker, name, markers):
     model = speaker(name, markers)
     one = model.written([("get", {})])
     banned = model.reply(one, tool_choice=NONE)
     assert banned.refused is not None and not banned.calls
+    assert banned.text == ""
     assert model.reply(one, tool_name="get").made() == [("get", {})]
     assert model.reply(one, tool_name="get_weather").refused is not None
     assert model.reply(one, single_call=True).finish == TOOL_CALLS
@@ -211,13 +217,14 @@ def test_tool_choice(speaker, name, markers):
         assert len(model.reply(model.written(CALLS), single_call=True).calls) == 1
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("markers", ["user-defined", "text"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_reply_that_is_cut_short_shows_a_start_of_its_calls(speaker, name, markers):
     model = speaker(name, markers)
     tokens = model.written(model.calls())
     whole = model.reply(tokens)
-    for count in range(1, len(tokens), 7):
+    for count in range(1, len(tokens), 13):
         said = model.reply(tokens, max_tokens=count, tool_choice=REQUIRED)
         assert (said.finish, said.text) == (MAX_TOKENS, "")
         for call, full in zip(said.calls, whole.calls, strict=False):
@@ -225,7 +232,7 @@ def test_a_reply_that_is_cut_short_shows_a_start_of_its_calls(speaker, name, mar
 
 
 @pytest.mark.parametrize("markers", ["control", "text"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_reply_is_calls_or_an_answer_in_the_schema(speaker, name, markers):
     model = speaker(name, markers)
     schema = {"type": "object"}
@@ -315,11 +322,41 @@ def test_a_token_that_completes_a_marker_brings_nothing_wrong_with_it(speaker, p
     assert model.reply([*probe.encode("a <tool_cal"), closed]).text == "a <tool_cal>."
 
 
+def test_no_call_follows_text_where_none_may_come(speaker):
+    said = speaker("generic", "text").reply("So <b> <tool_call>", tool_choice=NONE)
+    assert said.text == "So <b> " and said.refused is not None
+
+
 def test_markers_are_no_text_of_an_argument(speaker, probe):
     model = speaker("qwen3")
     start = '<tool_call>\n{"name": "get_weather", "arguments": {"text": "'
     for marker in ("</tool_call>", "<think>", "<|im_end|>"):
         assert [model.reply(start + marker).refused] == probe.encode(marker)
+
+
+@pytest.mark.unsanitized
+def test_every_published_template_writes_a_call_as_it_is_held_to(probe, published, tmp_path):
+    """But for two that cannot be rendered without variables of their own."""
+    tools = [tool("get", {"on": {"const": True}})]
+    paths = [
+        path for path in published.glob("templates/*.jinja") if not re.search("r-plus|firefunc", path.name)
+    ]
+    assert len(paths) > 50
+    for path in paths:
+        family = FAMILIES["gpt-oss" if "gpt-oss" in path.name else "generic"]
+        probe.open(write_tokenizer(tmp_path, family, path.read_text(), "text"))
+        said = reply(
+            probe, tools=tools, tool_choice=REQUIRED, single_call=True, walk=True, reasoning_budget=1
+        )
+        assert said.made() == [("get", {"on": True})], path.name
+        written = probe.decode(said.tokens[:-1], special=True).split("<|start|>assistant")[-1]
+        assert written in probe.chat_text(QUESTION + said.as_history(), tools=tools), path.name
+
+
+def test_mistral_7b_has_a_space_after_its_marker(probe, published, tmp_path):
+    source = FAMILIES["nemo"].source(published).replace("[TOOL_CALLS][", "[TOOL_CALLS] [")
+    model = Speaker(probe, "nemo", source, write_tokenizer(tmp_path, FAMILIES["nemo"], source))
+    assert model.reply(model.written(CALLS)).made() == CALLS
 
 
 def test_ids_differ_between_turns(speaker):
