@@ -153,17 +153,7 @@ static nb_status call_tool(uint64_t *digest) {
     nb_prompt prompt = chat_prompt;
     prompt.tools = &tool;
     prompt.tool_count = 1;
-    nb_generate_options options = sampling;
-    options.json_schema = tool.parameters;
-    options.stop_count = 0;
-    nb_generation *generation;
-    NB_TRY(nb_generation_create(session, &prompt, &options, &generation));
-    const nb_piece *piece;
-    nb_status status;
-    while ((status = nb_generation_next(generation, &piece)) == NB_OK && !piece->finish)
-        fold(digest, &piece->token, sizeof piece->token);
-    nb_generation_free(generation);
-    return status;
+    return use_generation(session, &prompt, digest);
 }
 
 static nb_status choose(uint64_t *digest) {
