@@ -56,15 +56,20 @@ static bool word_is(const nb_arguments *arguments, nb_text text) {
     return text.length == arguments->word_length && memcmp(arguments->word, text.data, text.length) == 0;
 }
 
-/* The word as JSON, if it spells a value of one of these types that is no string. */
+/* The word as JSON, if it spells a value of one of these types that is no string. Whatever the template
+ * writes, a model that writes null where that is allowed does not mean a string. */
 static const char *word_as_value(nb_arguments *arguments, unsigned types) {
     nb_value_words words = arguments->spec->words;
-    if (types & NB_TYPE_BOOLEAN && word_is(arguments, nb_text_of(words.true_word)))
-        return "true";
-    if (types & NB_TYPE_BOOLEAN && word_is(arguments, nb_text_of(words.false_word)))
-        return "false";
-    if (types & NB_TYPE_NULL && word_is(arguments, nb_text_of(words.null_word)))
-        return "null";
+    const struct {
+        unsigned type;
+        const char *json, *own;
+    } constants[] = {{NB_TYPE_TRUE, "true", words.true_word},
+                     {NB_TYPE_FALSE, "false", words.false_word},
+                     {NB_TYPE_NULL, "null", words.null_word}};
+    for (size_t i = 0; i < NB_COUNT(constants); i++)
+        if (types & constants[i].type && (word_is(arguments, nb_text_of(constants[i].json)) ||
+                                          word_is(arguments, nb_text_of(constants[i].own))))
+            return constants[i].json;
     char *end = arguments->word + arguments->word_length;
     *end = '\0';
     yyjson_val number;

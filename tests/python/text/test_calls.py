@@ -185,12 +185,14 @@ def test_whatever_the_masks_allow_is_a_valid_call(speaker, name, markers):
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("name", FAMILIES)
 def test_whatever_the_masks_allow_is_rendered_as_it_was_written(speaker, name):
-    """But for numbers with a point, which a template may write anew."""
     model = speaker(name)
     tools = [
         TOOLS[0],
         TOOLS[2],
-        tool("get_place", {"place": PLACE, "Also": {"type": "array", "items": STRING}}),
+        tool(
+            "get_place",
+            {"place": PLACE, "scale": {"type": "number"}, "Also": {"type": "array", "items": STRING}},
+        ),
     ]
     for seed in range(5):
         said = model.walk(seed, tools=tools, tool_choice=REQUIRED, max_tokens=5000)
@@ -357,6 +359,30 @@ def test_mistral_7b_has_a_space_after_its_marker(probe, published, tmp_path):
     source = FAMILIES["nemo"].source(published).replace("[TOOL_CALLS][", "[TOOL_CALLS] [")
     model = Speaker(probe, "nemo", source, write_tokenizer(tmp_path, FAMILIES["nemo"], source))
     assert model.reply(model.written(CALLS)).made() == CALLS
+
+
+@pytest.mark.parametrize(
+    ("types", "text", "value"),
+    [
+        (["string"], "12", "12"),
+        (["string"], "", ""),
+        (["string"], "\n{\n", "\n{\n"),
+        (["string", "integer"], "12", 12),
+        (["string", "integer"], "12 High St", "12 High St"),
+        (["string", "integer"], "012", "012"),
+        (["string", "integer"], "a" * 600 + " b", "a" * 600 + " b"),
+        (["string", "null"], "None", None),
+        (["string", "null"], "null", None),
+        (["string", "null"], "True", "True"),
+        (["string", "array"], '["\\n", null]', ["\n", None]),
+        (["boolean"], "False", False),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_the_schema_gives_an_xml_value_its_type(speaker, types, text, value):
+    call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    said = speaker("qwen3-coder").reply(call, [tool("f", {"a": {"type": types}})])
+    assert said.made() == [("f", {"a": value})]
 
 
 def test_ids_differ_between_turns(speaker):
