@@ -102,6 +102,34 @@ def test_greedy_text_is_that_of_transformers(tiny, model):
         assert "".join(model.generate(prompt, 20)) == tokenizer.decode(answer.tolist())
 
 
+@pytest.mark.parametrize(("presence", "frequency", "repeat"), [(0.7, 0, 1), (0, 0.4, 1), (-0.5, 0.6, 1.3)])
+def test_penalties_and_biases_follow_their_definitions(tiny, model, presence, frequency, repeat):
+    reference, prompt, biases = llamas.load(tiny), [5, 6, 7], {1: -np.inf, 40: 2.5, 41: 2, 42: 1.5}
+    answer = []
+    for _ in range(25):
+        logits = llamas.logits_of(reference, prompt + answer)[-1]
+        logits[list(biases)] += list(biases.values())
+        repeated = list(set(prompt + answer))
+        logits[repeated] *= repeat ** -np.sign(logits[repeated])
+        counts = np.bincount(np.array(answer, int), minlength=len(logits))
+        answer.append(int(np.argmax(logits - counts * frequency - (counts > 0) * presence)))
+    penalties = {"presence_penalty": presence, "frequency_penalty": frequency, "repeat_penalty": repeat}
+    text = "".join(model.generate(prompt, 25, logit_bias=biases, **penalties))
+    assert text == model.detokenize(answer) != "".join(model.generate(prompt, 25, logit_bias=biases))
+
+
+def test_bad_biases_and_bans_that_leave_no_token_are_refused(model):
+    (letter,) = model.tokenize("a")
+    for settings, cause in [
+        ({"logit_bias": {331: 1}}, "outside the vocabulary of 331"),
+        ({"logit_bias": {3: np.nan}}, "must be finite"),
+        ({"presence_penalty": np.inf}, "presence_penalty must be"),
+        ({"logit_bias": {letter: -np.inf, letter + 1: -np.inf}, "regex": "[ab]"}, "is banned"),
+    ]:
+        with pytest.raises(Error, match=cause):
+            list(model.generate("hi", 3, **settings))
+
+
 def sample(model, seed):
     return model.generate(f"prompt {seed % 2}", 24, temperature=1.5, seed=seed)
 
