@@ -2,9 +2,10 @@
 
     python bench/json_schemas.py JSONSCHEMABENCH/maskbench/data [--tokenizer MODEL]
 
-A schema passes if it compiles, each of its valid examples is accepted, and each invalid one is refused. With a
-tokenizer each token must be in its mask, as in MaskBench's own runner. Without one the bytes are matched, which is
-quicker. Either way the matcher must also be able to end after a valid example, which that runner does not ask.
+A schema passes if it compiles, each of its valid examples is accepted, and each invalid one is refused.
+With a tokenizer each token must be in its mask, as in MaskBench's own runner. Without one the bytes are
+matched, which is quicker. Either way the matcher must also be able to end after a valid example, which that
+runner does not ask.
 """
 
 import argparse

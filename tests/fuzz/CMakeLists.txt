@@ -39,7 +39,7 @@ add_library(server STATIC ${server} ${root}/tools/common/options.c ${root}/tools
             ${root}/tools/common/text.c)
 add_library(support OBJECT support.c)
 
-foreach(name gguf safetensors lora settings litert tokenizer jinja calls regex requests table hub)
+foreach(name gguf safetensors lora settings litert tokenizer jinja calls regex schema requests table hub)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} support server parsers)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer

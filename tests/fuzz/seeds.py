@@ -1,6 +1,7 @@
 """Writes each target's seeds and dictionary into the fuzzers' build folder. support.h gives their form."""
 
 import json
+import random
 import re
 import shutil
 import struct
@@ -15,6 +16,7 @@ import safetensors.numpy
 import bare_files as bare
 import litert_files as litert
 import templates
+from random_schemas import random_schema
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(sys.argv[1])
@@ -380,6 +382,14 @@ def agent_requests():
     yield "/v1/messages", short | {"output_config": {"format": format}, "metadata": {"user_id": "a"}}
     yield "/v1/messages", short | {"stream": True, "stop_sequences": ["b"], "thinking": {"type": "adaptive"}}
     yield "/v1/messages", short | tools | {"tool_choice": {"type": "tool", "name": "a"}}
+def schema_seeds():
+    schemas = [random_schema(random.Random(seed), depth=2) for seed in range(48)]
+    schemas += [
+        {"$id": "a://b/c/d", "items": {"$ref": "../e#f"}, "$defs": {"e": {"$id": "/e", "$anchor": "f"}}},
+        {"$schema": "/draft-04/", "items": [{"format": "date"}], "dependencies": {"a": ["b"]}},
+        {"type": "array", "items": {"enum": [1e-7, "a"], "nullable": True}, "uniqueItems": True},
+    ]
+    return [f'{json.dumps(schema)}\n{{"a":[1.5,"\\n"],"b":null}}'.encode() for schema in schemas]
 
 
 def requests_seeds():
@@ -500,6 +510,7 @@ TARGETS = {
     "jinja": (jinja_seeds, ["src/text/jinja/*.c"]),
     "regex": (regex_seeds, ["src/grammar/regex/*.c"]),
     "calls": (calls_seeds, ["src/text/calls/*.[ch]"]),
+    "schema": (schema_seeds, ["src/grammar/schema/keywords.c", "src/grammar/schema/references.c"]),
     "requests": (requests_seeds, ["tools/server/**/*.c"]),
     "table": (table_seeds, ["tools/tables/csv*.c", "tools/tables/json*.c"]),
     "hub": (hub_seeds, ["src/hub/name.c", "src/hub/choose.c"]),

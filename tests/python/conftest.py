@@ -215,3 +215,12 @@ def matcher():
 
     with GrammarProbe(BUILD) as probe:
         yield probe
+
+
+@pytest.fixture(scope="module")
+def small_vocabulary(matcher, tmp_path_factory):
+    """The matcher, with so few tokens that sampling through its masks is quick."""
+    from schema_checks import open_small_vocabulary
+
+    open_small_vocabulary(matcher, tmp_path_factory.mktemp("vocabulary"))
+    return matcher

@@ -64,16 +64,23 @@ void nb_schema_fail(nb_compiler *c, nb_status status, yyjson_val *where, const c
 }
 
 void nb_schema_too_complex(nb_compiler *c, yyjson_val *where) {
+    if (where && yyjson_is_arr(nb_schema_parent(c, where))) /* a branch is no more to blame than the others */
+        where = nb_schema_parent(c, where);
     nb_schema_fail(
         c, NB_ERROR_LIMIT, where,
         "makes too many cases; use fewer of oneOf, not, if and dependencies together, or give each "
         "branch a required property with its own const");
 }
 
+_Noreturn static void fail_for_size(nb_compiler *c) {
+    nb_schema_fail(c, NB_ERROR_LIMIT, NULL,
+                   "takes too much work to compile; make it smaller, or use anyOf in place of oneOf");
+}
+
 void nb_schema_spend(nb_compiler *c, uint64_t steps) {
     c->steps += steps;
     if (c->steps > MAX_STEPS || c->arena.bytes > MAX_BYTES)
-        nb_schema_too_complex(c, NULL);
+        fail_for_size(c);
     nb_status status = nb_grammar_status(c->grammar);
     if (status != NB_OK)
         nb_schema_fail(c, status, NULL, NULL);
@@ -81,7 +88,7 @@ void nb_schema_spend(nb_compiler *c, uint64_t steps) {
 
 void *nb_schema_allocate(nb_compiler *c, size_t count, size_t item_bytes) {
     if (nb_size_add(c->arena.bytes, nb_size_mul(count, item_bytes)) > MAX_BYTES)
-        nb_schema_too_complex(c, NULL);
+        fail_for_size(c);
     void *memory = nb_arena_array(&c->arena, count, item_bytes);
     if (!memory)
         nb_schema_fail(c, NB_ERROR_MEMORY, NULL, NULL);
@@ -99,4 +106,32 @@ void *nb_schema_grow(nb_compiler *c, void *items, size_t count, size_t item_byte
 void nb_schema_push(nb_compiler *c, void *pointer) {
     if (nb_buffer_append(&c->stack, (const void *)&pointer, sizeof pointer) != NB_OK)
         nb_schema_fail(c, NB_ERROR_MEMORY, NULL, NULL);
+}
+
+bool nb_schema_recall(nb_compiler *c, nb_text key, unsigned variant, nb_rule *rule) {
+    nb_schema_spend(c, c->known_rule_count * (1 + key.length / 256) / 4);
+    for (size_t i = 0; i < c->known_rule_count; i++)
+        if (c->known_rules[i].variant == variant && nb_same_text(c->known_rules[i].key, key)) {
+            *rule = c->known_rules[i].rule;
+            return true;
+        }
+    return false;
+}
+
+nb_rule nb_schema_remember(nb_compiler *c, nb_text key, unsigned variant, nb_rule rule) {
+    key.data = memcpy(nb_schema_allocate(c, key.length + 1, 1), key.data, key.length);
+    NB_APPEND(c, c->known_rules, c->known_rule_count, (nb_known_rule){key, variant, rule});
+    return rule;
+}
+
+nb_status nb_schema_pattern(nb_compiler *c, nb_text pattern, nb_regex_kind kind, nb_spelling spelling,
+                            nb_rule *rule) {
+    unsigned variant = 1 + (kind << 4 | spelling);
+    if (nb_schema_recall(c, pattern, variant, rule))
+        return NB_OK;
+    nb_status status = nb_rule_regex(c->grammar, pattern, kind, spelling, rule);
+    nb_schema_spend(c, pattern.length);
+    if (status == NB_OK)
+        nb_schema_remember(c, pattern, variant, *rule);
+    return status;
 }

@@ -71,10 +71,8 @@ struct nb_formula {
         };
         struct {
             nb_text pattern;
-            const char *hint;    /* of a format: a pattern that all hold which any checker takes for one */
-            bool is_format;      /* so `pattern` is for the whole text */
-            nb_rule rules[2][2]; /* by whether it holds, and by spelling */
-            bool has_rule[2][2];
+            const char *hint; /* of a format: a pattern that all hold which any checker takes for one */
+            bool is_format;   /* so `pattern` is for the whole text */
         };
         struct {
             uint32_t first, end;
@@ -118,6 +116,12 @@ typedef struct nb_interval {
     bool low_is_open, high_is_open;
 } nb_interval;
 
+/* The one string that a shape is, or that its member `key` must be. */
+typedef struct nb_tag {
+    nb_text key;
+    const nb_text *value; /* NULL if there is no such string */
+} nb_tag;
+
 /* A schema with an $id, or with an anchor after the "#". */
 typedef struct nb_resource {
     const char *uri;
@@ -128,6 +132,13 @@ typedef struct nb_member_types {
     nb_text key;
     unsigned types;
 } nb_member_types;
+
+/* A rule that took work to build, and what it was built from. */
+typedef struct nb_known_rule {
+    nb_text key;
+    unsigned variant;
+    nb_rule rule;
+} nb_known_rule;
 
 typedef struct nb_compiler {
     nb_grammar *grammar;
@@ -153,6 +164,8 @@ typedef struct nb_compiler {
     nb_formula *anything, *nothing, *any_string;
     nb_term any_value;
     nb_shape whole_types[7];
+    nb_known_rule *known_rules;
+    size_t known_rule_count;
     nb_term **postponed; /* declared, and not yet written */
     size_t postponed_count;
     nb_member_types *member_types; /* of an outermost object with raw strings */
@@ -175,6 +188,10 @@ void *nb_schema_grow(nb_compiler *c, void *items, size_t count, size_t item_byte
     ((items) = nb_schema_grow(c, items, count, sizeof(__typeof__(*(items)))),                                \
      (items)[(count)++] = (__VA_ARGS__))
 
+static inline bool nb_same_text(nb_text a, nb_text b) {
+    return a.length == b.length && memcmp(a.data, b.data, a.length) == 0;
+}
+
 void nb_schema_push(nb_compiler *c, void *pointer);
 
 static inline size_t nb_stack_size(const nb_compiler *c) {
@@ -189,6 +206,13 @@ static inline void **nb_stack(const nb_compiler *c) {
 static inline void nb_stack_cut(nb_compiler *c, size_t size) {
     c->stack.length = size * sizeof(void *);
 }
+
+/* Schemas repeat their patterns and their ranges, so each is built once. `key` is copied. */
+bool nb_schema_recall(nb_compiler *c, nb_text key, unsigned variant, nb_rule *rule);
+nb_rule nb_schema_remember(nb_compiler *c, nb_text key, unsigned variant, nb_rule rule);
+/* nb_rule_regex, through those two. */
+nb_status nb_schema_pattern(nb_compiler *c, nb_text pattern, nb_regex_kind kind, nb_spelling spelling,
+                            nb_rule *rule);
 
 /* NULL for the root. */
 yyjson_val *nb_schema_parent(const nb_compiler *c, yyjson_val *value);
@@ -254,6 +278,7 @@ bool nb_number_is_possible(nb_compiler *c, const nb_shape *shape);
 bool nb_array_is_possible(nb_compiler *c, const nb_shape *shape);
 bool nb_object_is_possible(nb_compiler *c, const nb_shape *shape);
 
+nb_tag nb_shape_tag(nb_compiler *c, const nb_shape *shape);
 bool nb_string_has(nb_compiler *c, const nb_shape *shape, nb_text text);
 bool nb_number_has(nb_compiler *c, const nb_shape *shape, nb_number value);
 

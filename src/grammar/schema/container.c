@@ -87,7 +87,9 @@ static state *find(machine *m, state wanted) {
     nb_schema_spend(m->c, 4);
     if (low == m->count || compare(&m->states[low], &wanted) != 0) {
         if (m->count == MAX_STATES)
-            nb_schema_too_complex(m->c, NULL);
+            nb_schema_fail(m->c, NB_ERROR_LIMIT, NULL,
+                           "has too much to count in one array or object; lower or remove its maxItems, "
+                           "maxProperties, minContains or maxContains");
         nb_schema_spend(m->c, (m->count - low) / 32);
         m->states = nb_schema_grow(m->c, m->states, m->count, sizeof *m->states);
         memmove(m->states + low + 1, m->states + low, (m->count++ - low) * sizeof *m->states);

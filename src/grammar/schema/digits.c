@@ -210,12 +210,19 @@ static nb_rule magnitudes(nb_grammar *grammar, nb_interval range, unsigned forms
 }
 
 nb_rule nb_range_rule(nb_compiler *c, nb_interval range, unsigned forms) {
+    char name[128];
+    nb_text key = {name, (size_t)snprintf(name, sizeof name, "%La %d %La %d %u", range.low, range.low_is_open,
+                                          range.high, range.high_is_open, forms)};
+    nb_rule rule;
+    if (nb_schema_recall(c, key, 0, &rule))
+        return rule;
     nb_schema_spend(c, forms == NB_AS_INTEGER ? 200 : 1000);
     nb_grammar *grammar = c->grammar;
     nb_interval mirrored = {-range.high, -range.low, range.high_is_open, range.low_is_open};
     nb_rule negative = range.low < 0 ? magnitudes(grammar, mirrored, forms, 1) : NB_RULE_NOTHING;
-    return NB_CHOICE(grammar, magnitudes(grammar, range, forms, 0),
+    rule = NB_CHOICE(grammar, magnitudes(grammar, range, forms, 0),
                      NB_SEQUENCE(grammar, nb_rule_literal(grammar, "-"), negative));
+    return nb_schema_remember(c, key, 0, rule);
 }
 
 nb_rule nb_constant_rule(nb_compiler *c, nb_number value, bool as_integer) {

@@ -9,8 +9,9 @@
 #define DATE "(" YEAR "-" DAY "|" LEAP_YEAR "-02-29)"
 #define MINUTE "([01][0-9]|2[0-3]):[0-5][0-9]"
 #define TIME MINUTE ":[0-5][0-9](\\.[0-9]{1,9})?([Zz]|[+-]" MINUTE ")"
-#define SOME "[0-9]{1,9}"
-#define HOURS "T(" SOME "H(" SOME "M(" SOME "S)?)?|" SOME "M(" SOME "S)?|" SOME "S)"
+#define SOME "[0-9]{1,6}" /* so that the sum fits the types that parsers have for it */
+#define SECONDS "[0-9]{1,8}S"
+#define HOURS "T(" SOME "H(" SOME "M(" SECONDS ")?)?|" SOME "M(" SECONDS ")?|" SECONDS ")"
 #define DAYS "(" SOME "Y(" SOME "M(" SOME "D)?)?|" SOME "M(" SOME "D)?|" SOME "D)"
 
 #define LABEL "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
@@ -51,7 +52,7 @@
 /* Valid regular expressions are no regular language. These have groups two deep, and simple ranges. */
 #define ESCAPE "\\\\[dDsSwWnrt.*+?^$|(){}\\[\\]\\\\/-]"
 #define CLASS "\\[\\^?([^\\[\\]\\\\^&~|-]|" ESCAPE "|a-[fz]|A-[FZ]|[01]-9)+-?\\]"
-#define REPEAT "([*+?]\\??|\\{[0-9]{1,2},?\\}|\\{[01],[1-9][0-9]?\\})?"
+#define REPEAT "([*+?]\\??|\\{[0-9]{1,2},?\\}|\\{([01],[1-9]|2,[2-9]|3,[3-9]|[0-9],[1-9][0-9]{1,2})\\})?"
 #define REGEX(group) "([|^$]|([^\\\\|^$*+?(){}\\[\\]]|" ESCAPE "|" CLASS group ")" REPEAT ")*"
 #define GROUP_OF(inside) "|\\((\\?:)?" inside "\\)"
 

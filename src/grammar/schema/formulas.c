@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { MAX_CONSTANT_DEPTH = 24 };
+enum { MAX_CONSTANT_DEPTH = 48 };
 
 nb_formula *nb_formula_new(nb_compiler *c, nb_formula model) {
     nb_formula *formula = nb_schema_allocate(c, 1, sizeof *formula);

@@ -177,15 +177,11 @@ static nb_formula *read_multiple(nb_compiler *c, keyword at) {
 
 /* `source` is the pattern, or a value whose key is. */
 static nb_formula *pattern(nb_compiler *c, nb_text text, yyjson_val *source) {
-    nb_formula atom = {.kind = NB_PATTERN, .types = NB_TYPE_STRING, .source = source, .pattern = text};
-    nb_spelling spelling = nb_string_spelling(c);
-    nb_status status =
-        nb_rule_regex(c->grammar, text, NB_REGEX_SEARCH, spelling, &atom.rules[true][spelling]);
-    nb_schema_spend(c, text.length);
-    atom.has_rule[true][spelling] = true;
+    nb_status status = nb_schema_pattern(c, text, NB_REGEX_SEARCH, nb_string_spelling(c), &(nb_rule){0});
     if (status == NB_OK)
-        return nb_formula_new(c, atom);
-    const char *reason = nb_arena_format(&c->arena, "cannot be enforced: %s", nb_error_message());
+        return nb_formula_new(
+            c, (nb_formula){.kind = NB_PATTERN, .types = NB_TYPE_STRING, .source = source, .pattern = text});
+    const char *reason = nb_arena_format(&c->arena, "is refused: %s", nb_error_message());
     if (!reason)
         nb_schema_fail(c, NB_ERROR_MEMORY, NULL, NULL);
     return nb_formula_refusal(c, status, source, reason);
@@ -347,6 +343,13 @@ static nb_formula *read_dependencies(nb_compiler *c, keyword at) {
     return read_map(c, at, read_dependency);
 }
 
+/* OpenAPI's. Its property must be there, though Pydantic does not list it as required if it has a default. */
+static nb_formula *read_discriminator(nb_compiler *c, keyword at) {
+    yyjson_val *name = nb_json_get(at.value, "propertyName");
+    bool has_branches = nb_json_get(at.schema, "oneOf") || nb_json_get(at.schema, "anyOf");
+    return yyjson_is_str(name) && has_branches ? nb_formula_required(c, nb_json_string(name)) : c->anything;
+}
+
 /* ---- What no other keyword has evaluated ---- */
 
 enum { MAX_MERGED_SCHEMAS = 64 };
@@ -408,7 +411,7 @@ static nb_formula *read_unevaluated(nb_compiler *c, keyword at) {
 
 /* The order in which a schema's keywords apply. Those that rule out most come first, so that fewer shapes
  * are multiplied. Within a stage the schema's own order holds, which becomes the order of the keys. */
-typedef enum stage { TYPES, LIMITS, STRUCTURE, OTHERS, CONDITIONS, STAGE_COUNT } stage;
+typedef enum stage { TYPES, LIMITS, STRUCTURE, OTHERS, BRANCHES, CONDITIONS, STAGE_COUNT } stage;
 
 static const struct keyword_row {
     const char *name;
@@ -434,6 +437,7 @@ static const struct keyword_row {
     {"minProperties", read_least, NB_TYPE_OBJECT, LIMITS, 4, 2020},
     {"maxProperties", read_most, NB_TYPE_OBJECT, LIMITS, 4, 2020},
     {"required", read_required, NB_TYPE_OBJECT, LIMITS, 4, 2020},
+    {"discriminator", read_discriminator, NB_TYPE_OBJECT, LIMITS, 0, 0},
     {"properties", read_properties, NB_TYPE_OBJECT, STRUCTURE, 4, 2020},
     {"prefixItems", read_prefix, NB_TYPE_ARRAY, STRUCTURE, 2020, 2020},
     {"items", read_items, NB_TYPE_ARRAY, STRUCTURE, 4, 2020},
@@ -441,8 +445,8 @@ static const struct keyword_row {
     {"$recursiveRef", read_dynamic_reference, NB_TYPE_ANY, STRUCTURE, 2019, 2019},
     {"$dynamicRef", read_dynamic_reference, NB_TYPE_ANY, STRUCTURE, 2020, 2020},
     {"allOf", read_all_of, NB_TYPE_ANY, STRUCTURE, 4, 2020},
-    {"anyOf", read_any_of, NB_TYPE_ANY, STRUCTURE, 4, 2020},
-    {"oneOf", read_one_of, NB_TYPE_ANY, STRUCTURE, 4, 2020},
+    {"anyOf", read_any_of, NB_TYPE_ANY, BRANCHES, 4, 2020},
+    {"oneOf", read_one_of, NB_TYPE_ANY, BRANCHES, 4, 2020},
     {"patternProperties", read_pattern_properties, NB_TYPE_OBJECT, OTHERS, 4, 2020},
     {"additionalProperties", read_additional_properties, NB_TYPE_OBJECT, OTHERS, 4, 2020},
     {"unevaluatedProperties", read_unevaluated, NB_TYPE_OBJECT, OTHERS, 2019, 2020},

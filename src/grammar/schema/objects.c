@@ -14,10 +14,6 @@ static bool requires_name(const nb_shape *fact) {
     return has_name(fact->atom) && fact->holds == (fact->atom->kind == NB_REQUIRED);
 }
 
-static bool same_text(nb_text a, nb_text b) {
-    return a.length == b.length && memcmp(a.data, b.data, a.length) == 0;
-}
-
 /* Checkers may disagree on whether a key matches a pattern. Such a key must obey an NB_MEMBERS that holds,
  * and cannot be the one to fail another. So this gives the keys that surely do not match for the first, and
  * those that surely do for the second. */
@@ -47,9 +43,9 @@ static nb_term *member_term(nb_compiler *c, const nb_shape *shape, nb_text name)
         nb_formula *atom = fact->atom;
         if (atom->kind == NB_MEMBERS && fact->holds && is_about(c, fact, name))
             nb_schema_push(c, atom->child);
-        else if (atom->kind == NB_PROPERTY && same_text(atom->name, name))
+        else if (atom->kind == NB_PROPERTY && nb_same_text(atom->name, name))
             nb_schema_push(c, fact->holds ? atom->child : nb_formula_not(c, atom->child));
-        else if (atom->kind == NB_REQUIRED && !fact->holds && same_text(atom->name, name))
+        else if (atom->kind == NB_REQUIRED && !fact->holds && nb_same_text(atom->name, name))
             nb_schema_push(c, c->nothing);
     }
     nb_schema_spend(c, length * (1 + name.length / 256) / 4);
@@ -90,6 +86,23 @@ bool nb_object_is_possible(nb_compiler *c, const nb_shape *shape) {
             return false;
     }
     return true;
+}
+
+static const nb_text *only_text(const nb_shape *shape) {
+    const nb_formula *listed = nb_shape_find(shape, NB_TEXTS);
+    return listed && listed->count == 1 ? listed->texts : NULL;
+}
+
+nb_tag nb_shape_tag(nb_compiler *c, const nb_shape *shape) {
+    nb_tag tag = {{"", 0}, only_text(shape)};
+    for (const nb_shape *fact = shape; fact->atom && !tag.value; fact = fact->older) {
+        if (!requires_name(fact))
+            continue;
+        nb_term *value = member_term(c, shape, fact->atom->name);
+        if (nb_term_is_possible(c, value) && value->solution == NB_SOLVED && value->shape_count == 1)
+            tag = (nb_tag){fact->atom->name, only_text(value->shapes[0])};
+    }
+    return tag;
 }
 
 /* ---- Named keys ---- */
@@ -134,7 +147,7 @@ static named_key *list_keys(nb_compiler *c, const nb_shape *shape, size_t *count
         return NULL;
     qsort(keys, mentions, sizeof *keys, nb_compare_texts);
     for (size_t i = 0; i < mentions; i++) {
-        if (!*count || !same_text(keys[*count - 1].name, keys[i].name))
+        if (!*count || !nb_same_text(keys[*count - 1].name, keys[i].name))
             keys[(*count)++] = keys[i];
         named_key *kept = &keys[*count - 1];
         kept->rank = NB_MIN(kept->rank, keys[i].rank);

@@ -40,6 +40,7 @@ static size_t scheme_length(const char *uri) {
 
 /* As in RFC 3986, but dots count only at the start of `reference`. `base` has no fragment. */
 static char *absolute(nb_compiler *c, const char *base, const char *reference) {
+    nb_schema_spend(c, strlen(base) / 4);
     if (scheme_length(reference))
         return join(c, "", 0, reference);
     if (reference[0] == '#' || !reference[0])

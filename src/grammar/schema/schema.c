@@ -47,7 +47,8 @@ static nb_status run(nb_compiler *c, size_t value_count, nb_rule *rule) {
     nb_schema_spend(c, 0);
     if (*rule == NB_RULE_NOTHING)
         nb_schema_fail(c, NB_ERROR_ARGUMENT, NULL,
-                       c->options.object_only ? "allows no object" : "allows no value");
+                       c->options.object_only ? "allows no object that can be generated"
+                                              : "allows no value that can be generated");
     return NB_OK;
 }
 

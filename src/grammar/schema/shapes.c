@@ -137,14 +137,27 @@ static bool overlaps(nb_compiler *c, nb_shape *shape, nb_formula *formula) {
     return found;
 }
 
+static bool are_told_apart(nb_tag a, nb_tag b) {
+    return a.value && b.value && nb_same_text(a.key, b.key) && !nb_same_text(*a.value, *b.value);
+}
+
+/* Each branch less all others. A long oneOf mostly has tags, which spare trying each pair. */
 static void apply_one(nb_compiler *c, nb_shape *shape, const nb_formula *list) {
     size_t base = nb_stack_size(c);
+    nb_tag *tags = nb_schema_allocate(c, list->count, sizeof *tags);
+    for (size_t i = 0; i < list->count && list->count > 2; i++) {
+        apply(c, shape, list->parts[i], true);
+        if (nb_stack_size(c) == base + 1)
+            tags[i] = nb_shape_tag(c, nb_stack(c)[base]);
+        nb_stack_cut(c, base);
+    }
     for (size_t i = 0; i < list->count; i++) {
         size_t first = nb_stack_size(c);
         apply(c, shape, list->parts[i], true);
         drop_impossible(c, first);
+        nb_schema_spend(c, tags[i].value ? list->count * (1 + tags[i].value->length / 64) / 2 : 0);
         for (size_t other = 0; other < list->count && nb_stack_size(c) > first; other++)
-            if (other != i)
+            if (other != i && !are_told_apart(tags[i], tags[other]))
                 narrow(c, first, list->parts[other], false);
         limit_count(c, base, list);
     }

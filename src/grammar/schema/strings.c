@@ -8,25 +8,20 @@ nb_spelling nb_string_spelling(const nb_compiler *c) {
 /* Checkers disagree on some texts, and neither a pattern nor its negation allows those. So for a fact that
  * holds this is what all checkers match, and for one that does not, what any does. */
 static nb_rule pattern_rule(nb_compiler *c, const nb_shape *fact, nb_spelling spelling) {
-    nb_formula *atom = fact->atom;
-    nb_rule *rule = &atom->rules[fact->holds][spelling];
-    if (atom->has_rule[fact->holds][spelling])
-        return *rule;
+    const nb_formula *atom = fact->atom;
     bool by_hint = atom->hint && !fact->holds;
     nb_text pattern = by_hint ? (nb_text){atom->hint, strlen(atom->hint)} : atom->pattern;
     nb_regex_kind kind = fact->holds ? NB_REGEX_SEARCH : NB_REGEX_SEARCH_WIDE;
-    nb_schema_spend(c, pattern.length);
-    nb_status status = nb_rule_regex(c->grammar, pattern, atom->is_format && !by_hint ? NB_REGEX_WHOLE : kind,
-                                     spelling, rule);
+    nb_rule rule = NB_RULE_NOTHING;
+    nb_status status =
+        nb_schema_pattern(c, pattern, atom->is_format && !by_hint ? NB_REGEX_WHOLE : kind, spelling, &rule);
     if (status != NB_OK)
         nb_schema_fail(c, status, NULL, NULL);
-    if (!fact->holds &&
-        memchr(pattern.data, '$', pattern.length)) { /* to Python, also before a last line end */
-        nb_rule line_end = nb_rule_text(c->grammar, (nb_text){"\n", 1}, spelling);
-        *rule = NB_SEQUENCE(c->grammar, *rule, nb_rule_optional(c->grammar, line_end));
-    }
-    atom->has_rule[fact->holds][spelling] = true;
-    return *rule;
+    if (fact->holds || !memchr(pattern.data, '$', pattern.length))
+        return rule;
+    /* To Python, $ also matches before a last line end. */
+    nb_rule line_end = nb_rule_text(c->grammar, (nb_text){"\n", 1}, spelling);
+    return NB_SEQUENCE(c->grammar, rule, nb_rule_optional(c->grammar, line_end));
 }
 
 bool nb_string_has(nb_compiler *c, const nb_shape *shape, nb_text text) {

@@ -15,7 +15,7 @@ nb_rule nb_schema_literal(nb_compiler *c, const char *text) {
 nb_rule nb_schema_regex(nb_compiler *c, const char *pattern) {
     nb_rule rule = NB_RULE_NOTHING;
     nb_text text = {pattern, strlen(pattern)};
-    nb_status status = nb_rule_regex(c->grammar, text, NB_REGEX_WHOLE, NB_SPELL_UTF8, &rule);
+    nb_status status = nb_schema_pattern(c, text, NB_REGEX_WHOLE, NB_SPELL_UTF8, &rule);
     if (status != NB_OK)
         nb_schema_fail(c, status, NULL, NULL);
     return rule;
