@@ -382,6 +382,8 @@ def agent_requests():
     yield "/v1/messages", short | {"output_config": {"format": format}, "metadata": {"user_id": "a"}}
     yield "/v1/messages", short | {"stream": True, "stop_sequences": ["b"], "thinking": {"type": "adaptive"}}
     yield "/v1/messages", short | tools | {"tool_choice": {"type": "tool", "name": "a"}}
+
+
 def schema_seeds():
     schemas = [random_schema(random.Random(seed), depth=2) for seed in range(48)]
     schemas += [

@@ -105,6 +105,9 @@ bool nb_formula_has_text(const nb_formula *texts, nb_text text) {
 }
 
 nb_number nb_number_of(yyjson_val *value) {
+    const char *huge = yyjson_get_raw(value); /* an integer past 64 bits, or a number past any double */
+    if (huge)
+        return strpbrk(huge, ".eE") ? copysignl(INFINITY, *huge == '-' ? -1 : 1) : strtold(huge, NULL);
     if (yyjson_is_uint(value))
         return yyjson_get_uint(value);
     if (yyjson_is_sint(value))
@@ -152,6 +155,9 @@ static nb_formula *any_equal(nb_compiler *c, yyjson_val *first, size_t count, un
     unsigned types = 0;
     yyjson_val *value = first;
     for (size_t i = 0; i < count; i++, value = unsafe_yyjson_get_next(value)) {
+        if (yyjson_is_raw(value))
+            return nb_formula_refusal(c, NB_ERROR_UNSUPPORTED, value,
+                                      "cannot be enforced past 64 bits; make it a string");
         if (yyjson_is_arr(value))
             nb_formula_add(c, any, equal_array(c, value, depth + 1));
         else if (yyjson_is_obj(value))

@@ -132,10 +132,11 @@ static nb_formula *read_if(nb_compiler *c, keyword at) {
 /* ---- Numbers, counts and strings ---- */
 
 static nb_formula *read_bound(nb_compiler *c, keyword at, bool is_upper, bool is_exclusive) {
-    if (!yyjson_is_num(at.value) || isnan(yyjson_get_num(at.value)))
+    bool is_rounded = yyjson_is_raw(at.value); /* perhaps outwards, so the limit itself is left out */
+    if (!(yyjson_is_num(at.value) || is_rounded) || isnan(nb_number_of(at.value)))
         return malformed(c, at.value, "must be a number");
     nb_formula *bound = nb_formula_bound(c, at.types, nb_number_of(at.value), is_upper);
-    bound->is_exclusive = is_exclusive;
+    bound->is_exclusive = is_exclusive || is_rounded;
     return bound;
 }
 

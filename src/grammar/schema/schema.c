@@ -8,7 +8,8 @@ static nb_status parse(nb_text text, yyjson_doc **document) {
         return NB_FAIL(NB_ERROR_LIMIT, "the schema has more than %d MiB", MAX_SCHEMA_BYTES >> 20);
     nb_json_fault fault;
     nb_json_bounds bounds = {MAX_SCHEMA_DEPTH, MAX_SCHEMA_VALUES};
-    nb_status status = nb_json_read_text(text, NB_JSON_AS_PYTHON, bounds, document, &fault);
+    nb_status status =
+        nb_json_read_text(text, NB_JSON_AS_PYTHON | YYJSON_READ_BIGNUM_AS_RAW, bounds, document, &fault);
     if (status == NB_ERROR_FORMAT)
         return NB_FAIL(NB_ERROR_ARGUMENT, "the schema is not JSON: %s, on line %zu", fault.cause, fault.line);
     if (status == NB_ERROR_LIMIT)

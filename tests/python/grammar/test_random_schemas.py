@@ -7,9 +7,12 @@ import os
 import random
 import re
 
+import pytest
+
 from grammar_probe import MAY_END, GrammarError
+from nibble import Error, Model
 from random_schemas import key_orders, random_schema, random_value
-from schema_checks import accepted, compile_schema, valid_samples, validator
+from schema_checks import accepted, compile_schema, parse, valid_samples, validator
 
 SEEDS = range(*map(int, os.environ.get("NIBBLE_SCHEMA_SEEDS", "0:150").split(":")))
 EMPTY = "allows no value|no text can match"
@@ -89,3 +92,21 @@ def test_numbers_keep_their_bounds_once_parsed(small_vocabulary):
         for text, result in zip(texts, small_vocabulary.match(texts), strict=True):
             assert result != MAY_END or validator(schema).is_valid(json.loads(text)), (schema, text)
         assert valid_samples(small_vocabulary, schema, rng, 2)
+
+
+@pytest.mark.unsanitized
+def test_what_a_random_model_samples_is_valid(tiny):
+    finished = 0
+    with Model(tiny, "cpu", threads=1) as model:
+        closers = {model.tokenize(text)[-1]: 4.0 for text in '"]}'}
+        for seed in SEEDS[::4]:
+            schema = random_schema(random.Random(seed))
+            settings = {"json_schema": schema, "temperature": 1, "seed": seed, "logit_bias": closers}
+            try:
+                text = "".join(model.generate("hi", 60, **settings))
+            except Error as error:
+                assert re.search("|".join([*REFUSALS, "cut short"]), str(error))
+                continue
+            assert validator(schema).is_valid(parse(text)), (json.dumps(schema), text)
+            finished += 1
+    assert finished > len(SEEDS[::4]) / 3

@@ -4,6 +4,7 @@ import datetime
 import enum
 import ipaddress
 import json
+import math
 import random
 import uuid
 from typing import Annotated, Literal, Union
@@ -89,6 +90,11 @@ CASES = {
     "64 bits": (
         {"exclusiveMaximum": 2**63 - 1, "minimum": -(2**63)},
         [2**63 - 2, 2**63 - 1, 2.0**63, -(2**63), -(2**63) - 1],
+    ),
+    "past 64 bits": ({**INTEGER, "minimum": -(2**128), "maximum": 2**65 - 1}, [2**65 - 9, 2**65, -5]),
+    "infinite bounds": (
+        {"minimum": -math.inf, "exclusiveMaximum": math.inf, "type": "number"},
+        [-1e308, 1e308, "a"],
     ),
     "constants": (
         {"enum": [2**53 + 1, 1e-07, 1e22, 0.1, 3, [1, {"a": None}]]},
@@ -292,6 +298,7 @@ REFUSED = {
         "unevaluatedProperties": False,
     },
     r'"\$ref" at #/\$ref names nothing in this schema, and no other is fetched': {"$ref": "other.json"},
+    '"const" at #/const cannot be enforced past 64 bits': {"const": 2**64 + 1},
     '"type" at #/items/type must be null, boolean': {"items": {"type": "int"}},
     '"required" at #/required must be a list': {"required": True},
     '"minLength" at #/minLength must be a number': {"minLength": "1"},
