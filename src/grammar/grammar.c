@@ -26,14 +26,6 @@ nb_rule nb_rule_sequence(nb_grammar *grammar, const nb_rule *rules, size_t count
     return sequence;
 }
 
-/* A balanced tree, so that a byte soon passes by the halves that it cannot start. */
-nb_rule nb_rule_choice(nb_grammar *grammar, const nb_rule *rules, size_t count) {
-    if (count <= 1)
-        return count ? rules[0] : NB_RULE_NOTHING;
-    nb_rule first = nb_rule_choice(grammar, rules, count / 2);
-    return nb_node_choice(grammar, first, nb_rule_choice(grammar, rules + count / 2, count - count / 2));
-}
-
 nb_rule nb_rule_repeat(nb_grammar *grammar, nb_rule rule, uint32_t min, uint32_t max) {
     if (min > max)
         return NB_RULE_NOTHING;

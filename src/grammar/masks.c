@@ -21,6 +21,7 @@ enum { ALIKE_LENGTH = 18, MAX_COMPARISONS = 3 };
 
 nb_status nb_masker_init(nb_masker *masker, nb_grammar *grammar, const nb_tokenizer *tokenizer) {
     masker->grammar = grammar;
+    masker->tokenizer = tokenizer;
     NB_TRY(nb_token_tries_of(tokenizer, &masker->tries));
     masker->path = malloc((nb_longest_token_bytes(tokenizer) + 1) * sizeof *masker->path);
     masker->masks = malloc(NB_KEPT_MASKS * (masker->tries->words + 1UL) * sizeof *masker->masks);

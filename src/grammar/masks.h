@@ -20,6 +20,7 @@ typedef struct nb_kept_mask {
 
 typedef struct nb_masker {
     nb_grammar *grammar;
+    const nb_tokenizer *tokenizer;
     const nb_token_tries *tries;
     NB_LIST(nb_row) rows;
     nb_numbers rules; /* of each row */
@@ -36,6 +37,9 @@ void nb_masker_forget(nb_masker *masker);
 const uint32_t *nb_masker_mask(nb_masker *masker, nb_rule rule);
 /* Whether a token is `start` and then some bytes that `rule` can start with. */
 bool nb_masker_extends(nb_masker *masker, nb_text start, nb_rule rule);
+
+/* forced.c: as nb_matcher_forced. */
+nb_status nb_masker_forced(nb_masker *masker, nb_rule rule, int32_t *tokens, size_t capacity, size_t *count);
 
 /* alike.c: a length, up to `max`, within which both rules can start with the same plain texts. */
 uint8_t nb_alike_length(nb_grammar *grammar, nb_rule a, nb_rule b, uint8_t max);

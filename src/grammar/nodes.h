@@ -179,6 +179,8 @@ nb_rule nb_live_product(nb_grammar *grammar, nb_node_kind kind, nb_rule a, nb_ru
 
 /* remainders.c */
 nb_traits nb_remainder_traits(nb_grammar *grammar, const nb_node *node);
+/* Whether `rule` is a remainder that needs more digits than any text of `other` has. */
+bool nb_remainder_outruns(const nb_grammar *grammar, nb_rule rule, nb_rule other);
 nb_rule nb_remainder_derive(nb_grammar *grammar, nb_node node, uint8_t byte);
 
 static inline nb_text nb_token_code(int32_t token, uint8_t code[NB_TOKEN_CODE_BYTES]) {

@@ -30,6 +30,8 @@ static nb_rule unsearched(nb_grammar *grammar, nb_node_kind kind, nb_rule a, nb_
         return both ? a : NB_RULE_NOTHING;
     if (both && nb_rule_is(grammar, a, NB_EVERYTHING))
         return b;
+    if (both && nb_remainder_outruns(grammar, b, a))
+        return NB_RULE_NOTHING;
     if (a == NB_RULE_EMPTY)
         return nb_rule_is(grammar, b, NB_NULLABLE) == both ? NB_RULE_EMPTY : NB_RULE_NOTHING;
     nb_rule rule = nb_node_make(grammar, kind, a, b, 0);

@@ -33,6 +33,13 @@ nb_traits nb_remainder_traits(nb_grammar *grammar, const nb_node *node) {
     return traits;
 }
 
+bool nb_remainder_outruns(const nb_grammar *grammar, nb_rule rule, nb_rule other) {
+    const nb_node *node = nb_node_of(grammar, rule);
+    uint32_t unwritten_zeros = node->c & ~NB_PAST_POINT;
+    return node->kind == NB_NODE_REMAINDER &&
+           node->traits.shortest > nb_node_of(grammar, other)->traits.max_plain + unwritten_zeros;
+}
+
 nb_rule nb_remainder_derive(nb_grammar *grammar, nb_node node, uint8_t byte) {
     uint32_t divisor = node.a, remainder = node.b, place = node.c;
     if (byte == '.') {

@@ -18,7 +18,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { MAX_OPERANDS = 16, MAX_FORCED = 64, MAX_WORDS = 1 << 14 };
+enum { MAX_OPERANDS = 128, MAX_FORCED = 64, MAX_WORDS = 1 << 14 };
 
 static nb_tokenizer *tokenizer;
 static nb_matcher *matcher;

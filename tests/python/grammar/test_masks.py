@@ -60,6 +60,17 @@ def test_a_mask_has_just_the_tokens_that_can_follow(spm, name):
         text += spm.tokens[random.Random(name).choice(sorted(expected))]
 
 
+def test_masks_that_differ_only_by_a_count(spm):
+    """Each is made from the one before, up to the last character."""
+    spm.start(["sequence", ["regex", "[^.e]{0,24}"], "e."])
+    texts = [token.decode(errors="replace") for token in spm.tokens]
+    plain = [token for token, text in enumerate(texts) if text and not set(text) & set(".e\ufffd")]
+    step, allowed = bytewise(spm, b"abc"), spm.take()[0]
+    for left in range(24, 0, -3):
+        assert allowed.intersection(plain) == {token for token in plain if len(texts[token]) <= left}
+        allowed = spm.take(*step)[0]
+
+
 def test_a_first_space_may_be_dropped(spm):
     spm.start(["regex", "yes| no|"], drops_space=True)
     texts = ["yes", " yes", "  no", "", " ", " no", "  yes"]

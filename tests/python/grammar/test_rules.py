@@ -46,6 +46,18 @@ def test_a_text_may_go_on_only_if_it_can_be_finished(matcher):
     assert 10 < empty < 200
 
 
+def test_a_choice_of_many_texts(matcher):
+    rng = random.Random(5)
+    tried = ["".join(letters) for length in range(8) for letters in itertools.product("ab", repeat=length)]
+    for start in ("", "é" * 40):
+        texts = {start + text for text in rng.sample(tried, 100)}
+        matcher.start(["choice", *sorted(texts), *sorted(texts)[:20]])
+        expected = [
+            any(t.startswith(start + text) for t in texts) + (start + text in texts) for text in tried
+        ]
+        assert matcher.match([start + text for text in tried]) == expected
+
+
 NESTED = ["recursive", ["sequence", "[", ["repeat", ["self"], 0, UNBOUNDED], "]"]]
 
 
@@ -96,6 +108,16 @@ def test_multiples(matcher, step):
     expected = [Fraction(text) % Fraction(step) == 0 for text in texts]
     assert [result == MAY_END for result in matcher.match(texts)] == expected
     assert any(expected)
+
+
+@pytest.mark.parametrize(("divisor", "decimals"), [(777, 0), (125, 1), (3333, 2)])
+def test_digits_may_go_on_only_towards_a_multiple(matcher, divisor, decimals):
+    matcher.start(["both", ["regex", r"\d{1,3}(\.\d)?"], ["multiple", divisor, decimals]])
+    wholes = [f"{number:0{width}}" for width in (1, 2, 3) for number in range(10**width)]
+    tried = wholes + [f"{whole}.{digit}" for whole in wholes for digit in range(10)]
+    texts = {text for text in tried if Fraction(text) * 10**decimals % divisor == 0}
+    starts = {text[:length] for text in texts for length in range(6)}
+    assert matcher.match(tried) == [(text in starts) + (text in texts) for text in tried]
 
 
 def test_text_up_to_a_marker(matcher):
