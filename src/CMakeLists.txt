@@ -1,4 +1,4 @@
-add_library(containers OBJECT base/arena.c base/buffer.c)
+add_library(containers OBJECT base/arena.c base/buffer.c base/meter.c)
 target_include_directories(containers PUBLIC ${PROJECT_SOURCE_DIR}/include .)
 add_library(kernel-objects OBJECT base/cgroup.c base/cores.c base/error.c base/mapping.c base/memory.c base/pool.c
                                   quant/layouts.c quant/rows.c)

@@ -16,6 +16,19 @@ NB_API void nb_free(void *result);
 /* Sets this thread's nb_error_message. It is for libraries that build on this one, as libnibble-hub does. */
 NB_API void nb_set_error_message(const char *message);
 
+/* For a server that shares memory among its clients. It hears of the memory that grows with a call's input:
+ * rendered prompts, tokens, grammars and results. Returning false fails the call with NB_ERROR_MEMORY. What
+ * nb_free or another thread frees is not given back, and some that is given back may be older than the meter.
+ */
+typedef struct nb_memory_meter {
+    bool (*take)(void *user, size_t bytes);
+    void (*give_back)(void *user, size_t bytes);
+    void *user;
+} nb_memory_meter;
+
+/* It holds for this thread's calls, until a zeroed one is set. */
+NB_API void nb_set_memory_meter(nb_memory_meter meter);
+
 /* Called on the caller's thread during "quantizing", "loading", "reading" (a prompt) and "scoring".
  * Returning false ends the call with NB_ERROR_CANCELLED. */
 typedef struct nb_progress {

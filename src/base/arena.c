@@ -1,11 +1,11 @@
 #include "base/arena.h"
 
 #include "base/error.h"
+#include "base/meter.h"
 #include "base/numbers.h"
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #ifdef __SANITIZE_ADDRESS__
 enum { BLOCK_BYTES = 0 }; /* a block for each allocation, so that overruns are seen */
@@ -25,7 +25,7 @@ void *nb_arena_array(nb_arena *arena, uint64_t count, size_t item_bytes) {
     struct nb_arena_block *block = arena->newest;
     if (!block || nb_size_add(block->used, bytes) > block->capacity) {
         uint64_t capacity = NB_MAX(bytes, BLOCK_BYTES);
-        block = capacity < SIZE_MAX / 4 ? calloc(1, sizeof *block + capacity) : NULL;
+        block = capacity < SIZE_MAX / 4 ? nb_metered_calloc(sizeof *block + capacity) : NULL;
         if (!block) {
             nb_set_error("out of memory for %llu bytes", (unsigned long long)bytes);
             return NULL;
@@ -63,7 +63,7 @@ char *nb_arena_format(nb_arena *arena, const char *format, ...) {
 void nb_arena_free(nb_arena *arena) {
     while (arena->newest) {
         struct nb_arena_block *older = arena->newest->older;
-        free(arena->newest);
+        nb_metered_free(arena->newest, sizeof *older + arena->newest->capacity);
         arena->newest = older;
     }
     arena->bytes = 0;

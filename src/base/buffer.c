@@ -1,16 +1,15 @@
 #include "base/buffer.h"
 
 #include "base/error.h"
+#include "base/meter.h"
 #include "base/numbers.h"
-
-#include <stdlib.h>
 
 nb_status nb_buffer_reserve(nb_buffer *buffer, size_t bytes) {
     uint64_t needed = nb_size_add(buffer->length + 1, bytes);
     if (buffer->data && needed <= buffer->capacity)
         return NB_OK;
     size_t capacity = NB_MAX(needed, 2 * buffer->capacity + 64);
-    char *data = needed < SIZE_MAX / 4 ? realloc(buffer->data, capacity) : NULL;
+    char *data = needed < SIZE_MAX / 4 ? nb_metered_realloc(buffer->data, buffer->capacity, capacity) : NULL;
     if (!data)
         return NB_FAIL_MEMORY();
     data[buffer->length] = '\0';
@@ -29,6 +28,6 @@ nb_status nb_buffer_append(nb_buffer *buffer, const void *data, size_t bytes) {
 }
 
 void nb_buffer_free(nb_buffer *buffer) {
-    free(buffer->data);
+    nb_metered_free(buffer->data, buffer->capacity);
     *buffer = (nb_buffer){0};
 }

@@ -160,7 +160,7 @@ static nb_rule spell_escapes(const speller *whole) {
     if (!any_form)
         remove_codes(&job, has_shorter_form, NB_COUNT(has_shorter_form));
     nb_rule long_ones = spell_in(&job, escape_forms, NB_COUNT(escape_forms));
-    free(job.codes.items);
+    NB_FREE_LIST(job.codes);
     return nb_node_choice(grammar, short_ones, long_ones);
 }
 
@@ -177,7 +177,7 @@ nb_rule nb_rule_class(nb_grammar *grammar, const nb_code_range *ranges, size_t c
         remove_codes(&job, must_escape, NB_COUNT(must_escape));
     }
     rule = nb_node_choice(grammar, spell_in(&job, utf8_forms, NB_COUNT(utf8_forms)), rule);
-    free(job.codes.items);
+    NB_FREE_LIST(job.codes);
     if (grammar->status != NB_OK)
         return NB_RULE_NOTHING;
     if (has_every_plain) {

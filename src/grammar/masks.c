@@ -36,8 +36,8 @@ nb_status nb_masker_init(nb_masker *masker, nb_grammar *grammar, const nb_tokeni
 }
 
 void nb_masker_free(nb_masker *masker) {
-    free(masker->rows.items);
-    free(masker->rules.items);
+    NB_FREE_LIST(masker->rows);
+    NB_FREE_LIST(masker->rules);
     free(masker->path);
     free(masker->masks);
 }

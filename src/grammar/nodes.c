@@ -37,7 +37,7 @@ bool nb_list_grow(nb_grammar *grammar, void *items, uint32_t *capacity, size_t i
     void *old;
     memcpy(&old, items, sizeof old);
     uint32_t larger = *capacity ? *capacity * 2 : 64;
-    void *grown = larger ? realloc(old, larger * item_bytes) : NULL;
+    void *grown = larger ? nb_metered_realloc(old, *capacity * item_bytes, larger * item_bytes) : NULL;
     if (!grown) {
         fail_for_memory(grammar);
         return false;
@@ -76,17 +76,21 @@ static uint32_t *set_slot(nb_grammar *grammar, const nb_byte_set *set) {
     }
 }
 
+static void free_index(const nb_index *index) {
+    nb_metered_free(index->slots, index->size * sizeof *index->slots);
+}
+
 /* Empties it, with room for twice `count`. */
 static bool clear_index(nb_grammar *grammar, nb_index *index, uint32_t count) {
     uint32_t size = FIRST_INDEX_SIZE;
     while (size < 4 * count)
         size *= 2;
-    uint32_t *slots = calloc(size, sizeof *slots);
+    uint32_t *slots = nb_metered_calloc(size * sizeof *slots);
     if (!slots) {
         fail_for_memory(grammar);
         return false;
     }
-    free(index->slots);
+    free_index(index);
     *index = (nb_index){slots, size};
     return true;
 }
@@ -240,15 +244,15 @@ nb_status nb_grammar_create(nb_grammar **result) {
 void nb_grammar_free(nb_grammar *grammar) {
     if (!grammar)
         return;
-    free(grammar->nodes.items);
-    free(grammar->sets.items);
-    free(grammar->edges.items);
-    free(grammar->node_index.slots);
-    free(grammar->set_index.slots);
-    free(grammar->tokens.items);
-    free(grammar->pending.items);
-    free(grammar->unvisited.items);
-    free(grammar->parts.items);
-    free(grammar->keys.items);
+    NB_FREE_LIST(grammar->nodes);
+    NB_FREE_LIST(grammar->sets);
+    NB_FREE_LIST(grammar->edges);
+    free_index(&grammar->node_index);
+    free_index(&grammar->set_index);
+    NB_FREE_LIST(grammar->tokens);
+    NB_FREE_LIST(grammar->pending);
+    NB_FREE_LIST(grammar->unvisited);
+    NB_FREE_LIST(grammar->parts);
+    NB_FREE_LIST(grammar->keys);
     free(grammar);
 }

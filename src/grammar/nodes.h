@@ -9,6 +9,7 @@
 #ifndef NB_GRAMMAR_NODES_H
 #define NB_GRAMMAR_NODES_H
 
+#include "base/meter.h"
 #include "grammar/byte_set.h"
 #include "grammar/grammar.h"
 
@@ -92,6 +93,7 @@ typedef struct nb_edge {
      nb_list_grow(grammar, &(list).items, &(list).capacity, sizeof *(list).items))
 #define NB_PUSH(grammar, list, ...)                                                                          \
     ((void)(NB_ROOM(grammar, list) && ((list).items[(list).count++] = (__VA_ARGS__), true)))
+#define NB_FREE_LIST(list) nb_metered_free((list).items, (list).capacity * sizeof *(list).items)
 
 typedef NB_LIST(uint32_t) nb_numbers;
 

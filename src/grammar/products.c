@@ -116,7 +116,7 @@ nb_rule nb_live_product(nb_grammar *grammar, nb_node_kind kind, nb_rule a, nb_ru
         return rule;
     search job = {.grammar = grammar, .number = ++grammar->searches};
     bool is_live = find_match(&job, rule);
-    free(job.found.items);
-    free(job.heap.items);
+    NB_FREE_LIST(job.found);
+    NB_FREE_LIST(job.heap);
     return is_live ? rule : NB_RULE_NOTHING;
 }

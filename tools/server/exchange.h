@@ -51,6 +51,7 @@ typedef struct memory_budget {
 typedef struct request_memory {
     memory_budget *budget;
     size_t taken_bytes;
+    size_t library_bytes; /* of those */
     LIST_HEAD(, allocation) allocations;
 } request_memory;
 
@@ -67,7 +68,6 @@ typedef struct exchange {
     route_kind route;
     const error_shape *errors;
     yyjson_val *body;
-    size_t body_bytes;
     cache_scope scope;
     request_memory memory;
 
@@ -126,10 +126,10 @@ static inline nb_text text_so_far(const growing_text *text) {
     return (nb_text){text->length ? text->data : "", text->length};
 }
 
-/* What the library takes for each byte of a text, as measured on the worst texts with a little to spare: to
- * render a chat and tokenize it up to the context, and to tokenize any length. */
-enum { RENDERING_COST = 20, TOKENIZING_COST = 48 };
-/* For memory that a library takes on the request's behalf. */
+/* While the library is metered, what it takes on this thread counts as the request's. */
+void start_metering(exchange *request);
+void stop_metering(void);
+/* For other memory that is taken on the request's behalf. */
 bool reserve_memory(exchange *request, size_t bytes);
 void return_memory(exchange *request, size_t bytes);
 void free_request_memory(exchange *request);

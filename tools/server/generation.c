@@ -4,10 +4,10 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/param.h>
 #include <time.h>
 
 enum { MAX_SCORED_BYTES = 32 << 20, GATHERING_MILLISECONDS = 250 };
+enum { MAX_ANSWERS_BYTES = 512 << 20, MAX_COMPILING_SECONDS = 10 };
 
 /* ---- Starting ---- */
 
@@ -38,30 +38,66 @@ static void end_generation(void *state) {
         free_events(run->answers[i].scored);
 }
 
-static void add_answers(exchange *request, generation *run, size_t prompt) {
-    nb_generate_options options = run->options;
-    for (size_t i = prompt * run->copies; !is_refused(request) && i < (prompt + 1) * run->copies; i++) {
-        if (client_has_left(&run->work)) { /* many long prompts take a while to tokenize */
-            refuse_for(request, NB_ERROR_CANCELLED, NULL, "the client has left");
-            return;
-        }
-        listener *own = &run->answers[i].listener;
-        *own = (listener){&run->work, i};
-        nb_status status = add_answer(own, &run->prompts[prompt], &options, run->wishes);
-        if (status != NB_OK && run->prompt_count > 1)
-            refuse_item(request, status, "prompt", prompt, nb_error_message());
-        passed(request, status);
-        options.seed++;
-    }
+static double thread_seconds(void) {
+    struct timespec used;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+    return (double)used.tv_sec + 1e-9 * (double)used.tv_nsec;
 }
 
-/* What the library keeps for the answers while they wait and run. */
-static size_t kept_bytes(const exchange *request, const generation *run) {
-    size_t max_tokens = MIN(request->body_bytes, run->prompt_count * request->engine->settings.context);
-    size_t each = run->options.logit_bias_count * sizeof(nb_logit_bias);
-    for (size_t i = 0; i < run->options.stop_count; i++)
-        each += strlen(run->options.stop[i]);
-    return run->copies * (max_tokens * sizeof(int32_t) + run->prompt_count * each);
+/* The library limits what one answer may cost, but each has its own tokens and compiles its own grammar. */
+static void limit_answers(exchange *request, const generation *run, size_t added, double start_time) {
+    bool has_grammar = run->constraint_field || run->prompts->tool_count;
+    const char *field = run->copies > 1 ? "n" : "prompt";
+    if (request->memory.library_bytes > MAX_ANSWERS_BYTES)
+        refuse(request, MHD_HTTP_BAD_REQUEST, field,
+               "the prompts and grammars of %zu choices take more than %d MiB; ask for fewer in n or prompt",
+               added, MAX_ANSWERS_BYTES >> 20);
+    if (has_grammar && thread_seconds() - start_time > MAX_COMPILING_SECONDS)
+        refuse(request, MHD_HTTP_BAD_REQUEST, field,
+               "the grammars of %zu choices take more than %d s to compile; ask for fewer in n or prompt",
+               added, MAX_COMPILING_SECONDS);
+}
+
+/* The library knows no fields, but its message says which of its arguments is at fault. NULL if that is the
+ * prompt. */
+static const char *field_at_fault(const exchange *request, const generation *run, const char *message) {
+    if (strstr(message, "stop string"))
+        return request->route == MESSAGES ? "stop_sequences" : "stop";
+    if (strstr(message, "of the tool '"))
+        return yyjson_arr_size(nb_json_get(request->body, "functions")) ? "functions" : "tools";
+    bool is_about_constraint = strstr(message, "schema") || strstr(message, "regular expression");
+    return is_about_constraint ? run->constraint_field : NULL;
+}
+
+static void refuse_answer(exchange *request, const generation *run, size_t prompt, nb_status status) {
+    const char *field = field_at_fault(request, run, nb_error_message());
+    char message[MESSAGE_BYTES];
+    snprintf(message, sizeof message, "%s: %s", field ? field : "", nb_error_message());
+    if (field)
+        refuse_for(request, status, field, message);
+    else if (run->prompt_count > 1)
+        refuse_item(request, status, "prompt", prompt, nb_error_message());
+    else
+        passed(request, status);
+}
+
+static void add_answers(exchange *request, generation *run) {
+    double start_time = thread_seconds();
+    for (size_t i = 0; i < run->answer_count; i++) {
+        if (i > 0)
+            limit_answers(request, run, i, start_time);
+        if (client_has_left(&run->work)) /* many long prompts take a while to tokenize */
+            refuse_for(request, NB_ERROR_CANCELLED, NULL, "the client has left");
+        if (is_refused(request))
+            return;
+        nb_generate_options options = run->options;
+        options.seed += i % run->copies;
+        listener *own = &run->answers[i].listener;
+        *own = (listener){&run->work, i};
+        nb_status status = add_answer(own, &run->prompts[i / run->copies], &options, run->wishes);
+        if (status != NB_OK)
+            refuse_answer(request, run, i / run->copies, status);
+    }
 }
 
 static bool start(exchange *request, generation *run) {
@@ -70,16 +106,12 @@ static bool start(exchange *request, generation *run) {
     if (is_refused(request))
         return false;
     run->answers = allocate(request, count, sizeof *run->answers);
-    size_t passing_bytes = RENDERING_COST * request->body_bytes;
-    if (!reserve_memory(request, passing_bytes + kept_bytes(request, run)) ||
-        !queue_job(request, &run->work, count, run->stream))
+    if (!queue_job(request, &run->work, count, run->stream))
         return false;
     run->answer_count = count;
     request->state = run;
     request->release = end_generation;
-    for (size_t i = 0; i < run->prompt_count; i++)
-        add_answers(request, run, i);
-    return_memory(request, passing_bytes);
+    add_answers(request, run);
     if (is_refused(request))
         run->work.abandoned = true;
     return !is_refused(request);
@@ -89,8 +121,7 @@ size_t count_prompt_tokens(exchange *request, const generation *run) {
     refuse_fields_of_other_routes(request);
     int32_t *ids = NULL;
     size_t count = 0;
-    if (!is_refused(request) &&
-        reserve_memory(request, (RENDERING_COST + TOKENIZING_COST) * request->body_bytes))
+    if (!is_refused(request))
         passed(request, nb_tokenize_prompt(request->engine->tokenizer, run->prompts, &ids, &count));
     nb_free(ids);
     return count;

@@ -4,6 +4,7 @@
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 enum { FREE_ALLOWANCE_BYTES = 256 << 10 };
 
@@ -21,7 +22,7 @@ typedef struct allocation {
 static size_t charge_for(const memory_budget *budget, size_t taken_bytes) {
     size_t cap = budget->max_bytes / 4 * 3;
     size_t charge = taken_bytes > FREE_ALLOWANCE_BYTES ? taken_bytes - FREE_ALLOWANCE_BYTES : 0;
-    return charge < cap ? charge : cap;
+    return MIN(charge, cap);
 }
 
 static bool charge(memory_budget *budget, size_t bytes) {
@@ -48,6 +49,31 @@ void return_memory(exchange *request, size_t bytes) {
     size_t before = charge_for(own->budget, own->taken_bytes);
     own->taken_bytes -= bytes;
     own->budget->taken_bytes -= before - charge_for(own->budget, own->taken_bytes);
+}
+
+/* ---- The library's part ---- */
+
+static bool take_for_library(void *user, size_t bytes) {
+    exchange *request = user;
+    if (!reserve_memory(request, bytes))
+        return false;
+    request->memory.library_bytes += bytes;
+    return true;
+}
+
+static void give_back_for_library(void *user, size_t bytes) {
+    exchange *request = user;
+    size_t own = MIN(bytes, request->memory.library_bytes);
+    request->memory.library_bytes -= own;
+    return_memory(request, own);
+}
+
+void start_metering(exchange *request) {
+    nb_set_memory_meter((nb_memory_meter){take_for_library, give_back_for_library, request});
+}
+
+void stop_metering(void) {
+    nb_set_memory_meter((nb_memory_meter){0});
 }
 
 /* ---- Allocations ---- */

@@ -323,9 +323,9 @@ nb_status nb_rule_regex(nb_grammar *grammar, nb_text pattern, nb_regex_kind kind
     parser job = {.reader = {.grammar = grammar, .pattern = pattern, .kind = kind, .spelling = spelling}};
     job.reader.flags.is_negated = kind == NB_REGEX_SEARCH_WIDE;
     nb_status status = read_pattern(&job, rule);
-    free(job.terms.items);
-    free(job.reader.scratch.items);
+    NB_FREE_LIST(job.terms);
+    NB_FREE_LIST(job.reader.scratch);
     for (nb_reading reading = 0; reading < NB_READINGS; reading++)
-        free(job.reader.codes[reading].items);
+        NB_FREE_LIST(job.reader.codes[reading]);
     return status;
 }

@@ -108,6 +108,8 @@ def test_a_call_that_is_cut_short_says_so(server):
     cut = chat(server, **body, max_tokens=whole["usage"]["completion_tokens"] - 8)["choices"][0]
     assert cut["finish_reason"] == "length"
     assert calls_of(whole["choices"][0])[0]["arguments"].startswith(calls_of(cut)[0]["arguments"])
+    result = {"role": "tool", "tool_call_id": cut["message"]["tool_calls"][0]["id"], "content": "Not JSON."}
+    assert prompt_tokens(server, messages=[*HI, cut["message"], result], **body)  # the chat can go on
 
 
 def test_functions_are_the_older_form_of_tools(server):
@@ -161,13 +163,14 @@ UNENFORCEABLE = {"type": "object", "properties": {"a": {"type": "array", "unique
         ({"guided_regex": "a", "json_schema": SCHEMA}, "guided_regex", "beside that of json_schema"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "schema is missing"),
         ({"response_format": {"json_schema": {"schema": SCHEMA}}}, "response_format", "type is missing"),
+        ({"json_schema": SCHEMA, "stop": "}"}, "stop", "stop string"),
         ({"guided_choice": ["a", 1]}, "guided_choice", "strings"),
         ({"guided_regex": "(a"}, "guided_regex", "guided_regex: "),
         ({"guided_json": "{"}, "guided_json", "guided_json: "),
         ({"format": UNENFORCEABLE}, "format", "uniqueItems"),
         (
             {"tools": [{"function": {"name": "a", "parameters": UNENFORCEABLE, "strict": True}}]},
-            None,
+            "tools",
             "uniqueItems",
         ),
         ({"continue_final_message": True}, "continue_final_message", "not an assistant's"),

@@ -159,7 +159,6 @@ static nb_status parse_within_budget(transfer *at, nb_json_fault *fault) {
     nb_status status = nb_json_read_text(text, YYJSON_READ_BIGNUM_AS_RAW, json_bounds, &at->body, fault);
     return_memory(request, (max_items - yyjson_doc_get_val_count(at->body)) * sizeof(yyjson_val));
     request->body = yyjson_doc_get_root(at->body);
-    request->body_bytes = text.length;
     return status;
 }
 
@@ -297,8 +296,10 @@ static void run_route(exchange *request, const route *chosen) {
         refuse_unsupported_fields(request);
     if (has_body(chosen) && !is_refused(request))
         read_cache_scope(request);
+    start_metering(request);
     if (!is_refused(request))
         chosen->serve(request);
+    stop_metering();
 }
 
 static enum MHD_Result serve(transfer *at) {

@@ -251,15 +251,11 @@ int32_t *read_ids(exchange *request, const char *name, yyjson_val *list, size_t 
 nb_text text_of_ids(exchange *request, const int32_t *ids, size_t count, bool with_controls) {
     char *made = NULL;
     size_t length = 0;
-    size_t max_bytes = 0;
-    for (size_t i = 0; i < count && !is_refused(request); i++)
-        max_bytes += nb_token_text(request->engine->tokenizer, ids[i]).length;
-    if (is_refused(request) || !reserve_memory(request, max_bytes))
+    if (is_refused(request))
         return text_of("");
     passed(request, (with_controls ? nb_detokenize_special : nb_detokenize)(request->engine->tokenizer, ids,
                                                                             count, &made, &length));
     nb_text text = keep_text(request, (nb_text){made, length});
     nb_free(made);
-    return_memory(request, max_bytes);
     return text;
 }

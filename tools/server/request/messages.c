@@ -37,12 +37,20 @@ nb_text read_content(exchange *request, const section *in, const char *name) {
 
 /* ---- What an assistant said ---- */
 
+/* A client sends back even a call that a limit cut short. To refuse it would end that chat for good. */
+static bool is_cut_short(exchange *request, nb_text arguments) {
+    yyjson_alc allocator = json_allocator(request);
+    yyjson_read_err error;
+    yyjson_doc_free(yyjson_read_opts((char *)arguments.data, arguments.length, 0, &allocator, &error));
+    return !arguments.length || error.code == YYJSON_READ_ERROR_UNEXPECTED_END;
+}
+
 nb_text read_call_arguments(exchange *request, const section *in, const char *name) {
     if (yyjson_is_obj(field_in(request, in, name)))
         return read_json_in(request, in, name);
     nb_text text = keep_text(request, read_optional_text_in(request, in, name));
     nb_json_mend_surrogates((char *)text.data, text.length);
-    return text.length ? text : text_of("{}");
+    return is_cut_short(request, text) ? text_of("{}") : text;
 }
 
 static nb_tool_call read_call(exchange *request, const section *function, nb_text id) {

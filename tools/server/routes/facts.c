@@ -18,9 +18,8 @@ void tokenize_route(exchange *request) {
     refuse_fields_of_other_routes(request);
     int32_t *ids = NULL;
     size_t count;
-    if (!is_refused(request) && reserve_memory(request, TOKENIZING_COST * text.length) &&
+    if (!is_refused(request) &&
         passed(request, nb_tokenize(request->engine->tokenizer, text, flags, &ids, &count))) {
-        return_memory(request, TOKENIZING_COST * text.length); /* the ids are small beside their JSON */
         yyjson_mut_val *root = begin_reply(request);
         yyjson_mut_obj_add_val(request->reply, root, "tokens", json_of_ids(request->reply, ids, count));
     }

@@ -50,13 +50,9 @@ static void read_call(history *chat, const section *item, nb_text arguments) {
     add_call(chat, call);
 }
 
-/* A client sends back even a call that a limit cut short. To refuse it would end that chat for good. */
 static void read_function_call(history *chat, const section *item) {
-    nb_text arguments = read_text_in(chat->request, item, "arguments");
-    yyjson_alc allocator = json_allocator(chat->request);
-    yyjson_read_err error;
-    yyjson_doc_free(yyjson_read_opts((char *)arguments.data, arguments.length, 0, &allocator, &error));
-    read_call(chat, item, error.code == YYJSON_READ_ERROR_UNEXPECTED_END ? text_of("{}") : arguments);
+    read_text_in(chat->request, item, "arguments");
+    read_call(chat, item, read_call_arguments(chat->request, item, "arguments"));
 }
 
 static void read_custom_call(history *chat, const section *item) {

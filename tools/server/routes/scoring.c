@@ -7,7 +7,6 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 typedef struct scoring {
     nb_text *texts; /* the table's cells, or the choices */
@@ -46,11 +45,10 @@ static void read_texts(exchange *request, const char *name, scoring *task) {
     task->table = (nb_table){.size = sizeof(nb_table), .cells = task->texts, .rows = count, .columns = 1};
 }
 
-/* `bytes` are what the library may take. */
-static bool run(exchange *request, scoring_call *score, scoring *task, size_t bytes) {
+static bool run(exchange *request, scoring_call *score, scoring *task) {
     refuse_fields_of_other_routes(request);
     job work;
-    if (is_refused(request) || !reserve_memory(request, bytes) || !queue_job(request, &work, 1, false))
+    if (!queue_job(request, &work, 1, false))
         return false;
     run_scoring(&work, score, task);
     if (work.status != NB_OK)
@@ -59,22 +57,10 @@ static bool run(exchange *request, scoring_call *score, scoring *task, size_t by
     return !is_refused(request);
 }
 
-/* The library tokenizes one row at a time, and keeps the ids of those that wait to run. */
-static size_t cost_of_rows(const exchange *request, const scoring *task) {
-    size_t longest = 0;
-    for (size_t i = 0; task->texts && i < task->table.rows; i++)
-        longest = MAX(longest, task->texts[i].length);
-    size_t row_bytes = task->query.length + task->instruction.length + longest;
-    size_t row_tokens = MIN(row_bytes, request->engine->settings.context);
-    size_t values = request->route == EMBED ? nb_model_get_info(request->engine->model)->width : 1;
-    return RENDERING_COST * row_bytes +
-           task->table.rows * (row_tokens * sizeof(int32_t) + values * sizeof(float));
-}
-
 /* A row that fails, fails the request. */
 static bool run_rows(exchange *request, scoring_call *score, const char *name, scoring *task) {
     task->table.truncate = read_flag(request, "truncate", false);
-    if (!run(request, score, task, cost_of_rows(request, task)))
+    if (!run(request, score, task))
         return false;
     for (size_t i = 0; i < task->table.rows; i++) {
         if (task->rows[i].status != NB_OK)
@@ -284,14 +270,6 @@ static const nb_prompt *read_prompt(exchange *request) {
     return prompt;
 }
 
-/* Exact scores take rows of logits. */
-static size_t cost_of_choices(const exchange *request, const scoring *task) {
-    enum { MAX_LOGIT_BYTES = 16 << 20 };
-    size_t row_bytes = nb_model_get_info(request->engine->model)->vocabulary * sizeof(float);
-    size_t logit_bytes = task->choices.exact ? MIN(request->body_bytes * row_bytes, MAX_LOGIT_BYTES) : 0;
-    return RENDERING_COST * request->body_bytes + logit_bytes;
-}
-
 void choose_route(exchange *request) {
     scoring task = {.prompt = read_prompt(request)};
     read_texts(request, "choices", &task);
@@ -299,7 +277,7 @@ void choose_route(exchange *request) {
                                 .exact = read_flag(request, "exact", false),
                                 .texts = task.texts,
                                 .count = task.table.rows};
-    if (run(request, choose, &task, cost_of_choices(request, &task)) && begin_reply(request))
+    if (run(request, choose, &task) && begin_reply(request))
         yyjson_mut_doc_set_root(request->reply, json_of_scores(request->reply, &task.choices, task.scores));
     free_scoring(&task);
 }
