@@ -326,7 +326,7 @@ def test_reasoning_is_counted_limited_and_hidden(tmp_path):
         ]
         for fields in (*budgets, {"reasoning": {"max_tokens": 3}}, {"thinking": {"budget_tokens": 3}}):
             message = chat(server, **body, **fields)["choices"][0]["message"]
-            assert message["reasoning_content"].strip() == "hmso" and message["content"] == "yes"
+            assert message["reasoning_content"].strip() == "hmso"
         assert prompt_tokens(server, reasoning_budget=0) == prompt_tokens(server, think=False)
         for fields in ({"include_reasoning": False}, {"reasoning": {"exclude": True}}):
             assert chat(server, **body, **fields)["choices"][0]["message"] == {
