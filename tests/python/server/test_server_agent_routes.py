@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import jsonschema
 import pytest
 
 from agent_model import ANSWER, ARGUMENTS, POISON, REASONING, SCHEMA, TOOL, chat_call, typed_events
@@ -77,13 +78,14 @@ def text_of(response):
 
 
 def test_a_request_like_codexs_is_that_chat(server):
+    default = {"type": "namespace", "name": "functions", "tools": [CLOCK]}
     patch = {"type": "custom", "name": "patch", "description": "Edit."}
     patch["format"] = {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'}
     body = {
         "instructions": "Be brief.",
         "input": [
             said("developer", texts("input_text", "One.", "Two."), type="message", id="msg_1"),
-            {"type": "additional_tools", "role": "developer", "tools": [CLOCK]},
+            {"type": "additional_tools", "role": "developer", "tools": [default]},
             said("user", "Where?"),
             said("user", texts("input_text", "Oslo")),
             {"type": "reasoning", "summary": texts("summary_text", "Look."), "encrypted_content": "gAAAAB"},
@@ -263,6 +265,7 @@ def test_a_request_like_claude_codes_is_that_chat(server):
         "messages": [
             said("user", [document, found]),
             said("user", "Where?"),
+            said("system", [], output_config={"effort": "max"}),
             said("system", "For this turn only.", clear_at="next_user_message"),
             said("assistant", answer),
             said("user", results),
@@ -276,7 +279,7 @@ def test_a_request_like_claude_codes_is_that_chat(server):
         ],
         "thinking": {"type": "adaptive", "display": "omitted"},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-        "output_config": {"effort": "high"},
+        "output_config": {"effort": "low"},
     }
     calls = [chat_call("a", arguments={"city": "Oslo"}), chat_call("b", arguments={})]
     messages = [
@@ -422,6 +425,37 @@ def test_scopes_keep_caches_apart(server, path, field):
         return counts(strict_json(server.send(path, QUESTIONS[path] | body, headers)[2]))[1]
 
     assert [cached(who) > 0 for who in "aba"] == [False, False, True]
+
+
+def test_a_random_models_calls_are_valid_and_the_same_in_a_stream(tiny):
+    short = {"type": "string", "maxLength": 4}
+    schema = SCHEMA | {
+        "properties": {"city": short, "days": {"type": "integer", "minimum": 0, "maximum": 99}}
+    }
+    dial = {"type": "custom", "name": "dial"}
+    dial["format"] = {"type": "grammar", "syntax": "regex", "definition": ".{1,4}"}
+    counts_of_calls = set()
+    with serving(tiny, "-t", 1) as server:
+        for seed in range(10):
+            settings = {"seed": seed, "max_tokens": 250}
+            tools = [FUNCTION | {"parameters": schema}, dial]
+            output = respond(server, tools=tools, tool_choice="required", **settings)["output"]
+            for call in (item for item in output if item["status"] == "completed"):
+                if call["name"] == "dial":
+                    assert 1 <= len(call["input"]) <= 4
+                else:
+                    jsonschema.validate(json.loads(call["arguments"]), schema)
+            tools = [TOOL | {"input_schema": schema}]
+            choice = {"type": "any", "disable_parallel_tool_use": True}
+            (call,) = converse(server, tools=tools, tool_choice=choice, **settings)["content"]
+            jsonschema.validate(call["input"], schema)
+            counts_of_calls.add(len(output))
+    assert max(counts_of_calls) > 1
+
+
+def test_a_compressed_body_is_refused_as_such(server):
+    error = server.refusal(RESPONSES, b"\x28\xb5\x2f\xfd", 415, headers={"Content-Encoding": "zstd"})
+    assert "send it uncompressed" in error["message"]
 
 
 def anthropic_error(data):

@@ -20,6 +20,7 @@ ARGUMENTS = {"city": "yes"}
 # The model sees only the last token, so a turn's header ends with a tab where a call is due.
 TEMPLATE = r"""
 {%- macro header(last) %}<s>assistant{{ '\t' if tools and last.role == 'user' else '\n' }}{% endmacro %}
+{{- reasoning_effort or '' }}
 {%- for tool in tools or [] %}{{ '<s>tool\n' }}{{ tool | tojson }}{{ '<|im_end|>\n' }}{% endfor %}
 {%- for m in messages %}
     {{- header(messages[loop.index0 - 1]) if m.role == 'assistant' else '<s>' + m.role + '\n' }}

@@ -6,6 +6,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/param.h>
 #include <unistd.h>
 
@@ -179,6 +180,10 @@ static void read_object(transfer *at) {
 }
 
 static void parse_body(transfer *at) {
+    const char *encoding = header(at, MHD_HTTP_HEADER_CONTENT_ENCODING);
+    if (*encoding && strcasecmp(encoding, "identity") != 0)
+        refuse(&at->request, MHD_HTTP_UNSUPPORTED_MEDIA_TYPE, NULL,
+               "the body has the Content-Encoding %.20s; send it uncompressed", encoding);
     if (!is_refused(&at->request) && at->chosen && has_body(at->chosen))
         read_object(at);
     drop_incoming(at);

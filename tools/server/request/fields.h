@@ -113,6 +113,8 @@ void read_tools(exchange *request, generation *run);
 /* Sets the prompt's thinking, effort and template arguments, and the reasoning's budget and whether it shows.
  */
 void read_thinking(exchange *request, generation *run);
+/* The `effort` of an object, if it has one, takes the place of what read_thinking found. */
+void change_effort(exchange *request, const section *in, generation *run);
 /* Holds the answer to the `type` of an object: "text", "json_object", or "json_schema" with a `schema`, which
  * is beside the type or in an object named `json_schema`. */
 void read_format(exchange *request, const section *format, generation *run);

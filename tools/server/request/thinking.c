@@ -147,3 +147,10 @@ void read_thinking(exchange *request, generation *run) {
     if (at.prompt->thinking == NB_THINKING_OFF)
         at.prompt->reasoning_effort = NULL;
 }
+
+void change_effort(exchange *request, const section *in, generation *run) {
+    if (!field_in(request, in, "effort") || run->prompts->thinking == NB_THINKING_OFF)
+        return;
+    run->prompts->reasoning_effort = NULL;
+    read_level(&(reader){.request = request, .run = run, .prompt = run->prompts}, in, "effort");
+}

@@ -6,6 +6,7 @@ typedef struct reader {
     exchange *request;
     history chat;
     toolbox box;
+    section last_config; /* the output_config of the last message that has one */
 } reader;
 
 static bool starts_with(nb_text text, const char *start) {
@@ -209,6 +210,8 @@ static void read_message(reader *from, const section *message) {
     refuse_unsupported_content(request, message);
     if (field_in(request, message, "tool_calls"))
         refuse_field(request, message, "tool_calls", "is OpenAI's; here a call is a tool_use block");
+    if (field_in(request, message, "output_config"))
+        from->last_config = read_section_in(request, message, "output_config", NULL);
     if (role < 0) {
         refuse_field(request, message, "role", "is missing");
     } else if (yyjson_is_arr(field_in(request, message, "content"))) {
@@ -243,8 +246,9 @@ static void read_chat(reader *from, nb_prompt *prompt) {
 /* ---- The request ---- */
 
 /* This API thinks only when asked, and so its users take a reply's first block for the text. */
-static void read_thinking_settings(exchange *request, generation *run, message_style *style) {
-    read_thinking(request, run);
+static void read_thinking_settings(const reader *from, generation *run, message_style *style) {
+    read_thinking(from->request, run);
+    change_effort(from->request, &from->last_config, run);
     if (run->prompts->thinking == NB_THINKING_DEFAULT)
         run->prompts->thinking = NB_THINKING_OFF;
     style->omits_thinking = run->hides_reasoning;
@@ -276,13 +280,13 @@ static generation *read_request(exchange *request) {
     if (!run || !style)
         return NULL;
     run->user = style;
-    reader from = {request, {.request = request}, {.request = request}};
+    reader from = {request, .chat = {.request = request}, .box = {.request = request}};
     refuse_thread(request);
     read_listed_tools(&from);
     from.box.may_replace = true;
     read_chat(&from, run->prompts);
     read_tool_choice(&from, run);
-    read_thinking_settings(request, run, style);
+    read_thinking_settings(&from, run, style);
     read_output_format(request, run);
     read_sampling(request, &run->options);
     uint32_t max_tokens = read_max_tokens(request, UINT32_MAX, 0);

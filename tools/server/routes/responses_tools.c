@@ -10,8 +10,10 @@ bool is_clients_tool(yyjson_val *type) {
     return is_callable(type) || yyjson_equals_str(type, "namespace");
 }
 
+/* "functions" is the namespace of tools that name none. */
 static nb_text full_name(exchange *request, nb_text namespace_name, nb_text name) {
-    return namespace_name.length ? JOIN(request, namespace_name, text_of("."), name) : name;
+    bool is_named = namespace_name.length && strcmp(namespace_name.data, "functions") != 0;
+    return is_named ? JOIN(request, namespace_name, text_of("."), name) : name;
 }
 
 nb_text read_tool_name(exchange *request, const section *in) {
