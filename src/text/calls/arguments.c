@@ -93,7 +93,7 @@ static void end_word(nb_arguments *arguments, unsigned types) {
 static bool read_until(nb_arguments *arguments, nb_symbols delimiter, nb_symbol symbol,
                        void (*take)(nb_arguments *, char)) {
     if (symbol != delimiter.data[arguments->matched]) {
-        for (size_t i = 0; i < arguments->matched; i++)
+        for (size_t i = 0; i < NB_MIN(arguments->matched, delimiter.count); i++)
             take(arguments, (char)delimiter.data[i]);
         arguments->matched = 0;
     }
