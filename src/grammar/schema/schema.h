@@ -3,18 +3,7 @@
 #define NB_GRAMMAR_SCHEMA_SCHEMA_H
 
 #include "grammar/grammar.h"
-
-enum {
-    NB_TYPE_NULL = 1,
-    NB_TYPE_FALSE = 2,
-    NB_TYPE_TRUE = 4,
-    NB_TYPE_NUMBER = 8,
-    NB_TYPE_STRING = 16,
-    NB_TYPE_ARRAY = 32,
-    NB_TYPE_OBJECT = 64,
-    NB_TYPE_BOOLEAN = NB_TYPE_FALSE | NB_TYPE_TRUE,
-    NB_TYPE_ANY = 127,
-};
+#include "json/types.h"
 
 /* How an object is written: open, then its members with commas between them, then close. A member is
  * before_key, the key, colon, the value and after_value. NULL stands for no text. */

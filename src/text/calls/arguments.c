@@ -1,7 +1,7 @@
 #include "text/calls/arguments.h"
 
 #include "base/numbers.h"
-#include "grammar/schema/schema.h"
+#include "json/types.h"
 
 #include <stdio.h>
 #include <yyjson.h>
