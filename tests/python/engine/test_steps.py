@@ -116,7 +116,7 @@ def test_the_next_turn_of_a_long_chat_counts_as_short(model):
 
 def test_a_stream_of_short_prompts_does_not_starve_a_long_one(model):
     batcher = Batcher(model, context=2000, cache_tokens=8000, batch=128)
-    batcher.add(1, ids(1100), 1)  # 20 half steps
+    batcher.add(1, ids(20 * 32), 1)  # a step has at least 64 spare tokens, and the oldest gets half
     for user in range(2, 42, 2):
         batcher.add(user, ids(100, user), 1)
         batcher.add(user + 1, ids(100, user + 1), 1)
