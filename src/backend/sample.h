@@ -52,7 +52,7 @@ NB_INLINE const uint32_t *nb_mask_of(const nb_sample_op *op, const nb_sampling *
 
 /* As above, damage is not hidden. */
 NB_INLINE float nb_masked_logit(float logit, bool is_allowed) {
-    return is_allowed | !(fabsf(logit) <= FLT_MAX) ? logit : NB_BANNED;
+    return (is_allowed | !(fabsf(logit) <= FLT_MAX)) ? logit : NB_BANNED;
 }
 
 /* These two are in [0, 1). */
