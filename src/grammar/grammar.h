@@ -34,7 +34,7 @@ typedef enum nb_spelling {
     NB_SPELL_JSON_ANY, /* every form: also \/, \u in either case, and surrogate pairs */
 } nb_spelling;
 
-nb_status nb_grammar_create(nb_grammar **grammar);
+nb_status nb_grammar_create(nb_grammar **result);
 void nb_grammar_free(nb_grammar *grammar);
 /* The first failure, with its message set again: NB_ERROR_LIMIT if the grammar is too large or too hard. */
 nb_status nb_grammar_status(const nb_grammar *grammar);

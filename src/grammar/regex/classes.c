@@ -131,6 +131,7 @@ static nb_status read_escape(nb_regex_reader *reader, int letter, bool in_bracke
 
 /* Gives one code point, or adds several and gives NOT_ONE_CODE. */
 static nb_status read_item(nb_regex_reader *reader, bool in_brackets, uint32_t *code) {
+    *code = NOT_ONE_CODE;
     bool is_escaped = nb_regex_skip(reader, "\\");
     if (nb_regex_peek(reader) < 0)
         return nb_regex_malformed(reader, is_escaped ? "nothing follows a backslash" : "[ is not closed");
@@ -158,12 +159,11 @@ static bool starts_posix_class(const nb_regex_reader *reader) {
 static nb_status read_range(nb_regex_reader *reader) {
     if (starts_posix_class(reader))
         return nb_regex_refuse(reader, "a POSIX class such as [:alpha:]");
-    uint32_t first, last;
+    uint32_t first, last = NOT_ONE_CODE;
     NB_TRY(read_item(reader, true, &first));
     add_range(reader, first, first);
     if (!nb_regex_skip(reader, "-"))
         return NB_OK;
-    last = NOT_ONE_CODE;
     if (nb_regex_peek(reader) != ']')
         NB_TRY(read_item(reader, true, &last));
     if (first == NOT_ONE_CODE || last == NOT_ONE_CODE) { /* as in [a-] and [\w-.] */
