@@ -89,12 +89,16 @@ static nb_status put_reasoning(writer *out, const nb_turn *turn) {
 
 static nb_status write_calls(writer *out, nb_turn *turn) {
     const nb_call_format *format = out->chat->format;
+    /* R1's template would drop all that stands before this tag, as past reasoning. */
+    bool hides_tag = format->kind == NB_CALLS_GENERIC && nb_template_mentions(out->chat, "</think>");
+    const char *arguments =
+        hides_tag ? "{{ value | tojson | replace('</think>', '<\\\\/think>') }}" : "{{ value | tojson }}";
     NB_TRY(put_reasoning(out, turn));
     NB_TRY(put_content(out, turn, format->gap));
     for (size_t i = 0; i < turn->call_count; i++) {
         NB_TRY(put_own(out, i ? format->separator : format->open));
         NB_TRY(put_pattern(out, format->head, &turn->calls[i]));
-        NB_TRY(put_rendered(out, "{{ value | tojson }}", turn->calls[i].arguments));
+        NB_TRY(put_rendered(out, arguments, turn->calls[i].arguments));
         NB_TRY(put_pattern(out, format->tail, &turn->calls[i]));
     }
     NB_TRY(put_own(out, format->close));

@@ -123,7 +123,7 @@ def test_a_blank_question_is_refused_whatever_comes_before_it(model):
     for turns in ([system, blank], [blank, system], [question, answer, blank]):
         with pytest.raises(Error, match="the prompt is empty"):
             model.choose(chat(*turns), VERY)
-    for turns in ([system], [blank, answer, question], [question, blank]):
+    for turns in ([system], [blank, answer, question], [question, blank], [blank, answer, ("tool", "")]):
         assert model.choose(chat(*turns), VERY).sum() == pytest.approx(1)
 
 

@@ -248,6 +248,13 @@ def test_calls_are_written_out_for_a_template_that_reads_none(probe, use, name, 
     assert expected in text and "weather" in text
 
 
+def test_a_written_call_is_not_taken_for_reasoning(probe, use):
+    use("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B")
+    call = {"name": "now", "arguments": {"a": "</think>"}}
+    text = probe.chat_text([*QUESTION, calling(call | {"arguments": json.dumps(call["arguments"])})])
+    assert json.loads(re.search("<tool_call>(.*)</tool_call>", text)[1]) == [call]
+
+
 def test_phi_gets_tools_in_its_system_message(probe, use):
     use(PHI)
     described = json.dumps([TOOLS[1] | {"parameters": json.loads(TOOLS[1]["parameters"])}])
