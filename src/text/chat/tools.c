@@ -8,12 +8,13 @@
 
 /* Templates for what follows the system message's own text. */
 
+/* Small models copy the last tag that they saw, so the generic format has no tag for results. */
 static const char generic_tools[] =
-    "You can call these tools:\n"
+    "You have access to the following tools:\n"
     "<tools>{{ value | tojson }}</tools>\n\n"
-    "To call one or more of them, reply with nothing but this:\n"
+    "To make one or more function/tool calls, the output MUST strictly adhere to the following format:\n"
     "<tool_call>[{\"name\": \"tool_name\", \"arguments\": {\"argument\": \"value\"}}]</tool_call>\n"
-    "The results come back in <tool_response> tags. When you need no more, answer the user in plain words.";
+    "If no function call is needed, answer in plain text.";
 
 static const char phi_tools[] = "<|tool|>{{ value | map(attribute='function') | list | tojson }}<|/tool|>";
 
@@ -118,23 +119,30 @@ static bool needs_written_calls(const nb_chat *chat) {
 
 /* ---- Results and descriptions ---- */
 
-/* The results that follow each other become one message of the user. */
+static nb_status put_result(writer *out, const nb_turn *result) {
+    NB_TRY(put_own(out, result->name.length ? "Result of " : "Result"));
+    NB_TRY(put(out, NB_AS_DATA, result->name));
+    NB_TRY(put_own(out, ": "));
+    NB_TRY(put(out, "", result->content));
+    return put_own(out, "\n");
+}
+
+/* The results that follow each other become one message of the user. Without its last sentence, SmolLM2
+ * makes the same call again. */
 static nb_status write_results(writer *out) {
     nb_chat *chat = out->chat;
     size_t count = 0;
     for (const nb_turn *next = chat->turns, *end = next + chat->count; next < end;) {
-        nb_turn turn = *next;
-        for (; next < end && nb_turn_is_result(next); next++) {
-            NB_TRY(put_own(out, out->content.length ? "\n<tool_response>\n" : "<tool_response>\n"));
-            NB_TRY(put(out, "", next->content));
-            NB_TRY(put_own(out, "\n</tool_response>"));
+        if (!nb_turn_is_result(next)) {
+            chat->turns[count++] = *next++;
+            continue;
         }
-        if (out->content.length) {
-            turn = (nb_turn){.role = "user", .origin = turn.origin};
-            NB_TRY(finish(out, &turn));
-        } else {
-            next++;
-        }
+        nb_turn turn = {.role = "user", .origin = next->origin};
+        while (next < end && nb_turn_is_result(next))
+            NB_TRY(put_result(out, next++));
+        NB_TRY(put_own(
+            out, "\nIf that is all you need, tell me the answer in a sentence. If not, call the next tool."));
+        NB_TRY(finish(out, &turn));
         chat->turns[count++] = turn;
     }
     chat->count = count;

@@ -220,6 +220,7 @@ def test_text_beside_calls_stands_where_the_model_writes_it(probe, use, name, ex
 
 
 LIST = '[{"name": "now", "arguments": {"a": "é"}}, {"name": "now", "arguments": {}}]'
+RESULTS = "Result of now: 1\nResult of now: 2\n"
 
 
 @pytest.mark.parametrize(
@@ -231,8 +232,8 @@ LIST = '[{"name": "now", "arguments": {"a": "é"}}, {"name": "now", "arguments":
             SMOLLM3,
             '<think>\nWhy\n</think>\nSo\n<tool_call>\n{"name": "now", "arguments": {"a": "é"}}\n</tool',
         ),
-        (CHATML, f"assistant\nSo\n<tool_call>{LIST}</tool_call><|im_end|>\n<|im_start|>user\n"),
-        (GEMMA2, f"model\nSo\n<tool_call>{LIST}</tool_call><end_of_turn>\n<start_of_turn>user\n"),
+        (CHATML, f"assistant\nSo\n<tool_call>{LIST}</tool_call><|im_end|>\n<|im_start|>user\n{RESULTS}"),
+        (GEMMA2, f"model\nSo\n<tool_call>{LIST}</tool_call><end_of_turn>\n<start_of_turn>user\n{RESULTS}"),
     ],
     ids=["granite", "phi", "smollm3", "generic", "gemma"],
 )
