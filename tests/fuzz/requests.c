@@ -1,5 +1,6 @@
 /* A request to the server: "METHOD PATH", lines of headers, an empty line and the body. This file takes the
- * place of libmicrohttpd, so there is no socket. */
+ * place of libmicrohttpd, so there is no socket. The header "Room" gives the bytes of memory that the
+ * request may have, so that any allocation may be the one that fails. */
 #include "../../tools/server/http/http.h"
 #include "support.h"
 
@@ -9,7 +10,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
-enum { PART_BYTES = 100, MAX_STREAMED_BYTES = 4000 };
+enum { PART_BYTES = 100, MAX_STREAMED_BYTES = 16000, BUDGET_BYTES = 1 << 20 };
 
 struct MHD_Daemon {
     MHD_AccessHandlerCallback on_request;
@@ -113,16 +114,16 @@ void MHD_destroy_response(struct MHD_Response *response) {
 /* ---- The client ---- */
 
 static server host = {.engine = {.settings = {.size = sizeof(nb_session_options),
-                                              .context = 48,
+                                              .context = 96,
                                               .sequences = 3,
-                                              .cache_tokens = 96,
+                                              .cache_tokens = 192,
                                               .batch = 16},
                                  .queue = 16},
                       .model_name = "tiny",
                       .rules = {.on_loopback = true, .cors_origin = "http://localhost"},
                       .clients = {.max_count = 1, .idle_seconds = 60},
                       .ping_seconds = 10,
-                      .budget = {.max_bytes = 1 << 20}};
+                      .budget = {.max_bytes = BUDGET_BYTES}};
 
 static void start(void) {
     nb_model *model;
@@ -136,22 +137,47 @@ static void start(void) {
            "a server");
 }
 
+static void expect_json(nb_text text, const char *what) {
+    yyjson_doc *parsed = yyjson_read(text.data, text.length, 0);
+    expect(parsed, what);
+    yyjson_doc_free(parsed);
+}
+
+/* The last line may be cut. */
+static void check_events(nb_text stream) {
+    static const char field[] = "data: ";
+    const char *end = stream.data + stream.length;
+    for (const char *line = stream.data, *next; (next = memchr(line, '\n', (size_t)(end - line)));
+         line = next + 1) {
+        const char *data = line + strlen(field);
+        if (data <= next && memcmp(line, field, strlen(field)) == 0 && *data != '[')
+            expect_json((nb_text){data, (size_t)(next - data)}, "an event that is JSON");
+    }
+}
+
 /* The client leaves in the middle of a long stream. */
-static void read_reply(const struct MHD_Connection *connection) {
+static void read_reply(const struct MHD_Connection *connection, bool lacks_room) {
     const struct MHD_Response *response = &connection->response;
-    expect(connection->status == MHD_HTTP_OK || connection->status / 100 == 4, "a result or a refusal");
-    yyjson_doc *reply = yyjson_read(response->body.data, response->body.length, 0);
-    expect(reply || !response->is_json, "a reply that is JSON");
-    yyjson_doc_free(reply);
-    char part[PART_BYTES];
+    unsigned status = connection->status;
+    expect(status == MHD_HTTP_OK || status / 100 == 4 ||
+               (lacks_room && status == MHD_HTTP_SERVICE_UNAVAILABLE),
+           "a result or a refusal");
+    if (response->is_json)
+        expect_json(response->body, "a reply that is JSON");
+    char stream[MAX_STREAMED_BYTES + PART_BYTES];
+    size_t length = 0;
     ssize_t count = 0;
-    for (uint64_t at = 0; response->read && count >= 0 && at < MAX_STREAMED_BYTES; at += (uint64_t)count)
-        count = response->read(response->user, at, part, sizeof part);
+    for (; response->read && count >= 0 && length < MAX_STREAMED_BYTES; length += (size_t)NB_MAX(count, 0))
+        count = response->read(response->user, length, stream + length, PART_BYTES);
     expect(count != MHD_CONTENT_READER_END_WITH_ERROR, "a stream that ends well");
+    check_events((nb_text){stream, length});
 }
 
 static void send_request(struct MHD_Connection *connection, const char *method, const char *path,
                          nb_text body) {
+    const char *room = MHD_lookup_connection_value(connection, MHD_HEADER_KIND, "Room");
+    size_t taken_by_others = host.budget.taken_bytes = room ? BUDGET_BYTES : 0;
+    host.budget.uncounted_bytes = room ? strtoul(room, NULL, 10) : 0;
     void *state = NULL;
     for (size_t sent = 0, size = 0; !connection->status; size = NB_MIN(body.length - sent, PART_BYTES)) {
         expect(library.on_request(library.request_user, connection, path, method, MHD_HTTP_VERSION_1_1,
@@ -159,9 +185,10 @@ static void send_request(struct MHD_Connection *connection, const char *method, 
                "a connection that stays open");
         sent += size;
     }
-    read_reply(connection);
+    read_reply(connection, room);
     library.on_done(library.done_user, connection, &state, MHD_REQUEST_TERMINATED_COMPLETED_OK);
     expect(!host.engine.counts[IN_FLIGHT] && !host.replying, "that nothing is left in flight");
+    expect(host.budget.taken_bytes == taken_by_others, "that all memory is given back");
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

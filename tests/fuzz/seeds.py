@@ -394,8 +394,54 @@ def schema_seeds():
     return [f'{json.dumps(schema)}\n{{"a":[1.5,"\\n"],"b":null}}'.encode() for schema in schemas]
 
 
+def write_served_model():
+    """It can spell a call, and its template shows a tool by its name alone, which keeps prompts short."""
+    tokenizer = bare.tokenizer_of()
+    vocabulary = tokenizer["model"]["vocab"]
+    for letter in '{}[]":,01nmergtus':
+        vocabulary[letter] = len(vocabulary)
+    for marker in ("<tool_call>", "</tool_call>", "<think>", "</think>"):
+        vocabulary[marker] = len(vocabulary)
+        tokenizer["added_tokens"].append({"id": vocabulary[marker], "content": marker, "special": False})
+    template = (
+        "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{{ a }}"
+        "{% for m in messages %}<|im_start|>{{ m.content }}{% for call in m.tool_calls or [] %}"
+        '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
+        "\n</tool_call>{% endfor %}<|im_end|>{% endfor %}<|im_start|>"
+        "{% if enable_thinking %}<think>{% endif %}"
+    )
+    folder = bare.write_model(
+        BUILD / "model", "llama", vocab_size=len(vocabulary), max_position_embeddings=96
+    )
+    bare.write_files(folder, {"tokenizer.json": tokenizer, "chat_template.jinja": template})
+
+
+def tool_requests():
+    """Chats with tools or constraints."""
+    schema = {"type": "object", "properties": {"a": {"enum": [0, "b"]}}, "additionalProperties": False}
+    functions = [{"name": "a", "description": "b", "parameters": schema, "strict": True}, {"name": "b"}]
+    tools = [{"type": "function", "function": function} for function in functions]
+    call = {"id": "a", "type": "function", "function": {"name": "a", "arguments": '{"a": "\\ud83d"}'}}
+    question = {"role": "user", "content": ["a"]}
+    turn = [{"role": "assistant", "content": None, "reasoning": "a", "tool_calls": [call]}]
+    turn += [{"role": "tool", "tool_call_id": "a", "content": "b"}]
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[:1]}}
+    for fields in (
+        {"tools": tools, "tool_choice": allowed, "stream": True, "logprobs": True, "max_tokens": 60},
+        {"tools": tools, "tool_choice": tools[0], "parallel_tool_calls": False, "n": 2, "max_tokens": 60},
+        {"tools": tools, "messages": [question, *turn], "logit_bias": {"3": -1}, "presence_penalty": 1},
+        {"functions": functions, "function_call": {"name": "a"}, "stream": True, "max_tokens": 60},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}},
+        {"structured_outputs": {"choice": ["a", "[b"]}, "logit_bias": [[3, False]], "frequency_penalty": 1},
+        {"guided_regex": "a+b", "think": "high", "reasoning_budget": 2, "include_reasoning": False},
+        {"format": "json", "chat_template_kwargs": {"a": [1]}, "thinking": {"budget_tokens": 1}},
+        {"messages": [question, {"role": "assistant", "content": "a", "prefix": True}]},
+    ):
+        yield "/v1/chat/completions", {"messages": [question], "seed": 1, "max_tokens": 8} | fields
+
+
 def requests_seeds():
-    bare.write_model(BUILD / "model", "llama")
+    write_served_model()
     parts = [{"type": "text", "text": "b"}, {"type": "text", "text": "é"}]
     chat = {"messages": [{"role": "developer", "content": "a"}, {"role": "user", "content": parts}]}
     sampling = {"seed": 1, "max_tokens": 2, "temperature": 0.5, "top_p": 0.9, "top_k": 3, "stop": ["b", "é"]}
@@ -420,9 +466,13 @@ def requests_seeds():
         ("/v1/choose", chat | {"choices": ["a", "a b"], "exact": True}),
         ("/v1/choose", {"prompt": "a ", "choices": ["ab", "b"]}),
         ("/tokenize", {"content": "ab<|im_end|>", "add_special": True, "parse_special": False}),
+        ("/detokenize", {"tokens": [2, 3, 6]}),
+        ("/v1/embeddings", {"input": [[3, 2], [4]], "truncate": True}),
+        *tool_requests(),
         *agent_requests(),
     ):
-        yield f"POST {path}\nAuthorization: Bearer key\n\n".encode() + bare.as_bytes(body)
+        for header in ("Authorization: Bearer key", "x-api-key: key\nRoom: 20000"):
+            yield f"POST {path}\n{header}\n\n".encode() + bare.as_bytes(body)
     for line in ("GET /v1/models", "GET /v1/models/tiny", "GET /health", "GET /metrics", "OPTIONS /tokenize"):
         yield f"{line}\nAuthorization: Bearer key\nContent-Length: 0\n\n".encode()
     for host in ("localhost.:80", "[::1]:80", "127.0.0.1"):

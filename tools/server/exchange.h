@@ -44,6 +44,7 @@ extern const error_shape openai_errors;
 /* The memory that all requests in flight may have between them. */
 typedef struct memory_budget {
     size_t max_bytes;
+    size_t uncounted_bytes; /* of each request, so that small ones go on when large ones have spent it */
     atomic_size_t taken_bytes;
 } memory_budget;
 

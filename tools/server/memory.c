@@ -6,8 +6,6 @@
 #include <string.h>
 #include <sys/param.h>
 
-enum { FREE_ALLOWANCE_BYTES = 256 << 10 };
-
 typedef struct allocation {
     LIST_ENTRY(allocation) link;
     size_t bytes; /* with this head */
@@ -16,13 +14,12 @@ typedef struct allocation {
 
 /* ---- The budget ---- */
 
-/* How much of what a request has taken counts. The allowance lets small requests, and streams that have
- * begun, go on when the budget is spent. The cap lets one request at a time be as large as its own limits
- * allow, so that a 503 is always worth another try, and leaves a quarter for the others meanwhile. */
+/* How much of what a request has taken counts. The cap lets one request at a time be as large as its own
+ * limits allow, so that a 503 is always worth another try, and leaves a quarter for the others meanwhile. */
 static size_t charge_for(const memory_budget *budget, size_t taken_bytes) {
     size_t cap = budget->max_bytes / 4 * 3;
-    size_t charge = taken_bytes > FREE_ALLOWANCE_BYTES ? taken_bytes - FREE_ALLOWANCE_BYTES : 0;
-    return MIN(charge, cap);
+    size_t counted = taken_bytes - MIN(taken_bytes, budget->uncounted_bytes);
+    return MIN(counted, cap);
 }
 
 static bool charge(memory_budget *budget, size_t bytes) {

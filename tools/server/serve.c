@@ -14,6 +14,7 @@
 enum {
     MAX_CONNECTIONS = 1 << 16,
     MAX_PING_SECONDS = 86400,
+    UNCOUNTED_BYTES = 512 << 10,
     NANOSECONDS = 1000000000,
     /* timeout(1) signals its child and then the whole group, which is one request to stop. */
     ECHO_NANOSECONDS = 100000000,
@@ -143,6 +144,7 @@ static bool serve_until_signal(int bound) {
     if (listen(bound, SOMAXCONN) != 0)
         return fail("cannot listen on %s, port %u: %s", address, port, strerror(errno));
     host.budget.max_bytes = (size_t)(request_memory_gb * 1e9);
+    host.budget.uncounted_bytes = UNCOUNTED_BYTES;
     if (!start_http(&host, bound))
         return false;
     bool announced = announce(bound);
@@ -238,7 +240,7 @@ const command serve_command = {
     .arguments = "MODEL",
     .min_arguments = 1,
     .max_arguments = 1,
-    .summary = "Serve a model over HTTP, to OpenAI's clients",
+    .summary = "Serve a model over HTTP, to OpenAI's and Anthropic's clients",
     .example = "nibble serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8080",
     .options = options,
     .runs_model = true,
