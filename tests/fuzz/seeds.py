@@ -406,8 +406,8 @@ def write_served_model():
     template = (
         "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{{ a }}"
         "{% for m in messages %}<|im_start|>{{ m.content }}{% for call in m.tool_calls or [] %}"
-        '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
-        "\n</tool_call>{% endfor %}<|im_end|>{% endfor %}<|im_start|>"
+        '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": '
+        "{{ call.function.arguments | tojson }}}\n</tool_call>{% endfor %}<|im_end|>{% endfor %}<|im_start|>"
         "{% if enable_thinking %}<think>{% endif %}"
     )
     folder = bare.write_model(

@@ -60,11 +60,11 @@ static void limit_answers(exchange *request, const generation *run, size_t added
 
 /* The library knows no fields, but its message says which of its arguments is at fault. NULL if that is the
  * prompt. */
-static const char *field_at_fault(const exchange *request, const generation *run, const char *message) {
+static const char *field_at_fault(exchange *request, const generation *run, const char *message) {
     if (strstr(message, "stop string"))
         return request->route == MESSAGES ? "stop_sequences" : "stop";
     if (strstr(message, "of the tool '"))
-        return yyjson_arr_size(nb_json_get(request->body, "functions")) ? "functions" : "tools";
+        return has_functions(request) ? "functions" : "tools";
     bool is_about_constraint = strstr(message, "schema") || strstr(message, "regular expression");
     return is_about_constraint ? run->constraint_field : NULL;
 }

@@ -157,6 +157,7 @@ UNENFORCEABLE = {"type": "object", "properties": {"a": {"type": "array", "unique
     [
         ({"tools": [{"type": "function"}]}, "tools", "tools[0].function is missing"),
         ({"tools": [{"function": {"name": "a", "parameters": 1}}]}, "tools", "parameters must be an object"),
+        ({"tools": TOOLS * 2}, "tools", "two tools are named 'weather'"),
         ({"tools": TOOLS, "functions": FUNCTIONS}, "functions", "either"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice", "'other'"),
         ({"tools": TOOLS, "tool_choice": "some"}, "tool_choice", "auto, none, required"),

@@ -119,7 +119,7 @@ def test_the_manuals_examples_give_right_answers(server):
     for path, body in re.findall(r"^curl localhost:8080(\S+)(?: -d '([^']*)')?", page, re.MULTILINE):
         status, _, replies[path] = server.send(path, body or None, {"Authorization": "Bearer sesame"})
         assert status == 200, path
-    assert len(replies) == 8
+    assert len(replies) == 9 and json.loads(replies["/detokenize"])["content"] == "Hello world"
     assert json.loads(replies[TEXT])["choices"][0]["text"] == "The capital of France is Paris"
     assert (
         max(json.loads(replies["/v1/choose"])["choices"], key=lambda each: each["probability"])["text"]

@@ -103,8 +103,8 @@ void read_continuation(exchange *request, nb_prompt *prompt, bool by_default);
 nb_tool read_function(exchange *request, const section *in, const char *schema);
 /* The `function` of an object whose `type` is that. */
 section read_function_section(exchange *request, const section *in);
-/* The prompt's tool that has the `name` of an object. NULL after a refusal. */
-const nb_tool *read_named_tool(exchange *request, const section *in, const nb_prompt *prompt);
+/* Whether the request has `functions`, the older form of tools. */
+bool has_functions(exchange *request);
 /* The tools of chat completions, and the choice among them. */
 void read_tools(exchange *request, generation *run);
 

@@ -60,17 +60,15 @@ static nb_tool_call read_call(exchange *request, const section *function, nb_tex
 }
 
 static void read_calls(exchange *request, const section *in, nb_message *message) {
-    yyjson_val *list = read_list_in(request, in, "tool_calls", MAX_TOOLS);
+    item_walk walk = walk_items(request, in, "tool_calls", MAX_TOOLS);
     section older = read_section_in(request, in, "function_call", NULL);
-    size_t listed = yyjson_arr_size(list), count = listed + (older.object != NULL);
+    size_t listed = walk.rest.max, count = listed + (older.object != NULL);
     nb_tool_call *calls = count ? allocate(request, count, sizeof *calls) : NULL;
     if (!calls)
         return;
-    yyjson_arr_iter each = yyjson_arr_iter_with(list);
-    for (size_t i = 0; i < listed && !is_refused(request); i++) {
-        section call = read_item_in(request, in, "tool_calls", i, yyjson_arr_iter_next(&each));
-        section function = read_function_section(request, &call);
-        calls[i] = read_call(request, &function, read_optional_text_in(request, &call, "id"));
+    while (next_item(&walk)) {
+        section function = read_function_section(request, &walk.item);
+        calls[walk.index] = read_call(request, &function, read_optional_text_in(request, &walk.item, "id"));
     }
     if (older.object)
         calls[listed] = read_call(request, &older, text_of(""));

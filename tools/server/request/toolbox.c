@@ -27,14 +27,25 @@ void add_tool(toolbox *box, listed_tool tool) {
     tools[box->count++] = tool;
 }
 
-void force_tool(toolbox *box, const section *choice, nb_text name, generation *run) {
+void hide_tools(toolbox *box) {
+    for (size_t i = 0; i < box->count; i++)
+        box->tools[i].is_hidden = true;
+}
+
+listed_tool *allow_tool(toolbox *box, const section *choice, nb_text name) {
     listed_tool *wanted = find_tool(box, name);
-    if (!wanted) {
+    if (wanted)
+        wanted->is_hidden = false;
+    else
         refuse_field(box->request, choice, "name", "is '%.64s', which is not among the tools%s", name.data,
                      box->hosted_type.length ? " that the client runs; Nibble has no hosted tools" : "");
+    return wanted;
+}
+
+void force_tool(toolbox *box, const section *choice, nb_text name, generation *run) {
+    const listed_tool *wanted = allow_tool(box, choice, name);
+    if (!wanted)
         return;
-    }
-    wanted->is_hidden = false;
     run->options.tool_choice = NB_TOOLS_REQUIRED;
     run->options.tool_name = wanted->tool.name.data;
     run->options.single_call = true;

@@ -25,7 +25,10 @@ typedef struct toolbox {
 void add_tool(toolbox *box, listed_tool tool);
 /* NULL if there is none. */
 listed_tool *find_tool(const toolbox *box, nb_text name);
-/* Makes the model call that tool. `choice` is the object that names it. */
+void hide_tools(toolbox *box);
+/* `choice` is the object that names the tool. NULL after a refusal. */
+listed_tool *allow_tool(toolbox *box, const section *choice, nb_text name);
+/* Makes the model call that tool. */
 void force_tool(toolbox *box, const section *choice, nb_text name, generation *run);
 /* Gives the prompt the tools that are not hidden. Set the tool_choice first. */
 void offer_tools(const toolbox *box, generation *run);

@@ -64,7 +64,7 @@ void chat_route(exchange *request) {
     completion *made = read_completion(request, run);
     if (!made)
         return;
-    made->has_functions = yyjson_arr_size(field_of(request, "functions")) > 0;
+    made->has_functions = has_functions(request);
     /* Agents hand each other chats that end with an answer, and a schema is about a whole one. */
     bool wants_new_turn =
         run->prompts->tool_count || run->options.json_schema.length || run->options.regex.length;

@@ -113,17 +113,10 @@ static nb_tool_choice read_mode(exchange *request, const section *in, const char
 
 static void hide_all_but_allowed(toolbox *box, const section *choice) {
     exchange *request = box->request;
-    for (size_t i = 0; i < box->count; i++)
-        box->tools[i].is_hidden = true;
-    for (item_walk allowed = walk_items(request, choice, "tools", MAX_TOOLS); next_item(&allowed);) {
-        if (!is_callable(field_in(request, &allowed.item, "type")))
-            continue;
-        listed_tool *tool = find_tool(box, read_tool_name(request, &allowed.item));
-        if (tool)
-            tool->is_hidden = false;
-        else
-            refuse_field(request, &allowed.item, "name", "is not among the tools");
-    }
+    hide_tools(box);
+    for (item_walk allowed = walk_items(request, choice, "tools", MAX_TOOLS); next_item(&allowed);)
+        if (is_callable(field_in(request, &allowed.item, "type")))
+            allow_tool(box, &allowed.item, read_tool_name(request, &allowed.item));
 }
 
 static void read_choice_object(toolbox *box, generation *run) {
