@@ -114,9 +114,9 @@ void MHD_destroy_response(struct MHD_Response *response) {
 /* ---- The client ---- */
 
 static server host = {.engine = {.settings = {.size = sizeof(nb_session_options),
-                                              .context = 96,
+                                              .context = 128,
                                               .sequences = 3,
-                                              .cache_tokens = 192,
+                                              .cache_tokens = 256,
                                               .batch = 16},
                                  .queue = 16},
                       .model_name = "tiny",
@@ -176,7 +176,8 @@ static void read_reply(const struct MHD_Connection *connection, bool lacks_room)
 static void send_request(struct MHD_Connection *connection, const char *method, const char *path,
                          nb_text body) {
     const char *room = MHD_lookup_connection_value(connection, MHD_HEADER_KIND, "Room");
-    size_t taken_by_others = host.budget.taken_bytes = room ? BUDGET_BYTES : 0;
+    size_t taken_by_others = room ? BUDGET_BYTES : 0;
+    host.budget.taken_bytes = taken_by_others;
     host.budget.uncounted_bytes = room ? strtoul(room, NULL, 10) : 0;
     void *state = NULL;
     for (size_t sent = 0, size = 0; !connection->status; size = NB_MIN(body.length - sent, PART_BYTES)) {

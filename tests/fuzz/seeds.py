@@ -411,7 +411,7 @@ def write_served_model():
         "{% if enable_thinking %}<think>{% endif %}"
     )
     folder = bare.write_model(
-        BUILD / "model", "llama", vocab_size=len(vocabulary), max_position_embeddings=96
+        BUILD / "model", "llama", vocab_size=len(vocabulary), max_position_embeddings=128
     )
     bare.write_files(folder, {"tokenizer.json": tokenizer, "chat_template.jinja": template})
 
