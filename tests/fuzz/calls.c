@@ -13,7 +13,7 @@
 
 #include <stdio.h>
 
-enum { MAX_TOKENS = 400, WORDS = 16 };
+enum { MAX_TOKENS = 600, SPARE_TOKENS = 16, WORDS = 16, FIRST_WORD = 257 };
 
 /* Enough of a template to tell the format, how its prompt ends, and its own special tokens. */
 static const struct family {
@@ -86,11 +86,13 @@ static nb_tokenizer *make_tokenizer(const struct family *family, nb_token_type m
 
 /* The longest token that starts what is left to say. After that, the turn would end. */
 static int32_t next_wish(const nb_tokenizer *tokenizer, nb_text *wishes) {
-    int32_t wish = 0;
-    size_t longest = 0;
-    for (int32_t token = 0; token < (int32_t)nb_tokenizer_size(tokenizer); token++) {
+    if (!wishes->length)
+        return 0;
+    int32_t wish = 1 + (uint8_t)wishes->data[0];
+    size_t longest = 1;
+    for (int32_t token = FIRST_WORD, size = (int32_t)nb_tokenizer_size(tokenizer); token < size; token++) {
         nb_text text = nb_token_text(tokenizer, token);
-        if (text.length > longest && text.length <= wishes->length &&
+        if (text.data[0] == wishes->data[0] && text.length > longest && text.length <= wishes->length &&
             !memcmp(text.data, wishes->data, text.length)) {
             wish = token;
             longest = text.length;
@@ -169,7 +171,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     size_t family = data[0] % NB_COUNT(families), kind = data[1] % NB_COUNT(tokenizers[0]);
     if (!tokenizers[family][kind])
         tokenizers[family][kind] = make_tokenizer(&families[family], marker_types[kind / 2], kind % 2);
-    nb_generate_options options = {.max_tokens = MAX_TOKENS,
+    nb_generate_options options = {.max_tokens = (uint32_t)NB_MIN(size + SPARE_TOKENS, MAX_TOKENS),
                                    .tool_choice = (nb_tool_choice)((data[2] & 3) % 3),
                                    .single_call = data[2] & 4,
                                    .json_schema =

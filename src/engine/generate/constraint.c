@@ -30,7 +30,7 @@ struct nb_constraint {
     int32_t script[2 + NB_BREAKS_AFTER_THINK];
     size_t script_next, script_count;
     bool answer_is_open, calls_are_open; /* beside a held answer: which of the two the reply may still be */
-    nb_buffer turn_enders;               /* int32_t, as is the next */
+    nb_buffer turn_enders;               /* of a bound reply; int32_t, as is the next */
     nb_buffer suspects;                  /* the tokens that could complete a call's marker */
     bool always_watches;                 /* one of them could do so alone */
     uint32_t *calls_mask;
@@ -93,6 +93,14 @@ static void allow_all(const nb_constraint *constraint, uint32_t *mask, size_t wo
     memset(mask, 0xff, words * sizeof *mask);
     for (size_t token = nb_tokenizer_size(constraint->tokenizer); token < words * 32; token++)
         set_bit(mask, words, (int32_t)token, false);
+}
+
+static void mask_reasoning(const nb_constraint *constraint, uint32_t *mask, size_t words) {
+    allow_all(constraint, mask, words);
+    for (size_t i = 0; i < nb_id_count(&constraint->turn_enders); i++)
+        set_bit(mask, words, nb_ids(&constraint->turn_enders)[i], false);
+    if (is_harmony(constraint) && constraint->rules.must_call) /* a call's header starts with its recipient */
+        set_bit(mask, words, constraint->reader.reply.open, false);
 }
 
 /* Brings the calls' matcher to where free text has spelled part of a marker. */
@@ -158,11 +166,7 @@ nb_status nb_constraint_mask(nb_constraint *constraint, uint32_t *mask, size_t w
         memset(mask, 0, words * sizeof *mask);
         set_bit(mask, words, constraint->script[constraint->script_next], true);
         break;
-    case REASONING:
-        allow_all(constraint, mask, words);
-        for (size_t i = 0; is_bound(constraint) && i < nb_id_count(&constraint->turn_enders); i++)
-            set_bit(mask, words, nb_ids(&constraint->turn_enders)[i], false);
-        break;
+    case REASONING: mask_reasoning(constraint, mask, words); break;
     case FREE_ANSWER: NB_TRY(mask_free_answer(constraint, mask, words)); break;
     case HELD_ANSWER: NB_TRY(mask_held_answer(constraint, mask, words)); break;
     case CALLS: NB_TRY(nb_matcher_mask(constraint->rules.calls, mask, words)); break;

@@ -385,6 +385,11 @@ def test_the_schema_gives_an_xml_value_its_type(speaker, types, text, value):
     assert said.made() == [("f", {"a": value})]
 
 
+def test_a_required_call_cannot_skip_its_recipient(speaker, probe):
+    said = speaker("gpt-oss").reply("<|channel|>analysis<|message|>Hm<|channel|>", tool_choice=REQUIRED)
+    assert [said.refused] == probe.encode("<|channel|>")
+
+
 def test_ids_differ_between_turns(speaker):
     model = speaker("qwen2.5")
     first = model.reply(model.written(CALLS))
