@@ -22,6 +22,7 @@ targets=("${@:2}")
 # Takes the seconds, which are empty for the short run, and the target.
 fuzz() {
     local target=$2 corpus=$NIBBLE_FUZZ_SCRATCH/corpus-$2 length=(-seed=1 -runs=3000)
+    [ "$target" != calls ] || length=(-seed=1 -runs=500) # each compiles a grammar and makes many masks
     [ -z "$1" ] || corpus=corpus/$target length=(-max_total_time="$1" -entropic_scale_per_exec_time=1)
     mkdir -p "$corpus" findings "$NIBBLE_FUZZ_SCRATCH/$target"
     NIBBLE_FUZZ_SCRATCH=$NIBBLE_FUZZ_SCRATCH/$target "./$target" "${length[@]}" -timeout=60 -dict="seeds/$target.dict" \
