@@ -1,6 +1,7 @@
 #include "engine/generate/call_grammar.h"
 
 #include "base/error.h"
+#include "format/json.h"
 #include "grammar/schema/schema.h"
 #include "text/unicode.h"
 
@@ -84,6 +85,33 @@ static void note_parameter(void *user, nb_text key, unsigned types) {
     job->tool->parameters = parameter;
 }
 
+/* Whether a schema says at most that the arguments are an object. */
+static bool names_nothing(yyjson_val *schema) {
+    yyjson_obj_iter members = yyjson_obj_iter_with(schema);
+    for (yyjson_val *key; (key = yyjson_obj_iter_next(&members));) {
+        yyjson_val *value = yyjson_obj_iter_get_val(key);
+        bool is_idle =
+            nb_text_is_word_of(nb_json_string(key), " title description $schema ") ||
+            (yyjson_equals_str(key, "type") && yyjson_equals_str(value, "object")) ||
+            (yyjson_equals_str(key, "required") && yyjson_is_arr(value) && !yyjson_arr_size(value));
+        if (!is_idle)
+            return false;
+    }
+    return true;
+}
+
+/* Clients write {} or {"type": "object"} for a tool that takes nothing, and a model would invent arguments.
+ */
+static nb_status find_schema(const nb_tool *tool, nb_text *schema) {
+    yyjson_doc *document = NULL;
+    if (tool->parameters.length)
+        NB_TRY(nb_json_parse("a tool's parameters", tool->parameters, &document));
+    bool takes_nothing = names_nothing(yyjson_doc_get_root(document));
+    *schema = takes_nothing ? nb_text_of("{\"properties\": {}}") : tool->parameters;
+    yyjson_doc_free(document);
+    return NB_OK;
+}
+
 static nb_status compile_tools(builder *job, const nb_tool *tools) {
     nb_call_spec *spec = job->spec;
     nb_value_words words = spec->words;
@@ -113,8 +141,8 @@ static nb_status compile_tools(builder *job, const nb_tool *tools) {
                                    .sorted_keys = true};
     }
     for (size_t i = 0; i < spec->tool_count; i++) {
-        nb_text schema =
-            tools[i].parameters.length ? tools[i].parameters : nb_text_of("{\"properties\": {}}");
+        nb_text schema;
+        NB_TRY(find_schema(&tools[i], &schema));
         job->tool = &spec->tools[i];
         options.lenient = !tools[i].strict;
         nb_status status = nb_schema_compile(job->grammar, schema, options, &job->arguments[i]);

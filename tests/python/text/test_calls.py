@@ -419,7 +419,8 @@ def test_only_a_strict_tool_is_refused_for_a_keyword(speaker):
 def test_arguments_have_only_the_properties_that_are_asked_for(speaker):
     model = speaker("qwen2.5")
     start = '<tool_call>\n{"name": "f", "arguments": {"other": 1}'
-    assert model.reply(start, [{"name": "f"}]).refused is not None
+    for nothing in ("", "{}", '{"type": "object", "title": "F", "required": []}'):
+        assert model.reply(start, [{"name": "f", "parameters": nothing}]).refused is not None
     assert model.reply(start, [tool("f", {"a": STRING}, [])]).refused is not None
     assert model.reply(start, [tool("f", {"a": STRING}, [], additionalProperties=True)]).refused is None
 
