@@ -17,7 +17,7 @@ NIBBLE_FUZZ_SCRATCH=$(mktemp -d -p /dev/shm)
 export NIBBLE_FUZZ_SCRATCH
 trap 'rm -rf "$NIBBLE_FUZZ_SCRATCH"' EXIT
 targets=("${@:2}")
-[ ${#targets[@]} -gt 0 ] || targets=(gguf safetensors lora settings litert tokenizer jinja calls regex schema requests table hub)
+[ ${#targets[@]} -gt 0 ] || targets=(gguf safetensors lora settings litert tokenizer jinja calls regex schema requests table hub saved_chat)
 
 # Takes the seconds, which are empty for the short run, and the target.
 fuzz() {

@@ -39,7 +39,7 @@ add_library(server STATIC ${server} ${root}/tools/common/options.c ${root}/tools
             ${root}/tools/common/text.c)
 add_library(support OBJECT support.c)
 
-foreach(name gguf safetensors lora settings litert tokenizer jinja calls regex schema requests table hub)
+foreach(name gguf safetensors lora settings litert tokenizer jinja calls regex schema requests table hub saved_chat)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} support server parsers)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer
@@ -50,6 +50,8 @@ file(GLOB table_readers CONFIGURE_DEPENDS ${root}/tools/tables/*.c)
 list(FILTER table_readers EXCLUDE REGEX "/(job[a-z_]*|journal)\\.c$")
 target_sources(table PRIVATE ${table_readers})
 target_link_libraries(table csv)
+
+target_sources(saved_chat PRIVATE ${root}/tools/cli/chat/files.c ${root}/tools/cli/chat/conversation.c)
 
 set(hub_parsers advice.c call.c choose.c files.c header.c name.c)
 list(TRANSFORM hub_parsers PREPEND ${root}/src/hub/)

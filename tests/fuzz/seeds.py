@@ -535,6 +535,17 @@ def calls_seeds():
             yield bytes([family, markers, options]) + reply.encode()
 
 
+def saved_chat_seeds():
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "é"}, {"type": "text", "text": "\0"}]},
+        {"role": "assistant", "content": "", "tool_calls": []},
+        {"role": "system", "content": "Later."},
+    ]
+    yield json.dumps(messages).encode()
+    yield json.dumps({"system": [{"text": "First."}], "messages": messages}).encode("utf-8-sig")
+
+
 def dictionary(patterns):
     """The words that the parsers' sources quote."""
     sources = "".join(path.read_text() for pattern in patterns for path in sorted(ROOT.glob(pattern)))
@@ -565,6 +576,7 @@ TARGETS = {
     "schema": (schema_seeds, ["src/grammar/schema/keywords.c", "src/grammar/schema/references.c"]),
     "requests": (requests_seeds, ["tools/server/**/*.c"]),
     "table": (table_seeds, ["tools/tables/csv*.c", "tools/tables/json*.c"]),
+    "saved_chat": (saved_chat_seeds, ["tools/cli/chat/files.c"]),
     "hub": (hub_seeds, ["src/hub/name.c", "src/hub/choose.c"]),
 }
 

@@ -268,7 +268,10 @@ def test_read_adds_files_to_the_next_message(chat):
         assert re.search(f"nibble: .*{cause}", chat.enter(f"/read {name}"))
     for line in (f"/read {Path.cwd()}/c.txt ", "Compare.", "Thanks."):
         chat.enter(line)
-    assert asked(chat) == ["a b.txt:\none\n\nc.txt:\ntwo\n\nCompare.", "Thanks."]
+    Path("long.txt").write_text("x" * 8000)
+    assert "next message" in chat.enter("/read long.txt") and "dropped too" in chat.enter("x" * 200)
+    chat.enter("Bye.")
+    assert asked(chat) == ["a b.txt:\none\n\nc.txt:\ntwo\n\nCompare.", "Thanks.", "Bye."]
 
 
 def test_save_is_private_and_loses_no_file(chat):
@@ -300,10 +303,13 @@ def test_load_takes_a_request_and_cuts_a_long_one(chat):
         {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
         {"role": "assistant", "content": "c", "tool_calls": [], "refusal": None},
     ]
-    Path("request.json").write_text(json.dumps({"model": "m", "system": "s", "messages": turn * 500}))
+    developer = {"role": "developer", "content": "d"}
+    Path("request.json").write_text(
+        json.dumps({"model": "m", "system": "s", "messages": [developer, *turn * 500]})
+    )
     assert "1001 messages" in chat.enter("/load request.json")
     assert re.search("(?s)dropped.*very good", chat.enter("hi"))
-    assert saved(chat)[:3] == [("system", "s"), ("user", "a\nb"), ("assistant", "c")]
+    assert saved(chat)[:3] == [("system", "s\n\nd"), ("user", "a\nb"), ("assistant", "c")]
 
 
 def test_a_bad_file_leaves_the_chat_as_it_was(chat):

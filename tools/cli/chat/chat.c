@@ -84,6 +84,9 @@ static void take_turn(conversation *talk, nb_text message, bool *is_first) {
     buffer_cut(&talk->attached, attached);
     if (!find_first_seen(talk, &first)) {
         keep_messages(talk, before);
+        buffer_cut(&talk->attached, 0); /* or they might leave room for no message at all */
+        if (attached)
+            tell("The files that went with it are dropped too.");
         return;
     }
     tell_of_cut(talk, first);

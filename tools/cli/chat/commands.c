@@ -129,7 +129,7 @@ static void help(char *argument, conversation *talk) {
         tell("  %s %-*s %s", each->name, width, each->argument, each->help);
     }
     tell("Put \"\"\" before and after a message of several lines. A paste needs none.");
-    tell("Ctrl-C clears the line, or stops an answer. The arrow keys and Ctrl-R find earlier messages.");
+    tell("Ctrl-C clears the line, or stops an answer. Up and Ctrl-R find earlier lines.");
 }
 
 /* ---- Finding the command ---- */

@@ -139,10 +139,13 @@ static bool load_message(const char *path, size_t number, yyjson_val *message, c
         return fail("%s: message %zu has \"%s\", and this chat takes only text", path, number, lost);
     text_buffer text = {0};
     bool is_text = read_content(nb_json_get(message, "content"), &text);
-    if (number == 1 && strcmp(role, "system") == 0 && !talk->system.length)
+    bool is_instruction = strcmp(role, "system") == 0 || strcmp(role, "developer") == 0;
+    if (is_instruction && !talk->count) { /* so that a full context does not drop it */
+        buffer_append(&talk->system, text_of(talk->system.length ? "\n\n" : ""));
         buffer_append(&talk->system, text_in(&text));
-    else
+    } else {
         add_message(talk, role, text_in(&text));
+    }
     free(text.data);
     return is_text || fail("%s: message %zu needs a \"content\" that is text", path, number);
 }
