@@ -9,7 +9,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-enum { MAX_SCHEMA_MIB = 16 };
+enum { MAX_SCHEMA_MIB = 4 /* as in the library */ };
 
 static uint32_t choose_seed(const sampling_flags *flags, bool is_chat) {
     const nb_generate_options *asked = &flags->asked;

@@ -59,7 +59,7 @@ static bool fits(const conversation *talk, size_t first, size_t max_tokens) {
 }
 
 static bool check_last_fits(const conversation *talk, const char *what) {
-    size_t tokens;
+    size_t tokens = 0;
     if (!check(count_tokens(talk, talk->count - 1, &tokens)))
         return false;
     return tokens < context_of(talk) ||

@@ -12,8 +12,10 @@ enum { MAX_FILE_MIB = 16, MAX_MESSAGES = 10000 };
 static bool read_file(const char *path, char **text, size_t *length) {
     *text = NULL;
     int descriptor = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
-    if (descriptor < 0)
-        return fail("cannot open %s: %s", path, strerror(errno));
+    if (descriptor < 0) {
+        fail("cannot open %s: %s", path, strerror(errno));
+        return false;
+    }
     FILE *file = allocated(fdopen(descriptor, "r"));
     struct stat status;
     bool is_plain = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode);
