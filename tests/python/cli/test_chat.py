@@ -90,8 +90,8 @@ def test_a_bracketed_paste_waits_for_enter_and_holds_no_keys(chat):
 @pytest.mark.parametrize("wrap", [bracketed, str])
 def test_a_line_may_be_longer_than_the_terminals_buffer(chat, wrap):
     text = "first\n" + "é very good" * 900
-    chat.enter(wrap(text))
-    assert asked(chat) == [text]
+    chat.enter(wrap(f"/system {text}"))  # which the model need not read
+    assert saved(chat) == [("system", text)]
 
 
 def test_three_quotes_hold_several_lines(chat):
@@ -298,7 +298,7 @@ def test_a_loaded_chat_goes_on_as_the_saved_one_would(chatty):
     assert loaded[-1]["prompt_tokens"] == direct[-1]["prompt_tokens"] > direct[0]["prompt_tokens"]
 
 
-def test_load_takes_a_request_and_cuts_a_long_one(chat):
+def test_load_takes_a_request_and_cuts_a_long_one(chatty):
     turn = [
         {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
         {"role": "assistant", "content": "c", "tool_calls": [], "refusal": None},
@@ -307,9 +307,10 @@ def test_load_takes_a_request_and_cuts_a_long_one(chat):
     Path("request.json").write_text(
         json.dumps({"model": "m", "system": "s", "messages": [developer, *turn * 500]})
     )
-    assert "1001 messages" in chat.enter("/load request.json")
-    assert re.search("(?s)dropped.*very good", chat.enter("hi"))
-    assert saved(chat)[:3] == [("system", "s\n\nd"), ("user", "a\nb"), ("assistant", "c")]
+    with chatting(chatty, "-c", 400) as chat:
+        assert "1001 messages" in chat.enter("/load request.json")
+        assert re.search("(?s)dropped.*very good", chat.enter("hi"))
+        assert saved(chat)[:3] == [("system", "s\n\nd"), ("user", "a\nb"), ("assistant", "c")]
 
 
 def test_a_bad_file_leaves_the_chat_as_it_was(chat):
