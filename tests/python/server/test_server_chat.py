@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 
 import jsonschema
 import pytest
@@ -100,6 +101,16 @@ def test_the_choice_of_tool_is_kept_to(server, tokenizer):
     ):
         reply = chat(server, **eager, tool_choice=choice, max_tokens=60)
         assert {call["name"] for each in reply["choices"] for call in calls_of(each)} == names
+
+
+def test_text_that_was_held_back_comes_before_a_call(server, tokenizer):
+    """Each letter may begin a stop string, and many other tokens begin a character."""
+    stops = [letter + "\x01\x01" for letter in string.ascii_letters]
+    body = {"tools": TOOLS[:1], "stop": stops, "logit_bias": {tokenizer.token_to_id("<tool_call>"): 4}}
+    choices = chat(server, **body, n=16, parallel_tool_calls=False)["choices"]
+    assert sum(bool(choice["message"]["content"] and calls_of(choice)) for choice in choices) > 4
+    for call in (call for choice in choices for call in calls_of(choice)):
+        jsonschema.validate(json.loads(call["arguments"]), SCHEMA)
 
 
 def test_a_call_that_is_cut_short_says_so(server):
