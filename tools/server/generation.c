@@ -100,11 +100,23 @@ static void add_answers(exchange *request, generation *run) {
     }
 }
 
+/* The library refuses a blank question, as it is most often a slip. But frameworks send one to run an agent
+ * on its instructions alone, and chat pages to ask for more. */
+static void drop_blank_question(nb_prompt *prompt) {
+    if (prompt->message_count < 2)
+        return;
+    const nb_message *last = &prompt->messages[prompt->message_count - 1], *before = last - 1;
+    bool follows_question = strcmp(before->role, "user") == 0 || strcmp(before->role, "tool") == 0;
+    if (strcmp(last->role, "user") == 0 && is_blank_text(last->content) && !follows_question)
+        prompt->message_count--;
+}
+
 static bool start(exchange *request, generation *run) {
     size_t count = run->prompt_count * run->copies;
     refuse_fields_of_other_routes(request);
     if (is_refused(request))
         return false;
+    drop_blank_question(run->prompts);
     run->answers = allocate(request, count, sizeof *run->answers);
     if (!queue_job(request, &run->work, count, run->stream))
         return false;
@@ -119,10 +131,12 @@ static bool start(exchange *request, generation *run) {
 
 size_t count_prompt_tokens(exchange *request, const generation *run) {
     refuse_fields_of_other_routes(request);
+    if (is_refused(request))
+        return 0;
+    drop_blank_question(run->prompts);
     int32_t *ids = NULL;
     size_t count = 0;
-    if (!is_refused(request))
-        passed(request, nb_tokenize_prompt(request->engine->tokenizer, run->prompts, &ids, &count));
+    passed(request, nb_tokenize_prompt(request->engine->tokenizer, run->prompts, &ids, &count));
     nb_free(ids);
     return count;
 }

@@ -192,9 +192,19 @@ def test_what_is_valid_but_unusual_is_answered_as_its_usual_form(server):
     def asking(content):
         return {"messages": [{"role": "user", "content": content}]}
 
+    declined = {"role": "assistant", "content": "No."}
+    system, blank = {"role": "system", "content": "Joke."}, {"role": "user", "content": " "}
+    assert "empty" in server.refusal(CHAT, {"messages": [system | {"content": ""}, blank]})["message"]
     for unusual, usual in (
         (after({"role": "assistant", "content": None}), after({"role": "assistant", "content": ""})),
         (after({"role": "assistant"}), after({"role": "assistant", "content": []})),
+        (after({"role": "assistant", "refusal": "No."}), after(declined)),
+        (after({"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}), after(declined)),
+        ({"messages": [system, blank]}, {"messages": [system]}),
+        (
+            {"messages": [*HI, declined, blank]},
+            {"messages": [*HI, declined], "continue_final_message": False},
+        ),
         (asking(["a", {"type": "text", "text": "b"}]), asking("a\nb")),
         (asking("a\ud83d"), asking("a\ufffd")),
         (asking("\ude00\ud83d\U0001f600\\ud83d"), asking("\ufffd\ufffd\U0001f600\\ud83d")),

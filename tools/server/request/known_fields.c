@@ -259,15 +259,9 @@ const known_field body_fields[] = {
 };
 
 const known_field content_fields[] = {
-    {"tools", NULL, 0},
-    {"refusal", NULL, 0},
-    {"audio", NULL, 0},
-    {"input_audio", NULL, 0},
-    {"audio_url", NULL, 0},
-    {"image", NULL, 0},
-    {"images", NULL, 0},
-    {"image_url", NULL, 0},
-    {"video_url", NULL, 0},
-    {"file", NULL, 0},
-    {0},
+    {"tools", NULL, 0},       {"audio", NULL, 0},
+    {"input_audio", NULL, 0}, {"audio_url", NULL, 0},
+    {"image", NULL, 0},       {"images", NULL, 0},
+    {"image_url", NULL, 0},   {"video_url", NULL, 0},
+    {"file", NULL, 0},        {0},
 };

@@ -14,6 +14,8 @@ static nb_text read_part(exchange *request, const section *in, const char *name,
         return nb_json_string(item);
     section part = read_item_in(request, in, name, index, item);
     yyjson_val *type = field_in(request, &part, "type");
+    if (yyjson_equals_str(type, "refusal")) /* what one of OpenAI's models said earlier in the chat */
+        return read_text_in(request, &part, "refusal");
     if (!is_text_part(type))
         refuse_field(request, &part, "type", "is '%.40s'; only text parts are supported",
                      nb_json_string(type).data);
@@ -104,6 +106,11 @@ static bool has_role(const nb_message *message, const char *role) {
 static nb_message read_message(exchange *request, const section *in) {
     nb_message message = {.role = read_role(request, in), .content = read_content(request, in, "content")};
     refuse_unsupported_content(request, in);
+    nb_text declined = read_optional_text_in(request, in, "refusal");
+    if (declined.length && (message.content.length || !has_role(&message, "assistant")))
+        refuse_field(request, in, "refusal", "can only stand in the place of an assistant's content");
+    if (declined.length)
+        message.content = declined;
     read_calls(request, in, &message);
     message.tool_call_id = read_optional_text_in(request, in, "tool_call_id");
     if (has_role(&message, "assistant"))
