@@ -412,7 +412,7 @@ static nb_formula *read_unevaluated(nb_compiler *c, keyword at) {
 
 /* The order in which a schema's keywords apply. Those that rule out most come first, so that fewer shapes
  * are multiplied. Within a stage the schema's own order holds, which becomes the order of the keys. */
-typedef enum stage { TYPES, LIMITS, STRUCTURE, OTHERS, BRANCHES, CONDITIONS, STAGE_COUNT } stage;
+typedef enum stage { TYPES, LIMITS, STRUCTURE, OTHERS, CONDITIONS, STAGE_COUNT } stage;
 
 static const struct keyword_row {
     const char *name;
@@ -446,8 +446,8 @@ static const struct keyword_row {
     {"$recursiveRef", read_dynamic_reference, NB_TYPE_ANY, STRUCTURE, 2019, 2019},
     {"$dynamicRef", read_dynamic_reference, NB_TYPE_ANY, STRUCTURE, 2020, 2020},
     {"allOf", read_all_of, NB_TYPE_ANY, STRUCTURE, 4, 2020},
-    {"anyOf", read_any_of, NB_TYPE_ANY, BRANCHES, 4, 2020},
-    {"oneOf", read_one_of, NB_TYPE_ANY, BRANCHES, 4, 2020},
+    {"anyOf", read_any_of, NB_TYPE_ANY, STRUCTURE, 4, 2020},
+    {"oneOf", read_one_of, NB_TYPE_ANY, STRUCTURE, 4, 2020},
     {"patternProperties", read_pattern_properties, NB_TYPE_OBJECT, OTHERS, 4, 2020},
     {"additionalProperties", read_additional_properties, NB_TYPE_OBJECT, OTHERS, 4, 2020},
     {"unevaluatedProperties", read_unevaluated, NB_TYPE_OBJECT, OTHERS, 2019, 2020},
