@@ -34,17 +34,53 @@ bool nb_number_has(nb_compiler *c, const nb_shape *shape, nb_number value) {
     return true;
 }
 
+/* INTEGER is MULTIPLE of 1. Gives 0 for any other atom, and UINT64_MAX for one that is too large. */
+static uint64_t divisor_in_units(const nb_formula *atom, uint32_t decimals) {
+    uint64_t divisor = atom->kind == NB_MULTIPLE ? atom->divisor : atom->kind == NB_INTEGER;
+    for (uint32_t i = atom->kind == NB_MULTIPLE ? atom->decimals : 0; divisor && i < decimals; i++)
+        divisor = nb_size_mul(divisor, 10);
+    return divisor;
+}
+
+static uint64_t greatest_common_divisor(uint64_t a, uint64_t b) {
+    while (b) {
+        uint64_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
+/* Whether what must divide the number implies something that must not. A search would be slow to show it. */
+static bool has_clashing_divisors(const nb_shape *shape) {
+    uint32_t decimals = 0;
+    for (const nb_shape *fact = shape; fact->atom; fact = fact->older)
+        if (fact->atom->kind == NB_MULTIPLE)
+            decimals = NB_MAX(decimals, fact->atom->decimals);
+    uint64_t common = 0; /* a multiple of those that must */
+    for (const nb_shape *fact = shape; fact->atom; fact = fact->older) {
+        uint64_t divisor = fact->holds ? divisor_in_units(fact->atom, decimals) : 0;
+        if (divisor == UINT64_MAX || common == UINT64_MAX)
+            return false;
+        if (divisor)
+            common =
+                common ? nb_size_mul(common / greatest_common_divisor(common, divisor), divisor) : divisor;
+    }
+    for (const nb_shape *fact = shape; common && common < UINT64_MAX && fact->atom; fact = fact->older) {
+        uint64_t divisor = fact->holds ? 0 : divisor_in_units(fact->atom, decimals);
+        if (divisor && common % divisor == 0)
+            return true;
+    }
+    return false;
+}
+
 bool nb_number_is_possible(nb_compiler *c, const nb_shape *shape) {
     const nb_formula *listed = nb_shape_find(shape, NB_NUMBERS);
     for (size_t i = 0; listed && i < listed->count; i++)
         if (nb_number_has(c, shape, listed->numbers[i]))
             return true;
-    if (listed)
+    if (listed || has_clashing_divisors(shape))
         return false;
-    bool is_integer = nb_shape_find(shape, NB_INTEGER);
-    for (const nb_shape *fact = shape; is_integer && fact->atom; fact = fact->older)
-        if (fact->atom->kind == NB_INTEGER && !fact->holds)
-            return false;
     nb_interval range = nb_shape_interval(shape);
     return range.low < range.high || (range.low == range.high && nb_number_has(c, shape, range.low));
 }

@@ -104,6 +104,13 @@ CASES = {
         {**INTEGER, "multipleOf": 3600, "minimum": 1},
         [3600, 0, 86400, 86401, 3600 * 10**9],
     ),
+    "clashing divisors": (
+        {
+            "allOf": [{"multipleOf": 1.5}, {"multipleOf": 40}],
+            "oneOf": [{"multipleOf": 24}, {"multipleOf": 77}],
+        },
+        [120, 0, 9240, 60, 240],
+    ),
     "set of an enum": (
         {"items": {"enum": list("abcdefghijkl")}, "uniqueItems": True},
         [list("lkab"), list("aba"), []],
