@@ -32,7 +32,7 @@
             GROUPS("1") "|" GAP_AFTER("4") ")(" GROUP ":" GROUP "|" IPV4 ")|" GAP_AFTER("5") GROUP           \
         "|" GAP_AFTER("6") ")"
 #define PLAIN(more) "([A-Za-z0-9._~!$&'()*+,;=" more "-]|%" HEX "{2})"
-#define SCHEME "[A-Za-z][A-Za-z0-9+.-]*:"
+#define SCHEME "[A-Za-z][A-Za-z0-9+.-]{0,39}:" /* bounded, or a small model may never leave it */
 #define AUTHORITY(more) "//(" PLAIN(":" more) "*@)?(\\[" IPV6 "\\]|" PLAIN(more) "*)(:[0-9]{0,5})?"
 #define SEGMENTS(more) "(/" PLAIN(":@/" more) "*)?"
 #define ROOTED(more) AUTHORITY(more) SEGMENTS(more) "|/(" PLAIN(":@" more) PLAIN(":@/" more) "*)?"
@@ -47,7 +47,9 @@
 #define VARIABLE "[A-Za-z0-9_]+(\\.[A-Za-z0-9_]+)*(:[1-9][0-9]{0,2}|\\*)?"
 #define POINTER "(/([^~]|~[01])*)?"
 #define UUID(version, variant) HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}"
-#define BASE64 "[A-Za-z0-9+/]"
+#define BASE64(digit) "(" digit "{4})*(" digit "{2}==|" digit "{3}=)?"
+#define IPV4_INTERFACE IPV4 "(/([12]?[0-9]|3[0-2]))?"
+#define IPV6_INTERFACE IPV6 "(/([1-9]?[0-9]|1[01][0-9]|12[0-8]))?"
 
 /* Valid regular expressions are no regular language. These have groups two deep, and simple ranges. */
 #define ESCAPE "\\\\[dDsSwWnrt.*+?^$|(){}\\[\\]\\\\/-]"
@@ -88,7 +90,11 @@ static const struct {
     {"uuid5", UUID("5", "[89ABab]"), 0, NULL},
     {"uuid7", UUID("7", "[89ABab]"), 0, NULL},
     {"ipvanyaddress", IPV4 "|" IPV6, 0, NULL},
-    {"base64", "(" BASE64 "{4})*(" BASE64 "{2}==|" BASE64 "{3}=)?", 0, NULL},
+    {"ipv4interface", IPV4_INTERFACE, 0, NULL},
+    {"ipv6interface", IPV6_INTERFACE, 0, NULL},
+    {"ipvanyinterface", IPV4_INTERFACE "|" IPV6_INTERFACE, 0, NULL},
+    {"base64", BASE64("[A-Za-z0-9+/]"), 0, NULL},
+    {"base64url", BASE64("[A-Za-z0-9_-]"), 0, NULL},
 };
 
 nb_formula *nb_schema_format(nb_compiler *c, yyjson_val *name) {
