@@ -59,8 +59,11 @@ struct nb_formula {
     size_t count;         /* of parts, numbers or texts */
     union {
         nb_formula **parts;
-        nb_number *numbers; /* sorted */
-        nb_text *texts;     /* sorted */
+        struct {
+            nb_number *numbers;    /* sorted */
+            bool has_whole_floats; /* the schema writes one as 1.0 */
+        };
+        nb_text *texts; /* sorted */
         nb_text name;
         struct {
             nb_number limit;

@@ -170,6 +170,8 @@ static nb_formula *any_equal(nb_compiler *c, yyjson_val *first, size_t count, un
                                              : NB_TYPE_FALSE;
         else if (isfinite(yyjson_get_num(value)))
             NB_APPEND(c, numbers.numbers, numbers.count, nb_number_of(value));
+        numbers.has_whole_floats |=
+            yyjson_is_real(value) && floor(yyjson_get_real(value)) == yyjson_get_real(value);
     }
     types |= (text_count ? NB_TYPE_STRING : 0) | (numbers.count ? NB_TYPE_NUMBER : 0);
     nb_formula *scalars = NB_FORMULA(c, NB_ALL, nb_formula_type(c, types));

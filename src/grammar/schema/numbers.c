@@ -92,7 +92,9 @@ static nb_rule listed_rule(nb_compiler *c, const nb_shape *shape, const nb_formu
         if (!nb_number_has(c, shape, listed->numbers[i]))
             continue;
         rules[2 * i] = nb_constant_rule(c, listed->numbers[i], true);
-        rules[2 * i + 1] = only_integers ? NB_RULE_NOTHING : nb_constant_rule(c, listed->numbers[i], false);
+        /* Many readers refuse 1.0 where they expect 1. */
+        if (!only_integers && (listed->has_whole_floats || rules[2 * i] == NB_RULE_NOTHING))
+            rules[2 * i + 1] = nb_constant_rule(c, listed->numbers[i], false);
     }
     return nb_rule_choice(c->grammar, rules, 2 * listed->count);
 }

@@ -198,6 +198,11 @@ def test_numbers_are_short_and_finite(matcher):
     assert matches(matcher, {"type": "number"}, *good, *bad) == [True] * len(good) + [False] * len(bad)
 
 
+def test_a_listed_integer_is_written_as_one(matcher):
+    assert matches(matcher, {"enum": [1, 2.5]}, "1", "2.5", "1.0") == [True, True, False]
+    assert matches(matcher, {"const": 1.0}, "1", "1.0") == [True, True]
+
+
 def test_multiples_are_decimal(matcher):
     assert matches(matcher, {"multipleOf": 0.01}, "0.07", "19.99", "-3", "0.075") == [True, True, True, False]
 
