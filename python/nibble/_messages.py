@@ -30,11 +30,20 @@ def c_json(value: Any, name: str) -> Any:
     return c_text(text, name)
 
 
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Pydantic drops the keys that a class does not name, so the model should not invent any. Each class is
+    at the root or in "$defs"."""
+    for each in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in each:
+            each.setdefault("additionalProperties", False)
+    return schema
+
+
 def c_schema(schema: Any, name: str) -> Any:
     if hasattr(schema, "model_json_schema"):  # a Pydantic class
-        schema = schema.model_json_schema()
+        schema = _closed(schema.model_json_schema())
     elif callable(getattr(schema, "json_schema", None)):  # its TypeAdapter
-        schema = schema.json_schema()
+        schema = _closed(schema.json_schema())
     if not isinstance(schema, Mapping | str | bool) or schema == "":
         raise Error(f"{name} must be a dict, JSON text or a Pydantic class, not {schema!r:.60}")
     return c_json(dict(schema) if isinstance(schema, Mapping) else schema, name)
@@ -62,6 +71,10 @@ def _function_of(described: Any, name: str) -> Mapping[str, Any]:
 
 def _content(content: Any, name: str) -> Any:
     if not isinstance(content, list | tuple):
+        if not isinstance(content, str | None):
+            raise Error(
+                f"the content of {name} must be a string, not {type(content).__name__}; try json.dumps"
+            )
         return content
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
         raise Error(f"{name} has a part that is not text, which would not reach the model")

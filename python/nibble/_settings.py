@@ -53,7 +53,7 @@ def check_names(call: str, settings: Mapping[str, Any], known: Any = Settings) -
 
 
 def check_limit(max_tokens: int | None) -> int | None:
-    if max_tokens == 0:
+    if isinstance(max_tokens, int) and max_tokens < 1:
         raise Error("max_tokens must be 1 or more, or None")
     return max_tokens
 

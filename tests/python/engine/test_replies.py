@@ -130,6 +130,18 @@ def test_what_serves_as_a_schema(model, schema):
     Pet.model_validate_json(answer(model, "hi", json_schema=schema, temperature=1, seed=1))
 
 
+def test_a_class_gets_no_keys_but_its_fields(model):
+    class Collar(pydantic.BaseModel):
+        is_red: bool
+
+    class Dog(pydantic.BaseModel):
+        collar: Collar
+
+    wants_more = dict.fromkeys(model.tokenize(","), 100)
+    text = answer(model, "hi", 200, json_schema=Dog, logit_bias=wants_more)
+    assert json.loads(text) == Dog.model_validate_json(text).model_dump()
+
+
 def test_a_constrained_answer_that_is_cut_short_is_an_error(model):
     pattern = r"\d{3}-\d{4}"
     assert re.fullmatch(pattern, answer(model, "hi", regex=pattern))
@@ -182,6 +194,7 @@ def test_a_call_that_is_cut_short_is_left_out(model):
         ([], {}, "no messages"),
         ([{"role": "user", "content": None}], {}, "message 0 must be a string"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "not text"),
+        ([{"role": "tool", "content": {"a": 1}}], {}, "json.dumps"),
         (HI, {"max_tokens": 0}, "max_tokens"),
         (HI, {"tools": FEED}, "tools must be a list"),
         (HI, {"tools": [print]}, "tool 0"),
