@@ -546,7 +546,7 @@ def test_a_failure_ends_a_stream_with_each_apis_error(server):
     assert anthropic_error(json.dumps(last)) == ("api_error", error["message"])
 
 
-def test_a_stream_that_waits_gets_events_of_its_own_api(endless):
+def test_streams_that_wait_are_kept_alive(endless):
     with serving(endless, "-t", 1, "-np", 1, "--sse-ping-interval", 1, "--api-key", "k") as server:
         key = "x-api-key: k\r\n"
         assert anthropic_error(server.send(MESSAGES, QUESTIONS[MESSAGES])[2])[0] == "authentication_error"
@@ -557,6 +557,8 @@ def test_a_stream_that_waits_gets_events_of_its_own_api(endless):
                 server.connect(encoded(path, body | {"stream": True}, key))
                 for path, body in QUESTIONS.items()
             ]
-            for connection, wanted in zip(waiting, [b"response.created", b"ping"], strict=True):
+            wanted = [[b"keep-alive", b"response.created"], [b"keep-alive", b"keep-alive"]]
+            for connection, words in zip(waiting, wanted, strict=True):
                 with connection, connection.makefile("rb") as lines:
-                    assert next(line for line in lines if line.startswith(b"event: ")).split()[1] == wanted
+                    heard = (line.split()[1] for line in lines if line.startswith((b"event: ", b": ")))
+                    assert list(itertools.islice(heard, 2)) == words

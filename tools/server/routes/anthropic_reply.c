@@ -161,16 +161,9 @@ static void send_end(exchange *request, generation *run) {
     send_typed_event(request);
 }
 
-static void send_ping(exchange *request, generation *run) {
-    (void)run;
-    begin_typed_event(request, "ping");
-    send_typed_event(request);
-}
-
 const reply_writer message_writer = {.whole = write_whole,
                                      .begin = send_start,
                                      .open_part = send_block_start,
                                      .extend_part = send_block_delta,
                                      .close_part = send_block_stop,
-                                     .end = send_end,
-                                     .ping = send_ping};
+                                     .end = send_end};
