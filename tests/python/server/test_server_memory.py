@@ -69,8 +69,8 @@ def test_a_connection_that_can_have_no_thread_gets_a_503(tiny):
         assert server.send(TEXT, SHORT)[0] == 200
         room = (server.kibibytes("VmSize") << 10) + (36 << 20)
         resource.prlimit(server.process.pid, resource.RLIMIT_AS, (room, resource.RLIM_INFINITY))
-        connections = [stack.enter_context(server.connect()) for _ in range(24)]
-        server.wait_for_connections(24)
+        connections = [stack.enter_context(server.connect()) for _ in range(200)]
+        server.wait_for_connections(200)
         statuses = collections.Counter()
         for connection in connections:
             connection.sendall(encoded(TEXT, SHORT | {"note": "x" * 100_000}))

@@ -11,11 +11,11 @@
 #include <unistd.h>
 
 enum { OTHER_DESCRIPTORS = 128 }; /* a GPU's driver takes dozens */
-enum { LINGER_SECONDS = 10, MAX_DRAINED_BYTES = 16 << 20 };
+enum { LINGERER_DESCRIPTORS = 128, LINGER_SECONDS = 10, MAX_DRAINED_BYTES = 16 << 20 };
 
 bool allow_descriptors(uint32_t max_count) {
     rlim_t own = 2 * (rlim_t)max_count; /* a socket and a job's bell */
-    rlim_t needed = own + SPARE_CONNECTIONS + MAX_LINGERERS + OTHER_DESCRIPTORS;
+    rlim_t needed = own + SPARE_CONNECTIONS + LINGERER_DESCRIPTORS + OTHER_DESCRIPTORS;
     struct rlimit files = {0};
     if (getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur >= needed)
         return true;
@@ -56,27 +56,6 @@ void remove_client(connections *all, client *gone) {
     free(gone);
 }
 
-void turn_away(connections *all, int socket) {
-    /* The error has the fields of both OpenAI's and Anthropic's. */
-    static const char error[] =
-        "{\"type\":\"error\",\"error\":{\"message\":\"the server has no memory or thread "
-        "for another connection; try again\",\"type\":\"server_error\",\"param\":null,"
-        "\"code\":null}}";
-    char reply[2 * sizeof error];
-    int length = snprintf(reply, sizeof reply,
-                          "HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nRetry-After: 1\r\n"
-                          "Content-Type: application/json\r\nContent-Length: %zu\r\n\r\n%s",
-                          strlen(error), error);
-    if (send(socket, reply, (size_t)length, MSG_NOSIGNAL | MSG_DONTWAIT) != length)
-        return;
-    shutdown(socket, SHUT_WR);
-    pthread_mutex_lock(&all->lock);
-    int kept = all->lingerer_count < MAX_LINGERERS ? fcntl(socket, F_DUPFD_CLOEXEC, 0) : -1;
-    if (kept >= 0)
-        all->lingering[all->lingerer_count++] = (lingerer){kept, seconds() + LINGER_SECONDS};
-    pthread_mutex_unlock(&all->lock);
-}
-
 /* Throws away what has come, and returns whether more may. */
 static bool drain(int socket) {
     ssize_t count = recv(socket, NULL, MAX_DRAINED_BYTES, MSG_TRUNC | MSG_DONTWAIT);
@@ -94,6 +73,35 @@ static void close_lingerers(connections *all, double now) {
             close(each.socket);
     }
     all->lingerer_count = kept;
+}
+
+/* Needs the lock. Lingerers may have the descriptors that were set aside for clients, and are not in use. */
+static bool has_room_to_linger(const connections *all) {
+    size_t descriptors = 2 * (size_t)(all->max_count - all->count) + LINGERER_DESCRIPTORS;
+    return all->lingerer_count < descriptors && all->lingerer_count < MAX_LINGERERS;
+}
+
+void turn_away(connections *all, int socket) {
+    /* The error has the fields of both OpenAI's and Anthropic's. */
+    static const char error[] =
+        "{\"type\":\"error\",\"error\":{\"message\":\"the server has no memory or thread "
+        "for another connection; try again\",\"type\":\"server_error\",\"param\":null,"
+        "\"code\":null}}";
+    char reply[2 * sizeof error];
+    int length = snprintf(reply, sizeof reply,
+                          "HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nRetry-After: 1\r\n"
+                          "Content-Type: application/json\r\nContent-Length: %zu\r\n\r\n%s",
+                          strlen(error), error);
+    if (send(socket, reply, (size_t)length, MSG_NOSIGNAL | MSG_DONTWAIT) != length)
+        return;
+    shutdown(socket, SHUT_WR);
+    pthread_mutex_lock(&all->lock);
+    if (!has_room_to_linger(all))
+        close_lingerers(all, seconds());
+    int kept = has_room_to_linger(all) ? fcntl(socket, F_DUPFD_CLOEXEC, 0) : -1;
+    if (kept >= 0)
+        all->lingering[all->lingerer_count++] = (lingerer){kept, seconds() + LINGER_SECONDS};
+    pthread_mutex_unlock(&all->lock);
 }
 
 /* It may be idle for nearly the limit first, and then has as long again. */

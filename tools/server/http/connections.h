@@ -9,7 +9,7 @@
 #include <sys/queue.h>
 
 enum { SPARE_CONNECTIONS = 128 }; /* past the limit, these are told so; any more are closed at once */
-enum { MAX_LINGERERS = 128 };
+enum { MAX_LINGERERS = 1024 };
 
 typedef struct client {
     int socket;
