@@ -6,6 +6,8 @@
 
 #include <stdlib.h>
 
+enum { BRIEF_ANSWER_TOKENS = 64 };
+
 static nb_answer *answer_of(nb_job *job) {
     return (nb_answer *)job;
 }
@@ -240,7 +242,8 @@ static nb_status start(nb_answer *answer, const nb_session *session, const nb_pr
     answer->run = (nb_run){.job = &answer->job,
                            .prefix = nb_tokens_of(&answer->ids),
                            .next_output = answer->request.prompt_logprobs ? 0 : length - 1,
-                           .resume_point = nb_resume_point(model->tokenizer, nb_tokens_of(&answer->ids))};
+                           .resume_point = nb_resume_point(model->tokenizer, nb_tokens_of(&answer->ids)),
+                           .is_brief = max_added < BRIEF_ANSWER_TOKENS};
     if (answer->request.on_event)
         NB_TRY(nb_origin_create(answer->request.cache_scope, length, prompt->messages != NULL,
                                 &answer->job.origin));

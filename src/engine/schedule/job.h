@@ -24,6 +24,7 @@ typedef struct nb_run {
     size_t next_output;       /* the first position whose output has not been taken */
     size_t resume_point;      /* how many of its tokens a later run is expected to go on from; or 0 */
     bool is_throwaway;        /* nothing of it outlasts its job, so it needs no other snapshots */
+    bool is_brief;            /* an answer that is sure to end soon */
 
     /* The scheduler's. */
     TAILQ_ENTRY(nb_run) link;

@@ -1,7 +1,8 @@
 #include "engine/schedule/roster.h"
 
-/* A group of answers gives up sequences only if it has more than one in this many of them. */
-enum { LARGE_GROUP_SHARE = 4 };
+/* A group of answers gives up sequences only if it has more than one in this many of them. Brief answers take
+ * them from others only until they have that share. */
+enum { FAIR_SHARE = 4 };
 
 nb_status nb_roster_create(nb_roster *roster, nb_session *session, uint32_t answers, uint32_t scorers,
                            nb_arena *arena) {
@@ -176,41 +177,65 @@ static group find_large_group(const nb_roster *roster) {
         if (last.running > largest.running)
             largest = last;
     }
-    return largest.running * LARGE_GROUP_SHARE > roster->places[NB_GENERATING] ? largest : (group){0};
+    return largest.running * FAIR_SHARE > roster->places[NB_GENERATING] ? largest : (group){0};
 }
 
 /* ---- Admitting ---- */
+
+/* NULL if the brief answers have their share. */
+static nb_run *find_youngest_long_answer(const nb_roster *roster) {
+    nb_run *youngest = NULL;
+    size_t brief = 0;
+    for (nb_run *run = TAILQ_FIRST(&roster->running); run; run = TAILQ_NEXT(run, link)) {
+        brief += run->is_brief;
+        if (queue_of(run) == NB_GENERATING && !run->is_brief)
+            youngest = run;
+    }
+    return brief < roster->places[NB_GENERATING] / FAIR_SHARE ? youngest : NULL;
+}
+
+static size_t expected_tokens(nb_roster *roster, nb_run *run) {
+    if (!run->expected_tokens)
+        run->expected_tokens = nb_cache_tokens_to_read(&roster->cache, run);
+    return run->expected_tokens;
+}
 
 /* What one pass over the waiting runs has found so far. */
 typedef struct admission {
     bool lacks_pages[NB_QUEUES]; /* a short run does, so younger ones wait */
     size_t blocked_tokens; /* those of a long run that does, so that only much shorter ones pass it; or 0 */
-    bool knows_large_group;
+
+    /* Who could give up a sequence. */
+    bool knows_donors;
     group large_group, last_group;
+    nb_run *long_answer;
 } admission;
 
 /* The answer whose sequence a waiting one may have, or NULL. */
-static nb_run *find_run_to_displace(const nb_roster *roster, admission *pass, const nb_run *run) {
-    if (!pass->knows_large_group) {
+static nb_run *find_run_to_displace(nb_roster *roster, admission *pass, nb_run *run) {
+    if (!pass->knows_donors) {
         pass->large_group = find_large_group(roster);
         pass->last_group = (group){0};
-        pass->knows_large_group = true;
+        pass->long_answer = find_youngest_long_answer(roster);
+        pass->knows_donors = true;
     }
     if (pass->large_group.running && run->job->group != pass->last_group.name)
         pass->last_group = count_group(roster, run->job->group);
-    return pass->large_group.running > pass->last_group.running + 1 ? pass->large_group.youngest : NULL;
+    if (pass->large_group.running > pass->last_group.running + 1)
+        return pass->large_group.youngest;
+    bool is_short = pass->long_answer && run->is_brief && expected_tokens(roster, run) <= roster->batch;
+    return is_short ? pass->long_answer : NULL;
 }
 
 /* A run gets a sequence only when a step has room for it, as by then it may find more to share. But it does
  * not wait for a much longer job. */
 static bool has_turn(nb_roster *roster, const admission *pass, nb_run *run) {
-    if (!run->expected_tokens)
-        run->expected_tokens = nb_cache_tokens_to_read(&roster->cache, run);
-    if (pass->blocked_tokens && !is_much_longer(pass->blocked_tokens, run->expected_tokens))
+    size_t tokens = expected_tokens(roster, run);
+    if (pass->blocked_tokens && !is_much_longer(pass->blocked_tokens, tokens))
         return false;
     size_t ahead = 0;
     for (const nb_run *other = TAILQ_FIRST(&roster->running); other; other = TAILQ_NEXT(other, link))
-        if (queue_of(other) == queue_of(run) && !is_much_longer(other->job->backlog, run->expected_tokens))
+        if (queue_of(other) == queue_of(run) && !is_much_longer(other->job->backlog, tokens))
             ahead += other->backlog;
     return ahead < roster->batch;
 }
@@ -219,7 +244,6 @@ static bool has_turn(nb_roster *roster, const admission *pass, nb_run *run) {
 static void admit(nb_roster *roster, admission *pass, nb_run *run) {
     TAILQ_REMOVE(&roster->waiting, run, link);
     start_run(roster, run);
-    pass->knows_large_group = false;
     size_t tokens = unread_tokens(roster, run);
     bool needs_all_pages = tokens > roster->batch && run != TAILQ_FIRST(&roster->running);
     if (needs_all_pages && !find_pages(roster, pages_spoken_for(roster, tokens), roster->running_count)) {
@@ -241,6 +265,7 @@ void nb_roster_admit(nb_roster *roster) {
             is_full && queue == NB_GENERATING ? find_run_to_displace(roster, &pass, run) : NULL;
         if (pass.lacks_pages[queue] || (is_full && !displaced) || !has_turn(roster, &pass, run))
             continue;
+        pass.knows_donors = false;
         if (displaced)
             preempt(roster, displaced);
         if (nb_cache_acquire(&roster->cache, run))

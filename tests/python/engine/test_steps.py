@@ -144,6 +144,19 @@ def test_a_group_shares_the_sequences_with_another(model):
     ]
 
 
+def test_brief_answers_borrow_up_to_a_quarter_of_the_sequences(model):
+    batcher = Batcher(model, sequences=8)
+    for user in range(1, 11):
+        batcher.add(user, ids(4), 100, ignore_eos=True)
+    batcher.step()
+    for user in range(11, 15):
+        batcher.add(user, ids(4), 2, ignore_eos=True)
+    batcher.run()
+    assert [batcher.steps_of[user] for user in range(11, 15)] == [[2, 3], [2, 3], [4, 5], [4, 5]]
+    assert batcher.steps_of[6][:3] == [1, 2, 3] and batcher.steps_of[7][:3] == [1, 6, 7]
+    assert batcher.tokens[7] == batcher.tokens[6]
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_any_mix_ends_and_gives_what_each_gives_alone(model, seed):
     """The cache holds one context, so requests keep losing their pages."""
@@ -153,7 +166,7 @@ def test_any_mix_ends_and_gives_what_each_gives_alone(model, seed):
     for user in range(1, 25):
         prompt = ids(rng.choice([3, 40, 150, 330]), rng.randrange(3)) + ids(5, user)
         settings = rng.choice([{"ignore_eos": True}, {"regex": PATTERN}, {"frequency_penalty": 1}])
-        limit = rng.choice([1, 10, 60])
+        limit = rng.choice([1, 10, 65])
         crowd.add(user, prompt, limit, group=rng.choice([None, 1, 1, 2]), **settings)
         alone.add(user, prompt, limit, **settings)
         alone.run()
