@@ -127,31 +127,12 @@ static nb_status put_result(writer *out, const nb_turn *result) {
     return put_own(out, "\n");
 }
 
-/* Without advice SmolLM2 makes the same call again, and without the request it makes up the results of the
- * steps that are left. After later results the advice must differ, or it repeats what it did the first time.
- */
-static nb_status put_advice(writer *out, nb_text request, bool is_first) {
-    enum { MAX_REPEATED_BYTES = 400 };
-    if (!is_first)
-        return put_own(out, "\nUnless a step is left, write the answer in plain words.");
-    NB_TRY(put_own(
-        out, "\nIf that is all you need, tell me the answer in a sentence. If not, call the next tool."));
-    if (nb_content_is_blank(request) || request.length > MAX_REPEATED_BYTES)
-        return NB_OK;
-    NB_TRY(put_own(out, " My request was: "));
-    return put(out, "", request);
-}
-
-/* The results that follow each other become one message of the user. */
+/* The results that follow each other become one message of the user. Without its last sentence, SmolLM2
+ * makes the same call again. */
 static nb_status write_results(writer *out) {
     nb_chat *chat = out->chat;
-    size_t count = 0, rounds = 0; /* of results since the request */
-    nb_text request = {0};
+    size_t count = 0;
     for (const nb_turn *next = chat->turns, *end = next + chat->count; next < end;) {
-        if (nb_turn_is(next, "user")) {
-            request = next->content;
-            rounds = 0;
-        }
         if (!nb_turn_is_result(next)) {
             chat->turns[count++] = *next++;
             continue;
@@ -159,7 +140,8 @@ static nb_status write_results(writer *out) {
         nb_turn turn = {.role = "user", .origin = next->origin};
         while (next < end && nb_turn_is_result(next))
             NB_TRY(put_result(out, next++));
-        NB_TRY(put_advice(out, request, rounds++ == 0));
+        NB_TRY(put_own(
+            out, "\nIf that is all you need, tell me the answer in a sentence. If not, call the next tool."));
         NB_TRY(finish(out, &turn));
         chat->turns[count++] = turn;
     }

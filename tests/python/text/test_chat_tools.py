@@ -249,13 +249,6 @@ def test_calls_are_written_out_for_a_template_that_reads_none(probe, use, name, 
     assert expected in text and "weather" in text
 
 
-def test_generic_results_repeat_only_a_short_request(probe, use):
-    use(CHATML)
-    for request, count in ("x" * 399, 2), ("x" * 400, 1):
-        chat = [*conversation(("user", request)), *[calling(SECOND), result(SECOND, "1")] * 2]
-        assert probe.chat_text(chat, tools=TOOLS).count(request) == count
-
-
 def test_a_written_call_is_not_taken_for_reasoning(probe, use):
     use("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B")
     call = {"name": "now", "arguments": {"a": "</think>"}}
