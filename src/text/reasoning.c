@@ -56,11 +56,12 @@ nb_status nb_close_reasoning(const nb_tokenizer *tokenizer, nb_marked_text *chat
         return NB_OK;
     nb_marked_text_cut(chat, nb_marked_length_without(chat, '\n'));
     const char *closing = part == NB_PART_HEADER ? HARMONY_FINAL : formats[format].closing;
-    return nb_marked_text_append(chat, nb_text_of(closing), false);
+    return nb_marked_text_append(chat, nb_text_of(closing), NB_MARK_NONE);
 }
 
 nb_status nb_add_empty_reasoning(const nb_tokenizer *tokenizer, nb_marked_text *chat) {
-    NB_TRY(nb_marked_text_append(chat, nb_text_of(formats[nb_reply_format_of(tokenizer)].opening), false));
+    NB_TRY(nb_marked_text_append(chat, nb_text_of(formats[nb_reply_format_of(tokenizer)].opening),
+                                 NB_MARK_NONE));
     return nb_close_reasoning(tokenizer, chat);
 }
 
@@ -81,8 +82,8 @@ nb_status nb_enforce_thinking(const nb_tokenizer *tokenizer, bool on, bool has_s
         return reasons ? nb_add_empty_reasoning(tokenizer, chat) : NB_OK;
     NB_REQUIRE(reasons,
                "thinking was asked for, but the model's chat template cannot turn it on; leave it unset");
-    NB_TRY(nb_marked_text_append(chat, nb_text_of(formats[format].opening), false));
-    return nb_marked_text_append(chat, nb_text_of(format == NB_REPLY_MISTRAL ? "" : "\n"), false);
+    NB_TRY(nb_marked_text_append(chat, nb_text_of(formats[format].opening), NB_MARK_NONE));
+    return nb_marked_text_append(chat, nb_text_of(format == NB_REPLY_MISTRAL ? "" : "\n"), NB_MARK_NONE);
 }
 
 /* ---- Reading a reply ---- */

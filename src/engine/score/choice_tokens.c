@@ -72,8 +72,8 @@ static nb_status add_path(joiner *work, size_t spaces, nb_text text, size_t choi
     if (work->needs_space && !spaces && text.data[0] != ' ')
         spaces = 1;
     for (size_t i = 0; i < spaces; i++)
-        NB_TRY(nb_marked_text_append(&work->choice, nb_text_of(" "), true));
-    NB_TRY(nb_marked_text_append(&work->choice, text, true));
+        NB_TRY(nb_marked_text_append(&work->choice, nb_text_of(" "), NB_MARK_MESSAGE));
+    NB_TRY(nb_marked_text_append(&work->choice, text, NB_MARK_MESSAGE));
     size_t merged;
     nb_tokens added;
     NB_TRY(nb_suffix_encode(&work->suffixes, &work->choice, 0, &merged, &added));

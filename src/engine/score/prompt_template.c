@@ -16,7 +16,7 @@ static nb_status write_middle(const nb_prompt_template *prompt_template, const n
     for (size_t i = 0; i < prompt_template->columns; i++) {
         if (i > 0)
             NB_TRY(nb_marked_text_append(to, prompt_template->task.parts[i], !prompt_template->task.raw));
-        NB_TRY(nb_marked_text_append(to, cells[i], true));
+        NB_TRY(nb_marked_text_append(to, cells[i], NB_MARK_MESSAGE));
     }
     return NB_OK;
 }
@@ -65,13 +65,13 @@ static nb_status study_template(nb_prompt_template *prompt_template) {
 }
 
 static nb_status surround(nb_prompt_template *prompt_template, const char *opening, const char *closing) {
-    NB_TRY(nb_marked_text_append(&prompt_template->start.marked, nb_text_of(opening), false));
+    NB_TRY(nb_marked_text_append(&prompt_template->start.marked, nb_text_of(opening), NB_MARK_NONE));
     NB_TRY(nb_marked_text_append(&prompt_template->start.marked,
                                  nb_without_bom(prompt_template->task.parts[0]), !prompt_template->task.raw));
     NB_TRY(nb_prompt_encode(&prompt_template->start));
     NB_TRY(nb_marked_text_append(&prompt_template->end, prompt_template->task.parts[prompt_template->columns],
                                  !prompt_template->task.raw));
-    return nb_marked_text_append(&prompt_template->end, nb_text_of(closing), false);
+    return nb_marked_text_append(&prompt_template->end, nb_text_of(closing), NB_MARK_NONE);
 }
 
 nb_status nb_prompt_template_create(nb_prompt_template *prompt_template, const nb_tokenizer *tokenizer,
