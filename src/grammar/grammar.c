@@ -76,23 +76,10 @@ nb_rule nb_rule_except(nb_grammar *grammar, nb_rule rule, nb_rule excluded) {
     return product(grammar, NB_NODE_EXCEPT, rule, excluded);
 }
 
-static nb_rule any_text(nb_grammar *grammar) {
-    return nb_rule_repeat(grammar, nb_rule_any_character(grammar, NB_SPELL_UTF8), 0, NB_UNBOUNDED);
-}
-
-static nb_rule text_ending_in(nb_grammar *grammar, nb_text marker) {
-    return nb_node_sequence(grammar, any_text(grammar), nb_rule_text(grammar, marker, NB_SPELL_UTF8));
-}
-
 nb_rule nb_rule_text_without(nb_grammar *grammar, nb_text marker) {
-    nb_rule any = any_text(grammar);
-    return nb_rule_except(grammar, any, nb_node_sequence(grammar, text_ending_in(grammar, marker), any));
-}
-
-nb_rule nb_rule_text_through(nb_grammar *grammar, nb_text marker) {
-    nb_rule ended = text_ending_in(grammar, marker);
-    nb_rule more = nb_rule_repeat(grammar, nb_rule_any_character(grammar, NB_SPELL_UTF8), 1, NB_UNBOUNDED);
-    return nb_rule_except(grammar, ended, nb_node_sequence(grammar, ended, more));
+    nb_rule any = nb_rule_repeat(grammar, nb_rule_any_character(grammar, NB_SPELL_UTF8), 0, NB_UNBOUNDED);
+    nb_rule with_marker = NB_SEQUENCE(grammar, any, nb_rule_text(grammar, marker, NB_SPELL_UTF8), any);
+    return nb_rule_except(grammar, any, with_marker);
 }
 
 bool nb_rule_matches(nb_grammar *grammar, nb_rule rule, nb_text text) {

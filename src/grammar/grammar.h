@@ -78,8 +78,6 @@ nb_rule nb_rule_except(nb_grammar *grammar, nb_rule rule, nb_rule excluded);
 nb_rule nb_rule_multiple_of(nb_grammar *grammar, uint32_t divisor, uint32_t decimals);
 /* Any text that does not hold `marker`. */
 nb_rule nb_rule_text_without(nb_grammar *grammar, nb_text marker);
-/* Any text up to the first `marker`, and that marker. */
-nb_rule nb_rule_text_through(nb_grammar *grammar, nb_text marker);
 
 /* Whether a regular rule matches all of these bytes. */
 bool nb_rule_matches(nb_grammar *grammar, nb_rule rule, nb_text text);

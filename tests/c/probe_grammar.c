@@ -103,7 +103,6 @@ static nb_status build(nb_grammar *grammar, yyjson_val *value, nb_rule self, nb_
             : nb_text_is(name, "multiple") ? nb_rule_multiple_of(grammar, operands[0], operands[1])
             : nb_text_is(name, "token")    ? nb_rule_token(grammar, (int32_t)operands[0])
             : nb_text_is(name, "without")  ? nb_rule_text_without(grammar, text)
-            : nb_text_is(name, "through")  ? nb_rule_text_through(grammar, text)
                                            : self;
     return NB_OK;
 }

@@ -28,7 +28,7 @@ CASES = {
     "counted class": (["regex", r"[^.e]{4,11}\.|[^.]{1,3}"], b"a"),
     "counted words": (["both", ["regex", r"(\S+ ){0,3}\S+"], ["regex", ".{0,40}"]], b"one tw"),
     "line": (["regex", r".{0,3}[a-z]{0,3}"], b""),
-    "marker": (["sequence", ["through", "</"], "p>"], b"<"),
+    "marker": (["sequence", ["without", "</"], "</p>"], b"<"),
 }
 
 

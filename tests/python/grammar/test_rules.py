@@ -120,10 +120,8 @@ def test_digits_may_go_on_only_towards_a_multiple(matcher, divisor, decimals):
     assert matcher.match(tried) == [(text in starts) + (text in texts) for text in tried]
 
 
-def test_text_up_to_a_marker(matcher):
+def test_text_without_a_marker(matcher):
     texts = ["é<</a", "é<</a>", "</a></a>", "</a>x"]
-    matcher.start(["through", "</a>"])
-    assert matcher.match(texts) == [MAY_GO_ON, MAY_END, REFUSED, REFUSED]
     matcher.start(["without", "</a>"])
     assert matcher.match(texts) == [MAY_END, REFUSED, REFUSED, REFUSED]
 
