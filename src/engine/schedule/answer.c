@@ -1,5 +1,6 @@
 #include "engine/schedule/answer.h"
 
+#include "base/clock.h"
 #include "engine/generate/sampler.h"
 #include "engine/schedule/scheduler.h"
 #include "engine/session/session.h"
@@ -56,7 +57,11 @@ static nb_status make_mask(nb_run *run) {
     nb_answer *answer = answer_of(run->job);
     if (!answer->is_masked)
         return NB_OK;
-    return nb_constraint_mask(answer->constraint, answer->mask, nb_mask_words(answer->vocabulary));
+    double start = nb_thread_seconds();
+    nb_status status =
+        nb_constraint_mask(answer->constraint, answer->mask, nb_mask_words(answer->vocabulary));
+    run->constraint_seconds += nb_thread_seconds() - start;
+    return status;
 }
 
 static nb_status find_forced_tokens(nb_answer *answer) {
@@ -77,8 +82,11 @@ static nb_status constrain_after(nb_answer *answer, int32_t token) {
         !answer->is_masked || nb_mask_allows(answer->mask, (uint32_t)token),
         "every token that the reply's schema, pattern or tools allow here is banned, by a logit bias or by "
         "the model's generation settings");
+    double start = nb_thread_seconds();
     NB_TRY(nb_constraint_take(answer->constraint, token));
-    return find_forced_tokens(answer);
+    NB_TRY(find_forced_tokens(answer));
+    answer->run.constraint_seconds += nb_thread_seconds() - start;
+    return NB_OK;
 }
 
 static nb_status take(nb_run *run, const void *outputs, size_t count) {

@@ -20,11 +20,12 @@ typedef enum nb_queue { NB_GENERATING, NB_SCORING, NB_QUEUES } nb_queue;
 
 typedef struct nb_run {
     nb_job *job;
-    nb_tokens prefix, suffix; /* its tokens, end to end; their ids are checked, and they fit the context */
-    size_t next_output;       /* the first position whose output has not been taken */
-    size_t resume_point;      /* how many of its tokens a later run is expected to go on from; or 0 */
-    bool is_throwaway;        /* nothing of it outlasts its job, so it needs no other snapshots */
-    bool is_brief;            /* an answer that is sure to end soon */
+    nb_tokens prefix, suffix;  /* its tokens, end to end; their ids are checked, and they fit the context */
+    size_t next_output;        /* the first position whose output has not been taken */
+    size_t resume_point;       /* how many of its tokens a later run is expected to go on from; or 0 */
+    bool is_throwaway;         /* nothing of it outlasts its job, so it needs no other snapshots */
+    double constraint_seconds; /* that its constraint has taken since the scheduler last looked */
+    bool is_brief;             /* an answer that is sure to end soon */
 
     /* The scheduler's. */
     TAILQ_ENTRY(nb_run) link;
@@ -93,7 +94,7 @@ size_t nb_run_continue(nb_scheduler *scheduler, nb_run *run, size_t kept);
 bool nb_run_fork(nb_scheduler *scheduler, const nb_run *parent, nb_run *child);
 /* Its first `kept` tokens stay cached. */
 void nb_run_finish(nb_scheduler *scheduler, nb_run *run, size_t kept);
-/* Whether the job leaves unfilled some of its equal share of a step, and of the sequences. */
+/* Whether the job leaves unfilled some of its equal share of a step. */
 bool nb_job_has_room(const nb_scheduler *scheduler, const nb_job *job);
 
 #endif

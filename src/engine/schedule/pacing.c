@@ -11,12 +11,14 @@ static bool is_slow(const nb_run *run) {
     return run->mask_debt > SLOW_DEBT;
 }
 
-void nb_pacing_count(nb_pacing *pacing, nb_run *run, double start, double end) {
-    double seconds = end - start;
+void nb_pacing_count(nb_pacing *pacing, nb_run *run) {
+    double seconds = run->constraint_seconds;
+    run->constraint_seconds = 0;
     run->mask_debt = fmin(fmax(run->mask_debt + seconds - MASK_ALLOWANCE, 0), MAX_DEBT);
-    run->last_mask_time = end;
-    if (is_slow(run))
-        pacing->resume_time = end + REST_FOR_EACH_SECOND * seconds;
+    if (!is_slow(run))
+        return;
+    run->last_mask_time = nb_seconds();
+    pacing->resume_time = run->last_mask_time + REST_FOR_EACH_SECOND * seconds;
 }
 
 void nb_pacing_choose(nb_pacing *pacing, const nb_run_list *running) {

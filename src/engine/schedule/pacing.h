@@ -11,8 +11,8 @@ typedef struct nb_pacing {
     const nb_run *chosen; /* the slow run that is in the next step, or NULL */
 } nb_pacing;
 
-/* The run's mask took from `start` to `end`, in seconds. */
-void nb_pacing_count(nb_pacing *pacing, nb_run *run, double start, double end);
+/* Call this after each step that the run was in. */
+void nb_pacing_count(nb_pacing *pacing, nb_run *run);
 /* Call this before each step, and then ask whether a run must sit that step out. */
 void nb_pacing_choose(nb_pacing *pacing, const nb_run_list *running);
 bool nb_pacing_holds(const nb_pacing *pacing, const nb_run *run);

@@ -3,6 +3,8 @@
 /* A group of answers gives up sequences only if it has more than one in this many of them. Brief answers take
  * them from others only until they have that share. */
 enum { FAIR_SHARE = 4 };
+/* One in this many of the sequences for scoring is kept for jobs to come. */
+enum { NEWCOMERS_SHARE = 8 };
 
 nb_status nb_roster_create(nb_roster *roster, nb_session *session, uint32_t answers, uint32_t scorers,
                            nb_arena *arena) {
@@ -132,7 +134,16 @@ size_t nb_roster_continue(nb_roster *roster, nb_run *run, size_t kept) {
     return unread_tokens(roster, run);
 }
 
+/* In a batcher, where another job may come at any time, even a lone one leaves some sequences free. */
+static bool has_its_sequences(const nb_roster *roster, const nb_job *job) {
+    size_t places = roster->places[NB_SCORING];
+    size_t kept_free = roster->places[NB_GENERATING] ? nb_ceil_div(places, NEWCOMERS_SHARE) : 0;
+    return job->running * roster->jobs[NB_SCORING] + kept_free >= places;
+}
+
 bool nb_roster_fork(nb_roster *roster, const nb_run *parent, nb_run *child) {
+    if (has_its_sequences(roster, child->job))
+        return false;
     size_t shared = nb_run_length(parent), added = nb_run_length(child) - shared;
     size_t pages = pages_spoken_for(roster, added) + nb_pages_for_branch(shared, added);
     if (!find_pages(roster, pages, roster->running_count + 1) ||
@@ -144,9 +155,7 @@ bool nb_roster_fork(nb_roster *roster, const nb_run *parent, nb_run *child) {
 }
 
 bool nb_roster_has_room(const nb_roster *roster, const nb_job *job) {
-    nb_queue queue = job->kind->queue;
-    size_t jobs = roster->jobs[queue];
-    return job->backlog * jobs < roster->batch && job->running * jobs < roster->places[queue];
+    return job->backlog * roster->jobs[job->kind->queue] < roster->batch;
 }
 
 /* ---- Groups of answers ---- */

@@ -4,7 +4,6 @@
  */
 #include "engine/schedule/scheduler.h"
 
-#include "base/clock.h"
 #include "engine/schedule/roster.h"
 #include "engine/schedule/step.h"
 
@@ -161,6 +160,7 @@ static void advance_run(nb_scheduler *scheduler, nb_run *run, nb_step_input inpu
     nb_status status = nb_job_status(run->job);
     if (status == NB_OK && input.outputs)
         status = kind->take(run, outputs, input.outputs);
+    nb_pacing_count(&scheduler->step.pacing, run);
     run->next_output += input.outputs;
     run->tokens_read += input.tokens;
     run->has_completed |= is_complete;
@@ -172,21 +172,18 @@ static void advance_run(nb_scheduler *scheduler, nb_run *run, nb_step_input inpu
         kind->complete(scheduler, run);
 }
 
-static void make_masks(nb_scheduled_step *step) {
+static void make_masks(const nb_scheduled_step *step) {
     for (size_t i = 0; i < step->plan.input_count; i++) {
         nb_run *run = step->runs[i];
-        if (!step->inputs[i].outputs || !run->job->kind->make_mask)
-            continue;
-        double start = nb_seconds();
-        nb_job_fail(run->job, run->job->kind->make_mask(run));
-        nb_pacing_count(&step->pacing, run, start, nb_seconds());
+        if (step->inputs[i].outputs && run->job->kind->make_mask)
+            nb_job_fail(run->job, run->job->kind->make_mask(run));
     }
 }
 
 static void collect_step(nb_scheduler *scheduler) {
     const nb_scheduled_step *step = &scheduler->step;
     scheduler->in_flight = false;
-    make_masks(&scheduler->step);
+    make_masks(step);
     nb_status status = nb_session_collect(scheduler->session);
     if (status != NB_OK) {
         if (step->plan.input_count > 1)

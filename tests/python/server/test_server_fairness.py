@@ -13,7 +13,7 @@ LONG_REQUESTS = {
     "a text that needs every page": (EMBED, {"input": "x" * (CONTEXT - 1)}),
     "choosing that needs every page": (CHOOSE, {"prompt": "x" * (CONTEXT - 9), "choices": ["a", "b"]}),
     "many texts": (EMBED, {"input": [f"{row}" + "x" * 20_000 for row in range(200)]}),
-    "many branches": (CHOOSE, {"prompt": "a", "choices": [f"{i} " + "x" * 4000 for i in range(500)]}),
+    "many branches": (CHOOSE, {"prompt": "a", "choices": [f"{i} " + "x" * 20_000 for i in range(200)]}),
     "more answers than sequences": (TEXT, ENDLESS | {"n": 3 * SEQUENCES}),
 }
 SHORT_REQUESTS = [
