@@ -125,7 +125,9 @@ static nb_status compile_tools(builder *job, const nb_tool *tools) {
                             .false_word = words.false_word,
                             .null_word = words.null_word};
     nb_value_syntax syntax = {.object = {.open = "{", .close = "}", .comma = ", ", .colon = ": "}};
-    nb_schema_options options = {.syntax = &syntax, .object_only = true, .closed = true, .user = job};
+    uint64_t work = 0;
+    nb_schema_options options = {
+        .syntax = &syntax, .work = &work, .object_only = true, .closed = true, .user = job};
     if (spec->format->syntax == NB_ARGUMENTS_XML) {
         syntax.top = &xml;
         options.on_member = note_parameter;

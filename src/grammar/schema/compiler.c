@@ -5,7 +5,7 @@
 
 #include <stdio.h>
 
-enum { MAX_STEPS = 20000000, MAX_BYTES = 128 << 20, MAX_PATH_BYTES = 400, MAX_SHOWN_KEY_BYTES = 60 };
+enum { MAX_BYTES = 128 << 20, MAX_PATH_BYTES = 400, MAX_SHOWN_KEY_BYTES = 60 };
 
 yyjson_val *nb_schema_parent(const nb_compiler *c, yyjson_val *value) {
     return value == c->root ? NULL : c->root + c->parents[value - c->root];
@@ -74,12 +74,13 @@ void nb_schema_too_complex(nb_compiler *c, yyjson_val *where) {
 
 _Noreturn static void fail_for_size(nb_compiler *c) {
     nb_schema_fail(c, NB_ERROR_LIMIT, NULL,
-                   "takes too much work to compile; make it smaller, or use anyOf in place of oneOf");
+                   "takes too much work to compile, with any that came before it; make it smaller,"
+                   " or use anyOf in place of oneOf");
 }
 
 void nb_schema_spend(nb_compiler *c, uint64_t steps) {
     c->steps += steps;
-    if (c->steps > MAX_STEPS || c->arena.bytes > MAX_BYTES)
+    if (c->steps > c->max_steps || c->arena.bytes > MAX_BYTES)
         fail_for_size(c);
     nb_status status = nb_grammar_status(c->grammar);
     if (status != NB_OK)

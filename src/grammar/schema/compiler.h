@@ -151,7 +151,7 @@ typedef struct nb_compiler {
     nb_buffer stack; /* of pointers: lists that are being worked on */
     jmp_buf exit;
     nb_status status;
-    uint64_t steps;
+    uint64_t steps, max_steps;
     unsigned depth;         /* of formulas being applied */
     unsigned writing_depth; /* of terms being written */
 

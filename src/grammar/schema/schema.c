@@ -3,6 +3,9 @@
 
 enum { MAX_SCHEMA_BYTES = 4 << 20, MAX_SCHEMA_DEPTH = 128, MAX_SCHEMA_VALUES = 250000 };
 
+/* Each try may take half of the steps that are left, so that a hard schema leaves some for those after it. */
+enum { MAX_STEPS = 40000000, BYTES_A_STEP = 64 };
+
 static nb_status parse(nb_text text, yyjson_doc **document) {
     if (text.length > MAX_SCHEMA_BYTES)
         return NB_FAIL(NB_ERROR_LIMIT, "the schema has more than %d MiB", MAX_SCHEMA_BYTES >> 20);
@@ -58,8 +61,10 @@ static nb_status compile(nb_grammar *grammar, yyjson_doc *document, nb_schema_op
     nb_compiler compiler = {.grammar = grammar,
                             .options = options,
                             .simplifies = simplifies,
+                            .max_steps = (MAX_STEPS - NB_MIN(*options.work, MAX_STEPS)) / 2,
                             .root = yyjson_doc_get_root(document)};
     nb_status status = run(&compiler, yyjson_doc_get_val_count(document), rule);
+    *options.work += compiler.steps + compiler.arena.bytes / BYTES_A_STEP;
     nb_arena_free(&compiler.arena);
     nb_buffer_free(&compiler.stack);
     return status;
@@ -67,6 +72,8 @@ static nb_status compile(nb_grammar *grammar, yyjson_doc *document, nb_schema_op
 
 nb_status nb_schema_compile(nb_grammar *grammar, nb_text text, nb_schema_options options, nb_rule *rule) {
     *rule = NB_RULE_NOTHING;
+    uint64_t own_work = 0;
+    options.work = options.work ? options.work : &own_work;
     yyjson_doc *document = NULL;
     NB_TRY(parse(text, &document));
     nb_status status = compile(grammar, document, options, false, rule);

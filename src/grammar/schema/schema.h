@@ -35,6 +35,9 @@ typedef struct nb_schema_options {
     bool closed;  /* an object that lists properties, and says nothing of other keys, has no others */
     bool lenient; /* a keyword that cannot be enforced is passed over, and so the result may be invalid */
 
+    /* The work done so far, from 0, by schemas that share one budget. NULL for a budget of its own. */
+    uint64_t *work;
+
     /* With raw strings: is told the types that each member of the outermost object may have. A key whose
      * `data` is NULL stands for all that are not named. A key may come more than once. */
     void (*on_member)(void *user, nb_text key, unsigned types);

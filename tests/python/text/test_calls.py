@@ -416,6 +416,29 @@ def test_only_a_strict_tool_is_refused_for_a_keyword(speaker):
         model.reply(tools=[{**unique, "strict": True}])
 
 
+@pytest.mark.unsanitized
+def test_tools_share_one_budget_of_work(speaker):
+    model = speaker("qwen2.5")
+    fields = {
+        "s": STRING,
+        "n": {"type": "number"},
+        "i": {"type": "integer", "minimum": 1},
+        "o": {"type": "object"},
+    }
+    ordinary = [tool(f"f{i}", {f"{key}{i}": field for key, field in fields.items()}) for i in range(1000)]
+    levels = {"0": {"required": ["x", "y"]}}
+    for i in range(8):
+        below = {"$ref": f"#/$defs/{i}"}
+        levels[str(i + 1)] = {"oneOf": [below, {"not": below}, {"required": [f"k{i}"]}]}
+    hard = [
+        {"name": f"g{i}", "parameters": json.dumps({"$ref": "#/$defs/8", "$defs": levels})}
+        for i in range(100)
+    ]
+    assert model.reply(tools=hard[:1] + ordinary, max_tokens=1).refused is None
+    with pytest.raises(Refused, match="too much work to compile, with any that came before"):
+        model.reply(tools=hard, max_tokens=1)
+
+
 def test_arguments_have_only_the_properties_that_are_asked_for(speaker):
     model = speaker("qwen2.5")
     start = '<tool_call>\n{"name": "f", "arguments": {"other": 1}'
