@@ -144,7 +144,9 @@ static bool serve_until_signal(int bound) {
     if (listen(bound, SOMAXCONN) != 0)
         return fail("cannot listen on %s, port %u: %s", address, port, strerror(errno));
     host.budget.max_bytes = (size_t)(request_memory_gb * 1e9);
-    host.budget.uncounted_bytes = UNCOUNTED_BYTES;
+    /* An answer has room for a context's tokens, and with a penalty counts each of the vocabulary's. */
+    size_t tokens = (size_t)host.engine.settings.context + nb_model_get_info(host.engine.model)->vocabulary;
+    host.budget.uncounted_bytes = UNCOUNTED_BYTES + tokens * sizeof(int32_t);
     if (!start_http(&host, bound))
         return false;
     bool announced = announce(bound);

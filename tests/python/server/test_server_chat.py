@@ -292,18 +292,22 @@ def test_template_arguments_reach_the_template(server):
     assert prompt_tokens(server, chat_template_kwargs={"greeting": "xxx"}) == prompt_tokens(server) + 3
 
 
-def test_a_last_answer_is_continued_unless_a_new_turn_is_wanted(server, tokenizer):
+def test_a_last_answer_is_continued_only_when_that_is_asked(server, tokenizer):
     start = {"role": "assistant", "content": "very"}
     text = "<s>user\nhi<|im_end|>\n<s>assistant\nvery"
     expected = server.complete(text, max_tokens=5)["choices"][0]["text"]
     as_vllm = {"continue_final_message": True, "add_generation_prompt": False}
-    for last, fields in ((start, {}), (start, as_vllm), (start | {"prefix": True}, {})):
+    for last, fields in (
+        (start, {"continue_final_message": True}),
+        (start, as_vllm),
+        (start | {"prefix": True}, {}),
+    ):
         assert answers(server, messages=[*HI, last], temperature=0, max_tokens=5, **fields) == [expected]
     closed = len(tokenizer.encode(text + "<|im_end|>\n<s>assistant\n").ids)
     for fields in (
         {"continue_final_message": False},
         {"add_generation_prompt": True},
-        {"json_schema": SCHEMA},
+        {},
     ):
         assert prompt_tokens(server, messages=[*HI, start], **fields) == closed
 

@@ -21,6 +21,7 @@ def padded(megabytes):
 def test_bodies_in_flight_share_a_budget_that_spares_small_requests(tiny):
     with serving(tiny, "-t", 1, "--request-memory", 0.002) as server:
         assert server.send(TEXT, padded(3))[0] == 200  # alone, it may pass the budget
+        wait_until(lambda: server.metrics()["request_memory_bytes"] == 0)  # it is freed after the reply
         data = encoded(TEXT, padded(3))
         with server.connect(data[:-1]) as unfinished:
             wait_until(lambda: server.metrics()["request_memory_bytes"] >= 1_500_000)

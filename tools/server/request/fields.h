@@ -97,8 +97,8 @@ nb_text read_content(exchange *request, const section *in, const char *name);
 nb_text read_call_arguments(exchange *request, const section *in, const char *name);
 /* Sets the messages of `prompt`, which are those of chat completions. */
 void read_messages(exchange *request, nb_prompt *prompt);
-/* Then settles whether the last is continued. If no field says, one that can be is so only `by_default`. */
-void read_continuation(exchange *request, nb_prompt *prompt, bool by_default);
+/* Then settles whether the last is continued, which it is only if a field asks. */
+void read_continuation(exchange *request, nb_prompt *prompt);
 /* A function's `name`, `description` and `strict`, and its schema, which is in the field `schema`. */
 nb_tool read_function(exchange *request, const section *in, const char *schema);
 /* The `function` of an object whose `type` is that. */

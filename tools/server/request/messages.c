@@ -154,14 +154,12 @@ void read_messages(exchange *request, nb_prompt *prompt) {
     prompt->message_count = count;
 }
 
-void read_continuation(exchange *request, nb_prompt *prompt, bool by_default) {
+void read_continuation(exchange *request, nb_prompt *prompt) {
     if (is_refused(request))
         return;
     const nb_message *last = &prompt->messages[prompt->message_count - 1];
     bool is_answer = has_role(last, "assistant");
-    bool goes_on =
-        prompt->continue_last || (by_default && is_answer && last->content.length && !last->tool_call_count);
-    goes_on = !read_flag(request, "add_generation_prompt", !goes_on);
+    bool goes_on = !read_flag(request, "add_generation_prompt", !prompt->continue_last);
     prompt->continue_last = read_flag(request, "continue_final_message", goes_on);
     bool opens_turn = read_flag(request, "add_generation_prompt", !prompt->continue_last);
     if (opens_turn == prompt->continue_last)

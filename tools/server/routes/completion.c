@@ -54,6 +54,7 @@ void chat_route(exchange *request) {
     if (!run)
         return;
     read_messages(request, run->prompts);
+    read_continuation(request, run->prompts);
     read_thinking(request, run);
     read_tools(request, run);
     run->options.max_tokens = read_max_tokens(request, 0, 1);
@@ -65,10 +66,6 @@ void chat_route(exchange *request) {
     if (!made)
         return;
     made->has_functions = has_functions(request);
-    /* Agents hand each other chats that end with an answer, and a schema is about a whole one. */
-    bool wants_new_turn =
-        run->prompts->tool_count || run->options.json_schema.length || run->options.regex.length;
-    read_continuation(request, run->prompts, !wants_new_turn);
     run_generation(request, run);
 }
 

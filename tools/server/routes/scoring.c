@@ -258,7 +258,7 @@ static const nb_prompt *read_prompt(exchange *request) {
     read_thinking(request, run);
     if (!raw) {
         read_messages(request, prompt);
-        read_continuation(request, prompt, false);
+        read_continuation(request, prompt);
         return prompt;
     }
     if (prompt->thinking == NB_THINKING_ON || prompt->template_arguments.length ||
