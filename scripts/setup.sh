@@ -32,11 +32,16 @@ build() {
     cmake --build "$folder" >&2
 }
 
-# Activates .venv, or the environment that NIBBLE_VENV names, with a requirements file installed.
-need_python() {
+# Activates .venv, or the environment that NIBBLE_VENV names.
+use_python() {
     local venv=${NIBBLE_VENV:-.venv}
     [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
     PATH=$(cd "$venv/bin" && pwd):$PATH
+}
+
+# The same, with a requirements file installed.
+need_python() {
+    use_python
     python -m pip install --quiet -r "$1"
 }
 
