@@ -86,12 +86,17 @@ static size_t choose_runs(nb_scheduled_step *step, const nb_run_list *running) {
 
 /* ---- Their shares ---- */
 
-/* With a short job in it, a step takes only a few tokens of the long ones. */
+/* With a short job in it, a step takes only a few tokens of the long ones. Beside answers that may go on for
+ * long it takes twice as many, which wastes less. */
 static size_t limit_for_short_jobs(const nb_scheduled_step *step) {
     size_t runs = 0, tokens = 0;
-    for (; runs < step->run_count && step->by_backlog[runs]->job->backlog <= step->brief_tokens; runs++)
-        tokens += step->by_backlog[runs]->backlog;
-    return runs ? tokens + step->brief_tokens : SIZE_MAX;
+    bool is_urgent = false;
+    for (; runs < step->run_count && step->by_backlog[runs]->job->backlog <= step->brief_tokens; runs++) {
+        const nb_run *run = step->by_backlog[runs];
+        tokens += run->backlog;
+        is_urgent |= run->is_brief || !is_answer(run);
+    }
+    return runs ? tokens + (is_urgent ? 1 : 2) * (size_t)step->brief_tokens : SIZE_MAX;
 }
 
 /* Returns how many of them it takes. */
