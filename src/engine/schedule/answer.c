@@ -7,8 +7,6 @@
 
 #include <stdlib.h>
 
-enum { BRIEF_ANSWER_TOKENS = 64 };
-
 static nb_answer *answer_of(nb_job *job) {
     return (nb_answer *)job;
 }
@@ -251,7 +249,7 @@ static nb_status start(nb_answer *answer, const nb_session *session, const nb_pr
                            .prefix = nb_tokens_of(&answer->ids),
                            .next_output = answer->request.prompt_logprobs ? 0 : length - 1,
                            .resume_point = nb_resume_point(model->tokenizer, nb_tokens_of(&answer->ids)),
-                           .is_brief = max_added < BRIEF_ANSWER_TOKENS};
+                           .is_brief = max_added < NB_BRIEF_ANSWER_TOKENS};
     if (answer->request.on_event)
         NB_TRY(nb_origin_create(answer->request.cache_scope, length, prompt->messages != NULL,
                                 &answer->job.origin));

@@ -1,6 +1,6 @@
 #include "engine/schedule/cache.h"
 
-enum { NONE = -1 };
+enum { NONE = -1, FAVOURED_RELEASES = 1000 };
 
 nb_status nb_cache_create(nb_cache *cache, nb_session *session, uint32_t answers, uint32_t scorers,
                           nb_arena *arena) {
@@ -159,6 +159,11 @@ void nb_cache_release(nb_cache *cache, const nb_run *run, size_t kept) {
     cache->room[entry->queue]++;
     /* A chat is likelier to go on than a scoring call, so it is the last to be evicted. */
     entry->last_use = entry->queue == NB_GENERATING ? ++cache->clock : 0;
+}
+
+void nb_cache_favour(nb_cache *cache, uint32_t sequence) {
+    if (cache->entries[sequence].queue == NB_GENERATING && cached(cache, sequence))
+        cache->entries[sequence].last_use += FAVOURED_RELEASES;
 }
 
 bool nb_cache_evict(nb_cache *cache) {

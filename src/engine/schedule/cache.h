@@ -39,6 +39,8 @@ bool nb_cache_fork(nb_cache *cache, const nb_run *parent, nb_run *child);
 void nb_cache_refill(nb_cache *cache, const nb_run *run, size_t kept);
 /* Leaves the sequence idle, with no more than `kept` tokens, all of which have been read. */
 void nb_cache_release(nb_cache *cache, const nb_run *run, size_t kept);
+/* An idle sequence's run will come back, so it outlasts those that are released for some time after it. */
+void nb_cache_favour(nb_cache *cache, uint32_t sequence);
 /* Empties the idle sequence that was used longest ago. Returns false if all are empty. */
 bool nb_cache_evict(nb_cache *cache);
 

@@ -18,6 +18,8 @@ typedef struct nb_job nb_job;
 /* Each has its own sequences, so that neither keeps the other waiting for one. */
 typedef enum nb_queue { NB_GENERATING, NB_SCORING, NB_QUEUES } nb_queue;
 
+enum { NB_BRIEF_ANSWER_TOKENS = 64 };
+
 typedef struct nb_run {
     nb_job *job;
     nb_tokens prefix, suffix;  /* its tokens, end to end; their ids are checked, and they fit the context */
@@ -25,7 +27,7 @@ typedef struct nb_run {
     size_t resume_point;       /* how many of its tokens a later run is expected to go on from; or 0 */
     bool is_throwaway;         /* nothing of it outlasts its job, so it needs no other snapshots */
     double constraint_seconds; /* that its constraint has taken since the scheduler last looked */
-    bool is_brief;             /* an answer that is sure to end soon */
+    bool is_brief;             /* an answer of no more than those */
 
     /* The scheduler's. */
     TAILQ_ENTRY(nb_run) link;
@@ -37,6 +39,7 @@ typedef struct nb_run {
     bool takes_part;        /* in that step */
     size_t reused;          /* tokens that it found cached when it first ran */
     size_t tokens_read;     /* in steps that have been collected */
+    size_t guest_until;     /* it has borrowed a sequence, until it is this long */
     size_t alone_until;     /* it has steps to itself until this many are read, as a shared one failed */
     bool has_completed;     /* it has had all its tokens read, at least once */
     double mask_debt, last_mask_time; /* see pacing.c */

@@ -1,7 +1,7 @@
 #include "engine/schedule/roster.h"
 
-/* A group of answers gives up sequences only if it has more than one in this many of them. Brief answers take
- * them from others only until they have that share. */
+/* A group of answers gives up sequences only if it has more than one in this many of them. Brief answers, and
+ * guests, borrow them only until they have that share. */
 enum { FAIR_SHARE = 4 };
 /* One in this many of the sequences for scoring is kept for jobs to come. */
 enum { NEWCOMERS_SHARE = 8 };
@@ -114,6 +114,7 @@ void nb_roster_stop(nb_roster *roster, nb_run *run, size_t kept) {
 static void preempt(nb_roster *roster, nb_run *run) {
     run->expected_tokens = unread_tokens(roster, run);
     nb_roster_stop(roster, run, SIZE_MAX);
+    nb_cache_favour(&roster->cache, run->sequence);
     insert_by_age(&roster->waiting, run);
     nb_roster_recount(roster);
 }
@@ -191,16 +192,25 @@ static group find_large_group(const nb_roster *roster) {
 
 /* ---- Admitting ---- */
 
-/* NULL if the brief answers have their share. */
-static nb_run *find_youngest_long_answer(const nb_roster *roster) {
-    nb_run *youngest = NULL;
-    size_t brief = 0;
+/* When callers' answers have every sequence, a short request may borrow one. A brief answer surely is one.
+ * Any other may be, so it is a guest for as long as a brief one would take, and then the first to give way.
+ */
+typedef struct lending {
+    nb_run *lender; /* the youngest answer that is neither */
+    size_t brief, guests;
+} lending;
+
+static lending count_loans(const nb_roster *roster) {
+    lending found = {0};
     for (nb_run *run = TAILQ_FIRST(&roster->running); run; run = TAILQ_NEXT(run, link)) {
-        brief += run->is_brief;
-        if (queue_of(run) == NB_GENERATING && !run->is_brief)
-            youngest = run;
+        if (run->is_brief)
+            found.brief++;
+        else if (nb_run_length(run) < run->guest_until)
+            found.guests++;
+        else if (queue_of(run) == NB_GENERATING)
+            found.lender = run;
     }
-    return brief < roster->places[NB_GENERATING] / FAIR_SHARE ? youngest : NULL;
+    return found;
 }
 
 static size_t expected_tokens(nb_roster *roster, nb_run *run) {
@@ -217,7 +227,7 @@ typedef struct admission {
     /* Who could give up a sequence. */
     bool knows_donors;
     group large_group, last_group;
-    nb_run *long_answer;
+    lending loans;
 } admission;
 
 /* The answer whose sequence a waiting one may have, or NULL. */
@@ -225,15 +235,17 @@ static nb_run *find_run_to_displace(nb_roster *roster, admission *pass, nb_run *
     if (!pass->knows_donors) {
         pass->large_group = find_large_group(roster);
         pass->last_group = (group){0};
-        pass->long_answer = find_youngest_long_answer(roster);
+        pass->loans = count_loans(roster);
         pass->knows_donors = true;
     }
-    if (pass->large_group.running && run->job->group != pass->last_group.name)
+    if (run->job->group != pass->last_group.name)
         pass->last_group = count_group(roster, run->job->group);
     if (pass->large_group.running > pass->last_group.running + 1)
         return pass->large_group.youngest;
-    bool is_short = pass->long_answer && run->is_brief && expected_tokens(roster, run) <= roster->batch;
-    return is_short ? pass->long_answer : NULL;
+    size_t borrowers = run->is_brief ? pass->loans.brief : pass->loans.guests;
+    bool is_new = run->tokens_read == 0 && pass->last_group.running == 0;
+    bool may_borrow = is_new && borrowers < roster->places[NB_GENERATING] / FAIR_SHARE;
+    return may_borrow && expected_tokens(roster, run) <= roster->batch ? pass->loans.lender : NULL;
 }
 
 /* A run gets a sequence only when a step has room for it, as by then it may find more to share. But it does
@@ -275,8 +287,10 @@ void nb_roster_admit(nb_roster *roster) {
         if (pass.lacks_pages[queue] || (is_full && !displaced) || !has_turn(roster, &pass, run))
             continue;
         pass.knows_donors = false;
-        if (displaced)
+        if (displaced) {
             preempt(roster, displaced);
+            run->guest_until = nb_run_length(run) + NB_BRIEF_ANSWER_TOKENS;
+        }
         if (nb_cache_acquire(&roster->cache, run))
             admit(roster, &pass, run);
     }

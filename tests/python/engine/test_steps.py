@@ -144,17 +144,30 @@ def test_a_group_shares_the_sequences_with_another(model):
     ]
 
 
-def test_brief_answers_borrow_up_to_a_quarter_of_the_sequences(model):
+@pytest.mark.parametrize("limit", [2, 500])
+def test_short_answers_borrow_up_to_a_quarter_of_the_sequences(model, limit):
     batcher = Batcher(model, sequences=8)
-    for user in range(1, 11):
+    for user in range(1, 9):
         batcher.add(user, ids(4), 100, ignore_eos=True)
     batcher.step()
     for user in range(11, 15):
-        batcher.add(user, ids(4), 2, ignore_eos=True)
+        batcher.add(user, ids(4), limit, regex="[a-c]")
     batcher.run()
     assert [batcher.steps_of[user] for user in range(11, 15)] == [[2, 3], [2, 3], [4, 5], [4, 5]]
     assert batcher.steps_of[6][:3] == [1, 2, 3] and batcher.steps_of[7][:3] == [1, 6, 7]
     assert batcher.tokens[7] == batcher.tokens[6]
+
+
+def test_a_guest_that_goes_on_gives_way_to_the_next(model):
+    batcher = Batcher(model, sequences=4)
+    for user in range(1, 5):
+        batcher.add(user, ids(4), 300, ignore_eos=True)
+    batcher.step()
+    for user in (5, 6):
+        batcher.add(user, ids(4), 300, ignore_eos=True)
+    batcher.run()
+    assert batcher.steps_of[3] == list(range(1, 301))
+    assert batcher.steps_of[5][:65] == [*range(2, 66), 301] and batcher.steps_of[6][0] == 66
 
 
 @pytest.mark.parametrize("seed", range(6))
