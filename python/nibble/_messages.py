@@ -106,7 +106,9 @@ def _c_message(given: Any, name: str) -> Any:
     calls = _listed(message.get("tool_calls") or (), f"'tool_calls' of {name}")
     return native.Message(
         role=c_string(message["role"], "a role"),
-        content=c_text("" if content is None and message["role"] == "assistant" else content, name),
+        content=c_text(
+            "" if content is None and message["role"] == "assistant" else content, f"the content of {name}"
+        ),
         reasoning=c_text(reasoning, f"the reasoning of {name}"),
         tool_calls=c_array(
             native.ToolCall, [_c_call(each, f"each of 'tool_calls' in {name}") for each in calls]

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "text/chat/hidden_schemas.h"
 #include "text/chat/preambles.h"
 #include "text/chat/results.h"
 #include "text/unicode.h"
@@ -182,6 +183,8 @@ static const struct mend {
     {"raise_exception('After the optional system", "'' and ('After the optional system"},
     /* Gemma 4's first leaves out a parameter that has a keyword's name, such as "description". */
     {"if key not in standard_keys", "if value is mapping or key not in standard_keys"},
+    /* Hermes's recurses without end on a type that it does not know, such as "null". */
+    {"elif json_spec.type is iterable", "elif json_spec.type is iterable and json_spec.type is not string"},
 };
 
 static nb_status mend_template(nb_chat *chat) {
@@ -204,6 +207,8 @@ static nb_status fit(writer *out) {
     bool is_mistral =
         kind == NB_CALLS_MISTRAL || kind == NB_CALLS_MISTRAL_IDS || kind == NB_CALLS_MISTRAL_LIST;
     NB_TRY(mend_template(chat));
+    if (kind != NB_CALLS_GENERIC)
+        NB_TRY(nb_show_hidden_schemas(chat));
     NB_TRY(nb_pair_results(chat, is_mistral));
     if (!chat->format->separator)
         NB_TRY(nb_separate_calls(chat));

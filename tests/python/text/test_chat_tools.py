@@ -119,6 +119,22 @@ def as_documented(call):
 
 
 @pytest.mark.parametrize("name", [*NATIVE, HERMES])
+def test_the_model_sees_what_a_reference_or_a_choice_holds(probe, use, name):
+    use(name)
+    inner = {"type": "object", "properties": {"street": {"type": ["string", "null"]}}}
+    for schema in (
+        {"type": "object", "properties": {"home": {"$ref": "#/$defs/Home"}}, "$defs": {"Home": inner}},
+        {"type": "object", "properties": {"home": {"anyOf": [inner, {"type": "null"}]}}},
+        {"$ref": "#/$defs/Home", "$defs": {"Home": inner}},
+        {"anyOf": [inner]},
+        inner,
+    ):
+        tool = {"name": "visit", "description": "Goes there", "parameters": json.dumps(schema)}
+        text = probe.chat_text(QUESTION, tools=[tool])
+        assert "street" in text and "Goes there" in text
+
+
+@pytest.mark.parametrize("name", [*NATIVE, HERMES])
 def test_a_loop_of_calls_renders_as_in_transformers(probe, use, name):
     source = use(name)
     loop = [
