@@ -325,7 +325,7 @@ def test_requests(model):
     huge = "ab " * 2_700_000
     with capped_server(model, "--pooling", "last") as (_, refuses):
         refuses("8 MiB", TEXT, iter([b" " * MIB] * 9), 413)
-        refuses("32 deep", TEXT, b"[" * (8 * MIB))
+        refuses("128 deep", TEXT, b"[" * (8 * MIB))
         refuses("1048576 values", TEXT, b"[" + b"{}," * (2 * MIB) + b"{}]")
         refuses("65536", CHAT, {"messages": conversation(("user", "")) * 65537})
         refuses("1024", TEXT, {"prompt": ["a"] * 9, "n": 128})
