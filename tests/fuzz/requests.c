@@ -149,9 +149,9 @@ static void check_events(nb_text stream) {
     const char *end = stream.data + stream.length;
     for (const char *line = stream.data, *next; (next = memchr(line, '\n', (size_t)(end - line)));
          line = next + 1) {
-        const char *data = line + strlen(field);
-        if (data <= next && memcmp(line, field, strlen(field)) == 0 && *data != '[')
-            expect_json((nb_text){data, (size_t)(next - data)}, "an event that is JSON");
+        size_t length = (size_t)(next - line), start = sizeof field - 1;
+        if (length > start && memcmp(line, field, start) == 0 && line[start] != '[')
+            expect_json((nb_text){line + start, length - start}, "an event that is JSON");
     }
 }
 
@@ -164,7 +164,7 @@ static void read_reply(const struct MHD_Connection *connection, bool lacks_room)
            "a result or a refusal");
     if (response->is_json)
         expect_json(response->body, "a reply that is JSON");
-    char stream[MAX_STREAMED_BYTES + PART_BYTES];
+    char stream[MAX_STREAMED_BYTES + PART_BYTES] = {0};
     size_t length = 0;
     ssize_t count = 0;
     for (; response->read && count >= 0 && length < MAX_STREAMED_BYTES; length += (size_t)NB_MAX(count, 0))

@@ -45,10 +45,8 @@ static const char *const names[] = {"model.gguf",
 
 static char folder[PATH_MAX / 2];
 
-void expect(bool condition, const char *what) {
-    if (condition)
-        return;
-    fprintf(stderr, "expected %s (%s)\n", what, nb_error_message());
+void report_finding(const char *expected) {
+    fprintf(stderr, "expected %s (%s)\n", expected, nb_error_message());
     abort();
 }
 

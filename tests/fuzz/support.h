@@ -6,8 +6,14 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
+_Noreturn void report_finding(const char *expected);
+
 /* Ends the run with a finding unless the condition holds. */
-void expect(bool condition, const char *what);
+static inline void expect(bool condition, const char *what) {
+    if (!condition)
+        report_finding(what);
+}
+
 /* Whether a call went well. If not, it must have said why, and not for want of memory. */
 bool succeeded(nb_status status);
 

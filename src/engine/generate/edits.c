@@ -125,7 +125,9 @@ static void count_token(nb_editor *editor, int32_t token) {
 
 /* As OpenAI defines them, these leave the prompt's tokens alone. */
 static void penalise_presence_and_frequency(nb_editor *editor, nb_tokens history) {
-    for (; editor->seen && editor->counted < history.count; editor->counted++)
+    if (!editor->seen)
+        return;
+    for (; editor->counted < history.count; editor->counted++)
         count_token(editor, history.ids[editor->counted]);
     for (size_t i = 0; i < editor->seen_count; i++) {
         nb_token_count seen = editor->seen[i];

@@ -19,8 +19,9 @@ static bool read_file(const char *path, char **text, size_t *length) {
     FILE *file = allocated(fdopen(descriptor, "r"));
     struct stat status;
     bool is_plain = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode);
-    bool fine = is_plain ? read_stream(file, path, MAX_FILE_MIB, text, length)
-                         : fail("%s is a folder, a pipe or a device; name a file", path);
+    if (!is_plain)
+        fail("%s is a folder, a pipe or a device; name a file", path);
+    bool fine = is_plain && read_stream(file, path, MAX_FILE_MIB, text, length);
     fclose(file);
     return fine && (!is_blank_text((nb_text){*text, *length}) || fail("%s is empty", path));
 }
