@@ -31,7 +31,7 @@ def test_bodies_in_flight_share_a_budget_that_spares_small_requests(tiny):
                 ("/tokenize", {"content": "a" * 100_000}),
                 (CHAT, {"messages": [{"role": "user", "content": "a" * 100_000}]}),
                 ("/v1/rerank", {"query": "a" * 100_000, "documents": ["a"]}),
-                (TEXT, SHORT | {"json_schema": {"enum": list(range(5000))}}),
+                (TEXT, SHORT | {"json_schema": {"enum": list(range(15_000))}}),
                 (TEXT, SHORT | {"n": 128, "max_tokens": 4, "logprobs": 20, "ignore_eos": True}),
             ):
                 server.refusal(path, body, 503)
