@@ -69,6 +69,15 @@ static bool unspell(bool byte_level, nb_text name, char *bytes, size_t *length) 
     return regular;
 }
 
+/* An added token such as "é" takes over the id of the byte that is spelled so, and must still stand for it.
+ */
+static bool spells_missing_byte(const nb_vocabulary *vocabulary, nb_text name) {
+    uint32_t code;
+    bool is_one_letter = name.length == 2 && nb_utf8_read(name, 0, &code) == name.length;
+    int byte = is_one_letter ? byte_of_letter(code) : -1;
+    return byte >= 0 && vocabulary->byte_tokens[byte] < 0;
+}
+
 /* The token's offset and type are set. */
 static nb_status store_token(nb_vocabulary *vocabulary, uint32_t id, nb_text name) {
     nb_token *token = &vocabulary->tokens[id];
@@ -83,7 +92,8 @@ static nb_status store_token(nb_vocabulary *vocabulary, uint32_t id, nb_text nam
         bytes[0] = (char)byte;
         length = 1;
     } else if (token->type == NB_TOKEN_NORMAL ||
-               (token->type == NB_TOKEN_USER_DEFINED && !vocabulary->byte_level)) {
+               (token->type == NB_TOKEN_USER_DEFINED &&
+                (!vocabulary->byte_level || spells_missing_byte(vocabulary, name)))) {
         mergeable = unspell(vocabulary->byte_level, name, bytes, &length);
     } else if (length) {
         memcpy(bytes, name.data, length);

@@ -72,6 +72,16 @@ def test_the_post_processor_decides_on_bos_and_eos(probe, tmp_path, processor_ad
     assert_as_transformers(probe, tmp_path)
 
 
+def test_an_added_letter_that_spells_a_byte_still_stands_for_it(probe, tmp_path):
+    reference = checkpoint(tmp_path, "gpt-2")
+    reference.add_tokens(["é", "Ã"])  # the spellings of the first bytes of 都 and of ü
+    reference.save(str(tmp_path / "tokenizer.json"))
+    probe.open_through_gguf(tmp_path)
+    for text in ("京都", "café, Zürich", "Ã"):
+        assert probe.encode(text) == reference.encode(text, add_special_tokens=False).ids
+    assert probe.decode(probe.encode("京都 Zürich")) == "京都 Zürich"
+
+
 def added(content, **flags):
     return {"content": content, "special": False, "normalized": False, **flags}
 
