@@ -1,9 +1,8 @@
 """Talks to tests/c/probe_grammar.c, which says how rules are written."""
 
-import json
-import subprocess
-
 import numpy as np
+
+from json_probe import JsonProbe
 
 REFUSED, MAY_GO_ON, MAY_END = range(3)
 UTF8, JSON, JSON_ANY = range(3)
@@ -14,24 +13,11 @@ class GrammarError(Exception):
     pass
 
 
-class GrammarProbe:
+class GrammarProbe(JsonProbe):
+    refusal = GrammarError
+
     def __init__(self, build_dir):
-        command = [build_dir / "tests/probe_grammar"]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.communicate()
-        assert self.process.returncode == 0
-
-    def ask(self, **request):
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        reply = json.loads(self.process.stdout.readline())
-        if "error" in reply:
-            raise GrammarError(reply["error"])
-        return reply
+        super().__init__(build_dir / "tests/probe_grammar")
 
     def open(self, path):
         reply = self.ask(open=str(path))

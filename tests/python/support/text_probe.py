@@ -1,8 +1,6 @@
 """Talks to probe_text, for the tests of tokenizers and templates."""
 
-import json
-import os
-import subprocess
+from json_probe import JsonProbe
 
 ADD_SPECIAL, PARSE_SPECIAL = 1, 2
 
@@ -11,30 +9,11 @@ class Refused(Exception):
     pass
 
 
-class Probe:
+class Probe(JsonProbe):
+    refusal = Refused
+
     def __init__(self, build_dir, env=None):
-        self.process = subprocess.Popen(
-            [build_dir / "tests" / "probe_text"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, **(env or {})},
-        )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.communicate()
-        assert self.process.returncode == 0
-
-    def ask(self, **request):
-        self.process.stdin.write(json.dumps(request).encode() + b"\n")
-        self.process.stdin.flush()
-        reply = json.loads(self.process.stdout.readline())
-        self.seconds = reply["seconds"]
-        if "error" in reply:
-            raise Refused(reply["error"])
-        return reply
+        super().__init__(build_dir / "tests/probe_text", env)
 
     def open(self, path):
         return self.ask(open=str(path))
